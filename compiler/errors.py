@@ -1,0 +1,30 @@
+"""What the compiler raises."""
+
+
+class ProgramError(ValueError):
+    """The request cannot be compiled as it stands. The message names the cause and the fix."""
+
+    def __init__(self, cause: str, line: int | None = None, column: int | None = None) -> None:
+        super().__init__(cause, line, column)
+        self.cause = cause
+        self.line = line
+        self.column = column
+
+    def __str__(self) -> str:
+        if self.line is None:
+            return self.cause
+        return f"line {self.line}, column {self.column}: {self.cause}"
+
+
+class LimitError(ProgramError):
+    """The request is well formed, but larger than a limit allows."""
+
+
+class CompilerError(RuntimeError):
+    """A fault of ours or of the toolchain, never of the request."""
+
+
+def quoted(value: object, longest: int = 60) -> str:
+    """A user's value for a message: escaped, and cut so that an error stays short."""
+    text = repr(value)
+    return text if len(text) <= longest else f"{text[:longest]}..."

@@ -1,0 +1,78 @@
+"""Rare paths and bounded loops in scalar code. A lane's result never depends on its neighbours."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from compiler.dtypes import BOOLEAN, INT32
+from compiler.ir.value import Operand, Value, const, node, unify
+
+_loop_labels = itertools.count()
+
+
+class Loop(NamedTuple):
+    """The parts of a `loop` node. `going` and `following` are computed from `carried`."""
+
+    initial: tuple[Value, ...]
+    carried: tuple[Value, ...]
+    following: tuple[Value, ...]
+    trip: Value
+    going: Value
+
+    @classmethod
+    def of(cls, loop: Value) -> "Loop":
+        *state, trip, going = loop.args
+        count = len(state) // 3
+        initial, carried, following = (tuple(state[i * count : (i + 1) * count]) for i in range(3))
+        return cls(initial, carried, following, trip, going)
+
+
+class Branch(NamedTuple):
+    """The parts of a `cond` node."""
+
+    condition: Value
+    rare: tuple[Value, ...]
+    usual: tuple[Value, ...]
+
+    @classmethod
+    def of(cls, branch: Value) -> "Branch":
+        count = len(branch.args) // 2
+        return cls(branch.args[0], branch.args[1 : 1 + count], branch.args[1 + count :])
+
+
+def _results(group: Value, like: Sequence[Value]) -> tuple[Value, ...]:
+    return tuple(node("result", value.dtype, (group,), index) for index, value in enumerate(like))
+
+
+def cond_each(
+    condition: Value, rare: Sequence[Operand], usual: Sequence[Operand]
+) -> tuple[Value, ...]:
+    """`cond` for several real values behind one branch."""
+    rares, usuals = zip(*(unify(*pair) for pair in zip(rare, usual, strict=True)), strict=True)
+    return _results(node("cond", BOOLEAN, (condition, *rares, *usuals)), rares)
+
+
+def cond(condition: Value, rare: Operand, usual: Operand) -> Value:
+    """`select`, but what only `rare` needs is computed only when some lane takes it.
+
+    The other lanes then compute it too, so it must be harmless on any input.
+    """
+    return cond_each(condition, [rare], [usual])[0]
+
+
+def repeat(
+    trips: int,
+    initial: Sequence[Value],
+    step: Callable[..., Sequence[Value]],
+    going: Callable[..., Value] | None = None,
+) -> tuple[Value, ...]:
+    """Apply `step(trip, *state)` to real-valued state at most `trips` times; `trip` is an int32.
+
+    A lane stops for good once `going(*state)` is false, and the loop once every lane has.
+    """
+    label = next(_loop_labels)
+    trip = node("carried", INT32, (), (label, -1))
+    carried = [node("carried", x.dtype, (), (label, index)) for index, x in enumerate(initial)]
+    unfinished = going(*carried) if going else const(True, BOOLEAN)
+    parts = (*initial, *carried, *step(trip, *carried), trip, unfinished)
+    return _results(node("loop", BOOLEAN, parts, trips), initial)

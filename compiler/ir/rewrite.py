@@ -1,0 +1,49 @@
+"""Walking and rewriting graphs without recursion, which a 1,000-term sum would overflow."""
+
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from compiler.ir.value import Value
+
+
+def walk(
+    roots: Iterable[Value],
+    known: Container[Value] = (),
+    children: Callable[[Value], Sequence[Value]] = lambda value: value.args,
+) -> list[Value]:
+    """Each value that the roots need, operands first, stopping short of the `known` ones."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        value, ready = stack.pop()
+        if ready:
+            order.append(value)
+        elif value not in seen and value not in known:
+            seen.add(value)
+            stack.append((value, True))
+            stack += [(child, False) for child in reversed(children(value))]
+    return order
+
+
+def rewrite(roots: Sequence[Value], rule: Callable[[Value], Value | None]) -> tuple[Value, ...]:
+    """Apply `rule` from the leaves up, and again to what it returns, until it gives None."""
+    final: dict[Value, Value] = {}
+    replacements: dict[Value, Value] = {}
+    stack = list(roots)
+    while stack:
+        value = stack[-1]
+        if value in final:
+            stack.pop()
+        elif value in replacements:
+            final[value] = final[replacements[value]]
+        elif pending := [arg for arg in value.args if arg not in final]:
+            stack += pending
+        else:
+            rebuilt = value.with_args(tuple([final[arg] for arg in value.args]))
+            replacement = final[rebuilt] if rebuilt in final else rule(rebuilt)
+            if replacement is None or replacement is rebuilt:
+                final[value] = final[rebuilt] = rebuilt
+            else:
+                replacements[value] = replacement
+                stack.append(replacement)
+    return tuple(final[root] for root in roots)

@@ -1,0 +1,1 @@
+"""From TF ops to fused loop nests with scalar bodies."""

@@ -1,0 +1,73 @@
+"""What the compiler is asked. Every type here is hashable, so a request can key a memo."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Literal, NamedTuple
+
+from compiler.errors import ProgramError, quoted
+
+Shape = tuple[int, ...]
+NumberKind = Literal["bool", "int", "float", "complex"]
+
+HOST = "host"
+
+
+class Program(NamedTuple):
+    """An op with its attributes, or an expression. Build one with `Program.of`."""
+
+    op: str | None = None
+    expr: str | None = None
+    # Each value's repr rides along, because 1, 1.0 and True are equal as keys but not as attributes.
+    attrs: tuple[tuple[str, Hashable, str], ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        op: str | None = None,
+        expr: str | None = None,
+        attrs: Mapping[str, object] | None = None,
+    ) -> Program:
+        if (op is None) == (expr is None):
+            raise ProgramError('give one of "op" and "expr"')
+        if attrs and expr is not None:
+            raise ProgramError(
+                '"attrs" goes with "op"; in an expression write them as keywords, '
+                "as in sum(x, axis=0)"
+            )
+        frozen = {name: _freeze(name, value) for name, value in (attrs or {}).items()}
+        return cls(op, expr, tuple((name, value, repr(value)) for name, value in frozen.items()))
+
+
+def _freeze(name: str, value: object) -> Hashable:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str | int | float | None) for item in items):
+        raise ProgramError(
+            f"attribute {quoted(name)} must be a number, a word or a flat list, not {quoted(value)}"
+        )
+    return tuple(items) if items is value else items[0]
+
+
+class Operand(NamedTuple):
+    """One input as the caller described it. What is None comes from the request's defaults."""
+
+    name: str | None = None
+    dtype: str | None = None
+    shape: Shape | None = None
+    # Set for a bare number with no dtype of its own, which is then typed as a literal is.
+    number: NumberKind | None = None
+
+
+class Request(NamedTuple):
+    program: Program
+    operands: tuple[Operand, ...] = ()
+    dtype: str | None = None
+    shape: Shape | None = None
+
+
+class Limits(NamedTuple):
+    rank: int = 16
+    operands: int = 32
+    expression_bytes: int = 16 * 1024
+    expression_ops: int = 1000
+    scalar_instructions: int = 20_000
