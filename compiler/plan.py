@@ -64,7 +64,7 @@ class Abi(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A request's kernel and launches. Small and picklable; plans with one `id` share their code."""
+    """A request's kernel and launches. Picklable. Plans with one `id` share their code."""
 
     request: Request
     target: str

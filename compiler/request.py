@@ -18,7 +18,7 @@ class Program(NamedTuple):
 
     op: str | None = None
     expr: str | None = None
-    # Each value's repr rides along, because 1, 1.0 and True are equal as keys but not as attributes.
+    # Each value's repr rides along: 1, 1.0 and True are equal as keys but not as attributes.
     attrs: tuple[tuple[str, Hashable, str], ...] = ()
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Arrays on reused memory. Fresh pages cost more to fault in than most kernels take to fill them."""
+"""Arrays on reused memory. Fresh pages take longer to fault in than most kernels to fill them."""
 
 import collections
 import contextlib

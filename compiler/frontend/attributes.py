@@ -1,4 +1,4 @@
-"""The types of attributes. A parser's docstring says what it takes; it raises TypeError on the rest."""
+"""The types of attributes. A parser says in its docstring what it takes, or raises TypeError."""
 
 from typing import Annotated
 
