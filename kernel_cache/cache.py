@@ -1,0 +1,165 @@
+"""Memory in front of a shared store, with one build per id across threads and processes."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+from kernel_cache.entry import DamagedEntryError, Entry
+from kernel_cache.memory import Held, MemoryTier
+from kernel_cache.store import Store, StoreError
+
+log = logging.getLogger("kernelmill.cache")
+
+
+class KernelCache:
+    """Thread-safe. Whatever goes wrong in the store is a counted miss, and raises nothing."""
+
+    def __init__(
+        self,
+        store: Store | None = None,
+        *,
+        memory_bytes: int = 64 * 2**20,
+        skip_seconds: float = 2.0,
+        renew_seconds: float = 30.0,
+    ) -> None:
+        """A store that fails is left alone for `skip_seconds`.
+
+        An entry in use from memory is renewed in the store every `renew_seconds`, so that it
+        neither expires there nor stays lost after the store restarts.
+        """
+        self.store = store
+        self.memory = MemoryTier(memory_bytes)
+        self._skip_seconds = skip_seconds
+        self._renew_seconds = renew_seconds
+        self._skip_until = -math.inf
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._building: dict[str, Future[Entry]] = {}
+        self._lock = threading.Lock()
+
+    def counts(self) -> Counter[tuple[str, str]]:
+        """Events by tier and outcome: hit, miss, damaged, error or skipped."""
+        with self._lock:
+            return self._counts.copy()
+
+    def peek(self, kernel_id: str) -> Entry | None:
+        """The entry if it can be had with no I/O, as an event loop needs."""
+        held = self.memory.get(kernel_id)
+        if held is None or held.renew_at <= time.monotonic():
+            return None
+        self._count("memory", "hit")
+        return held.entry
+
+    def get(self, kernel_id: str) -> Entry | None:
+        return self._from_memory(kernel_id) or self._from_store(kernel_id)
+
+    def get_or_build(
+        self, kernel_id: str, build: Callable[[], Entry], *, share: bool = True
+    ) -> tuple[Entry, bool]:
+        """The entry, and False for the one caller whose `build` made it.
+
+        With `share` off the store is neither read nor written.
+        """
+        if entry := self._from_memory(kernel_id):
+            return entry, True
+        mine: Future[Entry] = Future()
+        with self._lock:
+            first = self._building.setdefault(kernel_id, mine)
+        if first is not mine:
+            return first.result(), True
+        try:
+            entry, cached = self._build_once(kernel_id, build, share and self.store is not None)
+            mine.set_result(entry)
+            return entry, cached
+        except BaseException as error:
+            mine.set_exception(error)
+            raise
+        finally:
+            with self._lock:
+                del self._building[kernel_id]
+
+    def _build_once(
+        self, kernel_id: str, build: Callable[[], Entry], share: bool
+    ) -> tuple[Entry, bool]:
+        if held := self.memory.get(kernel_id):  # Another thread finished since we looked.
+            return held.entry, True
+        if not share:
+            entry = build()
+            self.memory.put(Held(entry, math.inf))
+            return entry, False
+        if found := self._from_store(kernel_id):
+            return found, True
+        with self._excluding_others(kernel_id):
+            if found := self._from_store(kernel_id, again=True):
+                return found, True
+            entry = build()
+            self._publish(entry)
+            return entry, False
+
+    def _from_memory(self, kernel_id: str) -> Entry | None:
+        held = self.memory.get(kernel_id)
+        self._count("memory", "hit" if held else "miss")
+        if held and held.renew_at <= time.monotonic():
+            self._publish(held.entry)
+        return held.entry if held else None
+
+    def _from_store(self, kernel_id: str, again: bool = False) -> Entry | None:
+        if not (store := self._usable_store(count_skip=not again)):
+            return None
+        entry = None
+        try:
+            if (value := store.get(kernel_id)) is not None:
+                entry = Entry.decode(kernel_id, value)
+                self.memory.put(Held(entry, time.monotonic() + self._renew_seconds))
+            outcome = "hit" if entry else "miss"
+        except DamagedEntryError:
+            outcome = "damaged"
+        except StoreError as error:
+            self._failed(store, error)
+            return None
+        if entry or not again:
+            self._count(store.tier, outcome)
+        return entry
+
+    def _publish(self, entry: Entry) -> None:
+        held = Held(entry, time.monotonic() + self._skip_seconds)
+        self.memory.put(held)
+        if store := self._usable_store():
+            try:
+                store.put(entry.id, entry.encode())
+                held.renew_at = time.monotonic() + self._renew_seconds
+            except StoreError as error:
+                self._failed(store, error)
+
+    @contextlib.contextmanager
+    def _excluding_others(self, kernel_id: str) -> Iterator[None]:
+        """Hold the store's lock if it can be had. Without it the worst is a second build."""
+        with contextlib.ExitStack() as stack:
+            if store := self._usable_store():
+                try:
+                    stack.enter_context(store.lock(kernel_id))
+                except StoreError as error:
+                    self._failed(store, error)
+            yield
+
+    def _usable_store(self, count_skip: bool = False) -> Store | None:
+        if self.store is None or time.monotonic() >= self._skip_until:
+            return self.store
+        if count_skip:
+            self._count(self.store.tier, "skipped")
+        return None
+
+    def _failed(self, store: Store, error: StoreError) -> None:
+        self._skip_until = time.monotonic() + self._skip_seconds
+        self._count(store.tier, "error")
+        log.warning(
+            "going without the %s cache for %g s: %s", store.tier, self._skip_seconds, error
+        )
+
+    def _count(self, tier: str, outcome: str) -> None:
+        with self._lock:
+            self._counts[tier, outcome] += 1

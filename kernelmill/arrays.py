@@ -1,0 +1,47 @@
+"""Callers' values in the form that kernels and the wire need."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+Number = bool | int | float | complex
+
+
+def as_operand(value: object) -> Array | Number:
+    """A Python number as it is; anything else as a row-major array in native byte order.
+
+    NumPy's scalars have a dtype, so they become arrays. Nothing is copied without need.
+    """
+    if isinstance(value, Number) and not isinstance(value, np.generic):
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("kernels cannot honour a mask: pass array.filled(value) instead")
+    array = _from_torch(value) if hasattr(value, "resolve_conj") else np.asarray(value)
+    if array.dtype.isnative:
+        return np.asarray(array, order="C")
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def _from_torch(tensor: Any) -> Array:
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if str(tensor.dtype) == "torch.bfloat16":  # Tensor.numpy() refuses it, so pass its bits.
+        return np.asarray(tensor.view(tensor.new_empty(0).short().dtype).numpy()).view(
+            ml_dtypes.bfloat16
+        )
+    return np.asarray(tensor.numpy())
+
+
+def as_attribute(value: object) -> object:
+    """An attribute as JSON can hold it: a dtype by name, and NumPy's numbers as Python's."""
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    if isinstance(value, type):  # `float` is as ambiguous as "float", and gets the same error.
+        return value.__name__
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [as_attribute(item) for item in value]
+    return str(value) if type(value).__module__ == "torch" else value

@@ -1,0 +1,13 @@
+"""Failures that are not the program's fault. Each stands for one HTTP status."""
+
+
+class UnavailableError(RuntimeError):
+    """503: no device can take the work now, or the one that took it failed or ran out of memory."""
+
+
+class BusyError(RuntimeError):
+    """429: a queue or a budget of bytes is full, and the same request may succeed shortly."""
+
+
+class TooLargeError(ValueError):
+    """413: a body is larger than a limit allows."""
