@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from weakref import WeakValueDictionary
 
 from kernel_cache.entry import DamagedEntryError, Entry
 from kernel_cache.memory import Held, MemoryTier
@@ -38,7 +38,7 @@ class KernelCache:
         self._renew_seconds = renew_seconds
         self._skip_until = -math.inf
         self._counts: Counter[tuple[str, str]] = Counter()
-        self._building: dict[str, Future[Entry]] = {}
+        self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     def counts(self) -> Counter[tuple[str, str]]:
@@ -66,21 +66,11 @@ class KernelCache:
         """
         if entry := self._from_memory(kernel_id):
             return entry, True
-        mine: Future[Entry] = Future()
         with self._lock:
-            first = self._building.setdefault(kernel_id, mine)
-        if first is not mine:
-            return first.result(), True
-        try:
-            entry, cached = self._build_once(kernel_id, build, share and self.store is not None)
-            mine.set_result(entry)
-            return entry, cached
-        except BaseException as error:
-            mine.set_exception(error)
-            raise
-        finally:
-            with self._lock:
-                del self._building[kernel_id]
+            turn = self._turns.setdefault(kernel_id, threading.Lock())
+        # A build that fails or is cancelled costs its own caller only: the next takes its turn.
+        with turn:
+            return self._build_once(kernel_id, build, share and self.store is not None)
 
     def _build_once(
         self, kernel_id: str, build: Callable[[], Entry], share: bool

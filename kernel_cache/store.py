@@ -1,11 +1,22 @@
 """What the cache asks of the tier that processes share."""
 
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator
 from typing import Protocol
+
+LOCK_POLL_SECONDS = 0.005
 
 
 class StoreError(Exception):
     """The store is down, full or frozen. The cache counts this and carries on without it."""
+
+
+@contextlib.contextmanager
+def as_store_error(*kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, *kinds) as error:
+        raise StoreError(str(error)) from error
 
 
 class Store(Protocol):
@@ -18,5 +29,5 @@ class Store(Protocol):
 
     def put(self, kernel_id: str, value: bytes) -> None: ...
 
-    def lock(self, kernel_id: str) -> AbstractContextManager[None]:
+    def lock(self, kernel_id: str) -> contextlib.AbstractContextManager[None]:
         """Exclude other processes. A holder that dies or hangs holds the rest up only briefly."""

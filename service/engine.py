@@ -3,16 +3,16 @@
 import functools
 import math
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from compiler.targets import parse_target
 
 from compiler import pipeline
 from compiler.errors import LimitError, ProgramError, quoted
-from compiler.plan import ALIGNMENT, Code, Plan
+from compiler.plan import ALIGNMENT, Plan
 from compiler.request import HOST, Limits, NumberKind, Operand, Program, Request, Shape
-from compiler.targets import parse_target
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
 from kernelmill.arrays import Array, Number, as_attribute, as_operand
@@ -25,6 +25,8 @@ from service.numbers import kind_of, stored
 DEFAULT_TARGET = "sm_80"
 DEFAULT_OUTPUT_BYTES = 4 * 2**30
 
+Result = TypeVar("Result")
+
 _REMEMBERED_PLANS = 1024
 _NO_DEADLINE = Deadline()
 
@@ -33,11 +35,16 @@ _Signature = tuple[str | None, np.dtype[Any] | NumberKind, Shape]
 
 
 class Compiler(Protocol):
-    """Where code is generated: `compiler.pipeline` itself, or a pool of processes that run it."""
+    """Where code is generated: in this process, or in a pool of others."""
 
-    def build(self, plan: Plan) -> Code: ...
+    def call(self, step: Callable[[Plan], Result], plan: Plan, deadline: Deadline) -> Result:
+        """The result of `pipeline.build` or `pipeline.explain`."""
 
-    def explain(self, plan: Plan) -> dict[str, str]: ...
+
+class InProcess:
+    def call(self, step: Callable[[Plan], Result], plan: Plan, deadline: Deadline) -> Result:
+        deadline.check()
+        return step(plan)
 
 
 class Compiled(NamedTuple):
@@ -65,14 +72,14 @@ class Engine:
         gpu: Device | None = None,
         cpu: Device | None = None,
         cache: KernelCache | None = None,
-        compiler: Compiler = pipeline,
+        compiler: Compiler | None = None,
         limits: Limits = Limits(),  # noqa: B008 (a tuple)
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
     ) -> None:
         self.gpu = gpu
         self.cpu = cpu or CpuDevice()
         self.cache = cache or KernelCache()
-        self.compiler = compiler
+        self.compiler = compiler or InProcess()
         self.limits = limits
         self.max_output_bytes = max_output_bytes
         self._plan = functools.lru_cache(_REMEMBERED_PLANS)(pipeline.plan)
@@ -112,15 +119,18 @@ class Engine:
         """The GPU kernel for a request. The target may have any spelling, or be left out."""
         return self.compile_plan(self.plan(request, self._gpu_target(target)))
 
-    def explain(self, request: Request, target: str | None = None) -> dict[str, str]:
+    def explain(
+        self, request: Request, target: str | None = None, deadline: Deadline = _NO_DEADLINE
+    ) -> dict[str, str]:
         """Each stage of the lowering, as text."""
-        return self.compiler.explain(self.plan(request, self._gpu_target(target)))
+        plan = self.plan(request, self._gpu_target(target))
+        return self.compiler.call(pipeline.explain, plan, deadline)
 
-    def compile_plan(self, plan: Plan) -> Compiled:
+    def compile_plan(self, plan: Plan, deadline: Deadline = _NO_DEADLINE) -> Compiled:
         timings_ms: dict[str, float] = {}
 
         def build() -> Entry:
-            code = self.compiler.build(plan)
+            code = self.compiler.call(pipeline.build, plan, deadline)
             timings_ms.update(code.timings_ms)
             return Entry(plan.id, code.binary, code.ptx or "", _metadata(plan))
 
@@ -144,7 +154,7 @@ class Engine:
         def fetch_binary(plan: Plan) -> bytes:
             nonlocal compile_ms
             asked = time.perf_counter()
-            compiled.append(self.compile_plan(plan))
+            compiled.append(self.compile_plan(plan, deadline))
             compile_ms += (time.perf_counter() - asked) * 1e3
             return compiled[-1].entry.binary
 

@@ -1,0 +1,82 @@
+"""The shared tier in Redis, for a fleet."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import cast
+
+import redis
+from redis.backoff import NoBackoff
+from redis.lock import Lock
+from redis.retry import Retry
+
+from kernel_cache.entry import FORMAT
+from kernel_cache.store import LOCK_POLL_SECONDS, StoreError, as_store_error
+
+
+def key_of(kernel_id: str) -> str:
+    return f"kernelmill:{FORMAT}:{kernel_id}"
+
+
+class RedisStore:
+    tier = "redis"
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        ttl_seconds: float,
+        wait_seconds: float,
+        timeout_seconds: float = 1.0,
+        lease_seconds: float = 5.0,
+    ) -> None:
+        """Connects on first use. A lock is waited for up to `wait_seconds`.
+
+        Its holder keeps renewing a short lease, so one that dies delays the others by no more.
+        """
+        self._redis = redis.Redis.from_url(
+            url,
+            protocol=2,
+            socket_timeout=timeout_seconds,
+            socket_connect_timeout=timeout_seconds,
+            # One retry replaces a connection that a restart closed. A timeout is not retried.
+            retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
+            max_connections=1024,
+        )
+        self._ttl_ms = round(ttl_seconds * 1000)
+        self._wait_seconds = wait_seconds
+        self._lease_seconds = lease_seconds
+
+    def get(self, kernel_id: str) -> bytes | None:
+        with as_store_error(redis.RedisError):
+            return cast(bytes | None, self._redis.getex(key_of(kernel_id), px=self._ttl_ms))
+
+    def put(self, kernel_id: str, value: bytes) -> None:
+        with as_store_error(redis.RedisError):
+            self._redis.set(key_of(kernel_id), value, px=self._ttl_ms)
+
+    @contextlib.contextmanager
+    def lock(self, kernel_id: str) -> Iterator[None]:
+        lock = self._redis.lock(
+            f"kernelmill:lock:{kernel_id}",
+            timeout=self._lease_seconds,
+            sleep=LOCK_POLL_SECONDS,
+            blocking_timeout=self._wait_seconds,
+            thread_local=False,
+        )
+        with as_store_error(redis.RedisError):
+            if not lock.acquire():
+                raise StoreError(f"another process has held {kernel_id} for too long")
+        done = threading.Event()
+        threading.Thread(target=self._hold, args=(lock, done), daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _hold(self, lock: Lock, done: threading.Event) -> None:
+        """Renew and release off the caller's thread, which then never waits on either."""
+        with contextlib.suppress(redis.RedisError, OSError):  # The lease runs out by itself.
+            while not done.wait(self._lease_seconds / 4):
+                lock.reacquire()
+            lock.release()

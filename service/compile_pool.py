@@ -1,0 +1,147 @@
+"""Code generation in pre-warmed subprocesses, because LLVM may abort, leak or take too long."""
+
+import collections
+import gc
+import resource
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import cast
+
+from compiler import pipeline
+from compiler.errors import CompilerError, ProgramError
+from compiler.plan import Plan
+from service.child import Child, ChildDiedError
+from service.devices.base import Deadline, DeadlineError
+from service.engine import Result
+
+_START_SECONDS = 120.0
+# A cancelled compile may run this long: finishing it is cheaper than replacing the process.
+_GRACE_SECONDS = 0.5
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.child = Child(_serve)
+        self.warm_bytes: int | None = None
+
+    def wait_until_warm(self, deadline: Deadline) -> int:
+        """The process's memory after its first compile."""
+        if self.warm_bytes is None:
+            self.warm_bytes = self.child.receive(deadline, Deadline(_START_SECONDS))
+        return self.warm_bytes
+
+
+class CompilePool:
+    """Thread-safe. A process that dies, overruns or grows too large is replaced at once."""
+
+    def __init__(
+        self, size: int, *, time_limit_seconds: float = 30.0, growth_bytes: int = 128 * 2**20
+    ) -> None:
+        self.time_limit_seconds = time_limit_seconds
+        self.replacements = 0
+        self._growth_bytes = growth_bytes
+        self._all = {_Process() for _ in range(size)}
+        # Taken from the right, so the process used last, whose caches are hot, goes first.
+        self._idle = collections.deque(self._all)
+        self._changed = threading.Condition()
+        self._closed = False
+
+    @property
+    def process_ids(self) -> list[int]:
+        with self._changed:
+            return [process.child.process.pid for process in self._all]
+
+    def call(self, step: Callable[[Plan], Result], plan: Plan, deadline: Deadline) -> Result:
+        process = self._take(deadline)
+        reusable = True
+        try:
+            warm_bytes = process.wait_until_warm(deadline)
+            reusable = False
+            result, peak_bytes = self._ask(process.child, (step, plan), deadline)
+            reusable = peak_bytes - warm_bytes < self._growth_bytes
+        except ChildDiedError as error:
+            reusable = False
+            raise CompilerError(f"the compiler's process ended ({error}) on {plan.id}") from None
+        finally:
+            self._give_back(process, reusable)
+        if isinstance(result, Exception):
+            raise result
+        return cast(Result, result)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            for process in self._all:
+                process.child.process.kill()
+            while self._idle:
+                self._idle.pop().child.close()
+            self._changed.notify_all()
+
+    def _ask(self, child: Child, question: object, deadline: Deadline) -> tuple[object, int]:
+        time_limit = Deadline(self.time_limit_seconds)
+        child.send(question)
+        try:
+            child.connection.poll(min(_GRACE_SECONDS, self.time_limit_seconds))
+            return cast(tuple[object, int], child.receive(deadline, time_limit))
+        except DeadlineError:
+            deadline.check()
+            raise DeadlineError(
+                f"the compile ran past its limit of {self.time_limit_seconds:g} s and was "
+                "stopped; split the expression into smaller ones"
+            ) from None
+
+    def _take(self, deadline: Deadline) -> _Process:
+        with self._changed:
+            while not self._closed:
+                deadline.check()
+                if not self._idle:
+                    self._changed.wait(0.1)
+                    continue
+                if not self._idle[-1].child.is_alive:  # Killed while idle: that costs no request.
+                    self._idle[-1] = self._replace(self._idle[-1])
+                return self._idle.pop()
+        raise CompilerError("the compile pool is closed")
+
+    def _give_back(self, process: _Process, reusable: bool) -> None:
+        with self._changed:
+            if self._closed:
+                process.child.close()
+            elif reusable:
+                self._idle.append(process)
+            else:
+                try:
+                    process = self._replace(process)
+                finally:
+                    self._idle.appendleft(process)
+            self._changed.notify()
+
+    def _replace(self, process: _Process) -> _Process:
+        process.child.close()
+        fresh = _Process()
+        self._all ^= {process, fresh}
+        self.replacements += 1
+        return fresh
+
+
+def _serve(connection: Connection) -> None:
+    pipeline.warm_up()
+    gc.freeze()  # So that no collection during a compile walks what the imports made.
+    connection.send(_peak_bytes())
+    while True:
+        step, plan = connection.recv()
+        try:
+            result = step(plan)
+        except ProgramError as error:
+            result = error
+        except Exception as error:
+            result = CompilerError(f"the compiler failed on {plan.id}")
+            result.add_note("".join(traceback.format_exception(error)))
+        connection.send((result, _peak_bytes()))
+
+
+def _peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
