@@ -1,0 +1,1 @@
+"""Measured errors: `python -m tests.accuracy --help`."""
