@@ -1,0 +1,42 @@
+"""The smooth activations."""
+
+from compiler.dtypes import COMPLEX, FLOAT
+from compiler.frontend.table import op
+from compiler.ir.machine import select
+from compiler.ir.value import Value
+from compiler.math import activations
+from compiler.math.exp import exp, expm1
+from compiler.math.floats import at_least, at_most
+from compiler.math.log import log1p
+
+
+@op("Sigmoid", FLOAT | COMPLEX, aliases=("logistic", "expit"), max_ulps=2)
+def sigmoid(x: Value) -> Value:
+    """1 / (1 + exp(-x))."""
+    return activations.sigmoid(x)
+
+
+@op("Elu", FLOAT, max_ulps=2)
+def elu(features: Value) -> Value:
+    """exp(x) - 1 below 0, and x from there up."""
+    return select(features < 0, expm1(features), features)
+
+
+@op("Selu", FLOAT, max_ulps=2)
+def selu(features: Value) -> Value:
+    """1.7581 * (exp(x) - 1) below 0, and 1.0507 * x from there up."""
+    return activations.selu(features)
+
+
+@op("Softplus", FLOAT, max_ulps=2)
+def softplus(features: Value) -> Value:
+    """log(1 + exp(x)), without overflow."""
+    return at_least(features, 0) + log1p(exp(-abs(features)))
+
+
+@op("Softsign", FLOAT, max_ulps=2)
+def softsign(features: Value) -> Value:
+    """x / (1 + |x|), and 1 or -1 at the infinities."""
+    saturation = 4 / features.dtype.epsilon
+    x = at_least(at_most(features, saturation), -saturation)
+    return x / (1 + abs(x))

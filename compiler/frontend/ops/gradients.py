@@ -1,0 +1,37 @@
+"""Gradients of functions from their outputs. As in TensorFlow, a complex output is conjugated."""
+
+from compiler.dtypes import COMPLEX, FLOAT
+from compiler.frontend.table import op
+from compiler.ir.machine import imag, make_complex, real
+from compiler.ir.value import Value
+
+
+def _conjugate(y: Value) -> Value:
+    return make_complex(real(y), -imag(y)) if y.dtype in COMPLEX else y
+
+
+@op("SqrtGrad", FLOAT | COMPLEX, max_ulps=None)
+def sqrt_grad(y: Value, dy: Value) -> Value:
+    """dy / (2 * y), where y is sqrt(x)."""
+    return dy * 0.5 / _conjugate(y)
+
+
+@op("RsqrtGrad", FLOAT | COMPLEX, max_ulps=None)
+def rsqrt_grad(y: Value, dy: Value) -> Value:
+    """-dy * y^3 / 2, where y is rsqrt(x)."""
+    y = _conjugate(y)
+    return (dy * y) * (y * y) * -0.5
+
+
+@op("TanhGrad", FLOAT | COMPLEX, max_ulps=None)
+def tanh_grad(y: Value, dy: Value) -> Value:
+    """dy * (1 - y^2), where y is tanh(x)."""
+    y = _conjugate(y)
+    return dy * (1 - y * y)
+
+
+@op("SigmoidGrad", FLOAT | COMPLEX, max_ulps=None)
+def sigmoid_grad(y: Value, dy: Value) -> Value:
+    """dy * y * (1 - y), where y is sigmoid(x)."""
+    y = _conjugate(y)
+    return dy * y * (1 - y)

@@ -1,0 +1,1 @@
+"""Constants by float type, written by `python -m tools.coefficients`."""

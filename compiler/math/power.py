@@ -1,0 +1,68 @@
+"""x to the power y, for floats and integers."""
+
+import math
+
+from compiler.ir.control import cond, repeat
+from compiler.ir.machine import copysign, eq, is_nan, ne, rint, select, sqrt
+from compiler.ir.primitive import primitive
+from compiler.ir.value import Value, const
+from compiler.math.exp import exp_wide
+from compiler.math.floats import bits_of, is_positive_normal
+from compiler.math.log import log_wide
+from compiler.math.wide import times
+
+
+@primitive("stablehlo.power")
+def power(x: Value, y: Value) -> Value:
+    return _integer_power(x, y) if x.dtype.is_integer else _float_power(x, y)
+
+
+def _integer_power(x: Value, y: Value) -> Value:
+    """Square and multiply, wrapping. A negative power is 0, unless the base is 1 or -1."""
+    if y.op == "const" and y.number >= 0:
+        product = const(1, x.dtype, x.shape)
+        for digit in f"{y.number:b}":
+            product = product * product * x if digit == "1" else product * product
+        return product
+
+    def step(trip: Value, product: Value, square: Value, digits: Value) -> tuple[Value, ...]:
+        return select(ne(digits & 1, 0), product * square, product), square * square, digits >> 1
+
+    digits = select(y < 0, y & 1, y) if x.dtype.kind == "signed" else y
+    product, _, _ = repeat(
+        x.dtype.bits, (const(1, x.dtype), x, digits), step, lambda _, __, left: ne(left, 0)
+    )
+    return select((y < 0) & ne(abs(x), 1), 0, product) if x.dtype.kind == "signed" else product
+
+
+def _float_power(x: Value, y: Value) -> Value:
+    """e^(y log |x|), with the logarithm and the product in two words. Within 1.2 ulp.
+
+    The commonest powers have short formulas. They apply whether or not y is known at compile
+    time, so that both ways give the same bits.
+    """
+    root = select(eq(x, -math.inf), math.inf, abs(sqrt(x)))
+    formulas = {2: x * x, 3: x * x * x, 0.5: root}
+    if y.op == "const" and y.number in formulas:
+        return formulas[y.number]
+
+    usual = exp_wide(times(log_wide(abs(x)), y))
+    rare = _with_special_cases(x, y, usual)
+    for exponent, formula in formulas.items():
+        rare = select(eq(y, exponent), formula, rare)
+    # The powers with formulas, and the infinities, have no fraction bit set but the first.
+    is_plain = eq(bits_of(y) & (1 << y.dtype.fraction_bits - 1) - 1, 0)
+    return cond(~is_positive_normal(x) | is_plain | is_nan(y), rare, usual)
+
+
+def _with_special_cases(x: Value, y: Value, finite: Value) -> Value:
+    """C99's rules, given |x|^y for finite x other than 0."""
+    size = abs(x)
+    at_limit = select((size < 1) ^ (y < 0), const(0, x.dtype), math.inf)
+    is_finite = (size > 0) & (size < math.inf)
+    result = select(is_finite, finite, select(is_nan(size) | is_nan(y), math.nan, at_limit))
+    result = select(eq(size, 1), 1, result)
+    is_whole = eq(rint(y), y)
+    result = select(is_whole & ne(rint(y * 0.5), y * 0.5), copysign(result, x), result)
+    result = select(is_finite & (x < 0) & ~is_whole, math.nan, result)
+    return select(eq(y, 0), 1, result)

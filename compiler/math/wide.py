@@ -1,0 +1,42 @@
+"""Double-word arithmetic: a number as the unrounded sum of two floats.
+
+Nothing here survives an infinity or an overflow, which turn the low word into NaN.
+"""
+
+from typing import NamedTuple
+
+from compiler.ir.machine import fma
+from compiler.ir.value import Operand, Value, unify
+
+
+class Wide(NamedTuple):
+    hi: Value
+    lo: Value
+
+    def rounded(self) -> Value:
+        return self.hi + self.lo
+
+
+def fast_two_sum(larger: Operand, smaller: Operand) -> Wide:
+    """The exact sum, if `larger` is a multiple of the last place of `smaller`."""
+    a, b = unify(larger, smaller)
+    hi = a + b
+    return Wide(hi, (a - hi) + b)
+
+
+def two_product(x: Operand, y: Operand) -> Wide:
+    """The exact product, unless the low word underflows."""
+    a, b = unify(x, y)
+    hi = a * b
+    return Wide(hi, fma(a, b, -hi))
+
+
+def fast_fma(x: Operand, y: Operand, larger: Operand) -> Wide:
+    """x * y + larger to twice the precision, for |x * y| <= |larger| / 2."""
+    hi = fma(x, y, larger)
+    return Wide(hi, fma(x, y, larger - hi))
+
+
+def times(x: Wide, factor: Operand) -> Wide:
+    product = two_product(x.hi, factor)
+    return Wide(product.hi, fma(x.lo, factor, product.lo))
