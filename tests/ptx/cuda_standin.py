@@ -1,0 +1,233 @@
+"""The part of `cupy.cuda` that Kernelmill calls, on top of the interpreter.
+
+As on a GPU, work on a stream happens later: only when someone waits for it.
+"""
+
+import collections
+import contextlib
+import ctypes
+import os
+import time
+import types
+
+import numpy as np
+
+from tests.ptx.errors import KernelFault
+from tests.ptx.machine import LoadedModule
+from tests.ptx.memory import GlobalMemory
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status, message):
+        super().__init__(message)
+        self.status = status
+
+
+class CUDADriverError(RuntimeError):
+    __init__ = CUDARuntimeError.__init__
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+def _version(target):
+    return divmod(int(target.removeprefix("sm_")), 10)
+
+
+class StandInCuda:
+    """`sources` maps each cubin that may be loaded to its PTX.
+
+    `next_fault` is asked at each launch, and may name a fault: "sticky" (an illegal address),
+    "hang", "crash" (the process dies), "refusal" (an error that does not stick) or "oom".
+    """
+
+    driver = types.SimpleNamespace(CUDADriverError=CUDADriverError)
+    memory = types.SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
+
+    def __init__(self, *targets, memory_bytes=2**34, next_fault=lambda: None):
+        self.targets = targets
+        self.memory_bytes = memory_bytes
+        self.next_fault = next_fault
+        self.sources = {}
+        self.global_memory = GlobalMemory()
+        self.calls = collections.Counter()
+        self.is_broken = False
+        self.ordinal = 0
+        self.runtime = types.SimpleNamespace(
+            CUDARuntimeError=CUDARuntimeError,
+            getDeviceCount=self._count,
+            getDeviceProperties=self._properties,
+        )
+
+    def call(self, name):
+        self.calls[name] += 1
+        if self.is_broken:
+            raise CUDARuntimeError(700, "cudaErrorIllegalAddress: an illegal memory access")
+
+    def _count(self):
+        if not self.targets:
+            raise CUDARuntimeError(100, "cudaErrorNoDevice: no CUDA-capable device is detected")
+        return len(self.targets)
+
+    def _properties(self, ordinal):
+        if ordinal >= self._count():
+            raise CUDARuntimeError(101, "cudaErrorInvalidDevice: invalid device ordinal")
+        major, minor = _version(self.targets[ordinal])
+        return {"name": b"PTX interpreter", "major": major, "minor": minor}
+
+    def Device(self, ordinal):
+        self.ordinal = ordinal
+        return contextlib.nullcontext()
+
+    def Stream(self, non_blocking=False):
+        return _Stream(self)
+
+    def Event(self, disable_timing=False):
+        return _Event()
+
+    def Module(self):
+        return _Module(self)
+
+    def MemoryPool(self):
+        return _MemoryPool(self)
+
+    def alloc_pinned_memory(self, size):
+        self.call("alloc_pinned_memory")
+        pinned = np.empty(size, np.uint8).view(_Pinned)
+        pinned.ptr = pinned.ctypes.data
+        return pinned
+
+    def get_elapsed_time(self, start, end):
+        return (end.reached - start.reached) * 1e3
+
+
+class _Pinned(np.ndarray):
+    pass
+
+
+class _Stream(contextlib.nullcontext):
+    def __init__(self, cuda):
+        super().__init__(self)
+        self._cuda = cuda
+        self._queue = collections.deque()
+        self.is_hung = False
+
+    def enqueue(self, name, work):
+        self._cuda.call(name)
+        self._queue.append(work)
+
+    def advance(self, is_far_enough=lambda: False):
+        try:
+            while self._queue and not (self.is_hung or self._cuda.is_broken or is_far_enough()):
+                self._queue.popleft()()
+        except AssertionError:
+            self._queue.clear()  # One failed test must not fail the next.
+            raise
+        self._cuda.call("wait")
+
+    @property
+    def done(self):
+        self.advance()
+        return not self.is_hung
+
+
+class _Event:
+    def __init__(self):
+        self._stream = None
+        self.reached = None
+
+    def record(self, stream):
+        self._stream, self.reached = stream, None
+        stream.enqueue("record", lambda: setattr(self, "reached", time.perf_counter()))
+
+    def synchronize(self):
+        if self._stream:
+            self._stream.advance(lambda: self.reached)
+            assert self.reached or not self._stream.is_hung, "this wait would never end"
+
+
+class _MemoryPool:
+    """Every buffer is new, poisoned and of the exact size, so that no overrun goes unseen."""
+
+    def __init__(self, cuda):
+        self._cuda = cuda
+
+    def malloc(self, size):
+        self._cuda.call("malloc")
+        memory = self._cuda.global_memory
+        if memory.live_bytes + size > self._cuda.memory_bytes:
+            raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+        return _Pointer(memory.allocate(size), 0)
+
+    def free_bytes(self):
+        return 0
+
+    def free_all_blocks(self):
+        self._cuda.call("free_all_blocks")
+
+
+class _Pointer:
+    def __init__(self, allocation, offset):
+        self._allocation, self._offset = allocation, offset
+        self.ptr = allocation.address + offset
+
+    def __add__(self, offset):
+        return _Pointer(self._allocation, self._offset + offset)
+
+    def copy_from_host_async(self, address, size, stream):
+        stream.enqueue("upload", lambda: self._allocation.write(_host(address, size), self._offset))
+
+    def copy_to_host_async(self, address, size, stream):
+        def copy():
+            _host(address, size)[:] = self._allocation.read(np.uint8, size, self._offset)
+
+        stream.enqueue("download", copy)
+
+
+def _host(address, size):
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
+class _Module:
+    def __init__(self, cuda):
+        self._cuda = cuda
+
+    def load(self, cubin):
+        cuda = self._cuda
+        cuda.call("load")
+        if not (isinstance(cubin, bytes) and cubin.startswith(b"\x7fELF")):
+            raise CUDADriverError(200, "CUDA_ERROR_INVALID_IMAGE: device kernel image is invalid")
+        self._loaded = LoadedModule(cuda.sources[cubin], cuda.global_memory)
+        built, present = _version(self._loaded.target), _version(cuda.targets[cuda.ordinal])
+        if built[0] != present[0] or built > present:
+            raise CUDADriverError(209, "CUDA_ERROR_NO_BINARY_FOR_GPU: no kernel image is available")
+
+    def get_function(self, name):
+        if name not in self._loaded.kernels:
+            raise CUDADriverError(500, "CUDA_ERROR_NOT_FOUND: named symbol not found")
+
+        def launch(grid, block, args, shared_mem=0, stream=None):
+            if not all(isinstance(argument, np.generic) for argument in args):
+                raise KernelFault("CuPy would widen a Python number to 64 bits")
+            self._inject(self._cuda.next_fault(), stream)
+            stream.enqueue(
+                "launch", lambda: self._loaded.launch(name, grid, block, args, shared_mem)
+            )
+
+        return launch
+
+    def _inject(self, fault, stream):
+        match fault:
+            case "sticky":
+                stream.enqueue("fault", lambda: setattr(self._cuda, "is_broken", True))
+            case "hang":
+                stream.enqueue("fault", lambda: setattr(stream, "is_hung", True))
+            case "crash":
+                os._exit(1)
+            case "refusal":
+                raise CUDADriverError(701, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
+            case "oom":
+                raise CUDADriverError(2, "CUDA_ERROR_OUT_OF_MEMORY: out of memory")
+            case _:
+                assert fault is None, f"unknown fault {fault}"

@@ -1,0 +1,167 @@
+"""Global and shared memory, with the checks that a GPU does not make."""
+
+import itertools
+import mmap
+import weakref
+
+import numpy as np
+
+from tests.ptx.errors import KernelFault
+from tests.ptx.values import POISON, U8, poisoned
+
+# An address is an allocation's number above its offset, so no overrun lands in a neighbour.
+_OFFSET_BITS = 44
+_SPARSE_BYTES = 1 << 26
+_MAP_NORESERVE = 0x4000
+
+
+def _zeros(size):
+    """Of a huge array, only the pages that are touched take memory."""
+    if size < _SPARSE_BYTES:
+        return np.zeros(size, U8)
+    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), U8)
+
+
+def _rows(data, dtype, count):
+    """The bytes as rows of `count` elements: an aligned access is one whole row."""
+    return data[: len(data) - len(data) % (count * dtype.itemsize)].view(dtype).reshape(-1, count)
+
+
+def _row_numbers(offsets, size, limit, where):
+    if (offsets & size - 1).any():
+        raise KernelFault(f"misaligned access of {size} bytes in {where}")
+    if (last := int(offsets.max())) + size > limit:
+        raise KernelFault(
+            f"out of bounds: {size} bytes at offset {last} of {where}, which has {limit}"
+        )
+    return (offsets // size).astype(np.intp)
+
+
+class Allocation:
+    """A buffer in global memory. What nobody has written reads as poison."""
+
+    def __init__(self, address, size):
+        self.address = address
+        self.size = size
+        self.is_input = False
+        self._bytes = _zeros(size)  # XORed with the poison, so untouched pages need no filling
+        self._written = _zeros(size)
+
+    def write(self, data, offset=0):
+        """Copy an array in from the host. From then on, kernels may only read the buffer."""
+        raw = np.ascontiguousarray(data).reshape(-1).view(U8)
+        span = self._span(offset, len(raw))
+        self._bytes[span] = raw ^ POISON
+        self._written[span] = 0xFF
+        self.is_input = True
+
+    def read(self, dtype, count, offset=0):
+        """Copy elements out to the host. Every byte of them must have been written."""
+        span = self._span(offset, count * np.dtype(dtype).itemsize)
+        if not self._written[span].all():
+            first = offset + int(self._written[span].argmin())
+            raise KernelFault(f"byte {first} of a buffer of {self.size} was never written")
+        return (self._bytes[span] ^ POISON).view(dtype)
+
+    def _span(self, offset, size):
+        if offset + size > self.size:
+            raise KernelFault(f"a copy of {size} bytes at {offset} overruns {self.size} bytes")
+        return slice(offset, offset + size)
+
+    def load(self, offsets, dtype, count):
+        rows = _row_numbers(offsets, count * dtype.itemsize, self.size, "a global buffer")
+        return _rows(self._bytes, dtype, count).take(rows, axis=0) ^ poisoned(1, dtype)
+
+    def store(self, offsets, values):
+        if self.is_input:
+            raise KernelFault("a store to an input or a constant")
+        dtype, count = values.dtype, values.shape[1]
+        rows = _row_numbers(offsets, count * dtype.itemsize, self.size, "a global buffer")
+        cells, stored = _rows(self._bytes, dtype, count), values ^ poisoned(1, dtype)
+        cells[rows] = stored
+        if (cells.take(rows, axis=0) != stored).any():
+            raise KernelFault("race: two threads store different values at one global address")
+        _rows(self._written, dtype, count)[rows] = np.iinfo(dtype).max
+
+
+class GlobalMemory:
+    """An allocation lives as long as someone holds it; its address is never used again."""
+
+    def __init__(self):
+        self._numbers = itertools.count(1)
+        self._live = weakref.WeakValueDictionary()
+
+    def allocate(self, size):
+        number = next(self._numbers)
+        allocation = self._live[number] = Allocation(number << _OFFSET_BITS, size)
+        return allocation
+
+    @property
+    def live_bytes(self):
+        return sum(allocation.size for allocation in self._live.values())
+
+    def find(self, address):
+        if (allocation := self._live.get(address >> _OFFSET_BITS)) is None:
+            raise KernelFault(f"out of bounds: address {address:#x} is in no live buffer")
+        return allocation
+
+    def split(self, addresses):
+        """Each allocation that the addresses fall in, with the lanes and their offsets."""
+        numbers = addresses >> _OFFSET_BITS
+        offsets = addresses & (1 << _OFFSET_BITS) - 1
+        if (numbers == numbers[0]).all():
+            return [(self.find(int(addresses[0])), slice(None), offsets)]
+        groups = [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
+        return [(self.find(int(addresses[lanes[0]])), lanes, offsets[lanes]) for lanes in groups]
+
+
+_NOBODY, _SEVERAL = -1, -2
+
+
+class SharedMemory:
+    """The shared memory of a batch of blocks, with who has touched what since the last barrier.
+
+    Lanes run in step here, which would hide a missing barrier. So it is a fault for a thread to
+    touch what another has written, or to write what another has read, with no barrier between.
+    """
+
+    def __init__(self, blocks, size, grain):
+        self._size = size
+        self._stride = -(-size // 32) * 32
+        self._grain = grain
+        self._bytes = poisoned(blocks * self._stride, U8)
+        self._writer, self._reader = np.full((2, blocks, self._stride // grain), _NOBODY, np.int16)
+
+    def barrier(self, blocks):
+        self._writer[blocks] = self._reader[blocks] = _NOBODY
+
+    def _locate(self, blocks, offsets, size):
+        rows = _row_numbers(offsets, size, self._size, "shared memory")
+        marks = (owners.reshape(-1, size // self._grain) for owners in (self._writer, self._reader))
+        return blocks * (self._stride // size) + rows, *marks
+
+    def load(self, blocks, threads, offsets, dtype, count):
+        rows, writer, reader = self._locate(blocks, offsets, count * dtype.itemsize)
+        threads = threads[:, None]
+        if _others(writer.take(rows, axis=0), threads).any():
+            raise KernelFault("race: a load of shared memory that another thread has just written")
+        before = reader.take(rows, axis=0)
+        reader[rows] = threads
+        lanes, grains = np.nonzero(_others(before, threads) | (reader.take(rows, 0) != threads))
+        reader[rows[lanes], grains] = _SEVERAL
+        return _rows(self._bytes, dtype, count).take(rows, axis=0)
+
+    def store(self, blocks, threads, offsets, values):
+        count = values.shape[1]
+        rows, writer, reader = self._locate(blocks, offsets, count * values.itemsize)
+        threads = threads[:, None]
+        cells = _rows(self._bytes, values.dtype, count)
+        cells[rows] = values
+        clash = _others(writer[rows], threads) | _others(reader[rows], threads)
+        if clash.any() or (cells[rows] != values).any():
+            raise KernelFault("race: a store to shared memory that another thread has just used")
+        writer[rows] = threads
+
+
+def _others(owners, threads):
+    return (owners != _NOBODY) & (owners != threads)
