@@ -1,0 +1,289 @@
+"""Runs cubins on one GPU through CuPy, in this process. Importing this does not touch CUDA."""
+
+import collections
+import contextlib
+import functools
+import importlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from compiler.targets import gpu_targets
+
+from compiler.plan import Buffer, Plan
+from service.buffers import NUMPY_DTYPES, pool
+from service.devices.base import Array, Deadline, DeadlineError
+from service.errors import UnavailableError
+
+# A running kernel cannot be stopped. It gets this long past its deadline to finish by itself.
+GRACE_SECONDS = 1.0
+LOADED_MODULES = 512
+
+_STAGING_BYTES = 4 * 2**20
+_IDLE_DEVICE_BYTES = 8 * 2**30
+_SPIN_SECONDS = 0.002
+_OUT_OF_MEMORY = 2  # Both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY.
+
+T = TypeVar("T")
+
+
+class GpuMemoryError(UnavailableError):
+    """The job does not fit in the GPU's free memory. The GPU is fine, and a retry will not help."""
+
+
+class GpuLostError(UnavailableError):
+    """CUDA has failed for the rest of this process's life. Another process may succeed."""
+
+
+class GpuOverrunError(DeadlineError):
+    """A kernel is still running past its deadline, and only ending the process will stop it."""
+
+
+class Gpu(NamedTuple):
+    ordinal: int
+    name: str
+    target: str
+
+
+class RecentKernels(Generic[T]):
+    """Something kept per kernel, for the most recently used ones. Thread-safe."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._kept: collections.OrderedDict[str, T] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, plan: Plan) -> T | None:
+        with self._lock:
+            if plan.id in self._kept:
+                self._kept.move_to_end(plan.id)
+            return self._kept.get(plan.id)
+
+    def keep(self, plan: Plan, value: T) -> T:
+        with self._lock:
+            self._kept[plan.id] = value
+            if len(self._kept) > self._capacity:
+                self._kept.popitem(last=False)
+        return value
+
+
+def import_cuda() -> Any:
+    try:
+        return importlib.import_module("cupy").cuda
+    except ImportError as error:
+        raise UnavailableError(
+            f"CuPy cannot be imported ({error}); install Kernelmill with its `gpu` extra"
+        ) from error
+
+
+def describe_gpu(cuda: Any, ordinal: int) -> Gpu:
+    """The target is the newest whose cubins run here: of the same major version, and no later."""
+    properties = cuda.runtime.getDeviceProperties(ordinal)
+    name, major, minor = properties["name"].decode(), properties["major"], properties["minor"]
+    for target in (f"sm_{major}{earlier}" for earlier in range(minor, -1, -1)):
+        if target in gpu_targets():
+            return Gpu(ordinal, name, target)
+    raise UnavailableError(
+        f"GPU {ordinal} ({name}) is sm_{major}{minor}; the targets are {', '.join(gpu_targets())}"
+    )
+
+
+def allocate_outputs(plan: Plan) -> list[Array]:
+    return [pool.allocate(out.shape or (), NUMPY_DTYPES[out.dtype]) for out in plan.outputs]
+
+
+def bytes_of(array: Array) -> Array:
+    """A dense array's memory. Not through the buffer protocol, which lacks bfloat16."""
+    return array.reshape(-1).view(np.uint8)
+
+
+class _Staging:
+    """Pinned host memory, and the event that marks the end of the last copy that used it."""
+
+    def __init__(self, cuda: Any) -> None:
+        pinned = cuda.alloc_pinned_memory(_STAGING_BYTES)
+        self.address: int = pinned.ptr
+        self.bytes = np.frombuffer(pinned, np.uint8, _STAGING_BYTES)
+        self.copied = cuda.Event(disable_timing=True)
+
+
+class CudaDevice:
+    """Thread-safe; jobs take turns. `cuda` is the module `cupy.cuda`.
+
+    Once `is_lost`, every job raises GpuLostError, and the owner should end the process.
+    """
+
+    def __init__(self, ordinal: int = 0, cuda: Any = None) -> None:
+        self.is_lost = False
+        self._cuda = cuda = cuda or import_cuda()
+        self._cuda_errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
+        self._modules: RecentKernels[dict[str, Any]] = RecentKernels(LOADED_MODULES)
+        self._turn = threading.Lock()
+        try:
+            self.gpu = describe_gpu(cuda, ordinal)
+            self._device = cuda.Device(ordinal)
+            with self._device:
+                self._stream = cuda.Stream(non_blocking=True)
+                self._memory = cuda.MemoryPool()
+                # Two, so that the host fills or empties one while the GPU copies the other.
+                self._staging = collections.deque(_Staging(cuda) for _ in range(2))
+        except self._cuda_errors as error:
+            raise UnavailableError(f"GPU {ordinal} cannot be opened: {error}") from error
+
+    @property
+    def target(self) -> str:
+        return self.gpu.target
+
+    def run(
+        self,
+        plan: Plan,
+        inputs: Sequence[Array],
+        fetch_binary: Callable[[Plan], bytes],
+        deadline: Deadline,
+    ) -> list[Array]:
+        outputs = allocate_outputs(plan)
+        if not plan.launches:
+            return outputs
+        entries = self._modules.get(plan)
+        # Fetched before our turn, so that a compile does not keep the GPU from other jobs.
+        binary = b"" if entries else fetch_binary(plan)
+        with taking_turn(self._turn, deadline), self._recovering():
+            entries = entries or self._modules.keep(plan, load_entries(self._cuda, plan, binary))
+            self._execute(plan, entries, inputs, outputs, deadline)
+        return outputs
+
+    def _execute(
+        self,
+        plan: Plan,
+        entries: dict[str, Any],
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        deadline: Deadline,
+    ) -> None:
+        if self._memory.free_bytes() > _IDLE_DEVICE_BYTES:
+            self._memory.free_all_blocks()
+        buffers = {
+            "input": [self._memory.malloc(array.nbytes) for array in inputs],
+            "output": [self._memory.malloc(array.nbytes) for array in outputs],
+            "scratch": [self._memory.malloc(size) for size in plan.scratch_bytes],
+        }
+        try:
+            for array, pointer in zip(inputs, buffers["input"], strict=True):
+                self._upload(bytes_of(array), pointer, deadline)
+            addresses = {kind: [each.ptr for each in kept] for kind, kept in buffers.items()}
+            for call in bind_launches(plan, entries, addresses):
+                call(self._stream)
+            self._wait(deadline)
+            for array, pointer in zip(outputs, buffers["output"], strict=True):
+                self._download(pointer, bytes_of(array), deadline)
+        except DeadlineError:
+            self._settle()
+            raise
+        finally:
+            buffers.clear()  # Or an error's traceback would keep the memory from the pool.
+
+    def _next_staging(self) -> _Staging:
+        self._staging.rotate()
+        self._staging[0].copied.synchronize()
+        return self._staging[0]
+
+    def _upload(self, source: Array, pointer: Any, deadline: Deadline) -> None:
+        for start in range(0, len(source), _STAGING_BYTES):
+            deadline.check()
+            chunk, staging = source[start : start + _STAGING_BYTES], self._next_staging()
+            staging.bytes[: len(chunk)] = chunk
+            (pointer + start).copy_from_host_async(staging.address, len(chunk), self._stream)
+            staging.copied.record(self._stream)
+
+    def _download(self, pointer: Any, target: Array, deadline: Deadline) -> None:
+        def request(start: int) -> _Staging:
+            size, staging = min(len(target) - start, _STAGING_BYTES), self._next_staging()
+            if size > 0:
+                (pointer + start).copy_to_host_async(staging.address, size, self._stream)
+                staging.copied.record(self._stream)
+            return staging
+
+        following = request(0)
+        for start in range(0, len(target), _STAGING_BYTES):
+            deadline.check()
+            staging, following = following, request(start + _STAGING_BYTES)
+            staging.copied.synchronize()
+            chunk = target[start : start + _STAGING_BYTES]
+            chunk[:] = staging.bytes[: len(chunk)]
+
+    def _wait(self, deadline: Deadline) -> None:
+        """Polls, because CUDA's own waits have no time limit."""
+        spin_until = time.monotonic() + _SPIN_SECONDS
+        while not self._stream.done:
+            deadline.check()
+            if time.monotonic() > spin_until:
+                time.sleep(_SPIN_SECONDS / 10)
+
+    def _settle(self) -> None:
+        """Let what a failed job has queued finish, so that the next one finds the GPU idle."""
+        try:
+            self._wait(Deadline(GRACE_SECONDS))
+        except DeadlineError as error:
+            self.is_lost = True
+            raise GpuOverrunError(*error.args) from None
+
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """Make this GPU current, and turn CuPy's errors into ours."""
+        if self.is_lost:
+            raise GpuLostError(f"GPU {self.gpu.ordinal} has failed in this process")
+        try:
+            with self._device, self._stream:
+                try:
+                    yield
+                except (self._cuda.memory.OutOfMemoryError, *self._cuda_errors) as error:
+                    # An error is sticky if the calls after it fail too.
+                    self._settle()
+                    self._memory.free_all_blocks()
+                    if getattr(error, "status", _OUT_OF_MEMORY) == _OUT_OF_MEMORY:
+                        raise GpuMemoryError(
+                            f"GPU {self.gpu.ordinal} is out of memory ({error}); "
+                            'send smaller tensors, or ask for the device "cpu"'
+                        ) from error
+                    raise UnavailableError(f"the GPU refused the job: {error}") from error
+        except self._cuda_errors as error:
+            self.is_lost = True
+            raise GpuLostError(f"GPU {self.gpu.ordinal} failed: {error}") from error
+
+
+@contextlib.contextmanager
+def taking_turn(lock: threading.Lock, deadline: Deadline) -> Iterator[None]:
+    while not lock.acquire(timeout=0.05):
+        deadline.check()
+    try:
+        deadline.check()
+        yield
+    finally:
+        lock.release()
+
+
+def load_entries(cuda: Any, plan: Plan, binary: bytes) -> dict[str, Any]:
+    """A cubin's entry points, on the current GPU. It is unloaded when the last of them dies."""
+    module = cuda.Module()
+    module.load(binary)
+    return {entry: module.get_function(entry) for entry in plan.entries}
+
+
+def bind_launches(
+    plan: Plan, entries: dict[str, Any], addresses: dict[str, list[int]]
+) -> list[Callable[[Any], None]]:
+    """Each launch as a function of a stream, given the buffers' addresses by kind."""
+    calls: list[Callable[[Any], None]] = []
+    for launch in plan.launches or ():
+        # CuPy checks no types and widens Python's numbers, so each argument states its own.
+        arguments = tuple(
+            np.uint64(addresses[argument.kind][argument.position])
+            if isinstance(argument, Buffer)
+            else NUMPY_DTYPES[argument.dtype].type(argument.value)
+            for argument in launch.args
+        )
+        parts = (launch.grid, launch.block, arguments, launch.shared_bytes)
+        calls.append(functools.partial(entries[launch.entry], *parts))
+    return calls
