@@ -1,0 +1,1 @@
+"""Each module is one benchmark, run as `python -m benchmarks.<name>`."""
