@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
 import importlib
 import threading
@@ -71,7 +72,10 @@ class RecentKernels(Generic[T]):
 
 def import_cuda() -> Any:
     try:
+        ctypes.CDLL("libcuda.so.1")  # First, because importing CuPy takes a second.
         return importlib.import_module("cupy").cuda
+    except OSError as error:
+        raise UnavailableError(f"there is no NVIDIA driver ({error})") from error
     except ImportError as error:
         raise UnavailableError(
             f"CuPy cannot be imported ({error}); install Kernelmill with its `gpu` extra"

@@ -87,10 +87,14 @@ class StandInGpus:
         self._folder = Path(folder)
         (self._folder / "faults").mkdir(parents=True)
         (self._folder / "launches").touch()
+        # Any library will do for the driver, which is only looked for.
+        (self._folder / "libcuda.so.1").symlink_to(np.random.mtrand.__file__)
         self.set_targets(targets)
         self.import_path = str(Path(__file__).with_name("importable"))
+        libraries = [str(folder), os.environ.get("LD_LIBRARY_PATH")]
         self.environment = {
             FOLDER_VARIABLE: str(folder),
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
             "PYTHONPATH": os.pathsep.join([self.import_path, str(_ROOT)]),
         }
         self._injected = 0
