@@ -33,6 +33,7 @@ class KernelCache:
         neither expires there nor stays lost after the store restarts.
         """
         self.store = store
+        self.last_failure: str | None = None
         self.memory = MemoryTier(memory_bytes)
         self._skip_seconds = skip_seconds
         self._renew_seconds = renew_seconds
@@ -145,6 +146,7 @@ class KernelCache:
 
     def _failed(self, store: Store, error: StoreError) -> None:
         self._skip_until = time.monotonic() + self._skip_seconds
+        self.last_failure = str(error)
         self._count(store.tier, "error")
         log.warning(
             "going without the %s cache for %g s: %s", store.tier, self._skip_seconds, error

@@ -32,6 +32,10 @@ def raw_bytes(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
+def chunks_of(data: memoryview) -> Iterator[memoryview]:
+    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+
+
 class Frame:
     """A body to send. It refers to the arrays, which must be dense, and copies no large one."""
 
@@ -50,8 +54,7 @@ class Frame:
             yield b"".join(self._parts)
             return
         for part in self._parts:
-            for start in range(0, len(part), CHUNK_BYTES):
-                yield part[start : start + CHUNK_BYTES]
+            yield from chunks_of(part)
 
 
 class Filler:

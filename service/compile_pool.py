@@ -20,12 +20,15 @@ from service.engine import Result
 _START_SECONDS = 120.0
 # A cancelled compile may run this long: finishing it is cheaper than replacing the process.
 _GRACE_SECONDS = 0.5
+# Peak memory can hide a leak, as a process starts with its parent's, so uses are counted too.
+_MOST_USES = 2000
 
 
 class _Process:
     def __init__(self) -> None:
         self.child = Child(_serve)
         self.warm_bytes: int | None = None
+        self.uses = 0
 
     def wait_until_warm(self, deadline: Deadline) -> int:
         """The process's memory after its first compile."""
@@ -61,7 +64,8 @@ class CompilePool:
             warm_bytes = process.wait_until_warm(deadline)
             reusable = False
             result, peak_bytes = self._ask(process.child, (step, plan), deadline)
-            reusable = peak_bytes - warm_bytes < self._growth_bytes
+            process.uses += 1
+            reusable = peak_bytes - warm_bytes < self._growth_bytes and process.uses < _MOST_USES
         except ChildDiedError as error:
             reusable = False
             raise CompilerError(f"the compiler's process ended ({error}) on {plan.id}") from None

@@ -103,7 +103,7 @@ class Engine:
         plan = self.plan(request, target)
         if plan.launches is None:
             raise ProgramError("give each input a shape, or its data")
-        needed = sum(output.nbytes for output in plan.outputs) + sum(plan.scratch_bytes)
+        needed = output_bytes(plan)
         if needed > self.max_output_bytes:
             raise LimitError(
                 f"the outputs and scratch space would take {needed:,} bytes, and the limit is "
@@ -221,6 +221,11 @@ class Engine:
 
     def _fetch_binary(self, plan: Plan) -> bytes:
         return self.compile_plan(plan).entry.binary
+
+
+def output_bytes(plan: Plan) -> int:
+    """What running a plan allocates: its outputs and its scratch space."""
+    return sum(output.nbytes for output in plan.outputs) + sum(plan.scratch_bytes)
 
 
 def as_planned(plan: Plan, inputs: Sequence[Array | Number]) -> list[Array]:

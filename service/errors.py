@@ -1,4 +1,4 @@
-"""Failures that are not the program's fault. Each stands for one HTTP status."""
+"""Failures that are not the fault of the program being compiled."""
 
 
 class UnavailableError(RuntimeError):
@@ -11,3 +11,7 @@ class BusyError(RuntimeError):
 
 class TooLargeError(ValueError):
     """413: a body is larger than a limit allows."""
+
+
+class UsageError(ValueError):
+    """A command was given a setting or an argument that it cannot work with."""

@@ -1,0 +1,90 @@
+"""Results as plain data, in the form that the API gives them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from compiler.dtypes import in_order
+from compiler.frontend.table import REQUIRED, Attribute, Op
+from compiler.plan import ALIGNMENT, Buffer, Launch, Scalar, Tensor
+from kernel_cache.entry import Entry
+from service.engine import Compiled
+
+Json = dict[str, Any]
+
+
+def describe_compiled(compiled: Compiled) -> Json:
+    plan = compiled.plan
+    return {
+        "id": plan.id,
+        "cached": compiled.cached,
+        "target": plan.target,
+        "inputs": [{"name": tensor.name, **describe_tensor(tensor)} for tensor in plan.inputs],
+        "outputs": [describe_tensor(tensor) for tensor in plan.outputs],
+        "artifacts": _artifacts(plan.id),
+        "alignment": ALIGNMENT,
+        "scratch_bytes": plan.scratch_bytes,
+        "launches": None if plan.launches is None else [_launch(one) for one in plan.launches],
+        "abi": plan.abi and plan.abi._asdict(),
+        "timings_ms": rounded(compiled.timings_ms),
+    }
+
+
+def describe_entry(entry: Entry) -> Json:
+    return {
+        "id": entry.id,
+        **entry.metadata,
+        "artifacts": _artifacts(entry.id),
+        "bytes": {"ptx": len(entry.ptx.encode()), "cubin": len(entry.binary)},
+    }
+
+
+def describe_op(op: Op) -> Json:
+    return {
+        "name": op.name,
+        "summary": op.summary,
+        "inputs": list(op.inputs),
+        "attrs": [_attribute(attr) for attr in op.attrs],
+        "dtypes": [dtype.name for dtype in in_order(op.dtypes)],
+        "max_ulps": op.max_ulps,
+        "aliases": list(op.aliases),
+        "family": op.family,
+        "elementwise": op.elementwise,
+    }
+
+
+def describe_tensor(tensor: Tensor) -> Json:
+    return {"dtype": tensor.dtype.name, "shape": tensor.shape}
+
+
+def rounded(timings_ms: Mapping[str, float]) -> dict[str, float]:
+    return {stage: round(milliseconds, 3) for stage, milliseconds in timings_ms.items()}
+
+
+def _artifacts(kernel_id: str) -> Json:
+    return {"ptx": f"/v1/kernels/{kernel_id}/ptx", "cubin": f"/v1/kernels/{kernel_id}/cubin"}
+
+
+def _launch(launch: Launch) -> Json:
+    return {
+        "entry": launch.entry,
+        "grid": launch.grid,
+        "block": launch.block,
+        "shared_bytes": launch.shared_bytes,
+        "args": [_argument(argument) for argument in launch.args],
+    }
+
+
+def _argument(argument: Buffer | Scalar) -> Json:
+    if isinstance(argument, Buffer):
+        return {"kind": argument.kind, "index": argument.position}
+    return {"kind": "scalar", "dtype": argument.dtype.name, "value": argument.value}
+
+
+def _attribute(attr: Attribute) -> Json:
+    required = attr.default is REQUIRED
+    return {
+        "name": attr.name,
+        "description": attr.description,
+        "required": required,
+        "default": None if required else attr.default,
+    }

@@ -1,0 +1,46 @@
+"""The ASGI application."""
+
+import functools
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from service.api import spec
+from service.api.gateway import Gateway
+from service.api.problems import problem_for
+from service.api.routes import catalog, compile, execute, health, kernels
+from service.runtime import Runtime
+
+# Matched in order, so the busiest come first.
+ROUTERS: list[APIRouter] = [
+    execute.router,
+    compile.router,
+    kernels.router,
+    catalog.router,
+    health.router,
+]
+
+_ROUTING_FAILURES = {
+    "Not Found": "there is no such route; /openapi.json lists them",
+    "Method Not Allowed": "this route takes another method; the Allow header names it",
+}
+
+
+def create_app(runtime: Runtime) -> FastAPI:
+    app = FastAPI(
+        lifespan=lambda _: runtime.running(),
+        docs_url=None,  # FastAPI's own pages load their scripts from the internet.
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={HTTPException: _answer_http_error},
+    )
+    for router in ROUTERS:
+        app.include_router(router)
+    app.add_middleware(Gateway, runtime=runtime)
+    app.openapi = functools.cache(lambda: spec.describe(app.routes))  # type: ignore[method-assign]
+    return app
+
+
+async def _answer_http_error(request: Request, error: HTTPException) -> Response:
+    error.detail = _ROUTING_FAILURES.get(error.detail, error.detail)
+    return problem_for(error)

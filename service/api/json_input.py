@@ -1,0 +1,143 @@
+"""An input's `data` as an array. A value that the dtype cannot hold is an error with its place."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler.dtypes import DType
+from compiler.errors import LimitError, ProgramError, quoted
+from compiler.request import Shape
+from kernelmill.arrays import Array, Number
+from service.buffers import NUMPY_DTYPES
+from service.numbers import misfit, narrowed, overflow_threshold
+
+_WORDS = {
+    sign + word: float(sign + word)
+    for sign in ("", "+", "-")
+    for word in ("nan", "inf", "infinity")
+}
+_JSON_NAMES = {type(None): "null", dict: "an object", list: "a list"}
+# From here up, a number written with a point or an exponent may have been rounded in parsing.
+_EXACT_FLOATS = 2**53
+
+
+def read_number(value: object, place: str) -> Number:
+    if isinstance(value, str) and value.lower() in _WORDS:
+        return _WORDS[value.lower()]
+    if isinstance(value, float) and math.isinf(value):
+        raise ProgramError(f'{place} is too large for any dtype; write "inf" for infinity')
+    if isinstance(value, int | float):
+        return value
+    raise ProgramError(
+        f"{place} is {_JSON_NAMES.get(type(value)) or quoted(value)}, where a number belongs; "
+        'only "nan", "inf" and "-inf" go in quotes'
+    )
+
+
+def read_array(data: object, dtype: DType, shape: Shape | None, place: str, max_rank: int) -> Array:
+    """Nested lists, or a flat list beside its shape. A complex number is a pair."""
+    if dtype.kind == "complex" and not isinstance(data, list):
+        data = [read_number(data, place) if data is None else data, 0]
+    nesting, values, kinds = _flatten(data, place, max_rank + (dtype.kind == "complex"))
+    found = nesting
+    if dtype.kind == "complex" and values:
+        if nesting[-1] != 2:
+            raise ProgramError(
+                f"{place}{_index(0, nesting[:-1])} has {nesting[-1]} numbers, "
+                f"but each {dtype} value is a pair, [re, im]"
+            )
+        found = nesting[:-1]
+    if shape is not None and not _fits(found, shape):
+        raise ProgramError(
+            f"{place} has the shape {list(found)}, but its stated shape is {list(shape)}: "
+            f"give nested lists of that shape, or one flat list of {math.prod(shape):,} values"
+        )
+    array = _convert_at_once(values, kinds, dtype.part)
+    if array is None:
+        array = _convert_each(values, dtype.part, place, nesting)
+    try:
+        return array.view(NUMPY_DTYPES[dtype]).reshape(found if shape is None else shape)
+    except ValueError:
+        raise LimitError(f"the shape of {place} is too large to address") from None
+
+
+def _fits(found: Shape, shape: Shape) -> bool:
+    if len(found) <= 1 and math.prod(found) == math.prod(shape):
+        return True
+    # Nested lists cannot show the sizes that follow a 0.
+    return found == (shape[: len(found)] if 0 in found else shape)
+
+
+def _flatten(data: object, place: str, max_depth: int) -> tuple[Shape, list[Any], set[type]]:
+    """The nesting's shape, the values inside it, and their types."""
+    nesting: Shape = ()
+    level: list[Any] = [data]
+    while level and type(level[0]) is list:
+        if len(nesting) == max_depth:
+            raise LimitError(f"{place} is nested more than {max_depth} deep, the limit on rank")
+        size = len(level[0])
+        if set(map(type, level)) != {list} or set(map(len, level)) != {size}:
+            odd = next(
+                i for i, row in enumerate(level) if type(row) is not list or len(row) != size
+            )
+            has = f"has {len(level[odd])} items" if type(level[odd]) is list else "is not a list"
+            raise ProgramError(
+                f"{place}{_index(odd, nesting)} {has}, but {place}{_index(0, nesting)} is a list "
+                f"of {size}; every row must have the same length"
+            )
+        nesting += (size,)
+        level = level[0] if len(level) == 1 else list(itertools.chain.from_iterable(level))
+    return nesting, level, set(map(type, level))
+
+
+def _convert_at_once(values: list[Any], kinds: set[type], dtype: DType) -> Array | None:
+    """The usual case at NumPy's speed, or None if any value needs a closer look."""
+    with contextlib.suppress(OverflowError):
+        if dtype.kind == "float" and kinds <= {int, float}:
+            wide = np.array(values, np.float64)
+            if not values or np.abs(wide).max() < overflow_threshold(dtype):
+                return narrowed(wide, dtype)
+        elif kinds <= {int if dtype.is_integer else bool} and dtype.kind != "float":
+            return np.array(values, NUMPY_DTYPES[dtype])
+    return None
+
+
+def _convert_each(values: list[Any], dtype: DType, place: str, nesting: Shape) -> Array:
+    numbers = []
+    for position, value in enumerate(values):
+        try:
+            numbers.append(_checked(value, dtype))
+        except ProgramError as error:
+            raise ProgramError(f"{place}{_index(position, nesting)}{error}") from None
+    if dtype.kind == "float":
+        return narrowed(np.array(numbers, np.float64), dtype)
+    return np.array(list(map(int, numbers)), NUMPY_DTYPES[dtype])
+
+
+def _checked(value: object, dtype: DType) -> Any:
+    number = read_number(value, place="")
+    if isinstance(number, bool) and dtype.kind != "bool":
+        raise ProgramError(f" is {str(number).lower()}, but the dtype is {dtype}, not bool")
+    reason = misfit(number, dtype)
+    if (
+        not reason
+        and dtype.is_integer
+        and isinstance(number, float)
+        and abs(number) >= _EXACT_FLOATS
+    ):
+        reason = "it may have lost digits; write it with no point or exponent"
+    if reason:
+        raise ProgramError(f" is {quoted(value)}, which {dtype} cannot hold: {reason}")
+    return number
+
+
+def _index(position: int, nesting: Sequence[int]) -> str:
+    indices: list[int] = []
+    for size in reversed(nesting):
+        position, index = divmod(position, size)
+        indices.insert(0, index)
+    return "".join(f"[{index}]" for index in indices)

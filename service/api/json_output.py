@@ -1,0 +1,79 @@
+"""Arrays as JSON text, a block at a time, so that no whole array is ever held as Python objects."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from pydantic_core import to_json
+
+from compiler.errors import LimitError
+from compiler.plan import Tensor
+from compiler.request import Shape
+from kernelmill import wire
+from kernelmill.arrays import Array
+from service.answers import Json, describe_tensor
+
+_BLOCK_ITEMS = 2**15
+# The bytes that one value and its comma can take.
+_FEWEST_BYTES = {"bool": 5, "signed": 2, "unsigned": 2, "float": 4, "complex": 10}
+_MOST_BYTES = 26
+
+
+def admit(outputs: Sequence[Tensor], limit_bytes: int) -> int:
+    """Refuse an answer that cannot fit, before any work. Returns the most bytes it may take."""
+    fewest = most = 0
+    for output in outputs:
+        shape = output.shape or ()
+        punctuation = 2 * sum(math.prod(shape[:axis]) for axis in range(len(shape)))
+        fewest += punctuation + math.prod(shape) * _FEWEST_BYTES[output.dtype.kind]
+        most += 2 * punctuation + math.prod(shape) * _MOST_BYTES * (
+            1 + (output.dtype.kind == "complex")
+        )
+    if fewest > limit_bytes:
+        raise _too_long(limit_bytes)
+    return min(most, limit_bytes)
+
+
+def encode_answer(
+    outputs: Sequence[Tensor], arrays: Sequence[Array], rest: Json, limit_bytes: int
+) -> bytearray:
+    text = bytearray(b'{"outputs":[')
+    for output, array in zip(outputs, arrays, strict=True):
+        text += to_json(describe_tensor(output))[:-1] + b',"data":'
+        for piece in _pieces(array):
+            text += piece
+            if len(text) > limit_bytes:
+                raise _too_long(limit_bytes)
+        text += b"},"
+    text[-1:] = b"]," + to_json(rest)[1:]
+    return text
+
+
+def _pieces(array: Array) -> Iterator[bytes]:
+    if _items(array.shape) <= _BLOCK_ITEMS:
+        yield _block(array)
+        return
+    rows = _BLOCK_ITEMS // _items(array.shape[1:])
+    for start in range(0, len(array), rows or 1):
+        yield b"," if start else b"["
+        yield from [_block(array[start : start + rows])[1:-1]] if rows else _pieces(array[start])
+    yield b"]"
+
+
+def _items(shape: Shape) -> int:
+    """How many values, or else empty lists, are innermost."""
+    return math.prod(shape[: shape.index(0)] if 0 in shape else shape)
+
+
+def _block(array: Array) -> bytes:
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], axis=-1)
+    text = to_json(array.tolist(), inf_nan_mode="strings")
+    return text.replace(b"NaN", b"nan").replace(b"Infinity", b"inf")
+
+
+def _too_long(limit_bytes: int) -> LimitError:
+    return LimitError(
+        f"as JSON the answer would be over the limit of {limit_bytes:,} bytes; "
+        f"ask for binary with the header Accept: {wire.MEDIA_TYPE}"
+    )

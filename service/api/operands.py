@@ -1,0 +1,57 @@
+"""From an execute body's inputs to the compiler's operands and their values."""
+
+from typing import NamedTuple
+
+from compiler import pipeline
+from compiler.errors import ProgramError
+from compiler.request import Limits, Operand, Request
+from kernelmill.arrays import Array, Number
+from service.api.json_input import read_array, read_number
+from service.api.requests import ExecuteRequest, InputWithData, as_shape
+from service.numbers import kind_of
+
+
+class Operands(NamedTuple):
+    request: Request
+    # By position. The inputs that are missing here follow the JSON as bytes.
+    values: dict[int, Array | Number]
+
+
+def read_operands(body: ExecuteRequest, limits: Limits) -> Operands:
+    values: dict[int, Array | Number] = {}
+    operands = [given.operand() for given in body.inputs]
+    with_lists = []
+    for position, given in enumerate(body.inputs):
+        if _is_bare_number(given):
+            values[position] = number = read_number(given.data, _place(position))
+            operands[position] = Operand(given.name, None, (), kind_of(number))
+        elif given.has_data:
+            with_lists.append(position)
+        elif given.shape is None and body.shape is None:
+            raise ProgramError(f'inputs[{position}] needs "data", or a "shape" in a binary request')
+    request = body.request_for(tuple(operands))
+    if not with_lists:
+        return Operands(request, values)
+
+    # A complex number is a list too, so a shape can be told from the data only by its dtype.
+    dtypes = pipeline.input_dtypes(request, limits)
+    for position in with_lists:
+        given, dtype = body.inputs[position], dtypes[position]
+        assert dtype is not None
+        takes_default = given.shape is None and isinstance(given.data, list)
+        shape = as_shape(body.shape if takes_default else given.shape)
+        values[position] = array = read_array(
+            given.data, dtype, shape, _place(position), limits.rank
+        )
+        operands[position] = operands[position]._replace(shape=array.shape)
+        given.data = None  # The lists are many times the size of the array.
+    return Operands(request._replace(operands=tuple(operands)), values)
+
+
+def _is_bare_number(given: InputWithData) -> bool:
+    is_number = given.has_data and not isinstance(given.data, list)
+    return is_number and given.dtype is None and not given.shape
+
+
+def _place(position: int) -> str:
+    return f"inputs[{position}].data"

@@ -1,0 +1,140 @@
+"""The bodies that the API accepts, and their meaning to the compiler."""
+
+import difflib
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
+from pydantic_core import ErrorDetails
+
+from compiler.errors import ProgramError, quoted
+from compiler.request import Operand, Program, Request, Shape
+from service.api.json_text import parse_json
+
+# These caps only keep absurd requests from costing time. The limits proper are the compiler's.
+Word = Annotated[str, Field(max_length=256)]
+Sizes = Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(max_length=64)]
+_MOST_INPUTS = 256
+_MOST_ATTRIBUTE_CHARACTERS = 4096
+
+Data = Annotated[
+    Any,
+    WithJsonSchema({"type": ["array", "number", "boolean", "string"]}),
+    Field(
+        description="A number, nested lists, or a flat list beside `shape`. Non-finite floats are "
+        '"nan", "inf" and "-inf", and a complex number is [re, im]. Left out, the bytes follow '
+        "the JSON in a binary body."
+    ),
+]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Input(_Strict):
+    """An operand: by position for an op, by name for an expression."""
+
+    name: Word | None = None
+    dtype: Word | None = None
+    shape: Sizes | None = None
+
+    def operand(self) -> Operand:
+        return Operand(self.name, self.dtype, as_shape(self.shape))
+
+
+class InputWithData(Input):
+    """An operand and its values."""
+
+    data: Data = Field(default_factory=lambda: None)
+
+    @property
+    def has_data(self) -> bool:
+        return "data" in self.model_fields_set
+
+
+class _ProgramBody(_Strict):
+    op: Word | None = Field(None, description="An op's name. Give this or `expr`.")
+    attrs: dict[Word, Any] | None = Field(None, description="The op's attributes.")
+    expr: str | None = Field(None, description="An expression in Python's syntax.")
+    dtype: Word | None = Field(None, description="The dtype of each input that gives none.")
+    shape: Sizes | None = Field(None, description="The shape of each input that gives none.")
+
+    @classmethod
+    def parse(cls, text: bytes) -> Self:
+        try:
+            return cls.model_validate(parse_json(text))
+        except ValidationError as error:
+            raise ProgramError("; ".join(map(cls._explain, error.errors()[:3]))) from None
+
+    def request_for(self, operands: tuple[Operand, ...]) -> Request:
+        if self.attrs and len(repr(self.attrs)) > _MOST_ATTRIBUTE_CHARACTERS:
+            raise ProgramError(f"attrs is longer than {_MOST_ATTRIBUTE_CHARACTERS} characters")
+        program = Program.of(self.op, self.expr, self.attrs)
+        return Request(program, operands, self.dtype, as_shape(self.shape))
+
+    @classmethod
+    def _explain(cls, error: ErrorDetails) -> str:
+        steps = error["loc"]
+        if error["type"] == "extra_forbidden":
+            fields = list(cls._input_fields() if len(steps) > 1 else cls.model_fields)
+            near = difflib.get_close_matches(str(steps[-1])[:60].lower(), fields, n=1)
+            fix = f"did you mean {near[0]!r}?" if near else f"the fields are {', '.join(fields)}"
+            return f"{_place(steps[:-1])} has an unknown field {quoted(steps[-1])}: {fix}"
+        if error["type"] == "model_type":
+            return f"{_place(steps)} must be a JSON object, not {quoted(error['input'])}"
+        if error["type"] == "too_long":
+            return f"{_place(steps)} has {len(error['input']):,} items, far over the limit"
+        reason = error["msg"].replace("Input should", "it should")
+        return f"{_place(steps)} is {quoted(error['input'])}, but {reason[0].lower()}{reason[1:]}"
+
+    @classmethod
+    def _input_fields(cls) -> dict[str, Any]:
+        return Input.model_fields
+
+
+class CompileRequest(_ProgramBody):
+    """A program and its operands' types. With no shapes, it asks for the unranked kernel."""
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {"op": "Maximum", "dtype": "uint32", "shape": [1024, 512], "target": "sm_90"},
+                {"expr": "tanh(x * w + b)", "dtype": "float16"},
+            ]
+        }
+    )
+
+    inputs: list[Input] = Field(default_factory=list, max_length=_MOST_INPUTS)
+    target: Word | None = Field(None, description="A GPU architecture, such as `sm_90`.")
+
+    def request(self) -> Request:
+        return self.request_for(tuple(one.operand() for one in self.inputs))
+
+
+class ExecuteRequest(_ProgramBody):
+    """A program and its operands' values."""
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {"op": "Maximum", "dtype": "uint32", "inputs": [{"data": [1, 7]}, {"data": 5}]},
+                {"expr": "exp(x)", "dtype": "float32", "inputs": [{"name": "x", "data": [0, 1]}]},
+            ]
+        }
+    )
+
+    inputs: list[InputWithData] = Field(default_factory=list, max_length=_MOST_INPUTS)
+    device: Literal["auto", "cpu", "gpu"] = Field("auto", description="`gpu` never falls back.")
+
+    @classmethod
+    def _input_fields(cls) -> dict[str, Any]:
+        return InputWithData.model_fields
+
+
+def as_shape(sizes: list[int] | None) -> Shape | None:
+    return None if sizes is None else tuple(sizes)
+
+
+def _place(steps: tuple[int | str, ...]) -> str:
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in steps)
+    return path.removeprefix(".") or "the request"

@@ -1,0 +1,33 @@
+"""Answers on the wire."""
+
+from collections.abc import Iterable, Mapping
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kernelmill import wire
+
+
+def json_response(answer: object, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(answer), headers=headers, media_type="application/json")
+
+
+class ChunksResponse(Response):
+    """A body of known length, sent from its own memory no faster than the client reads it."""
+
+    def __init__(self, chunks: Iterable[bytes | memoryview], headers: Mapping[str, str]) -> None:
+        super().__init__(headers=headers)
+        self._chunks = chunks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        for chunk in self._chunks:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        # This waits for the socket to drain, so the memory stays reserved for as long as it is used.
+        await send({"type": "http.response.body"})
+
+
+def json_text_response(text: bytearray) -> Response:
+    headers = {"Content-Type": "application/json", "Content-Length": str(len(text))}
+    return ChunksResponse(wire.chunks_of(memoryview(text)), headers)

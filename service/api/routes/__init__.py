@@ -1,0 +1,1 @@
+"""The routes, one module to a subject."""

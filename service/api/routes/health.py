@@ -1,0 +1,63 @@
+"""What operators watch."""
+
+import logging
+
+import numpy as np
+import prometheus_client
+from fastapi import APIRouter, Request, Response
+
+from compiler.request import HOST, Operand, Program
+from compiler.request import Request as CompilerRequest
+from service.api import schemas, spec
+from service.api.exchange import Exchange
+from service.api.responses import json_response
+from service.devices.base import Deadline
+from service.errors import UnavailableError
+from service.jobs import Job
+
+router = APIRouter(tags=["Health"])
+
+log = logging.getLogger("kernelmill.api")
+
+_PROBE_SECONDS = 120
+_PROBE = CompilerRequest(Program.of("Neg"), (Operand(None, "int8", (3,)),))
+
+
+@router.get("/healthz", response_model=schemas.Health)
+async def healthz() -> Response:
+    """The process is alive."""
+    return json_response({"status": "ok"})
+
+
+@router.get("/readyz", response_model=schemas.Health, responses=spec.failures(503))
+async def readyz(request: Request) -> Response:
+    """The service has compiled and run a kernel and, if it requires a GPU, one is live."""
+    exchange = Exchange.of(request)
+    exchange.runtime.choose_device("auto")
+    if not exchange.runtime.has_run_a_kernel:
+        try:
+            await _run_probe(exchange)
+        except Exception as error:
+            log.error("the test kernel failed", exc_info=error)
+            raise UnavailableError("the test kernel failed; the log has the details") from error
+        exchange.runtime.has_run_a_kernel = True
+    return json_response({"status": "ok"})
+
+
+@router.get(
+    "/metrics", response_class=Response, responses={200: {"content": spec.content("text/plain")}}
+)
+async def metrics(request: Request) -> Response:
+    """Metrics in Prometheus's text format."""
+    text = prometheus_client.generate_latest(Exchange.of(request).runtime.metrics.registry)
+    return Response(text, media_type="text/plain; version=0.0.4")
+
+
+async def _run_probe(exchange: Exchange) -> None:
+    runtime = exchange.runtime
+    plan = runtime.engine.plan(_PROBE, HOST)
+    deadline = Deadline(_PROBE_SECONDS)
+    job = Job(plan, [np.array([1, -2, 3], np.int8)], "cpu", deadline)
+    (result,) = (await runtime.local.execute(job)).outputs
+    if result.tolist() != [-1, 2, -3]:
+        raise ArithmeticError(f"Neg of [1, -2, 3] gave {result.tolist()}")

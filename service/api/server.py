@@ -1,0 +1,60 @@
+"""The application on a socket."""
+
+import gc
+import logging
+import socket
+
+import uvicorn
+
+from service.api.access import is_loopback
+from service.api.app import create_app
+from service.errors import UsageError
+from service.runtime import Runtime
+from service.settings import Settings
+
+log = logging.getLogger("kernelmill.api")
+
+# Longer than clients and proxies keep an idle connection, so that none reuses one as it closes.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def serve(runtime: Runtime) -> None:
+    """Until SIGINT or SIGTERM. Requests in flight are then given time to finish."""
+    config = uvicorn.Config(
+        create_app(runtime),
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=round(runtime.settings.execute_seconds) + 1,
+    )
+    with _listen(runtime.settings) as listener:
+        host, port = listener.getsockname()[:2]
+        log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        gc.freeze()  # So that no collection during a request walks what the imports made.
+        uvicorn.Server(config).run([listener])
+
+
+def _listen(settings: Settings) -> socket.socket:
+    try:
+        # IPv4 first, as that is what "localhost" is to most clients.
+        family, *_, address = min(
+            socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        )
+        if not settings.keys and not is_loopback(str(address[0])):
+            raise UsageError(
+                f"refusing to listen on {settings.host} with no API keys, as anyone who reaches "
+                "it could use this machine; set --api-keys, or use --host 127.0.0.1"
+            )
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(
+            f"cannot listen on {settings.host} port {settings.port}: {error}"
+        ) from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # A client that stops reading is dropped, and with it the memory that its answer holds.
+        milliseconds = round(settings.stall_seconds * 1000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+    return listener

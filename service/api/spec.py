@@ -1,0 +1,70 @@
+"""The OpenAPI spec."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+from starlette.routing import BaseRoute
+
+from kernelmill import wire
+from service.api import problems, schemas
+from service.api.requests import CompileRequest, ExecuteRequest
+
+Json = dict[str, Any]
+
+_REFERENCE = "#/components/schemas/{model}"
+_MEANINGS = {
+    400: "The body is not JSON, or its framing is wrong",
+    401: "The service has API keys, and the request has none of them",
+    403: "The service has no API keys, and the Host or Origin is foreign",
+    404: "The kernel is not in the cache; compile it again",
+    408: "The body stopped arriving",
+    413: "The body is over a limit",
+    415: "The body is compressed",
+    422: "The program or its inputs are wrong, or over a limit",
+    429: "The service is full; try again after Retry-After seconds",
+    500: "A fault in Kernelmill",
+    503: "No suitable device is live, or it ran out of memory",
+    504: "The work ran past its time limit and was stopped",
+}
+POST_FAILURES = (400, 408, 413, 415, 422, 429, 500, 504)
+
+
+def content(media_type: str, model: type | None = None) -> Json:
+    if model:
+        return {media_type: {"schema": {"$ref": _REFERENCE.format(model=model.__name__)}}}
+    binary = {"format": "binary"} if media_type == wire.MEDIA_TYPE else {}
+    return {media_type: {"schema": {"type": "string", **binary}}}
+
+
+def failures(*statuses: int) -> dict[int | str, Json]:
+    problem = content(problems.MEDIA_TYPE, schemas.Problem)
+    return {status: {"description": _MEANINGS[status], "content": problem} for status in statuses}
+
+
+def request_body(model: type, **other_content: Json) -> Json:
+    """Routes read their own bodies, to stream them within limits, so FastAPI cannot infer this."""
+    accepted = {**content("application/json", model), **other_content}
+    return {"requestBody": {"required": True, "content": accepted}}
+
+
+def describe(routes: Sequence[BaseRoute]) -> Json:
+    spec = get_openapi(
+        title="Kernelmill",
+        version="1",
+        description="Compiles tensor ops and expressions to GPU kernels, caches them and runs them.",
+        routes=routes,
+    )
+    models = (CompileRequest, ExecuteRequest, schemas.Problem)
+    _, extra = models_json_schema([(one, "validation") for one in models], ref_template=_REFERENCE)
+    spec["components"]["schemas"] |= extra["$defs"]
+    spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in spec["paths"].items():
+        for operation in operations.values():
+            if path.startswith("/v1"):
+                operation["security"] = [{"key": []}, {}]
+            refusals = failures(401, 403) if path.startswith("/v1") else failures(403)
+            answers = operation["responses"] | {str(code): one for code, one in refusals.items()}
+            operation["responses"] = dict(sorted(answers.items()))
+    return spec

@@ -1,0 +1,31 @@
+"""The `kernelmill` command. Each command imports what it needs as it runs, so help is instant."""
+
+import sys
+
+import typer
+
+from compiler.errors import CompilerError, ProgramError
+from service.cli import serve, warm
+from service.errors import UnavailableError, UsageError
+
+COMMANDS = [serve.serve, warm.warm]
+
+# What a user can act on, and so gets one line and no traceback.
+_EXPECTED = (ProgramError, UsageError, UnavailableError, CompilerError, OSError)
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="Compile tensor ops and expressions to GPU and CPU kernels, and run them.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,  # They print local variables, which may be secrets.
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for command in COMMANDS:
+        app.command()(command)
+    try:
+        app(prog_name="kernelmill")
+    except _EXPECTED as error:
+        sys.exit(f"kernelmill: {error}")

@@ -1,0 +1,19 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def option(name: str, help: str, metavar: str | None = None) -> Any:
+    """`--some-name`, which is also KERNELMILL_SOME_NAME."""
+    envvar = "KERNELMILL_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=envvar, help=help, metavar=metavar, show_default=False)
+
+
+Redis = Annotated[str | None, option("redis", "The Redis that a fleet shares.", "URL")]
+CacheDir = Annotated[
+    Path | None,
+    option("cache-dir", "Where kernels are kept without Redis. Default: the user's cache.", "DIR"),
+]

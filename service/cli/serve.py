@@ -1,0 +1,47 @@
+"""`kernelmill serve`."""
+
+from typing import Annotated
+
+from service.cli.options import CacheDir, Redis, option
+
+
+def serve(
+    host: Annotated[
+        str | None, option("host", "Default: 127.0.0.1. Beyond loopback needs --api-keys.", "HOST")
+    ] = None,
+    port: Annotated[
+        int | None, option("port", "Default: 8000. 0 takes any free one.", "PORT")
+    ] = None,
+    redis: Redis = None,
+    cache_dir: CacheDir = None,
+    api_keys: Annotated[
+        str | None, option("api-keys", "Bearer keys, one of which /v1 then needs.", "K1,K2")
+    ] = None,
+    target: Annotated[
+        str | None, option("target", "What to compile for when a request does not say.", "SM")
+    ] = None,
+    require_gpu: Annotated[
+        bool, option("require-gpu", "Answer 503, not from the CPU, when no GPU is live.")
+    ] = False,
+) -> None:
+    """Serve the HTTP API."""
+    from service.assembly import pooled_engine
+    from service.logs import configure_logging
+    from service.settings import Settings
+
+    settings = Settings.load(
+        host=host,
+        port=port,
+        redis=redis,
+        cache_dir=cache_dir,
+        api_keys=api_keys,
+        target=target,
+        require_gpu=require_gpu,
+    )
+    configure_logging(settings.log_level)
+    with pooled_engine(settings) as engine:
+        # Imported while the compile processes warm up.
+        from service.api import server
+        from service.runtime import Runtime
+
+        server.serve(Runtime(settings, engine))

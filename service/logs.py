@@ -1,0 +1,23 @@
+"""Log lines that carry the id of the request they are about."""
+
+import logging
+from contextvars import ContextVar
+
+request_id: ContextVar[str] = ContextVar("request_id", default="-")
+
+
+def _add_request_id(record: logging.LogRecord) -> bool:
+    record.request_id = request_id.get()
+    return True
+
+
+def configure_logging(level: str) -> None:
+    """Ours at `level` and libraries' warnings, on standard error."""
+    handler = logging.StreamHandler()
+    handler.addFilter(_add_request_id)
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(name)s [%(request_id)s] %(message)s",
+        handlers=[handler],
+        force=True,
+    )
+    logging.getLogger("kernelmill").setLevel(level)

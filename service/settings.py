@@ -1,0 +1,145 @@
+"""Every setting. Each is read from `KERNELMILL_<NAME>` unless the command line gives it."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import platformdirs
+from compiler.targets import parse_target
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from compiler.request import Limits
+from service.errors import UsageError
+
+PREFIX = "KERNELMILL_"
+
+Bytes = Annotated[ByteSize, Field(gt=0)]  # A number, or one with a unit: 64MiB.
+Count = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+LogLevel = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR"], BeforeValidator(str.upper)]
+
+_MIB, _GIB = 2**20, 2**30
+_DEFAULT_LIMITS = Limits()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _half_of_memory() -> ByteSize:
+    """Of the machine's, or of the container's if that is less; at most 8 GiB."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    return ByteSize(min(memory // 2, 8 * _GIB))
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
+
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    api_keys: SecretStr | None = None
+    target: str | None = None
+    require_gpu: bool = False
+    log_level: LogLevel = "INFO"
+
+    redis: SecretStr | None = None
+    cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("kernelmill"))
+    cache_memory_bytes: Bytes = ByteSize(64 * _MIB)
+    cache_disk_bytes: Bytes = ByteSize(_GIB)
+    cache_ttl_seconds: Seconds = 30 * 24 * 3600
+
+    compile_processes: Count = Field(default_factory=lambda: min(usable_cores(), 4))
+    cpu_threads: Count | None = None
+
+    max_json_bytes: Bytes = ByteSize(64 * _MIB)
+    max_binary_bytes: Bytes = ByteSize(2 * _GIB)
+    max_output_bytes: Bytes = ByteSize(4 * _GIB)
+    max_rank: Annotated[int, Field(gt=0, le=32)] = _DEFAULT_LIMITS.rank
+    max_operands: Annotated[int, Field(gt=0, le=256)] = _DEFAULT_LIMITS.operands
+    max_expression_bytes: Bytes = ByteSize(_DEFAULT_LIMITS.expression_bytes)
+    max_expression_ops: Count = _DEFAULT_LIMITS.expression_ops
+    max_scalar_instructions: Count = _DEFAULT_LIMITS.scalar_instructions
+    max_bytes_in_flight: Bytes = Field(default_factory=_half_of_memory)
+    max_queue_depth: Count = 256
+    compile_seconds: Seconds = 30
+    execute_seconds: Seconds = 60
+    stall_seconds: Annotated[float, Field(gt=0, le=10**6)] = 30
+
+    @classmethod
+    def load(cls, **options: Any) -> "Settings":
+        """The options that are not None, over the environment. No error repeats a secret."""
+        try:
+            return cls(**{name: value for name, value in options.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            reason = first["msg"].removeprefix("Value error, ")
+            name = str(first["loc"][0])
+            raise UsageError(f"bad setting {name} ({PREFIX}{name.upper()}): {reason}") from None
+
+    @property
+    def keys(self) -> list[str]:
+        return _split_keys(self.api_keys)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            rank=self.max_rank,
+            operands=self.max_operands,
+            expression_bytes=int(self.max_expression_bytes),
+            expression_ops=self.max_expression_ops,
+            scalar_instructions=self.max_scalar_instructions,
+        )
+
+    @field_validator("target")
+    @classmethod
+    def _canonical_target(cls, target: str | None) -> str | None:
+        return None if target is None else parse_target(target)
+
+    @field_validator("cache_dir")
+    @classmethod
+    def _expanded(cls, folder: Path) -> Path:
+        return Path(os.path.expanduser(folder))
+
+    @field_validator("api_keys")
+    @classmethod
+    def _sendable_keys(cls, keys: SecretStr | None) -> SecretStr | None:
+        split = _split_keys(keys)
+        # An unset shell variable in `--api-keys "$KEYS"` must not turn the check off.
+        if keys is not None and not split:
+            raise ValueError("it holds no key")
+        if not all("!" <= character <= "~" for character in "".join(split)):
+            raise ValueError("keys are printable ASCII with no spaces, separated by commas")
+        return keys
+
+    @field_validator("redis")
+    @classmethod
+    def _redis_url(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not _is_redis_url(url.get_secret_value()):
+            raise ValueError(
+                "write it as redis://[:PASSWORD@]HOST[:PORT][/DB], with any of / ? # [ ] "
+                "in the password percent-encoded"
+            )
+        return url
+
+
+def _split_keys(keys: SecretStr | None) -> list[str]:
+    return list(filter(None, map(str.strip, keys.get_secret_value().split(",")))) if keys else []
+
+
+def _is_redis_url(url: str) -> bool:
+    """Checked here because redis-py's own errors would quote part of a malformed password."""
+    try:
+        parts = urlsplit(url)
+        is_cut_short = "@" in parts.path + parts.query + parts.fragment
+        return (
+            url.startswith(("redis://", "rediss://", "unix://"))
+            and parts.port != 0
+            and not is_cut_short
+        )
+    except ValueError:
+        return False
