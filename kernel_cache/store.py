@@ -13,9 +13,10 @@ class StoreError(Exception):
 
 @contextlib.contextmanager
 def as_store_error(*kinds: type[Exception]) -> Iterator[None]:
+    kinds += (OSError,)
     try:
         yield
-    except (OSError, *kinds) as error:
+    except kinds as error:
         raise StoreError(str(error)) from error
 
 

@@ -28,8 +28,8 @@ def as_operand(value: object) -> Array | Number:
 def _from_torch(tensor: Any) -> Array:
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if str(tensor.dtype) == "torch.bfloat16":  # Tensor.numpy() refuses it, so pass its bits.
-        bits: Array = tensor.view(tensor.new_empty(0).short().dtype).numpy()
-        return bits.view(np.dtype(ml_dtypes.bfloat16))
+        bits = tensor.view(tensor.new_empty(0).short().dtype).numpy()
+        return np.asarray(bits.view(ml_dtypes.bfloat16))
     return np.asarray(tensor.numpy())
 
 

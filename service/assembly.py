@@ -48,8 +48,8 @@ def make_engine(
 
 
 @contextlib.contextmanager
-def pooled_engine(settings: Settings, *, gpu: Device | None = None) -> Iterator[Engine]:
+def pooled_engine(settings: Settings) -> Iterator[Engine]:
     """An engine that compiles in subprocesses, which warm up while the caller goes on."""
     pool = CompilePool(settings.compile_processes, time_limit_seconds=settings.compile_seconds)
     with contextlib.closing(pool):
-        yield make_engine(settings, gpu=gpu, compiler=pool)
+        yield make_engine(settings, compiler=pool)

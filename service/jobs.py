@@ -41,4 +41,4 @@ class Fleet(Protocol):
         """The live ones, with no I/O."""
 
     async def execute(self, job: Job) -> Execution:
-        """Run on a worker of the job's kind. The task is cancelled if its time or its client goes."""
+        """Run on a worker of the job's kind. Cancelled if its time or its client goes."""

@@ -24,7 +24,7 @@ class LocalExecutor:
 
     def compiled_already(self, plan: Plan) -> Compiled | None:
         entry = self._engine.cache.peek(plan.id)
-        return entry and Compiled(plan, entry, cached=True, timings_ms={})
+        return Compiled(plan, entry, cached=True, timings_ms={}) if entry else None
 
     async def compile(self, plan: Plan, deadline: Deadline) -> Compiled:
         return await self.compiles.run(self._engine.compile_plan, plan, deadline)

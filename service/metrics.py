@@ -1,5 +1,6 @@
 """What the service tells Prometheus."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -59,7 +60,7 @@ class _Watcher(Collector):
         labels: list[str],
         read: Readings,
     ) -> None:
-        self._new_family = lambda: family(f"{NAMESPACE}_{name}", summary, labels=labels)
+        self._new_family = functools.partial(family, f"{NAMESPACE}_{name}", summary, labels=labels)
         self._read = read
 
     def collect(self) -> Iterator[Metric]:

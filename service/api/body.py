@@ -16,7 +16,7 @@ _PARSED_JSON_FACTOR = 24
 _HEADER_LENGTH = wire.HEADER_LENGTH.lower().encode()
 
 # A request this short is parsed and planned in a few milliseconds at most, on the event loop.
-INLINE_JSON_BYTES = 1024
+INLINE_JSON_BYTES = 512
 _USE_BINARY = f"the binary framing ({wire.MEDIA_TYPE}), as the Python client does"
 
 

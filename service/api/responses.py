@@ -24,7 +24,7 @@ class ChunksResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         for chunk in self._chunks:
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        # This waits for the socket to drain, so the memory stays reserved for as long as it is used.
+        # This waits for the socket to drain, so the memory stays reserved while it is in use.
         await send({"type": "http.response.body"})
 
 

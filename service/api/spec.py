@@ -53,7 +53,7 @@ def describe(routes: Sequence[BaseRoute]) -> Json:
     spec = get_openapi(
         title="Kernelmill",
         version="1",
-        description="Compiles tensor ops and expressions to GPU kernels, caches them and runs them.",
+        description="Compiles tensor ops and expressions to GPU kernels, and runs them.",
         routes=routes,
     )
     models = (CompileRequest, ExecuteRequest, schemas.Problem)

@@ -1,6 +1,7 @@
 """The `kernelmill` command. Each command imports what it needs as it runs, so help is instant."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -8,7 +9,7 @@ from compiler.errors import CompilerError, ProgramError
 from service.cli import serve, warm
 from service.errors import UnavailableError, UsageError
 
-COMMANDS = [serve.serve, warm.warm]
+COMMANDS: list[Callable[..., None]] = [serve.serve, warm.warm]
 
 # What a user can act on, and so gets one line and no traceback.
 _EXPECTED = (ProgramError, UsageError, UnavailableError, CompilerError, OSError)

@@ -1,5 +1,6 @@
 """`kernelmill serve`."""
 
+import contextlib
 from typing import Annotated
 
 from service.cli.options import CacheDir, Redis, option
@@ -39,9 +40,12 @@ def serve(
         require_gpu=require_gpu,
     )
     configure_logging(settings.log_level)
-    with pooled_engine(settings) as engine:
-        # Imported while the compile processes warm up.
+    with pooled_engine(settings) as engine, contextlib.ExitStack() as stack:
+        # All this happens while the compile processes warm up.
         from service.api import server
+        from service.devices.cuda_process import open_gpu
         from service.runtime import Runtime
 
+        if gpu := open_gpu():
+            engine.gpu = stack.enter_context(contextlib.closing(gpu))
         server.serve(Runtime(settings, engine))

@@ -20,7 +20,7 @@ async def ops() -> Response:
 
 @router.get("/v1/targets", response_model=schemas.Targets)
 async def targets(request: Request) -> Response:
-    """The GPU architectures that can be compiled for, and the one used when a request names none."""
+    """The GPU architectures to compile for, and the one used when a request names none."""
     default = Exchange.of(request).runtime.default_target
     return json_response({"targets": gpu_targets(), "default": default})
 

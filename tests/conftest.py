@@ -1,0 +1,58 @@
+"""Fixtures that start real processes, and stop them afterwards."""
+
+import contextlib
+
+import pytest
+
+from tests.servers import RedisServer, Server
+
+
+@contextlib.contextmanager
+def _starter(kind, tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, **options):
+            started = kind(tmp_path_factory.mktemp(kind.__name__), *arguments, **options)
+            stack.callback(started.stop)
+            return started
+
+        yield start
+
+
+@pytest.fixture
+def start_redis(tmp_path_factory):
+    """start_redis(*redis_options, password=None) gives a RedisServer for this test."""
+    with _starter(RedisServer, tmp_path_factory) as start:
+        yield start
+
+
+@pytest.fixture
+def redis_server(start_redis):
+    return start_redis()
+
+
+@pytest.fixture
+def start_server(tmp_path_factory):
+    """start_server(*arguments, env=None, **settings) gives a Server for this test."""
+    with _starter(Server, tmp_path_factory) as start:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def start_module_server(tmp_path_factory):
+    """As start_server, for a fixture that a module's tests share."""
+    with _starter(Server, tmp_path_factory) as start:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One server with the default settings. Other tests use it too, so its cache is not empty."""
+    with _starter(Server, tmp_path_factory) as start:
+        yield start()
+
+
+@pytest.fixture(scope="session")
+def http(server):
+    """An httpx client on that server."""
+    return server.http
