@@ -1,4 +1,4 @@
-"""Gradients of functions from their outputs. As in TensorFlow, a complex output is conjugated."""
+"""Gradients from a function's output y. As in TensorFlow, those of the roots conjugate y."""
 
 from compiler.dtypes import COMPLEX, FLOAT
 from compiler.frontend.table import op
@@ -26,12 +26,10 @@ def rsqrt_grad(y: Value, dy: Value) -> Value:
 @op("TanhGrad", FLOAT | COMPLEX, max_ulps=None)
 def tanh_grad(y: Value, dy: Value) -> Value:
     """dy * (1 - y^2), where y is tanh(x)."""
-    y = _conjugate(y)
     return dy * (1 - y * y)
 
 
 @op("SigmoidGrad", FLOAT | COMPLEX, max_ulps=None)
 def sigmoid_grad(y: Value, dy: Value) -> Value:
     """dy * y * (1 - y), where y is sigmoid(x)."""
-    y = _conjugate(y)
     return dy * y * (1 - y)
