@@ -24,6 +24,14 @@ def fast_two_sum(larger: Operand, smaller: Operand) -> Wide:
     return Wide(hi, (a - hi) + b)
 
 
+def two_sum(x: Operand, y: Operand) -> Wide:
+    """The exact sum, whichever is larger."""
+    a, b = unify(x, y)
+    hi = a + b
+    from_b = hi - a
+    return Wide(hi, (a - (hi - from_b)) + (b - from_b))
+
+
 def two_product(x: Operand, y: Operand) -> Wide:
     """The exact product, unless the low word underflows."""
     a, b = unify(x, y)
