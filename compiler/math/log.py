@@ -28,13 +28,14 @@ _START = 0.75
 def _combine(f: Value, exponent: Value) -> Value:
     """log(1 + f) + exponent * ln 2, for -1/4 <= f <= 1/2."""
     if f.dtype is FLOAT32:
-        near_one = fma(f * f, polynomial(f, LOG1P[f.dtype]), f)
-    else:
-        # A division is cheaper than 22 terms. log(1 + f) = 2 atanh s, and 2 s = f - s f.
-        s = f / (f + 2)
-        doubled = [2 * coefficient for coefficient in ATANH[f.dtype]]
-        near_one = fma(s, fma(s * s, polynomial(s * s, doubled), -f), f)
-    return fma(exponent, math.log(2), near_one)
+        return fma(exponent, math.log(2), fma(f * f, polynomial(f, LOG1P[f.dtype]), f))
+    # A division is cheaper than 22 terms. log(1 + f) = 2 atanh s, and 2 s = f - s f.
+    s = f / (f + 2)
+    doubled = [2 * coefficient for coefficient in ATANH[f.dtype]]
+    # ln 2 rounds badly to one float64. Its words have one sign, so an infinite exponent survives.
+    head, tail = LN2[f.dtype]
+    rest = fma(s, fma(s * s, polynomial(s * s, doubled), -f), exponent * tail)
+    return fma(exponent, head, f) + rest
 
 
 def _outside_domain(x: Value) -> Value:

@@ -45,7 +45,7 @@ def _table(dtype: DType) -> dict[str, Constant]:
 def constants(dtype: DType) -> dict[str, Constant]:
     if dtype is not FLOAT32:
         # atanh s = s + s z P(z), for z = s^2
-        return {"ATANH": fit_odd(mp.atanh, mp.mpf(1) / 5, 7, dtype), **_table(dtype)}
+        return {"ATANH": fit_odd(mp.atanh, mp.mpf(1) / 5, 8, dtype), **_table(dtype)}
     # log(1 + f) = f + f^2 P(f)
     series = fit(
         lambda f: (mp.log1p(f) - f) / f**2, (-0.25, 0.5), 9, dtype, lambda f: f**2 / mp.log1p(f)
