@@ -35,7 +35,7 @@ def _combine(f: Value, exponent: Value) -> Value:
     # ln 2 rounds badly to one float64. Its words have one sign, so an infinite exponent survives.
     head, tail = LN2[f.dtype]
     rest = fma(s, fma(s * s, polynomial(s * s, doubled), -f), exponent * tail)
-    return fma(exponent, head, f) + rest
+    return fma(exponent, head, f + rest)
 
 
 def _outside_domain(x: Value) -> Value:
