@@ -48,3 +48,21 @@ def fast_fma(x: Operand, y: Operand, larger: Operand) -> Wide:
 def times(x: Wide, factor: Operand) -> Wide:
     product = two_product(x.hi, factor)
     return Wide(product.hi, fma(x.lo, factor, product.lo))
+
+
+def plus(x: Wide, y: Wide) -> Wide:
+    """After cancellation the low word can be the larger; `two_sum` of the words mends that."""
+    total = two_sum(x.hi, y.hi)
+    return Wide(total.hi, total.lo + (x.lo + y.lo))
+
+
+def times_wide(x: Wide, y: Wide) -> Wide:
+    product = times(x, y.hi)
+    return Wide(product.hi, fma(x.hi, y.lo, product.lo))
+
+
+def over(x: Wide, y: Wide) -> Wide:
+    """Quotients with one divisor share their one division."""
+    inverse = 1 / y.hi
+    hi = x.hi * inverse
+    return Wide(hi, fma(-hi, y.lo, fma(-hi, y.hi, x.hi) + x.lo) * inverse)

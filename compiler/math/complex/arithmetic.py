@@ -10,8 +10,8 @@ from compiler.math.complex.parts import (
     direction,
     dot,
     is_infinite,
+    near_one,
     parts,
-    shared_exponent,
     two_to,
     with_sign_of,
 )
@@ -85,18 +85,12 @@ def _quotient_terms(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, Valu
 
 def _scaled_quotient(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
     """Any quotient: both operands are brought near 1, and the result is scaled back."""
-
-    def near_one(x: Value, y: Value) -> tuple[Value, Value, Value, Value]:
-        exponent, infinite = shared_exponent(x, y), is_infinite(x, y)
-        x, y = (select(infinite, direction(part), part * two_to(-exponent)) for part in (x, y))
-        return x, y, exponent, infinite
-
-    *z, z_exponent, z_infinite = near_one(a, b)
-    *w, w_exponent, w_infinite = near_one(c, d)
+    *z, z_exponent = near_one(a, b)
+    *w, w_exponent = near_one(c, d)
     re, im, norm = _quotient_terms(*z, *w)
     exponent = z_exponent - w_exponent
-    first = select(z_infinite, inf, two_to(exponent >> 1))
-    second = select(w_infinite, 0, two_to(exponent - (exponent >> 1)))
+    first = select(is_infinite(a, b), inf, two_to(exponent >> 1))
+    second = select(is_infinite(c, d), 0, two_to(exponent - (exponent >> 1)))
     return [
         select(eq(norm, 0), with_sign_of(c, inf) * part, term / norm * first * second)
         for part, term in ((a, re), (b, im))

@@ -48,6 +48,13 @@ def two_to(exponent: Value) -> Value:
     return bitcast((exponent + dtype.exponent_bias) << dtype.fraction_bits, dtype)
 
 
+def near_one(x: Value, y: Value) -> tuple[Value, Value, Value]:
+    """The parts over 2^e, or an infinity's direction, and e. Their squares stay in range."""
+    exponent, infinite = shared_exponent(x, y), is_infinite(x, y)
+    a, b = (select(infinite, direction(part), part * two_to(-exponent)) for part in (x, y))
+    return a, b, exponent
+
+
 def dot(a: Value, b: Value, c: Value, d: Value) -> Value:
     """a * b + c * d within 1.5 ulps however much cancels, by Kahan's method."""
     rounded = c * d

@@ -1,11 +1,19 @@
 """The magnitude, and the functions built on it."""
 
-from math import inf
+from math import inf, nan
 
-from compiler.ir.machine import eq, fma, is_inf, make_complex, select, sqrt
+from compiler.ir.machine import eq, fma, is_inf, is_nan, make_complex, select, sqrt
 from compiler.ir.primitive import complex_rule
 from compiler.ir.value import Value
-from compiler.math.complex.parts import is_infinite, parts, shared_exponent, two_to, with_sign_of
+from compiler.math.complex.parts import (
+    is_infinite,
+    near_one,
+    parts,
+    shared_exponent,
+    two_to,
+    with_sign_of,
+)
+from compiler.math.exact import sign
 
 
 def _length(x: Value, y: Value) -> Value:
@@ -34,3 +42,13 @@ def _sqrt(z: Value) -> Value:
     return make_complex(
         select(left, smaller, larger), with_sign_of(y, select(left, larger, smaller))
     )
+
+
+@complex_rule(sign)
+def _sign(z: Value) -> Value:
+    """z / |z| within 2.5 ulps. A zero stays, and an infinity gives its direction."""
+    x, y = parts(z)
+    a, b, _ = near_one(x, y)
+    length = select(is_nan(x) | is_nan(y), nan, _length(a, b))
+    divisor = select(eq(length, 0), 1, length)
+    return make_complex(a / divisor, b / divisor)
