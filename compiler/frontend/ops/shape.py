@@ -1,0 +1,74 @@
+"""Ops that change or depend on the layout of axes."""
+
+import math
+
+from compiler.dtypes import ALL, NUMBER
+from compiler.errors import ProgramError, quoted
+from compiler.frontend.attributes import Axes, Axis, DataFormat, Numbers, resolve_axes
+from compiler.frontend.table import op
+from compiler.ir import tensor
+from compiler.ir.value import Value
+
+
+@op("Reshape", ALL, elementwise=False)
+def reshape(input: Value, *, shape: Numbers) -> Value:
+    """The same elements in another shape, in which one size may be -1."""
+    known = math.prod(size for size in shape if size != -1)
+    if shape.count(-1) > 1 or any(size < -1 for size in shape):
+        raise ProgramError(f"shape {quoted(list(shape))} may hold one -1 and no other negative size")
+    resolved = tuple(input.size // known if size == -1 and known else size for size in shape)
+    if math.prod(resolved) != input.size or -1 in resolved:
+        raise ProgramError(
+            f"cannot reshape {list(input.shape)} ({input.size} elements) to {quoted(list(shape))}"
+        )
+    return tensor.reshape(input, resolved)
+
+
+@op("ExpandDims", ALL, aliases=("unsqueeze",), elementwise=False)
+def expand_dims(input: Value, *, axis: Axis) -> Value:
+    """The input with a new axis of size 1."""
+    (at,) = resolve_axes((axis,), len(input.shape) + 1)
+    return tensor.reshape(input, (*input.shape[:at], 1, *input.shape[at:]))
+
+
+@op("Squeeze", ALL, elementwise=False)
+def squeeze(input: Value, *, axis: Axes = None) -> Value:
+    """The input without the given axes of size 1; by default, without any."""
+    shape = input.shape
+    axes = resolve_axes(axis or None, len(shape))
+    if axis and any(shape[at] != 1 for at in axes):
+        raise ProgramError(f"cannot squeeze axis {list(axis)} of {list(shape)}: its size is not 1")
+    kept = tuple(size for at, size in enumerate(shape) if at not in axes or size != 1)
+    return tensor.reshape(input, kept)
+
+
+@op("BiasAdd", NUMBER, elementwise=False)
+def bias_add(value: Value, bias: Value, *, data_format: DataFormat = "NHWC") -> Value:
+    """The value plus a bias along its channels: the last axis for NHWC, axis 1 for NCHW."""
+    axis = _channel_axis(value, data_format)
+    if bias.shape != (value.shape[axis],):
+        raise ProgramError(
+            f"the bias must have shape [{value.shape[axis]}], the channels of "
+            f"{list(value.shape)} in {data_format}, not {list(bias.shape)}"
+        )
+    return value + tensor.reshape(bias, bias.shape + (1,) * (len(value.shape) - axis - 1))
+
+
+@op("BiasAddV1", NUMBER, elementwise=False)
+def bias_add_v1(value: Value, bias: Value, *, data_format: DataFormat = "NHWC") -> Value:
+    """The same as BiasAdd."""
+    return bias_add(value, bias, data_format=data_format)
+
+
+@op("BiasAddGrad", NUMBER, max_ulps=None, elementwise=False)
+def bias_add_grad(out_backprop: Value, *, data_format: DataFormat = "NHWC") -> Value:
+    """The sum over every axis but the channels."""
+    channels = _channel_axis(out_backprop, data_format)
+    axes = tuple(axis for axis in range(len(out_backprop.shape)) if axis != channels)
+    return tensor.reduce(out_backprop, "add", axes)
+
+
+def _channel_axis(value: Value, data_format: str) -> int:
+    if len(value.shape) < 2:
+        raise ProgramError(f"a bias needs a value of rank 2 or more, not shape {list(value.shape)}")
+    return len(value.shape) - 1 if data_format == "NHWC" else 1
