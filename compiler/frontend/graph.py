@@ -14,7 +14,7 @@ from compiler.frontend.table import OPS
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.value import Value, node
 from compiler.plan import Tensor
-from compiler.request import Limits, NumberKind, Program, Request
+from compiler.request import Limits, NumberKind, Program, Request, Shape
 
 # An unranked kernel is lowered for this shape, and its code holds no trace of it.
 STAND_IN_SHAPE = (1024,)
@@ -26,6 +26,9 @@ class Graph(NamedTuple):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Value, ...]
     ranked: bool
+
+    def shape_of(self, tensor: Tensor) -> Shape:
+        return STAND_IN_SHAPE if tensor.shape is None else tensor.shape
 
 
 @functools.lru_cache(maxsize=256)
@@ -109,9 +112,14 @@ class _Typer:
 
     def _call(self, call: Call, operands: list[Value | Untyped]) -> Value | Untyped:
         if not (self.ranked or call.op.elementwise):
-            raise ProgramError(f"{call.op.name} needs shapes: only elementwise kernels are unranked")
+            raise ProgramError(
+                f"{call.op.name} needs shapes: only elementwise kernels are unranked"
+            )
         numbers = [x for x in operands if isinstance(x, Untyped)]
-        if len(numbers) == len(operands) and (result := self._on_numbers(call, numbers)) is not None:
+        if (
+            len(numbers) == len(operands)
+            and (result := self._on_numbers(call, numbers)) is not None
+        ):
             return result
         match call.symbol, operands:
             case "**", [Value() as x, Untyped(number=2 | 3 | 4 as exponent)]:

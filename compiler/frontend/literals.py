@@ -52,7 +52,9 @@ class Untyped(NamedTuple):
             return node("number", dtype, (), self.position)
         formula = self.as_float if dtype.kind in ("float", "complex") else self.as_integer
         if formula is None:
-            raise ProgramError(f"a number that may have a fraction does not fit {dtype}: use a cast")
+            raise ProgramError(
+                f"a number that may have a fraction does not fit {dtype}: use a cast"
+            )
         return carry(formula, dtype)
 
 
@@ -75,7 +77,9 @@ def _fitted(number: Any, dtype: DType) -> Value:
     elif not isinstance(number, complex) and dtype.min <= number <= dtype.max and number % 1 == 0:
         return const(number, dtype)
     shown = "a whole number of that size" if abs(number) > 2**1024 > 0 * number else quoted(number)
-    raise ProgramError(f"{shown} does not fit {dtype}: cast the other operand to a type that holds it")
+    raise ProgramError(
+        f"{shown} does not fit {dtype}: cast the other operand to a type that holds it"
+    )
 
 
 def _power(base: Any, exponent: Any) -> Number:

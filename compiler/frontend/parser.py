@@ -93,7 +93,9 @@ class _Parser:
             return ast.parse("\n".join(self.lines)).body
         except SyntaxError as error:
             line = min(error.lineno or 1, len(self.lines))
-            raise ProgramError(error.msg, line, (error.offset or 1) + self.indents[line - 1]) from None
+            raise ProgramError(
+                error.msg, line, (error.offset or 1) + self.indents[line - 1]
+            ) from None
         except (MemoryError, RecursionError):
             raise LimitError("the expression is nested too deeply: name parts of it") from None
         except ValueError as error:
@@ -127,7 +129,9 @@ class _Parser:
                 return [tree.left, *tree.comparators]
             case ast.Call(func=ast.Name()):
                 return tree.args
-        advice = _ADVICE.get(type(tree), "an expression holds names, numbers, operators and ops only")
+        advice = _ADVICE.get(
+            type(tree), "an expression holds names, numbers, operators and ops only"
+        )
         raise self._error(advice, tree)
 
     def _step(self, tree: ast.expr, operands: list[ast.expr], indices: list[int]) -> Step:
@@ -139,7 +143,9 @@ class _Parser:
         is_signed_number = isinstance(tree, ast.UnaryOp) and isinstance(tree.operand, ast.Constant)
         self.calls += not is_signed_number
         if self.calls > self.limits.expression_ops:
-            raise LimitError(f"the expression is over the limit of {self.limits.expression_ops} ops")
+            raise LimitError(
+                f"the expression is over the limit of {self.limits.expression_ops} ops"
+            )
         try:
             symbol, op, given = self._callee(tree)
             attrs = op.parse_attrs(given)

@@ -47,3 +47,15 @@ def rewrite(roots: Sequence[Value], rule: Callable[[Value], Value | None]) -> tu
                 replacements[value] = replacement
                 stack.append(replacement)
     return tuple(final[root] for root in roots)
+
+
+def substitute(
+    roots: Sequence[Value], replacements: dict[Value, Value], fixed: Container[Value] = ()
+) -> list[Value]:
+    """The roots with some values replaced, looking no deeper than those and the `fixed` ones."""
+    new = dict(replacements)
+    for value in walk(roots, replacements, lambda x: () if x in fixed else x.args):
+        new[value] = (
+            value if value in fixed else value.with_args(tuple([new[x] for x in value.args]))
+        )
+    return [new[root] for root in roots]

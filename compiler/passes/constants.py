@@ -58,7 +58,9 @@ def evaluate(value: Value) -> Value | None:
             case op if op in table:
                 return const(table[op](*numbers), dtype)
             case "not":
-                return const(first.attr ^ dtype.unsigned.max if dtype.is_integer else not first.attr, dtype)
+                return const(
+                    first.attr ^ dtype.unsigned.max if dtype.is_integer else not first.attr, dtype
+                )
             case "shl" | "shr" if 0 <= numbers[1] < dtype.bits:
                 shift = operator.lshift if value.op == "shl" else operator.rshift
                 return const(shift(*numbers), dtype)

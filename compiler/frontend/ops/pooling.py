@@ -61,7 +61,9 @@ def _pooling(
             )
         return sizes[plane]
 
-    axes = zip(shape[plane], along_plane("ksize", ksize), along_plane("strides", strides), strict=True)
+    axes = zip(
+        shape[plane], along_plane("ksize", ksize), along_plane("strides", strides), strict=True
+    )
     height, width = (_slide(size, window, stride, padding) for size, window, stride in axes)
     return Pooling(height, width, data_format == "NHWC")
 

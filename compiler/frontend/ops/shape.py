@@ -15,7 +15,9 @@ def reshape(input: Value, *, shape: Numbers) -> Value:
     """The same elements in another shape, in which one size may be -1."""
     known = math.prod(size for size in shape if size != -1)
     if shape.count(-1) > 1 or any(size < -1 for size in shape):
-        raise ProgramError(f"shape {quoted(list(shape))} may hold one -1 and no other negative size")
+        raise ProgramError(
+            f"shape {quoted(list(shape))} may hold one -1 and no other negative size"
+        )
     resolved = tuple(input.size // known if size == -1 and known else size for size in shape)
     if math.prod(resolved) != input.size or -1 in resolved:
         raise ProgramError(

@@ -1,0 +1,63 @@
+"""The host backend. Every entry point is `void (i64 *arguments, i64 first_task, i64 end_task)`."""
+
+from collections.abc import Sequence
+
+from compiler.backends import llvm
+from compiler.backends.host import elementwise, matmul, pooling, reduction
+from compiler.backends.host.emitter import HostEmitter
+from compiler.backends.host.processor import Processor
+from compiler.backends.kernel import Body, Kernel, Launching
+from compiler.backends.memory import Pointer
+from compiler.backends.stopwatch import Stopwatch
+from compiler.dtypes import INT64
+from compiler.ir.loops import Fusion
+from compiler.plan import Code
+
+_SCHEDULES = {
+    "map": elementwise.schedule,
+    "reduce": reduction.schedule,
+    "dot": matmul.schedule,
+    "pool": pooling.schedule,
+}
+
+
+class HostBackend:
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
+        self.toolchain = f"LLVM {llvm.VERSION} {processor}"
+
+    splits_for = staticmethod(reduction.splits_for)
+
+    def schedule(self, fusion: Fusion) -> Launching:
+        return _SCHEDULES[fusion.nest.kind](fusion, self.processor)
+
+    def emit(self, kernels: Sequence[Kernel]) -> str:
+        return llvm.module_text(self.processor.triple, map(self._function, kernels))
+
+    def _function(self, kernel: Kernel) -> tuple[str, dict[str, str]]:
+        out = HostEmitter(self.processor)
+
+        def argument(position: int, kind: str) -> str:
+            return out.assign(
+                f"load {kind}, ptr {out.assign(f'getelementptr i64, ptr %arguments, i64 {position}')}"
+            )
+
+        pointers = [
+            Pointer(argument(slot, "ptr"), dtype, constant=kernel.is_read_only(slot))
+            for slot, dtype in enumerate(kernel.nest.buffers)
+        ]
+        for position, (name, dtype) in enumerate(kernel.scalars, len(pointers)):
+            out.arguments[name] = out.register(dtype, [argument(position, "i64")])
+        for name in ("first_task", "end_task"):
+            out.arguments[name] = out.register(INT64, [f"%{name}"])
+        kernel.schedule.emit(Body(out, kernel.nest, pointers))
+        bits = 8 * self.processor.vector_bytes
+        return (
+            f"define void @{kernel.name}(ptr %arguments, i64 %first_task, i64 %end_task) nounwind "
+            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{\n{out.body()}\n}}'
+        ), out.globals
+
+    def assemble(self, module: str, stopwatch: Stopwatch) -> Code:
+        binary = llvm.generate(module, self.processor.machine, assembly=False)
+        stopwatch.lap("llvm")
+        return Code(binary, None, stopwatch.laps_ms)

@@ -1,0 +1,132 @@
+"""The host's side of emission: masks, permutes, stack memory and vector forms of slow ops."""
+
+from collections.abc import Callable
+
+from compiler.backends.emitter import Emitter, State
+from compiler.backends.function import Lanes, llvm_type
+from compiler.backends.host.processor import Processor
+from compiler.backends.instructions import constant
+from compiler.backends.memory import Pointer, address, shuffle
+from compiler.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, sized
+from compiler.ir.machine import bitcast, convert, maximum, minimum
+from compiler.ir.value import Value
+from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
+
+
+class HostEmitter(Emitter):
+    def __init__(self, processor: Processor) -> None:
+        super().__init__()
+        self.processor = processor
+
+    def legal(self, value: Value) -> Value | None:
+        match value:
+            case Value("convert", (x,)) if BFLOAT16 in (x.dtype, value.dtype):
+                return widen_bfloat16(x) if x.dtype is BFLOAT16 else round_to_bfloat16(x)
+            case Value("div", (x, y)) if (
+                x.dtype.is_integer and x.dtype.bits < 64 and y.op != "const"
+            ):
+                # No vector unit divides integers. A float this wide truncates to the same quotient.
+                wide, whole = (FLOAT32, INT32) if x.dtype.bits < 32 else (FLOAT64, x.dtype)
+                return convert(convert(convert(x, wide) / convert(y, wide), whole), x.dtype)
+        return None
+
+    def quotient(self, index: Value, divisor: str) -> Value:
+        return bitcast(bitcast(index, UINT64) / bitcast(self.arguments[divisor], UINT64), INT64)
+
+    def lookup(self, value: Value, lanes: Lanes) -> list[str]:
+        entries, dtype, width = value.attr, value.dtype, lanes.width
+        if not (
+            self.processor.has_avx512 and dtype.bits * width == 512 and len(entries) <= 2 * width
+        ):
+            return super().lookup(value, lanes)
+        vector, indices = llvm_type(dtype, width), llvm_type(dtype.signed, width)
+        items = [
+            f"{llvm_type(dtype)} {constant(dtype, entries[i % len(entries)])}"
+            for i in range(2 * width)
+        ]
+        low, high = (f"{vector} <{', '.join(half)}>" for half in (items[:width], items[width:]))
+        suffix = {"float": "ps", "double": "pd", "i8": "qi", "i16": "hi", "i32": "d", "i64": "q"}
+        permute = f"@llvm.x86.avx512.vpermi2var.{suffix[llvm_type(dtype)]}.512"
+        return [
+            self.assign(f"call {vector} {permute}({low}, {indices} {index}, {high})")
+            for index in self.names(convert(value.args[0], dtype.signed), lanes)
+        ]
+
+    def lane_numbers(self, lanes: Lanes, dtype: DType) -> Value:
+        element, width = llvm_type(dtype), lanes.width
+        copies = [range(start, start + width) for start in range(0, lanes.total, width)]
+        names = [f"<{', '.join(f'{element} {lane}' for lane in copy)}>" for copy in copies]
+        with self.hoisted(0):
+            return self.register(dtype, names, width)
+
+    def first_lanes(self, count: Value, lanes: Lanes) -> Value:
+        """A mask of the first `count` lanes, for any `count`."""
+        bits = min(
+            32, max(8 if lanes.total < 128 else 16, 8 * self.processor.vector_bytes // lanes.width)
+        )
+        dtype = sized("signed", bits)
+        return self.lane_numbers(lanes, dtype) < convert(
+            maximum(minimum(count, lanes.total), 0), dtype
+        )
+
+    def pick(self, value: Value, width: int, picks: range) -> Value:
+        """Lanes of a one-register value, by constant numbers."""
+        name = shuffle(self, value.dtype, width, self.names(value, Lanes(width)), picks)
+        return self.register(value.dtype, [name], len(picks))
+
+    def permute(self, value: Value, picks: Value, lanes: Lanes) -> Value:
+        """Lanes of a one-register value, by run-time numbers. LLVM makes this one instruction."""
+        picks = convert(picks, value.dtype.unsigned) & lanes.width - 1
+        vector, index = llvm_type(value.dtype, lanes.width), llvm_type(picks.dtype)
+        with self.hoisted(self.depth_of(value, picks)):
+            (source,), (numbers,) = self.names(value, lanes), self.names(picks, lanes)
+            result = "poison"
+            for lane in range(lanes.width):
+                number = shuffle(self, picks.dtype, lanes.width, [numbers], [lane])
+                picked = self.assign(f"extractelement {vector} {source}, {index} {number}")
+                result = self.assign(
+                    f"insertelement {vector} {result}, {llvm_type(value.dtype)} {picked}, i32 {lane}"
+                )
+            return self.register(value.dtype, [result], lanes.width)
+
+    def stack(self, dtype: DType, elements: int) -> Pointer:
+        name = self.fresh()
+        self.scopes[0].lines.insert(
+            0, f"  {name} = alloca [{elements * dtype.itemsize} x i8], align 64"
+        )
+        return Pointer(name, dtype)
+
+    def prefetch(self, pointer: Pointer, index: Value, skip: int = 0) -> None:
+        self.do(
+            f"call void @llvm.prefetch(ptr {address(self, pointer, index, skip)}, i32 0, i32 3, i32 1)"
+        )
+
+    def sweep(
+        self,
+        start: Value,
+        stop: Value,
+        lanes: Lanes,
+        visit: Callable[..., State | None],
+        state: State = (),
+    ) -> State:
+        """`state = visit(index, lanes, mask, *state)` over a range: whole, then masked at the end.
+
+        The state is one register wide. With one copy there is only the masked loop, for less code.
+        """
+        single = lanes.single
+        if lanes.copies > 1:
+            whole_end = start + (stop - start & -lanes.total)
+            state = self.loop(
+                start,
+                whole_end,
+                lanes.total,
+                lambda i, *s: visit(i, lanes, None, *s),
+                state,
+                single,
+            )
+            start = whole_end
+
+        def masked(index: Value, *state: Value) -> State | None:
+            return visit(index, single, self.first_lanes(stop - index, single), *state)
+
+        return self.loop(start, stop, single.total, masked, state, single)

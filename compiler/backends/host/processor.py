@@ -1,0 +1,44 @@
+"""What this machine's CPU offers."""
+
+import functools
+from typing import Any, NamedTuple
+
+import llvmlite.binding as binding
+
+from compiler.backends.llvm import target_machine
+from compiler.errors import CompilerError
+
+_X86_64_V3 = {"+avx2", "+fma", "+f16c", "+bmi2"}
+_AVX_512 = {"+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"}
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str
+    has_avx512: bool
+    vector_bytes: int
+    vector_registers: int
+
+    @classmethod
+    def of(cls, triple: str, name: str, features: str) -> "Processor":
+        present = set(features.split(","))
+        if triple.startswith(("aarch64", "arm64")):
+            return cls(triple, name, features, False, 16, 32)
+        if not present >= _X86_64_V3:
+            raise CompilerError("CPU kernels need x86-64-v3 (AVX2, FMA and F16C) or AArch64")
+        if present >= _AVX_512:
+            return cls(triple, name, features, True, 64, 32)
+        return cls(triple, name, features, False, 32, 16)
+
+    @property
+    def machine(self) -> Any:
+        return target_machine(self.triple, self.name, self.features)
+
+
+@functools.cache
+def detect() -> Processor:
+    triple = binding.get_process_triple()
+    # LLVM cannot list the features of every AArch64 system, and its baseline is all we use.
+    features = binding.get_host_cpu_features().flatten() if triple.startswith("x86_64") else ""
+    return Processor.of(triple, binding.get_host_cpu_name(), features)

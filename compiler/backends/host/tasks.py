@@ -1,0 +1,83 @@
+"""What the host's schedules share: vector widths, task sizes, and access to adjacent elements."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from compiler.backends.function import UNIFORM, Lanes
+from compiler.backends.host.emitter import HostEmitter
+from compiler.backends.host.processor import Processor
+from compiler.backends.kernel import Body, Coordinates, Launching, Schedule, widest_element
+from compiler.backends.memory import Parts, read, write
+from compiler.dtypes import INT64
+from compiler.ir.loops import Access, Fusion, Nest, Store
+from compiler.ir.machine import minimum
+from compiler.ir.value import Value
+from compiler.passes.scalarise import work_per_element
+from compiler.plan import Scalar
+
+HostBody = Body[HostEmitter]
+
+# Large enough to hide a task's own set-up, small enough to share evenly.
+TASK_ELEMENTS = 8192
+
+
+def vector_width(nest: Nest, processor: Processor) -> int:
+    widest = widest_element(nest, stored_only=False)
+    is_complex = any(dtype.kind == "complex" and dtype.itemsize == widest for dtype in nest.buffers)
+    return processor.vector_bytes // min(8, widest // 2 if is_complex else widest)
+
+
+def interleaved(body: HostBody, width: int) -> Lanes:
+    """Independent copies fill the pipeline, as long as the body leaves registers for them."""
+    size = body.out.size(body.nest.results)
+    return Lanes(width, 4 if size <= 120 else 2 if size <= 1000 else 1)
+
+
+def launching(
+    schedule: Schedule, fusion: Fusion, tasks: int, task_elements: int, **sizes: int
+) -> Launching:
+    extents = {f"extent{loop}": extent for loop, extent in enumerate(fusion.extents)}
+    scalars = {name: Scalar(INT64, size) for name, size in (extents | sizes).items()}
+    cost = task_elements * work_per_element(fusion.nest)
+    return Launching(schedule, scalars, (tasks, 1, 1), task_cost=cost)
+
+
+def each_task(body: HostBody, run: Callable[[Value], object]) -> None:
+    def step(task: Value) -> None:
+        run(task)
+
+    body.out.loop(body["first_task"], body["end_task"], 1, step)
+
+
+def block(number: Value, length: Value | int, extent: Value) -> tuple[Value, Value]:
+    """The range that a block covers; the last one is shorter."""
+    start = number * length
+    return start, minimum(start + length, extent)
+
+
+class Cursor(NamedTuple):
+    """Adjacent elements along the innermost loop, from the point `at`."""
+
+    body: HostBody
+    at: Coordinates
+    lanes: Lanes = UNIFORM
+    mask: Value | None = None
+    streaming: bool = False
+
+    def read(self, access: Access) -> Parts:
+        out, pointer = self.body.out, self.body.pointers[access.slot]
+        index = self.body.offset(access, self.at, INT64)
+        return (
+            read(out, pointer, index, self.lanes, self.mask)
+            if access.varies[-1]
+            else read(out, pointer, index)
+        )
+
+    def write(self, access: Access, values: Parts, skip: Value | None = None) -> None:
+        index = self.body.offset(access, self.at, INT64)
+        index = index if skip is None else index + skip
+        pointer = self.body.pointers[access.slot]
+        write(self.body.out, pointer, index, values, self.lanes, self.mask, self.streaming)
+
+    def store(self, stores: Sequence[Store], anchors: Mapping[Value, Value] | None = None) -> None:
+        self.body.store(stores, self.read, self.write, anchors)

@@ -1,0 +1,44 @@
+"""LLVM's code generator, with no optimisation pipeline in front: the emitter leaves it no work."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as binding
+
+from compiler.errors import CompilerError
+
+VERSION = ".".join(map(str, binding.llvm_version_info))
+
+
+@functools.cache
+def target_machine(triple: str, cpu: str, features: str = "") -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def module_text(triple: str, functions: Iterable[tuple[str, dict[str, str]]]) -> str:
+    """A module of these functions, each with the globals that it uses."""
+    definitions, shared = [], {}
+    for text, used in functions:
+        definitions.append(text)
+        shared |= used
+    return "\n\n".join([f'target triple = "{triple}"', *definitions, *shared.values()]) + "\n"
+
+
+def generate(text: str, machine: Any, assembly: bool) -> Any:
+    # A context of its own frees the module's types and constants with it.
+    with binding.create_context() as context:
+        try:
+            module = binding.parse_assembly(text, context)
+        except RuntimeError as error:
+            raise CompilerError(f"LLVM could not parse the module: {error}") from None
+        with module:
+            try:
+                module.verify()
+            except RuntimeError as error:
+                raise CompilerError(f"LLVM found the module invalid: {error}") from None
+            return machine.emit_assembly(module) if assembly else machine.emit_object(module)

@@ -1,0 +1,1 @@
+"""Code for NVIDIA GPUs: PTX from LLVM, and a cubin from nvJitLink."""

@@ -1,0 +1,64 @@
+"""The GPU backend, for one architecture."""
+
+from collections.abc import Sequence
+
+from compiler.backends import llvm
+from compiler.backends.function import llvm_type
+from compiler.backends.kernel import Body, Kernel, Launching
+from compiler.backends.memory import Pointer
+from compiler.backends.nvptx import cubin, elementwise, matmul, pooling, reduction
+from compiler.backends.nvptx.emitter import GLOBAL, PtxEmitter
+from compiler.backends.stopwatch import Stopwatch
+from compiler.ir.loops import Fusion
+from compiler.plan import Code
+from compiler.targets import capability
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+_SCHEDULES = {
+    "map": elementwise.schedule,
+    "reduce": reduction.schedule,
+    "dot": matmul.schedule,
+    "pool": pooling.schedule,
+}
+
+
+class PtxBackend:
+    def __init__(self, target: str) -> None:
+        self.target = target
+        self.toolchain = f"LLVM {llvm.VERSION} nvJitLink {cubin.version()}"
+
+    splits_for = staticmethod(reduction.splits_for)
+
+    def schedule(self, fusion: Fusion) -> Launching:
+        return _SCHEDULES[fusion.nest.kind](fusion)
+
+    def emit(self, kernels: Sequence[Kernel]) -> str:
+        return llvm.module_text(_TRIPLE, map(self._function, kernels))
+
+    def _function(self, kernel: Kernel) -> tuple[str, dict[str, str]]:
+        out = PtxEmitter(kernel.name, capability(self.target))
+        pointers = [
+            Pointer(f"%buffer{slot}", dtype, GLOBAL, kernel.is_read_only(slot), aligned=True)
+            for slot, dtype in enumerate(kernel.nest.buffers)
+        ]
+        parameters = [f"ptr {GLOBAL} noalias {pointer.name}" for pointer in pointers]
+        for name, dtype in kernel.scalars:
+            parameters.append(f"{llvm_type(dtype)} %{name}")
+            out.arguments[name] = out.register(dtype, [f"%{name}"])
+        kernel.schedule.emit(Body(out, kernel.nest, pointers))
+        return (
+            f"define ptx_kernel void @{kernel.name}({', '.join(parameters)}) nounwind "
+            f'"nvvm.maxntid"="{kernel.block}" {{\n{out.body()}\n}}'
+        ), out.globals
+
+    def ptx(self, module: str) -> str:
+        # With no features named, LLVM picks the oldest PTX version for the target: old drivers load it.
+        text: str = llvm.generate(module, llvm.target_machine(_TRIPLE, self.target), assembly=True)
+        return text
+
+    def assemble(self, module: str, stopwatch: Stopwatch) -> Code:
+        ptx = self.ptx(module)
+        stopwatch.lap("llvm")
+        binary = cubin.assemble(ptx, self.target)
+        stopwatch.lap("assemble")
+        return Code(binary, ptx, stopwatch.laps_ms)

@@ -1,0 +1,27 @@
+"""PTX to cubin with nvJitLink, in process and with no driver."""
+
+from cuda.bindings import nvjitlink
+
+from compiler.errors import CompilerError
+
+
+def version() -> str:
+    return ".".join(map(str, nvjitlink.version()))
+
+
+def assemble(ptx: str, target: str) -> bytes:
+    options = [f"-arch={target}", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        source = ptx.encode()
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        return bytes(cubin)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise CompilerError(f"nvJitLink failed: {error}: {log.decode()}") from None
+    finally:
+        nvjitlink.destroy(linker)

@@ -1,0 +1,82 @@
+"""The GPU's side of emission: thread numbers, shared memory, shuffles and index division."""
+
+from compiler.backends.emitter import Emitter, State
+from compiler.backends.function import UNIFORM
+from compiler.backends.memory import Pointer
+from compiler.dtypes import BFLOAT16, UINT32, UINT64, DType
+from compiler.ir.machine import bitcast, convert, mul_high
+from compiler.ir.rewrite import walk
+from compiler.ir.value import Value
+from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
+
+GLOBAL = "addrspace(1)"
+SHARED = "addrspace(3)"
+
+# Past this many instructions over all lanes, a body is written once, in a loop over the lanes.
+# Assembling takes time in proportion to the PTX, and a long body hides the loop's own cost.
+_LONGEST_UNROLLED = 900
+
+
+class PtxEmitter(Emitter):
+    table_space = GLOBAL
+
+    def __init__(self, entry: str, capability: int) -> None:
+        super().__init__()
+        self.entry = entry
+        self.capability = capability
+
+    def legal(self, value: Value) -> Value | None:
+        match value:
+            case Value("convert", (x,)) if x.dtype is BFLOAT16:
+                return widen_bfloat16(x)
+            case Value("convert", (x,)) if value.dtype is BFLOAT16 and self.capability < 80:
+                return round_to_bfloat16(x)
+        return None
+
+    def instruction(self, value: Value, operands: list[str], width: int) -> str:
+        if value.op == "convert" and value.dtype is BFLOAT16:
+            rounded = self.assign(f"call bfloat @llvm.nvvm.f2bf16.rn(float {operands[0]})")
+            return self.assign(f"bitcast bfloat {rounded} to i16")
+        return super().instruction(value, operands, width)
+
+    def compute(self, values: State) -> State:
+        lanes = UNIFORM
+        for value in [*values, *(arg for x in walk(values, self.bound) for arg in x.args)]:
+            lanes = lanes.covering(self.bound[value].lanes) if value in self.bound else lanes
+        if self.usual_size(values) * lanes.copies > _LONGEST_UNROLLED:
+            values = self.rolled(values, lanes)
+        return super().compute(values)
+
+    def quotient(self, index: Value, divisor: str) -> Value:
+        magic, shift = (self.arguments[f"{divisor}_{part}"] for part in ("magic", "shift"))
+        return mul_high(index, magic) + index >> shift
+
+    def special(self, name: str, dtype: DType) -> Value:
+        """A special register, such as tid.x."""
+        read = self.assign(f"call i32 @llvm.nvvm.read.ptx.sreg.{name}()")
+        return convert(self.register(UINT32, [read]), dtype)
+
+    def shared(self, name: str, dtype: DType, elements: int) -> Pointer:
+        symbol = f"@{self.entry}_{name}"
+        size = elements * dtype.itemsize
+        self.globals[symbol] = f"{symbol} = internal {SHARED} global [{size} x i8] undef, align 16"
+        return Pointer(symbol, dtype, SHARED, aligned=True)
+
+    def barrier(self) -> None:
+        self.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+
+    def exchange(self, value: Value, partner: int) -> Value:
+        """The value of the thread whose number in the warp differs by the bits of `partner`."""
+        dtype = value.dtype
+        bits = bitcast(value, dtype.unsigned)
+        if dtype.bits == 64:
+            low, high = (self.exchange(convert(x, UINT32), partner) for x in (bits, bits >> 32))
+            return bitcast(convert(high, UINT64) << 32 | convert(low, UINT64), dtype)
+        word = convert(bits, UINT32)
+        names = [
+            self.assign(
+                f"call i32 @llvm.nvvm.shfl.sync.bfly.i32(i32 -1, i32 {name}, i32 {partner}, i32 31)"
+            )
+            for name in self.names(word, self.lanes_of(word))
+        ]
+        return bitcast(convert(self.register(UINT32, names), dtype.unsigned), dtype)

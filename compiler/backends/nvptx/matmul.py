@@ -1,0 +1,2 @@
+def schedule(*_):
+    raise NotImplementedError

@@ -1,0 +1,176 @@
+"""Reductions on the GPU.
+
+A team of threads shares the terms of a result, and neighbouring threads always read neighbouring
+memory: along rows a team is adjacent threads, and down columns it is one from each group of them.
+Teams combine by shuffles within a warp, then through shared memory, with no atomics.
+"""
+
+from typing import NamedTuple
+
+from compiler.backends.emitter import State
+from compiler.backends.folds import Fold, pairwise, passes
+from compiler.backends.function import Lanes
+from compiler.backends.kernel import Launching, ceil_div
+from compiler.backends.memory import Parts, read, write
+from compiler.backends.nvptx.threads import (
+    BLOCK,
+    WARP,
+    PtxBody,
+    Vectors,
+    index_type,
+    inner_extents,
+    sizes,
+    split_vectors,
+    vector_length,
+    write_vectors,
+)
+from compiler.ir.loops import Access, Fusion
+from compiler.ir.machine import minimum, select
+from compiler.ir.value import Value
+
+# About eight blocks for each multiprocessor of the largest GPUs.
+_BLOCKS_TO_FILL = 1024
+
+
+def splits_for(results: int, terms: int, along_rows: bool) -> int:
+    """Reductions too few to fill the GPU are split, as long as each block keeps enough to do."""
+    blocks = results if along_rows else ceil_div(results, 4 * WARP)
+    shortest = 8192 if along_rows else max(64, 8192 // results)
+    if 8 * blocks > _BLOCKS_TO_FILL or terms <= 4 * shortest:
+        return 1
+    return min(terms // shortest, _BLOCKS_TO_FILL // blocks)
+
+
+def schedule(fusion: Fusion) -> Launching:
+    nest, length = fusion.nest, vector_length(fusion.nest)
+    length = length if fusion.extents[-1] % length == 0 else 1
+    results, terms = fusion.extent(reduced=False), fusion.extent(reduced=True)
+    chunk = ceil_div(terms, fusion.splits * length) * length
+    if nest.reduced[-1]:
+        steps, teams = chunk // length, results
+        team = 4 if steps <= 16 else WARP if steps <= 256 else BLOCK
+    else:
+        teams = results // length
+        team = 1 if terms <= 16 else BLOCK // 4 if teams <= 8 else BLOCK // WARP
+    dtype = index_type(fusion.size)
+    scalars = sizes(dtype, {"results": results, "terms": terms, "chunk": chunk})
+    grid = (ceil_div(teams, BLOCK // team), fusion.splits, 1)
+    return Launching(Reduce(length, team), scalars | inner_extents(fusion, dtype), grid, BLOCK)
+
+
+class Reduce(NamedTuple):
+    length: int
+    team: int
+
+    def emit(self, body: PtxBody) -> None:
+        _Team(body, self.length, self.team).emit()
+
+
+class _Team:
+    """One thread's view of the team that it is in."""
+
+    def __init__(self, body: PtxBody, length: int, size: int) -> None:
+        out, self.dtype = body.out, body["results"].dtype
+        self.body, self.length, self.size = body, length, size
+        self.along_rows = body.nest.reduced[-1]
+        self.thread = out.special("tid.x", self.dtype)
+        teams = BLOCK // size
+        if self.along_rows:
+            team, self.member = self.thread / size, self.thread % size
+        else:
+            team, self.member = self.thread % teams, self.thread / teams
+        self.term_lanes, self.result_lanes = (length, 1) if self.along_rows else (1, length)
+        result = (out.special("ctaid.x", self.dtype) * teams + team) * self.result_lanes
+        # Threads past the last result repeat it, so that all of them reach every barrier.
+        self.has_result = result < body["results"]
+        self.result = select(self.has_result, result, 0)
+        self.at = body.coordinates(self.result, body.nest.loops(reduced=False))
+        self.split = out.special("ctaid.y", self.dtype)
+        start = self.split * body["chunk"]
+        self.first = start + self.member * self.term_lanes
+        self.stop = minimum(start + body["chunk"], body["terms"])
+        self.stride = size * self.term_lanes
+
+    def emit(self) -> None:
+        body, out = self.body, self.body.out
+        anchors: dict[Value, Value] = {}
+        for fold in passes(body.nest, long=True):
+            anchors |= fold.results(self._combine(fold, self._accumulate(fold, anchors)))
+        first_reduced = body.nest.loops(reduced=True)[0]
+        per_term = [store for store in body.nest.stores if store.access.varies[first_reduced]]
+        per_result = [store for store in body.nest.stores if store not in per_term]
+
+        def write_result(access: Access, values: Parts) -> None:
+            offset = self.split * body["results"] + self.result
+            write_vectors(body, access, [offset], self.result_lanes, values)
+
+        def store_results() -> None:
+            results = Vectors(body, [self.at], self.result_lanes, self.dtype)
+            body.store(per_result, results.read, write_result, anchors)
+
+        def store_term(position: Value) -> None:
+            vectors = self._vectors([position])
+            body.store(per_term, vectors.read, vectors.write, anchors)
+
+        if per_result:
+            out.when(self.has_result & (self.member < 1), store_results)
+        if per_term:
+            stop = select(self.has_result, self.stop, 0)
+            out.loop(self.first, stop, self.stride, store_term, compact=True)
+
+    def _vectors(self, positions: list[Value]) -> Vectors:
+        reduced = self.body.nest.loops(reduced=True)
+        points = [self.at | self.body.coordinates(position, reduced) for position in positions]
+        return Vectors(self.body, points, self.length, self.dtype)
+
+    def _accumulate(self, fold: Fold, anchors: dict[Value, Value]) -> Parts:
+        out, lanes = self.body.out, Lanes(1, self.result_lanes)
+        in_flight = 1 if self.size == 4 else 4 if self.length < 8 else 2
+        spread = {key: out.join([x] * in_flight, lanes) for key, x in anchors.items()}
+
+        def step(position: Value, *state: Value) -> State:
+            later = [position + load * self.stride for load in range(1, in_flight)]
+            wanted = [None, *(at < self.stop for at in later)]
+            vectors = self._vectors(
+                [position, *(select(at < self.stop, at, position) for at in later)]
+            )
+            known = anchors if self.along_rows else spread
+            terms = out.compute(self.body.instantiate(fold.terms, vectors.read, known))
+            loads = split_vectors(out, terms, in_flight, self.length)
+            if self.along_rows:
+                loads = [pairwise(split_vectors(out, x, self.length, 1), fold.merge) for x in loads]
+            loads = [fold.masked(*pair) for pair in zip(loads, wanted, strict=True)]
+            return fold.settle(fold.add(state, pairwise(loads, fold.merge)))
+
+        stride = in_flight * self.stride
+        return fold.finish(
+            out.loop(self.first, self.stop, stride, step, fold.start, lanes, compact=True)
+        )
+
+    def _combine(self, fold: Fold, values: Parts) -> Parts:
+        """Leave the result of the whole team with each of its members."""
+        out = self.body.out
+        nearest = 1 if self.along_rows else BLOCK // self.size
+        partner = nearest
+        while partner < min(WARP, nearest * self.size):
+            values = fold.merge(values, [out.exchange(value, partner) for value in values])
+            partner *= 2
+        if self.size == 1 or nearest * self.size <= WARP:
+            return values
+        by_warp = zip(*map(self._from_each_warp, values), strict=True)
+        return pairwise(list(by_warp), fold.merge)
+
+    def _from_each_warp(self, value: Value) -> list[Value]:
+        out, lanes = self.body.out, Lanes(1, self.result_lanes)
+        # Sums of halves are twice as wide as what was loaded, so each lane has a row of its own.
+        shared = out.shared(f"{value.dtype}_partials", value.dtype, BLOCK * lanes.copies)
+        rows = [lane * BLOCK for lane in range(lanes.copies)]
+        for row, piece in zip(rows, out.pieces(value, lanes), strict=True):
+            write(out, shared, self.thread + row, [piece])
+        out.barrier()
+        found = [
+            out.join([read(out, shared, self.thread % WARP + (row + first))[0] for row in rows])
+            for first in range(0, BLOCK, WARP)
+        ]
+        out.barrier()
+        return found

@@ -1,0 +1,85 @@
+"""What the GPU's schedules share: index types, division constants, and a thread's elements."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from compiler.backends.function import Lanes
+from compiler.backends.kernel import Body, Coordinates, widest_element
+from compiler.backends.memory import Parts, read, write
+from compiler.backends.nvptx.emitter import PtxEmitter
+from compiler.dtypes import UINT32, UINT64, DType
+from compiler.ir.loops import Access, Fusion, Nest
+from compiler.ir.value import Value
+from compiler.plan import ALIGNMENT, Scalar
+
+PtxBody = Body[PtxEmitter]
+
+BLOCK = 256
+WARP = 32
+
+
+def vector_length(nest: Nest) -> int:
+    """How many elements a thread moves at once: 16 bytes of the widest buffer."""
+    return ALIGNMENT // widest_element(nest, stored_only=True)
+
+
+def index_type(largest: int) -> DType:
+    """Division by a constant needs the top bit free, and a block may overshoot the last index."""
+    return UINT32 if largest < 2**31 - 2**20 else UINT64
+
+
+def sizes(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar]:
+    return {name: Scalar(dtype, value) for name, value in values.items()}
+
+
+def divisors(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar]:
+    """Sizes with the constants to divide by them (Granlund and Montgomery's round-up method)."""
+    scalars = {}
+    for name, divisor in values.items():
+        shift = (divisor - 1).bit_length()
+        magic = (((1 << shift) - divisor) << dtype.bits) // divisor + 1
+        scalars |= sizes(dtype, {name: divisor, f"{name}_magic": magic, f"{name}_shift": shift})
+    return scalars
+
+
+def inner_extents(fusion: Fusion, dtype: DType) -> dict[str, Scalar]:
+    """Nothing is ever divided or multiplied by the outermost extent."""
+    return divisors(dtype, {f"extent{i}": size for i, size in enumerate(fusion.extents) if i})
+
+
+class Vectors(NamedTuple):
+    """A thread's elements: `length` adjacent ones along the innermost loop, from each point."""
+
+    body: PtxBody
+    points: Sequence[Coordinates]
+    length: int
+    dtype: DType
+
+    def read(self, access: Access) -> Parts:
+        out, pointer = self.body.out, self.body.pointers[access.slot]
+        lanes = Lanes(1, self.length)
+        offsets = [self.body.offset(access, at, self.dtype) for at in self.points]
+        if not access.varies[-1] and len(set(offsets)) == 1:
+            return read(out, pointer, offsets[0])
+        loaded = [read(out, pointer, at, lanes if access.varies[-1] else Lanes()) for at in offsets]
+        return [out.join(parts, lanes) for parts in zip(*loaded, strict=True)]
+
+    def write(self, access: Access, values: Parts) -> None:
+        offsets = [self.body.offset(access, at, self.dtype) for at in self.points]
+        write_vectors(self.body, access, offsets, self.length, values)
+
+
+def split_vectors(out: PtxEmitter, values: Parts, count: int, length: int) -> list[Parts]:
+    """Values of `count * length` lanes, as `count` lists of values of `length` lanes."""
+    pieces = [out.pieces(value, Lanes(1, count * length)) for value in values]
+    return [
+        [out.join(lanes[i * length : (i + 1) * length]) for lanes in pieces] for i in range(count)
+    ]
+
+
+def write_vectors(
+    body: PtxBody, access: Access, offsets: Sequence[Value], length: int, values: Parts
+) -> None:
+    vectors = split_vectors(body.out, values, len(offsets), length)
+    for offset, vector in zip(offsets, vectors, strict=True):
+        write(body.out, body.pointers[access.slot], offset, vector, Lanes(1, length))

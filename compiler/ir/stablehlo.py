@@ -1,0 +1,1 @@
+print_stablehlo = lambda *a: ""

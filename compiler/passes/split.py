@@ -1,0 +1,44 @@
+"""Ops that take two launches become two ops."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from compiler.dtypes import INT32, INT64
+from compiler.ir.rewrite import rewrite
+from compiler.ir.tensor import Combiner, reduce
+from compiler.ir.value import Value, node
+from compiler.request import Shape
+
+# From the number of results, the terms in each, and whether terms are adjacent in memory.
+SplitRule = Callable[[int, int, bool], int]
+
+
+class Partial(NamedTuple):
+    """A reduction of each of `splits` ranges of the terms; the result's first axis counts them."""
+
+    combiner: Combiner
+    axes: Shape
+    splits: int
+
+
+def split(outputs: Sequence[Value], splits_for: SplitRule) -> tuple[Value, ...]:
+    def rule(value: Value) -> Value | None:
+        match value:
+            case Value("reduce", (x,)) if x.op != "partial":
+                combiner, axes = value.attr
+                innermost = max(axis for axis, size in enumerate(x.shape) if size > 1)
+                splits = splits_for(value.size, x.size // value.size, innermost in axes)
+                if splits > 1:
+                    attr = Partial(combiner, axes, splits)
+                    partial = node("partial", x.dtype, (x,), attr, (splits, *value.shape))
+                    return reduce(partial, combiner, (0,))
+            case Value("max_pool_grad", (x, grad)):
+                # Each input gathers from the windows that chose it, so nothing needs an atomic.
+                plane = math.prod(axis.size for axis in value.attr[:2])
+                place = INT32 if plane <= INT32.max else INT64
+                choice = node("window_choice", place, (x,), value.attr, grad.shape)
+                return node("window_gather", x.dtype, (choice, grad), value.attr, x.shape)
+        return None
+
+    return rewrite(outputs, rule)

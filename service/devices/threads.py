@@ -1,0 +1,77 @@
+"""The threads that share a CPU launch."""
+
+import ctypes
+import functools
+import os
+import queue
+import threading
+from ctypes import c_char_p, c_int64, c_void_p
+from typing import Any
+
+from compiler.backends.host.processor import detect
+from compiler.backends.host.team import TEAM_WORDS, team_object
+from service.devices.native import load_object
+
+# A helper looks this many times for more work, about 0.2 ms in all, before it sleeps.
+_PATIENCE = 1000
+_CLAIMS_PER_THREAD = 16
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _native() -> tuple[Any, Any]:
+    library = load_object(team_object(detect()), ["lead", "help"])
+    library.detach()  # Helpers may still be inside it while the interpreter exits.
+    lead = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_char_p, c_int64, c_int64, c_int64)
+    return lead(library["lead"]), ctypes.CFUNCTYPE(None, c_void_p, c_int64)(library["help"])
+
+
+class _Helper:
+    def __init__(self, state: Any) -> None:
+        self.asleep = True
+        self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, args=(state,), name="kernel", daemon=True).start()
+
+    def _serve(self, state: Any) -> None:
+        _, help_with = _native()
+        while True:
+            self.alarm.get()
+            help_with(state, _PATIENCE)
+            self.asleep = True
+
+
+class Team:
+    """The calling thread and its helpers. It works on one launch at a time."""
+
+    def __init__(self, size: int) -> None:
+        self._lead, _ = _native()
+        self._state = (c_int64 * TEAM_WORDS)()
+        self._helpers = [_Helper(self._state) for _ in range(size - 1)]
+        self._busy = threading.Lock()
+
+    def try_run(self, kernel: int, arguments: bytes, first: int, end: int, threads: int) -> bool:
+        """Run tasks `first` to `end`, unless another launch has the team: then give False."""
+        if not self._busy.acquire(blocking=False):
+            return False
+        try:
+            for helper in self._helpers[: threads - 1]:
+                if helper.asleep:
+                    helper.asleep = False
+                    helper.alarm.put(None)
+            grain = max(1, (end - first) // (threads * _CLAIMS_PER_THREAD))
+            self._lead(self._state, kernel, arguments, first, end, grain)
+        finally:
+            self._busy.release()
+        return True
+
+
+@functools.cache
+def team_of(size: int) -> Team:
+    return Team(size)
+
+
+# Threads do not survive a fork.
+os.register_at_fork(after_in_child=team_of.cache_clear)
