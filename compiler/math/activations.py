@@ -1,10 +1,20 @@
 """The activations that would lose accuracy as formulas over other primitives."""
 
-from compiler.ir.machine import fma, select
+import math
+
+from compiler.ir.machine import copysign, fma, select
 from compiler.ir.primitive import primitive
 from compiler.ir.value import Value, const
+from compiler.math.coefficients.erf import PIECES_START, SCALED_ERFC
 from compiler.math.coefficients.exp import SELU_NEGATIVE_SCALE, SELU_SCALE
-from compiler.math.exp import exp, expm1, half_expm1_terms
+from compiler.math.erf import erfc
+from compiler.math.exp import exp, exp_wide, expm1, half_expm1_terms
+from compiler.math.floats import at_least, at_most
+from compiler.math.piecewise import piecewise
+from compiler.math.wide import two_product
+
+# Below minus this, both forms of GELU are zero in both formats.
+GELU_UNDERFLOW = 39
 
 
 @primitive("stablehlo.logistic")
@@ -26,3 +36,15 @@ def selu(x: Value) -> Value:
     negative = fma(large, 2 * head, fma(half_power * rest, 2 * head, large * (2 * tail)))
     factor = select(x < 0, head, const(SELU_SCALE[x.dtype], x.dtype))
     return select(x < -x.dtype.epsilon / 4, negative, factor * x)
+
+
+@primitive(lambda x: 0.5 * at_least(x, -GELU_UNDERFLOW) * erfc(x * -math.sqrt(0.5)))
+def gelu(x: Value) -> Value:
+    """max(x, 0) - |x| Phi(-|x|), which never cancels. Within 4 ulps, far into the negative tail.
+
+    Phi is erfc's polynomial times e^(-x^2 / 2), which is spared the rounding of x / sqrt(2).
+    """
+    size = at_most(abs(x), GELU_UNDERFLOW)
+    scaled = piecewise(size * math.sqrt(0.5), SCALED_ERFC[x.dtype], PIECES_START[x.dtype])
+    tail = exp_wide(two_product(size * -0.5, size), size * 0.5 * scaled)
+    return copysign(at_least(x, 0) - tail, x)

@@ -1,4 +1,4 @@
-"""x to the power y, for floats and integers."""
+"""Powers of floats and integers."""
 
 import math
 
@@ -10,6 +10,12 @@ from compiler.math.exp import exp_wide
 from compiler.math.floats import bits_of, is_positive_normal
 from compiler.math.log import log_wide
 from compiler.math.wide import times
+
+
+@primitive("stablehlo.rsqrt")
+def rsqrt(x: Value) -> Value:
+    """Two correctly rounded steps, so within 1.5 ulp."""
+    return 1 / sqrt(x)
 
 
 @primitive("stablehlo.power")

@@ -1,6 +1,9 @@
 """The smooth activations."""
 
+import math
+
 from compiler.dtypes import COMPLEX, FLOAT
+from compiler.frontend.attributes import Flag
 from compiler.frontend.table import op
 from compiler.ir.machine import select
 from compiler.ir.value import Value
@@ -40,3 +43,14 @@ def softsign(features: Value) -> Value:
     saturation = 4 / features.dtype.epsilon
     x = at_least(at_most(features, saturation), -saturation)
     return x / (1 + abs(x))
+
+
+@op("Gelu", FLOAT, max_ulps=None)
+def gelu(features: Value, *, approximate: Flag = False) -> Value:
+    """x * (1 + erf(x / sqrt(2))) / 2, or with `approximate` the usual formula in tanh."""
+    if not approximate:
+        return activations.gelu(features)
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative x.
+    x = at_least(features, -activations.GELU_UNDERFLOW)
+    slope = math.sqrt(8 / math.pi)
+    return x * activations.sigmoid(x * (slope + 0.044715 * slope * (x * x)))

@@ -8,7 +8,7 @@ from compiler.ir.value import Value
 from compiler.math import hyperbolic, inverse_trig, trig
 from compiler.math.exp import exp, expm1
 from compiler.math.log import log, log1p
-from compiler.math.power import power
+from compiler.math.power import power, rsqrt
 
 
 @op("Sqrt", FLOAT | COMPLEX)
@@ -18,9 +18,9 @@ def sqrt(x: Value) -> Value:
 
 
 @op("Rsqrt", FLOAT | COMPLEX, max_ulps=1)
-def rsqrt(x: Value) -> Value:
+def rsqrt_(x: Value) -> Value:
     """1 / sqrt(x)."""
-    return 1 / machine.sqrt(x)
+    return rsqrt(x)
 
 
 @op("Pow", NUMBER, aliases=("power",), max_ulps=1)
