@@ -14,6 +14,7 @@ from compiler.math.complex.parts import (
     with_sign_of,
 )
 from compiler.math.exact import sign
+from compiler.math.power import rsqrt
 
 
 def _length(x: Value, y: Value) -> Value:
@@ -29,19 +30,42 @@ def _abs(z: Value) -> Value:
     return select(is_infinite(x, y), inf, _length(x * shrink, y * shrink) * two_to(exponent))
 
 
-@complex_rule("sqrt")
-def _sqrt(z: Value) -> Value:
-    """The larger part is t = sqrt((|x| + |z|) / 2) and the other |y| / 2t, within 3 ulps."""
-    x, y = parts(z)
+def _in_first_quadrant(x: Value, y: Value) -> tuple[Value, Value, Value]:
+    """|x| / 4^e and |y| / 4^e, which are near 1, and e."""
     half = shared_exponent(x, y) >> 1
     shrink = two_to(-(half + half))
-    a, b = abs(x) * shrink, y * shrink
-    larger = select(is_infinite(x, y), inf, sqrt(0.5 * (a + _length(a, b))) * two_to(half))
-    smaller = select(is_inf(y) | eq(larger, 0), abs(y), abs(y) / (larger + larger))
+    return abs(x) * shrink, abs(y) * shrink, half
+
+
+def _root(x: Value, y: Value, larger: Value, smaller: Value) -> Value:
+    """The root in the right half-plane, on the side of the real axis that y's sign gives."""
     left = x < 0
     return make_complex(
         select(left, smaller, larger), with_sign_of(y, select(left, larger, smaller))
     )
+
+
+@complex_rule("sqrt")
+def _sqrt(z: Value) -> Value:
+    """The larger part is t = sqrt((|x| + |z|) / 2) and the other |y| / 2t, within 3 ulps."""
+    x, y = parts(z)
+    a, b, half = _in_first_quadrant(x, y)
+    larger = select(is_infinite(x, y), inf, sqrt(0.5 * (a + _length(a, b))) * two_to(half))
+    smaller = select(is_inf(y) | eq(larger, 0), abs(y), abs(y) / (larger + larger))
+    return _root(x, y, larger, smaller)
+
+
+@complex_rule(rsqrt)
+def _rsqrt(z: Value) -> Value:
+    """conj(sqrt z) / |z|, with the division under the root. Within 3.5 ulps."""
+    x, y = parts(z)
+    a, b, half = _in_first_quadrant(x, y)
+    norm = fma(a, a, b * b)
+    unscaled = sqrt((a + sqrt(norm)) / (norm + norm))
+    larger, smaller = (part * two_to(-half) for part in (unscaled, b / (unscaled * (norm + norm))))
+    infinite, zero = is_infinite(x, y), eq(norm, 0)
+    larger = select(infinite, 0, select(zero, inf, larger))
+    return _root(x, -y, larger, select(infinite | zero, 0, smaller))
 
 
 @complex_rule(sign)
