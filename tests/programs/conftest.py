@@ -1,0 +1,3 @@
+from tests.both_devices import devices
+
+__all__ = ["devices"]
