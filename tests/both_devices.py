@@ -1,11 +1,10 @@
-"""The `devices` fixture: the CPU beside the PTX interpreter and, marked `gpu`, beside a real GPU."""
+"""The `devices` fixture: the CPU beside the PTX interpreter or, marked `gpu`, a real GPU."""
 
 import numpy as np
 import pytest
 
 from compiler.request import Operand, Program, Request
-from service.engine import Engine
-from tests.ptx import interpreted_gpu
+from tests.ptx import interpreted_engine
 from tests.reference.errors import assert_same_bits
 
 
@@ -20,8 +19,8 @@ def as_tuple(outputs):
 
 
 class Devices:
-    def __init__(self, gpu):
-        self.engine = Engine(gpu=gpu)
+    def __init__(self, engine):
+        self.engine = engine
 
     def run_each(self, op, *arrays, **attrs):
         return [self.engine.run(op, *arrays, device=kind, **attrs) for kind in ("cpu", "gpu")]
@@ -50,4 +49,4 @@ class Devices:
 
 @pytest.fixture(scope="session", params=["interpreter"])
 def devices(request):
-    return Devices(interpreted_gpu("sm_90"))
+    return Devices(interpreted_engine("sm_90"))

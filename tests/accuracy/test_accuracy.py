@@ -58,7 +58,9 @@ def test_the_sweep_finds_a_single_wrong_result(engine, op, x, steps):
     stride, pattern = 2047, int(np.float32(x).view(np.uint32))
     at = pattern - pattern % 2**31 % stride
     worst = Worst()
-    measure_every_float32(_OneWrongResult(engine, at, steps), Case(op, "float32", {}), worst, stride)
+    measure_every_float32(
+        _OneWrongResult(engine, at, steps), Case(op, "float32", {}), worst, stride
+    )
     assert worst.failures
     assert repr(np.uint32(at).view(np.float32).item()) in worst.lanes[0][1]
 

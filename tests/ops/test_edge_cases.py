@@ -1,4 +1,4 @@
-"""Inputs on which other kernel compilers gave wrong values. The expected ones are model-computed."""
+"""Inputs on which other kernel compilers went wrong. The expected values are model-computed."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,9 @@ def as_array(tensor):
     if dtype.kind in "biu":
         return np.array(tensor["data"], dtype).reshape(tensor["shape"])
     numbers = np.array(tensor["data"], object).astype(np.float64)
-    return (join(*numbers.T) if dtype.kind == "c" else numbers).astype(dtype).reshape(tensor["shape"])
+    return (
+        (join(*numbers.T) if dtype.kind == "c" else numbers).astype(dtype).reshape(tensor["shape"])
+    )
 
 
 def assert_close(got, expected, ulps):

@@ -20,7 +20,7 @@ MATRIX = [
 
 
 def _quick_part():
-    """Each op in two dtypes that rotate, float32 if it has it, and a cast from and to each dtype."""
+    """Each op in float32 and in two dtypes that rotate, and a cast from and to each dtype."""
     chosen = []
     for turn, (op, by_dtype) in enumerate(REFERENCES.items()):
         dtypes = list(by_dtype)

@@ -10,8 +10,8 @@ from math import inf, nan
 import numpy as np
 import pytest
 
-from service.devices.base import Deadline
 from compiler.request import Program
+from service.devices.base import Deadline
 from tests.both_devices import request_for
 from tests.reference import REFERENCES
 from tests.reference.errors import assert_same_bits
@@ -60,7 +60,14 @@ FLOAT_RULES = {
     "Lgamma": [(1, 0.0), (2, 0.0), (0.0, inf), (-3, inf), (-inf, inf)],
     "Digamma": [(0.0, -inf), (-0.0, inf), (-1, nan), (-2048, nan), (inf, inf)],
     "Zeta": [
-        *[(1, 2, inf), (1, -2.5, inf), (0.5, 2, nan), (-3, 2, nan), (3, inf, 0.0), (2.5, -1.5, nan)],
+        *[
+            (1, 2, inf),
+            (1, -2.5, inf),
+            (0.5, 2, nan),
+            (-3, 2, nan),
+            (3, inf, 0.0),
+            (2.5, -1.5, nan),
+        ],
         *[(2, 0.0, inf), (4, -3, inf), (3, -3, nan), (3, 0.0, nan), (2.5, -2, nan), (32, -4, inf)],
     ],
     "Polygamma": [
@@ -97,7 +104,9 @@ def integer_rules(dtype):
 
 
 def check_rows(devices, op, dtype, rows):
-    *operands, expected = (np.resize(np.array(column, dtype), 131) for column in zip(*rows, strict=True))
+    *operands, expected = (
+        np.resize(np.array(column, dtype), 131) for column in zip(*rows, strict=True)
+    )
     got = devices.engine.run(op, *operands, device="cpu")
     assert_same_bits(got, expected.astype(got.dtype), operands)
 

@@ -1,10 +1,11 @@
 """The op table against the references, which state each op's dtypes and bound independently."""
 
 import pytest
-
 from compiler.frontend.names import all_ops
+
 from tests.reference import REFERENCES, STRUCTURED
 from tests.reference.registry import Approximate
+from tools import op_reference
 
 
 @pytest.mark.parametrize("op", all_ops(), ids=lambda op: op.name)
@@ -16,9 +17,16 @@ def test_every_op_has_a_reference_for_exactly_its_dtypes(op):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in all_ops() if op.elementwise and op.max_ulps is not None], ids=lambda op: op.name
+    "op",
+    [op for op in all_ops() if op.elementwise and op.max_ulps is not None],
+    ids=lambda op: op.name,
 )
 def test_the_published_bound_is_the_tested_one(op):
     references = REFERENCES[op.name]
     reference = references.get("float32") or next(iter(references.values()))
     assert op.max_ulps == (reference.ulps if isinstance(reference, Approximate) else 0)
+
+
+def test_the_op_reference_is_up_to_date():
+    page = op_reference.PAGE.read_text()
+    assert page == op_reference.page_text(), "run `python -m tools.op_reference`"

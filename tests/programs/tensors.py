@@ -35,6 +35,8 @@ def check(devices, op, *arrays, **attrs):
         try:
             assert_matches(got, expected)
         except AssertionError as error:
-            error.add_note(f"{op} {attrs} of {arrays[0].dtype} {[x.shape for x in arrays]}, {device}")
+            error.add_note(
+                f"{op} {attrs} of {arrays[0].dtype} {[x.shape for x in arrays]}, {device}"
+            )
             raise
     return results

@@ -44,7 +44,9 @@ def test_windows_over_ties(devices, ksize, strides, padding, data_format):
 
 @pytest.mark.parametrize("data_format", ["NHWC", "NCHW"])
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1, 1), (1, 5, 7, 64), (3, 7, 5, 67), (1, 40, 33, 1), (0, 5, 5, 3), (2, 5, 5, 0)], ids=str
+    "shape",
+    [(1, 1, 1, 1), (1, 5, 7, 64), (3, 7, 5, 67), (1, 40, 33, 1), (0, 5, 5, 3), (2, 5, 5, 0)],
+    ids=str,
 )
 def test_sizes(devices, shape, data_format):
     window = [1, 3, 2, 1] if data_format == "NHWC" else [1, 1, 3, 2]

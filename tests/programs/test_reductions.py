@@ -64,7 +64,9 @@ def test_layout(devices, op, dtype, shape, axis):
 
 def _pairs(quick_step):
     pairs = [(op, dtype) for op in OPS for dtype in STRUCTURED[op].dtypes]
-    marks = [pytest.mark.sweep if not quick_step or i % quick_step else () for i in range(len(pairs))]
+    marks = [
+        pytest.mark.sweep if not quick_step or i % quick_step else () for i in range(len(pairs))
+    ]
     return [pytest.param(*pair, marks=mark) for pair, mark in zip(pairs, marks, strict=True)]
 
 
@@ -121,7 +123,12 @@ def test_minus_zero_is_below_zero(devices, op, sign, dtype):
 
 @pytest.mark.parametrize(
     ("op", "dtype", "value"),
-    [("Max", "float32", -math.inf), ("Min", "float32", math.inf), ("Max", "int8", -128), ("Min", "uint64", 2**64 - 1)],
+    [
+        ("Max", "float32", -math.inf),
+        ("Min", "float32", math.inf),
+        ("Max", "int8", -128),
+        ("Min", "uint64", 2**64 - 1),
+    ],
 )
 def test_padding_lanes_never_win(devices, op, dtype, value):
     check(devices, op, np.full((3, 131), value, dtype), axis=1)
@@ -175,7 +182,15 @@ def test_softmax_in_every_dtype(devices, dtype):
 
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((1,), 0), ((301, 3), -1), ((2, 20_001), 1), ((67, 9), 0), ((3, 33, 5), 1), ((0, 4), 1), ((4, 0), 1)],
+    [
+        ((1,), 0),
+        ((301, 3), -1),
+        ((2, 20_001), 1),
+        ((67, 9), 0),
+        ((3, 33, 5), 1),
+        ((0, 4), 1),
+        ((4, 0), 1),
+    ],
     ids=str,
 )
 def test_softmax_layout(devices, shape, axis):
@@ -194,6 +209,9 @@ def test_producers_and_consumers_fuse_into_a_reduction(devices, axis):
     inputs = {"x": tensor((35, 131), "int32"), "y": tensor((131,), "int32", 1)}
     text = f"sum(x * y + 1, axis={axis}) * 3 - 2"
     (got,) = devices.evaluate(text, inputs)
-    assert_same_bits(got, np.asarray((inputs["x"] * inputs["y"] + 1).sum(axis).astype(int) * 3 - 2).astype(np.int32))
+    assert_same_bits(
+        got,
+        np.asarray((inputs["x"] * inputs["y"] + 1).sum(axis).astype(int) * 3 - 2).astype(np.int32),
+    )
     bare = devices.launch_counts(f"sum(x, axis={axis})", {"x": inputs["x"]})
     assert devices.launch_counts(text, inputs) == bare

@@ -1,6 +1,5 @@
 """Reshape, ExpandDims, Squeeze and the bias ops."""
 
-import numpy as np
 import pytest
 
 from compiler.errors import ProgramError
@@ -81,7 +80,10 @@ def test_a_reshape_across_a_broadcast(devices, shape):
     "shape", [(5, 7), (3, 5, 67), (2, 16, 5, 8), (2, 3, 4, 5, 3), (0, 3, 4), (4, 0, 0)], ids=str
 )
 def test_bias(devices, shape, data_format):
-    x, bias = tensor(shape, "float32"), tensor((shape[-1 if data_format == "NHWC" else 1],), "float32")
+    x, bias = (
+        tensor(shape, "float32"),
+        tensor((shape[-1 if data_format == "NHWC" else 1],), "float32"),
+    )
     check(devices, "BiasAdd", x, bias, data_format=data_format)
     check(devices, "BiasAddGrad", x, data_format=data_format)
 

@@ -1,0 +1,113 @@
+"""Random programs of reshapes, broadcasts, reductions and products, with several outputs.
+
+Integer arithmetic wraps the same way in any order, and float arithmetic on small whole numbers is
+exact, so each device must give the reference's values whatever it fuses or splits.
+"""
+
+import math
+
+import numpy as np
+
+from tests.programs.tensors import tensor
+from tests.reference import REFERENCES, STRUCTURED
+from tests.reference.structured import Accumulated
+
+_SIZES = (1, 2, 3, 4, 6, 7, 16, 33)
+_MOST_ELEMENTS = 30_000
+_EXACT_UP_TO = 2**40
+
+
+class RandomProgram:
+    def __init__(self, rng, dtype):
+        self.rng, self.dtype = rng, dtype
+        self.lines, self.inputs, self.values = [], {}, {}
+        self.latest = self._input(tuple(rng.choice(_SIZES, rng.integers(1, 4)).tolist()))
+
+    def _pick(self, choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def _input(self, shape):
+        name = f"x{len(self.inputs)}"
+        if self.dtype == "float64":
+            self.inputs[name] = self.rng.integers(-3, 4, shape).astype(self.dtype)
+        else:
+            self.inputs[name] = tensor(shape, self.dtype, self.rng.integers(1 << 30))
+        self.values[name] = self.inputs[name]
+        return name
+
+    def _known(self, fits):
+        """An earlier value whose shape suits, more often than not, if there is one."""
+        names = [name for name, x in self.values.items() if fits(x.shape)]
+        return self._pick(names) if names and self.rng.random() < 0.7 else None
+
+    def _elementwise(self, x, shape):
+        def broadcasts(other):
+            return all(
+                a == b or 1 in (a, b) for a, b in zip(shape[::-1], other[::-1], strict=False)
+            )
+
+        fresh = [self._pick([size, 1]) if size > 1 else self._pick([1, 5]) for size in shape]
+        y = self._known(broadcasts) or self._input(tuple(fresh[self.rng.integers(2) :]))
+        return self._pick(["AddV2", "Sub", "Mul", "Maximum"]), self._pick([[x, y], [y, x]]), {}
+
+    def _reduction(self, x, shape):
+        axes = [axis for axis in range(len(shape)) if self.rng.random() < 0.4]
+        attrs = {"axis": axes or (-1 if shape else None), "keepdims": self.rng.random() < 0.6}
+        return self._pick(["Sum", "Sum", "Max", "Min"]), [x], attrs
+
+    def _reshape(self, x, shape):
+        left, sizes = math.prod(shape), []
+        for _ in range(self._pick([0, 1, 1, 2, 3])):
+            sizes.append(self._pick([n for n in range(1, min(left, 99) + 1) if left % n == 0]))
+            left //= sizes[-1]
+        return "Reshape", [x], {"shape": [*sizes, -1]}
+
+    def _expand(self, x, shape):
+        return "ExpandDims", [x], {"axis": int(self.rng.integers(len(shape) + 1))}
+
+    def _product(self, x, shape):
+        if not shape or shape[-1] > 300:
+            return self._reshape(x, shape)
+        flipped = len(shape) > 1 and self.rng.random() < 0.3
+        depth = shape[-2 if flipped else -1]
+        if y := self._known(lambda other: other[1:] == (depth,)):
+            return "MatMul", [x, y], {"transpose_a": flipped, "transpose_b": True}
+        columns = self._pick([(), *((size,) for size in _SIZES)])
+        return "MatMul", [x, self._input((depth, *columns))], {"transpose_a": flipped}
+
+    def _pool(self, x, shape):
+        if len(shape) != 4:
+            return self._expand(x, shape)
+        attrs = {"ksize": self._pick([2, 3]), "strides": self._pick([1, 2]), "padding": "SAME"}
+        return "MaxPool", [x], attrs | {"data_format": self._pick(["NHWC", "NCHW"])}
+
+    def add_line(self):
+        x = self.latest if self.rng.random() < 0.75 else self._pick(list(self.values))
+        kinds = [self._elementwise] * 4 + [self._reduction] * 3 + [self._reshape] * 2
+        kind = self._pick([*kinds, self._product, self._product, self._pool])
+        op, names, attrs = kind(x, self.values[x].shape)
+        operands = [self.values[name] for name in names]
+        if math.prod(x.size for x in operands) > 100 * _MOST_ELEMENTS and op != "MatMul":
+            operands, names = operands[:1] * len(names), names[:1] * len(names)
+        value = (STRUCTURED.get(op) or REFERENCES[op][self.dtype]).compute(*operands, **attrs)
+        value = np.asarray(value.value if isinstance(value, Accumulated) else value, self.dtype)
+        inexact = self.dtype == "float64" and abs(value).max() > _EXACT_UP_TO**0.5
+        if value.size <= _MOST_ELEMENTS and not inexact:
+            self.latest = f"t{len(self.lines)}"
+            self.values[self.latest] = value
+            arguments = [*names, *(f"{key}={setting!r}" for key, setting in attrs.items())]
+            self.lines.append(f"{self.latest} = {op}({', '.join(arguments)})")
+
+
+def random_program(seed):
+    """A program's text, its inputs and its outputs."""
+    rng = np.random.default_rng(seed)
+    program = RandomProgram(rng, ["int32", "float64", "int64", "uint8", "int16"][seed % 5])
+    while len(program.lines) < 3 + seed % 8:
+        program.add_line()
+    outputs = [program.latest, *rng.choice(list(program.values), seed % 3).tolist()]
+    text = "\n".join([*program.lines, ", ".join(outputs)])
+    words = set(text.translate(str.maketrans("(),", "   ")).split())
+    inputs = {name: x for name, x in program.inputs.items() if name in words}
+    print(text, {name: (x.dtype, x.shape) for name, x in inputs.items()})
+    return text, inputs, [program.values[name] for name in outputs]
