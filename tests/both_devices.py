@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from compiler.request import Operand, Program, Request
-from tests.ptx import interpreted_engine
 from tests.reference.errors import assert_same_bits
 
 
@@ -47,6 +46,6 @@ class Devices:
         return [len(self.engine.plan(request, target).launches) for target in targets]
 
 
-@pytest.fixture(scope="session", params=["interpreter"])
-def devices(request):
-    return Devices(interpreted_engine("sm_90"))
+@pytest.fixture
+def devices(gpu_engine):
+    return Devices(gpu_engine)

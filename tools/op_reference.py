@@ -3,9 +3,8 @@
 import json
 from pathlib import Path
 
-from compiler.frontend.names import all_ops
-
 from compiler import dtypes
+from compiler.frontend.names import all_ops
 from compiler.frontend.table import REQUIRED, Attribute, Op
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"

@@ -5,9 +5,9 @@ import sys
 import time
 
 import numpy as np
+
 from compiler.frontend.names import find_op
 from service.devices.cpu import CpuDevice
-
 from service.engine import Engine
 from tests.accuracy import report
 from tests.accuracy.cases import Worst, all_cases

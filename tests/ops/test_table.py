@@ -1,8 +1,8 @@
 """The op table against the references, which state each op's dtypes and bound independently."""
 
 import pytest
-from compiler.frontend.names import all_ops
 
+from compiler.frontend.names import all_ops
 from tests.reference import REFERENCES, STRUCTURED
 from tests.reference.registry import Approximate
 from tools import op_reference

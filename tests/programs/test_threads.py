@@ -1,8 +1,8 @@
 """The same request gives the same bits, whatever the number of threads."""
 
 import pytest
-from service.devices.cpu import CpuDevice
 
+from service.devices.cpu import CpuDevice
 from service.engine import Engine
 from tests.both_devices import as_tuple
 from tests.programs.tensors import tensor
