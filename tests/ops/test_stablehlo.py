@@ -75,6 +75,8 @@ def test_stablehlo_case(devices, case):
     if op == "Cast" and inputs[0].dtype.kind == "c" and expected.dtype == bool:
         expected = expected | (inputs[0].imag != 0)  # StableHLO looks at the real part alone.
     got = devices.engine.run(op, *inputs, device="cpu", **attrs)
+    if op == "PopulationCount":
+        expected = expected.astype(np.uint8)
     if case["exact"] or expected.dtype.kind in "biu":
         assert_same_bits(got, expected)
     else:

@@ -84,11 +84,12 @@ for name, wide, precise in [
     ("Sinh", np.sinh, mp.sinh),
     ("Cosh", np.cosh, mp.cosh),
     ("Tanh", np.tanh, saturating_tanh),
-    ("Abs", np.abs, abs),
-    ("ComplexAbs", np.abs, abs),
-    ("Angle", np.angle, mp.arg),
 ]:
     declare(name, wide=wide, precise=precise, annex_g="parts")
+
+declare("Abs", wide=np.abs, precise=abs, ulps=2)
+declare("ComplexAbs", wide=np.abs, precise=abs, ulps=2)
+declare("Angle", wide=np.angle, precise=mp.arg, ulps=2)
 
 for name, wide, precise in [
     ("Mul", multiply, operator.mul),

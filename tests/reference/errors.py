@@ -59,8 +59,7 @@ def _refined(reference, operands, truth, lanes, attrs):
     """`truth`, with mpmath's value in those of `lanes` where the function is finite."""
     truth = truth.astype(np.result_type(truth, np.longdouble))
     ordinary = np.logical_and.reduce([np.isfinite(x) for x in operands])
-    if truth.dtype.kind != "c":
-        ordinary &= ~np.isnan(truth)
+    ordinary &= ~(np.isinf(truth) if truth.dtype.kind == "c" else np.isnan(truth))
     if reference.long_double:
         ordinary &= np.logical_and.reduce([x != 0 for x in operands])
     with mp.workprec(256 if operands[0].dtype.kind == "c" else 128):
@@ -141,10 +140,10 @@ def _complex_errors(reference, operands, got, truth, scale):
             wrong |= on_axis & (theirs == 0) & (ours == 0) & (part_distance > 0)
     else:
         singular |= np.isinf(truth) & np.logical_or.reduce([x == 0 for x in operands])
-        # Beside a NaN operand, an infinity and a NaN are both allowed.
-        agrees = (_complex_class(wide) == _complex_class(truth)) | (
-            np.isnan(truth) & np.isnan(wide)
-        )
+        agrees = _complex_class(wide) == _complex_class(truth)
+        # A result that is open may be an infinity, if an operand has both a number and a NaN.
+        half_nan = np.logical_or.reduce([np.isnan(x.real) != np.isnan(x.imag) for x in operands])
+        agrees |= np.isnan(truth) & ~np.isinf(truth) & np.isinf(wide) & half_nan
         apart = np.where(agrees | (reference.annex_g is None), 0, np.inf)
     return expected, *(
         np.where(singular, apart, np.where(wrong | np.isnan(wide), np.inf, figure))

@@ -59,7 +59,8 @@ def integer_power(x, y):
 
 def floored_remainder(x, y):
     remainder = np.fmod(x, y)
-    return np.where((remainder != 0) & ((remainder < 0) != (y < 0)), remainder + y, remainder)
+    opposed = (remainder != 0) & ((remainder < 0) != (y < 0))
+    return np.copysign(np.where(opposed, remainder + y, remainder), y)
 
 
 def next_after(x, y):
