@@ -83,16 +83,6 @@ class Windows(NamedTuple):
     channels: int
     op: str
 
-    @property
-    def plane(self) -> tuple[int, int]:
-        """The height and width of the result."""
-        height, width, _ = self.pooling
-        return (
-            (height.size, width.size)
-            if self.op == "window_gather"
-            else (height.outputs, width.outputs)
-        )
-
 
 class Fusion(NamedTuple):
     """A nest with the sizes and buffers of one request."""

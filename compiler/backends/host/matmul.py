@@ -1,2 +1,158 @@
-def schedule(*_):
-    raise NotImplementedError
+"""Matrix products on the host.
+
+A task is a tall tile of the result, a few registers wide. For each run of the depth it copies that
+much of B to the stack, where it stays in the first-level cache, and passes every row of A over it,
+six rows at a time with their sums in registers.
+"""
+
+from typing import NamedTuple
+
+from compiler.backends.emitter import State
+from compiler.backends.folds import multiply_add, settle
+from compiler.backends.function import Lanes
+from compiler.backends.host.processor import Processor
+from compiler.backends.host.tasks import Cursor, HostBody, block, each_task, launching
+from compiler.backends.kernel import Launching, ceil_div, power_of_two_above
+from compiler.backends.memory import Parts, Pointer, read, write
+from compiler.backends.products import Matrices, Tiling, element_type, product_of
+from compiler.dtypes import INT64
+from compiler.ir.loops import Access, Fusion
+from compiler.ir.machine import minimum
+from compiler.ir.tensor import Transposes
+from compiler.ir.value import Value, const
+
+_REGISTER_ROWS = 6
+_MOST_TILE_ROWS = 32 * _REGISTER_ROWS
+_LEAST_BITS = 16
+
+
+def schedule(fusion: Fusion, processor: Processor) -> Launching:
+    dtype, columns = element_type(fusion.nest), fusion.extents[-1]
+    rows, depth, transposes = product_of(fusion)
+    width = 8 * processor.vector_bytes // max(_LEAST_BITS, dtype.part.bits)
+    width = min(width, max(4, power_of_two_above(columns)))
+    most_copies = processor.vector_registers // (16 if dtype.kind == "complex" else 8)
+    lanes = Lanes(width, min(most_copies, power_of_two_above(ceil_div(columns, width))))
+    even_share = ceil_div(rows, ceil_div(rows, _MOST_TILE_ROWS))
+    tile_rows = ceil_div(even_share, _REGISTER_ROWS) * _REGISTER_ROWS
+    tiling = Tiling.of(fusion, tile_rows, lanes.total)
+    work = tile_rows * lanes.total * ceil_div(depth, 4)
+    return launching(
+        Tiled(lanes, transposes),
+        fusion,
+        tiling.tiles,
+        work,
+        tile_rows=tile_rows,
+        **tiling._asdict(),
+    )
+
+
+class Tiled(NamedTuple):
+    lanes: Lanes
+    transposes: Transposes
+
+    def emit(self, body: HostBody) -> None:
+        each_task(body, lambda task: _Tile(body, task, self).emit())
+
+
+class _Tile:
+    def __init__(self, body: HostBody, task: Value, schedule: Tiled) -> None:
+        self.body, self.out, self.lanes = body, body.out, schedule.lanes
+        self.matrices = matrices = Matrices(body, task, schedule.transposes, _LEAST_BITS)
+        self.first_row, end_row = block(matrices.row_tile, body["tile_rows"], body["rows"])
+        self.height = end_row - self.first_row
+        self.column = matrices.column_tile * self.lanes.total
+        self.mask = self.out.first_lanes(body["columns"] - self.column, self.lanes)
+        self.panel = self._stack(matrices.longest_run)
+        self.running = self._stack(_MOST_TILE_ROWS)
+        self.totals = self._stack(_MOST_TILE_ROWS) if matrices.settles else []
+
+    def _stack(self, rows: int) -> list[Pointer]:
+        parts, dtype = self.matrices.parts, self.matrices.dtype
+        return [self.out.stack(dtype, rows * self.lanes.total) for _ in range(parts)]
+
+    def _get(self, arrays: list[Pointer], row: Value) -> Parts:
+        return [read(self.out, x, row * self.lanes.total, self.lanes)[0] for x in arrays]
+
+    def _put(self, arrays: list[Pointer], row: Value, values: Parts) -> None:
+        for array, value in zip(arrays, values, strict=True):
+            write(self.out, array, row * self.lanes.total, [value], self.lanes)
+
+    def emit(self) -> None:
+        out, zero, run = self.out, const(0, INT64), self.matrices.longest_run
+        sums = [*self.running, *self.totals]
+        zeros = [const(0, self.matrices.dtype)] * len(sums)
+        out.loop(zero, self.body["tile_rows"], 1, lambda row: self._put(sums, row, zeros))
+
+        def one_run(k: Value) -> None:
+            length = minimum(self.body["depth"] - k, run)
+            self._copy_b(k, length)
+            out.loop(zero, self.height, _REGISTER_ROWS, lambda row: self._multiply(row, k, length))
+
+        out.loop(zero, self.body["depth"], run, one_run)
+        out.loop(zero, self.height, 1, self._store)
+
+    def _copy_b(self, start: Value, length: Value) -> None:
+        out, matrices, pointers = self.out, self.matrices, self.body.pointers
+
+        def whole_row(k: Value) -> None:
+            def load(access: Access) -> Parts:
+                index = matrices.index_in_b(access, start + k, self.column)
+                return read(out, pointers[access.slot], index, self.lanes, self.mask)
+
+            self._put(self.panel, k, matrices.b(load))
+
+        def element(lane: Value, k: Value) -> None:
+            column = minimum(self.column + lane, self.body["columns"] - 1)
+            parts = matrices.b(
+                lambda x: read(out, pointers[x.slot], matrices.index_in_b(x, start + k, column))
+            )
+            for array, part in zip(self.panel, parts, strict=True):
+                write(out, array, lane + k * self.lanes.total, [part])
+
+        def whole_column(lane: Value) -> None:
+            out.loop(0, length, 1, lambda k: element(lane, k))
+
+        if matrices.transposes.b:
+            out.loop(const(0, INT64), self.lanes.total, 1, whole_column)
+        else:
+            out.loop(0, length, 1, whole_row)
+
+    def _multiply(self, first: Value, start: Value, length: Value) -> None:
+        out, matrices, parts = self.out, self.matrices, self.matrices.parts
+        rows = [first + offset for offset in range(_REGISTER_ROWS)]
+
+        def a(row: Value, k: Value) -> Parts:
+            # Rows past the last repeat it, and are never stored.
+            source = self.first_row + minimum(row, self.height - 1)
+            return matrices.a(
+                lambda x: read(out, self.body.pointers[x.slot], matrices.index_in_a(x, source, k))
+            )
+
+        def step(k: Value, *sums: Value) -> State:
+            b, after = self._get(self.panel, k), []
+            for index, row in enumerate(rows):
+                after += multiply_add(
+                    sums[index * parts : (index + 1) * parts], a(row, start + k), b
+                )
+                out.emit(after)  # Row by row, so that one element of A is live at a time.
+            return after
+
+        before = [part for row in rows for part in self._get(self.running, row)]
+        sums = out.loop(0, length, 1, step, before, self.lanes)
+        for index, row in enumerate(rows):
+            running = sums[index * parts : (index + 1) * parts]
+            if matrices.settles:
+                totals, running = zip(
+                    *map(settle, self._get(self.totals, row), running), strict=True
+                )
+                self._put(self.totals, row, totals)
+            self._put(self.running, row, running)
+
+    def _store(self, row: Value) -> None:
+        sums = self._get(self.running, row)
+        if self.matrices.settles:
+            sums = [x + y for x, y in zip(self._get(self.totals, row), sums, strict=True)]
+        nest = self.body.nest
+        at = {**self.matrices.row_coordinates(self.first_row + row), nest.rank - 1: self.column}
+        Cursor(self.body, at, self.lanes, self.mask).store(nest.stores, self.matrices.anchors(sums))

@@ -1,2 +1,216 @@
-def schedule(*_):
-    raise NotImplementedError
+"""Matrix products on the GPU.
+
+A block of 16 by 16 threads computes a square tile, each thread a smaller square in registers. Slabs
+of A and B pass through shared memory in two alternating copies, so that the next slab is being
+fetched while this one is multiplied, with one barrier between them.
+"""
+
+import functools
+from typing import NamedTuple
+
+from compiler.backends.emitter import State
+from compiler.backends.folds import multiply_add, settle
+from compiler.backends.function import Lanes
+from compiler.backends.kernel import Launching
+from compiler.backends.memory import Parts, Pointer, read, write
+from compiler.backends.nvptx.threads import (
+    BLOCK,
+    PtxBody,
+    Vectors,
+    divisors,
+    index_type,
+    inner_extents,
+    sizes,
+    split_vectors,
+)
+from compiler.backends.products import Matrices, Tiling, element_type, product_of
+from compiler.ir.loops import Access, Fusion
+from compiler.ir.machine import minimum, select
+from compiler.ir.tensor import Transposes
+from compiler.ir.value import Value, const
+
+_SIDE = 16
+# A thread's elements come in runs of this many, which is one 16-byte load from shared memory.
+_RUN = 4
+_LEAST_BITS = 32
+# Large tiles do more for each byte, but only pay when there are enough to go round the GPU.
+_LEAST_LARGE_TILES = 48
+
+
+def schedule(fusion: Fusion) -> Launching:
+    is_narrow = element_type(fusion.nest).bits <= 32
+    large = Tiling.of(fusion, 8 * _SIDE, 8 * _SIDE)
+    fills_large = min(large.rows, large.columns) > 4 * _SIDE and large.tiles >= _LEAST_LARGE_TILES
+    side = 8 if is_narrow and fills_large else 4
+    tiling = Tiling.of(fusion, side * _SIDE, side * _SIDE)
+    rows, columns, depth, batches, row_tiles, column_tiles = tiling
+    dtype = index_type(batches * max(rows * columns, (rows + columns) * depth))
+    scalars = sizes(dtype, {"rows": rows, "columns": columns, "depth": depth})
+    scalars |= divisors(dtype, {"row_tiles": row_tiles, "column_tiles": column_tiles})
+    chosen = Tiled(side, 16 if is_narrow else 8, product_of(fusion).transposes)
+    return Launching(chosen, scalars | inner_extents(fusion, dtype), (tiling.tiles, 1, 1), BLOCK)
+
+
+class Tiled(NamedTuple):
+    thread_side: int
+    slab_depth: int
+    transposes: Transposes
+
+    def emit(self, body: PtxBody) -> None:
+        _Tile(body, self).emit()
+
+
+class _Tile:
+    def __init__(self, body: PtxBody, schedule: Tiled) -> None:
+        self.body, self.out = body, body.out
+        self.side, self.slab_depth, transposes = schedule
+        self.index = body["rows"].dtype
+        self.thread = self.out.special("tid.x", self.index)
+        self.matrices = Matrices(
+            body, self.out.special("ctaid.x", self.index), transposes, _LEAST_BITS
+        )
+        self.tile_side = self.side * _SIDE
+        # The padding spreads a column of the slab over the banks of shared memory.
+        self.pitch = self.tile_side + _RUN
+        self.lanes = Lanes(1, self.side)
+        self.origin = {
+            "a": self.matrices.row_tile * self.tile_side,
+            "b": self.matrices.column_tile * self.tile_side,
+        }
+        self.own = {"a": self.thread / _SIDE * _RUN, "b": self.thread % _SIDE * _RUN}
+        self.slabs: dict[str, list[Pointer]] = {
+            operand: [
+                self.out.shared(
+                    f"{operand}{part}", self.matrices.dtype, 2 * self.slab_depth * self.pitch
+                )
+                for part in range(self.matrices.parts)
+            ]
+            for operand in "ab"
+        }
+
+    def emit(self) -> None:
+        out, matrices, depth = self.out, self.matrices, self.body["depth"]
+        zero, count = const(0, self.index), self.side * matrices.parts
+        self._stage(self._fetch(zero), zero)
+
+        def one_slab(k: Value, *sums: Value) -> State:
+            current = k / self.slab_depth % 2
+            following = self._fetch(k + self.slab_depth)
+            after = out.loop(
+                zero,
+                self.slab_depth,
+                1,
+                lambda i, *s: self._multiply(current, i, s),
+                sums,
+                self.lanes,
+            )
+            self._stage(following, 1 - current)
+            return after
+
+        def one_run(start: Value, *state: Value) -> State:
+            stop = minimum(start + matrices.longest_run, depth)
+            running = out.loop(
+                start, stop, self.slab_depth, one_slab, state[count:], self.lanes, compact=True
+            )
+            totals, running = zip(*map(settle, state[:count], running), strict=True)
+            return [*totals, *running]
+
+        zeros = [const(0, matrices.dtype)] * count
+        if matrices.settles:
+            state = out.loop(
+                zero, depth, matrices.longest_run, one_run, zeros * 2, self.lanes, compact=True
+            )
+            sums: State = [x + y for x, y in zip(state[:count], state[count:], strict=True)]
+        else:
+            sums = out.loop(zero, depth, self.slab_depth, one_slab, zeros, self.lanes, compact=True)
+        out.loop(zero, self.side, 1, self._store_row, sums, self.lanes, compact=True)
+
+    def _places(self, operand: str) -> list[tuple[Value, Value]]:
+        """The (depth, position) in a slab that this thread copies. Neighbours read adjacent memory."""
+        transposes = self.matrices.transposes
+        copies = range(self.slab_depth * self.tile_side // BLOCK)
+        if transposes.b if operand == "b" else not transposes.a:
+            k, position = self.thread % self.slab_depth, self.thread / self.slab_depth
+            return [(k, position + copy * BLOCK // self.slab_depth) for copy in copies]
+        k, position = self.thread / self.tile_side, self.thread % self.tile_side
+        return [(k + copy * BLOCK // self.tile_side, position) for copy in copies]
+
+    def _fetch(self, start: Value) -> dict[str, list[Parts]]:
+        return {
+            operand: [self._element(operand, start + k, at) for k, at in self._places(operand)]
+            for operand in "ab"
+        }
+
+    def _element(self, operand: str, k: Value, position: Value) -> Parts:
+        """0 past the depth. Past the last row or column it repeats that one, which is never stored."""
+        body, matrices = self.body, self.matrices
+        at = minimum(
+            self.origin[operand] + position, body["rows" if operand == "a" else "columns"] - 1
+        )
+        within = minimum(k, body["depth"] - 1)
+
+        def load(x: Access) -> Parts:
+            index = (
+                matrices.index_in_a(x, at, within)
+                if operand == "a"
+                else matrices.index_in_b(x, within, at)
+            )
+            return read(self.out, body.pointers[x.slot], index)
+
+        parts = matrices.a(load) if operand == "a" else matrices.b(load)
+        return [select(k < body["depth"], part, 0) for part in parts]
+
+    def _stage(self, fetched: dict[str, list[Parts]], copy: Value) -> None:
+        for operand, elements in fetched.items():
+            for (k, position), parts in zip(self._places(operand), elements, strict=True):
+                index = copy * (self.slab_depth * self.pitch) + (k * self.pitch + position)
+                for slab, part in zip(self.slabs[operand], parts, strict=True):
+                    write(self.out, slab, index, [part])
+        self.out.barrier()
+
+    def _multiply(self, copy: Value, k: Value, sums: State) -> State:
+        out, parts, run = self.out, self.matrices.parts, Lanes(1, _RUN)
+
+        def fragment(operand: str) -> Parts:
+            start = self.own[operand] + copy * (self.slab_depth * self.pitch) + k * self.pitch
+            return [
+                out.join([read(out, slab, start + skip, run)[0] for skip in self._skips], run)
+                for slab in self.slabs[operand]
+            ]
+
+        b = fragment("b")
+        return [
+            part
+            for row, a in enumerate(split_vectors(out, fragment("a"), self.side, 1))
+            for part in multiply_add(sums[row * parts : (row + 1) * parts], a, b)
+        ]
+
+    @property
+    def _skips(self) -> range:
+        """Where a thread's runs start, from its first."""
+        return range(0, self.tile_side, _SIDE * _RUN)
+
+    def _store_row(self, number: Value, *sums: Value) -> State:
+        """Store the first row of the sums and rotate the rest up, so that this is written once."""
+        body, out, parts = self.body, self.out, self.matrices.parts
+        row = self.origin["a"] + self.own["a"] + number / _RUN * (_SIDE * _RUN) + number % _RUN
+        first = self.origin["b"] + self.own["b"]
+        columns = [first + (skip + lane) for skip in self._skips for lane in range(_RUN)]
+
+        def store() -> None:
+            at, last = self.matrices.row_coordinates(row), body.nest.rank - 1
+            points = [{**at, last: minimum(column, body["columns"] - 1)} for column in columns]
+
+            def guarded(access: Access, values: Parts) -> None:
+                elements = split_vectors(out, values, self.side, 1)
+                for column, element in zip(columns, elements, strict=True):
+                    one = Vectors(body, [{**at, last: column}], 1, self.index)
+                    out.when(
+                        column < body["columns"], functools.partial(one.write, access, element)
+                    )
+
+            load = Vectors(body, points, 1, self.index).read
+            body.store(body.nest.stores, load, guarded, self.matrices.anchors(sums[:parts]))
+
+        out.when(row < body["rows"], store)
+        return [*sums[parts:], *sums[:parts]]
