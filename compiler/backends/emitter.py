@@ -134,8 +134,9 @@ class Emitter(Function):
         )
         names = []
         for index in self.names(convert(value.args[0], UINT32) & len(entries) - 1, lanes):
+            offset = f"{llvm_type(INT32, width)} {index}"
             address = self.assign(
-                f"getelementptr {element}, ptr {self.table_space} {table}, {llvm_type(INT32, width)} {index}"
+                f"getelementptr {element}, ptr {self.table_space} {table}, {offset}"
             )
             if width == 1:
                 read = f"load {element}, ptr {self.table_space} {address}, !invariant.load !{{}}"
@@ -170,6 +171,7 @@ class Emitter(Function):
 
     def _repeat(self, group: Value, lanes: Lanes) -> State:
         loop = Loop.of(group)
+        trips: int = group.attr
 
         def at(values: State, trip: Value, state: State) -> State:
             return substitute(
@@ -180,8 +182,8 @@ class Emitter(Function):
 
         def going(trip: Value, *state: Value) -> Value:
             if loop.going.op == "const":
-                return trip < group.attr
-            return (trip < group.attr) & self.any(at([loop.going], trip, state)[0])
+                return trip < trips
+            return (trip < trips) & self.any(at([loop.going], trip, state)[0])
 
         def step(trip: Value, *state: Value) -> State:
             unfinished, *following = at([loop.going, *loop.following], trip, state)
@@ -283,7 +285,8 @@ class Emitter(Function):
             self.do(f"br label %{head}" + (self._no_unrolling() if compact else ""))
         before = self.scopes[-1].block
         scope.lines[1:1] = [
-            f"  {phi} = phi {llvm_type(x.dtype, shape.width)} [{first}, %{before}], [{later}, %{scope.block}]"
+            f"  {phi} = phi {llvm_type(x.dtype, shape.width)} "
+            f"[{first}, %{before}], [{later}, %{scope.block}]"
             for x, shape, *names in zip(initial, shapes, phis, entering, returning, strict=True)
             for phi, first, later in zip(*names, strict=True)
         ]

@@ -57,7 +57,7 @@ class _Reduction(NamedTuple):
         if self.combiner == "mul":
             return plain_product(*x, *y) if len(x) == 2 else [x[0] * y[0]]
         operation = {"add": Value.__add__, "max": maximum, "min": minimum}[self.combiner]
-        return [operation(*pair) for pair in zip(x, y, strict=True)]  # type: ignore[operator]
+        return [operation(*pair) for pair in zip(x, y, strict=True)]
 
 
 class Fold:

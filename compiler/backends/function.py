@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compiler.dtypes import BOOLEAN, FLOAT16, FLOAT32, FLOAT64, DType
 
@@ -67,7 +67,7 @@ class Scope:
 class Function:
     def __init__(self) -> None:
         self.scopes = [Scope("entry", floor=0)]
-        self.bound: dict[Hashable, Bundle] = {}
+        self.bound: dict[Any, Bundle] = {}
         self.globals: dict[str, str] = {}
         self._numbers = itertools.count()
 

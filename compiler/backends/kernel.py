@@ -39,7 +39,7 @@ class Body(Generic[Out]):
         found = {}
         for loop in reversed(loops[1:]):
             flat, found[loop] = self.out.divide(flat, f"extent{loop}")
-        return found | {loop: flat for loop in loops[:1]}
+        return found | dict.fromkeys(loops[:1], flat)
 
     def offset(self, access: Access, at: Coordinates, dtype: DType) -> Value:
         """Where an element is in its buffer. Loops that `at` leaves out do not count."""
@@ -108,7 +108,7 @@ class Kernel(NamedTuple):
 
 
 def widest_element(nest: Nest, stored_only: bool) -> int:
-    """The bytes of the widest element that varies along a loop, which sets how many fit a vector."""
+    """The bytes of the widest element that varies along a loop, which sets a vector's length."""
     varying: set[Value] = set()
     widest = max(nest.buffers[store.access.slot].itemsize for store in nest.stores)
     for value in walk(nest.results):

@@ -22,7 +22,8 @@ def target_machine(triple: str, cpu: str, features: str = "") -> Any:
 
 def module_text(triple: str, functions: Iterable[tuple[str, dict[str, str]]]) -> str:
     """A module of these functions, each with the globals that it uses."""
-    definitions, shared = [], {}
+    definitions = []
+    shared: dict[str, str] = {}
     for text, used in functions:
         definitions.append(text)
         shared |= used

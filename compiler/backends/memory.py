@@ -64,7 +64,7 @@ def shuffle(
 def read(
     out: Emitter, pointer: Pointer, index: Value, lanes: Lanes = UNIFORM, mask: Value | None = None
 ) -> Parts:
-    """Adjacent elements from `index` on. Lanes outside the host's `mask` are 0, and touch nothing."""
+    """Adjacent elements from `index` on. Lanes outside the host's `mask` read nothing."""
     keys = [(pointer, index, lanes, mask, part) for part in range(pointer.parts)]
     operands = [index] if mask is None else [index, mask]
     with out.hoisted(out.depth_of(*operands) if pointer.constant else out.depth):
@@ -87,7 +87,8 @@ def _load(
     for copy, active in enumerate(_masks(out, pointer, lanes, mask)):
         start = address(out, pointer, index, copy * run)
         if active:
-            load = f"call {vector} @llvm.masked.load(ptr align 1 {start}, {active}, {vector} zeroinitializer)"
+            operands = f"ptr align 1 {start}, {active}, {vector} zeroinitializer"
+            load = f"call {vector} @llvm.masked.load({operands})"
         else:
             load = f"load {vector}, ptr {pointer.space} {start}, align {align}"
             load += ", !invariant.load !{}" * pointer.constant
@@ -111,7 +112,7 @@ def write(
     mask: Value | None = None,
     streaming: bool = False,
 ) -> None:
-    """Store adjacent elements. `streaming` bypasses the cache, and needs whole aligned registers."""
+    """Store adjacent elements. `streaming` bypasses the cache, and needs aligned registers."""
     part, run = pointer.part, _run(lanes)
     vector = llvm_type(part, run * len(values))
     copies = list(zip(*(out.names(value, lanes) for value in values), strict=True))
@@ -132,9 +133,8 @@ def write(
             align = min(64, run * pointer.dtype.itemsize)
             out.do(f"store {vector} {packed}, ptr {start}, align {align}, !nontemporal !{{i32 1}}")
         else:
-            out.do(
-                f"store {vector} {packed}, ptr {pointer.space} {start}, align {pointer.alignment(run)}"
-            )
+            align = pointer.alignment(run)
+            out.do(f"store {vector} {packed}, ptr {pointer.space} {start}, align {align}")
 
 
 def _run(lanes: Lanes) -> int:

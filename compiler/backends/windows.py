@@ -5,12 +5,12 @@ The gradient takes two launches: `window_choice` notes where each window's maxim
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from compiler.backends.emitter import State
+from compiler.backends.emitter import Emitter, State
 from compiler.backends.folds import LONGEST_RUN, settle
 from compiler.backends.function import Lanes
-from compiler.backends.kernel import Body, Out, ceil_div
+from compiler.backends.kernel import Body, ceil_div
 from compiler.backends.memory import Parts, read, write
 from compiler.ir.loops import POOLS, Access, Windows
 from compiler.ir.machine import bitcast, convert, eq, is_nan, maximum, minimum, ne, select
@@ -36,7 +36,7 @@ def slides(windows: Windows) -> tuple[Slide, Slide]:
 
 
 def sizes(windows: Windows) -> dict[str, int]:
-    """The run-time sizes. `rows` and `columns` are the result's, `source_*` those of what is read."""
+    """`rows` and `columns` are the result's, and `source_*` those of what is read."""
     height, width, _ = windows.pooling
     planes = [(height.outputs, width.outputs), (height.size, width.size)]
     result, source = planes[::-1] if windows.op == "window_gather" else planes
@@ -75,13 +75,14 @@ class Pool:
 
     def __init__(
         self,
-        body: Body[Out],
+        body: Body[Any],
         slides: tuple[Slide, Slide],
         site: Site,
         lanes: Lanes,
         mask: Value | None,
     ) -> None:
-        self.body, self.out = body, body.out
+        self.body = body
+        self.out: Emitter = body.out
         self.down, self.across = slides
         self.site, self.lanes, self.mask = site, lanes, mask
         (self.anchor,) = body.nest.find(*POOLS)
@@ -122,7 +123,7 @@ class Pool:
         )
 
     def lane_columns(self, column: Value, step: int) -> Value:
-        """Each lane's column, given the first lane's and how far apart neighbouring results' are."""
+        """Each lane's column, from the first lane's and the step between neighbouring results."""
         return column
 
     def in_source(self, column: Value) -> Value | None:

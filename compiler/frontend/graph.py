@@ -43,7 +43,8 @@ def build_graph(request: Request, limits: Limits) -> Graph:
     if not ranked and any(operand.shape for operand in inputs):
         missing = next(operand.name for operand in inputs if operand.shape is None)
         raise ProgramError(
-            f"operand {missing} has no shape: give every operand one, or none for the unranked kernel"
+            f"operand {missing} has no shape: give every operand one, "
+            "or none for the unranked kernel"
         )
     outputs = _Typer(request, inputs, limits, ranked).outputs(script)
     if not ranked and any(output.shape == () for output in outputs):

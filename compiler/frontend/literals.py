@@ -76,7 +76,7 @@ def _fitted(number: Any, dtype: DType) -> Value:
             return const(wide if dtype.kind == "complex" else wide.real, dtype.carrier)
     elif not isinstance(number, complex) and dtype.min <= number <= dtype.max and number % 1 == 0:
         return const(number, dtype)
-    shown = "a whole number of that size" if abs(number) > 2**1024 > 0 * number else quoted(number)
+    shown = "a whole number of that size" if 2**1024 < abs(number) < math.inf else quoted(number)
     raise ProgramError(
         f"{shown} does not fit {dtype}: cast the other operand to a type that holds it"
     )

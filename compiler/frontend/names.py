@@ -27,8 +27,8 @@ def find_op(spelling: str) -> Op:
     # TensorFlow's Mod truncates, where NumPy's and Python's `mod` floors.
     if word == "mod" and spelling.strip().rpartition(".")[2] != "Mod":
         raise ProgramError(
-            f"{quoted(spelling)} is ambiguous: use FloorMod (the sign of the divisor, as Python's %) "
-            "or TruncateMod (the sign of the dividend, as C's)"
+            f"{quoted(spelling)} is ambiguous: use FloorMod (the divisor's sign, as Python's %) "
+            "or TruncateMod (the dividend's sign, as C's)"
         )
     if op := _SPELLINGS.get(word):
         return op

@@ -41,7 +41,7 @@ _ADVICE: dict[type, str] = {
     ast.IfExp: "`if` does not work on tensors: write where(condition, a, b)",
     ast.Compare: "compare two values at a time, with == != < <= > or >=, as in (a < x) & (x < b)",
     ast.Subscript: "indexing is not supported",
-    ast.Attribute: "attributes and methods are not supported: write exp(x), not np.exp(x) or x.exp()",
+    ast.Attribute: "there are no modules, attributes or methods: write pi, not np.pi",
     ast.Call: "only an op's name can be called: write exp(x), not np.exp(x) or x.exp()",
     ast.Constant: "only numbers can be values",
     ast.Tuple: "a tuple can only be the last line, where it lists the outputs",

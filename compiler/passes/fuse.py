@@ -48,7 +48,7 @@ def _always_stored(order: list[Value]) -> set[Value]:
 
 
 def _group(outputs: Sequence[Value], order: list[Value], stored: set[Value]) -> list[Sketch]:
-    """Work back from the outputs: what a nest cannot compute in place, an earlier one must store."""
+    """Work back from the outputs: what a nest cannot compute, an earlier one must store."""
     place = {value: index for index, value in enumerate(order)}
     wanted = set(outputs)
     pending = sorted(-place[value] for value in wanted)

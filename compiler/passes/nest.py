@@ -17,7 +17,7 @@ Visit = tuple[Value, View]
 
 
 class Frame(NamedTuple):
-    """What a nest iterates over. Reductions in one frame share a nest; other anchors have their own."""
+    """What a nest iterates over. Reductions can share a frame; other anchors have their own."""
 
     size: int
     reduced: View = ()

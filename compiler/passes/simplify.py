@@ -40,7 +40,7 @@ def _with_a_constant(value: Value) -> Value | None:
             y.op != "const"
         ):
             return value.with_args((y, x))
-        case Value("mul" | "div", (x, Value("const", number=1))):
+        case Value("mul" | "div", (x, Value("const") as y)) if y.number == 1:
             return x
         case Value("div", (x, Value("const") as y)) if is_float and _has_exact_reciprocal(y):
             return x * (1 / float(y.number))

@@ -38,9 +38,8 @@ class HostBackend:
         out = HostEmitter(self.processor)
 
         def argument(position: int, kind: str) -> str:
-            return out.assign(
-                f"load {kind}, ptr {out.assign(f'getelementptr i64, ptr %arguments, i64 {position}')}"
-            )
+            word = out.assign(f"getelementptr i64, ptr %arguments, i64 {position}")
+            return out.assign(f"load {kind}, ptr {word}")
 
         pointers = [
             Pointer(argument(slot, "ptr"), dtype, constant=kernel.is_read_only(slot))

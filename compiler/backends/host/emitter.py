@@ -84,9 +84,8 @@ class HostEmitter(Emitter):
             for lane in range(lanes.width):
                 number = shuffle(self, picks.dtype, lanes.width, [numbers], [lane])
                 picked = self.assign(f"extractelement {vector} {source}, {index} {number}")
-                result = self.assign(
-                    f"insertelement {vector} {result}, {llvm_type(value.dtype)} {picked}, i32 {lane}"
-                )
+                element = f"{llvm_type(value.dtype)} {picked}"
+                result = self.assign(f"insertelement {vector} {result}, {element}, i32 {lane}")
             return self.register(value.dtype, [result], lanes.width)
 
     def stack(self, dtype: DType, elements: int) -> Pointer:
@@ -97,9 +96,8 @@ class HostEmitter(Emitter):
         return Pointer(name, dtype)
 
     def prefetch(self, pointer: Pointer, index: Value, skip: int = 0) -> None:
-        self.do(
-            f"call void @llvm.prefetch(ptr {address(self, pointer, index, skip)}, i32 0, i32 3, i32 1)"
-        )
+        line = address(self, pointer, index, skip)
+        self.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 3, i32 1)")
 
     def sweep(
         self,

@@ -130,7 +130,8 @@ class _Tile:
             )
 
         def step(k: Value, *sums: Value) -> State:
-            b, after = self._get(self.panel, k), []
+            b = self._get(self.panel, k)
+            after: list[Value] = []
             for index, row in enumerate(rows):
                 after += multiply_add(
                     sums[index * parts : (index + 1) * parts], a(row, start + k), b

@@ -33,7 +33,7 @@ _LONGEST_COLUMN = 1 << 10
 
 
 def splits_for(results: int, terms: int, along_rows: bool) -> int:
-    """Few long reductions are split for the threads to share, and any that would hold one too long."""
+    """Split few long reductions for the threads to share, and any that would hold one too long."""
     longest = _LONGEST_ROW if along_rows else _LONGEST_COLUMN
     is_shared = results >= (8 if along_rows else 512)
     if terms <= longest * (16 if is_shared else 2):
@@ -150,7 +150,7 @@ class Reduce(NamedTuple):
         visit: Callable[..., State | None],
         fold: Fold | None = None,
     ) -> State:
-        """`state = visit(cursor, *state)` for the terms, in runs that a float sum can add plainly."""
+        """`state = visit(cursor, *state)` for the terms, in runs that a sum can add plainly."""
         body = results.body
         out, reduced = body.out, body.nest.loops(reduced=True)
         inner, along_rows = reduced[-1], body.nest.reduced[-1]

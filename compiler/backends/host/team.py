@@ -38,7 +38,7 @@ done:
   ret i1 %worked
 }
 
-define void @lead(ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %grain) nounwind {
+define void @lead(ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %grain) {
 entry:
   %arguments_at = getelementptr i64, ptr %team, i64 1
   %end_at = getelementptr i64, ptr %team, i64 2

@@ -52,7 +52,7 @@ class PtxBackend:
         ), out.globals
 
     def ptx(self, module: str) -> str:
-        # With no features named, LLVM picks the oldest PTX version for the target: old drivers load it.
+        # With no features named, LLVM picks the oldest PTX version, which old drivers can load.
         text: str = llvm.generate(module, llvm.target_machine(_TRIPLE, self.target), assembly=True)
         return text
 

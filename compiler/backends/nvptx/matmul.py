@@ -126,7 +126,7 @@ class _Tile:
         out.loop(zero, self.side, 1, self._store_row, sums, self.lanes, compact=True)
 
     def _places(self, operand: str) -> list[tuple[Value, Value]]:
-        """The (depth, position) in a slab that this thread copies. Neighbours read adjacent memory."""
+        """Each (depth, position) that this thread copies. Neighbours read adjacent memory."""
         transposes = self.matrices.transposes
         copies = range(self.slab_depth * self.tile_side // BLOCK)
         if transposes.b if operand == "b" else not transposes.a:
@@ -142,7 +142,7 @@ class _Tile:
         }
 
     def _element(self, operand: str, k: Value, position: Value) -> Parts:
-        """0 past the depth. Past the last row or column it repeats that one, which is never stored."""
+        """0 past the depth. Past the last row or column, a repeat that is never stored."""
         body, matrices = self.body, self.matrices
         at = minimum(
             self.origin[operand] + position, body["rows" if operand == "a" else "columns"] - 1

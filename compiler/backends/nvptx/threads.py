@@ -34,7 +34,7 @@ def sizes(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar]:
 
 def divisors(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar]:
     """Sizes with the constants to divide by them (Granlund and Montgomery's round-up method)."""
-    scalars = {}
+    scalars: dict[str, Scalar] = {}
     for name, divisor in values.items():
         shift = (divisor - 1).bit_length()
         magic = (((1 << shift) - divisor) << dtype.bits) // divisor + 1

@@ -50,7 +50,7 @@ def _pooling(
 ) -> Pooling:
     if len(shape) != 4:
         raise ProgramError(f"pooling needs rank 4, as {data_format}, not shape {list(shape)}")
-    plane = slice(1, 3) if data_format == "NHWC" else slice(2, 4)
+    plane: slice[int, int, None] = slice(1, 3) if data_format == "NHWC" else slice(2, 4)
 
     def along_plane(name: str, sizes: Shape) -> Shape:
         if len(sizes) < 4:

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[gpu])
+
+.PHONY: run test sweep accuracy bench bench-gpu
+
+run: $(VENV)/.run
+	$(BIN)/kernelmill serve $(ARGS)
+
+test: $(VENV)/.test system-redis-server system-chromium
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+
+sweep: $(VENV)/.test system-redis-server
+	$(BIN)/pytest -q -n auto -m sweep $(ARGS)
+
+accuracy: $(VENV)/.test $(VENV)/.bench
+	$(BIN)/python -m tests.accuracy --full --write $(ARGS)
+
+bench: $(VENV)/.bench system-redis-server
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(VENV)/.test $(VENV)/.bench
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: name one with PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e '.$(GPU)'
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.run
+	$(BIN)/pip install -q -c constraints.txt -e '.[test,xla]'
+	@touch $@
+
+$(VENV)/.bench: $(VENV)/.run
+	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
+	@touch $@
+
+# A program that the tests need, from the system's package manager if it is not on the PATH.
+system-%:
+	@if command -v $* >/dev/null; then :; \
+	elif command -v apt-get >/dev/null; then $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $*; \
+	elif command -v dnf >/dev/null; then $(SUDO) dnf install -y $(*:-server=); \
+	elif command -v brew >/dev/null; then brew install $(*:-server=); \
+	else echo "Install $* and try again." >&2; exit 1; fi
