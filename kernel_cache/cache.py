@@ -13,7 +13,7 @@ from kernel_cache.entry import DamagedEntryError, Entry
 from kernel_cache.memory import Held, MemoryTier
 from kernel_cache.store import Store, StoreError
 
-log = logging.getLogger("kernelmill.cache")
+log = logging.getLogger(__name__)
 
 
 class KernelCache:

@@ -20,4 +20,4 @@ def configure_logging(level: str) -> None:
         handlers=[handler],
         force=True,
     )
-    logging.getLogger("kernelmill").setLevel(level)
+    logging.getLogger("service").setLevel(level)

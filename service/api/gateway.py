@@ -15,7 +15,7 @@ from service.api.exchange import Exchange
 from service.api.problems import problem_for
 from service.runtime import Runtime
 
-log = logging.getLogger("kernelmill.api")
+log = logging.getLogger(__name__)
 
 CLIENT_GONE = 499  # In logs and metrics only, as nginx has it.
 

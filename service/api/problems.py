@@ -16,7 +16,7 @@ from service.logs import request_id
 
 MEDIA_TYPE = "application/problem+json"
 
-log = logging.getLogger("kernelmill.api")
+log = logging.getLogger(__name__)
 
 _TRY_AGAIN = {"Retry-After": "1"}
 

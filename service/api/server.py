@@ -12,7 +12,7 @@ from service.errors import UsageError
 from service.runtime import Runtime
 from service.settings import Settings
 
-log = logging.getLogger("kernelmill.api")
+log = logging.getLogger(__name__)
 
 # Longer than clients and proxies keep an idle connection, so that none reuses one as it closes.
 _KEEP_ALIVE_SECONDS = 75

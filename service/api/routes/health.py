@@ -17,7 +17,7 @@ from service.jobs import Job
 
 router = APIRouter(tags=["Health"])
 
-log = logging.getLogger("kernelmill.api")
+log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 120
 _PROBE = CompilerRequest(Program.of("Neg"), (Operand(None, "int8", (3,)),))

@@ -1,0 +1,76 @@
+import pytest
+
+from tests.service.calls import answer, problem
+
+NEG = {"op": "Neg", "dtype": "int8", "inputs": [{"data": [1]}]}
+KEY = {"Authorization": "Bearer first-secret"}
+
+
+@pytest.fixture(scope="module")
+def keyed(start_module_server):
+    return start_module_server(
+        "--api-keys", "first-secret, second-secret", "--target", "SM_86", log_level="debug"
+    )
+
+
+@pytest.mark.parametrize("authorization", ["Bearer first-secret", "bearer  second-secret"])
+def test_any_of_the_keys_opens_the_api_from_anywhere(keyed, authorization):
+    headers = {
+        "Authorization": authorization,
+        "Host": "mill.example",
+        "Origin": "https://a.example",
+    }
+    assert answer(keyed.http.get("/v1/targets", headers=headers))["default"] == "sm_86"
+
+
+@pytest.mark.parametrize(
+    "authorization",
+    [
+        "",
+        "Bearer",
+        "Bearer first",
+        "Bearer first-secret2",
+        "first-secret",
+        "Basic first-secret",
+        b"Bearer \xff",
+    ],
+)
+def test_anything_else_is_a_401(keyed, authorization):
+    response = keyed.http.post("/v1/execute", json=NEG, headers={"Authorization": authorization})
+    assert "secret" not in problem(response, 401)
+    assert response.headers["www-authenticate"] == "Bearer"
+
+
+def test_every_v1_route_needs_a_key_and_no_other_does(keyed):
+    for path, operations in answer(keyed.http.get("/openapi.json"))["paths"].items():
+        for method in operations:
+            expected = 401 if path.startswith("/v1") else 200
+            assert keyed.http.request(method, path).status_code == expected, path
+    problem(keyed.http.get("/%761/ops"), 401)
+
+
+def test_no_key_reaches_the_log_or_the_metrics(keyed):
+    keyed.http.get("/v1/ops?key=first-secret", headers=KEY)
+    keyed.http.get("/v1/kernels/first-secret", headers=KEY)
+    keyed.http.get("/first-secret", headers={"Authorization": "Bearer mistyped-secret"})
+    assert "secret" not in keyed.http.get("/metrics").text
+    assert "GET /v1/kernels/{id} 404" in keyed.log
+    assert "secret" not in keyed.log
+
+
+@pytest.mark.parametrize("host", ["localhost", "LOCALHOST:8000", "127.0.0.1:1", "[::1]:8000"])
+def test_without_keys_a_loopback_host_is_served(http, host):
+    assert http.get("/v1/targets", headers={"Host": host}).status_code == 200
+    assert http.get("/", headers={"Host": host, "Origin": f"http://{host}"}).status_code != 403
+
+
+@pytest.mark.parametrize(
+    "host", ["a.example", "localhost.a.example", "127.0.0.1.a.example", "localhost@a.example", ""]
+)
+def test_without_keys_a_foreign_host_is_refused(http, host):
+    assert "Host" in problem(http.get("/v1/targets", headers={"Host": host}), 403)
+
+
+@pytest.mark.parametrize("origin", ["https://a.example", "null", "http://127.0.0.1:1", ""])
+def test_without_keys_a_foreign_origin_is_refused(http, origin):
+    assert "Origin" in problem(http.post("/v1/execute", json=NEG, headers={"Origin": origin}), 403)

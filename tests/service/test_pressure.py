@@ -1,0 +1,108 @@
+"""A service with more asked of it than it can hold, and clients that stall or leave."""
+
+import asyncio
+import sys
+
+import httpx
+import numpy as np
+import pytest
+
+from tests.servers import wait_until
+from tests.service.calls import (
+    answer,
+    endless_work,
+    framed,
+    problem,
+    raw_post,
+    status_of,
+    unframed,
+    wait_until_idle,
+)
+
+TINY = {"op": "Neg", "dtype": "int8", "inputs": [{"data": [1, 2, 3]}]}
+
+
+@pytest.fixture(scope="module")
+def tight(start_module_server):
+    return start_module_server(max_queue_depth=1, max_bytes_in_flight="40MB", cpu_threads=1)
+
+
+@pytest.fixture(scope="module")
+def impatient(start_module_server):
+    return start_module_server(stall_seconds=0.5)
+
+
+def add_one(count, value=0):
+    request = {"op": "Add", "inputs": [{"dtype": "int32", "shape": [count]}, {"data": 1}]}
+    return framed(request, np.full(count, value, np.int32))
+
+
+def half_sent(server, request):
+    headers = {**request["headers"], "Content-Length": len(request["content"])}
+    return raw_post(server, request["content"][:1000], headers)
+
+
+def test_a_full_queue_is_a_429_and_work_stops_when_its_client_goes(tight):
+    with raw_post(tight, **endless_work()):
+        wait_until(lambda: tight.metric("queue_depth", queue="cpu"))
+        refused = tight.http.post("/v1/execute", **endless_work())
+        assert "queue is full" in problem(refused, 429)
+        assert refused.headers["retry-after"] == "1"
+        assert answer(tight.http.post("/v1/execute", json=TINY))["outputs"][0]["data"] == [
+            -1,
+            -2,
+            -3,
+        ]
+    wait_until_idle(tight)
+    assert tight.metric("requests_total", route="/v1/execute", status="499") >= 1
+
+
+def test_too_many_bytes_in_flight_are_a_429(tight):
+    with half_sent(tight, add_one(4_000_000)):
+        wait_until(lambda: tight.metric("bytes_in_flight") >= 32_000_000)
+        assert "in flight" in problem(tight.http.post("/v1/execute", **add_one(2_000_000)), 429)
+    wait_until(lambda: tight.metric("bytes_in_flight") == 0)
+    # Alone, a request may be larger than the whole budget.
+    unframed(tight.http.post("/v1/execute", **add_one(6_000_000)))
+
+
+def test_two_hundred_clients_get_their_own_answer_or_a_429(tight):
+    async def ask(client, value):
+        response = await client.post("/v1/execute", **add_one(50_000, value))
+        if response.status_code != 429:
+            assert unframed(response)[1] == np.full(50_000, value + 1, np.int32).tobytes()
+        return response.status_code
+
+    async def crowd():
+        limits = httpx.Limits(max_connections=200, max_keepalive_connections=0)
+        async with httpx.AsyncClient(
+            base_url=tight.url, limits=limits, timeout=120, trust_env=False
+        ) as client:
+            return await asyncio.gather(*(ask(client, value) for value in range(200)))
+
+    assert 200 in asyncio.run(crowd())
+    wait_until(lambda: tight.metric("bytes_in_flight") == 0)
+
+
+def test_compiling_does_not_hold_up_other_requests(tight):
+    answer(tight.http.post("/v1/execute", json=TINY))
+    slow = b'{"dtype": "float32", "expr": "%sx"}' % (b"x = exp(x)\\n" * 300)
+    with raw_post(tight, slow, {}, "/v1/compile"):
+        wait_until(lambda: tight.metric("queue_depth", queue="compile"))
+        answer(tight.http.post("/v1/execute", json=TINY))
+        assert tight.metric("queue_depth", queue="compile") == 1
+    wait_until(lambda: tight.metric("requests_total", route="/v1/compile", status="499"))
+
+
+def test_a_body_that_stalls_is_a_408(impatient):
+    with half_sent(impatient, add_one(100_000)) as connection:
+        assert status_of(connection) == 408
+    assert impatient.metric("bytes_in_flight") == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
+def test_a_client_that_stops_reading_is_dropped(impatient):
+    request = {"op": "Add", "dtype": "int8", "inputs": [{"shape": [8000, 1]}, {"shape": [8000]}]}
+    with raw_post(impatient, **framed(request, np.ones(16_000, np.int8))) as connection:
+        assert status_of(connection) == 200
+        wait_until(lambda: impatient.metric("bytes_in_flight") == 0, seconds=20)
