@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import platformdirs
-from compiler.targets import parse_target
 from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from compiler.request import Limits
+from compiler.targets import parse_target
+from service.devices.threads import usable_cores
 from service.errors import UsageError
 
 PREFIX = "KERNELMILL_"
@@ -22,10 +23,6 @@ LogLevel = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR"], BeforeValidat
 
 _MIB, _GIB = 2**20, 2**30
 _DEFAULT_LIMITS = Limits()
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _half_of_memory() -> ByteSize:

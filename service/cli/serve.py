@@ -1,6 +1,8 @@
 """`kernelmill serve`."""
 
 import contextlib
+import signal
+import sys
 from typing import Annotated
 
 from service.cli.options import CacheDir, Redis, option
@@ -40,6 +42,8 @@ def serve(
         require_gpu=require_gpu,
     )
     configure_logging(settings.log_level)
+    # uvicorn drains first and then repeats the signal, which by default would skip the clean-up.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with pooled_engine(settings) as engine, contextlib.ExitStack() as stack:
         # All this happens while the compile processes warm up.
         from service.api import server

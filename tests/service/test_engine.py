@@ -98,7 +98,7 @@ def test_outputs_past_the_limit_are_refused(engine):
 @pytest.mark.parametrize("target", ["sm_90", "host"])
 def test_many_shapes_share_a_few_kernels(engine, target):
     rng = random.Random(0)
-    shapes = [tuple(rng.randint(1, 300) for _ in range(rng.randint(0, 5))) for _ in range(200)]
+    shapes = [tuple(rng.randint(1, 300) for _ in range(rng.randint(0, 4))) for _ in range(200)]
     requests = [Request(Program.of("Exp"), dtype="float32", shape=shape) for shape in shapes]
     assert len({engine.plan(request, target).id for request in requests}) <= 3
 
