@@ -10,10 +10,8 @@ from tools.fitting import Fit, Function, Real, fit, rounded
 _CANDIDATES = 64
 
 
-def _centre(function: Function, low: Real, high: Real, dtype: DType) -> Real:
-    """Zero, or a short number near the middle where the function is all but a float (Gal)."""
-    if low == 0:
-        return mp.zero
+def exact_centre(function: Function, low: Real, high: Real, dtype: DType) -> Real:
+    """A short number near the middle where the function is all but a float, by Gal's method."""
 
     def lost_in_rounding(x: Real) -> Real:
         value = function(x)
@@ -25,7 +23,7 @@ def _centre(function: Function, low: Real, high: Real, dtype: DType) -> Real:
 
 
 def _fit_piece(function: Function, low: Real, high: Real, terms: int, dtype: DType) -> Fit:
-    centre = _centre(function, low, high, dtype)
+    centre = exact_centre(function, low, high, dtype) if low else 0
     piece = fit(lambda t: function(centre + t), (low - centre, high - centre), terms, dtype)
     return Fit((float(centre), *piece.coefficients), piece.error)
 

@@ -51,25 +51,27 @@ def erfc(x: Value) -> Value:
     return select(x < 0, 2 - tail, tail)
 
 
-def _inverse_ratio(gap: Value) -> Value:
-    """erfinv(x) / x for gap = 1 - x^2: a polynomial in w = -log(gap), or in the tails in sqrt(w).
+def _scaled_inverse(factor: float, scaled_x: Value, gap: Value) -> Value:
+    """factor * erfinv x, from factor * x and gap = 1 - x^2.
 
-    The change of variable is Giles's. The tails reach the smallest subnormal gap.
+    As in Giles's method, it is x times a polynomial in w = -log(gap), or in the tails a function
+    of sqrt(w). The tails reach the smallest subnormal gap.
     """
     dtype = gap.dtype
     w = -log(gap)
-    central = polynomial(w - INVERSE_CENTRE[dtype], INVERSE[dtype])
-    tail = select(eq(gap, 0), math.inf, piecewise(sqrt(w), INVERSE_TAIL[dtype]))
-    return cond(w > INVERSE_LIMIT[dtype], tail, central)
+    central = scaled_x * polynomial(w - INVERSE_CENTRE[dtype], INVERSE[dtype])
+    tail = select(eq(gap, 0), math.inf, piecewise(sqrt(w), INVERSE_TAIL[dtype]) * factor)
+    return cond(w > INVERSE_LIMIT[dtype], copysign(tail, scaled_x), central)
 
 
 @primitive("chlo.erf_inv")
 def erfinv(x: Value) -> Value:
-    """Within 3.5 ulps on [-1, 1]."""
-    return x * _inverse_ratio(fma(-x, x, 1))
+    """Within 3 ulps on [-1, 1]."""
+    return _scaled_inverse(1, x, fma(-x, x, 1))
 
 
 @primitive(lambda p: math.sqrt(2) * erfinv(2 * p - 1))
 def ndtri(p: Value) -> Value:
     """sqrt(2) erfinv(x), with 1 - x^2 = 4 p (1 - p) taken from p. Within 4 ulps on [0, 1]."""
-    return fma(p, math.sqrt(8), -math.sqrt(2)) * _inverse_ratio(fma(-4 * p, p, 4 * p))
+    root = math.sqrt(2)
+    return _scaled_inverse(root, fma(p, 2 * root, -root), fma(-4 * p, p, 4 * p))

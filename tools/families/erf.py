@@ -5,30 +5,35 @@ from mpmath import mp
 from compiler.dtypes import FLOAT32, DType
 from tools.coefficients import Constant
 from tools.fitting import Real, fit
-from tools.piecewise import fit_pieces
+from tools.piecewise import exact_centre, fit_pieces
 
 SLOW = True
 
 _SERIES_LIMIT = 1.125
 _PIECES_START = 2.0
-_INVERSE_CENTRE, _INVERSE_LIMIT = 2.0, 6.25
+_INVERSE_LIMIT = 6.25
 
 
-def _inverse_ratio(w: Real) -> Real:
-    """erfinv(x) / x, for w = -log(1 - x^2). Newton's method on log erfc, which is concave."""
-    x = mp.sqrt(-mp.expm1(-w))
-    target = -w - mp.log1p(x)
+def _inverse(w: Real) -> Real:
+    """erfinv x, for w = -log(1 - x^2). Newton's method on log erfc, which is concave."""
+    target = -w - mp.log1p(mp.sqrt(-mp.expm1(-w)))
     y, step = mp.sqrt(w), mp.one
     while abs(step) > y * 2**-60:
         tail = mp.erfc(y)
         step = (mp.log(tail) - target) * tail * mp.exp(y * y) * mp.sqrt(mp.pi) / 2
         y += step
-    return y / x
+    return y
+
+
+def _inverse_ratio(w: Real) -> Real:
+    return _inverse(w) / mp.sqrt(-mp.expm1(-w))
 
 
 def constants(dtype: DType) -> dict[str, Constant]:
     single = dtype is FLOAT32
     saturation = 4.0 if single else 6.0
+    # Left of the middle, as the terms would cancel where the ratio is least.
+    centre = exact_centre(_inverse_ratio, 0, mp.mpf(4), dtype)
 
     def root(t: Real) -> Real:
         return mp.root(mp.erfc(t + _SERIES_LIMIT), 4)
@@ -64,16 +69,16 @@ def constants(dtype: DType) -> dict[str, Constant]:
             dtype,
             _PIECES_START,
         ),
-        "INVERSE_CENTRE": _INVERSE_CENTRE,
+        "INVERSE_CENTRE": float(centre),
         "INVERSE_LIMIT": _INVERSE_LIMIT,
-        # erfinv(x) / x in w - INVERSE_CENTRE, and past the limit in sqrt(w).
+        # erfinv(x) / x in w - INVERSE_CENTRE, and past the limit erfinv(x) in sqrt(w).
         "INVERSE": fit(
-            lambda t: _inverse_ratio(t + _INVERSE_CENTRE),
-            (-_INVERSE_CENTRE, _INVERSE_LIMIT - _INVERSE_CENTRE),
-            12 if single else 25,
+            lambda t: _inverse_ratio(t + centre),
+            (-centre, _INVERSE_LIMIT - centre),
+            11 if single else 24,
             dtype,
         ),
         "INVERSE_TAIL": fit_pieces(
-            lambda s: _inverse_ratio(s * s), _PIECES_START, 5 if single else 14, dtype
+            lambda s: _inverse(s * s), _PIECES_START, 5 if single else 14, dtype
         ),
     }

@@ -63,7 +63,7 @@ def _mul(z: Value, w: Value) -> Value:
     headroom = const(2.0 ** (a.dtype.exponent_bias // 2 + 2), a.dtype)
 
     def tamed(part: Value, of_infinity: Value) -> Value:
-        beside_infinity = select(of_infinity | is_nan(part), direction(part), part)
+        beside_infinity = select(of_infinity, direction(part), part)
         return select(infinite, beside_infinity, part * (1 / headroom.number))
 
     tame = plain_product(
