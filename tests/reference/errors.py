@@ -73,8 +73,8 @@ def _refined(reference, operands, truth, lanes, attrs):
             if truth.dtype.kind == "c":
                 parts = zip((value.real, value.imag), (truth.real, truth.imag), strict=True)
                 for part, into in parts:
-                    # The wider type has the range to say which parts are zero, and their signs.
-                    if into[lane] != 0:
+                    # A part that is zero takes its sign from the wider type.
+                    if into[lane] != 0 or abs(part) > abs(value) * 2.0**-200:
                         into[lane] = _to_long_double(part)
             else:
                 truth[lane] = _to_long_double(value)

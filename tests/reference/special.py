@@ -13,6 +13,11 @@ from tests.reference.registry import approximate
 declare = functools.partial(approximate, long_double=False)
 
 
+def odd(function):
+    """SciPy drops the sign of a zero."""
+    return lambda x: np.copysign(function(x), x)
+
+
 def precise_erfc(x):
     return mp.erfc(min(max(x, -200), 200))
 
@@ -97,7 +102,7 @@ def _zeta_of_positive(s, q):
 
 
 def zeta(s, q):
-    even = s % 2 == 0
+    even = (s % 2 == 0) | np.isinf(s)
     reflected = _reflected_zeta(_zeta_of_positive, s, q, np.floor(q), np.where(even, 1, -1))
     return np.select(
         [np.isnan(s) | np.isnan(q) | (s < 1), s == 1, q > 0, q == np.floor(q), s != np.floor(s)],
@@ -164,7 +169,7 @@ def polygamma(n, x):
 def precise_polygamma(n, x):
     if n == 0:
         return precise_digamma(x)
-    return (1 if n % 2 else -1) * mp.factorial(n) * precise_zeta(n + 1, x)
+    return (1 if n % 2 else -1) * mp.factorial(n) * precise_zeta(mp.fadd(n, 1, exact=True), x)
 
 
 def polygamma_largest_term(n, x):
@@ -184,7 +189,14 @@ def scaled_bessel(order):
 declare("Erf", "F", special.erf, lambda x: mp.erf(min(max(x, -9), 9)), 1, parity=-1, span=(-6, 6))
 declare("Erfc", "F", special.erfc, precise_erfc, 4, span=(-6, 28), landmarks=(9.2, 10, 26.5, 27.2))
 declare(
-    "Erfinv", "F", special.erfinv, precise_erfinv, 4, parity=-1, span=(-1, 1), draw=probabilities
+    "Erfinv",
+    "F",
+    odd(special.erfinv),
+    precise_erfinv,
+    4,
+    parity=-1,
+    span=(-1, 1),
+    draw=probabilities,
 )
 declare(
     "Ndtri", "F", special.ndtri, precise_ndtri, 4, span=(0, 1), landmarks=(0.5,), draw=probabilities
@@ -220,7 +232,7 @@ declare(
     draw=near_gamma_poles,
 )
 declare("BesselI0e", "F", special.i0e, scaled_bessel(0), 4, parity=1, span=(-40, 40))
-declare("BesselI1e", "F", special.i1e, scaled_bessel(1), 4, parity=-1, span=(-40, 40))
+declare("BesselI1e", "F", odd(special.i1e), scaled_bessel(1), 4, parity=-1, span=(-40, 40))
 declare(
     "Zeta",
     "F",
