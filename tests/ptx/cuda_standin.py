@@ -6,6 +6,7 @@ As on a GPU, work on a stream happens later: only when someone waits for it.
 import collections
 import contextlib
 import ctypes
+import functools
 import os
 import time
 import types
@@ -17,14 +18,18 @@ from tests.ptx.machine import LoadedModule
 from tests.ptx.memory import GlobalMemory
 
 
-class CUDARuntimeError(RuntimeError):
+class _StatusError(RuntimeError):
     def __init__(self, status, message):
         super().__init__(message)
         self.status = status
 
 
-class CUDADriverError(RuntimeError):
-    __init__ = CUDARuntimeError.__init__
+class CUDARuntimeError(_StatusError):
+    pass
+
+
+class CUDADriverError(_StatusError):
+    pass
 
 
 class OutOfMemoryError(MemoryError):
@@ -81,6 +86,9 @@ class StandInCuda:
         return contextlib.nullcontext()
 
     def Stream(self, non_blocking=False):
+        return _Stream(self)
+
+    def get_current_stream(self):
         return _Stream(self)
 
     def Event(self, disable_timing=False):
@@ -156,7 +164,7 @@ class _MemoryPool:
     def malloc(self, size):
         self._cuda.call("malloc")
         memory = self._cuda.global_memory
-        if memory.live_bytes + size > self._cuda.memory_bytes:
+        if sum(each.size for each in memory.live) + size > self._cuda.memory_bytes:
             raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
         return _Pointer(memory.allocate(size), 0)
 
@@ -175,17 +183,26 @@ class _Pointer:
     def __add__(self, offset):
         return _Pointer(self._allocation, self._offset + offset)
 
+    def copy_from_host(self, address, size):
+        self._allocation.write(host_bytes(address, size), self._offset)
+
+    def copy_from_device_async(self, source, size, stream):
+        data = source._allocation.read(np.uint8, size, source._offset)
+        stream.enqueue("copy", lambda: self._allocation.write(data, self._offset))
+
     def copy_from_host_async(self, address, size, stream):
-        stream.enqueue("upload", lambda: self._allocation.write(_host(address, size), self._offset))
+        stream.enqueue(
+            "upload", lambda: self._allocation.write(host_bytes(address, size), self._offset)
+        )
 
     def copy_to_host_async(self, address, size, stream):
         def copy():
-            _host(address, size)[:] = self._allocation.read(np.uint8, size, self._offset)
+            host_bytes(address, size)[:] = self._allocation.read(np.uint8, size, self._offset)
 
         stream.enqueue("download", copy)
 
 
-def _host(address, size):
+def host_bytes(address, size):
     return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
 
 
@@ -211,9 +228,10 @@ class _Module:
             if not all(isinstance(argument, np.generic) for argument in args):
                 raise KernelFault("CuPy would widen a Python number to 64 bits")
             self._inject(self._cuda.next_fault(), stream)
-            stream.enqueue(
-                "launch", lambda: self._loaded.launch(name, grid, block, args, shared_mem)
-            )
+            # A pool gives freed memory only to later work on the stream, so this keeps its own.
+            held = self._cuda.global_memory.live
+            run = functools.partial(self._loaded.launch, name, grid, block, args, shared_mem)
+            stream.enqueue("launch", lambda: (run(), held))
 
         return launch
 

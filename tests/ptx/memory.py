@@ -97,8 +97,8 @@ class GlobalMemory:
         return allocation
 
     @property
-    def live_bytes(self):
-        return sum(allocation.size for allocation in self._live.values())
+    def live(self):
+        return list(self._live.values())
 
     def find(self, address):
         if (allocation := self._live.get(address >> _OFFSET_BITS)) is None:

@@ -1,0 +1,110 @@
+"""The CUDA device: transfers, what it keeps between jobs, and each way that a job can fail."""
+
+import concurrent.futures
+
+import numpy as np
+import pytest
+
+from compiler.request import Operand, Program, Request
+from service.devices import cuda
+from service.devices.base import Deadline, DeadlineError
+from service.devices.cuda import CudaDevice, GpuLostError, GpuMemoryError, GpuOverrunError
+from service.engine import Engine
+from service.errors import UnavailableError
+from tests.gpu.engines import gpu_engine  # noqa: F401 (a fixture)
+from tests.ptx import interpreted_gpu
+from tests.ptx.cuda_standin import StandInCuda
+
+X = np.arange(1000, dtype=np.int32)
+NEGATE = Request(Program.of("Neg"), (Operand(None, "int32", X.shape),))
+
+
+def negate(engine, deadline=None):
+    (result,) = engine.execute(NEGATE, [X], "gpu", deadline or Deadline()).outputs
+    np.testing.assert_array_equal(result, -X)
+
+
+def failing_once(fault):
+    faults = iter([fault])
+    return Engine(gpu=interpreted_gpu(next_fault=lambda: next(faults, None)))
+
+
+def test_tensors_larger_than_the_staging_buffers(gpu_engine):  # noqa: F811
+    x = np.arange(2**20 + 2**19 + 3, dtype=np.int64)
+    total, flipped = gpu_engine.evaluate("x + y, ~x", {"x": x, "y": x[::-1]}, "gpu")
+    assert (total == len(x) - 1).all()
+    np.testing.assert_array_equal(flipped, ~x)
+
+
+def test_empty_tensors(gpu_engine):  # noqa: F811
+    assert gpu_engine.run("Neg", np.zeros((0, 3), np.float32), device="gpu").shape == (0, 3)
+    sums = gpu_engine.run("Sum", np.zeros((0, 3), np.float32), axis=0, device="gpu")
+    assert sums.tolist() == [0, 0, 0]
+
+
+def test_threads_share_one_device(gpu_engine):  # noqa: F811
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        results = threads.map(lambda n: gpu_engine.run("Neg", X + n, device="gpu"), range(40))
+        assert all((result == -X - n).all() for n, result in enumerate(results))
+
+
+def test_staging_is_reused_and_loaded_modules_are_bounded(monkeypatch):
+    monkeypatch.setattr(cuda, "LOADED_MODULES", 2)
+    engine = Engine(gpu=interpreted_gpu())
+    loads = []
+    for op in ["Neg", "Abs", "Neg", "Invert", "Neg", "Abs"]:
+        engine.run(op, X, device="gpu")
+        loads.append(engine.gpu.cuda.calls["load"])
+    assert loads == [1, 2, 2, 3, 3, 4]
+    assert engine.gpu.cuda.calls["alloc_pinned_memory"] == 2
+
+
+def test_running_out_of_memory_frees_the_job_and_spares_the_device():
+    engine = Engine(gpu=interpreted_gpu(memory_bytes=10_000))
+    with pytest.raises(GpuMemoryError, match="out of memory") as caught:
+        engine.run("Neg", np.zeros(2000, np.int32), device="gpu")
+    negate(engine)
+    assert caught.value.__traceback__ and engine.gpu.cuda.calls["free_all_blocks"] == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"), [("oom", GpuMemoryError), ("refusal", UnavailableError)]
+)
+def test_errors_that_do_not_stick_cost_one_job(fault, error):
+    engine = failing_once(fault)
+    with pytest.raises(UnavailableError) as caught:
+        negate(engine)
+    assert caught.type is error
+    negate(engine)
+
+
+@pytest.mark.parametrize(("fault", "error"), [("sticky", GpuLostError), ("hang", GpuOverrunError)])
+def test_a_sticky_error_or_an_overrun_loses_the_device(fault, error, monkeypatch):
+    monkeypatch.setattr(cuda, "GRACE_SECONDS", 0.01)
+    engine, deadline = Engine(gpu=interpreted_gpu()), Deadline()
+    engine.gpu.cuda.next_fault = lambda: (fault == "hang" and deadline.cancel()) or fault
+    with pytest.raises(error):
+        negate(engine, deadline)
+    assert engine.gpu.is_lost
+    with pytest.raises(GpuLostError):
+        negate(engine)
+
+
+def test_a_cancelled_job_that_ends_in_time_spares_the_device():
+    deadline = Deadline()
+    engine = Engine(gpu=interpreted_gpu(next_fault=deadline.cancel))
+    with pytest.raises(DeadlineError) as caught:
+        negate(engine, deadline)
+    assert caught.type is DeadlineError
+    negate(engine)
+
+
+@pytest.mark.parametrize(("present", "target"), [("sm_86", "sm_86"), ("sm_95", "sm_90")])
+def test_the_target_is_the_newest_that_the_gpu_runs(present, target):
+    assert CudaDevice(0, StandInCuda(present)).target == target
+
+
+@pytest.mark.parametrize(("present", "cause"), [(["sm_70"], "is sm_70"), ([], "cudaErrorNoDevice")])
+def test_an_unusable_gpu_is_named(present, cause):
+    with pytest.raises(UnavailableError, match=cause):
+        CudaDevice(0, StandInCuda(*present))
