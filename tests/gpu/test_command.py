@@ -1,0 +1,107 @@
+"""The logic of `python -m benchmarks.gpu`, on the interpreter. Its timings here mean nothing."""
+
+import json
+import subprocess
+import sys
+import types
+
+import pytest
+
+from benchmarks import gpu
+from benchmarks.gpu_cases import cases
+from benchmarks.peer_kernels import input_names, python_function
+from compiler.frontend.names import all_ops
+from compiler.request import Operand, Program, Request
+from tests.gpu.checks import all_checks, difference
+from tests.ptx import interpreted_engine
+from tests.servers import ROOT
+
+CHECKS = list(all_checks())
+CASES = cases(4096)
+
+
+def on_the_host(case, arrays):
+    if case.name == "AddV2":
+        return lambda: python_function(case.expr, {})(*arrays)
+    return None
+
+
+def missing(case, arrays):
+    raise ModuleNotFoundError("No module named 'absent'")
+
+
+def run_command(engine, checks, chosen, folder):
+    def compile_and_note(request):
+        compiled = engine.compile(request)
+        cuda.sources[compiled.entry.binary] = compiled.entry.ptx
+        return compiled
+
+    cuda, compiler = engine.gpu.cuda, types.SimpleNamespace(compile=compile_and_note)
+    bench = gpu.Bench(compiler, cuda, {"cupy": on_the_host, "absent": missing})
+    passed = gpu.run(engine, bench, "the interpreter", checks, chosen, folder, rounds=1)
+    return passed, json.loads((folder / "gpu.json").read_text())
+
+
+def test_it_checks_times_and_writes_its_figures(tmp_path):
+    engine = interpreted_engine()
+    names = ["AddV2", "AddV2, column", "softmax", "MatMul"]
+    chosen = [case for case in CASES if case.name in names and case.dtype == "float32"]
+    passed, results = run_command(engine, CHECKS[::97], chosen, tmp_path)
+    assert passed and results["summary"]["checks passed"] == len(CHECKS[::97])
+    tables = results["tables"]
+    assert [row["case"] for row in tables["Kernels, ms"]] == names
+    add = tables["Kernels, ms"][0]
+    assert add["vs fastest"] == pytest.approx(add["cupy"] / add["kernelmill"], rel=0.01)
+    assert [row["met"] for row in tables["Targets"]][1:] == ["no", "not measured", "not measured"]
+    assert [row["what"].split(":")[0] for row in tables["Left out"]] == ["absent"] * len(names)
+
+
+def test_a_wrong_result_or_a_lost_gpu_fails_it_and_is_still_written(tmp_path, monkeypatch):
+    engine, faults = interpreted_engine(), iter([None, "sticky"])
+    engine.gpu.cuda.next_fault = lambda: next(faults)
+    run = engine.gpu.run
+    monkeypatch.setattr(engine.gpu, "run", lambda *job: [~output for output in run(*job)])
+    passed, results = run_command(engine, CHECKS[:2], CASES[:1], tmp_path)
+    wrong, lost, untimed = (row["failure"] for row in results["tables"]["Failures"])
+    assert not passed and "differ" in wrong and "Illegal" in lost and "Illegal" in untimed
+
+
+def test_it_keeps_to_its_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu, "_CHECK_SECONDS", 0)
+    monkeypatch.setattr(gpu, "_TOTAL_SECONDS", 0)
+    passed, results = run_command(interpreted_engine(), CHECKS, CASES, tmp_path)
+    assert not passed and results["summary"]["checks there was no time for"] == len(CHECKS)
+    assert [row["why"] for row in results["tables"]["Left out"]] == ["out of time"] * len(CASES)
+
+
+def test_every_request_is_valid_and_every_elementwise_op_is_checked():
+    engine = interpreted_engine()
+    for case in [*cases(gpu.OPERAND_BYTES), *CHECKS]:
+        named = zip(input_names(case.expr), case.shapes, strict=True)
+        operands = tuple(Operand(name, str(case.dtype), shape) for name, shape in named)
+        assert engine.plan(Request(Program.of(expr=case.expr), operands), "sm_90").launches
+    checked = {(check.expr.partition("(")[0], check.dtype) for check in CHECKS}
+    assert {(op.name, t) for op in all_ops() if op.elementwise for t in op.dtypes} <= checked
+
+
+def test_it_needs_only_the_engines_dependencies():
+    others = [
+        "celery",
+        "fastapi",
+        "mpmath",
+        "pydantic",
+        "pytest",
+        "redis",
+        "rich",
+        "scipy",
+        "typer",
+        "uvicorn",
+    ]
+    script = f"import sys, benchmarks.gpu; assert not sys.modules.keys() & {others}"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.mark.sweep
+def test_every_check_passes_on_the_interpreter():
+    engine = interpreted_engine()
+    assert [found for check in CHECKS if (found := difference(engine, check))] == []
