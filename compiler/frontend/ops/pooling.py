@@ -50,19 +50,22 @@ def _pooling(
 ) -> Pooling:
     if len(shape) != 4:
         raise ProgramError(f"pooling needs rank 4, as {data_format}, not shape {list(shape)}")
-    plane: slice[int, int, None] = slice(1, 3) if data_format == "NHWC" else slice(2, 4)
+    first = 1 if data_format == "NHWC" else 2
 
     def along_plane(name: str, sizes: Shape) -> Shape:
         if len(sizes) < 4:
             return sizes[0], sizes[-1]
-        if {*sizes[: plane.start], *sizes[plane.stop :]} != {1}:
+        if {*sizes[:first], *sizes[first + 2 :]} != {1}:
             raise ProgramError(
                 f"{name} {list(sizes)} must be 1 along the batch and the channels of {data_format}"
             )
-        return sizes[plane]
+        return sizes[first : first + 2]
 
     axes = zip(
-        shape[plane], along_plane("ksize", ksize), along_plane("strides", strides), strict=True
+        shape[first : first + 2],
+        along_plane("ksize", ksize),
+        along_plane("strides", strides),
+        strict=True,
     )
     height, width = (_slide(size, window, stride, padding) for size, window, stride in axes)
     return Pooling(height, width, data_format == "NHWC")

@@ -1,0 +1,84 @@
+"""The code for other processors than this one, and sizes past 32 bits."""
+
+import platform
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from compiler import pipeline
+from compiler.backends.host.backend import HostBackend
+from compiler.backends.host.processor import Processor, detect
+from compiler.errors import CompilerError
+from compiler.request import HOST
+from service.devices.base import Deadline, DeadlineError
+from service.devices.cpu import CpuDevice
+from service.engine import Engine
+from tests.compiler.plans import plan_for
+
+X86_64_V3 = "+avx2,+fma,+f16c,+bmi2"
+POOL = "ksize=3, strides=2, padding='SAME', data_format='NCHW'"
+PROGRAMS = [
+    ("sin(x * 1e3) + log(abs(x)) * erf(x) + x % b", np.float32),
+    ("exp(x) + pow(abs(x), b) + lgamma(x)", np.float64),
+    ("tanh(x) * b, cast(cast(x, to=float64), to=float16), cast(x, to=uint64)", ml_dtypes.bfloat16),
+    ("maximum(x, b) / sqrt(b), max(x, axis=1), min(x, axis=3)", np.float16),
+    ("x // b, x << b, popcount(x), sum(x, axis=3), matmul(x, x, transpose_b=True)", np.int8),
+    ("exp(x) / b", np.complex64),
+    (f"y = maxpool(x, {POOL})\ny, maxpoolgrad(x, y, y, {POOL})", np.float32),
+]
+
+
+def use_processor(monkeypatch, *description):
+    backend = HostBackend(Processor.of(*description))
+    monkeypatch.setattr(pipeline, "backend_for", lambda _: backend)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 code")
+@pytest.mark.parametrize("columns", [3, 37])
+@pytest.mark.parametrize(("expr", "dtype"), PROGRAMS)
+def test_avx2_gives_the_same_bits(monkeypatch, expr, dtype, columns):
+    generator = np.random.default_rng(3)
+    x, b = ((generator.normal(size=s) * 9).astype(dtype) for s in [(2, 3, 5, columns), (columns,)])
+    native = Engine().evaluate(expr, {"x": x, "b": b})
+    use_processor(monkeypatch, detect().triple, "x86-64-v3", X86_64_V3)
+    narrow = Engine().evaluate(expr, {"x": x, "b": b})
+    for got, expected in zip(narrow, native, strict=True):
+        np.testing.assert_array_equal(got.astype(complex), expected.astype(complex))
+
+
+@pytest.mark.parametrize(("expr", "dtype"), PROGRAMS)
+def test_aarch64_code_needs_no_library(monkeypatch, expr, dtype):
+    use_processor(monkeypatch, "aarch64-unknown-linux-gnu", "generic", "")
+    name = np.dtype(dtype).name
+    binary = pipeline.build(plan_for(expr, HOST, x=(name, (2, 3, 5, 37)), b=(name, (37,)))).binary
+    assert binary[18] == 183  # ELF's number for AArch64
+    assert not any(prefix in binary for prefix in (b"\0__", b"\0fma", b"\0mem", b"\0round"))
+
+
+def test_an_older_processor_is_refused():
+    with pytest.raises(CompilerError, match="x86-64-v3"):
+        Processor.of("x86_64-unknown-linux-gnu", "nehalem", "+sse4.2")
+
+
+def test_more_than_2_to_the_31_elements():
+    engine = Engine()
+    rows = (np.arange(65539) % 251).astype(np.uint8)[:, None]
+    columns = (np.arange(32771) % 241).astype(np.uint8)
+    table = engine.run("AddV2", rows, columns)
+    assert table.size > 2**31
+    for row in (0, 65529, 65530, 65531, -1):
+        np.testing.assert_array_equal(table[row], rows[row] + columns)
+    total = int(table.sum(dtype=np.uint64))
+    assert engine.evaluate("sum(cast(t, to=uint64))", {"t": table}) == total
+    inverted = engine.run("Invert", table).reshape(-1)
+    for part in (slice(0, 99), slice(2**31 - 99, 2**31 + 99), slice(-99, None)):
+        np.testing.assert_array_equal(inverted[part], ~table.reshape(-1)[part])
+
+
+def test_a_long_kernel_stops_at_its_deadline():
+    size = 2**19
+    plan = plan_for("sum(lgamma(x * y))", HOST, x=("float64", (size, 1)), y=("float64", (size,)))
+    binary, ones = pipeline.build(plan).binary, np.ones(size)
+    with pytest.raises(DeadlineError):
+        CpuDevice().run(plan, [ones, ones], lambda _: binary, Deadline(0.05))

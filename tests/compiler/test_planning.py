@@ -1,0 +1,126 @@
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+
+from compiler import pipeline
+from compiler.dtypes import parse_dtype
+from compiler.errors import ProgramError
+from compiler.frontend.names import find_op
+from compiler.frontend.table import OPS
+from compiler.plan import Buffer
+from compiler.request import HOST
+from compiler.targets import parse_target
+from tests.compiler.plans import plan_for
+
+ROWS = ("float32", (512, 1024))
+ROW = ("float32", (1024,))
+LAYER_NORM = """
+d = x - mean(x, axis=-1, keepdims=True)
+d * rsqrt(mean(d * d, axis=-1, keepdims=True) + 1e-5) * g + g
+"""
+BOTH_TARGETS = pytest.mark.parametrize("target", [HOST, "sm_90"])
+
+
+@BOTH_TARGETS
+@pytest.mark.parametrize(
+    ("expr", "launches"),
+    [
+        ("tanh(x * g + g), x + g", 1),
+        ("softmax(x)", 1),
+        (LAYER_NORM, 1),
+        ("sqrt(sum(exp(x) * g, axis=1)) + 1", 1),
+        ("min(x, axis=1), max(x, axis=1), x / sum(x, axis=1, keepdims=True)", 1),
+        ("relu(matmul(g + x, x, transpose_b=True) + 1)", 2),
+        ("t = matmul(x, x, transpose_b=True)\nt, gelu(t)", 1),
+        ("reshape(x + g, shape=[-1]) * reshape(x, shape=[-1])", 1),
+        ("sum(x * x)", 2),
+    ],
+)
+def test_what_shares_a_launch(target, expr, launches):
+    assert len(plan_for(expr, target, x=ROWS, g=ROW).launches) == launches
+
+
+@BOTH_TARGETS
+def test_a_chain_of_products_reuses_two_scratch_buffers_and_one_entry(target):
+    square = ("float32", (64, 64))
+    plan = plan_for("t = x\n" + "t = tanh(t @ w)\n" * 9, target, x=square, w=square)
+    assert (len(plan.launches), plan.scratch_bytes) == (9, (64 * 64 * 4,) * 2)
+    assert len(plan.entries) <= 2
+    for launch in plan.launches:
+        buffers = [arg for arg in launch.args if isinstance(arg, Buffer)]
+        assert len(set(buffers)) == len(buffers)
+
+
+@BOTH_TARGETS
+def test_a_long_chain_of_reductions_stays_within_the_limits(target):
+    steps = "x = x - mean(x, axis=0)\nx = x - mean(x, axis=1, keepdims=True)\n" * 100
+    assert len(plan_for(steps, target, x=("float32", (32, 48))).launches) <= 240
+
+
+@BOTH_TARGETS
+def test_sizes_are_not_in_the_kernel(target):
+    generator = random.Random(1)
+    shapes = [
+        tuple(generator.choices([0, 1, 2, 3, 17, 64, 250], k=generator.randint(0, 4)))
+        for _ in range(200)
+    ]
+    assert len({plan_for("exp(x)", target, x=("float16", shape)).id for shape in shapes}) <= 3
+    means = {plan_for("mean(x, axis=1)", target, x=("float32", (n, 4 * n))).id for n in (300, 500)}
+    assert len(means) == 1
+
+
+def test_the_id_is_the_same_in_every_process():
+    program = (
+        "from tests.compiler.plans import plan_for\n"
+        f"plan = plan_for({LAYER_NORM!r}, x={ROWS}, g={ROW})\n"
+        "print(plan.id)"
+    )
+    environment = os.environ | {"PYTHONHASHSEED": "7"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert printed.strip() == plan_for(LAYER_NORM, x=ROWS, g=ROW).id
+
+
+def test_an_empty_result_has_no_launches_and_still_assembles():
+    plan = plan_for("exp(x)", x=("float32", (0, 3)))
+    assert plan.launches == ()
+    assert pipeline.build(plan).binary.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("spellings", "name"),
+    [
+        ("floor_div tf.FloorDiv FLOORDIV tf.math.floordiv", "FloorDiv"),
+        ("add Add AddV2 tf.raw_ops.AddV2", "AddV2"),
+        ("Mod tf.raw_ops.Mod rem", "TruncateMod"),
+        ("where select", "SelectV2"),
+        ("shift_left", "LeftShift"),
+        ("copy", "Identity"),
+        ("convert", "Cast"),
+        ("not", "Invert"),
+        ("arctan2", "Atan2"),
+        ("gammaln", "Lgamma"),
+    ],
+)
+def test_op_spellings(spellings, name):
+    assert {find_op(spelling).name for spelling in spellings.split()} == {name}
+
+
+def test_no_spelling_names_two_ops():
+    assert all(find_op(name) is op for op in OPS.values() for name in (op.name, *op.aliases))
+
+
+def test_dtype_and_target_spellings():
+    spellings = ["f16", "bf16", "i8", "ui16", "FP32", "DT_HALF", "tf.float32", " torch.bfloat16"]
+    names = ["float16", "bfloat16", "int8", "uint16", "float32", "float16", "float32", "bfloat16"]
+    assert [parse_dtype(spelling).name for spelling in spellings] == names
+    assert {parse_target(spelling) for spelling in ["sm_90", "SM90", "9.0", "compute_90"]} == {
+        "sm_90"
+    }
+    for parse, word in [(parse_dtype, "float"), (parse_dtype, "int"), (find_op, "mod")]:
+        with pytest.raises(ProgramError, match="ambiguous"):
+            parse(word)
+    with pytest.raises(ProgramError, match="sm_75"):
+        parse_target("sm_70")
