@@ -23,6 +23,7 @@ accuracy: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m tests.accuracy --full --write $(ARGS)
 
 bench: $(VENV)/.bench system-redis-server
+	$(BIN)/python -m compileall -q compiler kernel_cache kernelmill service
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(VENV)/.test $(VENV)/.bench

@@ -66,19 +66,15 @@ def carry(value: Value, dtype: DType) -> Value:
 def _fitted(number: Any, dtype: DType) -> Value:
     """The constant that stands for a literal: in float32, if `dtype` is a half."""
     if dtype.kind in ("float", "complex"):
-        try:
-            wide = complex(number)
-        except OverflowError:
-            raise ProgramError(f"a whole number of that size does not fit {dtype}") from None
+        wide = complex(number)
         parts = [const(part, dtype.carrier.part).number for part in (wide.real, wide.imag)]
         overflows = cmath.isfinite(wide) and not cmath.isfinite(complex(*parts))
         if not overflows and (dtype.kind == "complex" or not isinstance(number, complex)):
             return const(wide if dtype.kind == "complex" else wide.real, dtype.carrier)
     elif not isinstance(number, complex) and dtype.min <= number <= dtype.max and number % 1 == 0:
         return const(number, dtype)
-    shown = "a whole number of that size" if 2**1024 < abs(number) < math.inf else quoted(number)
     raise ProgramError(
-        f"{shown} does not fit {dtype}: cast the other operand to a type that holds it"
+        f"{quoted(number)} does not fit {dtype}: cast the other operand to a type that holds it"
     )
 
 

@@ -2,9 +2,10 @@
 
 import ast
 import re
+import sys
 from collections.abc import Hashable
 
-from compiler.errors import LimitError, ProgramError, quoted
+from compiler.errors import LimitError, ProgramError
 from compiler.frontend.names import find_op
 from compiler.frontend.script import Call, Literal, Name, Position, Script, Step
 from compiler.frontend.table import OPS, Op
@@ -139,6 +140,8 @@ class _Parser:
             case ast.Name(id=name):
                 return Name(name, self._position(tree))
             case ast.Constant(value=int() | float() | complex() as number):
+                if _is_beyond_float64(number):
+                    raise self._error("this number is too large for any dtype", tree)
                 return Literal(number)
         is_signed_number = isinstance(tree, ast.UnaryOp) and isinstance(tree.operand, ast.Constant)
         self.calls += not is_signed_number
@@ -187,14 +190,16 @@ def _arity_advice(op: Op, given: int) -> str:
 
 def _attribute(tree: ast.expr, nested: bool = False) -> Hashable:
     match tree:
-        case ast.Constant(value=value):
+        case ast.Constant(value=value) if not _is_beyond_float64(value):
             return value
-        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
-            return -number
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as number):
+            return -_attribute(number)  # type: ignore[operator]
         case ast.Name(id=word):
             return word
         case ast.List(elts=items) | ast.Tuple(elts=items) if not nested:
             return tuple(_attribute(item, nested=True) for item in items)
-    raise ProgramError(
-        f"an attribute must be a number, a word or a flat list, not {quoted(type(tree).__name__)}"
-    )
+    raise ProgramError("an attribute must be a plain number, a word or a flat list of them")
+
+
+def _is_beyond_float64(value: object) -> bool:
+    return isinstance(value, int) and value > sys.float_info.max

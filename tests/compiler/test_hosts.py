@@ -69,7 +69,9 @@ def test_more_than_2_to_the_31_elements():
     assert table.size > 2**31
     for row in (0, 65529, 65530, 65531, -1):
         np.testing.assert_array_equal(table[row], rows[row] + columns)
-    total = int(table.sum(dtype=np.uint64))
+    values = np.arange(256)
+    counts = np.outer(*(np.bincount(x.reshape(-1), minlength=256) for x in (rows, columns)))
+    total = (counts * ((values[:, None] + values) % 256)).sum()
     assert engine.evaluate("sum(cast(t, to=uint64))", {"t": table}) == total
     inverted = engine.run("Invert", table).reshape(-1)
     for part in (slice(0, 99), slice(2**31 - 99, 2**31 + 99), slice(-99, None)):
