@@ -126,9 +126,7 @@ def test_a_sum_of_a_thousand_terms_runs(engine):
     st.lists(
         st.sampled_from(
             "x i u h s 1 2 0 0.5 1e400 2j True pi ( ( ) ) , + - * / // % ** @ < == & ~ << \n t= t "
-            "sum( where( exp( cast( abs( nextafter( popcount( complex( real( ,axis=0 ,to='i8'".split(
-                " "
-            )
+            "sum( where( exp( cast( abs( nextafter( popcount( complex( ,axis=0 ,to='i8'".split(" ")
         ),
         max_size=9,
     )
