@@ -48,10 +48,8 @@ def all_checks():
         if op.name == "Cast":
             calls = [f'Cast(x, to="{to}")' for to in DTYPES]
         else:
-            operands = [
-                f"{name} != y" if i in op.conditions else name for i, name in enumerate("xyz")
-            ]
-            calls = [f"{op.name}({', '.join(operands[: len(op.inputs)])})"] * op.elementwise
+            operands = "x != y, y, z" if op.name == "SelectV2" else ", ".join("xyz"[: len(op.inputs)])
+            calls = [f"{op.name}({operands})"] * op.elementwise
         for expr in calls:
             for dtype in in_order(op.dtypes):
                 yield Check(expr, dtype, (_LENGTH,) * len(op.inputs))
