@@ -6,13 +6,22 @@ from collections.abc import Callable
 import typer
 
 from compiler.errors import CompilerError, ProgramError
-from service.cli import serve, warm
+from kernelmill.errors import KernelmillError
+from service.cli import compile, ops, run, serve, warm
+from service.cli.command import Command
 from service.errors import UnavailableError, UsageError
 
-COMMANDS: list[Callable[..., None]] = [serve.serve, warm.warm]
+COMMANDS: list[Callable[..., None]] = [
+    run.run,
+    compile.compile,
+    compile.explain,
+    ops.ops,
+    serve.serve,
+    warm.warm,
+]
 
 # What a user can act on, and so gets one line and no traceback.
-_EXPECTED = (ProgramError, UsageError, UnavailableError, CompilerError, OSError)
+_EXPECTED = (ProgramError, UsageError, UnavailableError, CompilerError, KernelmillError)
 
 
 def main() -> None:
@@ -25,8 +34,13 @@ def main() -> None:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for command in COMMANDS:
-        app.command()(command)
+        app.command(cls=Command)(command)
     try:
         app(prog_name="kernelmill")
     except _EXPECTED as error:
         sys.exit(f"kernelmill: {error}")
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error
+        sys.exit(f"kernelmill: {cause}")
+    except MemoryError as error:
+        sys.exit(f"kernelmill: out of memory. {error}")

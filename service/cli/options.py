@@ -6,12 +6,22 @@ from typing import Annotated, Any
 import typer
 
 
-def option(name: str, help: str, metavar: str | None = None) -> Any:
+def option(name: str, help: str, metavar: str | None = None, *short: str) -> Any:
     """`--some-name`, which is also KERNELMILL_SOME_NAME."""
     envvar = "KERNELMILL_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=envvar, help=help, metavar=metavar, show_default=False)
+    return typer.Option(
+        f"--{name}", *short, envvar=envvar, help=help, metavar=metavar, show_default=False
+    )
 
 
+Program = Annotated[
+    str,
+    typer.Argument(
+        metavar="PROGRAM",
+        help="An op's name, an expression in quotes, or @FILE that holds one.",
+        show_default=False,
+    ),
+]
 Redis = Annotated[str | None, option("redis", "The Redis that a fleet shares.", "URL")]
 CacheDir = Annotated[
     Path | None,

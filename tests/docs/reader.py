@@ -16,7 +16,7 @@ _REDIS_URL = re.compile(r"""redis://[^\s"']+""")
 # The last --host and --port win, which keeps every server on a free loopback port.
 _COMMANDS = {
     "python": f'exec {_PYTHON} "$@"',
-    "kernelmill": f"""
+    "kernelmill": """
         case "$*" in
         *--help*) exec python -m service "$@";;
         serve*) exec python -m tests.docs.daemon python -m service "$@" --host 127.0.0.1 --port 0;;

@@ -1,0 +1,112 @@
+"""A caller's arguments as the JSON of a request."""
+
+import operator
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsIndex
+
+from kernelmill.arrays import Array, Number, as_attribute, as_operand
+
+Json = dict[str, Any]
+ShapeLike = SupportsIndex | Iterable[SupportsIndex]
+# By position for an op, by name for an expression.
+Inputs = Sequence[object] | Mapping[str, object]
+Attrs = Mapping[str, object]
+
+_ONE_WORD = re.compile(r"\s*[A-Za-z_][\w.]*\s*")
+
+
+class TensorType(NamedTuple):
+    """An operand or a result, without its values. In a request, None is the request's default."""
+
+    dtype: Any = None
+    shape: tuple[int, ...] | None = None
+
+
+def is_op(program: str, inputs: Inputs) -> bool:
+    """One word is an op's name, unless it is an input's."""
+    is_input = isinstance(inputs, Mapping) and program.strip() in inputs
+    return bool(_ONE_WORD.fullmatch(program)) and not is_input
+
+
+def compile_body(
+    program: str,
+    inputs: Inputs = (),
+    *,
+    dtype: object = None,
+    shape: ShapeLike | None = None,
+    attrs: Attrs | None = None,
+    target: str | None = None,
+) -> Json:
+    described = [_given(name=name, **_type_of(value)) for name, value in named(inputs)]
+    return _given(
+        **program_fields(program, inputs, attrs),
+        inputs=described,
+        dtype=as_attribute(dtype),
+        shape=_sizes(shape),
+        target=target,
+    )
+
+
+def execute_body(
+    program: str,
+    inputs: Inputs,
+    *,
+    dtype: object = None,
+    attrs: Attrs | None = None,
+    device: str = "auto",
+) -> tuple[Json, list[Array]]:
+    """The JSON, and the arrays whose bytes follow it."""
+    described, arrays = [], []
+    for name, value in named(inputs):
+        operand = as_operand(value)
+        if isinstance(operand, Number):
+            data = repr(operand) if isinstance(operand, complex) else operand
+            described.append(_given(name=name, data=data))
+        elif operand.dtype.kind in "OSUMm" or operand.dtype.names:
+            raise TypeError(
+                f"input {name or len(described)!r} must be a number or an array of numbers, "
+                f"not {type(value).__name__} (as an array, its dtype is {operand.dtype})"
+            )
+        else:
+            described.append(_given(name=name, dtype=operand.dtype.name, shape=operand.shape))
+            arrays.append(operand)
+    fields = program_fields(program, inputs, attrs)
+    return _given(**fields, inputs=described, dtype=as_attribute(dtype), device=device), arrays
+
+
+def program_fields(program: str, inputs: Inputs, attrs: Attrs | None) -> Json:
+    return {
+        "op" if is_op(program, inputs) else "expr": program,
+        "attrs": {name: as_attribute(value) for name, value in attrs.items()} if attrs else None,
+    }
+
+
+def named(inputs: Inputs) -> Iterable[tuple[str | None, object]]:
+    if isinstance(inputs, Mapping):
+        return inputs.items()
+    if not isinstance(inputs, list | tuple) or isinstance(inputs, TensorType):
+        raise TypeError(
+            f"inputs must be a list for an op, or a dict of names for an expression, "
+            f"not {type(inputs).__name__}"
+        )
+    return ((None, value) for value in inputs)
+
+
+def _type_of(value: Any) -> Json:
+    if not (hasattr(value, "dtype") and hasattr(value, "shape")):
+        raise TypeError(
+            f"to compile, an input is an array or a TensorType(dtype, shape), not {value!r:.60}; "
+            "a scalar is TensorType(shape=())"
+        )
+    return {"dtype": as_attribute(value.dtype), "shape": _sizes(value.shape)}
+
+
+def _sizes(shape: ShapeLike | None) -> list[int] | None:
+    if shape is None:
+        return None
+    return [operator.index(size) for size in (shape if isinstance(shape, Iterable) else [shape])]
+
+
+def _given(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

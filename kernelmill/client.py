@@ -1,0 +1,146 @@
+"""The client."""
+
+import functools
+import json
+from typing import Any, Self
+
+from kernelmill import wire
+from kernelmill.bodies import (
+    Attrs,
+    Inputs,
+    Json,
+    ShapeLike,
+    TensorType,
+    compile_body,
+    execute_body,
+)
+from kernelmill.connection import Connection
+from kernelmill.errors import ServiceError
+from kernelmill.results import Execution, Kernel, OpInfo
+
+__all__ = ["Client", "Execution", "Kernel", "TensorType"]
+
+_REMEMBERED_KERNELS = 64
+
+
+class Client:
+    """A Kernelmill service. Threads may share one client.
+
+    A request fails after `timeout` seconds of silence. While the service is full, it is sent again
+    as `Retry-After` asks, for up to `retry_seconds`.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        api_key: str | None = None,
+        *,
+        timeout: float | None = 120,
+        retry_seconds: float = 60,
+    ) -> None:
+        self._connection = Connection(url, api_key, timeout, retry_seconds)
+        # An id fixes its code, and many shapes share one.
+        self._code = functools.lru_cache(_REMEMBERED_KERNELS)(self._fetch_code)
+
+    def __repr__(self) -> str:
+        return f"Client({self._connection.address!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def run(self, op: str, /, *arrays: object, device: str = "auto", **attrs: object) -> Any:
+        """One op's value on arrays and numbers, with its attributes as keywords."""
+        return _unpacked(self.execute(op, arrays, attrs=attrs, device=device))
+
+    def evaluate(self, expr: str, inputs: Inputs, device: str = "auto") -> Any:
+        """An expression's value on named arrays and numbers: an array, or a tuple of them."""
+        return _unpacked(self.execute(expr, inputs, device=device))
+
+    def execute(
+        self,
+        program: str,
+        inputs: Inputs,
+        *,
+        dtype: object = None,
+        attrs: Attrs | None = None,
+        device: str = "auto",
+    ) -> Execution:
+        """As `run` or `evaluate`, but also says where it ran, how long it took and what compiled.
+
+        `dtype` is for Python numbers that have no array beside them.
+        """
+        body, arrays = execute_body(program, inputs, dtype=dtype, attrs=attrs, device=device)
+        frame = wire.Frame(body, arrays)
+        headers = {**frame.http_headers, "Accept": wire.MEDIA_TYPE}
+        with self._connection.stream("POST", "v1/execute", content=frame, headers=headers) as reply:
+            try:
+                header_length = int(reply.headers[wire.HEADER_LENGTH])
+                return Execution.of(*wire.read_answer(header_length, reply.iter_bytes()))
+            except (KeyError, ValueError) as error:
+                raise self._not_an_answer() from error
+
+    def compile(
+        self,
+        program: str,
+        inputs: Inputs = (),
+        *,
+        dtype: object = None,
+        shape: ShapeLike | None = None,
+        attrs: Attrs | None = None,
+        target: str | None = None,
+    ) -> Kernel:
+        """The GPU kernel for an op or an expression. With no shapes, it is the unranked one.
+
+        An input is a `TensorType`, or any array of the right dtype and shape. `dtype` and `shape`
+        are the defaults for all of them.
+        """
+        body = compile_body(program, inputs, dtype=dtype, shape=shape, attrs=attrs, target=target)
+        plan = self._ask("v1/compile", body)
+        return Kernel.of(plan, *self._code(plan["id"]))
+
+    def explain(
+        self,
+        program: str,
+        inputs: Inputs = (),
+        *,
+        dtype: object = None,
+        shape: ShapeLike | None = None,
+        attrs: Attrs | None = None,
+        target: str | None = None,
+    ) -> dict[str, str]:
+        """For the arguments of `compile`, the text of each stage, from `tf` to `ptx`."""
+        body = compile_body(program, inputs, dtype=dtype, shape=shape, attrs=attrs, target=target)
+        return dict(self._ask("v1/explain", body)["stages"])
+
+    def ops(self) -> list[OpInfo]:
+        """Every op, with its inputs, attributes, dtypes and error bound."""
+        return list(self._ask("v1/ops")["ops"])
+
+    def _ask(self, path: str, body: Json | None = None) -> Json:
+        if body is None:
+            reply = self._connection.read("GET", path)
+        else:
+            headers = {"Content-Type": "application/json"}
+            reply = self._connection.read("POST", path, content=json.dumps(body), headers=headers)
+        try:
+            return dict(reply.json())
+        except ValueError as error:
+            raise self._not_an_answer() from error
+
+    def _fetch_code(self, kernel_id: str) -> tuple[str, bytes]:
+        ptx = self._connection.read("GET", f"v1/kernels/{kernel_id}/ptx")
+        return ptx.text, self._connection.read("GET", f"v1/kernels/{kernel_id}/cubin").content
+
+    def _not_an_answer(self) -> ServiceError:
+        return ServiceError(f"the answer from {self._connection.address} is not Kernelmill's")
+
+
+def _unpacked(execution: Execution) -> Any:
+    outputs = execution.outputs
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

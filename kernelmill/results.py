@@ -1,0 +1,110 @@
+"""What the service answers."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict
+
+from kernelmill.arrays import Array
+from kernelmill.bodies import Json, TensorType
+
+
+class Argument(TypedDict):
+    """The `index` of a buffer, or a scalar's `dtype` and `value`."""
+
+    kind: Literal["input", "output", "scratch", "scalar"]
+    index: NotRequired[int]
+    dtype: NotRequired[str]
+    value: NotRequired[int]
+
+
+class Launch(TypedDict):
+    """The arguments of one call to cuLaunchKernel."""
+
+    entry: str
+    grid: list[int]
+    block: list[int]
+    shared_bytes: int
+    args: list[Argument]
+
+
+class Abi(TypedDict):
+    """Pass the inputs, the outputs and a uint64 n; the grid is ceil(n / elements_per_block)."""
+
+    entry: str
+    block: list[int]
+    elements_per_block: int
+
+
+class OpInfo(TypedDict):
+    name: str
+    summary: str
+    inputs: list[str]
+    attrs: list[dict[str, Any]]
+    dtypes: list[str]
+    max_ulps: int | None
+    aliases: list[str]
+    family: str
+    elementwise: bool
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A GPU kernel and its plan. An unranked kernel has an `abi` in place of `launches`."""
+
+    id: str
+    target: str
+    cached: bool
+    inputs: list[TensorType]
+    outputs: list[TensorType]
+    alignment: int
+    scratch_bytes: list[int]
+    launches: list[Launch] | None
+    abi: Abi | None
+    timings_ms: dict[str, float]
+    ptx: str = field(repr=False)
+    cubin: bytes = field(repr=False)
+    plan: Json = field(repr=False)  # The answer as the API gives it.
+
+    @classmethod
+    def of(cls, plan: Json, ptx: str, cubin: bytes) -> "Kernel":
+        return cls(
+            id=plan["id"],
+            target=plan["target"],
+            cached=plan["cached"],
+            inputs=[_tensor_type(tensor) for tensor in plan["inputs"]],
+            outputs=[_tensor_type(tensor) for tensor in plan["outputs"]],
+            alignment=plan["alignment"],
+            scratch_bytes=plan["scratch_bytes"],
+            launches=plan["launches"],
+            abi=plan["abi"],
+            timings_ms=plan["timings_ms"],
+            ptx=ptx,
+            cubin=cubin,
+            plan=plan,
+        )
+
+
+@dataclass(frozen=True)
+class Execution:
+    """A program's outputs, and where they were computed."""
+
+    outputs: list[Array]
+    device: str
+    worker: str
+    kernel: str | None
+    cached: bool
+    timings_ms: dict[str, float]
+
+    @classmethod
+    def of(cls, answer: Json, outputs: list[Array]) -> "Execution":
+        return cls(
+            outputs=outputs,
+            device=answer["device"],
+            worker=answer["worker"],
+            kernel=answer["kernel"],
+            cached=answer["cached"],
+            timings_ms=answer["timings_ms"],
+        )
+
+
+def _tensor_type(tensor: Json) -> TensorType:
+    return TensorType(tensor["dtype"], None if tensor["shape"] is None else tuple(tensor["shape"]))

@@ -1,0 +1,31 @@
+"""Where a command's work is done: by the service at --url, or in this process."""
+
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from service.cli.options import option
+from service.errors import UsageError
+
+if TYPE_CHECKING:
+    from kernelmill import Client
+    from service.cli.in_process import InProcess
+
+Url = Annotated[str | None, option("url", "A service to use. Default: this process.", "URL")]
+ApiKey = Annotated[str | None, option("api-key", "That service's key, if it has keys.", "KEY")]
+
+
+def open_mill(
+    url: str | None, api_key: str | None, redis: str | None = None, cache_dir: Path | None = None
+) -> "contextlib.closing[Client | InProcess]":
+    if url is None:
+        from service.cli.in_process import InProcess
+        from service.settings import Settings
+
+        return contextlib.closing(InProcess(Settings.load(redis=redis, cache_dir=cache_dir)))
+    from kernelmill import Client
+
+    try:
+        return contextlib.closing(Client(url, api_key))
+    except ValueError as error:
+        raise UsageError(str(error)) from None

@@ -1,0 +1,146 @@
+"""A command's PROGRAM and the words after it, as a program, its inputs and its attributes."""
+
+import ast
+import os
+import re
+import unicodedata
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from compiler.errors import quoted
+from kernelmill.bodies import Inputs, is_op
+from service.cli import array_files
+from service.errors import UsageError
+
+# Turns a word that is no array file into an input. It is also given the word's place, for errors.
+ReadValue = Callable[[str, str], object]
+
+_JSON_WORDS = {"null": None, "true": True, "false": False}
+
+
+class Call(NamedTuple):
+    program: str
+    inputs: Inputs
+    attrs: dict[str, object]
+
+    @property
+    def is_op(self) -> bool:
+        return isinstance(self.inputs, list)
+
+
+class _Word(NamedTuple):
+    name: str | None
+    value: str
+
+
+def read_call(program: str, texts: list[str], dtype: str | None, read_value: ReadValue) -> Call:
+    if program.startswith("@"):
+        program = _read_text(Path(os.path.expanduser(program[1:])))
+    words = [_split(text) for text in texts]
+    files = array_files.Reader(dtype)
+    if is_op(program, {name: value for name, value in words if name}):
+        return _op_call(program, words, files, read_value)
+    return Call(program, _expression_inputs(program, words, files, read_value), {})
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _split(text: str) -> _Word:
+    name, equals, value = text.partition("=")
+    if equals and name.strip().isidentifier() and not os.path.isfile(text):
+        return _Word(_identifier(name.strip()), value)
+    if text == "=":
+        raise UsageError("write NAME=VALUE with no spaces around the =")
+    return _Word(None, text)
+
+
+def _identifier(text: str) -> str:
+    """As Python reads names, so that é matches however a keyboard or a file system spells it."""
+    return unicodedata.normalize("NFKC", text)
+
+
+def _read(word: _Word, files: array_files.Reader, read_value: ReadValue) -> object:
+    if array_files.names_a_file(word.value):
+        return files.array(word.value, word.name)
+    return read_value(word.value, word.name or quoted(word.value))
+
+
+def _op_call(op: str, words: list[_Word], files: array_files.Reader, read_value: ReadValue) -> Call:
+    """As in a Python call, an operand may go by its name. Any other name is an attribute's."""
+    by_position: list[object] = []
+    by_name: dict[str, object] = {}
+    attrs: dict[str, object] = {}
+    for word in words:
+        if word.name is None and array_files.is_archive(word.value):
+            members = files.members(word.value)
+            if members.keys() == set(_operand_names(op)):
+                by_name |= members
+            else:
+                by_position.extend(members.values())
+        elif word.name is None:
+            by_position.append(_read(word, files, read_value))
+        elif word.name in _operand_names(op):
+            _add(by_name, word.name, _read(word, files, read_value))
+        elif array_files.names_a_file(word.value):
+            raise UsageError(f"{op} has no operand {word.name!r}: {_signature(op)}")
+        else:
+            _add(attrs, word.name, _attribute(word.value))
+    if by_name:
+        rest = _operand_names(op)[len(by_position) :]
+        if by_name.keys() != set(rest):
+            raise UsageError(f"give each operand of {op} once: {_signature(op)}")
+        by_position.extend(by_name[name] for name in rest)
+    return Call(op, by_position, attrs)
+
+
+def _operand_names(op: str) -> tuple[str, ...]:
+    from compiler.frontend.names import find_op  # Slow to import, and seldom needed with --url.
+
+    return find_op(op).inputs
+
+
+def _signature(op: str) -> str:
+    return f"it takes ({', '.join(_operand_names(op))})"
+
+
+def _attribute(text: str) -> object:
+    try:
+        value = ast.literal_eval(text.strip())
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return _JSON_WORDS.get(text, text)
+    items = value if isinstance(value, list | tuple) else [value]
+    return value if all(isinstance(item, int | float | str | None) for item in items) else text
+
+
+def _expression_inputs(
+    expr: str, words: list[_Word], files: array_files.Reader, read_value: ReadValue
+) -> dict[str, object]:
+    """An archive gives the arrays that the expression mentions, and x.npy may stand for x=x.npy."""
+    mentioned = set(re.findall(r"\w+", _identifier(expr)))
+    inputs: dict[str, object] = {}
+    for word in words:
+        if word.name is None and array_files.is_archive(word.value):
+            members = files.members(word.value, lambda name: _identifier(name) in mentioned)
+            for member, array in members.items():
+                _add(inputs, _identifier(member), array)
+            continue
+        name = word.name or _identifier(Path(word.value).stem)
+        if not word.name and not (name in mentioned and array_files.names_a_file(word.value)):
+            raise UsageError(
+                f"an expression takes its inputs by name: write NAME={quoted(word.value)}"
+                "; and put the expression in quotes, so that it is one argument"
+            )
+        _add(inputs, name, _read(word, files, read_value))
+    return inputs
+
+
+def _add(values: dict[str, object], name: str, value: object) -> None:
+    if name in values:
+        raise UsageError(f"{name!r} is given twice")
+    values[name] = value

@@ -1,0 +1,94 @@
+"""Values and types as people write them on a command line."""
+
+import ast
+import cmath
+import contextlib
+import json
+import re
+
+import numpy as np
+
+from compiler.dtypes import parse_dtype
+from compiler.errors import quoted
+from compiler.request import Limits
+from kernelmill.arrays import Array, Number
+from kernelmill.bodies import Inputs, TensorType, named
+from service.errors import UsageError
+
+_SHAPE = re.compile(r"[(\[]?\s*((?:[0-9]{1,30}(?:\s*[x\u00d7,]\s*[0-9]{1,30})*\s*,?)?)\s*[)\]]?")
+_TYPE = re.compile(r"([A-Za-z][\w.]*)\s*(?::(.*)|([(\[].*))?")
+_NON_FINITE = re.compile(r"(?<![\w\"'])[+-]?(nan|inf|infinity)\b", re.IGNORECASE)
+
+
+def read_value(text: str, place: str, dtype: str | None) -> Array | Number:
+    """A number, which stays bare, or a list, which takes the command's --dtype."""
+    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    if not text.startswith("["):
+        return _number(text, place)
+    if dtype is None:
+        raise UsageError(f"{place} is a list, so it needs --dtype, such as --dtype float32")
+    from service.api.json_input import read_array
+
+    return read_array(_list(text, place), parse_dtype(dtype), None, place, Limits().rank)
+
+
+def _number(text: str, place: str) -> Number:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    number: Number | None = None
+    for parse in (int, lambda digits: int(digits, 0), float, complex):
+        with contextlib.suppress(ValueError):
+            number = parse(text)
+            break
+    shown = place if place == quoted(text) else f"{place}={quoted(text)}"
+    if number is None and "," in text:
+        raise UsageError(f"{shown} is ambiguous: write a number as 1.5, and a list as [1,5]")
+    if number is None:
+        raise UsageError(f"{shown} is not a number, a [list] or a file that exists")
+    if not isinstance(number, int) and cmath.isinf(number) and "inf" not in text.lower():
+        raise UsageError(f"{shown} is too large for any dtype; write inf for infinity")
+    return number
+
+
+def _list(text: str, place: str) -> object:
+    """As JSON or Python would print it."""
+    text = _NON_FINITE.sub(lambda word: f'"{word[0]}"', text)
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return parse(text)
+    raise UsageError(
+        f"{place} is not a list of numbers: write it with commas and in quotes, as '[1, 2.5]'"
+    )
+
+
+def read_shape(text: str) -> tuple[int, ...]:
+    if text.strip().lower() == "scalar":
+        return ()
+    found = _SHAPE.fullmatch(text.strip().lower())
+    if not found or not text.strip():
+        raise UsageError(f"{quoted(text)} is not a shape: write 1024x512, or scalar")
+    return tuple(map(int, re.findall("[0-9]+", found[1])))
+
+
+def read_type(text: str) -> TensorType:
+    """DTYPE:SHAPE, or either alone."""
+    found = _TYPE.fullmatch(text.strip())
+    if not found or text.strip().lower() == "scalar":
+        return TensorType(None, read_shape(text))
+    shape = found[2] or found[3]
+    return TensorType(found[1], None if shape is None else read_shape(shape))
+
+
+def check_dtype_applies(dtype: str | None, inputs: Inputs) -> None:
+    """--dtype converts nothing, so one that no input takes would be ignored in silence."""
+    arrays = [value for _, value in named(inputs) if isinstance(value, np.ndarray)]
+    if dtype is None or not arrays or any(isinstance(v, TensorType) for _, v in named(inputs)):
+        return
+    wanted = parse_dtype(dtype).name
+    has_numbers = len(arrays) < len(inputs)
+    others = [array.dtype.name for array in arrays if not (has_numbers and array.dtype == bool)]
+    if others and wanted not in others:
+        raise UsageError(
+            f"--dtype is {wanted}, but the file holds {others[0]}, and files keep their dtype; "
+            f"to convert one, use an expression with cast(x, to='{wanted}')"
+        )
