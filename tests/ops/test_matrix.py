@@ -6,7 +6,7 @@ import pytest
 from compiler.request import Operand, Program, Request
 from tests.reference import REFERENCES
 from tests.reference.errors import assert_same_bits, assert_within_bound
-from tests.reference.formats import ALL, HALVES, numpy_dtype
+from tests.reference.formats import ALL, HALVES, bits, numpy_dtype
 from tests.reference.inputs import operands_for
 
 TARGETS = ("sm_75", "sm_90", "sm_120")
@@ -62,7 +62,7 @@ def test_same_bits_on_the_gpu_in_any_order(devices, op, dtype, attrs):
     operands = operands_for(op, REFERENCES[op][dtype], dtype, 2501, seed=1)
     got = devices.run(op, *operands, **attrs)
     # New neighbours decide which rare paths a lane passes through, and must not change its result.
-    order = np.argsort(abs(operands[-1].astype(np.complex128)), kind="stable")
+    order = np.argsort(bits(operands[-1].real), kind="stable")
     reordered = devices.engine.run(op, *(x[order] for x in operands), device="cpu", **attrs)
     assert_same_bits(reordered, got[order], [x[order] for x in operands])
 

@@ -209,5 +209,7 @@ def test_no_value_crashes_or_stalls_a_kernel(devices, op, dtype):
 def test_zeta_far_below_zero_is_the_whole_series(devices, dtype):
     q = -(2.0 ** (finfo(dtype).nmant - 3)) + 0.5
     got = devices.run("Zeta", np.array([2, 2], dtype), np.array([q, -1e15], dtype))
-    assert widened(got[0]) == pytest.approx(math.pi**2 + 1 / (q - 0.5), rel=16 * finfo(dtype).eps)
+    assert widened(got[0]) == pytest.approx(
+        math.pi**2 + 1 / (q - 0.5), rel=16 * float(finfo(dtype).eps)
+    )
     assert got[1] == inf

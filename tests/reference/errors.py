@@ -119,9 +119,9 @@ def _complex_errors(reference, operands, got, truth, scale):
     distance, error = (abs(clamped(wide) - clamped(z)) / unit for z in (widened(expected), truth))
     # However large the true magnitude, an overflow must show as an infinity of the right sign.
     overflows = magnitude > 2 * widened(np.array(top, part_of(got.dtype)))
-    larger = np.where(abs(truth.real) > abs(truth.imag), wide.real * truth.real, 0)
-    larger = np.where(abs(truth.real) > abs(truth.imag), larger, wide.imag * truth.imag)
-    wrong = overflows & ~(np.isinf(wide) & (larger > 0))
+    real_shows = (abs(truth.real) >= abs(truth.imag)) & (wide.real * truth.real > 0)
+    imag_shows = (abs(truth.imag) >= abs(truth.real)) & (wide.imag * truth.imag > 0)
+    wrong = overflows & ~(np.isinf(wide) & (real_shows | imag_shows))
 
     finite = np.logical_and.reduce([np.isfinite(x) for x in operands])
     singular = ~finite | np.isnan(truth)
