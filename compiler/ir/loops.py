@@ -60,6 +60,15 @@ class Nest(NamedTuple):
     def results(self) -> list[Value]:
         return [value for store in self.stores for value in store.values]
 
+    @property
+    def stores_per_term(self) -> list[Store]:
+        """In a reduction, the stores of a value for every term, such as softmax's."""
+        return [store for store in self.stores if all(store.access.varies)]
+
+    @property
+    def stores_per_result(self) -> list[Store]:
+        return [store for store in self.stores if not all(store.access.varies)]
+
     def loops(self, reduced: bool) -> list[int]:
         return [loop for loop in range(self.rank) if self.reduced[loop] == reduced]
 

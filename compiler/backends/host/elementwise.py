@@ -13,6 +13,7 @@ from compiler.backends.host.tasks import (
     each_task,
     interleaved,
     launching,
+    streams,
     vector_width,
 )
 from compiler.backends.kernel import Coordinates, Launching, ceil_div
@@ -22,22 +23,17 @@ from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import convert, minimum
 from compiler.ir.value import Value, const
 
-# Results this large would only push the inputs out of the cache, so they are written past it.
-_STREAMING_BYTES = 16 * 1024 * 1024
-
 
 def schedule(fusion: Fusion, processor: Processor) -> Launching:
     nest, width = fusion.nest, vector_width(fusion.nest, processor)
     *planes, rows, columns = (1, *fusion.extents)
     task_rows = max(1, TASK_ELEMENTS // columns)
     row_blocks, column_blocks = ceil_div(rows, task_rows), ceil_div(columns, TASK_ELEMENTS)
-    narrowest = min(nest.buffers[store.access.slot].itemsize for store in nest.stores)
-    rows_are_aligned = nest.rank == 1 or columns % width == 0
     return launching(
         Map(
             width,
             packs_rows=nest.rank > 1 and 2 * columns <= width,
-            streaming=rows_are_aligned and fusion.size * narrowest >= _STREAMING_BYTES,
+            streaming=streams(fusion, width),
         ),
         fusion,
         math.prod(planes) * row_blocks * column_blocks,
@@ -54,9 +50,7 @@ class Map(NamedTuple):
     streaming: bool
 
     def emit(self, body: HostBody) -> None:
-        each_task(body, lambda task: self._task(body, task))
-        if self.streaming:
-            body.out.do("fence seq_cst")
+        each_task(body, lambda task: self._task(body, task), self.streaming)
 
     def _task(self, body: HostBody, task: Value) -> None:
         out, last = body.out, body.nest.rank - 1

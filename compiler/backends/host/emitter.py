@@ -1,6 +1,6 @@
 """The host's side of emission: masks, permutes, stack memory and vector forms of slow ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from compiler.backends.emitter import Emitter, State
 from compiler.backends.function import Lanes, llvm_type
@@ -11,6 +11,9 @@ from compiler.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DT
 from compiler.ir.machine import bitcast, convert, maximum, minimum
 from compiler.ir.value import Value
 from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
+
+_CACHE_LINE = 64
+_SUFFIXES = {"float": "ps", "double": "pd", "i8": "qi", "i16": "hi", "i32": "d", "i64": "q"}
 
 
 class HostEmitter(Emitter):
@@ -30,6 +33,22 @@ class HostEmitter(Emitter):
                 return convert(convert(convert(x, wide) / convert(y, wide), whole), x.dtype)
         return None
 
+    def instruction(self, value: Value, operands: list[str], width: int) -> str:
+        bits = value.dtype.bits * width
+        is_float_extreme = value.op in ("max", "min") and value.dtype.kind == "float"
+        if not (is_float_extreme and self.processor.has_avx512 and bits in (128, 256, 512)):
+            return super().instruction(value, operands, width)
+        # vrange orders the zeros itself, which leaves only NaN to mend: half of LLVM's sequence.
+        (x, y), vector = operands, llvm_type(value.dtype, width)
+        name = f"@llvm.x86.avx512.mask.range.{_SUFFIXES[llvm_type(value.dtype)]}.{bits}"
+        control = f"i32 {4 + (value.op == 'max')}, {vector} poison, i{max(8, width)} -1"
+        rounding = ", i32 4" * (bits == 512)
+        extreme = self.assign(
+            f"call {vector} {name}({vector} {x}, {vector} {y}, {control}{rounding})"
+        )
+        unordered, nan = (self.assign(f"{op} {vector} {x}, {y}") for op in ("fcmp uno", "fadd"))
+        return self.assign(f"select <{width} x i1> {unordered}, {vector} {nan}, {vector} {extreme}")
+
     def quotient(self, index: Value, divisor: str) -> Value:
         return bitcast(bitcast(index, UINT64) / bitcast(self.arguments[divisor], UINT64), INT64)
 
@@ -45,8 +64,7 @@ class HostEmitter(Emitter):
             for i in range(2 * width)
         ]
         low, high = (f"{vector} <{', '.join(half)}>" for half in (items[:width], items[width:]))
-        suffix = {"float": "ps", "double": "pd", "i8": "qi", "i16": "hi", "i32": "d", "i64": "q"}
-        permute = f"@llvm.x86.avx512.vpermi2var.{suffix[llvm_type(dtype)]}.512"
+        permute = f"@llvm.x86.avx512.vpermi2var.{_SUFFIXES[llvm_type(dtype)]}.512"
         return [
             self.assign(f"call {vector} {permute}({low}, {indices} {index}, {high})")
             for index in self.names(convert(value.args[0], dtype.signed), lanes)
@@ -69,7 +87,7 @@ class HostEmitter(Emitter):
             maximum(minimum(count, lanes.total), 0), dtype
         )
 
-    def pick(self, value: Value, width: int, picks: range) -> Value:
+    def pick(self, value: Value, width: int, picks: Sequence[int]) -> Value:
         """Lanes of a one-register value, by constant numbers."""
         name = shuffle(self, value.dtype, width, self.names(value, Lanes(width)), picks)
         return self.register(value.dtype, [name], len(picks))
@@ -95,9 +113,11 @@ class HostEmitter(Emitter):
         )
         return Pointer(name, dtype)
 
-    def prefetch(self, pointer: Pointer, index: Value, skip: int = 0) -> None:
-        line = address(self, pointer, index, skip)
-        self.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 3, i32 1)")
+    def prefetch(self, pointer: Pointer, index: Value, elements: int) -> None:
+        """Start fetching a run of elements. The address need not be valid."""
+        for skip in range(0, elements, _CACHE_LINE // pointer.dtype.itemsize):
+            line = address(self, pointer, index, skip)
+            self.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 2, i32 1)")
 
     def sweep(
         self,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from compiler.backends.function import UNIFORM, Lanes
 from compiler.backends.host.emitter import HostEmitter
 from compiler.backends.host.processor import Processor
-from compiler.backends.kernel import Body, Coordinates, Launching, Schedule, widest_element
+from compiler.backends.kernel import Body, Coordinates, Launching, Reader, Schedule, widest_element
 from compiler.backends.memory import Parts, read, write
 from compiler.dtypes import INT64
 from compiler.ir.loops import Access, Fusion, Nest, Store
@@ -19,6 +19,17 @@ HostBody = Body[HostEmitter]
 
 # Large enough to hide a task's own set-up, small enough to share evenly.
 TASK_ELEMENTS = 8192
+
+# Results this large would only push the inputs out of the cache, so they are written past it.
+_STREAMING_BYTES = 32 * 1024 * 1024
+
+
+def streams(fusion: Fusion, width: int) -> bool:
+    """Whether the stores that fill the whole nest bypass the cache, which needs aligned rows."""
+    nest = fusion.nest
+    sizes = [nest.buffers[access.slot].itemsize for access, _ in nest.stores if all(access.varies)]
+    rows_are_aligned = nest.rank == 1 or fusion.extents[-1] % width == 0
+    return rows_are_aligned and fusion.size * sum(sizes) >= _STREAMING_BYTES
 
 
 def vector_width(nest: Nest, processor: Processor) -> int:
@@ -42,11 +53,10 @@ def launching(
     return Launching(schedule, scalars, (tasks, 1, 1), task_cost=cost)
 
 
-def each_task(body: HostBody, run: Callable[[Value], object]) -> None:
-    def step(task: Value) -> None:
-        run(task)
-
-    body.out.loop(body["first_task"], body["end_task"], 1, step)
+def each_task(body: HostBody, run: Callable[[Value], None], streaming: bool = False) -> None:
+    body.out.loop(body["first_task"], body["end_task"], 1, run)
+    if streaming:
+        body.out.do("fence seq_cst")  # Other threads see such stores only after a fence.
 
 
 def block(number: Value, length: Value | int, extent: Value) -> tuple[Value, Value]:
@@ -72,6 +82,18 @@ class Cursor(NamedTuple):
             if access.varies[-1]
             else read(out, pointer, index)
         )
+
+    def read_ahead(self, distance: Value) -> Reader:
+        """`read`, which also starts fetching the dense operands' elements `distance` further on."""
+
+        def load(access: Access) -> Parts:
+            pointer = self.body.pointers[access.slot]
+            if all(access.varies):
+                later = self.body.offset(access, self.at, INT64) + distance
+                self.body.out.prefetch(pointer, later, self.lanes.total)
+            return self.read(access)
+
+        return load
 
     def write(self, access: Access, values: Parts, skip: Value | None = None) -> None:
         index = self.body.offset(access, self.at, INT64)
