@@ -7,7 +7,7 @@ import typer
 
 from compiler.errors import CompilerError, ProgramError
 from kernelmill.errors import KernelmillError
-from service.cli import compile, ops, run, serve, warm
+from service.cli import compile, ops, run, serve, warm, worker
 from service.cli.command import Command
 from service.errors import UnavailableError, UsageError
 
@@ -17,6 +17,7 @@ COMMANDS: list[Callable[..., None]] = [
     compile.explain,
     ops.ops,
     serve.serve,
+    worker.worker,
     warm.warm,
 ]
 

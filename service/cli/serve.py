@@ -52,4 +52,10 @@ def serve(
 
         if gpu := open_gpu():
             engine.gpu = stack.enter_context(contextlib.closing(gpu))
-        server.serve(Runtime(settings, engine))
+        runtime = Runtime(settings, engine)
+        if settings.redis:
+            from service.fleet.dispatcher import Dispatcher
+
+            runtime.fleet = dispatcher = Dispatcher(settings, runtime.metrics)
+            runtime.queues += dispatcher.queues
+        server.serve(runtime)

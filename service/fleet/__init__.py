@@ -1,0 +1,1 @@
+"""Workers in other processes, reached through Celery and Redis."""

@@ -1,0 +1,47 @@
+"""The share of Redis's memory that tensors may take, over all the services that use it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from service.errors import BusyError
+
+_KEY = "kernelmill:budget"
+
+# Members read "bytes:job" and are scored by their expiry, in case their service dies.
+_RESERVE = """
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
+redis.call('ZADD', KEYS[1], now + ARGV[2], ARGV[1])
+local total = 0
+for _, member in ipairs(redis.call('ZRANGE', KEYS[1], 0, -1)) do
+    total = total + string.match(member, '^%d+')
+end
+if total > tonumber(ARGV[3]) then
+    redis.call('ZREM', KEYS[1], ARGV[1])
+    return 0
+end
+if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[2]) then redis.call('PEXPIRE', KEYS[1], ARGV[2]) end
+return 1
+"""
+
+
+class TensorBudget:
+    def __init__(self, client: Any) -> None:
+        self.limit_bytes = 0  # Known once Redis has answered, as is any worker.
+        self._client = client
+        self._reserve = client.register_script(_RESERVE)
+
+    def fit(self, memory: Mapping[str, int]) -> None:
+        """From INFO. The other half is for kernels, messages and Redis's own buffers."""
+        self.limit_bytes = (memory["maxmemory"] or memory["total_system_memory"] // 2) // 2
+
+    def reserve(self, job_id: str, nbytes: int, milliseconds: int) -> None:
+        if not self._reserve([_KEY], [f"{nbytes}:{job_id}", milliseconds, self.limit_bytes]):
+            raise BusyError(
+                f"other requests hold too much of the {self.limit_bytes:,} bytes that may be on "
+                "their way to and from workers; try again soon"
+            )
+
+    def release(self, job_id: str, nbytes: int) -> None:
+        self._client.zrem(_KEY, f"{nbytes}:{job_id}")

@@ -1,0 +1,95 @@
+"""The two ways into the fleet's Redis: directly, and through Celery. Nothing waits for ever."""
+
+from typing import Any
+from urllib.parse import quote
+
+import redis
+from celery import Celery
+from redis.backoff import NoBackoff
+from redis.connection import PythonRespSerializer, parse_url
+from redis.retry import Retry
+
+from service.errors import UsageError
+from service.jobs import DeviceKind
+from service.settings import Settings
+
+TASK = "kernelmill.execute"
+
+_UNCOPIED_BYTES = 2**14
+
+
+def queue_of(device: DeviceKind) -> str:
+    return f"kernelmill:queue:{device}"
+
+
+def open_redis(settings: Settings) -> Any:
+    """A thread-safe client, which connects on first use."""
+    timeout = _timeout_seconds(settings)
+    return redis.Redis.from_url(
+        _url(settings),
+        protocol=2,
+        socket_timeout=timeout,
+        socket_connect_timeout=timeout,
+        # One retry replaces a connection that a restart closed. A timeout is not retried.
+        retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
+        socket_read_size=2**20,
+        # Unlike hiredis's packer, this one sends a tensor from where it lies.
+        command_packer=PythonRespSerializer(_UNCOPIED_BYTES, redis.Redis().get_encoder().encode),
+    )
+
+
+def make_celery(settings: Settings) -> Any:
+    """Celery only delivers a job's id. Results, retries and time limits are the fleet's own."""
+    timeout = _timeout_seconds(settings)
+    url, tls = _broker_address(_url(settings))
+    app = Celery("kernelmill", fixups=[])
+    app.conf.update(
+        # Not `broker_url`, which another program's CELERY_BROKER_URL would override.
+        broker_read_url=url,
+        broker_write_url=url,
+        broker_use_ssl=tls,
+        broker_transport_options={
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+            "health_check_interval": timeout,
+            "max_retries": 0,
+            "priority_steps": [0],
+            # Kombu's own redelivery takes an hour, and would give a bad job more than two tries.
+            "ack_emulation": False,
+        },
+        broker_connection_retry_on_startup=True,
+        broker_channel_error_retry=True,
+        task_publish_retry=False,
+        task_ignore_result=True,
+        task_serializer="json",
+        accept_content=["json"],
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,
+        worker_disable_rate_limits=True,
+    )
+    return app
+
+
+def _url(settings: Settings) -> str:
+    if settings.redis is None:
+        raise UsageError("a worker needs the Redis that the service uses: give --redis URL")
+    return settings.redis.get_secret_value()
+
+
+def _timeout_seconds(settings: Settings) -> float:
+    return settings.lease_seconds / 2
+
+
+def _broker_address(url: str) -> tuple[str, dict[str, Any] | None]:
+    """A URL as redis-py reads it, for Kombu, whose TLS by default checks no certificate."""
+    parts = parse_url(url)  # type: ignore[no-untyped-call]
+    login = ":".join(quote(parts.get(name, ""), safe="") for name in ("username", "password"))
+    database = parts.get("db", 0)
+    if "path" in parts:
+        return f"redis+socket://{login}@{quote(parts['path'])}?virtual_host={database}", None
+    host = parts.get("host", "localhost")
+    address = f"{f'[{host}]' if ':' in host else host}:{parts.get('port', 6379)}"
+    tls = {name: value for name, value in parts.items() if name.startswith("ssl_")}
+    checks = {"ssl_cert_reqs": "required", "ssl_check_hostname": True}
+    is_tls = url.startswith("rediss:")
+    return f"redis://{login}@{address}/{database}", checks | tls if is_tls else None

@@ -1,0 +1,112 @@
+"""The service's dealings with Redis. They block, and so are for threads."""
+
+import json
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+
+from compiler.plan import Plan
+from service import logs
+from service.devices.base import Array, Deadline
+from service.fleet.budget import TensorBudget
+from service.fleet.connections import TASK, make_celery, open_redis, queue_of
+from service.fleet.messages import Order, Reply
+from service.fleet.parcels import Parcel, expiry_ms
+from service.fleet.registry import Roster
+from service.fleet.tickets import LEASED, replies_of, ticket_of
+from service.jobs import DeviceKind, Job
+from service.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Attempt:
+    """One sending of a job. It holds no tensor, and shares no key with another attempt."""
+
+    def __init__(self, plan: Plan, device: DeviceKind, seconds: float) -> None:
+        self.id = secrets.token_hex(12)
+        self.device = device
+        self.deadline = Deadline(seconds)
+        self.inputs = Parcel(self.id, "in", plan.inputs)
+        self.outputs = Parcel(self.id, "out", plan.outputs)
+        self.queued_at: float | None = None
+
+    @property
+    def budget_bytes(self) -> int:
+        """The inputs have left Redis before the outputs arrive."""
+        return max(0 if one.is_inline else one.nbytes for one in (self.inputs, self.outputs))
+
+
+class Courier:
+    def __init__(self, settings: Settings) -> None:
+        self._client = open_redis(settings)
+        self._celery = make_celery(settings)
+        self._id = secrets.token_hex(12)
+        self._has_warned = False
+        self.roster = Roster(self._client)
+        self.budget = TensorBudget(self._client)
+
+    def send(self, attempt: Attempt, job: Job) -> None:
+        deadline = attempt.deadline
+        order = Order(job.plan.request, job.plan.limits, logs.request_id.get(), self._id)
+        if attempt.budget_bytes:
+            self.budget.reserve(attempt.id, attempt.budget_bytes, expiry_ms(deadline))
+        inline = attempt.inputs.send(self._client, job.inputs, deadline)
+        self._client.set(ticket_of(attempt.id), order.encode(inline), px=expiry_ms(deadline))
+        self._enqueue(attempt)
+
+    def next_reply(self, seconds: float) -> tuple[Reply, memoryview] | None:
+        popped = self._client.blpop([replies_of(self._id)], seconds)
+        return Reply.decode(popped[1]) if popped else None
+
+    def collect(self, attempt: Attempt, inline: memoryview) -> list[Array]:
+        """The outputs. It blocks only for an attempt that has a share of the budget."""
+        outputs = attempt.outputs.receive(self._client, inline, attempt.deadline)
+        if attempt.budget_bytes:
+            self.budget.release(attempt.id, attempt.budget_bytes)
+        return outputs
+
+    def erase(self, attempt: Attempt) -> None:
+        """Its worker, if it has one, then finds its lease gone and stops."""
+        self._client.unlink(ticket_of(attempt.id), *attempt.inputs.keys(), *attempt.outputs.keys())
+        self.budget.release(attempt.id, attempt.budget_bytes)
+
+    def refresh(self) -> None:
+        memory = self._client.info("memory")
+        self.budget.fit(memory)
+        self.roster.refresh()
+        evicts = memory["maxmemory"] and memory["maxmemory_policy"] != "noeviction"
+        if evicts and self.roster.live and not self._has_warned:
+            self._has_warned = True
+            log.warning("Redis may evict jobs and kernels; set its maxmemory-policy to noeviction")
+
+    def trace(self, attempts: Sequence[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
+        """Those that no worker has claimed yet, and those that are lost."""
+        pipeline = self._client.pipeline()
+        for attempt in attempts:
+            pipeline.getrange(ticket_of(attempt.id), 0, 0)
+        states = dict(zip(attempts, pipeline.execute(), strict=True))
+        waiting = [attempt for attempt, state in states.items() if state and state != LEASED]
+        return waiting, [attempt for attempt, state in states.items() if not state]
+
+    def requeue_dropped(self, waiting: Sequence[Attempt]) -> None:
+        """A worker may die between taking a message and claiming its job, which never ran."""
+        queued = {
+            json.loads(message)["headers"]["id"]
+            for device in {attempt.device for attempt in waiting}
+            for message in self._client.lrange(queue_of(device), 0, -1)
+        }
+        for attempt in waiting:
+            if attempt.id not in queued:
+                self._enqueue(attempt)
+
+    def _enqueue(self, attempt: Attempt) -> None:
+        self._celery.send_task(
+            TASK,
+            [attempt.id],
+            task_id=attempt.id,
+            queue=queue_of(attempt.device),
+            ignore_result=True,
+        )
+        attempt.queued_at = time.monotonic()

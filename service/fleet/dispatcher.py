@@ -1,0 +1,236 @@
+"""The service's side of the fleet: send a job, wait for its reply, and send it again if lost."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+import kombu.exceptions
+import redis
+
+from compiler.plan import Plan
+from service.admission import WorkQueue
+from service.devices.base import Array
+from service.engine import Execution
+from service.errors import BusyError, TooLargeError, UnavailableError
+from service.fleet.courier import Attempt, Courier
+from service.fleet.messages import JobLostError, NotTakenError, Reply
+from service.jobs import Job, Worker
+from service.metrics import Metrics
+from service.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_REDIS_ERRORS = (redis.RedisError, kombu.exceptions.OperationalError, OSError)
+_SURVEYS_PER_LEASE = 20
+
+
+class _NeverStartedError(JobLostError):
+    """The attempt ended before any worker began it."""
+
+
+class Dispatcher:
+    """A `jobs.Fleet`. Its state belongs to the event loop, and its threads only talk to Redis."""
+
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._courier = Courier(settings)
+        self._retries = metrics.retries
+        self._max_depth = settings.max_queue_depth
+        self._lease_seconds = settings.lease_seconds
+        self._survey_seconds = settings.lease_seconds / _SURVEYS_PER_LEASE
+        # Apart, so that a small job never waits behind a large one's tensors.
+        self._publishing = WorkQueue("publish", 2, self._max_depth)
+        self._transfers = WorkQueue("transfer", 4, self._max_depth)
+        self.queues = [self._publishing, self._transfers]
+        self._depths = {"cpu": 0, "gpu": 0}
+        self._pending: dict[str, tuple[Attempt, asyncio.Future[tuple[Reply, memoryview]]]] = {}
+        self._abandoned: collections.deque[Attempt] = collections.deque(maxlen=self._max_depth * 4)
+        self._is_redis_up = True
+        self._is_closed = False
+        metrics.watch_gauge(
+            "worker_jobs",
+            "Jobs that wait for a worker or run on one",
+            ["device"],
+            lambda: {(device,): depth for device, depth in self._depths.items()},
+        )
+        metrics.watch_gauge(
+            "redis_up", "Whether Redis answers", [], lambda: {(): self._is_redis_up}
+        )
+
+    async def start(self) -> None:
+        await self._survey()
+        self._surveying = asyncio.create_task(self._keep_surveying())
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._read_replies, args=[loop], name="reply", daemon=True).start()
+
+    async def close(self) -> None:
+        self._is_closed = True
+        self._surveying.cancel()
+        with contextlib.suppress(*_REDIS_ERRORS):
+            await asyncio.to_thread(self._erase_abandoned)
+
+    @property
+    def workers(self) -> list[Worker]:
+        return self._courier.roster.live
+
+    def check_size(self, plan: Plan) -> None:
+        needed, limit = Attempt(plan, "cpu", 0).budget_bytes, self._courier.budget.limit_bytes
+        if needed > limit:
+            raise TooLargeError(
+                f"the inputs or the outputs take {needed:,} bytes, and at most {limit:,} can pass "
+                "to or from a worker; send less at a time, or raise Redis's maxmemory"
+            )
+
+    async def execute(self, job: Job) -> Execution:
+        if sum(self._depths.values()) >= self._max_depth:
+            raise BusyError(f"the workers' queue is full, at {self._max_depth}; try again soon")
+        self.check_size(job.plan)
+        self._depths[job.device] += 1
+        try:
+            return await self._attempt_twice(job)
+        finally:
+            self._depths[job.device] -= 1
+
+    async def _attempt_twice(self, job: Job) -> Execution:
+        """No more, because a job that kills its worker must not visit every GPU."""
+        losses: list[tuple[bool, str]] = []
+        while len(losses) < 2 and (not losses or await self._recovered(job)):
+            if losses:
+                self._retries.inc()
+                log.warning("sending the job again: %s", losses[0][1])
+            try:
+                return await self._attempt(job)
+            except JobLostError as error:
+                losses.append((not isinstance(error, _NeverStartedError), str(error)))
+        kind = UnavailableError if any(was_started for was_started, _ in losses) else NotTakenError
+        how = "was lost twice, and is not sent again" if len(losses) == 2 else "was lost"
+        why = losses[-1][1] if self._is_redis_up else "Redis cannot be reached"
+        raise kind(f"the job {how}: {why}")
+
+    async def _recovered(self, job: Job) -> bool:
+        """Wait out a short absence of Redis, for as long as a worker is still listed."""
+        while self._has_worker(job.device):
+            if self._is_redis_up:
+                return True
+            await asyncio.sleep(self._survey_seconds)
+        return False
+
+    async def _attempt(self, job: Job) -> Execution:
+        started = time.perf_counter()
+        attempt = Attempt(job.plan, job.device, job.deadline.seconds_left)
+        replied = asyncio.get_running_loop().create_future()
+        self._pending[attempt.id] = attempt, replied
+        try:
+            threads = self._publishing if attempt.inputs.is_inline else self._transfers
+            with self._noticing_failure(_NeverStartedError):
+                await threads.run(self._send, attempt, job)
+            reply, inline = await replied
+            summary = reply.result()
+            outputs = await self._collect(attempt, inline)
+        except BaseException:
+            attempt.deadline.cancel()
+            self._abandoned.append(attempt)
+            raise
+        finally:
+            del self._pending[attempt.id]
+        timings_ms = summary["timings_ms"]
+        timings_ms["dispatch"] = (time.perf_counter() - started) * 1e3 - sum(timings_ms.values())
+        return Execution(outputs, **summary)
+
+    def _send(self, attempt: Attempt, job: Job) -> None:
+        try:
+            if not self._is_redis_up:  # Or each queued job would wait out a timeout in its turn.
+                raise _NeverStartedError("Redis could not be reached")
+            self._courier.send(attempt, job)
+        finally:
+            if attempt.deadline.seconds_left <= 0:  # It may have been erased before we had done.
+                self._abandoned.append(attempt)
+
+    async def _collect(self, attempt: Attempt, inline: memoryview) -> list[Array]:
+        if not attempt.budget_bytes:
+            return self._courier.collect(attempt, inline)
+        with self._noticing_failure(JobLostError):
+            return await self._transfers.run(self._courier.collect, attempt, inline)
+
+    @contextlib.contextmanager
+    def _noticing_failure(self, kind: type[JobLostError]) -> Iterator[None]:
+        """Redis's own words go to the log only: they name its address."""
+        try:
+            yield
+        except redis.OutOfMemoryError:
+            raise kind("Redis is full") from None
+        except _REDIS_ERRORS as error:
+            self._note_redis(error)
+            raise kind("Redis failed") from None
+
+    def _note_redis(self, error: Exception | None) -> None:
+        if error and self._is_redis_up:
+            log.warning("Redis has failed, so workers are out of reach: %s", error)
+        elif not (error or self._is_redis_up):
+            log.info("Redis answers again")
+        self._is_redis_up = error is None
+
+    def _has_worker(self, device: str) -> bool:
+        return any(worker.device == device for worker in self.workers)
+
+    def _read_replies(self, loop: asyncio.AbstractEventLoop) -> None:
+        while not self._is_closed:
+            try:
+                if received := self._courier.next_reply(self._lease_seconds / 5):
+                    loop.call_soon_threadsafe(self._settle, received[0].job_id, received)
+            except _REDIS_ERRORS:
+                time.sleep(self._survey_seconds / 4)
+            except Exception:
+                log.exception("a reply could not be read")
+
+    def _settle(self, job_id: str, outcome: tuple[Reply, memoryview] | JobLostError) -> None:
+        if job_id in self._pending and not (replied := self._pending[job_id][1]).done():
+            if isinstance(outcome, JobLostError):
+                replied.set_exception(outcome)
+            else:
+                replied.set_result(outcome)
+
+    async def _keep_surveying(self) -> None:
+        while True:
+            await asyncio.sleep(self._survey_seconds)
+            await self._survey()
+
+    async def _survey(self) -> None:
+        """Most jobs are answered before the first survey that would ask after them."""
+        before = time.monotonic() - self._survey_seconds
+        slow = [
+            attempt
+            for attempt, replied in self._pending.values()
+            if attempt.queued_at and attempt.queued_at < before and not replied.done()
+        ]
+        try:
+            losses = await asyncio.to_thread(self._find_losses, slow)
+            self._note_redis(None)
+        except Exception as error:  # Whatever it is, the surveys must go on.
+            self._note_redis(error)
+            stranded = [attempt for attempt in slow if not self._has_worker(attempt.device)]
+            losses = {attempt.id: JobLostError("Redis failed") for attempt in stranded}
+        for job_id, loss in losses.items():
+            self._settle(job_id, loss)
+
+    def _find_losses(self, slow: list[Attempt]) -> dict[str, JobLostError]:
+        self._courier.refresh()
+        self._erase_abandoned()
+        waiting, lost = self._courier.trace(slow)
+        losses = {one.id: JobLostError("its worker died, or Redis restarted") for one in lost}
+        for attempt in waiting:
+            if not self._has_worker(attempt.device):
+                losses[attempt.id] = _NeverStartedError(
+                    f"no {attempt.device.upper()} worker is left"
+                )
+        self._courier.requeue_dropped([one for one in waiting if one.id not in losses])
+        return losses
+
+    def _erase_abandoned(self) -> None:
+        """What cannot be erased now is kept for later. It expires in any case."""
+        while self._abandoned:
+            self._courier.erase(self._abandoned[0])
+            self._abandoned.popleft()

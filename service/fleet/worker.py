@@ -1,0 +1,115 @@
+"""The process that owns one device: a Celery worker that runs jobs one at a time, in itself."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from celery.worker import WorkController, state
+from celery.worker.consumer import Consumer
+
+from service.assembly import pooled_engine
+from service.devices.cuda import CudaDevice
+from service.engine import Engine
+from service.errors import UnavailableError
+from service.fleet.connections import TASK, make_celery, open_redis, queue_of
+from service.fleet.heartbeat import Heartbeat
+from service.fleet.registry import Listing
+from service.fleet.runner import Runner
+from service.fleet.tickets import Leases
+from service.jobs import Worker
+from service.settings import Settings
+
+log = logging.getLogger(__name__)
+
+CANNOT_START = 3  # An exit status.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+_RECONNECT_SECONDS = 0.25
+
+
+class Slot(NamedTuple):
+    """A worker's identity, which passes from each of its processes to the next."""
+
+    worker: Worker
+    ordinal: int | None
+    token: str
+
+
+class _Consumer(Consumer):  # type: ignore[misc]
+    def ensure_connected(self, connection: Any) -> Any:
+        """Celery's own would back off to 30 s, while the worker is listed and jobs wait for it."""
+        return connection.ensure_connection(
+            max_retries=None,
+            interval_start=_RECONNECT_SECONDS,
+            interval_step=0,
+            interval_max=_RECONNECT_SECONDS,
+            callback=state.maybe_shutdown,
+        )
+
+
+def work(settings: Settings, slot: Slot) -> int:
+    """Take jobs until told to stop or the device is lost. Returns the exit status."""
+    client = open_redis(settings)
+    leases = Leases(client, settings.lease_seconds)
+    listing = Listing(client, slot.worker, slot.token)
+    heartbeat = Heartbeat(listing, leases, settings.lease_seconds)
+
+    def drain(*_: object) -> None:
+        heartbeat.is_draining = True
+        state.should_stop = 0
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, drain)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    # Jobs come one at a time, and the service has already checked their size.
+    own = settings.model_copy(update={"compile_processes": 1, "max_output_bytes": sys.maxsize})
+    with pooled_engine(own) as engine, contextlib.ExitStack() as stack:
+        stack.callback(heartbeat.stop, is_replaced=False)
+        try:
+            gpu = engine.gpu = None if slot.ordinal is None else CudaDevice(slot.ordinal)
+            _try_a_kernel(engine, slot.worker)
+        except UnavailableError as error:
+            log.error("%s cannot start: %s", slot.worker.name, error)
+            return CANNOT_START
+        runner = Runner(slot.worker, engine, client, leases, heartbeat)
+
+        def execute(job_id: str) -> None:
+            runner.run(job_id)
+            if gpu and gpu.is_lost:
+                log.warning("%s ends its process, as CUDA cannot recover", slot.worker.name)
+                heartbeat.stop(is_replaced=not heartbeat.is_draining)
+                os._exit(1)  # CUDA's own clean-up would wait for a kernel that never ends.
+
+        app = make_celery(settings)
+        app.task(execute, name=TASK)
+        controller = WorkController(
+            app=app,
+            hostname=slot.worker.name,
+            queues=[queue_of(slot.worker.device)],
+            # A busy worker then fetches nothing ahead, and a job makes no hop to another process.
+            pool_cls="solo",
+            concurrency=1,
+            consumer_cls=_Consumer,
+            without_gossip=True,
+            without_mingle=True,
+            without_heartbeat=True,
+        )
+        gc.freeze()
+        heartbeat.start()
+        log.info(
+            "%s takes jobs for %s, as process %d", slot.worker.name, slot.worker.target, os.getpid()
+        )
+        controller.start()
+        return int(controller.exitcode or 0)
+
+
+def _try_a_kernel(engine: Engine, worker: Worker) -> None:
+    """A worker that could only fail would do so quickly, and so take most of the fleet's jobs."""
+    result = engine.run("Abs", np.array([-7, 9], np.int16), device=worker.device)
+    if result.tolist() != [7, 9]:
+        raise UnavailableError(f"its test kernel gave {result.tolist()} for Abs of [-7, 9]")
