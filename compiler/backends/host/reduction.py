@@ -187,7 +187,7 @@ class _Results:
 
     def _across_lanes(self, fold: Fold, values: Parts) -> Parts:
         width = self.schedule.width
-        for distance in (width >> step for step in range(1, width.bit_length())):
+        for distance in [width >> step for step in range(1, width.bit_length())]:
             lanes = range(max(distance, min(width, _LEAST_WIDTH)))
             halves = (lanes, [lane ^ distance for lane in lanes])
             values = fold.merge(
