@@ -8,8 +8,9 @@ from compiler.ir.value import Value, const
 from compiler.math.coefficients.erf import PIECES_START, SCALED_ERFC
 from compiler.math.coefficients.exp import SELU_NEGATIVE_SCALE, SELU_SCALE
 from compiler.math.erf import erfc
-from compiler.math.exp import exp, exp_wide, expm1, half_expm1_terms
+from compiler.math.exp import exp, exp_decay, exp_wide, expm1, half_expm1_terms
 from compiler.math.floats import at_least, at_most
+from compiler.math.log import log1p, log1p_fraction
 from compiler.math.piecewise import piecewise
 from compiler.math.wide import two_product
 
@@ -20,8 +21,14 @@ GELU_UNDERFLOW = 39
 @primitive("stablehlo.logistic")
 def sigmoid(x: Value) -> Value:
     """1 / (1 + t) or t / (1 + t), for t = e^-|x|, which cannot overflow. Within 2.5 ulp."""
-    decay = exp(-abs(x))
+    decay = exp_decay(x)
     return select(x < 0, decay, 1) / (1 + decay)
+
+
+@primitive(lambda x: at_least(x, 0) + log1p(exp(-abs(x))))
+def softplus(x: Value) -> Value:
+    """max(x, 0) + log(1 + e^-|x|), in which nothing overflows or cancels. Within 2 ulps."""
+    return at_least(x, 0) + log1p_fraction(exp_decay(x))
 
 
 def _selu_formula(x: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import math
 
+from compiler.dtypes import DType
 from compiler.ir.machine import fma, select
 from compiler.ir.primitive import primitive
 from compiler.ir.value import Value
@@ -9,9 +10,6 @@ from compiler.math.coefficients.exp import EXP, EXPM1, LN2
 from compiler.math.floats import Whole, at_least, at_most, nearest_whole, power_of_two, scale
 from compiler.math.polynomial import horner, polynomial
 from compiler.math.wide import Wide, fast_two_sum
-
-# Times the exponent bias: far past overflow and underflow, and still in the range of `scale`.
-_SATURATION = 1.35
 
 
 def count_doublings(x: Value, offset: int) -> Whole:
@@ -25,36 +23,48 @@ def remainder(x: Value, n: Whole) -> Value:
     return fma(n.value, -tail, fma(n.value, -head, x))
 
 
+def saturation(dtype: DType) -> float:
+    """Far past overflow and underflow, and still in the range of `scale`."""
+    return 1.35 * dtype.exponent_bias
+
+
 def _saturated(x: Value) -> Value:
-    limit = _SATURATION * x.dtype.exponent_bias
-    return at_least(at_most(x, limit), -limit)
+    return at_least(at_most(x, saturation(x.dtype)), -saturation(x.dtype))
 
 
-@primitive("stablehlo.exponential")
-def exp(x: Value) -> Value:
-    """A minimax polynomial in r, with no branch. Within 1.1 ulp for every x."""
-    x = _saturated(x)
+def _exp_unclamped(x: Value) -> Value:
     n = count_doublings(x, 2 * x.dtype.exponent_bias)
     r = remainder(x, n)
     return scale(horner(r, [1, 1, polynomial(r, EXP[x.dtype])]), n.bits)
 
 
-def exp_unscaled(x: Wide) -> tuple[Wide, Whole]:
-    """e^r within 0.3 ulp, as 1 + r and the rest, and n with its bits ready for `scale`.
+@primitive("stablehlo.exponential")
+def exp(x: Value) -> Value:
+    """A minimax polynomial in r, with no branch. Within 1 ulp for every x."""
+    return _exp_unclamped(_saturated(x))
 
-    hi may be anything, and lo a few of its last places. Far past overflow or underflow hi is
-    clamped and lo ignored, even if it is NaN.
-    """
+
+def exp_decay(x: Value) -> Value:
+    """exp(-|x|), which needs one clamp less."""
+    return _exp_unclamped(at_least(-abs(x), -saturation(x.dtype)))
+
+
+def exp_remainder(x: Wide, n: Whole) -> Wide:
+    """e^r within 0.3 ulp, as 1 + r and the rest. x.lo may be a few last places of x.hi."""
     dtype = x.hi.dtype
-    hi = _saturated(x.hi)
-    lo = select(abs(x.hi) < _SATURATION * dtype.exponent_bias, x.lo, 0)
-    n = count_doublings(hi, 2 * dtype.exponent_bias)
     head, tail = LN2[dtype]
-    r = Wide(fma(n.value, -head, hi), fma(n.value, -tail, lo))
+    r = Wide(fma(n.value, -head, x.hi), fma(n.value, -tail, x.lo))
     near = r.rounded()
     linear = fast_two_sum(1, r.hi)
-    rest = fma(near * near, polynomial(near, EXP[dtype]), r.lo + linear.lo)
-    return Wide(linear.hi, rest), n
+    return Wide(linear.hi, fma(near * near, polynomial(near, EXP[dtype]), r.lo + linear.lo))
+
+
+def exp_unscaled(x: Wide) -> tuple[Wide, Whole]:
+    """e^r, and n with its bits ready for `scale`. Past `saturation` x.lo may even be NaN."""
+    dtype = x.hi.dtype
+    x = Wide(_saturated(x.hi), select(abs(x.hi) < saturation(dtype), x.lo, 0))
+    n = count_doublings(x.hi, 2 * dtype.exponent_bias)
+    return exp_remainder(x, n), n
 
 
 def exp_wide(x: Wide, factor: Value | None = None) -> Value:

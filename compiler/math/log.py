@@ -6,7 +6,7 @@ from compiler.dtypes import FLOAT32
 from compiler.ir.control import cond, cond_each
 from compiler.ir.machine import bitcast, copysign, eq, fma, lookup, select
 from compiler.ir.primitive import primitive
-from compiler.ir.value import Value, to_bits
+from compiler.ir.value import Value, const, to_bits
 from compiler.math.coefficients.exp import LN2
 from compiler.math.coefficients.log import (
     ATANH,
@@ -75,6 +75,12 @@ def log1p_finite(x: Value, doubled: Value | None = None) -> Value:
     return _combine(scaled + fma(four_scaled, 0.25, -1), exponent)
 
 
+def log1p_fraction(x: Value) -> Value:
+    """The same for 0 <= x <= 1, where e is 0 or 1."""
+    exponent = select(x > 2 * _START - 1, const(1, x.dtype), 0)
+    return _combine(select(x > 2 * _START - 1, fma(x, 0.5, -0.5), x), exponent)
+
+
 @primitive("stablehlo.log_plus_one")
 def log1p(x: Value) -> Value:
     """As `log`, with m - 1 taken from x and not from the rounded 1 + x. Within 1.4 ulp."""
@@ -82,8 +88,20 @@ def log1p(x: Value) -> Value:
     return cond(~is_positive_normal(x + 1), _outside_domain(x + 1), usual)
 
 
+def _log1p_small(r: Value) -> Wide:
+    """r - r^2 / 2 + r^3 P(r), for |r| < 1/16."""
+    series = polynomial(r, LOG_CUBIC[r.dtype])
+    if r.dtype is FLOAT32:
+        quadratic = fast_fma(r, r * -0.5, r)
+        return Wide(quadratic.hi, fma(r * r * r, series, quadratic.lo))
+    # A power magnifies this error by up to 745, so the cubic term is not rounded either.
+    square, slope = two_product(r, r), fast_fma(r, series, -0.5)
+    total = fast_fma(square.hi, slope.hi, r)
+    return Wide(total.hi, fma(square.hi, slope.lo, fma(square.lo, slope.hi, total.lo)))
+
+
 def log_wide(x: Value) -> Wide:
-    """log x for finite x > 0, within 2^-10 ulp; for any other x, some finite number.
+    """log x for finite x > 0, within 2^-9 ulp; for any other x, some finite number.
 
     A table gives c near 1 / m for which r = m c - 1 is exact, and log m = log(1 + r) - log c.
     """
@@ -96,13 +114,9 @@ def log_wide(x: Value) -> Wide:
     index = (bits_of(mantissa) - to_bits(start, dtype)) >> dtype.fraction_bits - index_bits
     r = fma(mantissa, lookup(RECIPROCALS[dtype], dtype, index), -1)
 
-    square = two_product(r, r)
-    slope = fast_fma(r, polynomial(r, LOG_CUBIC[dtype]), -0.5)
-    near_one = fast_fma(square.hi, slope.hi, r)
-    lo = fma(square.hi, slope.lo, fma(square.lo, slope.hi, near_one.lo))
-
+    near_one = _log1p_small(r)
     ln2_head, ln2_tail = LN2[dtype]
     head = fma(exponent, ln2_head, lookup(LOG_HEADS[dtype], dtype, index))
     tail = fma(exponent, ln2_tail, lookup(LOG_TAILS[dtype], dtype, index))
     total = fast_two_sum(head, near_one.hi)
-    return fast_two_sum(total.hi, total.lo + (tail + lo))
+    return fast_two_sum(total.hi, total.lo + (tail + near_one.lo))

@@ -6,8 +6,8 @@ from compiler.ir.control import cond, repeat
 from compiler.ir.machine import copysign, eq, is_nan, ne, rint, select, sqrt
 from compiler.ir.primitive import primitive
 from compiler.ir.value import Value, const
-from compiler.math.exp import exp_wide
-from compiler.math.floats import bits_of, is_positive_normal
+from compiler.math.exp import count_doublings, exp_remainder, saturation
+from compiler.math.floats import bits_of, is_positive_normal, power_of_two, scale
 from compiler.math.log import log_wide
 from compiler.math.wide import times
 
@@ -52,21 +52,28 @@ def _float_power(x: Value, y: Value) -> Value:
     if y.op == "const" and y.number in formulas:
         return formulas[y.number]
 
-    usual = exp_wide(times(log_wide(abs(x)), y))
-    rare = _with_special_cases(x, y, usual)
-    for exponent, formula in formulas.items():
-        rare = select(eq(y, exponent), formula, rare)
-    # The powers with formulas, and the infinities, have no fraction bit set but the first.
-    is_plain = eq(bits_of(y) & (1 << y.dtype.fraction_bits - 1) - 1, 0)
-    return cond(~is_positive_normal(x) | is_plain | is_nan(y), rare, usual)
+    dtype, bias = x.dtype, x.dtype.exponent_bias
+    exponent = times(log_wide(abs(x)), y)
+    n = count_doublings(exponent.hi, bias)
+    mantissa = exp_remainder(exponent, n).rounded()
+
+    in_range = abs(exponent.hi) < saturation(dtype)
+    rare = _with_special_cases(x, y, scale(mantissa, n.bits + bias), in_range)
+    for known, formula in formulas.items():
+        rare = select(eq(y, known), formula, rare)
+    # The powers with formulas have no fraction bit set but the first.
+    may_have_formula = eq(bits_of(y) & (1 << dtype.fraction_bits - 1) - 1, 0)
+    is_usual = is_positive_normal(x) & (abs(exponent.hi) < (bias - 1) * math.log(2))
+    return cond(~is_usual | may_have_formula, rare, mantissa * power_of_two(n.bits, dtype))
 
 
-def _with_special_cases(x: Value, y: Value, finite: Value) -> Value:
-    """C99's rules, given |x|^y for finite x other than 0."""
+def _with_special_cases(x: Value, y: Value, magnitude: Value, in_range: Value) -> Value:
+    """C99's rules, given |x|^y where it is `in_range` and x is finite and not 0."""
     size = abs(x)
     at_limit = select((size < 1) ^ (y < 0), const(0, x.dtype), math.inf)
+    at_limit = select(is_nan(size) | is_nan(y), math.nan, at_limit)
     is_finite = (size > 0) & (size < math.inf)
-    result = select(is_finite, finite, select(is_nan(size) | is_nan(y), math.nan, at_limit))
+    result = select(is_finite & in_range, magnitude, at_limit)
     result = select(eq(size, 1), 1, result)
     is_whole = eq(rint(y), y)
     result = select(is_whole & ne(rint(y * 0.5), y * 0.5), copysign(result, x), result)

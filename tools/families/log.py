@@ -12,18 +12,24 @@ from tools.fitting import Real, fit, fit_odd, split_at
 _EDGES = [(47 + 2 * i) / 64 for i in range(9)] + [(33 + 2 * i) / 32 for i in range(8)]
 
 
+def _reach(low: float, high: float, reciprocal: float) -> float:
+    return max(1 - low * reciprocal, high * reciprocal - 1)
+
+
 def _short_reciprocal(low: float, high: float) -> float:
-    """About 1 / m, in so few bits that m * it - 1 is exact while that is below 1/16."""
-    steps = 16 if low < 1 else 32
-    return round(steps * 2 / (low + high)) / steps
+    """The best c near 1 / m with so few bits that m c - 1 is exact all over the interval."""
+    exact = []
+    for steps in (16, 32, 64):
+        reciprocal = round(steps * 2 / (low + high)) / steps
+        if _reach(low, high, reciprocal) <= (1 if low < 1 else 2) / steps:
+            exact.append(reciprocal)
+    return exact[-1]
 
 
 def _table(dtype: DType) -> dict[str, Constant]:
     intervals = list(itertools.pairwise(_EDGES))
     reciprocals = [_short_reciprocal(*interval) for interval in intervals]
-    ends = [m * c - 1 for pair, c in zip(intervals, reciprocals, strict=True) for m in pair]
-    reach = max(map(abs, ends))
-    assert reach < 1 / 16
+    reach = max(_reach(*pair, c) for pair, c in zip(intervals, reciprocals, strict=True))
     # As many places as the head of ln 2 has, so that the heads add exactly.
     logs = [split_at(-mp.log(c), dtype, 16 if dtype is FLOAT32 else 42) for c in reciprocals]
 

@@ -8,9 +8,8 @@ from compiler.frontend.table import op
 from compiler.ir.machine import select
 from compiler.ir.value import Value
 from compiler.math import activations
-from compiler.math.exp import exp, expm1
+from compiler.math.exp import expm1
 from compiler.math.floats import at_least, at_most
-from compiler.math.log import log1p
 
 
 @op("Sigmoid", FLOAT | COMPLEX, aliases=("logistic", "expit"), max_ulps=2)
@@ -34,7 +33,7 @@ def selu(features: Value) -> Value:
 @op("Softplus", FLOAT, max_ulps=2)
 def softplus(features: Value) -> Value:
     """log(1 + exp(x)), without overflow."""
-    return at_least(features, 0) + log1p(exp(-abs(features)))
+    return activations.softplus(features)
 
 
 @op("Softsign", FLOAT, max_ulps=2)
