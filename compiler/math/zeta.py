@@ -19,7 +19,7 @@ from compiler.math.gamma import digamma, stirling_remainder
 from compiler.math.log import log, log_wide
 from compiler.math.wide import Wide, fast_two_sum, plus, times, two_sum
 
-# While the series may not start, each term is under a sixth of the last or the start is near.
+# By then the Euler-Maclaurin formula applies, or the terms have shrunk past mattering.
 _MOST_TERMS = 48
 # From this order up every power is 0, 1 or infinite, and products with it stay finite.
 _HIGHEST_ORDER = 2.0**64

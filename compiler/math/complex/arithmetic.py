@@ -3,18 +3,11 @@
 from math import inf
 
 from compiler.ir.control import cond_each
-from compiler.ir.machine import eq, is_finite, is_nan, make_complex, ne, select
+from compiler.ir.machine import copysign, eq, is_finite, is_nan, make_complex, ne, select
 from compiler.ir.primitive import complex_rule
 from compiler.ir.value import Value, const
-from compiler.math.complex.parts import (
-    direction,
-    dot,
-    is_infinite,
-    near_one,
-    parts,
-    two_to,
-    with_sign_of,
-)
+from compiler.math.complex.parts import direction, dot, is_infinite, near_one, parts, two_to
+from compiler.math.wide import Wide, over
 
 
 @complex_rule("add")
@@ -78,32 +71,33 @@ def _mul(z: Value, w: Value) -> Value:
     return make_complex(*cond_each(~is_finite(re + im), redone, (re, im)))
 
 
-def _quotient_terms(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, Value, Value]:
-    """The parts of z * conj(w), and |w|^2."""
-    return dot(a, c, b, d), dot(b, c, -a, d), dot(c, c, d, d)
-
-
-def _scaled_quotient(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
-    """Any quotient: both operands are brought near 1, and the result is scaled back."""
+def _rescaled(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
+    """The parts of both operands brought near 1, and two factors that restore the quotient."""
     *z, z_exponent = near_one(a, b)
-    *w, w_exponent = near_one(c, d)
-    re, im, norm = _quotient_terms(*z, *w)
+    c_near, d_near, w_exponent = near_one(c, d)
+    by_zero = eq(c, 0) & eq(d, 0)
+    z = [select(by_zero & is_nan(part), 0, part) for part in z]
     exponent = z_exponent - w_exponent
-    first = select(is_infinite(a, b), inf, two_to(exponent >> 1))
+    first = select(is_infinite(a, b) | by_zero, inf, two_to(exponent >> 1))
     second = select(is_infinite(c, d), 0, two_to(exponent - (exponent >> 1)))
-    return [
-        select(eq(norm, 0), with_sign_of(c, inf) * part, term / norm * first * second)
-        for part, term in ((a, re), (b, im))
-    ]
+    return [*z, select(by_zero, copysign(1, c), c_near), d_near, first, second]
 
 
 @complex_rule("div")
 def _div(z: Value, w: Value) -> Value:
-    """z * conj(w) / |w|^2, within 4 ulps, and scaled if a term leaves the normal range."""
+    """z * conj(w) / |w|^2 in two words, within 1 ulp. Extreme operands are scaled first."""
     (a, b), (c, d) = parts(z), parts(w)
-    re, im, norm = _quotient_terms(a, b, c, d)
-    size = abs(re) + abs(im)
-    least = a.dtype.smallest_normal / a.dtype.epsilon
-    exact_zero = eq(abs(a) + abs(b), 0)
-    in_range = ((size > least) | exact_zero) & (norm > least) & (size + norm < inf)
-    return make_complex(*cond_each(~in_range, _scaled_quotient(a, b, c, d), (re / norm, im / norm)))
+    limit, one = 2.0 ** (a.dtype.exponent_bias // 3), const(1, a.dtype)
+    z_size, w_size = abs(a) + abs(b), abs(c) + abs(d)
+    is_moderate = ((z_size > 1 / limit) | eq(z_size, 0)) & (w_size > 1 / limit)
+    is_moderate &= z_size + w_size < limit
+    a, b, c, d, first, second = cond_each(
+        ~is_moderate, _rescaled(a, b, c, d), (a, b, c, d, one, one)
+    )
+
+    def part(numerator: Wide) -> Value:
+        hi, lo = over(numerator, dot(c, c, d, d))
+        # Adding a zero could lose the sign of one, which chooses the side of a branch cut.
+        return select(eq(lo, 0), hi, hi + lo) * first * second
+
+    return make_complex(part(dot(a, c, b, d)), part(dot(b, c, -a, d)))

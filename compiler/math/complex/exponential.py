@@ -6,13 +6,10 @@ from compiler.ir.machine import eq, fma, is_finite, is_inf, make_complex, select
 from compiler.ir.primitive import complex_rule
 from compiler.ir.value import Value, const
 from compiler.math.complex.parts import parts
-from compiler.math.exp import exp, exp_unscaled, expm1
+from compiler.math.exp import exp, exp_unscaled, expm1, saturation
 from compiler.math.floats import scale
 from compiler.math.trig import cos, sin
 from compiler.math.wide import Wide
-
-# Times the exponent bias: where `exp_unscaled` is about to saturate, far past overflow.
-_ALWAYS_INFINITE = 1.3
 
 
 def polar(
@@ -26,7 +23,7 @@ def polar(
     if y_lo is not None:
         turn = y_lo * power.rounded()
         re_lo, im_lo = fma(-sine, turn, re_lo), fma(cosine, turn, im_lo)
-    growth = select(x.hi > _ALWAYS_INFINITE * y.dtype.exponent_bias, inf, const(1, y.dtype))
+    growth = select(x.hi > saturation(y.dtype), inf, const(1, y.dtype))
     exponent = n.bits - 1 if halved else n.bits
     re = scale(fma(cosine, power.hi, re_lo), exponent) * growth
     im = scale(fma(sine, power.hi, im_lo), exponent) * growth

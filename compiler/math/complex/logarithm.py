@@ -5,10 +5,10 @@ import math
 from compiler.ir.machine import convert, eq, fma, make_complex, select
 from compiler.ir.primitive import complex_rule
 from compiler.ir.value import Value
-from compiler.math.complex.parts import is_infinite, parts, shared_exponent, two_to
+from compiler.math.complex.parts import dot, is_infinite, parts, shared_exponent, two_to
 from compiler.math.inverse_trig import atan2
 from compiler.math.log import log, log1p
-from compiler.math.wide import Wide, fast_two_sum, plus, two_product, two_sum
+from compiler.math.wide import Wide, fast_two_sum, two_sum
 
 
 def scaled_norm(x: Value, y: Value, x_lo: Value | None = None) -> tuple[Wide, Value]:
@@ -17,7 +17,7 @@ def scaled_norm(x: Value, y: Value, x_lo: Value | None = None) -> tuple[Wide, Va
     exponent = select(abs(exponent) < x.dtype.exponent_bias // 4, 0, exponent)
     shrink = two_to(-exponent)
     a, b = x * shrink, y * shrink
-    norm = plus(two_product(a, a), two_product(b, b))
+    norm = dot(a, a, b, b)
     lo = norm.lo if x_lo is None else fma(a + a, x_lo * shrink, norm.lo)
     return fast_two_sum(norm.hi, lo), convert(exponent, x.dtype)
 

@@ -1,10 +1,9 @@
-"""Looking at a complex number's two parts together: their class, their scale, their sum."""
+"""Looking at a complex number's two parts together: their class, their scale, their products."""
 
 from compiler.dtypes import sized
 from compiler.ir.machine import (
     bitcast,
     copysign,
-    fma,
     imag,
     is_inf,
     is_nan,
@@ -14,6 +13,8 @@ from compiler.ir.machine import (
     select,
 )
 from compiler.ir.value import Operand, Value, const
+from compiler.math.floats import power_of_two
+from compiler.math.wide import Wide, plus, two_product
 
 
 def parts(z: Value) -> tuple[Value, Value]:
@@ -45,7 +46,7 @@ def shared_exponent(x: Value, y: Value) -> Value:
 
 def two_to(exponent: Value) -> Value:
     dtype = sized("float", exponent.dtype.bits)
-    return bitcast((exponent + dtype.exponent_bias) << dtype.fraction_bits, dtype)
+    return power_of_two(exponent + dtype.exponent_bias, dtype)
 
 
 def near_one(x: Value, y: Value) -> tuple[Value, Value, Value]:
@@ -55,7 +56,6 @@ def near_one(x: Value, y: Value) -> tuple[Value, Value, Value]:
     return a, b, exponent
 
 
-def dot(a: Value, b: Value, c: Value, d: Value) -> Value:
-    """a * b + c * d within 1.5 ulps however much cancels, by Kahan's method."""
-    rounded = c * d
-    return fma(a, b, rounded) - fma(-c, d, rounded)
+def dot(a: Value, b: Value, c: Value, d: Value) -> Wide:
+    """a * b + c * d."""
+    return plus(two_product(a, b), two_product(c, d))
