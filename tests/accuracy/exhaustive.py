@@ -36,8 +36,9 @@ def _is_plain(case, x, got):
     return same_bits(truth.astype(np.float32), got[_PROBES]).all()
 
 
-def _worst_lanes(reference, x, got, truth):
+def _worst_lanes(case, x, got, truth):
     """The lanes with the largest error, among them one of the failures if there are any."""
+    reference = case.reference
     gap = got.astype(np.float64).view(np.int64)
     gap -= truth.view(np.int64)
     # As bit patterns, float64s are counted as float32s are, 2^29 times finer. That overstates the
@@ -50,7 +51,7 @@ def _worst_lanes(reference, x, got, truth):
     lanes = np.flatnonzero(~same_bits(got, truth.astype(np.float32)))
     if not len(lanes):
         return lanes
-    errors = compare(reference, [x[lanes]], got[lanes], truth[lanes])
+    errors = compare(reference, [x[lanes]], got[lanes], truth[lanes], case.attrs)
     return lanes[[errors.error.argmax(), errors.distance.argmax()]]
 
 
@@ -68,7 +69,7 @@ def _suspects(engine, case, magnitudes):
                 truth = reference.wide(x.astype(np.float64), **case.attrs)
             elif reference.parity < 0:
                 np.negative(truth, out=truth)
-            yield x[_worst_lanes(reference, x, got, truth)]
+            yield x[_worst_lanes(case, x, got, truth)]
 
 
 @np.errstate(all="ignore")

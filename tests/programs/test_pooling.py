@@ -31,6 +31,7 @@ WINDOWS = [
     (2, 1, 0),
     ([9, 12], 1, "VALID"),
     (20, 7, "SAME"),
+    ([2, 20], 3, "VALID"),
 ]
 
 
@@ -94,7 +95,7 @@ def test_same_puts_the_odd_padding_last(devices):
         ("MaxPool", [(1, 4, 4, 1)], {"ksize": [2, 2, 2]}),
         ("MaxPool", [(1, 4, 4, 1)], {"strides": 0}),
         ("MaxPool", [(1, 4, 4, 1)], {"padding": "FULL"}),
-        ("MaxPool", [(1, 4, 4, 1)], {"ksize": 9}),
+        ("MaxPool", [(1, 4, 4, 1)], {"padding": 2}),
         ("MaxPoolGrad", [(1, 4, 4, 1), (1, 3, 2, 1), (1, 2, 2, 1)], {}),
         ("MaxPoolGrad", [(1, 4, 4, 1), (1, 2, 2, 1), (1, 2, 1, 1)], {}),
     ],

@@ -63,6 +63,8 @@ def test_an_elementwise_op(agree, op, dtype):
         operands = [tensor((99,), dtype, seed) for seed in range(reference.arity)]
     if op == "SelectV2":
         operands[0] = tensor(operands[0].shape, "bool")
+    if op == "Pow" and group_of(dtype) == "I":
+        operands[1] &= 63  # XLA reads no more of an exponent than that.
     if op in ("Zeta", "Polygamma"):
         operands = [few_values([2, 3, 5], (99,), dtype), abs(operands[1])]
     if op in ("Lgamma", "Digamma"):

@@ -155,10 +155,10 @@ def wide_operands(reference, operands):
     return [widened(x) if reference.long_double else x.astype(np.float64) for x in operands]
 
 
-def compare(reference, operands, got, truth):
+def compare(reference, operands, got, truth, attrs):
     """The errors of `got`, given the true values in a wider type."""
     wide, dtype = wide_operands(reference, operands), operands[0].dtype
-    scale = reference.scale(*wide) if reference.scale else 0
+    scale = reference.scale(*wide, **attrs) if reference.scale else 0
     if got.dtype.kind == "c":
         expected, distance, error = _complex_errors(reference, wide, got, truth, scale)
     else:
@@ -191,14 +191,13 @@ def measure(reference, operands, got, attrs=None, precise=False):
     assert got.dtype == (dtype if truth.dtype.kind == "c" else part_of(dtype))
     if precise or (dtype == np.float64 and not reference.long_double):
         truth = _refined(reference, wide, truth, np.arange(len(got)), attrs)
-        return compare(reference, operands, got, truth)
-    errors = compare(reference, operands, got, truth)
+        return compare(reference, operands, got, truth, attrs)
+    errors = compare(reference, operands, got, truth, attrs)
     suspect = errors.promised | bool(reference.elsewhere)
     ranked = np.argsort(np.where(suspect, -errors.error, 0))
     count = max(4, min(np.count_nonzero(suspect & (errors.distance > errors.bound)), 20_000))
-    return compare(
-        reference, operands, got, _refined(reference, wide, truth, ranked[:count], attrs)
-    )
+    truth = _refined(reference, wide, truth, ranked[:count], attrs)
+    return compare(reference, operands, got, truth, attrs)
 
 
 def describe(operands, got, errors, lanes):

@@ -78,6 +78,6 @@ approximate(
     4,
     long_double=False,
     variants=({"approximate": False}, {"approximate": True}),
-    # x/2 + x/2 erf(...) cancels for negative x.
-    scale=lambda x: np.where(x < 0, -x / 2, 0),
+    # x/2 + x/2 tanh(...) cancels for negative x.
+    scale=lambda x, approximate=False: np.where((x < 0) & approximate, -x / 2, 0),
 )
