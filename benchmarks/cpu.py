@@ -45,11 +45,11 @@ SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
 }
 GROUPS = {"headline": list(SECTIONS)[:4], "sweep": list(SECTIONS)[4:]}
 
-# A peer this many times slower than another is timed once only.
-_OUTCLASSED = 3
+_SAMPLE_SECONDS = 0.003
+_OUTCLASSED = 3  # times slower than the fastest peer
 
 
-def _agrees(ours: Any, theirs: Any) -> bool:
+def agrees(ours: Any, theirs: Any) -> bool:
     """Loosely, on a sample: only to show that the peer was given the same job."""
     for a, b in zip(*(x if isinstance(x, tuple) else (x,) for x in (ours, theirs)), strict=True):
         a, b = np.asarray(a), np.asarray(b)
@@ -61,30 +61,43 @@ def _agrees(ours: Any, theirs: Any) -> bool:
     return True
 
 
+def peer_calls(case: Case, values: Mapping[str, Any]) -> Iterator[tuple[str, Call, Any]]:
+    """Each peer that has the op in this dtype: its name, its call, and its first result."""
+    for name, prepare in PEERS.items():
+        try:
+            call = prepare(case.expr, values)
+            result = call()
+        except (TypeError, ValueError, NameError, NotImplementedError):
+            continue
+        yield name, call, result
+
+
+def _time(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
+    """Seconds per call. The peers have run once, and the outclassed ones run just once more."""
+    once = {name: wall_clock(call, 1) for name, call in calls.items() if name != OURS}
+    quickest = min(once.values())
+    limit = _OUTCLASSED * max(quickest, _SAMPLE_SECONDS)
+    close = {name: call for name, call in calls.items() if once.get(name, 0) <= limit}
+    if quickest > 10 * _SAMPLE_SECONDS:
+        rounds = min(rounds, 3)
+    return once | interleaved(close, rounds=rounds, sample_seconds=_SAMPLE_SECONDS)
+
+
 def measure(engine: Engine, case: Case, rounds: int) -> Row:
     values = case.values()
     calls: dict[str, Call] = {OURS: lambda: engine.evaluate(case.expr, values, device="cpu")}
-    result, once, differing = calls[OURS](), {}, []
-    for name, prepare in PEERS.items():
-        try:
-            call, outputs = prepare(case.expr, values), []
-            once[name] = wall_clock(lambda: outputs.append(call()), 1)  # noqa: B023
-        except (TypeError, ValueError, NameError, NotImplementedError):
-            continue  # The peer lacks the op, or the dtype.
+    result, differing = calls[OURS](), []
+    for name, call, theirs in peer_calls(case, values):
         calls[name] = call
-        if not _agrees(result, outputs.pop()):
-            differing.append(name)
-    # A first call pays for cold caches, so only a long one shows a peer to be out of the running.
-    limit = max(_OUTCLASSED * min(once.values()), 0.01)
-    close = {name: call for name, call in calls.items() if once.get(name, 0) <= limit}
-    seconds = once | interleaved(close, rounds=rounds, sample_seconds=0.003)
+        differing += [] if agrees(result, theirs) else [name]
+    seconds = _time(calls, rounds)
     fastest, ratio = against_fastest(seconds)
     arrays = [*values.values(), *(result if isinstance(result, tuple) else [result])]
     return {
         "case": case.name,
         "dtype": case.dtype,
         "elements": max(np.size(array) for array in arrays),
-        **{f"{name} µs": seconds[name] * 1e6 for name in calls},
+        **{f"{name} µs": seconds[name] * 1e6 if name in calls else None for name in (OURS, *PEERS)},
         "GB/s": sum(np.asarray(array).nbytes for array in arrays) / seconds[OURS] / 1e9,
         "fastest peer": fastest,
         "speedup": ratio,

@@ -19,7 +19,7 @@ SIZES = (2**20, 2**22, 2**24)
 
 
 class Input(NamedTuple):
-    """Uniform random values. Integers are from 1 up to `high`."""
+    """Uniform random values. Integers are at least 1."""
 
     shape: Shape
     low: float = -4
@@ -54,7 +54,7 @@ def _random(spec: Input, seed: int) -> Any:
     elif dtype.kind == "bool":
         values = rng.random(count) < 0.5
     elif dtype.is_integer or spec.whole:
-        values = rng.integers(1, max(2, int(spec.high)) + 1, count)
+        values = rng.integers(max(1, int(spec.low)), max(2, int(spec.high)) + 1, count)
     return np.resize(values.astype(NUMPY_DTYPES[dtype]), spec.shape)
 
 
@@ -87,6 +87,8 @@ def op_case(op: Op, dtype: str, size: int) -> Case:
         )
         for position in range(len(op.inputs))
     }
+    if op.name == "ClipByValue":  # The peers differ where the limits cross.
+        inputs |= {"y": Input((size,), -4, 2), "z": Input((size,), 2, 4)}
     return Case(op.name, dtype, f"{_snake_case(op)}({', '.join(inputs)})", inputs)
 
 

@@ -65,6 +65,10 @@ def _formulas(known: Vocabulary) -> Vocabulary:
         "div_no_nan": lambda x, y: where(y == 0, 0, x / y),
         "mul_no_nan": lambda x, y: where(y == 0, 0, x * y),
         "xdivy": lambda x, y: where(x == 0, 0, x / y),
+        "reciprocal": lambda x: 1 / x,
+        "xlogy": lambda x, y: where(x == 0, 0, x * known["log"](y)),
+        "xlog1py": lambda x, y: where(x == 0, 0, x * known["log1p"](y)),
+        "clip_by_value": lambda x, low, high: known["maximum"](known["minimum"](x, high), low),
         "rsqrt": lambda x: 1 / sqrt(x),
         "sigmoid": lambda x: 1 / (1 + exp(-x)),
         "sqrt_grad": lambda y, dy: 0.5 * dy / y,
@@ -74,7 +78,7 @@ def _formulas(known: Vocabulary) -> Vocabulary:
         "elu": lambda x: where(x < 0, expm1(x), x),
         "selu": lambda x: where(x < 0, 1.7580993408473766 * expm1(x), 1.0507009873554805 * x),
         "softplus": lambda x: known["log1p"](exp(x)),
-        "softsign": lambda x: x / (1 + abs(x)),
+        "softsign": lambda x: x / (1 + known["abs"](x)),
     } | known
 
 
@@ -160,11 +164,11 @@ def numpy_call(expr: str, inputs: Mapping[str, Any]) -> Callable[[], Any]:
 
 
 def xla_call(expr: str, inputs: Mapping[str, Any]) -> Callable[[], Any]:
-    """Compiled beforehand, on inputs that are already XLA's."""
+    """Compiled by the first call, on inputs that are already XLA's."""
     function = _as_function(expr, JAX)
     jitted = jax.jit(lambda *values: function(**dict(zip(inputs, values, strict=True))))
     placed = [jax.device_put(value) for value in inputs.values()]
-    if isinstance(jitted(*placed), tuple):
+    if isinstance(jitted.eval_shape(*placed), tuple):
         return lambda: jax.block_until_ready(jitted(*placed))
     return lambda: jitted(*placed).block_until_ready()
 
