@@ -1,0 +1,94 @@
+"""What a worker costs: the same requests to a service with one and to a service without.
+
+The client is a bare socket with reused buffers, so that the servers are what is measured.
+"""
+
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Row, interleaved, report
+from benchmarks.wire import MIB, Connection, message
+from kernelmill import wire
+from tests.fleet.rig import Rig, wait_for_workers
+from tests.servers import Server
+
+SIZES = {"4 KiB": 4096, "64 KiB": 2**16, "1 MiB": MIB, "16 MiB": 16 * MIB, "128 MiB": 128 * MIB}
+CONNECTIONS = 8
+
+
+def negating(server: Server, x: np.ndarray, connections: int = 1) -> Callable[[], None]:
+    """One request on each connection, at once."""
+    frame = wire.Frame({"op": "Neg", "dtype": "float32", "shape": x.shape, "inputs": [{}]}, [x])
+    headers = {**frame.http_headers, "Accept": wire.MEDIA_TYPE}
+    del headers["Content-Length"]
+    request = message("POST /v1/execute", headers, *frame)
+    port = server.http.base_url.port
+    opened = [Connection(port, x.nbytes + MIB) for _ in range(connections)]
+    if opened[0].ask(request)[-x.nbytes :] != wire.raw_bytes(-x):
+        raise RuntimeError("the server's answer is wrong")
+
+    def call() -> None:
+        for connection in opened:
+            connection.send(request)
+        for connection in opened:
+            connection.receive()
+
+    return call
+
+
+def there_and_back(client: Any, x: np.ndarray, chunk_bytes: int) -> Callable[[], None]:
+    """The bytes into Redis and out, twice, as a job's inputs and its outputs are."""
+    data = x.tobytes()
+    chunks = [data[start : start + chunk_bytes] for start in range(0, len(data), chunk_bytes)]
+
+    def call() -> None:
+        for _ in range(2):
+            for key, chunk in enumerate(chunks):
+                client.set(key, chunk)
+            for key in range(len(chunks)):
+                client.getdel(key)
+
+    return call
+
+
+def latency(rig: Rig, alone: Server, with_worker: Server, size: str) -> Row:
+    x = np.random.default_rng(0).standard_normal(SIZES[size] // 4, np.float32)
+    contenders = {
+        "in process": negating(alone, x),
+        "worker": negating(with_worker, x),
+        "whole": there_and_back(rig.redis.client, x, x.nbytes),
+        "chunked": there_and_back(rig.redis.client, x, MIB),
+    }
+    rounds = 5 if x.nbytes > 16 * MIB else 21
+    ms = {name: s * 1e3 for name, s in interleaved(contenders, rounds=rounds).items()}
+    raw = min(ms["whole"], ms["chunked"])
+    return {
+        "tensor": size,
+        "in process, ms": ms["in process"],
+        "through a worker, ms": ms["worker"],
+        "extra, ms": ms["worker"] - ms["in process"],
+        "raw Redis, ms": raw,
+        "worker / raw": ms["worker"] / raw,
+    }
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, Rig(folder) as rig:
+        alone, with_worker, _ = rig.serve(redis=""), rig.serve(), rig.worker()
+        wait_for_workers(with_worker, 1)
+        rows = {size: latency(rig, alone, with_worker, size) for size in SIZES}
+        x = np.ones(1024, np.float32)
+        busy = interleaved({"worker": negating(with_worker, x, CONNECTIONS)}, sample_seconds=0.2)
+    summary = {
+        "4 KiB through a worker, extra ms (at most 3)": rows["4 KiB"]["extra, ms"],
+        "16 MiB through a worker / raw Redis (at most 1.5)": rows["16 MiB"]["worker / raw"],
+        "4 KiB jobs a second through one service and one worker": CONNECTIONS / busy["worker"],
+    }
+    report("fleet", {"One request: Neg of float32": list(rows.values())}, summary)
+
+
+if __name__ == "__main__":
+    main()
