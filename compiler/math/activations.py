@@ -8,11 +8,10 @@ from compiler.ir.value import Value, const
 from compiler.math.coefficients.erf import PIECES_START, SCALED_ERFC
 from compiler.math.coefficients.exp import SELU_NEGATIVE_SCALE, SELU_SCALE
 from compiler.math.erf import erfc
-from compiler.math.exp import exp, exp_decay, exp_wide, expm1, half_expm1_terms
+from compiler.math.exp import exp, exp_decay, expm1, gaussian, half_expm1_terms, saturation
 from compiler.math.floats import at_least, at_most
 from compiler.math.log import log1p, log1p_fraction
 from compiler.math.piecewise import piecewise
-from compiler.math.wide import two_product
 
 # Below minus this, both forms of GELU are zero in both formats.
 GELU_UNDERFLOW = 39
@@ -51,7 +50,7 @@ def gelu(x: Value) -> Value:
 
     Phi is erfc's polynomial times e^(-x^2 / 2), which is spared the rounding of x / sqrt(2).
     """
-    size = at_most(abs(x), GELU_UNDERFLOW)
+    size = at_most(abs(x), min(GELU_UNDERFLOW, math.sqrt(2 * saturation(x.dtype))))
     scaled = piecewise(size * math.sqrt(0.5), SCALED_ERFC[x.dtype], PIECES_START[x.dtype])
-    tail = exp_wide(two_product(size * -0.5, size), size * 0.5 * scaled)
-    return copysign(at_least(x, 0) - tail, x)
+    tail = gaussian(size, size * -0.5 * scaled)
+    return copysign(at_least(x, 0) + tail, x)

@@ -49,6 +49,15 @@ def exp_decay(x: Value) -> Value:
     return _exp_unclamped(at_least(-abs(x), -saturation(x.dtype)))
 
 
+def gaussian(x: Value, factor: Value) -> Value:
+    """factor * e^(-x^2 / 2) within 1.3 ulp, for x^2 / 2 up to `saturation`. x^2 is not rounded."""
+    dtype = x.dtype
+    n = nearest_whole(x * x, -0.5 / math.log(2), 2 * dtype.exponent_bias)
+    head, tail = LN2[dtype]
+    r = fma(n.value, -tail, fma(x * -0.5, x, n.value * -head))
+    return scale(fma(factor, fma(r * r, polynomial(r, EXP[dtype]), r), factor), n.bits)
+
+
 def exp_remainder(x: Wide, n: Whole) -> Wide:
     """e^r within 0.3 ulp, as 1 + r and the rest. x.lo may be a few last places of x.hi."""
     dtype = x.hi.dtype

@@ -58,7 +58,9 @@ def tanh(x: Value) -> Value:
     r = fma(n.value, -math.log(2), doubled)
     half_power = power_of_two(n.bits, dtype)
     half_sum = fma(half_power, fma(r * r, polynomial(r, EXP[dtype]), r), half_power + 0.5)
-    return copysign(select(size < TANH_SERIES_LIMIT[dtype], near_zero, 1 - 1 / half_sum), x)
+    near_one = 1 - 1 / half_sum
+    # Choosing by the quotient spares a GPU from saving the choice across its division.
+    return copysign(select(near_one < math.tanh(TANH_SERIES_LIMIT[dtype]), near_zero, near_one), x)
 
 
 def _is_large(x: Value) -> Value:

@@ -29,7 +29,7 @@ def _chord(size: Value) -> tuple[Value, Value]:
 
 @primitive("chlo.asin")
 def asin(x: Value) -> Value:
-    """The series up to 1/2, and pi/2 - 2 asin(sqrt((1 - x) / 2)) above. Within 1.8 ulp."""
+    """The series up to 1/2, and pi/2 - 2 asin(sqrt((1 - x) / 2)) above. Within 2.3 ulps."""
     size = abs(x)
     steep = size > 0.5
     chord, square = _chord(size)

@@ -50,7 +50,7 @@ def _split_subnormal(x: Value, start: float) -> tuple[Value, Value]:
 
 @primitive("stablehlo.log")
 def log(x: Value) -> Value:
-    """A minimax polynomial in m - 1, or in float64 in (m - 1) / (m + 1). Within 1.4 ulp.
+    """A minimax polynomial in m - 1, or in float64 in (m - 1) / (m + 1). Within 1.2 ulp.
 
     A special result enters as the exponent, so the rare path needs no polynomial of its own.
     """
