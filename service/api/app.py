@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from service.api import spec
 from service.api.gateway import Gateway
 from service.api.problems import problem_for
-from service.api.routes import catalog, compile, execute, health, kernels
+from service.api.routes import catalog, compile, execute, health, kernels, pages
 from service.runtime import Runtime
 
 # Matched in order, so the busiest come first.
@@ -18,6 +18,7 @@ ROUTERS: list[APIRouter] = [
     kernels.router,
     catalog.router,
     health.router,
+    pages.router,
 ]
 
 _ROUTING_FAILURES = {

@@ -1,0 +1,48 @@
+// Programs to start from, in the fields that state.js describes.
+
+export const EXAMPLES = {
+  Swish: { expr: "x * sigmoid(x)", "x.values": "-6..4" },
+  "Damped wave": { expr: "exp(-0.1 * x * x) * cos(6 * x)", "x.values": "-6..6" },
+  GELU: { expr: "0.5 * x * erfc(-x / sqrt(2.0))", dtype: "float16" },
+  "Broadcast maximum": { op: "Maximum", dtype: "uint32", shape: "64x512", "y.shape": "512" },
+  Softmax: { expr: "p = exp(x - max(x, axis=-1, keepdims=True))\np / sum(p, axis=-1, keepdims=True)", shape: "4x8", "x.values": "random" },
+  "Layer norm": {
+    expr: "d = x - mean(x, axis=-1, keepdims=True)\nv = mean(d * d, axis=-1, keepdims=True)\nd * rsqrt(v + 1e-5) * gain + bias",
+    dtype: "float16",
+    shape: "128",
+    "x.shape": "16x128",
+  },
+  "Adam step": {
+    expr: "m1 = 0.9 * m + 0.1 * g\nv1 = 0.999 * v + 0.001 * g * g\nw - rate * m1 / (sqrt(v1) + 1e-8), m1, v1",
+    "v.values": "0..1",
+    "rate.shape": "scalar",
+    "rate.values": "0.001",
+  },
+  "Dense layer": { expr: "relu(x @ w + b)", "x.shape": "32x64", "w.shape": "64x16", "b.shape": "16" },
+  Digamma: { op: "Digamma", "x.values": "0.2..8" },
+};
+
+const POOL = { shape: "1x4x4x1", "attr.ksize": "2", "attr.strides": "2", "attr.padding": "VALID" };
+const BIAS = { shape: "4x8", "bias.shape": "8" };
+
+/** What an op needs before it compiles, where a dtype is not enough. */
+const OP_FIELDS = {
+  Cast: { "attr.to": "float16" },
+  Reshape: { "attr.shape": "8, 4" },
+  ExpandDims: { "attr.axis": "0" },
+  Squeeze: { shape: "4x1x8" },
+  BiasAdd: BIAS,
+  BiasAddV1: BIAS,
+  MatMul: { shape: "8x8" },
+  MaxPool: POOL,
+  MaxPoolGrad: { ...POOL, shape: "1x2x2x1", "orig_input.shape": "1x4x4x1" },
+};
+
+export function startingFields(op, dtype) {
+  return {
+    op: op.name,
+    dtype: [dtype, "float32", "int32", ...op.dtypes].find((one) => op.dtypes.includes(one)),
+    shape: op.elementwise ? "" : "4x8",
+    ...OP_FIELDS[op.name],
+  };
+}

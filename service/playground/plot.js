@@ -1,0 +1,78 @@
+// Outputs against an input, as SVG.
+
+import { html, svg } from "./dom.js";
+
+const HEIGHT = 190;
+const MARGIN = { left: 46, right: 14, top: 8, bottom: 20 };
+const MOST_POINTS = 2000;
+const FEWEST_FOR_A_LINE = 32;
+
+/** Maps the finite values onto [from, to], and picks round numbers to mark. */
+function axis(values, from, to) {
+  const finite = values.filter(Number.isFinite);
+  let low = finite.reduce((a, b) => Math.min(a, b), finite[0] ?? 0);
+  let high = finite.reduce((a, b) => Math.max(a, b), finite[0] ?? 0);
+  if (high - low <= Math.max(Math.abs(high) * 1e-12, 1e-300)) {
+    const margin = Math.abs(high) / 2 || 1;
+    [low, high] = [low - margin, Math.min(high + margin, Number.MAX_VALUE)];
+  }
+  const halfSpan = high / 2 - low / 2; // The whole span can overflow.
+  const power = 10 ** Math.floor(Math.log10(halfSpan / 3));
+  const step = power * [1, 2, 5, 10].find((factor) => power * factor * 3 >= halfSpan * 0.999);
+  const first = Math.ceil(low / step);
+  const ticks = Array.from({ length: Math.floor(high / step) - first + 1 }, (_, i) => (first + i) * step);
+  return { ticks, at: (value) => +(from + ((value / 2 - low / 2) / halfSpan) * (to - from)).toFixed(1) };
+}
+
+function tickText(value) {
+  const rounded = +value.toPrecision(12);
+  const isPlain = rounded === 0 || (Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e5);
+  return isPlain ? String(rounded) : rounded.toExponential().replace("+", "");
+}
+
+/** Each of `series` has its `ys`, and `text(index)` to read one out. */
+export function drawPlot(figure, name, xs, series) {
+  const width = figure.clientWidth;
+  const stride = Math.ceil(xs.length / MOST_POINTS);
+  const order = [...xs.keys()].filter((i) => i % stride === 0 && Number.isFinite(xs[i]));
+  order.sort((a, b) => xs[a] - xs[b]);
+  const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, HEIGHT - MARGIN.bottom];
+  const x = axis(xs, left, right);
+  const y = axis(series.flatMap(({ ys }) => order.map((i) => ys[i])), bottom, top);
+
+  const rule = (tick, d) => svg("path", { class: tick === 0 ? "axis" : "grid", d });
+  const label = (tick, place) => svg("text", place, tickText(tick));
+  const grid = [
+    ...x.ticks.flatMap((tick) => [
+      rule(tick, `M${x.at(tick)} ${top}V${bottom}`),
+      label(tick, { x: x.at(tick), y: HEIGHT - 5, "text-anchor": "middle" }),
+    ]),
+    ...y.ticks.flatMap((tick) => [
+      rule(tick, `M${left} ${y.at(tick)}H${right}`),
+      label(tick, { x: left - 6, y: y.at(tick) + 4, "text-anchor": "end" }),
+    ]),
+  ];
+  const asDots = order.length < FEWEST_FOR_A_LINE;
+  const curves = series.map(({ ys }, index) => {
+    // The line breaks at each value that is not finite.
+    const steps = order.map((i, k) => {
+      const pen = asDots || !Number.isFinite(ys[order[k - 1]]) ? "M" : "L";
+      return Number.isFinite(ys[i]) ? `${pen}${x.at(xs[i])} ${y.at(ys[i])}h0` : "";
+    });
+    return svg("path", { class: `curve series-${index % 4}${asDots ? " dots" : ""}`, d: steps.join("") });
+  });
+
+  const about = `The output against ${name}`;
+  const cursor = svg("path", { class: "axis" });
+  const caption = html("figcaption", {}, about);
+  const attributes = { viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": about };
+  const chart = svg("svg", attributes, ...grid, cursor, ...curves);
+  chart.addEventListener("pointermove", ({ offsetX }) => {
+    if (!order.length) return;
+    const distance = (i) => Math.abs(x.at(xs[i]) - (offsetX * width) / chart.clientWidth);
+    const nearest = order.reduce((best, i) => (distance(i) < distance(best) ? i : best));
+    cursor.setAttribute("d", `M${x.at(xs[nearest])} ${top}V${bottom}`);
+    caption.textContent = `${name} = ${xs[nearest]} → ${series.map(({ text }) => text(nearest)).join(", ")}`;
+  });
+  figure.replaceChildren(chart, caption);
+}

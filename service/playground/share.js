@@ -1,0 +1,30 @@
+// Taking things away from the page.
+
+import { call } from "./api.js";
+import { byId, html } from "./dom.js";
+
+let toastTimer;
+
+export async function copy(text, what) {
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {
+    // Browsers give the clipboard to loopback and HTTPS pages only.
+    const dialog = byId("manual-copy");
+    dialog.querySelector("textarea").value = text;
+    dialog.showModal();
+    dialog.querySelector("textarea").select();
+    return;
+  }
+  byId("toast").textContent = `Copied the ${what}`;
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => byId("toast").replaceChildren(), 2000);
+}
+
+/** By fetch, as a plain link could not carry the API key. */
+export async function downloadCubin(plan) {
+  const response = await call(`.${plan.artifacts.cubin}`);
+  const href = URL.createObjectURL(await response.blob());
+  html("a", { href, download: `${plan.id}.cubin` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
