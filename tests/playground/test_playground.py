@@ -35,7 +35,7 @@ def test_compile_read_the_stages_and_run(visit):
 
 def test_a_function_of_one_input_is_plotted(visit):
     mill = visit(fields={"expr": "sqrt(x * k)", "x.values": "-4..4", "k.values": "1"})
-    assert mill.run() == ["[nan, nan, nan, …, 1.9899749, 1.9949938, 2]"]
+    assert mill.run() == ["[nan, nan, nan, …, 1.9899749, 1.9949937, 2]"]
     path = mill.page.locator("#plot .curve").get_attribute("d")
     heights = [float(y) for y in re.findall(r"[ML][\d.]+ ([\d.]+)", path)]
     assert len(heights) == 201  # The NaNs are left out.
@@ -115,7 +115,9 @@ def test_the_keyboard_reaches_everything(visit):
     reached = []
     for _ in range(32):
         mill.page.keyboard.press("Tab")
-        reached.append(mill.page.evaluate("(e => e.name || e.id || e.ariaLabel)(document.activeElement)"))
+        reached.append(
+            mill.page.evaluate("(e => e.name || e.id || e.ariaLabel)(document.activeElement)")
+        )
     wanted = ["key", "kind", "expr", "dtype", "x.values", "run", "download", "share", "ptx stage"]
     assert [name for name in dict.fromkeys(reached) if name in wanted] == wanted
     mill.page.keyboard.press("Control+Enter")
