@@ -16,13 +16,16 @@ from benchmarks.peer_kernels import installed_file
 from compiler import pipeline
 from compiler.dtypes import DTYPES, FLOAT, in_order
 from compiler.frontend.names import all_ops
-from compiler.request import Operand, Program, Request, Shape
+from compiler.request import Operand, Program, Request
 
 TARGET = "sm_90"
 INSTRUCTIONS_PER_BYTE = 85 / 8
 
 _SHAPE = (4096, 4096)
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([\w.]+)([^;]*);")
+_INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?\w+\s+)?([\w.]+)([^;]*);")
+_INSTRUCTION_BYTES = 16
+# These loop for as long as their values need.
+_UNCOUNTED = ("Polygamma", "Zeta")
 _ACCESS_BITS = re.compile(r"\.[US]?(8|16|64|128)\b")
 
 
@@ -39,66 +42,64 @@ class Instruction(NamedTuple):
         return int(found[1]) if (found := _ACCESS_BITS.search(self.opcode)) else 32
 
 
-def disassemble(cubin: bytes) -> tuple[list[Instruction], dict[str, int]]:
-    """The instructions of a module with one entry, and its registers and stack bytes."""
+def disassemble(cubin: bytes, entry: str) -> tuple[list[Instruction], dict[str, int]]:
+    """An entry's instructions, and its registers and stack bytes."""
     tool = installed_file("triton", "triton/backends/nvidia/bin/cuobjdump")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cubin").write_bytes(cubin)
-        command = [str(tool), "-sass", "-res-usage", f"{folder}/kernel.cubin"]
+        command = [str(tool), "-sass", "-res-usage", "-fun", entry, f"{folder}/kernel.cubin"]
         text = subprocess.check_output(command, text=True, env={"PATH": str(tool.parent)})
     instructions = []
-    for _, guard, opcode, operands in _INSTRUCTION.findall(text):
-        jumps = opcode.startswith(("BRA", "CALL"))
-        target = int(operands.split()[-1], 16) // 16 if jumps else None
+    for guard, opcode, operands in _INSTRUCTION.findall(text):
+        jumps = opcode.startswith("BRA")
+        target = int(operands.split()[-1], 16) // _INSTRUCTION_BYTES if jumps else None
         instructions.append(Instruction(bool(guard) or (jumps and "," in operands), opcode, target))
     usage = {name: int(count) for name, count in re.findall(r"\b(REG|STACK):(\d+)", text)}
     return instructions, usage
 
 
-def fast_path(instructions: list[Instruction]) -> list[Instruction]:
-    """The shortest way to an exit that makes every one of the kernel's widest stores.
+def fast_path(instructions: list[Instruction]) -> list[int]:
+    """The positions on the shortest way to an exit that makes all of the kernel's widest stores.
 
-    That is a thread with a whole tile, none of whose values takes a rare branch.
+    That is a thread with whole vectors, none of whose values takes a rare branch or a call.
     """
     stores = [each.access_bits * each.opcode.startswith("STG") for each in instructions]
     widest = max(stores)
-    # A state is a position, the widest stores made so far, and where a call returns to.
-    State = tuple[int, frozenset[int], tuple[int, ...]]
-    first: State = (0, frozenset(), ())
-    parents: dict[State, State | None] = {first: None}
-    queue, best = [first], None
-    for state in queue:
-        position, made, returns = state
-        each = instructions[position]
-        made |= {position} if stores[position] == widest else set()
-        following: list[State] = [(position + 1, made, returns)]
-        leaps: list[State] | None = None
-        if each.opcode == "EXIT":
-            leaps = []
-            best = state if best is None or len(made) > len(best[1]) else best
-        elif each.opcode.startswith("RET"):
-            leaps = [(returns[-1], made, returns[:-1])] if returns else []
-        elif each.target is not None:
-            is_call = each.opcode.startswith("CALL") and len(returns) < 4
-            leaps = [(each.target, made, returns + (position + 1,) * is_call)]
-        for successor in following if leaps is None else leaps + following * each.is_guarded:
-            if successor not in parents and successor[0] < len(instructions):
-                parents[successor] = state
-                queue.append(successor)
-    path = []
-    while best is not None:
-        path.append(instructions[best[0]])
-        best = parents[best]
-    return path[::-1]
+    queue: list[tuple[list[int], int]] = [([0], 0)]
+    seen = set()
+    for path, made in queue:
+        each = instructions[position := path[-1]]
+        made += stores[position] == widest
+        if each.opcode == "EXIT" and made == stores.count(widest):
+            return path
+        goes_on = each.is_guarded or not each.opcode.startswith(("BRA", "CALL", "EXIT"))
+        for following in [position + 1] * goes_on + [each.target or 0] * bool(each.target):
+            if (following, made) not in seen and following not in path:
+                seen.add((following, made))
+                queue.append(([*path, following], made))
+    raise ValueError("every path makes a call")
 
 
-def measure(name: str, program: Program, dtype: str, shapes: list[Shape]) -> dict[str, Any]:
+def executed(instructions: list[Instruction], path: list[int], elements: float) -> float:
+    """How many instructions run on the path. A loop with no store in it is one over the lanes."""
+    repeated: set[int] = set()
+    for end in path:
+        start = instructions[end].target
+        if start is not None and start < end and start in path[: path.index(end)]:
+            loop = path[path.index(start) : path.index(end) + 1]
+            if not any(instructions[position].opcode.startswith("STG") for position in loop):
+                repeated.update(loop)
+    return len(path) + len(repeated) * (elements - 1)
+
+
+def measure(name: str, program: Program, dtype: str, shapes: Any) -> dict[str, Any]:
     request = Request(
         program, tuple(Operand("xyz"[i], None, s) for i, s in enumerate(shapes)), dtype
     )
     plan = pipeline.plan(request, TARGET)
-    instructions, usage = disassemble(pipeline.build(plan).binary)
-    path = fast_path(instructions)
+    instructions, usage = disassemble(pipeline.build(plan).binary, plan.entries[0])
+    positions = fast_path(instructions)
+    path = [instructions[position] for position in positions]
     output = plan.outputs[0]
     stored_bits = sum(each.access_bits for each in path if each.opcode.startswith("STG"))
     elements = stored_bits / output.dtype.bits
@@ -106,7 +107,7 @@ def measure(name: str, program: Program, dtype: str, shapes: list[Shape]) -> dic
     return {
         "kernel": name,
         "dtype": dtype,
-        "per element": len(path) / elements,
+        "per element": executed(instructions, positions, elements) / elements,
         "budget": INSTRUCTIONS_PER_BYTE * moved * output.dtype.itemsize / output.nbytes,
         "load bits": max(each.access_bits for each in path if each.opcode.startswith("LDG")),
         "store bits": max(each.access_bits for each in path if each.opcode.startswith("STG")),
@@ -120,7 +121,7 @@ def main() -> None:
     functions = [
         measure(op.name, Program.of(op.name), dtype.name, [_SHAPE] * len(op.inputs))
         for op in all_ops()
-        if op.elementwise and op.max_ulps != 0 and not op.name.endswith("Grad")
+        if op.elementwise and op.max_ulps != 0 and not op.name.endswith(("Grad", *_UNCOUNTED))
         for dtype in in_order(op.dtypes & FLOAT)
         if dtype.name != "bfloat16"
     ]

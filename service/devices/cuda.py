@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-from compiler.targets import gpu_targets
 
 from compiler.plan import Buffer, Plan
+from compiler.targets import gpu_targets
 from service.buffers import NUMPY_DTYPES, pool
 from service.devices.base import Array, Deadline, DeadlineError
 from service.errors import UnavailableError

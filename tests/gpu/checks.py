@@ -48,7 +48,9 @@ def all_checks():
         if op.name == "Cast":
             calls = [f'Cast(x, to="{to}")' for to in DTYPES]
         else:
-            operands = "x != y, y, z" if op.name == "SelectV2" else ", ".join("xyz"[: len(op.inputs)])
+            operands = (
+                "x != y, y, z" if op.name == "SelectV2" else ", ".join("xyz"[: len(op.inputs)])
+            )
             calls = [f"{op.name}({operands})"] * op.elementwise
         for expr in calls:
             for dtype in in_order(op.dtypes):

@@ -1,9 +1,14 @@
-"""Elementwise nests on the GPU. Whole blocks move vectors; the last goes one element at a time."""
+"""Elementwise nests on the GPU.
+
+A thread takes whole vectors through the body's usual path, with no branch. Assembling takes time in
+proportion to the code, so the rare paths are written only once, in a loop over the thread's
+elements. That loop also serves the threads at the tensor's end.
+"""
 
 from typing import NamedTuple
 
-from compiler.backends.function import Lanes
-from compiler.backends.kernel import Launching, ceil_div
+from compiler.backends.function import UNIFORM, Lanes
+from compiler.backends.kernel import Launching, Reader, ceil_div
 from compiler.backends.memory import Parts, read
 from compiler.backends.nvptx.threads import (
     BLOCK,
@@ -15,27 +20,34 @@ from compiler.backends.nvptx.threads import (
     vector_length,
     write_vectors,
 )
-from compiler.dtypes import UINT64
+from compiler.backends.nvptx.usual import usual_path
+from compiler.dtypes import BOOLEAN, UINT32, UINT64
 from compiler.ir.loops import Access, Fusion
-from compiler.ir.machine import minimum
-from compiler.ir.value import Value
+from compiler.ir.machine import convert, eq, minimum, select
+from compiler.ir.value import Value, const
+from compiler.passes.scalarise import work_per_element
+
+# With more instructions than this for each vector, other warps' arithmetic hides a load's wait.
+_LONGEST_DOUBLED = 128
+# A longer body is limited by arithmetic, so it keeps its branches: redoing it would cost more.
+_LONGEST_REDONE = 100
 
 
 def schedule(fusion: Fusion) -> Launching:
     nest, length = fusion.nest, vector_length(fusion.nest)
     streams = sum(all(load.attr.of.varies) for load in nest.find("load"))
+    # Two loads in flight for each thread are enough to saturate memory.
+    is_doubled = streams < 2 and work_per_element(nest) * length <= _LONGEST_DOUBLED
     chosen = Map(
         length,
-        # Two loads in flight for each thread are enough to saturate memory.
-        vectors=1 if streams >= 2 else 2,
+        vectors=2 if is_doubled else 1,
         rows_are_whole=nest.rank == 1 or fusion.extents[-1] % length == 0,
     )
     # Without a broadcast there is no division, so one kernel serves every size.
     dtype = UINT64 if nest.rank == 1 else index_type(fusion.size)
     scalars = sizes(dtype, {"elements": fusion.size}) | inner_extents(fusion, dtype)
-    return Launching(
-        chosen, scalars, (ceil_div(fusion.size, chosen.elements_per_block), 1, 1), BLOCK
-    )
+    grid = (ceil_div(fusion.size, chosen.elements_per_block), 1, 1)
+    return Launching(chosen, scalars, grid, BLOCK)
 
 
 class Map(NamedTuple):
@@ -49,25 +61,47 @@ class Map(NamedTuple):
 
     def emit(self, body: PtxBody) -> None:
         out, elements = body.out, body["elements"]
-        thread = out.special("tid.x", elements.dtype)
-        start = out.special("ctaid.x", elements.dtype) * self.elements_per_block
-        end = start + self.elements_per_block
-        out.emit([thread, end])
+        thread = convert(out.special("tid.x", UINT32) * self.length, elements.dtype)
+        first = out.special("ctaid.x", elements.dtype) * self.elements_per_block + thread
+        stride = BLOCK * self.length
+        starts = [first, *(first + vector * stride for vector in range(1, self.vectors))]
+        end = first + ((self.vectors - 1) * stride + self.length)
+        out.emit([end])
 
-        def whole_block() -> None:
-            first = start + thread * self.length
-            later = [first + vector * BLOCK * self.length for vector in range(1, self.vectors)]
-            self._elements(body, [first, *later], self.length)
-
-        def last_block() -> None:
-            stop = minimum(end, elements)
-            out.loop(
-                start + thread, stop, BLOCK, lambda i: self._elements(body, [i], 1), compact=True
+        def one_element(index: Value) -> list[Value]:
+            body.store(
+                body.nest.stores,
+                self._reader(body, [index], 1),
+                lambda access, values: write_vectors(body, access, [index], 1, values),
             )
+            if self.vectors == 1:
+                return [index + 1]
+            ends_vector = eq(convert(index, UINT32) & self.length - 1, self.length - 1)
+            return [index + select(ends_vector, const(stride - self.length + 1, index.dtype), 1)]
 
-        out.when(end <= elements, whole_block, last_block)
+        def one_at_a_time() -> None:
+            stop = minimum(end, elements)
+            out.repeat(first, lambda index: index < stop, one_element, (), UNIFORM, compact=True)
 
-    def _elements(self, body: PtxBody, starts: list[Value], length: int) -> None:
+        (is_unfinished,) = out.when(
+            end <= elements,
+            lambda: [self._whole_vectors(body, starts)],
+            lambda: [const(True, BOOLEAN)],
+        )
+        out.when(is_unfinished, one_at_a_time, likely=False)
+
+    def _whole_vectors(self, body: PtxBody, starts: list[Value]) -> Value:
+        """Store the results, and say whether some element needed a rare path."""
+        values, rare_if = body.nest.results, list[Value]()
+        if (usual := usual_path(values)) and usual.size <= _LONGEST_REDONE:
+            values, rare_if = usual.values, usual.rare_if
+        reader = self._reader(body, starts, self.length)
+        results = iter(body.out.compute(body.instantiate([*values, *rare_if], reader)))
+        for access, parts in body.nest.stores:
+            write_vectors(body, access, starts, self.length, [next(results) for _ in parts])
+        return body.out.any(next(results)) if rare_if else const(False, BOOLEAN)
+
+    def _reader(self, body: PtxBody, starts: list[Value], length: int) -> Reader:
         out, loops, dtype = body.out, range(body.nest.rank), starts[0].dtype
         if self.rows_are_whole:
             broadcast = Vectors(body, [body.coordinates(i, loops) for i in starts], length, dtype)
@@ -82,6 +116,4 @@ class Map(NamedTuple):
             loaded = [read(out, body.pointers[access.slot], start, lanes) for start in starts]
             return [out.join(parts, lanes) for parts in zip(*loaded, strict=True)]
 
-        body.store(
-            body.nest.stores, load, lambda access, x: write_vectors(body, access, starts, length, x)
-        )
+        return load

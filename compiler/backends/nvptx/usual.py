@@ -1,0 +1,42 @@
+"""A body without its rare paths, and the test for when that is not the whole answer."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from compiler.ir.control import Branch
+from compiler.ir.rewrite import walk
+from compiler.ir.value import Value
+
+
+class Usual(NamedTuple):
+    """Straight-line `values`, which are right wherever none of `rare_if` is true."""
+
+    values: list[Value]
+    rare_if: list[Value]
+    size: int
+
+
+def usual_path(values: Sequence[Value]) -> Usual | None:
+    """None for a body that loops whatever its inputs."""
+    new: dict[Value, Value] = {}
+    conditions: dict[Value, None] = {}
+    for value in walk(values, children=_usual_operands):
+        if value.op == "loop":
+            return None
+        if value.op == "cond":
+            conditions[new[Branch.of(value).condition]] = None
+        elif value.op == "result":
+            new[value] = new[Branch.of(value.args[0]).usual[value.attr]]
+        else:
+            new[value] = value.with_args(tuple([new[arg] for arg in value.args]))
+    rare_if = [functools.reduce(operator.or_, conditions)] if conditions else []
+    return Usual([new[x] for x in values], rare_if, sum(1 for value in new if value.args))
+
+
+def _usual_operands(value: Value) -> Sequence[Value]:
+    if value.op == "cond":
+        branch = Branch.of(value)
+        return (branch.condition, *branch.usual)
+    return () if value.op == "loop" else value.args
