@@ -46,8 +46,10 @@ class PtxBackend:
             parameters.append(f"{llvm_type(dtype)} %{name}")
             out.arguments[name] = out.register(dtype, [f"%{name}"])
         kernel.schedule.emit(Body(out, kernel.nest, pointers))
+        # ptxas makes the same of a map's straight-line code whether or not LLVM has optimised it.
+        attributes = "nounwind" + " noinline optnone" * (kernel.nest.kind == "map")
         return (
-            f"define ptx_kernel void @{kernel.name}({', '.join(parameters)}) nounwind "
+            f"define ptx_kernel void @{kernel.name}({', '.join(parameters)}) {attributes} "
             f'"nvvm.maxntid"="{kernel.block}" {{\n{out.body()}\n}}'
         ), out.globals
 

@@ -28,7 +28,8 @@ from compiler.ir.value import Value, const
 from compiler.passes.scalarise import work_per_element
 
 # With more instructions than this for each vector, other warps' arithmetic hides a load's wait.
-_LONGEST_DOUBLED = 128
+_LONGEST_DOUBLED = 112
+_INDEX_DIVISION = 4
 # A longer body is limited by arithmetic, so it keeps its branches: redoing it would cost more.
 _LONGEST_REDONE = 100
 
@@ -36,13 +37,11 @@ _LONGEST_REDONE = 100
 def schedule(fusion: Fusion) -> Launching:
     nest, length = fusion.nest, vector_length(fusion.nest)
     streams = sum(all(load.attr.of.varies) for load in nest.find("load"))
+    rows_are_whole = nest.rank == 1 or fusion.extents[-1] % length == 0
+    work = work_per_element(nest) + (0 if rows_are_whole else _INDEX_DIVISION * nest.rank)
     # Two loads in flight for each thread are enough to saturate memory.
-    is_doubled = streams < 2 and work_per_element(nest) * length <= _LONGEST_DOUBLED
-    chosen = Map(
-        length,
-        vectors=2 if is_doubled else 1,
-        rows_are_whole=nest.rank == 1 or fusion.extents[-1] % length == 0,
-    )
+    is_doubled = streams < 2 and work * length <= _LONGEST_DOUBLED
+    chosen = Map(length, 2 if is_doubled else 1, rows_are_whole)
     # Without a broadcast there is no division, so one kernel serves every size.
     dtype = UINT64 if nest.rank == 1 else index_type(fusion.size)
     scalars = sizes(dtype, {"elements": fusion.size}) | inner_extents(fusion, dtype)
