@@ -25,6 +25,7 @@ LOADED_MODULES = 512
 _STAGING_BYTES = 4 * 2**20
 _IDLE_DEVICE_BYTES = 8 * 2**30
 _SPIN_SECONDS = 0.002
+_NOT_READY = 600  # cudaErrorNotReady
 _OUT_OF_MEMORY = 2  # Both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY.
 
 T = TypeVar("T")
@@ -128,11 +129,11 @@ class CudaDevice:
         try:
             self.gpu = describe_gpu(cuda, ordinal)
             self._device = cuda.Device(ordinal)
-            with self._device:
-                self._stream = cuda.Stream(non_blocking=True)
-                self._memory = cuda.MemoryPool()
-                # Two, so that the host fills or empties one while the GPU copies the other.
-                self._staging = collections.deque(_Staging(cuda) for _ in range(2))
+            self._device.use()
+            self._stream = cuda.Stream(non_blocking=True)
+            self._memory = cuda.MemoryPool()
+            # Two, so that the host fills or empties one while the GPU copies the other.
+            self._staging = collections.deque(_Staging(cuda) for _ in range(2))
         except self._cuda_errors as error:
             raise UnavailableError(f"GPU {ordinal} cannot be opened: {error}") from error
 
@@ -220,10 +221,12 @@ class CudaDevice:
     def _wait(self, deadline: Deadline) -> None:
         """Polls, because CUDA's own waits have no time limit."""
         spin_until = time.monotonic() + _SPIN_SECONDS
-        while not self._stream.done:
+        # Not `Stream.done`, which stays false for ever after a sticky error.
+        while self._cuda.runtime.streamQuery(self._stream.ptr) == _NOT_READY:
             deadline.check()
             if time.monotonic() > spin_until:
                 time.sleep(_SPIN_SECONDS / 10)
+        self._stream.synchronize()  # This raises the error, if that is what ended the wait.
 
     def _settle(self) -> None:
         """Let what a failed job has queued finish, so that the next one finds the GPU idle."""
@@ -239,7 +242,9 @@ class CudaDevice:
         if self.is_lost:
             raise GpuLostError(f"GPU {self.gpu.ordinal} has failed in this process")
         try:
-            with self._device, self._stream:
+            # Not `with`: switching back to GPU 0 would make a context there, in every worker.
+            self._device.use()
+            with self._stream:
                 try:
                     yield
                 except (self._cuda.memory.OutOfMemoryError, *self._cuda_errors) as error:

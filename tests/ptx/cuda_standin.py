@@ -63,6 +63,7 @@ class StandInCuda:
             CUDARuntimeError=CUDARuntimeError,
             getDeviceCount=self._count,
             getDeviceProperties=self._properties,
+            streamQuery=_Stream.query,
         )
 
     def call(self, name):
@@ -82,8 +83,7 @@ class StandInCuda:
         return {"name": b"PTX interpreter", "major": major, "minor": minor}
 
     def Device(self, ordinal):
-        self.ordinal = ordinal
-        return contextlib.nullcontext()
+        return types.SimpleNamespace(use=lambda: setattr(self, "ordinal", ordinal))
 
     def Stream(self, non_blocking=False):
         return _Stream(self)
@@ -120,6 +120,7 @@ class _Stream(contextlib.nullcontext):
         self._cuda = cuda
         self._queue = collections.deque()
         self.is_hung = False
+        self.ptr = self
 
     def enqueue(self, name, work):
         self._cuda.call(name)
@@ -132,12 +133,16 @@ class _Stream(contextlib.nullcontext):
         except AssertionError:
             self._queue.clear()  # One failed test must not fail the next.
             raise
-        self._cuda.call("wait")
 
-    @property
-    def done(self):
+    def query(self):
+        """CuPy returns this status, and does not raise it."""
         self.advance()
-        return not self.is_hung
+        return 700 if self._cuda.is_broken else 600 if self.is_hung else 0
+
+    def synchronize(self, is_far_enough=lambda: False):
+        self.advance(is_far_enough)
+        self._cuda.call("synchronize")
+        assert is_far_enough() or not self.is_hung, "this wait would never end"
 
 
 class _Event:
@@ -151,8 +156,7 @@ class _Event:
 
     def synchronize(self):
         if self._stream:
-            self._stream.advance(lambda: self.reached)
-            assert self.reached or not self._stream.is_hung, "this wait would never end"
+            self._stream.synchronize(lambda: self.reached)
 
 
 class _MemoryPool:
