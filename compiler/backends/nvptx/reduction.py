@@ -96,9 +96,7 @@ class _Team:
         anchors: dict[Value, Value] = {}
         for fold in passes(body.nest, long=True):
             anchors |= fold.results(self._combine(fold, self._accumulate(fold, anchors)))
-        first_reduced = body.nest.loops(reduced=True)[0]
-        per_term = [store for store in body.nest.stores if store.access.varies[first_reduced]]
-        per_result = [store for store in body.nest.stores if store not in per_term]
+        per_term, per_result = body.nest.stores_per_term, body.nest.stores_per_result
 
         def write_result(access: Access, values: Parts) -> None:
             offset = self.split * body["results"] + self.result
