@@ -50,7 +50,7 @@ class Settings(BaseSettings):
     cache_disk_bytes: Bytes = ByteSize(_GIB)
     cache_ttl_seconds: Seconds = 30 * 24 * 3600
 
-    lease_seconds: Annotated[float, Field(ge=0.5, le=600)] = 5
+    lease_seconds: Annotated[float, Field(ge=1, le=600)] = 5
 
     compile_processes: Count = Field(default_factory=lambda: min(usable_cores(), 4))
     cpu_threads: Count | None = None

@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 class Attempt:
     """One sending of a job. It holds no tensor, and shares no key with another attempt."""
 
-    def __init__(self, plan: Plan, device: DeviceKind, seconds: float) -> None:
+    def __init__(
+        self, plan: Plan, device: DeviceKind, seconds: float, replaces: Sequence["Attempt"] = ()
+    ) -> None:
+        self.replaces = replaces
         self.id = secrets.token_hex(12)
         self.device = device
         self.deadline = Deadline(seconds)
@@ -43,6 +46,7 @@ class Courier:
         self._client = open_redis(settings)
         self._celery = make_celery(settings)
         self._id = secrets.token_hex(12)
+        self._patience = settings.lease_seconds
         self._has_warned = False
         self.roster = Roster(self._client)
         self.budget = TensorBudget(self._client)
@@ -50,11 +54,14 @@ class Courier:
     def send(self, attempt: Attempt, job: Job) -> None:
         deadline = attempt.deadline
         order = Order(job.plan.request, job.plan.limits, logs.request_id.get(), self._id)
+        for lost in attempt.replaces:  # Or its share of the budget could shut this one out.
+            self.erase(lost)
         if attempt.budget_bytes:
             self.budget.reserve(attempt.id, attempt.budget_bytes, expiry_ms(deadline))
-        inline = attempt.inputs.send(self._client, job.inputs, deadline)
+        inline = attempt.inputs.inline(job.inputs)
         self._client.set(ticket_of(attempt.id), order.encode(inline), px=expiry_ms(deadline))
         self._enqueue(attempt)
+        attempt.inputs.stream(self._client, job.inputs, deadline)
 
     def next_reply(self, seconds: float) -> tuple[Reply, memoryview] | None:
         popped = self._client.blpop([replies_of(self._id)], seconds)
@@ -62,7 +69,7 @@ class Courier:
 
     def collect(self, attempt: Attempt, inline: memoryview) -> list[Array]:
         """The outputs. It blocks only for an attempt that has a share of the budget."""
-        outputs = attempt.outputs.receive(self._client, inline, attempt.deadline)
+        outputs = attempt.outputs.receive(self._client, inline, attempt.deadline, self._patience)
         if attempt.budget_bytes:
             self.budget.release(attempt.id, attempt.budget_bytes)
         return outputs
@@ -83,7 +90,7 @@ class Courier:
 
     def trace(self, attempts: Sequence[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
         """Those that no worker has claimed yet, and those that are lost."""
-        pipeline = self._client.pipeline()
+        pipeline = self._client.pipeline(transaction=False)
         for attempt in attempts:
             pipeline.getrange(ticket_of(attempt.id), 0, 0)
         states = dict(zip(attempts, pipeline.execute(), strict=True))
@@ -108,5 +115,9 @@ class Courier:
             task_id=attempt.id,
             queue=queue_of(attempt.device),
             ignore_result=True,
+            # Together these spare a third of Celery's time. A Redis list needs no declaring.
+            declare=[],
+            argsrepr="",
+            kwargsrepr="",
         )
         attempt.queued_at = time.monotonic()

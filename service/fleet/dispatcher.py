@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 _REDIS_ERRORS = (redis.RedisError, kombu.exceptions.OperationalError, OSError)
 _SURVEYS_PER_LEASE = 20
 
+_Outcome = tuple[Reply, memoryview] | JobLostError
+
 
 class _NeverStartedError(JobLostError):
     """The attempt ended before any worker began it."""
@@ -46,7 +48,7 @@ class Dispatcher:
         self._transfers = WorkQueue("transfer", 4, self._max_depth)
         self.queues = [self._publishing, self._transfers]
         self._depths = {"cpu": 0, "gpu": 0}
-        self._pending: dict[str, tuple[Attempt, asyncio.Future[tuple[Reply, memoryview]]]] = {}
+        self._pending: dict[str, tuple[Attempt, asyncio.Future[_Outcome]]] = {}
         self._abandoned: collections.deque[Attempt] = collections.deque(maxlen=self._max_depth * 4)
         self._is_redis_up = True
         self._is_closed = False
@@ -68,9 +70,7 @@ class Dispatcher:
 
     async def close(self) -> None:
         self._is_closed = True
-        self._surveying.cancel()
-        with contextlib.suppress(*_REDIS_ERRORS):
-            await asyncio.to_thread(self._erase_abandoned)
+        await self._surveying  # Its last round erases what the last requests left.
 
     @property
     def workers(self) -> list[Worker]:
@@ -96,19 +96,24 @@ class Dispatcher:
 
     async def _attempt_twice(self, job: Job) -> Execution:
         """No more, because a job that kills its worker must not visit every GPU."""
-        losses: list[tuple[bool, str]] = []
-        while len(losses) < 2 and (not losses or await self._recovered(job)):
-            if losses:
+        lost: list[Attempt] = []
+        was_started, why = False, ""
+        while not lost or (len(lost) < 2 and await self._recovered(job)):
+            if lost:
                 self._retries.inc()
-                log.warning("sending the job again: %s", losses[0][1])
+                log.warning("sending the job again: %s", why)
+            attempt = Attempt(job.plan, job.device, job.deadline.seconds_left, replaces=lost[:])
             try:
-                return await self._attempt(job)
+                return await self._run(attempt, job)
             except JobLostError as error:
-                losses.append((not isinstance(error, _NeverStartedError), str(error)))
-        kind = UnavailableError if any(was_started for was_started, _ in losses) else NotTakenError
-        how = "was lost twice, and is not sent again" if len(losses) == 2 else "was lost"
-        why = losses[-1][1] if self._is_redis_up else "Redis cannot be reached"
-        raise kind(f"the job {how}: {why}")
+                lost.append(attempt)
+                was_started |= not isinstance(error, _NeverStartedError)
+                why = str(error)
+        why = why if self._is_redis_up else "Redis cannot be reached"
+        if not was_started:
+            raise NotTakenError(f"no worker could take the job: {why}")
+        how = "was lost twice, and is not sent again" if len(lost) == 2 else "was lost"
+        raise UnavailableError(f"the job {how}: {why}")
 
     async def _recovered(self, job: Job) -> bool:
         """Wait out a short absence of Redis, for as long as a worker is still listed."""
@@ -118,16 +123,17 @@ class Dispatcher:
             await asyncio.sleep(self._survey_seconds)
         return False
 
-    async def _attempt(self, job: Job) -> Execution:
+    async def _run(self, attempt: Attempt, job: Job) -> Execution:
         started = time.perf_counter()
-        attempt = Attempt(job.plan, job.device, job.deadline.seconds_left)
         replied = asyncio.get_running_loop().create_future()
         self._pending[attempt.id] = attempt, replied
         try:
             threads = self._publishing if attempt.inputs.is_inline else self._transfers
             with self._noticing_failure(_NeverStartedError):
                 await threads.run(self._send, attempt, job)
-            reply, inline = await replied
+            if isinstance(outcome := await replied, JobLostError):
+                raise outcome
+            reply, inline = outcome
             summary = reply.result()
             outputs = await self._collect(attempt, inline)
         except BaseException:
@@ -186,15 +192,12 @@ class Dispatcher:
             except Exception:
                 log.exception("a reply could not be read")
 
-    def _settle(self, job_id: str, outcome: tuple[Reply, memoryview] | JobLostError) -> None:
+    def _settle(self, job_id: str, outcome: _Outcome) -> None:
         if job_id in self._pending and not (replied := self._pending[job_id][1]).done():
-            if isinstance(outcome, JobLostError):
-                replied.set_exception(outcome)
-            else:
-                replied.set_result(outcome)
+            replied.set_result(outcome)
 
     async def _keep_surveying(self) -> None:
-        while True:
+        while not self._is_closed:
             await asyncio.sleep(self._survey_seconds)
             await self._survey()
 

@@ -25,11 +25,10 @@ class _Running(NamedTuple):
 
 
 class Heartbeat:
-    def __init__(self, listing: Listing, leases: Leases, lease_seconds: float) -> None:
+    def __init__(self, listing: Listing, leases: Leases) -> None:
         self.is_draining = False
         self._listing = listing
         self._leases = leases
-        self._lease_seconds = lease_seconds
         self._running: _Running | None = None
         self._supervisor = os.getppid()
         self._stopped = threading.Event()
@@ -44,12 +43,12 @@ class Heartbeat:
         if self._thread.is_alive():
             self._thread.join()
         with contextlib.suppress(redis.RedisError):
-            self._listing.extend(2 * self._lease_seconds if is_replaced else 0)
+            self._listing.extend(2 * self._leases.seconds if is_replaced else 0)
 
     @contextlib.contextmanager
     def running(self, job_id: str, seconds: float) -> Iterator[Deadline]:
         deadline = Deadline(seconds)
-        self._running = _Running(job_id, deadline, Deadline(seconds + self._lease_seconds))
+        self._running = _Running(job_id, deadline, Deadline(seconds + self._leases.seconds))
         try:
             yield deadline
         finally:
@@ -67,6 +66,6 @@ class Heartbeat:
             with contextlib.suppress(redis.RedisError):  # Celery reports it, and reconnects.
                 if running and not self._leases.renew(running.job_id):
                     running.deadline.cancel()
-                self._listing.extend(0 if self.is_draining else self._lease_seconds)
-            if self._stopped.wait(self._lease_seconds / _BEATS_PER_LEASE):
+                self._listing.extend(0 if self.is_draining else self._leases.seconds)
+            if self._stopped.wait(self._leases.seconds / _BEATS_PER_LEASE):
                 return

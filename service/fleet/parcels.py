@@ -14,12 +14,15 @@ INLINE_BYTES = 2**16
 # Redis adds a header, and would round a whole MiB and that up to 1.25 MiB.
 CHUNK_BYTES = 2**20 - 64
 
+_POLL_SECONDS = 0.2
+
 
 class Parcel:
     """The inputs or the outputs of a job. Both ends work out the same chunks from their plans.
 
-    A small parcel travels inside its message. A large one is a series of expiring keys, each
-    deleted as it is read, so that no command holds Redis up for long.
+    A small parcel travels inside its message. A large one follows it in chunks, and is read while
+    it is still being written. Each chunk is a list, which can be waited for, and has a key of its
+    own, so that one that is lost or repeated never takes another's place.
     """
 
     def __init__(self, job_id: str, role: Literal["in", "out"], tensors: Sequence[Tensor]) -> None:
@@ -32,35 +35,43 @@ class Parcel:
         count = sum(-(-tensor.nbytes // CHUNK_BYTES) for tensor in self._tensors)
         return [] if self.is_inline else [f"{self._prefix}{index}" for index in range(count)]
 
-    def send(self, client: Any, arrays: Sequence[Array], deadline: Deadline) -> list[memoryview]:
-        """Store the chunks, or else return the bytes that belong in the message."""
-        if self.is_inline:
-            return [raw_bytes(array) for array in arrays]
-        for key, chunk in zip(self.keys(), _chunks(arrays), strict=True):
-            deadline.check()
-            client.set(key, chunk, px=expiry_ms(deadline))
-        return []
+    def inline(self, arrays: Sequence[Array]) -> list[memoryview]:
+        """The bytes that belong in the message."""
+        return [raw_bytes(array) for array in arrays] if self.is_inline else []
 
-    def receive(self, client: Any, inline: memoryview, deadline: Deadline) -> list[Array]:
+    def stream(self, client: Any, arrays: Sequence[Array], deadline: Deadline) -> None:
+        """Send the bytes that do not."""
+        for key, chunk in zip(self.keys(), _chunks(arrays), strict=False):
+            deadline.check()
+            client.pipeline().rpush(key, chunk).pexpire(key, expiry_ms(deadline)).execute()
+
+    def receive(
+        self, client: Any, inline: memoryview, deadline: Deadline, patience_seconds: float
+    ) -> list[Array]:
         """Every byte is written or it raises, as the arrays' memory has served other requests."""
         arrays = [pool.allocate(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in self._tensors]
         if self.is_inline:
-            if len(inline) != self.nbytes:
-                raise JobLostError("its tensors arrived with the wrong size")
-            Filler(map(raw_bytes, arrays)).feed(inline)
+            Filler(map(raw_bytes, arrays)).feed(_sized(inline, self.nbytes))
             return arrays
         for key, chunk in zip(self.keys(), _chunks(arrays), strict=True):
-            deadline.check()
-            stored = client.getdel(key)
-            if stored is None or len(stored) != len(chunk):
-                raise JobLostError("its tensors were gone from Redis")
-            chunk[:] = stored
+            patience = Deadline(patience_seconds)
+            while not (popped := client.blpop([key], _POLL_SECONDS)):
+                deadline.check()
+                if patience.seconds_left < 0:
+                    raise JobLostError("its tensors stopped arriving")
+            chunk[:] = _sized(popped[1], len(chunk))
         return arrays
 
 
 def expiry_ms(deadline: Deadline) -> int:
     """A little past the deadline, so that a job that runs out of time is never taken for lost."""
     return round((max(deadline.seconds_left, 0) + 1) * 1000)
+
+
+def _sized(data: bytes | memoryview, nbytes: int) -> bytes | memoryview:
+    if len(data) != nbytes:
+        raise JobLostError("its tensors arrived with the wrong size")
+    return data
 
 
 def _chunks(arrays: Sequence[Array]) -> Iterator[memoryview]:

@@ -42,8 +42,10 @@ class Roster:
         return [worker for worker, until in self._entries.values() if until > now]
 
     def refresh(self) -> None:
-        pipeline = self._client.pipeline().time().zrange(_KEY, 0, -1, withscores=True)
-        (seconds, microseconds), scores = pipeline.execute()
+        pipeline = self._client.pipeline(transaction=False)  # A full Redis refuses transactions.
+        (seconds, microseconds), scores = (
+            pipeline.time().zrange(_KEY, 0, -1, withscores=True).execute()
+        )
         now = time.monotonic()
         offset = now - (seconds + microseconds / 1e6)
         entries = self._entries | {

@@ -1,6 +1,5 @@
 """A worker's handling of one job, from its id to its reply."""
 
-import contextlib
 import errno
 import logging
 import time
@@ -22,6 +21,8 @@ from service.jobs import Worker
 
 log = logging.getLogger(__name__)
 
+_UNWANTED = "dropped the job, which nobody waits for"
+
 
 class Runner:
     def __init__(
@@ -35,53 +36,56 @@ class Runner:
 
     def run(self, job_id: str) -> None:
         """If Redis fails meanwhile, the lease lapses and the service sends the job again."""
-        logs.request_id.set("-")
-        try:
-            if claimed := self._leases.claim(job_id):
-                order, seconds = claimed
-                with self._heartbeat.running(job_id, seconds) as deadline:
-                    self._answer(job_id, *Order.decode(order), deadline)
-        except redis.RedisError as error:
-            log.warning("dropped a job, as Redis failed: %s", error)
-
-    def _answer(self, job_id: str, order: Order, inline: memoryview, deadline: Deadline) -> None:
         started = time.perf_counter()
-        logs.request_id.set(order.request_id)
-        log.debug("%s took the job", self._worker.name)
-        with contextlib.ExitStack() as unless_delivered:
-            try:
-                self._engine.limits = order.limits
-                plan = self._engine.plan(order.request, self._worker.target)
-                inputs = Parcel(job_id, "in", plan.inputs).receive(self._client, inline, deadline)
-                execution = self._engine.execute(
-                    order.request, inputs, self._worker.device, deadline
-                )
-                summary = execution._replace(worker=self._worker.name)._asdict()
-                parcel = Parcel(job_id, "out", plan.outputs)
-                if keys := parcel.keys():
-                    unless_delivered.callback(self._client.unlink, *keys)
-                outputs = parcel.send(self._client, summary.pop("outputs"), deadline)
-                reply, outcome = Reply(job_id, summary).encode(outputs), f"ran {plan.id}"
-            except Exception as error:
-                reply, outcome = (
-                    Reply.of_failure(job_id, _for_user(error)).encode([]),
-                    f"failed: {error}",
-                )
-            if self._leases.reply(job_id, order.reply_to, reply):
-                unless_delivered.pop_all()
-            else:
-                outcome = "dropped the job, which nobody waits for"
-        log.info(
-            "%s %s (%.1f ms)", self._worker.name, outcome, (time.perf_counter() - started) * 1e3
-        )
+        try:
+            if not (claimed := self._leases.claim(job_id)):
+                return
+            order, inline = Order.decode(claimed[0])
+            logs.request_id.set(order.request_id)
+            log.debug("%s took the job", self._worker.name)
+            with self._heartbeat.running(job_id, claimed[1]) as deadline:
+                outcome = self._answer(job_id, order, inline, deadline)
+            milliseconds = (time.perf_counter() - started) * 1e3
+            log.info("%s %s (%.1f ms)", self._worker.name, outcome, milliseconds)
+        except redis.RedisError as error:
+            log.warning("%s dropped a job, as Redis failed: %s", self._worker.name, error)
+        finally:
+            logs.request_id.set("-")
+
+    def _answer(self, job_id: str, order: Order, inline: memoryview, deadline: Deadline) -> str:
+        """Returns what became of the job, for the log."""
+        try:
+            self._engine.limits = order.limits
+            plan = self._engine.plan(order.request, self._worker.target)
+            inputs = Parcel(job_id, "in", plan.inputs).receive(
+                self._client, inline, deadline, self._leases.seconds
+            )
+            execution = self._engine.execute(order.request, inputs, self._worker.device, deadline)
+        except Exception as error:
+            failure = Reply.of_failure(job_id, _for_user(error)).encode([])
+            is_wanted = self._leases.reply(job_id, order.reply_to, failure)
+            return f"failed: {error}" if is_wanted else _UNWANTED
+        summary = execution._replace(worker=self._worker.name)._asdict()
+        outputs, parcel = summary.pop("outputs"), Parcel(job_id, "out", plan.outputs)
+        reply = Reply(job_id, summary).encode(parcel.inline(outputs))
+        if not self._leases.reply(job_id, order.reply_to, reply):
+            return _UNWANTED
+        is_wanted = parcel.is_inline
+        try:
+            parcel.stream(self._client, outputs, deadline)
+            is_wanted = is_wanted or self._leases.renew(job_id)
+        except DeadlineError:
+            pass
+        finally:
+            if not is_wanted:  # The service may have erased the job before its last chunk came.
+                self._client.unlink(*parcel.keys())
+        return f"ran {plan.id}" if is_wanted else _UNWANTED
 
 
 def _for_user(error: Exception) -> Exception:
     match error:
         case GpuLostError():
             return JobLostError(str(error))  # The fault may be this GPU's and not the job's.
-        case redis.OutOfMemoryError():
-            return UnavailableError("Redis is too full for the outputs")
         case redis.RedisError():
             return JobLostError("Redis failed")
         case MemoryError() | OSError(errno=errno.ENOMEM):

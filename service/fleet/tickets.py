@@ -38,6 +38,7 @@ class Leases:
     """A worker's side of the tickets."""
 
     def __init__(self, client: Any, seconds: float) -> None:
+        self.seconds = seconds
         self._client = client
         self._lease_ms = round(seconds * 1000)
         self._claim = client.register_script(_CLAIM)

@@ -57,7 +57,7 @@ def work(settings: Settings, slot: Slot) -> int:
     client = open_redis(settings)
     leases = Leases(client, settings.lease_seconds)
     listing = Listing(client, slot.worker, slot.token)
-    heartbeat = Heartbeat(listing, leases, settings.lease_seconds)
+    heartbeat = Heartbeat(listing, leases)
 
     def drain(*_: object) -> None:
         heartbeat.is_draining = True
