@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from kernelmill import Client
 from tests.servers import RedisServer, Server
 
 
@@ -56,3 +57,10 @@ def server(tmp_path_factory):
 def http(server):
     """An httpx client on that server."""
     return server.http
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    """A kernelmill.Client on that server."""
+    with Client(server.url) as client:
+        yield client

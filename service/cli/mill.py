@@ -1,6 +1,7 @@
 """Where a command's work is done: by the service at --url, or in this process."""
 
 import contextlib
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,6 +24,8 @@ def open_mill(
         from service.settings import Settings
 
         return contextlib.closing(InProcess(Settings.load(redis=redis, cache_dir=cache_dir)))
+    # httpx can do without its own command line, whose imports would be a fifth of our time.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     from kernelmill import Client
 
     try:

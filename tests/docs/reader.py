@@ -28,6 +28,10 @@ _COMMANDS = {
 }
 
 
+def pointed_at(text, service_url):
+    return _SERVICE_URL.sub(lambda _: service_url(), text)
+
+
 class Reader:
     """`service_url` and `redis_url` are called only if a block needs that server."""
 
@@ -51,7 +55,7 @@ class Reader:
 
     def run(self, block):
         """What the block prints."""
-        text = _SERVICE_URL.sub(lambda _: self._service_url(), block.text)
+        text = pointed_at(block.text, self._service_url)
         text = _REDIS_URL.sub(lambda _: self._redis_url(), text)
         return {"sh": self._shell, "python": self._python}[block.language](text, block.place)
 

@@ -8,16 +8,9 @@ from examples.adam import adam_step
 from examples.gelu import gelu
 from examples.layer_norm import layer_norm
 from examples.softmax import softmax
-from kernelmill import Client
 from tests.ptx import interpreted_engine
 
 DTYPES = pytest.mark.parametrize("dtype", [np.float16, np.float32])
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
 
 
 @pytest.fixture(scope="module", params=["client", "ptx"])
