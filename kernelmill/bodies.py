@@ -82,7 +82,7 @@ def program_fields(program: str, inputs: Inputs, attrs: Attrs | None) -> Json:
     }
 
 
-def named(inputs: Inputs) -> Iterable[tuple[str | None, object]]:
+def named(inputs: Inputs) -> Iterable[tuple[str | None, Any]]:
     if isinstance(inputs, Mapping):
         return inputs.items()
     if not isinstance(inputs, list | tuple) or isinstance(inputs, TensorType):

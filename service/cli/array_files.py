@@ -23,7 +23,7 @@ _MEMBER = re.compile(r"(.*\.npz):([^/]+)", re.IGNORECASE | re.DOTALL)
 _VALUE = re.compile(r"[\w.+,:-]*")
 _DTYPE_NAMES = {dtype.name for dtype in DTYPES}
 _DAMAGE = (
-    *(ValueError, EOFError, OverflowError, RuntimeError, SyntaxError, TypeError),
+    *(ValueError, EOFError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError),
     *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 

@@ -106,11 +106,14 @@ def explain(
 def _request(
     program: str, words: list[str] | None, dtype: str | None, shape: str | None, target: str | None
 ) -> tuple[str, Any, dict[str, Any]]:
+    from kernelmill.bodies import named
     from service.cli.programs import read_call
     from service.cli.values import check_dtype_applies, read_shape, read_type
 
     call = read_call(program, words or [], dtype, lambda text, _: read_type(text))
     check_dtype_applies(dtype, call.inputs)
+    if dtype is None and all(one.dtype is None for _, one in named(call.inputs)):
+        raise UsageError("no input has a dtype: add --dtype, such as --dtype float32")
     sizes = None if shape is None else read_shape(shape)
     options = {"dtype": dtype, "shape": sizes, "attrs": call.attrs, "target": target}
     return call.program, call.inputs, options

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from compiler.errors import quoted
-from kernelmill.bodies import Inputs, is_op
+from compiler.request import Limits, Program, Request
+from kernelmill.bodies import Inputs, is_op, program_fields
 from service.cli import array_files
 from service.errors import UsageError
 
@@ -23,10 +24,6 @@ class Call(NamedTuple):
     program: str
     inputs: Inputs
     attrs: dict[str, object]
-
-    @property
-    def is_op(self) -> bool:
-        return isinstance(self.inputs, list)
 
 
 class _Word(NamedTuple):
@@ -42,6 +39,17 @@ def read_call(program: str, texts: list[str], dtype: str | None, read_value: Rea
     if is_op(program, {name: value for name, value in words if name}):
         return _op_call(program, words, files, read_value)
     return Call(program, _expression_inputs(program, words, files, read_value), {})
+
+
+def check_needs_no_inputs(call: Call) -> None:
+    """The service would speak of the fields of a request, which this user never sees."""
+    from compiler.frontend.graph import script_of
+    from compiler.frontend.operands import bind
+
+    request = Request(Program.of(**program_fields(*call)), dtype="float32")
+    if needed := bind(script_of(request.program, Limits()), request, Limits()):
+        wanted = " ".join(f"{operand.name}=VALUE" for operand in needed)
+        raise UsageError(f"there are no inputs: write {wanted}, with files, numbers or [lists]")
 
 
 def _read_text(path: Path) -> str:

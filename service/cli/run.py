@@ -9,7 +9,6 @@ import typer
 
 from service.cli.mill import ApiKey, Url, open_mill
 from service.cli.options import CacheDir, Program, Redis, option
-from service.errors import UsageError
 
 
 def run(
@@ -46,14 +45,14 @@ def run(
     kernelmill run Sum a.npy axis=0
     """
     from service.cli import outputs
-    from service.cli.programs import read_call
+    from service.cli.programs import check_needs_no_inputs, read_call
     from service.cli.values import check_dtype_applies, read_value
 
     paths = [Path(os.path.expanduser(path)) for path in output or ()]
     outputs.check_paths(paths)
     call = read_call(program, inputs or [], dtype, functools.partial(read_value, dtype=dtype))
-    if not call.inputs and call.is_op:
-        raise UsageError(f"give {call.program} its inputs: files, numbers or [lists]")
+    if not call.inputs:
+        check_needs_no_inputs(call)
     check_dtype_applies(dtype, call.inputs)
     with open_mill(url, api_key, redis, cache_dir) as mill:
         done = mill.execute(

@@ -45,7 +45,7 @@ def test_it_prints_a_small_result(either_cli, arguments, printed):
         ("Maximum a.npy", "takes the operands (x, y)"),
         ("Maximum a.npy x=b.npy", "each operand of Maximum once"),
         ("Maximum a.npy z=b.npy", "no operand 'z'"),
-        ("Exp", "give Exp its inputs"),
+        ("Exp", "there are no inputs"),
         ("Sum a.npy axes=0", "no attribute 'axes'"),
         ("'x + y' x=a.npy", "line 1, column 5: 'y' is not defined"),
         ("'x + 1'", "write x=VALUE"),
