@@ -8,7 +8,16 @@ from collections.abc import Sequence
 from compiler.errors import CompilerError
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value
-from compiler.passes.nest import LOOPING, READ_BUFFERS, Sketch, UnfusableError, frame_for, source_of
+from compiler.passes.nest import (
+    LOOPING,
+    MOST_VISITS,
+    READ_BUFFERS,
+    Sketch,
+    UnfusableError,
+    frame_for,
+    source_of,
+    too_many_visits,
+)
 
 # Elementwise work is recomputed by each launch that needs it. Storing a value once this many
 # reductions feed it keeps a long chain of normalisations from growing quadratically.
@@ -22,12 +31,20 @@ def fuse(outputs: Sequence[Value]) -> list[Sketch]:
     order = walk(outputs)
     stored = _always_stored(order)
     while True:
-        try:
-            return _group(outputs, order, stored)
-        except UnfusableError as error:
-            if stored.issuperset(error.values):
-                raise CompilerError(f"no loop nest fits {error.values}") from None
-            stored.update(error.values)
+        sketches, home = _group(outputs, order, stored)
+        computed = collections.Counter(x for sketch in sketches for x in set(sketch.anchors))
+        repeated = [anchor for anchor, times in computed.items() if times > 1]
+        if not repeated:
+            break
+        _store(repeated, stored)
+    needs = {index: _producers(sketch, home) for index, sketch in enumerate(sketches)}
+    return [sketches[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+
+
+def _store(values: list[Value], stored: set[Value]) -> None:
+    if stored.issuperset(values):
+        raise CompilerError(f"no loop nest fits {values}")
+    stored.update(values)
 
 
 def _always_stored(order: list[Value]) -> set[Value]:
@@ -47,7 +64,9 @@ def _always_stored(order: list[Value]) -> set[Value]:
     return stored
 
 
-def _group(outputs: Sequence[Value], order: list[Value], stored: set[Value]) -> list[Sketch]:
+def _group(
+    outputs: Sequence[Value], order: list[Value], stored: set[Value]
+) -> tuple[list[Sketch], dict[Value, int]]:
     """Work back from the outputs: what a nest cannot compute, an earlier one must store."""
     place = {value: index for index, value in enumerate(order)}
     wanted = set(outputs)
@@ -56,16 +75,18 @@ def _group(outputs: Sequence[Value], order: list[Value], stored: set[Value]) -> 
     home: dict[Value, int] = {}
     while pending:
         root = order[-heapq.heappop(pending)]
-        home[root] = _place(root, sketches, home, stored)
+        while root not in home:
+            try:
+                home[root] = _place(root, sketches, home, stored)
+            except UnfusableError as error:
+                _store(error.values, stored)
+        if sum(len(sketch.order) for sketch in sketches) > MOST_VISITS:
+            raise too_many_visits()
         for value in sketches[home[root]].reads:
             if value.op != "input" and value not in wanted:
                 wanted.add(value)
                 heapq.heappush(pending, -place[value])
-    computed = collections.Counter(anchor for sketch in sketches for anchor in set(sketch.anchors))
-    if repeated := [anchor for anchor, times in computed.items() if times > 1]:
-        raise UnfusableError(repeated)
-    needs = {index: _producers(sketch, home) for index, sketch in enumerate(sketches)}
-    return [sketches[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+    return sketches, home
 
 
 def _place(root: Value, sketches: list[Sketch], home: dict[Value, int], stored: set[Value]) -> int:
@@ -82,8 +103,9 @@ def _place(root: Value, sketches: list[Sketch], home: dict[Value, int], stored: 
                 continue
             sketches[index] = merged
             return index
-    sketches.append(Sketch([root], frame, stored))
-    sketches[-1].loops()
+    alone = Sketch([root], frame, stored)
+    alone.loops()
+    sketches.append(alone)
     return len(sketches) - 1
 
 

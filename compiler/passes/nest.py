@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import HALF, DType
+from compiler.errors import LimitError
 from compiler.ir.loops import POOLS, Access, Kind, Part, Product, Windows
 from compiler.ir.value import Value, node
 from compiler.passes import views
@@ -14,6 +15,13 @@ READ_BUFFERS = ("dot", *POOLS)
 LOOPING = ("reduce", "partial", *READ_BUFFERS)
 
 Visit = tuple[Value, View]
+
+# A value is computed once for each view of it, and reshapes can multiply those exponentially.
+MOST_VISITS = 30_000
+
+
+def too_many_visits() -> LimitError:
+    return LimitError("the program reads its values through too many broadcasts: send it in parts")
 
 
 class Frame(NamedTuple):
@@ -103,6 +111,8 @@ class Sketch:
                 self.order.append(visit)
             elif visit not in seen:
                 seen.add(visit)
+                if len(seen) > MOST_VISITS:
+                    raise too_many_visits()
                 in_memory = value.op == "input" or (value in stored and visit not in self.roots)
                 if in_memory or (value.op in LOOPING and not frame.holds(value, view)):
                     self.leaves.append(visit)

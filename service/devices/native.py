@@ -3,27 +3,40 @@
 import functools
 import itertools
 import threading
-from collections.abc import Iterable
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import llvmlite.binding as binding
 
 from compiler.backends.host.processor import detect
 
+# A JIT keeps 9 KB for each library it has ever loaded, until it is freed along with its last one.
+_LOADS_PER_JIT = 16
+
 _library_numbers = itertools.count()
 _lock = threading.Lock()
 
 
-@functools.cache
-def _jit() -> Any:
+class Library(dict[str, int]):
+    """Each symbol's address. The code is unloaded when this is freed."""
+
+
+@functools.lru_cache(1)
+def _jit(generation: int) -> Any:
     detect().machine  # noqa: B018  (registers LLVM's targets)
     return binding.create_lljit_compiler()
 
 
-def load_object(binary: bytes, symbols: Iterable[str]) -> Any:
-    """A mapping from each symbol to its address. The code is unloaded when the mapping is freed."""
+def load_object(binary: bytes, symbols: Sequence[str]) -> Library:
     builder = binding.JITLibraryBuilder().add_object_img(binary).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
     with _lock:
-        return builder.link(_jit(), f"library{next(_library_numbers)}")
+        number = next(_library_numbers)
+        jit = _jit(number // _LOADS_PER_JIT)
+        tracker = builder.link(jit, f"library{number}")
+    library = Library({symbol: tracker[symbol] for symbol in symbols})
+    # The JIT is an argument so that it outlives the tracker.
+    weakref.finalize(library, lambda _: tracker.close(), jit).atexit = False
+    return library

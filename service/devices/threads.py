@@ -10,7 +10,7 @@ from typing import Any
 
 from compiler.backends.host.processor import detect
 from compiler.backends.host.team import TEAM_WORDS, team_object
-from service.devices.native import load_object
+from service.devices.native import Library, load_object
 
 # A helper looks this many times for more work, about 0.2 ms in all, before it sleeps.
 _PATIENCE = 1000
@@ -22,9 +22,14 @@ def usable_cores() -> int:
 
 
 @functools.cache
+def _library() -> Library:
+    """Never unloaded, as helpers may still be inside it while the interpreter exits."""
+    return load_object(team_object(detect()), ["lead", "help"])
+
+
+@functools.cache
 def _native() -> tuple[Any, Any]:
-    library = load_object(team_object(detect()), ["lead", "help"])
-    library.detach()  # Helpers may still be inside it while the interpreter exits.
+    library = _library()
     lead = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_char_p, c_int64, c_int64, c_int64)
     return lead(library["lead"]), ctypes.CFUNCTYPE(None, c_void_p, c_int64)(library["help"])
 

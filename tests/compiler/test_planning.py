@@ -7,7 +7,7 @@ import pytest
 
 from compiler import pipeline
 from compiler.dtypes import parse_dtype
-from compiler.errors import ProgramError
+from compiler.errors import LimitError, ProgramError
 from compiler.frontend.names import find_op
 from compiler.frontend.table import OPS
 from compiler.plan import Buffer
@@ -58,6 +58,19 @@ def test_a_chain_of_products_reuses_two_scratch_buffers_and_one_entry(target):
 def test_a_long_chain_of_reductions_stays_within_the_limits(target):
     steps = "x = x - mean(x, axis=0)\nx = x - mean(x, axis=1, keepdims=True)\n" * 100
     assert len(plan_for(steps, target, x=("float32", (32, 48))).launches) <= 240
+
+
+def test_views_that_multiply_exponentially_are_refused():
+    generator = random.Random(0)
+
+    def spread(bits):
+        return (
+            f"reshape(reshape(x, shape=[{2 ** generator.randint(0, bits)}, 1, -1]) * c, shape=-1)"
+        )
+
+    steps = "".join(f"x = {spread(bits)} + {spread(bits)}\n" for bits in range(1, 36))
+    with pytest.raises(LimitError, match="too many broadcasts"):
+        plan_for(steps, x=("float32", (2,)), c=("float32", (2, 1)))
 
 
 @BOTH_TARGETS

@@ -39,9 +39,9 @@ def vector_width(nest: Nest, processor: Processor) -> int:
 
 
 def interleaved(body: HostBody, width: int) -> Lanes:
-    """Independent copies fill the pipeline, as long as the body leaves registers for them."""
-    size = body.out.size(body.nest.results)
-    return Lanes(width, 4 if size <= 120 else 2 if size <= 1000 else 1)
+    """Independent copies hide the latency of math's long chains; a huge body has work enough."""
+    size = body.out.usual_size(body.nest.results)
+    return Lanes(width, 4 if size <= 400 else 2 if size <= 1500 else 1)
 
 
 def launching(
