@@ -1,19 +1,14 @@
 """Code generation in pre-warmed subprocesses, because LLVM may abort, leak or take too long."""
 
 import collections
-import gc
-import resource
-import sys
 import threading
-import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import cast
 
-from compiler import pipeline
-from compiler.errors import CompilerError, ProgramError
+from compiler.errors import CompilerError
 from compiler.plan import Plan
 from service.child import Child, ChildDiedError
+from service.compile_child import serve
 from service.devices.base import Deadline, DeadlineError
 from service.engine import Result
 
@@ -26,7 +21,7 @@ _MOST_USES = 2000
 
 class _Process:
     def __init__(self) -> None:
-        self.child = Child(_serve)
+        self.child = Child(serve)
         self.warm_bytes: int | None = None
         self.uses = 0
 
@@ -128,24 +123,3 @@ class CompilePool:
         self._all ^= {process, fresh}
         self.replacements += 1
         return fresh
-
-
-def _serve(connection: Connection) -> None:
-    pipeline.warm_up()
-    gc.freeze()  # So that no collection during a compile walks what the imports made.
-    connection.send(_peak_bytes())
-    while True:
-        step, plan = connection.recv()
-        try:
-            result = step(plan)
-        except ProgramError as error:
-            result = error
-        except Exception as error:
-            result = CompilerError(f"the compiler failed on {plan.id}")
-            result.add_note("".join(traceback.format_exception(error)))
-        connection.send((result, _peak_bytes()))
-
-
-def _peak_bytes() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024

@@ -79,9 +79,7 @@ class Body:
     async def _fill(self, buffers: Sequence[memoryview]) -> int:
         """Returns how many bytes the body was short by."""
         filler = wire.Filler(buffers)
-        self._unread = filler.feed(self._unread)
-        while filler.missing_bytes and (chunk := await self._exchange.next_chunk()):
-            self._unread = filler.feed(chunk)
+        self._unread = filler.feed(self._unread) or await self._exchange.fill(filler)
         return filler.missing_bytes
 
     def _admit_json(self, size: int, added: int) -> None:

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
+from kernelmill.wire import Filler
 from service.admission import Reservation
+from service.api.protocol import FILLER_KEY
 from service.devices.base import Deadline, DeadlineError
 from service.runtime import Runtime
 
@@ -18,17 +20,12 @@ _WATCH_AFTER_SECONDS = 0.01
 
 
 class Exchange:
-    def __init__(
-        self,
-        runtime: Runtime,
-        headers: Mapping[bytes, bytes],
-        receive: Receive,
-        reservation: Reservation,
-    ) -> None:
+    def __init__(self, runtime: Runtime, scope: Scope, receive: Receive) -> None:
         self.runtime = runtime
-        self.headers = headers
-        self.reservation = reservation
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.reservation = Reservation(runtime.budget)
         self.started = time.perf_counter()
+        self._scope = scope
         self._receive = receive
         self._more_body = True
 
@@ -43,20 +40,38 @@ class Exchange:
 
     async def next_chunk(self) -> bytes:
         """More of the body, or nothing at its end."""
-        seconds = self.runtime.settings.stall_seconds
         while self._more_body:
-            try:
-                async with asyncio.timeout(seconds):
-                    message = await self._receive()
-            except TimeoutError:
-                detail = f"no more of the body arrived for {seconds:g} s"
-                raise HTTPException(408, detail, {"Connection": "close"}) from None
-            if message["type"] == "http.disconnect":
-                raise ClientDisconnect
-            self._more_body = message.get("more_body", False)
-            if chunk := message.get("body"):
-                return bytes(chunk)
+            if chunk := await self._receive_body():
+                return chunk
         return b""
+
+    async def fill(self, filler: Filler) -> bytes | memoryview:
+        """Feed it the body until either runs out. Returns what was read beyond it."""
+        rest: bytes | memoryview = b""
+        try:
+            while filler.missing_bytes and self._more_body:
+                rest = filler.feed(await self._receive_body(filler))
+                # Only now is nothing waiting in the server that the short cut could overtake.
+                self._scope[FILLER_KEY] = filler
+        finally:
+            self._scope.pop(FILLER_KEY, None)
+        return rest
+
+    async def _receive_body(self, filler: Filler | None = None) -> bytes:
+        seconds = self.runtime.settings.stall_seconds
+        missing_bytes = filler and filler.missing_bytes
+        try:
+            async with asyncio.timeout(seconds):
+                message = await self._receive()
+        except TimeoutError:
+            if filler and filler.missing_bytes != missing_bytes:
+                return b""
+            detail = f"no more of the body arrived for {seconds:g} s"
+            raise HTTPException(408, detail, {"Connection": "close"}) from None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        self._more_body = message.get("more_body", False)
+        return bytes(message.get("body", b""))
 
     @contextlib.asynccontextmanager
     async def attending(self, seconds: float) -> AsyncIterator[Deadline]:

@@ -9,7 +9,6 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service import logs
-from service.admission import Reservation
 from service.api.access import Access
 from service.api.exchange import Exchange
 from service.api.problems import problem_for
@@ -34,13 +33,11 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers = dict(scope["headers"])
-        request_id = headers.get(b"x-request-id", b"")
+        exchange = scope["exchange"] = Exchange(self._runtime, scope, receive)
+        request_id = exchange.headers.get(b"x-request-id", b"")
         if not _USABLE_ID.fullmatch(request_id):
             request_id = os.urandom(8).hex().encode()
         logs.request_id.set(request_id.decode())
-        exchange = Exchange(self._runtime, headers, receive, Reservation(self._runtime.budget))
-        scope["exchange"] = exchange
         status = CLIENT_GONE
 
         async def send_marked(message: Message) -> None:
@@ -52,7 +49,7 @@ class Gateway:
             await send(message)
 
         try:
-            self._access.check(scope["path"], headers)
+            self._access.check(scope["path"], exchange.headers)
             await self._app(scope, receive, send_marked)
         except ClientDisconnect:
             pass
@@ -62,6 +59,7 @@ class Gateway:
             await problem_for(error)(scope, receive, send_marked)
         finally:
             exchange.reservation.release()
+            del scope["exchange"]  # A cycle, which only the collector would free.
             self._record(scope, status, time.perf_counter() - exchange.started)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:

@@ -8,6 +8,7 @@ import uvicorn
 
 from service.api.access import is_loopback
 from service.api.app import create_app
+from service.api.protocol import FillingProtocol
 from service.errors import UsageError
 from service.runtime import Runtime
 from service.settings import Settings
@@ -22,6 +23,7 @@ def serve(runtime: Runtime) -> None:
     """Until SIGINT or SIGTERM. Requests in flight are then given time to finish."""
     config = uvicorn.Config(
         create_app(runtime),
+        http=FillingProtocol,
         ws="none",
         log_config=None,
         access_log=False,

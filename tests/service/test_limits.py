@@ -80,9 +80,9 @@ def test_outputs(small):
 
 
 def test_scratch_counts_with_the_outputs(small):
-    inputs = [{"name": "a", "shape": [3000, 1]}, {"name": "b", "shape": [1, 3000]}]
+    inputs = [{"name": "a", "shape": [3000, 2]}, {"name": "b", "shape": [2, 3000]}]
     request = {"expr": "sum((a @ b) @ a)", "dtype": "float32", "inputs": inputs}
-    response = small.http.post("/v1/execute", **framed(request, np.ones(6000, np.float32)))
+    response = small.http.post("/v1/execute", **framed(request, np.ones(12_000, np.float32)))
     assert "scratch" in problem(response, 422)
 
 
