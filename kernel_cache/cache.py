@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from kernel_cache.entry import DamagedEntryError, Entry
 from kernel_cache.memory import Held, MemoryTier
-from kernel_cache.store import Store, StoreError
+from kernel_cache.store import Store, StoreError, StoreFullError
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class KernelCache:
         self._lock = threading.Lock()
 
     def counts(self) -> Counter[tuple[str, str]]:
-        """Events by tier and outcome: hit, miss, damaged, error or skipped."""
+        """Events by tier and outcome: hit, miss, damaged, full, error or skipped."""
         with self._lock:
             return self._counts.copy()
 
@@ -122,9 +122,12 @@ class KernelCache:
         if store := self._usable_store():
             try:
                 store.put(entry.id, entry.encode())
-                held.renew_at = time.monotonic() + self._renew_seconds
+            except StoreFullError as error:
+                self.last_failure = str(error)
+                self._count(store.tier, "full")
             except StoreError as error:
-                self._failed(store, error)
+                return self._failed(store, error)
+            held.renew_at = time.monotonic() + self._renew_seconds
 
     @contextlib.contextmanager
     def _excluding_others(self, kernel_id: str) -> Iterator[None]:

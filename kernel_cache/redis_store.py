@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 from typing import cast
 
@@ -11,7 +12,11 @@ from redis.lock import Lock
 from redis.retry import Retry
 
 from kernel_cache.entry import FORMAT
-from kernel_cache.store import LOCK_POLL_SECONDS, StoreError, as_store_error
+from kernel_cache.store import LOCK_POLL_SECONDS, StoreError, StoreFullError, as_store_error
+
+# Redis evicts nothing, so kernels must leave room for jobs and their tensors.
+_USABLE_SHARE = 0.75
+_ROOM_CHECK_SECONDS = 0.25
 
 
 def key_of(kernel_id: str) -> str:
@@ -44,6 +49,7 @@ class RedisStore:
             max_connections=1024,
         )
         self._ttl_ms = round(ttl_seconds * 1000)
+        self._room_until = 0.0
         self._wait_seconds = wait_seconds
         self._lease_seconds = lease_seconds
 
@@ -53,7 +59,11 @@ class RedisStore:
 
     def put(self, kernel_id: str, value: bytes) -> None:
         with as_store_error(redis.RedisError):
-            self._redis.set(key_of(kernel_id), value, px=self._ttl_ms)
+            key = key_of(kernel_id)
+            if self._has_room():
+                self._redis.set(key, value, px=self._ttl_ms)
+            elif not self._redis.pexpire(key, self._ttl_ms):
+                raise StoreFullError(f"Redis has used over {_USABLE_SHARE:.0%} of its maxmemory")
 
     @contextlib.contextmanager
     def lock(self, kernel_id: str) -> Iterator[None]:
@@ -73,6 +83,15 @@ class RedisStore:
             yield
         finally:
             done.set()
+
+    def _has_room(self) -> bool:
+        if time.monotonic() >= self._room_until:
+            with contextlib.suppress(redis.ResponseError):  # An ACL may forbid INFO.
+                memory = cast(dict[str, int], self._redis.info("memory"))
+                if 0 < memory.get("maxmemory", 0) * _USABLE_SHARE < memory["used_memory"]:
+                    return False
+            self._room_until = time.monotonic() + _ROOM_CHECK_SECONDS
+        return True
 
     def _hold(self, lock: Lock, done: threading.Event) -> None:
         """Renew and release off the caller's thread, which then never waits on either."""

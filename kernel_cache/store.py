@@ -8,7 +8,11 @@ LOCK_POLL_SECONDS = 0.005
 
 
 class StoreError(Exception):
-    """The store is down, full or frozen. The cache counts this and carries on without it."""
+    """The store is down or frozen. The cache counts this and carries on without it."""
+
+
+class StoreFullError(StoreError):
+    """The store has no room for a new entry, but can still be read."""
 
 
 @contextlib.contextmanager

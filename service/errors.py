@@ -5,6 +5,10 @@ class UnavailableError(RuntimeError):
     """503: no device can take the work now, or the one that took it failed or ran out of memory."""
 
 
+class NotTakenError(UnavailableError):
+    """No worker ever started the job, so it may still be run in this process."""
+
+
 class BusyError(RuntimeError):
     """429: a queue or a budget of bytes is full, and the same request may succeed shortly."""
 

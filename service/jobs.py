@@ -40,5 +40,8 @@ class Fleet(Protocol):
     def workers(self) -> Sequence[Worker]:
         """The live ones, with no I/O."""
 
+    def check_size(self, plan: Plan) -> None:
+        """Raise TooLargeError if the plan's tensors could never travel to a worker and back."""
+
     async def execute(self, job: Job) -> Execution:
         """Run on a worker of the job's kind. Cancelled if its time or its client goes."""

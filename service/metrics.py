@@ -20,22 +20,26 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(namespace=NAMESPACE, registry=self.registry)
-        self._requests = self._counter("requests", "Requests answered", "route", "status")
+        requests = self._counter("requests", "Requests answered", "route", "status")
         self.executions = self._counter("executions", "Executions that succeeded", "device")
         self.retries = self._counter("retries", "Jobs sent again because their worker was lost")
         self.cpu_fallbacks = self._counter(
             "cpu_fallbacks", "Requests for the device auto that found no GPU"
         )
-        self._request_seconds = self._histogram("request_seconds", "Whole requests", "route")
-        self._stage_seconds = self._histogram("stage_seconds", "Stages of a request", "stage")
+        request_seconds = self._histogram("request_seconds", "Whole requests", "route")
+        stage_seconds = self._histogram("stage_seconds", "Stages of a request", "stage")
+        # Finding a series by its labels costs more than updating it.
+        self._requests = functools.cache(requests.labels)
+        self._request_seconds = functools.cache(request_seconds.labels)
+        self._stage_seconds = functools.cache(stage_seconds.labels)
 
     def observe_request(self, route: str, status: int, seconds: float) -> None:
-        self._requests.labels(route, status).inc()
-        self._request_seconds.labels(route).observe(seconds)
+        self._requests(route, status).inc()
+        self._request_seconds(route).observe(seconds)
 
     def observe_stages(self, timings_ms: Mapping[str, float]) -> None:
         for stage, milliseconds in timings_ms.items():
-            self._stage_seconds.labels(stage).observe(milliseconds / 1e3)
+            self._stage_seconds(stage).observe(milliseconds / 1e3)
 
     def watch_gauge(self, name: str, summary: str, labels: list[str], read: Readings) -> None:
         """Report a level that its owner keeps, by reading it at each scrape."""

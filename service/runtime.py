@@ -5,9 +5,10 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
+from compiler.plan import Plan
 from service.admission import ByteBudget, WorkQueue
 from service.engine import DEFAULT_TARGET, Engine, Execution
-from service.errors import UnavailableError
+from service.errors import NotTakenError, TooLargeError, UnavailableError
 from service.jobs import DeviceKind, Fleet, Job, Worker
 from service.local import LocalExecutor
 from service.metrics import Metrics
@@ -66,9 +67,27 @@ class Runtime:
             )
         return "cpu"
 
+    def fleet_for(self, plan: Plan, device: DeviceKind) -> Fleet | None:
+        """The fleet if it can take the plan, or None if this process can. Otherwise raises."""
+        if self.fleet is None or not self._fleet_has(device):
+            return None
+        try:
+            self.fleet.check_size(plan)
+        except TooLargeError:
+            if self._has_own(device):
+                return None
+            raise
+        return self.fleet
+
     async def execute(self, job: Job) -> Execution:
-        executor = self.fleet if self.fleet and self._fleet_has(job.device) else self.local
-        execution = await executor.execute(job)
+        execution = None
+        if fleet := self.fleet_for(job.plan, job.device):
+            try:
+                execution = await fleet.execute(job)
+            except NotTakenError:
+                if not self._has_own(job.device):
+                    raise
+        execution = execution or await self.local.execute(job)
         self.metrics.executions.labels(execution.device).inc()
         self.metrics.observe_stages(execution.timings_ms)
         return execution
@@ -76,6 +95,9 @@ class Runtime:
     async def off_loop_if(self, is_slow: bool, call: Callable[[], Result]) -> Result:
         """Python work whose time grows with a request: parsing, planning and printing."""
         return await self._parsing.run(call) if is_slow else call()
+
+    def _has_own(self, device: DeviceKind) -> bool:
+        return device == "cpu" or self.engine.gpu is not None
 
     def _fleet_has(self, device: DeviceKind) -> bool:
         return self.fleet is not None and any(one.device == device for one in self.fleet.workers)

@@ -1,8 +1,10 @@
 """The ASGI application."""
 
 import functools
+from typing import cast
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from service.api import spec
@@ -11,7 +13,6 @@ from service.api.problems import problem_for
 from service.api.routes import catalog, compile, execute, health, kernels, pages
 from service.runtime import Runtime
 
-# Matched in order, so the busiest come first.
 ROUTERS: list[APIRouter] = [
     execute.router,
     compile.router,
@@ -37,7 +38,8 @@ def create_app(runtime: Runtime) -> FastAPI:
     )
     for router in ROUTERS:
         app.include_router(router)
-    app.add_middleware(Gateway, runtime=runtime)
+    busiest = cast(list[APIRoute], [*execute.router.routes, *compile.router.routes])
+    app.add_middleware(Gateway, runtime=runtime, busiest=busiest)
     app.openapi = functools.cache(lambda: spec.describe(app.routes))  # type: ignore[method-assign]
     return app
 

@@ -4,8 +4,10 @@ import logging
 import os
 import re
 import time
+from collections.abc import Sequence
 
-from starlette.requests import ClientDisconnect
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service import logs
@@ -25,7 +27,9 @@ _POLLED_ROUTES = frozenset({"/healthz", "/readyz", "/metrics"})
 class Gateway:
     """Plain ASGI middleware: Starlette's class-based kind would double the cost of a request."""
 
-    def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
+    def __init__(self, app: ASGIApp, runtime: Runtime, busiest: Sequence[APIRoute]) -> None:
+        """The busiest routes take a Request alone, and are called without FastAPI's routing."""
+        self._direct = {(method, one.path): one for one in busiest for method in one.methods or ()}
         self._app = app
         self._runtime = runtime
         self._access = Access(runtime.settings.keys)
@@ -50,7 +54,11 @@ class Gateway:
 
         try:
             self._access.check(scope["path"], exchange.headers)
-            await self._app(scope, receive, send_marked)
+            app = self._app
+            if route := self._direct.get((scope["method"], scope["path"])):
+                scope["route"] = route
+                app = await route.endpoint(Request(scope))
+            await app(scope, receive, send_marked)
         except ClientDisconnect:
             pass
         except Exception as error:

@@ -1,5 +1,6 @@
 """An input's `data` as an array. A value that the dtype cannot hold is an error with its place."""
 
+import cmath
 import contextlib
 import itertools
 import math
@@ -28,6 +29,11 @@ _EXACT_FLOATS = 2**53
 def read_number(value: object, place: str) -> Number:
     if isinstance(value, str) and value.lower() in _WORDS:
         return _WORDS[value.lower()]
+    if isinstance(value, str) and value.endswith(("j", "j)")):
+        # A pair would be a list of two floats where there is no dtype to say otherwise.
+        with contextlib.suppress(ValueError):
+            if not cmath.isinf(number := complex(value)) or "inf" in value:
+                return number
     if isinstance(value, float) and math.isinf(value):
         raise ProgramError(f'{place} is too large for any dtype; write "inf" for infinity')
     if isinstance(value, int | float):
@@ -41,7 +47,9 @@ def read_number(value: object, place: str) -> Number:
 def read_array(data: object, dtype: DType, shape: Shape | None, place: str, max_rank: int) -> Array:
     """Nested lists, or a flat list beside its shape. A complex number is a pair."""
     if dtype.kind == "complex" and not isinstance(data, list):
-        data = [read_number(data, place) if data is None else data, 0]
+        number = read_number(data, place)
+        parts = (number.real, number.imag) if isinstance(number, complex) else ()
+        data = [part if math.isfinite(part) else str(part) for part in parts] or [data, 0]
     nesting, values, kinds = _flatten(data, place, max_rank + (dtype.kind == "complex"))
     found = nesting
     if dtype.kind == "complex" and values:

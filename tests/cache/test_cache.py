@@ -158,6 +158,17 @@ def test_a_full_redis_fails_no_build(start_redis):
     assert cache.counts()["redis", "error"] == 1
 
 
+def test_kernels_leave_a_quarter_of_redis_free_and_are_still_found(redis_server):
+    fetch(KernelCache(RedisStore(redis_server.url, timeout_seconds=30, **LONG)), "old")
+    redis_server.client.setrange("tensor", 2**25, "x")
+    used = redis_server.client.info("memory")["used_memory"]
+    redis_server.client.config_set("maxmemory", int(used * 1.15))
+    cache = KernelCache(RedisStore(redis_server.url, timeout_seconds=30, **LONG))
+    assert [fetch(cache, "new"), fetch(cache, "old")] == [False, True]
+    assert cache.counts()["redis", "full"] == 1
+    assert not redis_server.client.exists(key_of("new"))
+
+
 def test_entries_in_use_return_to_a_redis_that_lost_them(redis_server):
     cache = KernelCache(RedisStore(redis_server.url, **LONG), skip_seconds=0.05, renew_seconds=0.05)
     fetch(cache, "before")

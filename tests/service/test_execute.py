@@ -50,6 +50,12 @@ def test_a_bare_number_takes_the_other_operands_dtype(http):
     assert "'rate' is 300, which uint8 cannot hold" in problem(scale(300), 422)
 
 
+def test_a_bare_number_may_be_complex(http):
+    inputs = [{"dtype": "complex64", "data": [[1, 2]]}, {"data": "1j"}]
+    response = http.post("/v1/execute", json={"op": "Mul", "inputs": inputs})
+    assert answer(response)["outputs"][0]["data"] == [[-2, 1]]
+
+
 def test_the_default_dtype_skips_a_condition(http):
     inputs = [{"data": [True, False]}, {"data": [1, 2]}, {"data": 9}]
     response = http.post("/v1/execute", json={"op": "where", "dtype": "i8", "inputs": inputs})

@@ -62,6 +62,7 @@ async def execute(request: Request) -> Response:
     as_json = not _accepts_binary(exchange.headers.get(b"accept", b""))
     json_bytes = json_output.admit(plan.outputs, runtime.settings.max_json_bytes) if as_json else 0
     device = runtime.choose_device(asked_device)
+    runtime.fleet_for(plan, device)
     exchange.reservation.add(output_bytes(plan) + json_bytes)
     raw = [position for position in range(len(plan.inputs)) if position not in values]
     values.update(zip(raw, await body.read_tensors([plan.inputs[i] for i in raw]), strict=True))
