@@ -39,8 +39,11 @@ def log1p(z):
 
 
 def sigmoid(z):
-    decay = np.exp(np.where(z.real < 0, z, -z))
-    return np.where(z.real < 0, decay, 1) / (1 + decay)
+    w = np.where(z.real < 0, z, -z)
+    decay = np.exp(w)
+    # The real part of 1 + decay, in a form that does not cancel at the poles.
+    real = np.expm1(w.real) * np.cos(w.imag) + 2 * np.cos(w.imag / 2) ** 2
+    return np.where(z.real < 0, decay, 1) / join(real, decay.imag)
 
 
 def power(x, y):

@@ -194,9 +194,9 @@ def measure(reference, operands, got, attrs=None, precise=False):
         return compare(reference, operands, got, truth, attrs)
     errors = compare(reference, operands, got, truth, attrs)
     suspect = errors.promised | bool(reference.elsewhere)
-    ranked = np.argsort(np.where(suspect, -errors.error, 0))
-    count = max(4, min(np.count_nonzero(suspect & (errors.distance > errors.bound)), 20_000))
-    truth = _refined(reference, wide, truth, ranked[:count], attrs)
+    largest = np.argsort(np.where(suspect, -errors.error, 0))[:4]
+    past_bound = np.flatnonzero(suspect & (errors.distance > errors.bound))[:20_000]
+    truth = _refined(reference, wide, truth, np.union1d(largest, past_bound), attrs)
     return compare(reference, operands, got, truth, attrs)
 
 
