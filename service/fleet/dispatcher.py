@@ -15,9 +15,9 @@ from compiler.plan import Plan
 from service.admission import WorkQueue
 from service.devices.base import Array
 from service.engine import Execution
-from service.errors import BusyError, TooLargeError, UnavailableError
+from service.errors import BusyError, NotTakenError, TooLargeError, UnavailableError
 from service.fleet.courier import Attempt, Courier
-from service.fleet.messages import JobLostError, NotTakenError, Reply
+from service.fleet.messages import JobLostError, Reply
 from service.jobs import Job, Worker
 from service.metrics import Metrics
 from service.settings import Settings
@@ -87,7 +87,6 @@ class Dispatcher:
     async def execute(self, job: Job) -> Execution:
         if sum(self._depths.values()) >= self._max_depth:
             raise BusyError(f"the workers' queue is full, at {self._max_depth}; try again soon")
-        self.check_size(job.plan)
         self._depths[job.device] += 1
         try:
             return await self._attempt_twice(job)

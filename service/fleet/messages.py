@@ -14,10 +14,6 @@ class JobLostError(UnavailableError):
     """A job's worker or its data is gone. Kernels are pure, so the job can be sent again."""
 
 
-class NotTakenError(UnavailableError):
-    """No worker ever started the job, so it is safe to run elsewhere."""
-
-
 # Those that keep their kind on the way back, each before its base class.
 _FAILURES = (LimitError, ProgramError, JobLostError, UnavailableError, DeadlineError, CompilerError)
 

@@ -1,0 +1,96 @@
+"""Memory over 50,000 mixed requests. It is read from /proc, so this needs Linux."""
+
+import os
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.fleet.load import add, client_of
+from tests.fleet.rig import Rig, wait_for_workers
+from tests.service.calls import answer, framed, problem, raw_post
+
+KERNELS = 2000
+ROUNDS, ROUND_REQUESTS = 10, 5000
+# By then every cache and pool has been filled.
+SETTLED_ROUND = 3
+MIB = 2**20
+
+
+def program(kernel):
+    return f"x + {kernel % KERNELS}"
+
+
+def compile_kernel(http, kernel):
+    request = {"expr": program(kernel), "dtype": "int32", "shape": [4096], "target": "sm_90"}
+    return answer(http.post("/v1/compile", json=request))
+
+
+def one_request(api, http, number):
+    if number < 2 * KERNELS:  # First each kernel once for the GPU, and once on a worker.
+        kernel, chance = number // 2, 0.0 if number % 2 else 0.5
+    else:
+        kernel, chance = random.Random(number).randrange(KERNELS), random.Random(-number).random()
+    size = 100 + number % 4000
+    if chance < 0.15:
+        compile_kernel(http, kernel)
+    elif chance < 0.70:
+        outcome = add(http, size, seed=number, expr=program(kernel))
+        assert outcome.status == 200
+        assert outcome.text != "local"
+    elif chance < 0.88:
+        inputs = [{"name": "x", "dtype": "int32", "data": list(range(size % 50 + 2))}]
+        ran = answer(http.post("/v1/execute", json={"expr": program(kernel), "inputs": inputs}))
+        assert ran["outputs"][0]["data"] == [value + kernel for value in inputs[0]["data"]]
+    elif chance < 0.95:
+        size *= 100 if chance > 0.94 else 10
+        assert add(http, 20_000 + size, seed=number, expr=program(kernel)).status == 200
+    elif chance < 0.99:
+        problem(http.post("/v1/execute", json={"expr": f"f{number}(1)"}), 422)
+    else:  # A client that does not wait.
+        request = {"expr": program(kernel), "dtype": "int32"}
+        request["inputs"] = [{"name": "x", "shape": [100_000]}]
+        keywords = framed(request, np.zeros(100_000, np.int32))
+        with raw_post(api, keywords["content"], keywords["headers"]):
+            pass
+
+
+def resident_mib(pid):
+    """A process's own memory, and that of the compile processes it has started."""
+    own = int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+    tasks = Path(f"/proc/{pid}/task")
+    children = [
+        x for task in os.listdir(tasks) for x in (tasks / task / "children").read_text().split()
+    ]
+    return own, sum(resident_mib(child)[0] for child in children)
+
+
+@pytest.mark.sweep
+def test_memory_is_flat_and_no_tensor_is_left(tmp_path):
+    with Rig(tmp_path, "--maxmemory", "512mb", lease_seconds=20) as rig:
+        api, workers = rig.serve(), [rig.worker(), rig.worker()]
+        wait_for_workers(api, 2)
+        pids = {"api": api.process.pid}
+        pids |= {f"worker {i}": x.wait_for_starts(1)[0][1] for i, x in enumerate(workers)}
+        history = []
+        with client_of(api) as http, ThreadPoolExecutor(6) as threads:
+            for first in range(0, ROUNDS * ROUND_REQUESTS, ROUND_REQUESTS):
+                numbers = range(first, first + ROUND_REQUESTS)
+                list(threads.map(lambda number: one_request(api, http, number), numbers))
+                memory = {"redis": rig.redis.client.info("memory")["used_memory"] / MIB}
+                for name, pid in pids.items():
+                    memory[name], memory[f"{name}'s compiler"] = resident_mib(pid)
+                history.append(memory)
+                print(
+                    numbers.stop, {name: round(mib, 1) for name, mib in memory.items()}, flush=True
+                )
+        rig.wait_until_clean()
+        assert len(rig.redis.client.keys("kernelmill:*:expr-int32-sm_90-*")) >= KERNELS
+        assert api.metric("retries_total") == 0
+        assert [len(worker.started) for worker in workers] == [1, 1]
+        for name, settled in history[SETTLED_ROUND].items():
+            # 8 MiB over the last 30,000 requests would be 280 bytes each.
+            assert history[-1][name] < settled + 8, name
