@@ -5,6 +5,7 @@ Memory is read from /proc, so this needs Linux.
 """
 
 import contextlib
+import itertools
 import json
 import re
 import socket
@@ -24,12 +25,7 @@ from tests.servers import KERNELMILL, environment, free_port, wait_until
 
 MIB = 2**20
 CONNECTIONS = 8
-COMPILE = {
-    "op": "Maximum",
-    "dtype": "uint32",
-    "inputs": [{"shape": [1024, 512]}, {"shape": [512]}],
-    "target": "sm_90",
-}
+EMPTY, CACHED = "empty FastAPI route", "cached /v1/compile"
 
 Message = Sequence[bytes | memoryview]
 
@@ -106,14 +102,21 @@ def exp_request(x: np.ndarray) -> Message:
     return message("POST /v1/execute", headers, json.dumps(request).encode(), wire.raw_bytes(x))
 
 
-def many_at_once(port: int, path: str) -> Callable[[], None]:
+def compile_request(rows: int) -> object:
+    inputs = [{"shape": [rows, 512]}, {"shape": [512]}]
+    return {"op": "Maximum", "dtype": "uint32", "inputs": inputs, "target": "sm_90"}
+
+
+def many_at_once(port: int, path: str, shapes: int = 1) -> Callable[[], None]:
+    """One request on each connection. The requests go round this many shapes."""
     connections = [Connection(port) for _ in range(CONNECTIONS)]
-    body = json.dumps(COMPILE).encode()
-    request = message(f"POST {path}", {"Content-Type": "application/json"}, body)
+    bodies = [json.dumps(compile_request(1024 + extra)).encode() for extra in range(shapes)]
+    headers = {"Content-Type": "application/json"}
+    requests = itertools.cycle([message(f"POST {path}", headers, body) for body in bodies])
 
     def call() -> None:
         for connection in connections:
-            connection.send(request)
+            connection.send(next(requests))
         for connection in connections:
             connection.receive()
 
@@ -122,8 +125,10 @@ def many_at_once(port: int, path: str) -> Callable[[], None]:
 
 def request_rates(our_port: int, peer_port: int) -> dict[str, float]:
     contenders = {
-        "kernelmill": many_at_once(our_port, "/v1/compile"),
-        "fastapi": many_at_once(peer_port, "/empty"),
+        EMPTY: many_at_once(peer_port, "/empty"),
+        CACHED: many_at_once(our_port, "/v1/compile"),
+        # More shapes than the service remembers, so each request is planned afresh.
+        f"{CACHED}, a new shape each time": many_at_once(our_port, "/v1/compile", shapes=10_000),
     }
     seconds = interleaved(contenders, rounds=15, sample_seconds=0.1)
     return {name: CONNECTIONS / each for name, each in seconds.items()}
@@ -182,15 +187,17 @@ def main() -> None:
         rates = request_rates(our_port, peer_port)
         times = {size: exp_times(our_port, peer_port, size) for size in (1, 16, 64, 256)}
     memory = [peak_memory(size) for size in (64, 640)]
-    share = rates["kernelmill"] / rates["fastapi"]
-    rate_row = {"cached /v1/compile": rates["kernelmill"], "empty FastAPI route": rates["fastapi"]}
+    rate_rows = [
+        {"route": name, "per second": rate, "ratio": rate / rates[EMPTY]}
+        for name, rate in rates.items()
+    ]
     tables = {
-        f"Requests per second, on {CONNECTIONS} connections": [{**rate_row, "ratio": share}],
+        f"Requests on {CONNECTIONS} connections": rate_rows,
         "float32 Exp, there and back": list(times.values()),
         "Memory of the API process": memory,
     }
     summary = {
-        "cached compile rate over an empty route's": share,
+        "cached compile rate over an empty route's": rates[CACHED] / rates[EMPTY],
         "64 MiB Exp speedup": times[64]["speedup"],
         "peak memory over inputs plus outputs": max(row["ratio"] for row in memory),
         "seconds until ready": ready,

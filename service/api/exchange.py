@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Scope
+from starlette.types import Message, Receive, Scope
 
 from kernelmill.wire import Filler
 from service.admission import Reservation
-from service.api.protocol import FILLER_KEY
+from service.api.protocol import ARRIVED_KEY, FILLER_KEY
 from service.devices.base import Deadline, DeadlineError
 from service.runtime import Runtime
 
@@ -58,20 +58,23 @@ class Exchange:
         return rest
 
     async def _receive_body(self, filler: Filler | None = None) -> bytes:
-        seconds = self.runtime.settings.stall_seconds
-        missing_bytes = filler and filler.missing_bytes
-        try:
-            async with asyncio.timeout(seconds):
-                message = await self._receive()
-        except TimeoutError:
-            if filler and filler.missing_bytes != missing_bytes:
-                return b""
-            detail = f"no more of the body arrived for {seconds:g} s"
-            raise HTTPException(408, detail, {"Connection": "close"}) from None
+        has_arrived = ARRIVED_KEY in self._scope
+        message = await (self._receive() if has_arrived else self._receive_unless_stalled(filler))
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         self._more_body = message.get("more_body", False)
         return bytes(message.get("body", b""))
+
+    async def _receive_unless_stalled(self, filler: Filler | None) -> Message:
+        seconds = self.runtime.settings.stall_seconds
+        while True:
+            missing_bytes = filler.missing_bytes if filler else 0
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    return await self._receive()
+            if filler is None or filler.missing_bytes == missing_bytes:
+                detail = f"no more of the body arrived for {seconds:g} s"
+                raise HTTPException(408, detail, {"Connection": "close"})
 
     @contextlib.asynccontextmanager
     async def attending(self, seconds: float) -> AsyncIterator[Deadline]:

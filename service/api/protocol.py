@@ -1,7 +1,7 @@
-"""uvicorn's HTTP protocol, with a short cut for tensors.
+"""uvicorn's HTTP protocol, with short cuts for reading bodies.
 
 ASGI copies a body twice more and wakes a task for every chunk, which takes longer than the socket
-and the kernel together. Under another server the short cut is unused and nothing else changes.
+and the kernel together. Under another server these go unused, and nothing else changes.
 """
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -10,6 +10,8 @@ from kernelmill.wire import Filler
 
 # While a request's scope has a Filler under this key, its body goes there and not to `receive`.
 FILLER_KEY = "kernelmill.filler"
+# In the scope once the whole body is in, so that reading it needs no timer.
+ARRIVED_KEY = "kernelmill.arrived"
 
 
 class FillingProtocol(HttpToolsProtocol):
@@ -20,3 +22,7 @@ class FillingProtocol(HttpToolsProtocol):
             if filler.missing_bytes:
                 return
         super().on_body(body)  # Even when empty, this wakes `receive`.
+
+    def on_message_complete(self) -> None:
+        self.scope[ARRIVED_KEY] = True  # type: ignore[literal-required]
+        super().on_message_complete()

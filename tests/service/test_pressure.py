@@ -1,7 +1,9 @@
 """A service with more asked of it than it can hold, and clients that stall or leave."""
 
 import asyncio
+import socket
 import sys
+import time
 
 import httpx
 import numpy as np
@@ -29,7 +31,7 @@ def tight(start_module_server):
 
 @pytest.fixture(scope="module")
 def impatient(start_module_server):
-    return start_module_server(stall_seconds=0.5)
+    return start_module_server(stall_seconds=2)
 
 
 def add_one(count, value=0):
@@ -98,6 +100,34 @@ def test_a_body_that_stalls_is_a_408(impatient):
     with half_sent(impatient, add_one(100_000)) as connection:
         assert status_of(connection) == 408
     assert impatient.metric("bytes_in_flight") == 0
+
+
+def test_a_slow_body_that_keeps_coming_is_not_cut_off(impatient):
+    request = add_one(100_000)
+    with half_sent(impatient, request) as connection:
+        for start in range(1000, len(request["content"]), 30_000):
+            time.sleep(0.2)
+            connection.sendall(request["content"][start : start + 30_000])
+        assert status_of(connection) == 200
+
+
+def test_a_short_body_takes_no_bytes_from_the_request_behind_it(server):
+    def chunked(request, cut):
+        fields = {**request["headers"], "Host": "localhost", "Transfer-Encoding": "chunked"}
+        head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        body = request["content"][:cut]
+        start = f"POST /v1/execute HTTP/1.1\r\n{head}\r\n{len(body):x}\r\n"
+        return start.encode() + body + b"\r\n0\r\n\r\n"
+
+    both = chunked(add_one(1000), cut=-8) + chunked(add_one(2, 41), cut=None)
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), 30) as connection:
+        connection.sendall(both[:1000])
+        wait_until(lambda: server.metric("bytes_in_flight") >= 8000)
+        connection.sendall(both[1000:])
+        answers = b""
+        while not answers.endswith(np.full(2, 42, np.int32).tobytes()):
+            answers += connection.recv(4096) or pytest.fail(f"closed after {answers}")
+    assert answers.startswith(b"HTTP/1.1 422")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")

@@ -1,15 +1,18 @@
 """Programs to GPU kernels, and the stages on the way."""
 
-from compiler.targets import parse_target
+import functools
+
 from fastapi import APIRouter, Request, Response
 
 from compiler.plan import Plan
+from compiler.targets import parse_target
 from service.answers import describe_compiled
 from service.api import schemas, spec
 from service.api.body import INLINE_JSON_BYTES, Body
 from service.api.exchange import Exchange
 from service.api.requests import CompileRequest
 from service.api.responses import json_response
+from service.engine import Engine
 
 router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
 
@@ -55,10 +58,17 @@ async def _read_plan(exchange: Exchange) -> Plan:
     body = Body(exchange)
     text = await body.read_json()
     await body.read_tensors([])
+    arguments = runtime.engine, text, runtime.default_target
+    if len(text) <= INLINE_JSON_BYTES:
+        return _remembered_plan(*arguments)
+    return await runtime.off_loop_if(True, lambda: _plan(*arguments))
 
-    def plan() -> Plan:
-        asked = CompileRequest.parse(text)
-        target = runtime.default_target if asked.target is None else parse_target(asked.target)
-        return runtime.engine.plan(asked.request(), target)
 
-    return await runtime.off_loop_if(len(text) > INLINE_JSON_BYTES, plan)
+def _plan(engine: Engine, text: bytes, default_target: str) -> Plan:
+    asked = CompileRequest.parse(text)
+    target = default_target if asked.target is None else parse_target(asked.target)
+    return engine.plan(asked.request(), target)
+
+
+# Every process of a runtime asks for its kernels in the same words.
+_remembered_plan = functools.lru_cache(1024)(_plan)
