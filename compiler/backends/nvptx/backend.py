@@ -9,11 +9,13 @@ from compiler.backends.memory import Pointer
 from compiler.backends.nvptx import cubin, elementwise, matmul, pooling, reduction
 from compiler.backends.nvptx.emitter import GLOBAL, PtxEmitter
 from compiler.backends.stopwatch import Stopwatch
+from compiler.errors import LimitError
 from compiler.ir.loops import Fusion
 from compiler.plan import Code
 from compiler.targets import capability
 
 _TRIPLE = "nvptx64-nvidia-cuda"
+_MOST_BLOCKS = 2**31 - 1
 _SCHEDULES = {
     "map": elementwise.schedule,
     "reduce": reduction.schedule,
@@ -30,7 +32,13 @@ class PtxBackend:
     splits_for = staticmethod(reduction.splits_for)
 
     def schedule(self, fusion: Fusion) -> Launching:
-        return _SCHEDULES[fusion.nest.kind](fusion)
+        launching = _SCHEDULES[fusion.nest.kind](fusion)
+        if launching.grid[0] > _MOST_BLOCKS:
+            raise LimitError(
+                f"these shapes need {launching.grid[0]:,} blocks in one launch, and a GPU runs at "
+                f"most {_MOST_BLOCKS:,}: send the tensors in parts"
+            )
+        return launching
 
     def emit(self, kernels: Sequence[Kernel]) -> str:
         return llvm.module_text(_TRIPLE, map(self._function, kernels))
@@ -46,12 +54,9 @@ class PtxBackend:
             parameters.append(f"{llvm_type(dtype)} %{name}")
             out.arguments[name] = out.register(dtype, [f"%{name}"])
         kernel.schedule.emit(Body(out, kernel.nest, pointers))
-        # ptxas makes the same of a map's straight-line code whether or not LLVM has optimised it.
-        attributes = "nounwind" + " noinline optnone" * (kernel.nest.kind == "map")
-        return (
-            f"define ptx_kernel void @{kernel.name}({', '.join(parameters)}) {attributes} "
-            f'"nvvm.maxntid"="{kernel.block}" {{\n{out.body()}\n}}'
-        ), out.globals
+        signature = f"@{kernel.name}({', '.join(parameters)})"
+        attributes = " ".join(["nounwind", f'"nvvm.maxntid"="{kernel.block}"', *out.attributes])
+        return f"define ptx_kernel void {signature} {attributes} {{\n{out.body()}\n}}", out.globals
 
     def ptx(self, module: str) -> str:
         # With no features named, LLVM picks the oldest PTX version, which old drivers can load.

@@ -1,13 +1,15 @@
 """The GPU's side of emission: thread numbers, shared memory, shuffles and index division."""
 
 from compiler.backends.emitter import Emitter, State
-from compiler.backends.function import UNIFORM
+from compiler.backends.function import UNIFORM, Lanes, llvm_type
+from compiler.backends.instructions import constant
 from compiler.backends.memory import Pointer
 from compiler.dtypes import BFLOAT16, UINT32, UINT64, DType
 from compiler.ir.machine import bitcast, convert, mul_high
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value
 from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
+from compiler.math.floats import bits_of, sign_mask
 
 GLOBAL = "addrspace(1)"
 SHARED = "addrspace(3)"
@@ -18,12 +20,13 @@ _LONGEST_UNROLLED = 900
 
 
 class PtxEmitter(Emitter):
-    table_space = GLOBAL
-
     def __init__(self, entry: str, capability: int) -> None:
         super().__init__()
         self.entry = entry
         self.capability = capability
+        self.attributes: list[str] = []
+        # For each dtype, where each table starts in the one array that holds them all.
+        self._tables: dict[DType, dict[tuple[int, ...], int]] = {}
 
     def legal(self, value: Value) -> Value | None:
         match value:
@@ -31,6 +34,10 @@ class PtxEmitter(Emitter):
                 return widen_bfloat16(x)
             case Value("convert", (x,)) if value.dtype is BFLOAT16 and self.capability < 80:
                 return round_to_bfloat16(x)
+            case Value("copysign", (x, Value("convert") as y)):
+                # LLVM would take the sign from the narrow value, at four instructions more.
+                sign = sign_mask(x.dtype)
+                return bitcast(bits_of(x) & sign - 1 | bits_of(y) & sign, x.dtype)
         return None
 
     def instruction(self, value: Value, operands: list[str], width: int) -> str:
@@ -38,6 +45,29 @@ class PtxEmitter(Emitter):
             rounded = self.assign(f"call bfloat @llvm.nvvm.f2bf16.rn(float {operands[0]})")
             return self.assign(f"bitcast bfloat {rounded} to i16")
         return super().instruction(value, operands, width)
+
+    def lookup(self, value: Value, lanes: Lanes) -> list[str]:
+        """Lookups by one index share an address, and differ only in the load's own offset."""
+        dtype, starts = value.dtype, self._tables.setdefault(value.dtype, {})
+        symbol, element = f"@{self.entry}_{dtype}_tables", llvm_type(dtype)
+        if value.attr not in starts:
+            starts[value.attr] = sum(map(len, starts))
+            items = [f"{element} {constant(dtype, entry)}" for table in starts for entry in table]
+            array = f"[{len(items)} x {element}] [{', '.join(items)}]"
+            self.globals[symbol] = f"{symbol} = internal {GLOBAL} constant {array}, align 128"
+        index = convert(convert(value.args[0], UINT32) & len(value.attr) - 1, UINT64)
+        pointer = f"ptr {GLOBAL}"
+        if (symbol, index) not in self.bound:
+            steps = [
+                f"getelementptr {element}, {pointer} {symbol}, i64 {name}"
+                for name in self.names(index, lanes)
+            ]
+            self.bind((symbol, index), list(map(self.assign, steps)), 1)
+        names = []
+        for row in self.bound[symbol, index].names:
+            at = self.assign(f"getelementptr {element}, {pointer} {row}, i64 {starts[value.attr]}")
+            names.append(self.assign(f"load {element}, {pointer} {at}, !invariant.load !{{}}"))
+        return names
 
     def compute(self, values: State) -> State:
         lanes = UNIFORM
