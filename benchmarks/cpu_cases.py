@@ -118,7 +118,8 @@ _GELU = "0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))"
 
 
 def fused_expressions() -> Iterator[Case]:
-    for dtype, size in itertools.product(FLOATS, SIZES):
+    """The largest size is for float32 only, to keep the run short."""
+    for dtype, size in [*itertools.product(FLOATS, SIZES[:2]), ("float32", SIZES[2])]:
         flat, positive = Input((size,)), Input((size,), 0.1, 0.9)
         rows, row = Input((size // 1024, 1024)), Input((1024,))
         adam = {"w": flat, "g": flat, "m": flat, "v": positive, "rate": 1e-3}

@@ -26,7 +26,7 @@ _ARRAY_FUNCTIONS = """
     right_shift shift_right_arithmetic=right_shift shift_right_logical=right_shift
     population_count=bitwise_count real_div=divide sqrt exp expm1 log log1p sin cos tan sinh cosh
     tanh ceil floor rint is_finite=isfinite is_inf=isinf is_nan=isnan next_after=nextafter asin
-    acos atan atan2 asinh acosh atanh conj angle complex_abs=abs sum prod mean max min
+    acos atan atan2 asinh acosh atanh conj angle complex_abs=abs mean max min
 """
 _SPECIAL_FUNCTIONS = """
     sigmoid=expit xlogy xlog1py erf erfc erfinv ndtri lgamma=gammaln digamma zeta bessel_i0e=i0e
@@ -54,25 +54,29 @@ def _named(names: str, find: Callable[[str], Any]) -> Vocabulary:
 def _formulas(known: Vocabulary) -> Vocabulary:
     """The ops that a library has no function for, from those that it has."""
     where, exp, expm1, sqrt = (known[name] for name in ("where", "exp", "expm1", "sqrt"))
+
+    def conj(x: Any) -> Any:
+        is_complex = x.dtype.kind == "c" if hasattr(x, "dtype") else x.astKind == "complex"
+        return known["conj"](x) if is_complex else x
+
     return {
         "select_v2": where,
         "add_v2": operator.add,
         "square": lambda x: x * x,
-        "squared_difference": lambda x, y: (x - y) ** 2,
+        "squared_difference": lambda x, y: (d := x - y) * conj(d),
         "relu": lambda x: known["maximum"](x, 0),
         "relu6": lambda x: known["minimum"](known["maximum"](x, 0), 6),
         "relu_grad": lambda dy, x: where(x > 0, dy, 0),
         "div_no_nan": lambda x, y: where(y == 0, 0, x / y),
         "mul_no_nan": lambda x, y: where(y == 0, 0, x * y),
         "xdivy": lambda x, y: where(x == 0, 0, x / y),
-        "reciprocal": lambda x: 1 / x,
         "xlogy": lambda x, y: where(x == 0, 0, x * known["log"](y)),
         "xlog1py": lambda x, y: where(x == 0, 0, x * known["log1p"](y)),
         "clip_by_value": lambda x, low, high: known["maximum"](known["minimum"](x, high), low),
         "rsqrt": lambda x: 1 / sqrt(x),
         "sigmoid": lambda x: 1 / (1 + exp(-x)),
-        "sqrt_grad": lambda y, dy: 0.5 * dy / y,
-        "rsqrt_grad": lambda y, dy: -0.5 * dy * y * y * y,
+        "sqrt_grad": lambda y, dy: 0.5 * dy / conj(y),
+        "rsqrt_grad": lambda y, dy: -0.5 * dy * conj(y * y * y),
         "tanh_grad": lambda y, dy: dy * (1 - y * y),
         "sigmoid_grad": lambda y, dy: dy * y * (1 - y),
         "elu": lambda x: where(x < 0, expm1(x), x),
@@ -96,6 +100,8 @@ def _array_vocabulary(arrays: Any, special: Any) -> Vocabulary:
     return _formulas(known) | {
         "cast": lambda x, to: x.astype(to),
         "div": divide,
+        "sum": lambda x, axis=None: x.sum(axis, x.dtype),
+        "prod": lambda x, axis=None: x.prod(axis, x.dtype),
         "truncate_div": lambda x, y: x // y if x.dtype.kind in "iu" else arrays.trunc(x / y),
         # NumPy's own give views, which do no work until they are read.
         "real": lambda x: x.real.copy(),
@@ -103,8 +109,6 @@ def _array_vocabulary(arrays: Any, special: Any) -> Vocabulary:
         "complex": lambda x, y: x + 1j * y,
         "gelu": lambda x: 0.5 * x * (1 + special.erf(x * 0.7071067811865476)),
         "softmax": softmax,
-        "bias_add": operator.add,
-        "bias_add_grad": lambda x: x.reshape(-1, x.shape[-1]).sum(axis=0),
     }
 
 
@@ -136,6 +140,7 @@ JAX = _array_vocabulary(jnp, jax.scipy.special) | {
     "sigmoid": jax.lax.logistic,
     "complex": jax.lax.complex,
     "div": jax.lax.div,
+    "reciprocal": lambda x: jax.lax.div(jnp.ones_like(x), x),
     "polygamma": jax.lax.polygamma,
     "softplus": jax.nn.softplus,
     "max_pool": _jax_max_pool,
