@@ -55,7 +55,10 @@ class PtxBackend:
             out.arguments[name] = out.register(dtype, [f"%{name}"])
         kernel.schedule.emit(Body(out, kernel.nest, pointers))
         signature = f"@{kernel.name}({', '.join(parameters)})"
-        attributes = " ".join(["nounwind", f'"nvvm.maxntid"="{kernel.block}"', *out.attributes])
+        attributes = f'nounwind "nvvm.maxntid"="{kernel.block}"'
+        if kernel.nest.kind == "map":
+            # ptxas makes the same of straight-line code whether or not LLVM has optimised it.
+            attributes += " noinline optnone"
         return f"define ptx_kernel void {signature} {attributes} {{\n{out.body()}\n}}", out.globals
 
     def ptx(self, module: str) -> str:

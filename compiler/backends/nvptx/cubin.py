@@ -4,6 +4,10 @@ from cuda.bindings import nvjitlink
 
 from compiler.errors import CompilerError
 
+# nvJitLink frees a few MiB after each kernel, and faulting them in again takes 3 ms. Once glibc has
+# seen a block of this size freed, it keeps up to twice as much (mallopt(3), M_MMAP_THRESHOLD).
+bytes(8 * 2**20)
+
 
 def version() -> str:
     return ".".join(map(str, nvjitlink.version()))

@@ -8,7 +8,7 @@ elements. That loop also serves the threads at the tensor's end.
 from typing import NamedTuple
 
 from compiler.backends.function import UNIFORM, Lanes
-from compiler.backends.kernel import Launching, Reader, ceil_div, widest_element
+from compiler.backends.kernel import Launching, Reader, ceil_div
 from compiler.backends.memory import Parts, read
 from compiler.backends.nvptx.threads import (
     BLOCK,
@@ -22,7 +22,7 @@ from compiler.backends.nvptx.threads import (
 )
 from compiler.backends.nvptx.usual import usual_path
 from compiler.dtypes import BOOLEAN, UINT32, UINT64
-from compiler.ir.loops import Access, Fusion, Nest
+from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import convert, eq, minimum, select
 from compiler.ir.value import Value, const
 from compiler.passes.scalarise import work_per_element
@@ -60,8 +60,6 @@ class Map(NamedTuple):
 
     def emit(self, body: PtxBody) -> None:
         out, elements = body.out, body["elements"]
-        # ptxas makes the same of straight-line code whether or not LLVM has optimised it.
-        out.attributes += ["noinline", "optnone"]
         thread = convert(out.special("tid.x", UINT32) * self.length, elements.dtype)
         first = out.special("ctaid.x", elements.dtype) * self.elements_per_block + thread
         stride = BLOCK * self.length
@@ -96,9 +94,6 @@ class Map(NamedTuple):
         values, rare_if = body.nest.results, list[Value]()
         if (usual := usual_path(values)) and usual.size <= _LONGEST_REDONE:
             values, rare_if = usual.values, usual.rare_if
-            if body.nest.find("lookup") and _has_few_live_values(body.nest):
-                # Or ptxas starts all lanes' lookups at once, in registers that other blocks need.
-                body.out.attributes.append('"nvvm.minctasm"="4"')
         reader = self._reader(body, starts, self.length)
         results = iter(body.out.compute(body.instantiate([*values, *rare_if], reader)))
         for access, parts in body.nest.stores:
@@ -121,7 +116,3 @@ class Map(NamedTuple):
             return [out.join(parts, lanes) for parts in zip(*loaded, strict=True)]
 
         return load
-
-
-def _has_few_live_values(nest: Nest) -> bool:
-    return len(nest.buffers) <= 3 and widest_element(nest, stored_only=False) <= 4

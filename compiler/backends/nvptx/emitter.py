@@ -4,6 +4,7 @@ from compiler.backends.emitter import Emitter, State
 from compiler.backends.function import UNIFORM, Lanes, llvm_type
 from compiler.backends.instructions import constant
 from compiler.backends.memory import Pointer
+from compiler.backends.nvptx.usual import usual_path
 from compiler.dtypes import BFLOAT16, UINT32, UINT64, DType
 from compiler.ir.machine import bitcast, convert, mul_high
 from compiler.ir.rewrite import walk
@@ -24,7 +25,6 @@ class PtxEmitter(Emitter):
         super().__init__()
         self.entry = entry
         self.capability = capability
-        self.attributes: list[str] = []
         # For each dtype, where each table starts in the one array that holds them all.
         self._tables: dict[DType, dict[tuple[int, ...], int]] = {}
 
@@ -73,9 +73,15 @@ class PtxEmitter(Emitter):
         lanes = UNIFORM
         for value in [*values, *(arg for x in walk(values, self.bound) for arg in x.args)]:
             lanes = lanes.covering(self.bound[value].lanes) if value in self.bound else lanes
-        if self.usual_size(values) * lanes.copies > _LONGEST_UNROLLED:
+        if lanes.copies > 1 and self._is_long(values, lanes.copies):
             values = self.rolled(values, lanes)
         return super().compute(values)
+
+    def _is_long(self, values: State, copies: int) -> bool:
+        if self.size(values) * copies <= _LONGEST_UNROLLED:
+            return False
+        # A loop holds the state of all its lanes at once, which would spill.
+        return self.usual_size(values) * copies > _LONGEST_UNROLLED or usual_path(values) is None
 
     def quotient(self, index: Value, divisor: str) -> Value:
         magic, shift = (self.arguments[f"{divisor}_{part}"] for part in ("magic", "shift"))
