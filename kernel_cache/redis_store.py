@@ -48,6 +48,8 @@ class RedisStore:
             retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
             max_connections=1024,
         )
+        # Raises now for an unknown option in the URL, and connects to nothing.
+        self._redis.connection_pool.make_connection()
         self._ttl_ms = round(ttl_seconds * 1000)
         self._room_until = 0.0
         self._wait_seconds = wait_seconds

@@ -10,6 +10,7 @@ from service.compile_pool import CompilePool
 from service.devices.base import Device
 from service.devices.cpu import CpuDevice
 from service.engine import Compiler, Engine
+from service.errors import UsageError
 from service.settings import Settings
 
 
@@ -22,7 +23,10 @@ def open_cache(settings: Settings) -> KernelCache:
         from kernel_cache.redis_store import RedisStore  # Slow to import, and often not needed.
 
         url = settings.redis.get_secret_value()
-        store = RedisStore(url, ttl_seconds=ttl_seconds, wait_seconds=wait_seconds)
+        try:
+            store = RedisStore(url, ttl_seconds=ttl_seconds, wait_seconds=wait_seconds)
+        except (TypeError, ValueError):
+            raise UsageError("the Redis URL has an option that is unknown or malformed") from None
     else:
         store = FolderStore(
             settings.cache_dir,

@@ -3,16 +3,23 @@
 import difflib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
 from pydantic_core import ErrorDetails
 
 from compiler.errors import ProgramError, quoted
 from compiler.request import Operand, Program, Request, Shape
 from service.api.json_text import parse_json
 
+
+def _whole(size: object) -> object:
+    """To JSON, 2.0 is the integer 2."""
+    return int(size) if isinstance(size, float) and size.is_integer() else size
+
+
 # These caps only keep absurd requests from costing time. The limits proper are the compiler's.
 Word = Annotated[str, Field(max_length=256)]
-Sizes = Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(max_length=64)]
+Size = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
+Sizes = Annotated[list[Size], Field(max_length=64)]
 _MOST_INPUTS = 256
 _MOST_ATTRIBUTE_CHARACTERS = 4096
 

@@ -6,6 +6,7 @@ import socket
 
 import uvicorn
 
+from compiler.request import Program, Request
 from service.api.access import is_loopback
 from service.api.app import create_app
 from service.api.protocol import FillingProtocol
@@ -32,6 +33,8 @@ def serve(runtime: Runtime) -> None:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=round(runtime.settings.execute_seconds) + 1,
     )
+    # The first plan imports the GPU back end, which would hold up the event loop.
+    runtime.engine.plan(Request(Program.of("Exp"), dtype="float32"), runtime.default_target)
     with _listen(runtime.settings) as listener:
         host, port = listener.getsockname()[:2]
         log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)

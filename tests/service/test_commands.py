@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from service.assembly import open_cache
 from service.errors import UsageError
 from service.settings import Settings
 from tests.servers import KERNELMILL, ROOT, environment
@@ -62,6 +63,11 @@ def test_a_bad_setting_is_named_and_no_secret_is_repeated(name, value):
     with pytest.raises(UsageError, match=f"KERNELMILL_{name.upper()}") as raised:
         Settings.load(**{name: value})
     assert "secret" not in str(raised.value)
+
+
+def test_an_unknown_option_in_the_redis_url_is_refused_at_the_start():
+    with pytest.raises(UsageError, match="option"):
+        open_cache(Settings.load(redis="redis://127.0.0.1:1?pasword=secret"))
 
 
 def test_warm_fills_the_cache_that_a_server_reads(tmp_path, start_server):

@@ -132,9 +132,8 @@ def test_a_wrong_framing_header_is_a_400(http, length):
     headers = {"Content-Type": BINARY} | ({} if length is None else {HEADER_LENGTH: length})
     for send in (dict, in_chunks):
         keywords = send({"content": json.dumps(MAXIMUM).encode(), "headers": headers})
-        assert "JSON" in (detail := problem(http.post("/v1/execute", **keywords), 400)) or (
-            HEADER_LENGTH in detail
-        )
+        expected = "not valid JSON" if length == "3" else HEADER_LENGTH
+        assert expected in problem(http.post("/v1/execute", **keywords), 400)
 
 
 @pytest.mark.parametrize(
