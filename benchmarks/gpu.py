@@ -156,7 +156,7 @@ def run(
             failures.append({"failure": f"{case.name} {case.dtype}: {error}"})
         bench.left_out.append({"what": f"{case.name} {case.dtype}", "why": why})
     tables = {
-        "Kernels, ms": rows,
+        "Kernels, ms": sorted(rows, key=lambda row: row["kind"]),
         "Targets": targets(rows),
         "Left out": bench.left_out,
         "Failures": failures,

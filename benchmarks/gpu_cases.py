@@ -1,7 +1,8 @@
 """What the GPU benchmark times."""
 
+import itertools
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -56,8 +57,7 @@ def cases(operand_bytes: int) -> list[Case]:
         ]
     whole = matrix("float32")
     side = math.isqrt(operand_bytes // 16)
-    return [
-        *found,
+    found += [
         Case("Exp", "function", "exp(x)", "float64", [matrix("float64")]),
         Case("Sum, all", "reduction", "sum(x)", "float32", [whole]),
         Case("Sum, rows", "reduction", "sum(x, axis=-1)", "float32", [whole]),
@@ -66,3 +66,6 @@ def cases(operand_bytes: int) -> list[Case]:
         Case("layer norm", "reduction", _LAYER_NORM, "float32", [whole, whole[1:], whole[1:]]),
         Case("MatMul", "matmul", "x @ y", "float32", [(side, side)] * 2),
     ]
+    # The kinds take turns, so that a run which is cut short still has some of each.
+    by_kind = ([case for case in found if case.kind == kind] for kind in get_args(Kind))
+    return [case for turn in itertools.zip_longest(*by_kind) for case in turn if case]

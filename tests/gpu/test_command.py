@@ -49,8 +49,9 @@ def test_it_checks_times_and_writes_its_figures(tmp_path):
     passed, results = run_command(engine, CHECKS[::97], chosen, tmp_path)
     assert passed and results["summary"]["checks passed"] == len(CHECKS[::97])
     tables = results["tables"]
-    assert [row["case"] for row in tables["Kernels, ms"]] == names
-    add = tables["Kernels, ms"][0]
+    rows = {row["case"]: row for row in tables["Kernels, ms"]}
+    assert rows.keys() == set(names)
+    add = rows["AddV2"]
     assert add["vs fastest"] == pytest.approx(add["cupy"] / add["kernelmill"], rel=0.01)
     assert [row["met"] for row in tables["Targets"]][1:] == ["no", "not measured", "not measured"]
     assert [row["what"].split(":")[0] for row in tables["Left out"]] == ["absent"] * len(names)
