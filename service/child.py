@@ -36,7 +36,7 @@ class ChildDiedError(RuntimeError):
 class Child:
     """Runs `main(connection)`, a module-level function, until the parent closes it or dies."""
 
-    def __init__(self, main: Callable[[Connection], None], **environment: str) -> None:
+    def __init__(self, main: Callable[[Connection], None]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = [main.__module__, main.__name__, str(theirs.fileno()), *sys.path]
@@ -44,7 +44,7 @@ class Child:
                 [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the parent, which may still need the child.
             )
         self.connection = Connection(ours.detach())

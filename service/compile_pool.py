@@ -17,13 +17,11 @@ _START_SECONDS = 120.0
 _GRACE_SECONDS = 0.5
 # Peak memory can hide a leak, as a process starts with its parent's, so uses are counted too.
 _MOST_USES = 2000
-# Otherwise glibc returns the assembler's memory after each kernel, only to fault it in again.
-_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 class _Process:
     def __init__(self) -> None:
-        self.child = Child(serve, **_KEEP_FREED_MEMORY)
+        self.child = Child(serve)
         self.warm_bytes: int | None = None
         self.uses = 0
 
