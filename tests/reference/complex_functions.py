@@ -23,7 +23,7 @@ def multiply(x, y):
 def divide(x, y):
     infinite = (np.isinf(x) & np.isfinite(y)) | ((y == 0) & (abs(x) > 0))
     zero = np.isfinite(x) & np.isinf(y)
-    return np.where(infinite, INFINITY, np.where(zero, 0, x / y))
+    return np.select([infinite, zero, np.isnan(x)], [INFINITY, 0, np.nan], x / y)
 
 
 def expm1(z):
