@@ -73,10 +73,9 @@ def _mul(z: Value, w: Value) -> Value:
 
 def _rescaled(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
     """The parts of both operands brought near 1, and two factors that restore the quotient."""
-    *z, z_exponent = near_one(a, b)
-    c_near, d_near, w_exponent = near_one(c, d)
     by_zero = eq(c, 0) & eq(d, 0)
-    z = [select(by_zero & is_nan(part), 0, part) for part in z]
+    *z, z_exponent = near_one(*(select(by_zero & is_nan(part), 0, part) for part in (a, b)))
+    c_near, d_near, w_exponent = near_one(c, d)
     exponent = z_exponent - w_exponent
     first = select(is_infinite(a, b) | by_zero, inf, two_to(exponent >> 1))
     second = select(is_infinite(c, d), 0, two_to(exponent - (exponent >> 1)))
