@@ -53,8 +53,22 @@ def test_it_checks_times_and_writes_its_figures(tmp_path):
     assert rows.keys() == set(names)
     add = rows["AddV2"]
     assert add["vs fastest"] == pytest.approx(add["cupy"] / add["kernelmill"], rel=0.01)
-    assert [row["met"] for row in tables["Targets"]][1:] == ["no", "not measured", "not measured"]
+    assert tables["Targets"][1]["worst"] == add["vs fastest"]
     assert [row["what"].split(":")[0] for row in tables["Left out"]] == ["absent"] * len(names)
+
+
+def test_each_target_is_judged_by_its_worst_case():
+    rows = [
+        {"case": "a", "dtype": "int8", "kind": "memory", "of copy": 0.95, "vs fastest": 1.0},
+        {"case": "b", "dtype": "int8", "kind": "memory", "of copy": 0.8, "vs fastest": 1.1},
+        {"case": "c", "dtype": "int8", "kind": "matmul", "vs fastest": 0.6, "vs eager": 0.6},
+    ]
+    assert [(row["met"], row.get("in")) for row in gpu.targets(rows)] == [
+        ("no", "b int8"),
+        ("yes", "a int8"),
+        ("not measured", None),
+        ("yes", "c int8"),
+    ]
 
 
 def test_a_wrong_result_or_a_lost_gpu_fails_it_and_is_still_written(tmp_path, monkeypatch):
