@@ -24,9 +24,8 @@ class TensorType(NamedTuple):
 
 
 def is_op(program: str, inputs: Inputs) -> bool:
-    """One word is an op's name, unless it is an input's."""
-    is_input = isinstance(inputs, Mapping) and program.strip() in inputs
-    return bool(_ONE_WORD.fullmatch(program)) and not is_input
+    """One word is an op's name, unless the inputs go by name."""
+    return bool(_ONE_WORD.fullmatch(program)) and not isinstance(inputs, Mapping)
 
 
 def compile_body(

@@ -36,7 +36,7 @@ def read_call(program: str, texts: list[str], dtype: str | None, read_value: Rea
         program = _read_text(Path(os.path.expanduser(program[1:])))
     words = [_split(text) for text in texts]
     files = array_files.Reader(dtype)
-    if is_op(program, {name: value for name, value in words if name}):
+    if is_op(program, ()) and all(word.name != program.strip() for word in words):
         return _op_call(program, words, files, read_value)
     return Call(program, _expression_inputs(program, words, files, read_value), {})
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.ptx import StandInGpus
 from tests.servers import KERNELMILL, ROOT, environment, free_port
 
 
@@ -91,3 +92,12 @@ def test_as_a_process_it_fails_with_one_line_on_stderr():
     assert (result.returncode, result.stdout) == (1, "")
     (line,) = result.stderr.splitlines()
     assert line.startswith("kernelmill: cannot reach http://127.0.0.1:")
+
+
+def test_in_process_it_uses_the_machines_gpu(tmp_path):
+    gpus = StandInGpus(tmp_path, targets=["sm_90"])
+    env = environment(cache_dir=tmp_path / "cache") | gpus.environment
+    command = [*KERNELMILL, "run", "Neg", tmp_path / "b.npy"]
+    printed = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
+    assert printed == "float32 [2]\n[-3.0, -5.0]\n"
+    assert gpus.launch_pids()

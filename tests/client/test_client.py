@@ -72,6 +72,7 @@ def test_attributes_and_several_outputs(client):
     low, total = client.evaluate("min(x, axis=0), sum(x)", {"x": x})
     assert (low.tolist(), total.tolist()) == ([0, 1, 2], 15)
     assert_same(client.evaluate("x", {"x": x}), x)
+    assert client.evaluate("pi", {}) == np.float32(np.pi)
 
 
 def test_execute_says_where_it_ran(client):

@@ -8,25 +8,31 @@ import sys
 
 import httpx
 
-_READY = re.compile(r"serving on (?P<url>http://\S+)|\bready\b")
+_READY = re.compile(r"serving on (?P<url>http://\S+)| takes jobs for ")
+_PATIENCE_SECONDS = 120
 
 
 def run_until_ready(command):
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
     ) as process:
-        for line in process.stdout:
-            print(line, end="")
-            if ready := _READY.search(line):
-                break
-        else:
-            sys.exit("it ended before it was ready")
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit("it never said that it was ready"))
+        signal.alarm(_PATIENCE_SECONDS)
         try:
-            if ready["url"]:
-                httpx.get(f"{ready['url']}/healthz", timeout=60, trust_env=False).raise_for_status()
+            _await_ready(process.stdout)
         finally:
             os.killpg(process.pid, signal.SIGTERM)
             process.communicate()
+
+
+def _await_ready(log):
+    for line in log:
+        print(line, end="")
+        if ready := _READY.search(line):
+            if ready["url"]:
+                httpx.get(f"{ready['url']}/healthz", timeout=60, trust_env=False).raise_for_status()
+            return
+    sys.exit("it ended before it was ready")
 
 
 if __name__ == "__main__":
