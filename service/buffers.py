@@ -1,10 +1,8 @@
 """Arrays on reused memory. Fresh pages take longer to fault in than most kernels to fill them."""
 
-import collections
 import contextlib
 import math
 import mmap
-import threading
 import weakref
 from typing import Any
 
@@ -22,6 +20,8 @@ NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {
 # Below this size malloc reuses memory by itself. From it up, arrays start on a page boundary.
 POOLED_BYTES = 128 * 1024
 _HUGE_PAGE = 2 * 1024 * 1024
+_LARGE = 64 * 1024 * 1024
+_MOST_IDLE = 32
 
 
 class BufferPool:
@@ -32,9 +32,10 @@ class BufferPool:
 
     def __init__(self, idle_limit_bytes: int = 512 * 1024 * 1024) -> None:
         self.idle_limit_bytes = idle_limit_bytes
-        self._idle: collections.deque[mmap.mmap] = collections.deque()
-        # Reentrant, because the garbage collector can return a block from inside `_take`.
-        self._lock = threading.RLock()
+        self._lent: dict[int, tuple[weakref.ref[Array], mmap.mmap]] = {}
+        # Oldest first. Each change is one list operation, so no lock is needed, which matters:
+        # the garbage collector can return a block in the middle of any code, this class's too.
+        self._idle: list[mmap.mmap] = []
 
     def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         count = math.prod(shape)
@@ -42,38 +43,40 @@ class BufferPool:
             return np.empty(shape, dtype)
         block = self._take(_rounded_up(count * dtype.itemsize))
         owner = np.frombuffer(block, dtype, count)
-        weakref.finalize(owner, self._give_back, block).atexit = False
+        watch = weakref.ref(owner, self._give_back)
+        self._lent[id(watch)] = watch, block
         return owner.reshape(shape)
 
     def _take(self, size: int) -> mmap.mmap:
-        with self._lock:
-            for block in reversed(list(self._idle)):
-                if len(block) == size and block in self._idle:
+        for block in self._idle[::-1]:
+            if len(block) == size:
+                try:
                     self._idle.remove(block)
-                    return block
-            # Idle blocks of other sizes make room, so that they never add to the peak.
-            self._trim(
-                sum(map(len, list(self._idle))) - size if size > 32 * _HUGE_PAGE else math.inf
-            )
+                except ValueError:
+                    continue  # Another thread has taken it.
+                return block
+        if size > _LARGE:
+            # Idle blocks of other sizes make room, so that they do not add to the peak.
+            self._trim(sum(map(len, self._idle)) - size)
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages to ask for.
             block.madvise(mmap.MADV_HUGEPAGE)
         return block
 
-    def _give_back(self, block: mmap.mmap) -> None:
+    def _give_back(self, watch: weakref.ref[Array]) -> None:
+        _, block = self._lent.pop(id(watch))
         if len(block) <= self.idle_limit_bytes:
-            with self._lock:
-                self._idle.append(block)
-                self._trim(self.idle_limit_bytes)
+            self._idle.append(block)
+            self._trim(self.idle_limit_bytes)
 
-    def _trim(self, keep_bytes: float) -> None:
-        while self._idle and (len(self._idle) > 64 or sum(map(len, list(self._idle))) > keep_bytes):
-            self._idle.popleft()
+    def _trim(self, keep_bytes: int) -> None:
+        while len(self._idle) > _MOST_IDLE or sum(map(len, self._idle)) > max(0, keep_bytes):
+            del self._idle[:1]
 
 
 def _rounded_up(size: int) -> int:
     """Sizes that differ by little share a class, and large ones are whole huge pages."""
-    step = min(1 << size.bit_length() - 3, _HUGE_PAGE) if size < _HUGE_PAGE else _HUGE_PAGE
+    step = 1 << size.bit_length() - 3 if size < _HUGE_PAGE else _HUGE_PAGE
     return -(-size // step) * step
 
 

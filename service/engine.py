@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from compiler.targets import parse_target
 
 from compiler import pipeline
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.plan import ALIGNMENT, Plan
 from compiler.request import HOST, Limits, NumberKind, Operand, Program, Request, Shape
+from compiler.targets import parse_target
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
 from kernelmill.arrays import Array, Number, as_attribute, as_operand

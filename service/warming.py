@@ -4,15 +4,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from compiler.frontend.names import all_ops, find_op
-from compiler.targets import gpu_targets, parse_target
-
 from compiler import pipeline
 from compiler.dtypes import DTYPES, DType, in_order, names, parse_dtype
 from compiler.errors import ProgramError
+from compiler.frontend.names import all_ops, find_op
 from compiler.frontend.table import REQUIRED, Op
 from compiler.plan import Plan
 from compiler.request import Program, Request
+from compiler.targets import gpu_targets, parse_target
 from service.engine import Engine
 from service.errors import UnavailableError
 

@@ -4,14 +4,13 @@ Schedules do their index arithmetic with the same `Value`s as bodies. A value is
 first needed, once, in the outermost loop that has its operands, so no LLVM pass has to run.
 """
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
 
 from compiler.backends.function import UNIFORM, Function, Lanes, llvm_type
 from compiler.backends.instructions import constant, instruction
-from compiler.dtypes import BOOLEAN, INT32, UINT32, DType
+from compiler.dtypes import BOOLEAN, INT32, DType
 from compiler.ir.control import Branch, Loop
-from compiler.ir.machine import convert, select
+from compiler.ir.machine import select
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Operand, Value, const, node, unify
 
@@ -23,8 +22,6 @@ _SHORT_PATH = 12
 
 class Emitter(Function):
     """What both targets share. A subclass supplies the parts that differ."""
-
-    table_space = ""
 
     def __init__(self) -> None:
         super().__init__()
@@ -124,30 +121,6 @@ class Emitter(Function):
         return self.assign(
             f"shufflevector {vector} {first}, {vector} poison, <{width} x i32> zeroinitializer"
         )
-
-    def lookup(self, value: Value, lanes: Lanes) -> list[str]:
-        entries, element, width = value.attr, llvm_type(value.dtype), lanes.width
-        items = ", ".join(f"{element} {constant(value.dtype, entry)}" for entry in entries)
-        table = f"@table_{hashlib.sha256(items.encode()).hexdigest()[:12]}"
-        self.globals[table] = (
-            f"{table} = internal {self.table_space} constant [{len(entries)} x {element}] [{items}]"
-        )
-        names = []
-        for index in self.names(convert(value.args[0], UINT32) & len(entries) - 1, lanes):
-            offset = f"{llvm_type(INT32, width)} {index}"
-            address = self.assign(
-                f"getelementptr {element}, ptr {self.table_space} {table}, {offset}"
-            )
-            if width == 1:
-                read = f"load {element}, ptr {self.table_space} {address}, !invariant.load !{{}}"
-            else:
-                vector = llvm_type(value.dtype, width)
-                read = (
-                    f"call {vector} @llvm.masked.gather(<{width} x ptr> {address}, "
-                    f"<{width} x i1> splat (i1 1), {vector} poison)"
-                )
-            names.append(self.assign(read))
-        return names
 
     def any(self, condition: Value) -> Value:
         lanes = self.lanes_of(condition)
@@ -339,6 +312,13 @@ class Emitter(Function):
         return quotient, index - quotient * self.arguments[divisor]
 
     def quotient(self, index: Value, divisor: str) -> Value:
+        raise NotImplementedError
+
+    def lookup(self, value: Value, lanes: Lanes) -> list[str]:
+        raise NotImplementedError
+
+    def mask_of_parts(self, mask: Value, lanes: Lanes) -> list[str]:
+        """A mask of complex elements, with a lane for each of their parts."""
         raise NotImplementedError
 
     def compute(self, values: State) -> State:

@@ -147,11 +147,7 @@ def _masks(out: Emitter, pointer: Pointer, lanes: Lanes, mask: Value | None) -> 
     width = lanes.width
     if mask is None:
         return [""] * (lanes.total // _run(lanes))
-    names = out.names(mask, lanes)
-    if pointer.parts == 2:
-        names = [
-            shuffle(out, BOOLEAN, width, [x], (i // 2 for i in range(2 * width))) for x in names
-        ]
+    names = out.mask_of_parts(mask, lanes) if pointer.parts == 2 else out.names(mask, lanes)
     return [f"<{width * pointer.parts} x i1> {name}" for name in names]
 
 

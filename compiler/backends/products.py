@@ -56,6 +56,7 @@ class Matrices:
         part = operands[0].dtype
         # Narrow integers wrap alike in any wider type, and multiply faster there.
         self.dtype = sized(part.kind, max(part.bits, least_bits))
+        self.converts_a = self._a[0].op != "load" or self.dtype is not part
         self.settles = part.kind == "float"
         # A complex product adds twice to each part.
         self.longest_run = LONGEST_RUN // self.parts

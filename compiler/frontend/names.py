@@ -3,10 +3,24 @@
 import difflib
 
 import compiler.frontend.ops  # noqa: F401  (fills the table)
+from compiler.dtypes import DTYPES
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.table import OPS, Op
 
 _PREFIXES = ("tf.raw_ops.", "tf.math.", "tf.nn.", "tf.", "stablehlo.", "chlo.", "np.", "numpy.")
+
+# Functions that people look for, whose nearest op by name would compute something else.
+_FORMULAS = {
+    "log2": "log(x) / log(2)",
+    "log10": "log(x) / log(10)",
+    "exp2": "pow(2, x)",
+    "silu": "x * sigmoid(x)",
+    "swish": "x * sigmoid(x)",
+    "var": "mean((x - mean(x))**2)",
+    "std": "sqrt(mean((x - mean(x))**2))",
+    "transpose": "matmul(a, b, transpose_b=True): only a product's operands can be transposed",
+    "clamp": "clip(x, lo, hi): libraries disagree on the order of clamp's operands",
+}
 
 
 def _normalised(spelling: str) -> str:
@@ -32,6 +46,17 @@ def find_op(spelling: str) -> Op:
         )
     if op := _SPELLINGS.get(word):
         return op
-    nearest = difflib.get_close_matches(word[:40], _SPELLINGS, n=1, cutoff=0.5)
-    hint = f"; did you mean {_SPELLINGS[nearest[0]].name}?" if nearest else ""
-    raise ProgramError(f"unknown op {quoted(spelling)}{hint}")
+    raise ProgramError(f"unknown op {quoted(spelling)}; {_advice(word[:40])}")
+
+
+def _advice(word: str) -> str:
+    if word in _FORMULAS:
+        return f"write {_FORMULAS[word]}"
+    if any(word == dtype.name for dtype in DTYPES):
+        return f'write cast(x, to="{word}")'
+    if not word.isalnum() and word:
+        return 'a formula goes in "expr", not in "op"'
+    # Sorted letters catch the swaps that are most of the slips in a short name.
+    swapped = [name for name in _SPELLINGS if sorted(name) == sorted(word)]
+    nearest = swapped or difflib.get_close_matches(word, _SPELLINGS, n=1, cutoff=0.72)
+    return f"did you mean {_SPELLINGS[nearest[0]].name}?" if nearest else "see the list of ops"

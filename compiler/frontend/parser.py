@@ -1,9 +1,11 @@
 """From the text of an expression to a script. Python's `ast` parses it; nothing evaluates it."""
 
 import ast
+import contextlib
 import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 from compiler.errors import LimitError, ProgramError
 from compiler.frontend.names import find_op
@@ -48,6 +50,10 @@ _ADVICE: dict[type, str] = {
     ast.Tuple: "a tuple can only be the last line, where it lists the outputs",
 }
 _ELEMENTWISE_TWIN = {"Max": "maximum", "Min": "minimum"}
+# What word processors and web pages turn a formula into. One for one, so that columns hold.
+_TYPOGRAPHY = str.maketrans(
+    "\u00a0\u2009\u202f\u2212\u2013\u00d7\u00b7\u00f7\u2018\u2019\u201c\u201d", "   --**/''\"\""
+)
 
 
 def parse(text: str, limits: Limits) -> Script:
@@ -59,7 +65,7 @@ def parse(text: str, limits: Limits) -> Script:
 class _Parser:
     def __init__(self, text: str, limits: Limits) -> None:
         self.limits = limits
-        written = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
+        written = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff").translate(_TYPOGRAPHY))
         # There are no blocks, so indentation means nothing.
         self.lines = [line.lstrip() for line in written]
         self.indents = [len(line) - len(line.lstrip()) for line in written]
@@ -94,9 +100,8 @@ class _Parser:
             return ast.parse("\n".join(self.lines)).body
         except SyntaxError as error:
             line = min(error.lineno or 1, len(self.lines))
-            raise ProgramError(
-                error.msg, line, (error.offset or 1) + self.indents[line - 1]
-            ) from None
+            cause = error.msg + "; for a product write 2 * x" * ("decimal literal" in error.msg)
+            raise ProgramError(cause, line, (error.offset or 1) + self.indents[line - 1]) from None
         except (MemoryError, RecursionError):
             raise LimitError("the expression is nested too deeply: name parts of it") from None
         except ValueError as error:
@@ -128,7 +133,9 @@ class _Parser:
                 return [tree.operand]
             case ast.Compare(ops=[operator]) if type(operator) in _OPERATORS:
                 return [tree.left, *tree.comparators]
-            case ast.Call(func=ast.Name()):
+            case ast.Call(func=ast.Name(id=name)):
+                with self._locating(tree):
+                    _check_arity(find_op(name), len(tree.args))
                 return tree.args
         advice = _ADVICE.get(
             type(tree), "an expression holds names, numbers, operators and ops only"
@@ -149,11 +156,9 @@ class _Parser:
             raise LimitError(
                 f"the expression is over the limit of {self.limits.expression_ops} ops"
             )
-        try:
+        with self._locating(tree):
             symbol, op, given = self._callee(tree)
             attrs = op.parse_attrs(given)
-        except ProgramError as error:
-            raise self._error(error.cause, tree) from None
         texts = tuple(x.id if isinstance(x, ast.Name) else "..." for x in operands)
         return Call(op, tuple(indices), attrs, self._position(tree), symbol, texts)
 
@@ -164,8 +169,6 @@ class _Parser:
                 return symbol, OPS[name], {}
         assert isinstance(tree, ast.Call) and isinstance(tree.func, ast.Name)
         op = find_op(tree.func.id)
-        if len(tree.args) != len(op.inputs):
-            raise ProgramError(_arity_advice(op, len(tree.args)))
         given = {keyword.arg or "**": _attribute(keyword.value) for keyword in tree.keywords}
         if len(given) < len(tree.keywords):
             raise ProgramError(f"{op.name} was given an attribute twice")
@@ -178,22 +181,31 @@ class _Parser:
     def _error(self, cause: str, tree: ast.expr | ast.stmt) -> ProgramError:
         return ProgramError(cause, *self._position(tree))
 
+    @contextlib.contextmanager
+    def _locating(self, tree: ast.expr) -> Iterator[None]:
+        try:
+            yield
+        except ProgramError as error:
+            raise self._error(error.cause, tree) from None
 
-def _arity_advice(op: Op, given: int) -> str:
+
+def _check_arity(op: Op, given: int) -> None:
+    if given == len(op.inputs):
+        return
     advice = f"{op.name} takes the operands ({', '.join(op.inputs)}), but was given {given}"
     if given > len(op.inputs) and op.attrs:
         advice += f"; attributes go by keyword, as in {op.attrs[0].name}=..."
     if given == 2 and op.name in _ELEMENTWISE_TWIN:
         advice += f"; to compare two values use {_ELEMENTWISE_TWIN[op.name]}(x, y)"
-    return advice
+    raise ProgramError(advice)
 
 
-def _attribute(tree: ast.expr, nested: bool = False) -> Hashable:
+def _attribute(tree: ast.expr, nested: bool = False) -> Any:
     match tree:
         case ast.Constant(value=value) if not _is_beyond_float64(value):
             return value
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as number):
-            return -_attribute(number)  # type: ignore[operator]
+            return -_attribute(number)
         case ast.Name(id=word):
             return word
         case ast.List(elts=items) | ast.Tuple(elts=items) if not nested:
@@ -202,4 +214,4 @@ def _attribute(tree: ast.expr, nested: bool = False) -> Hashable:
 
 
 def _is_beyond_float64(value: object) -> bool:
-    return isinstance(value, int) and value > sys.float_info.max
+    return isinstance(value, int | float) and value > sys.float_info.max

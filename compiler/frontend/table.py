@@ -17,6 +17,14 @@ Condition = typing.Annotated[Value, "bool"]
 
 REQUIRED = inspect.Parameter.empty
 
+_ATTRIBUTE_ALIASES = {
+    "dim": "axis",
+    "axes": "axis",
+    "keepdim": "keepdims",
+    "dtype": "to",
+    "dstt": "to",
+}
+
 
 class Attribute(NamedTuple):
     name: str
@@ -48,7 +56,8 @@ class Op:
         known = {attr.name.replace("_", ""): attr.name for attr in self.attrs}
         values: dict[str, object] = {}
         for spelling, value in given.items():
-            name = known.get(spelling.replace("_", "").lower())
+            word = spelling.replace("_", "").lower()
+            name = known.get(_ATTRIBUTE_ALIASES.get(word, word))
             if name is None:
                 takes = ", ".join(known.values()) or "none"
                 raise ProgramError(

@@ -1,15 +1,16 @@
 """The host's side of emission: masks, permutes, stack memory and vector forms of slow ops."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 
 from compiler.backends.emitter import Emitter, State
-from compiler.backends.function import Lanes, llvm_type
+from compiler.backends.function import Bundle, Lanes, llvm_type
 from compiler.backends.host.processor import Processor
 from compiler.backends.instructions import constant
 from compiler.backends.memory import Pointer, address, shuffle
-from compiler.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, sized
+from compiler.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType, sized
 from compiler.ir.machine import bitcast, convert, maximum, minimum
-from compiler.ir.value import Value
+from compiler.ir.value import Value, node
 from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
 
 _CACHE_LINE = 64
@@ -20,6 +21,7 @@ class HostEmitter(Emitter):
     def __init__(self, processor: Processor) -> None:
         super().__init__()
         self.processor = processor
+        self.mask_counts: dict[Value, Value] = {}
 
     def legal(self, value: Value) -> Value | None:
         match value:
@@ -57,7 +59,7 @@ class HostEmitter(Emitter):
         if not (
             self.processor.has_avx512 and dtype.bits * width == 512 and len(entries) <= 2 * width
         ):
-            return super().lookup(value, lanes)
+            return self._gather(value, lanes)
         vector, indices = llvm_type(dtype, width), llvm_type(dtype.signed, width)
         items = [
             f"{llvm_type(dtype)} {constant(dtype, entries[i % len(entries)])}"
@@ -70,22 +72,42 @@ class HostEmitter(Emitter):
             for index in self.names(convert(value.args[0], dtype.signed), lanes)
         ]
 
+    def _gather(self, value: Value, lanes: Lanes) -> list[str]:
+        entries, element, width = value.attr, llvm_type(value.dtype), lanes.width
+        items = ", ".join(f"{element} {constant(value.dtype, entry)}" for entry in entries)
+        table = f"@table_{hashlib.sha256(items.encode()).hexdigest()[:12]}"
+        self.globals[table] = f"{table} = internal constant [{len(entries)} x {element}] [{items}]"
+        vector, names = llvm_type(value.dtype, width), []
+        for index in self.names(convert(value.args[0], UINT32) & len(entries) - 1, lanes):
+            at = self.assign(
+                f"getelementptr {element}, ptr {table}, {llvm_type(INT32, width)} {index}"
+            )
+            operands = f"<{width} x ptr> {at}, <{width} x i1> splat (i1 1), {vector} poison"
+            gather = f"call {vector} @llvm.masked.gather({operands})"
+            names.append(self.assign(gather if width > 1 else f"load {element}, ptr {at}"))
+        return names
+
     def lane_numbers(self, lanes: Lanes, dtype: DType) -> Value:
         element, width = llvm_type(dtype), lanes.width
         copies = [range(start, start + width) for start in range(0, lanes.total, width)]
         names = [f"<{', '.join(f'{element} {lane}' for lane in copy)}>" for copy in copies]
-        with self.hoisted(0):
-            return self.register(dtype, names, width)
+        numbers = node("register", dtype, (), lanes)
+        # Constants need no instruction, so they belong to no scope.
+        self.bound[numbers] = Bundle(tuple(names), width, depth=0)
+        return numbers
 
     def first_lanes(self, count: Value, lanes: Lanes) -> Value:
         """A mask of the first `count` lanes, for any `count`."""
-        bits = min(
-            32, max(8 if lanes.total < 128 else 16, 8 * self.processor.vector_bytes // lanes.width)
-        )
-        dtype = sized("signed", bits)
-        return self.lane_numbers(lanes, dtype) < convert(
-            maximum(minimum(count, lanes.total), 0), dtype
-        )
+        fitting = 8 * self.processor.vector_bytes // lanes.width
+        dtype = sized("signed", min(32, max(8 if lanes.total < 128 else 16, fitting)))
+        bounded = convert(maximum(minimum(count, lanes.total), 0), dtype)
+        mask = self.lane_numbers(lanes, dtype) < bounded
+        self.mask_counts[mask] = count
+        return mask
+
+    def mask_of_parts(self, mask: Value, lanes: Lanes) -> list[str]:
+        doubled = Lanes(2 * lanes.width, lanes.copies)
+        return self.names(self.first_lanes(2 * self.mask_counts[mask], doubled), doubled)
 
     def pick(self, value: Value, width: int, picks: Sequence[int]) -> Value:
         """Lanes of a one-register value, by constant numbers."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from compiler.backends.emitter import State
 from compiler.backends.folds import multiply_add, settle
-from compiler.backends.function import Lanes
+from compiler.backends.function import UNIFORM, Lanes
 from compiler.backends.host.processor import Processor
 from compiler.backends.host.tasks import Cursor, HostBody, block, each_task, launching
 from compiler.backends.kernel import Launching, ceil_div, power_of_two_above
@@ -65,6 +65,12 @@ class _Tile:
         self.mask = self.out.first_lanes(body["columns"] - self.column, self.lanes)
         self.panel = self._stack(matrices.longest_run)
         self.running = self._stack(_MOST_TILE_ROWS)
+        # Elements of A are broadcast one by one, so any conversion is done first, a row at a time.
+        converts_a = matrices.converts_a and not matrices.transposes.a
+        self.a_pitch = ceil_div(matrices.longest_run, self.lanes.width) * self.lanes.width
+        self.a_rows = (
+            self._stack(ceil_div(_REGISTER_ROWS * self.a_pitch, self.lanes.total)) * converts_a
+        )
         self.totals = self._stack(_MOST_TILE_ROWS) if matrices.settles else []
 
     def _stack(self, rows: int) -> list[Pointer]:
@@ -118,24 +124,42 @@ class _Tile:
         else:
             out.loop(0, length, 1, whole_row)
 
+    def _read_a(
+        self, row: Value, k: Value, lanes: Lanes = UNIFORM, mask: Value | None = None
+    ) -> Parts:
+        """Rows past the last repeat it, and are never stored."""
+        matrices, source = self.matrices, self.first_row + minimum(row, self.height - 1)
+        return matrices.a(
+            lambda x: read(
+                self.out, self.body.pointers[x.slot], matrices.index_in_a(x, source, k), lanes, mask
+            )
+        )
+
+    def _copy_a(self, first: Value, start: Value, length: Value) -> None:
+        def visit(k: Value, lanes: Lanes, mask: Value | None) -> None:
+            for row in range(_REGISTER_ROWS):
+                parts = self._read_a(first + row, start + k, lanes, mask)
+                for array, part in zip(self.a_rows, parts, strict=True):
+                    write(self.out, array, k + row * self.a_pitch, [part], lanes)
+
+        self.out.sweep(const(0, INT64), length, self.lanes.single, visit)
+
     def _multiply(self, first: Value, start: Value, length: Value) -> None:
         out, matrices, parts = self.out, self.matrices, self.matrices.parts
         rows = [first + offset for offset in range(_REGISTER_ROWS)]
 
-        def a(row: Value, k: Value) -> Parts:
-            # Rows past the last repeat it, and are never stored.
-            source = self.first_row + minimum(row, self.height - 1)
-            return matrices.a(
-                lambda x: read(out, self.body.pointers[x.slot], matrices.index_in_a(x, source, k))
-            )
+        if self.a_rows:
+            self._copy_a(first, start, length)
+
+        def a(index: int, k: Value) -> Parts:
+            copied = [read(out, array, k + index * self.a_pitch)[0] for array in self.a_rows]
+            return copied or self._read_a(rows[index], start + k)
 
         def step(k: Value, *sums: Value) -> State:
             b = self._get(self.panel, k)
             after: list[Value] = []
-            for index, row in enumerate(rows):
-                after += multiply_add(
-                    sums[index * parts : (index + 1) * parts], a(row, start + k), b
-                )
+            for index in range(_REGISTER_ROWS):
+                after += multiply_add(sums[index * parts : (index + 1) * parts], a(index, k), b)
                 out.emit(after)  # Row by row, so that one element of A is live at a time.
             return after
 

@@ -62,7 +62,13 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
     chunk = ceil_div(terms, fusion.splits)
     one_range = fusion.splits == 1 and sum(nest.reduced) == 1
     chosen = Reduce(width, split=fusion.splits > 1)
-    if nest.reduced[-1]:
+    full_width = vector_width(nest, processor)
+    is_short = terms * terms <= 4 * full_width <= 4 * results and processor.has_avx512
+    if nest.reduced == (False, True) and is_short and not nest.stores_per_term:
+        task_results = TASK_ELEMENTS
+        blocks = tasks = ceil_div(results, task_results)
+        chosen = chosen._replace(width=full_width, transposes=True)
+    elif nest.reduced[-1]:
         task_results = min(results, max(1, TASK_ELEMENTS // chunk))
         blocks = tasks = ceil_div(results, task_results)
         row_bytes = terms * widest_element(nest, stored_only=False)
@@ -95,6 +101,8 @@ class Reduce(NamedTuple):
     # Whether a row is passed over again for the stores, and stays in the cache meanwhile.
     revisits_row: bool = False
     streaming: bool = False
+    # Whether rows are so short that each lane takes a row of its own.
+    transposes: bool = False
 
     def emit(self, body: HostBody) -> None:
         each_task(body, lambda task: self._task(body, task), self.streaming)
@@ -108,8 +116,15 @@ class Reduce(NamedTuple):
         def row(result: Value) -> None:
             _Results(self, Cursor(body, body.coordinates(result, kept)), split).emit()
 
+        def rows(first: Value, lanes: Lanes, mask: Value | None) -> None:
+            _Results(self, Cursor(body, {0: first}, lanes, mask, along=0), split).emit()
+
         if body.nest.reduced[-1]:
-            out.loop(*block(task, body["task_results"], body["results"]), 1, row)
+            start, stop = block(task, body["task_results"], body["results"])
+            if self.transposes:
+                out.sweep(start, stop, Lanes(self.width), rows)
+            else:
+                out.loop(start, stop, 1, row)
             return
         outer, column_block = out.divide(task, "blocks")
         start, stop = block(column_block, body["task_results"], body.extent(kept[-1]))
@@ -130,7 +145,7 @@ class _Results:
     def __init__(self, schedule: Reduce, results: Cursor, split: Value) -> None:
         self.schedule, self.results, self.split = schedule, results, split
         self.body, self.out, self.nest = results.body, results.body.out, results.body.nest
-        self.along_rows = self.nest.reduced[-1]
+        self.along_rows = self.nest.reduced[-1] and not schedule.transposes
         self.anchors: dict[Value, Value] = {}
         self.saved: dict[Value, Pointer] = {}
 
@@ -208,7 +223,8 @@ class _Results:
 
         def run(at: Coordinates, start: Value, stop: Value, state: State) -> State:
             def step(index: Value, lanes: Lanes, mask: Value | None, *state: Value) -> State | None:
-                return visit(Cursor(body, {**results.at, **at, inner: index}, lanes, mask), *state)
+                point = {**results.at, **at, inner: index}
+                return visit(results._replace(at=point, lanes=lanes, mask=mask), *state)
 
             def row(index: Value, *state: Value) -> State | None:
                 return step(index, results.lanes, results.mask, *state)

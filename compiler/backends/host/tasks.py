@@ -8,10 +8,10 @@ from compiler.backends.host.emitter import HostEmitter
 from compiler.backends.host.processor import Processor
 from compiler.backends.kernel import Body, Coordinates, Launching, Reader, Schedule, widest_element
 from compiler.backends.memory import Parts, read, write
-from compiler.dtypes import INT64
+from compiler.dtypes import INT16, INT32, INT64
 from compiler.ir.loops import Access, Fusion, Nest, Store
-from compiler.ir.machine import minimum
-from compiler.ir.value import Value
+from compiler.ir.machine import bitcast, convert, minimum, select
+from compiler.ir.value import Value, const
 from compiler.passes.scalarise import work_per_element
 from compiler.plan import Scalar
 
@@ -19,6 +19,7 @@ HostBody = Body[HostEmitter]
 
 # Large enough to hide a task's own set-up, small enough to share evenly.
 TASK_ELEMENTS = 8192
+_PREFETCH_BYTES = 2048
 
 # Results this large would only push the inputs out of the cache, so they are written past it.
 _STREAMING_BYTES = 32 * 1024 * 1024
@@ -66,22 +67,54 @@ def block(number: Value, length: Value | int, extent: Value) -> tuple[Value, Val
 
 
 class Cursor(NamedTuple):
-    """Adjacent elements along the innermost loop, from the point `at`."""
+    """Successive elements along one loop, the innermost by default, from the point `at`."""
 
     body: HostBody
     at: Coordinates
     lanes: Lanes = UNIFORM
     mask: Value | None = None
     streaming: bool = False
+    along: int = -1
 
     def read(self, access: Access) -> Parts:
         out, pointer = self.body.out, self.body.pointers[access.slot]
         index = self.body.offset(access, self.at, INT64)
-        return (
-            read(out, pointer, index, self.lanes, self.mask)
-            if access.varies[-1]
-            else read(out, pointer, index)
+        if not access.varies[self.along]:
+            return read(out, pointer, index)
+        if self.along == 0 and access.varies[1]:
+            return self._read_column(access)
+        self._fetch_ahead(access, index)
+        return read(out, pointer, index, self.lanes, self.mask)
+
+    def _fetch_ahead(self, access: Access, index: Value) -> None:
+        """Processors prefetch poorly for masked accesses, which is all that short rows have."""
+        pointer = self.body.pointers[access.slot]
+        if self.mask is not None and self.lanes.copies == 1 and all(access.varies):
+            ahead = index + _PREFETCH_BYTES // pointer.dtype.itemsize
+            self.body.out.prefetch(pointer, ahead, self.lanes.width)
+
+    def _read_column(self, access: Access) -> Parts:
+        """One element of each of some short rows, picked from the registers that hold them."""
+        out, lanes, length = self.body.out, self.lanes, self.body.extent(1)
+        pointer = self.body.pointers[access.slot]
+        bits = pointer.part.unsigned
+        assert self.mask is not None
+        elements = minimum(out.mask_counts[self.mask], lanes.width) * length
+        dtype = INT16 if lanes.width > 16 else INT32
+        wanted = out.lane_numbers(lanes, dtype) * convert(length, dtype) + convert(
+            self.at[1], dtype
         )
+
+        def pick(start: Value, *found: Value) -> Parts:
+            mask = out.first_lanes(elements - start, lanes)
+            run = read(out, pointer, self.at[0] * length + start, lanes, mask)
+            self._fetch_ahead(access, self.at[0] * length + start)
+            here = wanted >= convert(start, dtype)
+            picked = [out.permute(bitcast(x, bits), wanted, lanes) for x in run]
+            return [select(here, *pair) for pair in zip(picked, found, strict=True)]
+
+        found = out.loop(0, elements, lanes.width, pick, [const(0, bits)] * pointer.parts, lanes)
+        return [bitcast(part, pointer.part) for part in found]
 
     def read_ahead(self, distance: Value) -> Reader:
         """`read`, which also starts fetching the dense operands' elements `distance` further on."""
@@ -99,6 +132,7 @@ class Cursor(NamedTuple):
         index = self.body.offset(access, self.at, INT64)
         index = index if skip is None else index + skip
         pointer = self.body.pointers[access.slot]
+        self._fetch_ahead(access, index)
         write(self.body.out, pointer, index, values, self.lanes, self.mask, self.streaming)
 
     def store(self, stores: Sequence[Store], anchors: Mapping[Value, Value] | None = None) -> None:

@@ -4,7 +4,7 @@ from compiler.dtypes import COMPLEX, FLOAT, NUMBER, REAL
 from compiler.frontend.table import op
 from compiler.ir import machine
 from compiler.ir.machine import eq, imag, make_complex, ne, real, select
-from compiler.ir.value import Value, const
+from compiler.ir.value import Value
 from compiler.math import exact
 from compiler.math.remainder import remainder
 
@@ -54,7 +54,10 @@ def mul_no_nan(x: Value, y: Value) -> Value:
 @op("Reciprocal", NUMBER, aliases=("Inv",))
 def reciprocal(x: Value) -> Value:
     """1 / x, by the rules of Div."""
-    return div(const(1, x.dtype), x)
+    if not x.dtype.is_integer:
+        return 1 / x
+    is_unit = eq(x, 1) | eq(x, -1) if x.dtype.kind == "signed" else eq(x, 1)
+    return select(eq(x, 0), -1, select(is_unit, x, 0))
 
 
 @op("Neg", NUMBER, aliases=("negative", "negate"))

@@ -1,9 +1,9 @@
 """What the service offers: ops, targets and workers."""
 
-from compiler.frontend.names import all_ops
-from compiler.targets import gpu_targets
 from fastapi import APIRouter, Request, Response
 
+from compiler.frontend.names import all_ops
+from compiler.targets import gpu_targets
 from service.answers import describe_op
 from service.api import schemas
 from service.api.exchange import Exchange
