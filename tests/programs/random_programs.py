@@ -12,16 +12,21 @@ from tests.programs.tensors import tensor
 from tests.reference import REFERENCES, STRUCTURED
 from tests.reference.structured import Accumulated
 
-_SIZES = (1, 2, 3, 4, 6, 7, 16, 33)
-_MOST_ELEMENTS = 30_000
-_EXACT_UP_TO = 2**40
+# The sizes of axes, and the most elements in a value. Large programs are split among threads.
+SMALL = (1, 2, 3, 4, 6, 7, 16, 33), 30_000
+LARGE = (1, 2, 3, 5, 64, 130, 257, 1024, 4099, 70_001), 1_500_000
+# A million products of two such values still sum exactly in float64.
+_LARGEST_FLOAT = 2**16
 
 
 class RandomProgram:
-    def __init__(self, rng, dtype):
-        self.rng, self.dtype = rng, dtype
+    def __init__(self, rng, dtype, scale):
+        self.rng, self.dtype, (self.sizes, self.most) = rng, dtype, scale
         self.lines, self.inputs, self.values = [], {}, {}
-        self.latest = self._input(tuple(rng.choice(_SIZES, rng.integers(1, 4)).tolist()))
+        shape = rng.choice(self.sizes, rng.integers(1, 4)).tolist()
+        while math.prod(shape) > self.most:
+            shape.pop()
+        self.latest = self._input(tuple(shape))
 
     def _pick(self, choices):
         return choices[self.rng.integers(len(choices))]
@@ -66,13 +71,13 @@ class RandomProgram:
         return "ExpandDims", [x], {"axis": int(self.rng.integers(len(shape) + 1))}
 
     def _product(self, x, shape):
-        if not shape or shape[-1] > 300:
+        if not shape:
             return self._reshape(x, shape)
         flipped = len(shape) > 1 and self.rng.random() < 0.3
         depth = shape[-2 if flipped else -1]
         if y := self._known(lambda other: other[1:] == (depth,)):
             return "MatMul", [x, y], {"transpose_a": flipped, "transpose_b": True}
-        columns = self._pick([(), *((size,) for size in _SIZES)])
+        columns = self._pick([(), *((size,) for size in self.sizes if size * depth < self.most)])
         return "MatMul", [x, self._input((depth, *columns))], {"transpose_a": flipped}
 
     def _pool(self, x, shape):
@@ -87,22 +92,28 @@ class RandomProgram:
         kind = self._pick([*kinds, self._product, self._product, self._pool])
         op, names, attrs = kind(x, self.values[x].shape)
         operands = [self.values[name] for name in names]
-        if math.prod(x.size for x in operands) > 100 * _MOST_ELEMENTS and op != "MatMul":
-            operands, names = operands[:1] * len(names), names[:1] * len(names)
+        if op == "MatMul":
+            depth = operands[0].shape[-2 if attrs["transpose_a"] else -1]
+            steps = operands[0].size * operands[1].size // depth
+            too_large = steps > 8 * self.most or steps // depth > self.most
+        else:
+            too_large = math.prod(np.broadcast_shapes(*(x.shape for x in operands))) > self.most
+        if too_large:
+            return
         value = (STRUCTURED.get(op) or REFERENCES[op][self.dtype]).compute(*operands, **attrs)
         value = np.asarray(value.value if isinstance(value, Accumulated) else value, self.dtype)
-        inexact = self.dtype == "float64" and abs(value).max() > _EXACT_UP_TO**0.5
-        if value.size <= _MOST_ELEMENTS and not inexact:
+        inexact = self.dtype == "float64" and abs(value).max() > _LARGEST_FLOAT
+        if not inexact:
             self.latest = f"t{len(self.lines)}"
             self.values[self.latest] = value
             arguments = [*names, *(f"{key}={setting!r}" for key, setting in attrs.items())]
             self.lines.append(f"{self.latest} = {op}({', '.join(arguments)})")
 
 
-def random_program(seed):
+def random_program(seed, scale=SMALL):
     """A program's text, its inputs and its outputs."""
     rng = np.random.default_rng(seed)
-    program = RandomProgram(rng, ["int32", "float64", "int64", "uint8", "int16"][seed % 5])
+    program = RandomProgram(rng, ["int32", "float64", "int64", "uint8", "int16"][seed % 5], scale)
     while len(program.lines) < 3 + seed % 8:
         program.add_line()
     outputs = [program.latest, *rng.choice(list(program.values), seed % 3).tolist()]
