@@ -1,0 +1,40 @@
+"""Run benchmarks one after another, each in a process of its own, and publish their figures."""
+
+import argparse
+import os
+import subprocess
+import sys
+
+from benchmarks.publish import publish
+
+COMMANDS = {
+    "compile": ["benchmarks.compile"],
+    "cpu": ["benchmarks.cpu", "headline"],
+    "wire": ["benchmarks.wire"],
+    "sweep": ["benchmarks.cpu", "sweep"],
+    "fleet": ["benchmarks.fleet"],
+    "interfaces": ["benchmarks.interfaces"],
+    "sass": ["benchmarks.sass"],
+}
+DEFAULT = ["compile", "cpu", "wire"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("make bench", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(COMMANDS)}, or all")
+    names = parser.parse_args().names or DEFAULT
+    if unknown := set(names) - {*COMMANDS, "all"}:
+        parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(COMMANDS)}")
+    # These would hold NumPy's BLAS to older kernels than the processor can run.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+    }
+    for name in COMMANDS if "all" in names else names:
+        subprocess.run([sys.executable, "-m", *COMMANDS[name]], env=environment, check=True)
+    publish()
+
+
+if __name__ == "__main__":
+    main()
