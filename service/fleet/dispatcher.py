@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import copy
 import logging
 import threading
 import time
@@ -131,7 +132,7 @@ class Dispatcher:
             with self._noticing_failure(_NeverStartedError):
                 await threads.run(self._send, attempt, job)
             if isinstance(outcome := await replied, JobLostError):
-                raise outcome
+                raise copy.copy(outcome)  # The original would hold the inputs in a cycle.
             reply, inline = outcome
             summary = reply.result()
             outputs = await self._collect(attempt, inline)
