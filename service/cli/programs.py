@@ -34,6 +34,11 @@ class _Word(NamedTuple):
 def read_call(program: str, texts: list[str], dtype: str | None, read_value: ReadValue) -> Call:
     if program.startswith("@"):
         program = _read_text(Path(os.path.expanduser(program[1:])))
+    elif Path(program).suffix and os.path.isfile(program):
+        raise UsageError(
+            f"the op or expression comes first, and {program} is a file; "
+            f"if it holds an expression, write @{program}"
+        )
     words = [_split(text) for text in texts]
     files = array_files.Reader(dtype)
     if is_op(program, ()) and all(word.name != program.strip() for word in words):
@@ -141,8 +146,8 @@ def _expression_inputs(
         name = word.name or _identifier(Path(word.value).stem)
         if not word.name and not (name in mentioned and array_files.names_a_file(word.value)):
             raise UsageError(
-                f"an expression takes its inputs by name: write NAME={quoted(word.value)}"
-                "; and put the expression in quotes, so that it is one argument"
+                f"{quoted(word.value)} has no name: an expression is one argument, in quotes, "
+                "and each of its inputs is NAME=VALUE"
             )
         _add(inputs, name, _read(word, files, read_value))
     return inputs

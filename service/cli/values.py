@@ -29,7 +29,18 @@ def read_value(text: str, place: str, dtype: str | None) -> Array | Number:
         raise UsageError(f"{place} is a list, so it needs --dtype, such as --dtype float32")
     from service.api.json_input import read_array
 
-    return read_array(_list(text, place), parse_dtype(dtype), None, place, Limits().rank)
+    element, rank = parse_dtype(dtype), Limits().rank
+    data = _list(text, place)
+    if element.kind == "complex":
+        data = _as_pairs(data, rank)
+    return read_array(data, element, None, place, rank)
+
+
+def _as_pairs(data: object, depth: int) -> object:
+    """Here a complex number is 1+2j, so [1, 2] is two of them, and not the API's pair."""
+    if isinstance(data, list):
+        return [_as_pairs(item, depth - 1) for item in data] if depth else data
+    return [data.real, data.imag] if isinstance(data, complex) else [data, 0]
 
 
 def _number(text: str, place: str) -> Number:

@@ -32,6 +32,7 @@ def files(cli):
         ("Cast b.npy to=torch.int", "int32 [2] [3, 5]"),
         ("where [True,False] 1 0 --dtype bool", "bool [2] [True, False]"),
         ("Conj 1-2j", "complex64 [] (1+2j)"),
+        ("Conj [1,2j] --dtype c64", "complex64 [2] [(1-0j), -2j]"),
         ("x x=b.npy", "float32 [2] [3.0, 5.0]"),
     ],
 )
@@ -50,7 +51,9 @@ def test_it_prints_a_small_result(either_cli, arguments, printed):
         ("Sum a.npy axes=0", "no attribute 'axes'"),
         ("'x + y' x=a.npy", "line 1, column 5: 'y' is not defined"),
         ("'x + 1'", "write x=VALUE"),
-        ("'exp(x)' a.npy", "write NAME='a.npy'"),
+        ("'exp(x)' a.npy", "'a.npy' has no name"),
+        ("x + y x=1 y=2", "one argument, in quotes"),
+        ("a.npy Exp", "comes first"),
         ("'exp(x)' x=1 x=2", "'x' is given twice"),
         ("'exp(x)' x=2,5", "x='2,5' is ambiguous"),
         ("'exp(x)' x=1e999", "too large"),
