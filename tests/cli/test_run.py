@@ -48,7 +48,7 @@ def test_it_prints_a_small_result(either_cli, arguments, printed):
         ("Maximum a.npy x=b.npy", "each operand of Maximum once"),
         ("Maximum a.npy z=b.npy", "no operand 'z'"),
         ("Exp", "there are no inputs"),
-        ("Sum a.npy axes=0", "no attribute 'axes'"),
+        ("Sum a.npy along=0", "no attribute 'along'"),
         ("'x + y' x=a.npy", "line 1, column 5: 'y' is not defined"),
         ("'x + 1'", "write x=VALUE"),
         ("'exp(x)' a.npy", "'a.npy' has no name"),

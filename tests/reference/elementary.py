@@ -38,6 +38,11 @@ def comparable_sides(rng, dtype, count):
     return [near(rng, widened(x) * ratio * signs(rng, count), dtype), x]
 
 
+def power(x, y):
+    """C99 gives 1 here for any NaN, and the C library only for a quiet one."""
+    return np.where((x == 1) | (y == 0), 1, np.power(x, y))
+
+
 def sigmoid(x):
     decay = np.exp(-abs(x))
     return np.where(x < 0, decay, 1) / (1 + decay)
@@ -73,7 +78,7 @@ approximate("Log1p", "F", np.log1p, mp.log1p, 1, span=(-1, 2), landmarks=(2**0.5
 approximate("Sin", "F", np.sin, mp.sin, 1, parity=-1, draw=near_quarter_turns)
 approximate("Cos", "F", np.cos, mp.cos, 1, parity=1, draw=near_quarter_turns)
 approximate("Tanh", "F", np.tanh, mp.tanh, 1, parity=-1, span=(-20, 20))
-approximate("Pow", "F", np.power, mp.power, 1, arity=2, draw=powers_in_range)
+approximate("Pow", "F", power, mp.power, 1, arity=2, draw=powers_in_range)
 approximate("Rsqrt", "F", lambda x: 1 / np.sqrt(x), lambda x: 1 / mp.sqrt(x), 1, span=(0, 4))
 
 approximate("Tan", "F", np.tan, mp.tan, 2, parity=-1, draw=near_quarter_turns)

@@ -6,11 +6,11 @@ import math
 import hypothesis
 import pytest
 import schemathesis
-from compiler.frontend.names import all_ops
 from hypothesis import strategies as st
 from schemathesis.specs.openapi import checks
 
 from compiler.dtypes import DTYPES, in_order
+from compiler.frontend.names import all_ops
 from tests.servers import ROOT
 from tests.service.calls import answer
 
