@@ -7,16 +7,20 @@ from compiler.dtypes import BOOLEAN, DType
 from compiler.ir.value import Value
 
 _BITS = {"and": "and", "or": "or", "xor": "xor", "eq": "icmp eq", "ne": "icmp ne"}
-_INTEGER = {**_BITS, "add": "add", "sub": "sub", "mul": "mul", "shl": "shl"}
-_COUNTS = {"popcount": "llvm.ctpop", "clz": "llvm.ctlz"}
+_INTEGER = {
+    **_BITS,
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "shl": "shl",
+    "popcount": "llvm.ctpop",
+}
 _OPCODES = {
     "bool": _BITS,
     "signed": _INTEGER
-    | _COUNTS
     | {"div": "sdiv", "rem": "srem", "shr": "ashr", "lt": "icmp slt", "le": "icmp sle"}
     | {"max": "llvm.smax", "min": "llvm.smin", "abs": "llvm.abs"},
     "unsigned": _INTEGER
-    | _COUNTS
     | {"div": "udiv", "rem": "urem", "shr": "lshr", "lt": "icmp ult", "le": "icmp ule"}
     | {"max": "llvm.umax", "min": "llvm.umin"},
     "float": {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
@@ -24,8 +28,6 @@ _OPCODES = {
     | {"max": "llvm.maximum", "min": "llvm.minimum", "abs": "llvm.fabs", "rint": "llvm.roundeven"}
     | {op: f"llvm.{op}" for op in ("fma", "sqrt", "floor", "ceil", "trunc", "copysign")},
 }
-# Their last operand says that no input is poison.
-_FLAGGED = ("llvm.abs", "llvm.ctlz")
 
 
 def opcode(value: Value) -> str:
@@ -81,9 +83,8 @@ def instruction(function: Function, value: Value, operands: list[str], width: in
         case "mulhi":
             return _high_product(function, value.dtype, typed, width)
     if code.startswith("llvm."):
-        return function.assign(
-            f"call {result} @{code}({', '.join(typed)}{', i1 0' * (code in _FLAGGED)})"
-        )
+        flags = ["i1 0"] if code == "llvm.abs" else []  # INT_MIN is not poison.
+        return function.assign(f"call {result} @{code}({', '.join([*typed, *flags])})")
     name = function.assign(", ".join([f"{code} {typed[0]}", *operands[1:]]))
     may_be_poison = value.op in ("shl", "shr") and value.args[1].op != "const"
     return _frozen(function, result, name) if may_be_poison else name

@@ -77,10 +77,6 @@ def popcount(x: Value) -> Value:
     return elementwise("popcount", x)
 
 
-def leading_zeros(x: Value) -> Value:
-    return elementwise("clz", x)
-
-
 def mul_high(x: Operand, y: Operand) -> Value:
     """The upper half of the full product of two unsigned integers."""
     return elementwise("mulhi", x, y)

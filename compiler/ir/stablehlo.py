@@ -22,7 +22,6 @@ _RENAMED = {
     "min": "minimum",
     "rint": "round_nearest_even",
     "popcount": "popcnt",
-    "clz": "count_leading_zeros",
     "shl": "shift_left",
     "cast": "convert",
     "bitcast": "bitcast_convert",

@@ -17,7 +17,7 @@ _COMPARISONS = {"eq", "ne", "lt", "le"}
 _SAME_TYPE = {
     *("add", "sub", "mul", "div", "rem", "neg", "max", "min", "and", "or", "xor", "not"),
     *("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "popcount"),
-    *("fma", "shl", "shr", "clz", "mulhi"),
+    *("fma", "shl", "shr", "mulhi"),
 }
 _EVERYWHERE = {"const", "count", "select", "abs", "convert", "bitcast", *_COMPARISONS, *_SAME_TYPE}
 _UNEXPANDED = {"cast", "complex", "real", "imag"}

@@ -146,8 +146,6 @@ def _integer(words, dtype):
             return functools.partial(_funnel_shift, direction == "l", mode == "wrap"), three
         case ["popc"]:
             return (lambda x: np.bitwise_count(x).astype(U32)), one
-        case ["clz"]:
-            return _leading_zeros, one
         case ["bfe"]:
             return _extract_field, (dtype, U32, U32)
         case ["bfi"]:
@@ -180,12 +178,6 @@ def _funnel_shift(left, wraps, low, high, count):
     count = count & 31 if wraps else np.minimum(count, 32)
     both = _pack(low, high)
     return (both << count >> 32 if left else both >> count).astype(U32)
-
-
-def _leading_zeros(x):
-    for shift in (1, 2, 4, 8, 16, 32):
-        x = x | x >> shift
-    return np.bitwise_count(~x).astype(U32)
 
 
 def _extract_field(x, start, length):

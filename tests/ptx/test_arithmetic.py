@@ -70,7 +70,6 @@ def integer_cases(width):
         ),
         "%r = call T @llvm.abs(T %a, i1 0)": lambda x, _: abs(signed(x)),
         "%r = call T @llvm.ctpop(T %a)": lambda x, _: x.bit_count(),
-        "%r = call T @llvm.ctlz(T %a, i1 0)": lambda x, _: width - x.bit_length(),
         "%r = call T @llvm.fshl(T %a, T %b, T %b)": (
             lambda x, y: (x << width | y) << y % width >> width
         ),
