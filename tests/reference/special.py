@@ -91,7 +91,8 @@ def near_gamma_poles(rng, dtype, count):
 def _reflected_zeta(zeta_of, s, q, whole_part, sign):
     """The terms below zero are those from 1 - fraction up to -q, with the sign of (-1)^s."""
     fraction, complement = q - whole_part, (whole_part + 1) - q
-    return zeta_of(s, fraction) + sign * (zeta_of(s, complement) - zeta_of(s, 1 - q))
+    # In this order, as the first two cancel exactly for an odd s at a half-integer.
+    return (zeta_of(s, fraction) + sign * zeta_of(s, complement)) - sign * zeta_of(s, 1 - q)
 
 
 def _zeta_of_positive(s, q):
@@ -103,10 +104,11 @@ def _zeta_of_positive(s, q):
 
 def zeta(s, q):
     even = (s % 2 == 0) | np.isinf(s)
+    at_pole = np.where(s % 2 == 0, np.inf, np.nan)
     reflected = _reflected_zeta(_zeta_of_positive, s, q, np.floor(q), np.where(even, 1, -1))
     return np.select(
         [np.isnan(s) | np.isnan(q) | (s < 1), s == 1, q > 0, q == np.floor(q), s != np.floor(s)],
-        [np.nan, np.inf, _zeta_of_positive(s, q), np.where(even, np.inf, np.nan), np.nan],
+        [np.nan, np.inf, _zeta_of_positive(s, q), at_pole, np.nan],
         np.where(np.isnan(reflected), np.inf, reflected),
     )
 
