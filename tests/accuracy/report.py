@@ -111,7 +111,9 @@ def page_text():
         f"## Complex functions\n\n{_error_table(results, GROUPS['C'])}\n"
         "## Where no bound is promised\n\n"
         "The largest distance on the same samples. For a negative second operand it is relative "
-        "to the largest term of the series.\n\n"
+        "to the largest term of the series.\nThe samples' orders are mostly up to 512. Beyond that "
+        "the error grows with the order, to thousands of ulps for float64 Polygamma near "
+        "n = 10^9.\n\n"
         f"{_elsewhere_table(results)}"
     )
 
