@@ -9,7 +9,7 @@ from ctypes import c_char_p, c_int64, c_void_p
 from typing import Any
 
 from compiler.backends.host.processor import detect
-from compiler.backends.host.team import TEAM_WORDS, team_object
+from compiler.backends.host.team import team_object, team_words
 from service.devices.native import Library, load_object
 
 # A helper looks this many times for more work, about 0.2 ms in all, before it sleeps.
@@ -30,21 +30,22 @@ def _library() -> Library:
 @functools.cache
 def _native() -> tuple[Any, Any]:
     library = _library()
-    lead = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_char_p, c_int64, c_int64, c_int64)
-    return lead(library["lead"]), ctypes.CFUNCTYPE(None, c_void_p, c_int64)(library["help"])
+    lead = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_char_p, *[c_int64] * 4)
+    help_with = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int64)
+    return lead(library["lead"]), help_with(library["help"])
 
 
 class _Helper:
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: Any, seat: int) -> None:
         self.asleep = True
         self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, args=(state,), name="kernel", daemon=True).start()
+        threading.Thread(target=self._serve, args=(state, seat), name="kernel", daemon=True).start()
 
-    def _serve(self, state: Any) -> None:
+    def _serve(self, state: Any, seat: int) -> None:
         _, help_with = _native()
         while True:
             self.alarm.get()
-            help_with(state, _PATIENCE)
+            help_with(state, seat, _PATIENCE)
             self.asleep = True
 
 
@@ -53,8 +54,8 @@ class Team:
 
     def __init__(self, size: int) -> None:
         self._lead, _ = _native()
-        self._state = (c_int64 * TEAM_WORDS)()
-        self._helpers = [_Helper(self._state) for _ in range(size - 1)]
+        self._state = (c_int64 * team_words(size))()
+        self._helpers = [_Helper(self._state, seat) for seat in range(1, size)]
         self._busy = threading.Lock()
 
     def try_run(self, kernel: int, arguments: bytes, first: int, end: int, threads: int) -> bool:
@@ -67,7 +68,7 @@ class Team:
                     helper.asleep = False
                     helper.alarm.put(None)
             grain = max(1, (end - first) // (threads * _CLAIMS_PER_THREAD))
-            self._lead(self._state, kernel, arguments, first, end, grain)
+            self._lead(self._state, kernel, arguments, first, end, threads, grain)
         finally:
             self._busy.release()
         return True

@@ -1,58 +1,89 @@
 """Native code that shares one launch's tasks among threads, with no Python between tasks.
 
-The team is a block of `TEAM_WORDS` 64-bit words that starts zeroed. `lead` posts a job and works on
-it; threads inside `help` join in. Tasks are claimed from a counter, so a late helper does no harm.
+The team is a block of `team_words` 64-bit words that starts zeroed. `lead` posts a job and works on
+it; threads inside `help` join in. The tasks are cut into a share for each seat, so that a thread
+meets the same memory in each launch, while its own caches still hold it. A thread that has done its
+share claims from the others, so a late helper does no harm.
 """
 
 from compiler.backends import llvm
 from compiler.backends.host.processor import Processor
 
-TEAM_WORDS = 48
-
-# Words 0 to 3 hold the job. The counters sit on cache lines of their own.
+# Words 0 to 3 hold the job. Each seat has two cache lines: its next task, and the end of its share.
 _MODULE = """
 declare i32 @sched_yield()
 
-define internal i1 @work(ptr %team) nounwind {
+define internal i1 @work(ptr %team, i64 %own_seat) nounwind {
 entry:
   %arguments_at = getelementptr i64, ptr %team, i64 1
-  %end_at = getelementptr i64, ptr %team, i64 2
+  %seats_at = getelementptr i64, ptr %team, i64 2
   %grain_at = getelementptr i64, ptr %team, i64 3
-  %next = getelementptr i64, ptr %team, i64 16
   %kernel = load ptr, ptr %team
   %arguments = load ptr, ptr %arguments_at
-  %end = load i64, ptr %end_at
+  %seats = load i64, ptr %seats_at
   %grain = load i64, ptr %grain_at
-  br label %claim
+  br label %share
+share:
+  %visited = phi i64 [0, %entry], [%visits, %move_on]
+  %worked_before = phi i1 [0, %entry], [%worked, %move_on]
+  %along = add i64 %own_seat, %visited
+  %seat = urem i64 %along, %seats
+  %next = getelementptr [16 x i64], ptr %team, i64 %seat, i64 32
+  %end_at = getelementptr i64, ptr %next, i64 1
+  %end = load i64, ptr %end_at
+  br label %peek
+peek:
+  %worked = phi i1 [%worked_before, %share], [1, %run]
+  %unclaimed = load atomic i64, ptr %next monotonic, align 8
+  %may_remain = icmp slt i64 %unclaimed, %end
+  br i1 %may_remain, label %claim, label %move_on
 claim:
-  %worked = phi i1 [0, %entry], [1, %run]
   %first = atomicrmw add ptr %next, i64 %grain monotonic
   %remains = icmp slt i64 %first, %end
-  br i1 %remains, label %run, label %done
+  br i1 %remains, label %run, label %move_on
 run:
   %wanted = add i64 %first, %grain
   %last = call i64 @llvm.smin(i64 %wanted, i64 %end)
   call void %kernel(ptr %arguments, i64 %first, i64 %last)
-  br label %claim
+  br label %peek
+move_on:
+  %visits = add i64 %visited, 1
+  %seen_all = icmp eq i64 %visits, %seats
+  br i1 %seen_all, label %done, label %share
 done:
   ret i1 %worked
 }
 
-define void @lead(ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %grain) {
+define void @lead(
+    ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %seats, i64 %grain) {
 entry:
   %arguments_at = getelementptr i64, ptr %team, i64 1
-  %end_at = getelementptr i64, ptr %team, i64 2
+  %seats_at = getelementptr i64, ptr %team, i64 2
   %grain_at = getelementptr i64, ptr %team, i64 3
-  %next = getelementptr i64, ptr %team, i64 16
-  %open = getelementptr i64, ptr %team, i64 32
-  %inside = getelementptr i64, ptr %team, i64 33
+  %open = getelementptr i64, ptr %team, i64 16
+  %inside = getelementptr i64, ptr %team, i64 17
   store ptr %kernel, ptr %team
   store ptr %arguments, ptr %arguments_at
-  store i64 %end, ptr %end_at
+  store i64 %seats, ptr %seats_at
   store i64 %grain, ptr %grain_at
-  store i64 %first, ptr %next
+  br label %deal
+deal:
+  %seat = phi i64 [0, %entry], [%dealt, %deal]
+  %start = phi i64 [%first, %entry], [%stop, %deal]
+  %tasks_left = sub i64 %end, %start
+  %seats_left = sub i64 %seats, %seat
+  %length = udiv i64 %tasks_left, %seats_left
+  %stop = add i64 %start, %length
+  %next = getelementptr [16 x i64], ptr %team, i64 %seat, i64 32
+  %end_at = getelementptr i64, ptr %next, i64 1
+  store i64 %start, ptr %next
+  store i64 %stop, ptr %end_at
+  %dealt = add i64 %seat, 1
+  %dealt_all = icmp eq i64 %dealt, %seats
+  br i1 %dealt_all, label %post, label %deal
+post:
   store atomic i64 1, ptr %open seq_cst, align 8
-  call i1 @work(ptr %team)
+  call i1 @work(ptr %team, i64 0)
   store atomic i64 0, ptr %open seq_cst, align 8
   br label %check
 check:
@@ -67,10 +98,10 @@ done:
 }
 
 ; Returns after `patience` looks in a row have found no work.
-define void @help(ptr %team, i64 %patience) nounwind {
+define void @help(ptr %team, i64 %seat, i64 %patience) nounwind {
 entry:
-  %open = getelementptr i64, ptr %team, i64 32
-  %inside = getelementptr i64, ptr %team, i64 33
+  %open = getelementptr i64, ptr %team, i64 16
+  %inside = getelementptr i64, ptr %team, i64 17
   br label %look
 look:
   %left = phi i64 [%patience, %entry], [%fewer, %rest]
@@ -83,7 +114,7 @@ enter:
   %joined = icmp ne i64 %still, 0
   br i1 %joined, label %join, label %leave
 join:
-  %did = call i1 @work(ptr %team)
+  %did = call i1 @work(ptr %team, i64 %seat)
   br label %leave
 leave:
   %worked = phi i1 [0, %enter], [%did, %join]
@@ -100,6 +131,10 @@ done:
   ret void
 }
 """
+
+
+def team_words(seats: int) -> int:
+    return 32 + 16 * seats
 
 
 def team_object(processor: Processor) -> bytes:
