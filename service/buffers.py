@@ -38,14 +38,14 @@ class BufferPool:
         self._idle: list[mmap.mmap] = []
 
     def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        count = math.prod(shape)
-        if count * dtype.itemsize < POOLED_BYTES:
+        size = math.prod(shape) * dtype.itemsize
+        if size < POOLED_BYTES:
             return np.empty(shape, dtype)
-        block = self._take(_rounded_up(count * dtype.itemsize))
-        owner = np.frombuffer(block, dtype, count)
+        block = self._take(_rounded_up(size))
+        owner = np.ndarray(shape, dtype, block)  # Every view of it keeps it alive.
         watch = weakref.ref(owner, self._give_back)
         self._lent[id(watch)] = watch, block
-        return owner.reshape(shape)
+        return owner
 
     def _take(self, size: int) -> mmap.mmap:
         for block in self._idle[::-1]:

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import itertools
 import struct
 import threading
 import weakref
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compiler.plan import Buffer, Launch, Plan
-from compiler.request import HOST
+from compiler.request import HOST, Shape
 from service.buffers import NUMPY_DTYPES, pool
 from service.devices.base import Array, Deadline
 from service.devices.native import load_object
@@ -26,6 +27,10 @@ _THREAD_WORK = 1 << 19
 _SLICE_WORK = 1 << 29
 _MOST_MODULES = 512
 
+# Where an array keeps its address: NumPy's ABI fixes this, and `ctypes.data` takes a microsecond.
+_DATA_OFFSET = object.__basicsize__
+_word_at = ctypes.c_int64.from_address
+
 
 class _Call(NamedTuple):
     """A launch, made ready once for all the runs of its plan."""
@@ -34,17 +39,34 @@ class _Call(NamedTuple):
     buffers: list[int]
     pack: Callable[..., bytes]
     scalars: list[int]
-    tasks: int
-    task_cost: int
+    threads: int
+    slices: range
 
     @classmethod
-    def of(cls, launch: Launch, plan: Plan) -> "_Call":
+    def of(cls, launch: Launch, plan: Plan, most_threads: int) -> "_Call":
         starts = {"input": 0, "output": len(plan.inputs)}
         starts["scratch"] = starts["output"] + len(plan.outputs)
         buffers = [starts[x.kind] + x.position for x in launch.args if isinstance(x, Buffer)]
         scalars = [x.value for x in launch.args if not isinstance(x, Buffer)]
         pack = struct.Struct(f"{len(launch.args)}q").pack
-        return cls(launch.entry, buffers, pack, scalars, launch.grid[0], max(1, launch.task_cost))
+        tasks, cost = launch.grid[0], max(1, launch.task_cost)
+        threads = max(1, min(most_threads, tasks, tasks * cost // _THREAD_WORK))
+        slices = range(0, tasks, threads * max(1, _SLICE_WORK // cost))
+        return cls(launch.entry, buffers, pack, scalars, threads, slices)
+
+
+class _Prepared(NamedTuple):
+    # The outputs, then the scratch space.
+    allocations: list[tuple[Shape, np.dtype[Any]]]
+    calls: list[_Call]
+
+    @classmethod
+    def of(cls, plan: Plan, most_threads: int) -> "_Prepared":
+        return cls(
+            [(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in plan.outputs]
+            + [((size,), _BYTE) for size in plan.scratch_bytes],
+            [_Call.of(launch, plan, most_threads) for launch in plan.launches or ()],
+        )
 
 
 class _Module:
@@ -59,7 +81,7 @@ class CpuDevice:
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
         self._modules: collections.OrderedDict[str, _Module] = collections.OrderedDict()
-        self._calls: weakref.WeakKeyDictionary[Plan, list[_Call]] = weakref.WeakKeyDictionary()
+        self._prepared: weakref.WeakKeyDictionary[Plan, _Prepared] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def run(
@@ -69,19 +91,17 @@ class CpuDevice:
         fetch_binary: Callable[[Plan], bytes],
         deadline: Deadline,
     ) -> list[Array]:
-        outputs = [pool.allocate(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in plan.outputs]
-        if not plan.launches:
-            return outputs
-        module = self._module(plan, fetch_binary)
-        calls = self._calls.get(plan)
-        if calls is None:
-            calls = self._calls[plan] = [_Call.of(launch, plan) for launch in plan.launches]
-        scratch = [pool.allocate((size,), _BYTE) for size in plan.scratch_bytes]
-        addresses = [array.ctypes.data for array in (*inputs, *outputs, *scratch)]
-        for call in calls:
-            arguments = call.pack(*[addresses[index] for index in call.buffers], *call.scalars)
-            self._launch(module, call, arguments, deadline)
-        return outputs
+        prepared = self._prepared.get(plan)
+        if prepared is None:
+            prepared = self._prepared[plan] = _Prepared.of(plan, self.threads)
+        written = list(itertools.starmap(pool.allocate, prepared.allocations))
+        if prepared.calls:
+            module = self._module(plan, fetch_binary)
+            addresses = [_word_at(id(x) + _DATA_OFFSET).value for x in (*inputs, *written)]
+            for call in prepared.calls:
+                arguments = call.pack(*map(addresses.__getitem__, call.buffers), *call.scalars)
+                self._launch(module, call, arguments, deadline)
+        return written[: len(plan.outputs)]
 
     def _module(self, plan: Plan, fetch_binary: Callable[[Plan], bytes]) -> _Module:
         with self._lock:
@@ -96,13 +116,12 @@ class CpuDevice:
         return module
 
     def _launch(self, module: _Module, call: _Call, arguments: bytes, deadline: Deadline) -> None:
-        threads = min(self.threads, call.tasks, call.tasks * call.task_cost // _THREAD_WORK)
-        step = max(1, threads) * max(1, _SLICE_WORK // call.task_cost)
-        for first in range(0, call.tasks, step):
+        entry, _, _, _, threads, slices = call
+        for first in slices:
             deadline.check()
-            end = min(first + step, call.tasks)
+            end = min(first + slices.step, slices.stop)
             shared = threads > 1 and team_of(self.threads).try_run(
-                module.addresses[call.entry], arguments, first, end, threads
+                module.addresses[entry], arguments, first, end, threads
             )
             if not shared:
-                module.functions[call.entry](arguments, first, end)
+                module.functions[entry](arguments, first, end)
