@@ -5,6 +5,7 @@ first needed, once, in the outermost loop that has its operands, so no LLVM pass
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from compiler.backends.function import UNIFORM, Function, Lanes, llvm_type
 from compiler.backends.instructions import constant, instruction
@@ -13,6 +14,9 @@ from compiler.ir.control import Branch, Loop
 from compiler.ir.machine import select
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Operand, Value, const, node, unify
+
+if TYPE_CHECKING:
+    from compiler.backends.memory import Pointer
 
 State = Sequence[Value]
 
@@ -317,8 +321,15 @@ class Emitter(Function):
     def lookup(self, value: Value, lanes: Lanes) -> list[str]:
         raise NotImplementedError
 
-    def mask_of_parts(self, mask: Value, lanes: Lanes) -> list[str]:
-        """A mask of complex elements, with a lane for each of their parts."""
+    def masked_load(
+        self, pointer: "Pointer", index: Value, lanes: Lanes, mask: Value, copy: int
+    ) -> str:
+        """One copy's register. The lanes outside the mask hold anything."""
+        raise NotImplementedError
+
+    def masked_store(
+        self, pointer: "Pointer", index: Value, value: str, lanes: Lanes, mask: Value, copy: int
+    ) -> None:
         raise NotImplementedError
 
     def compute(self, values: State) -> State:

@@ -20,6 +20,8 @@ class Pointer(NamedTuple):
     constant: bool = False
     # Whether a run of elements always starts at a multiple of its own size, up to 16 bytes.
     aligned: bool = False
+    # The buffer's length, which only the host needs.
+    elements: Value | None = None
 
     @property
     def part(self) -> DType:
@@ -64,7 +66,7 @@ def shuffle(
 def read(
     out: Emitter, pointer: Pointer, index: Value, lanes: Lanes = UNIFORM, mask: Value | None = None
 ) -> Parts:
-    """Adjacent elements from `index` on. Lanes outside the host's `mask` read nothing."""
+    """Adjacent elements from `index` on. Lanes outside the host's `mask` hold anything."""
     keys = [(pointer, index, lanes, mask, part) for part in range(pointer.parts)]
     operands = [index] if mask is None else [index, mask]
     with out.hoisted(out.depth_of(*operands) if pointer.constant else out.depth):
@@ -84,15 +86,13 @@ def _load(
     run = _run(lanes)
     vector, align = llvm_type(part, run * parts), pointer.alignment(run)
     names: list[list[str]] = [[] for _ in range(parts)]
-    for copy, active in enumerate(_masks(out, pointer, lanes, mask)):
-        start = address(out, pointer, index, copy * run)
-        if active:
-            operands = f"ptr align 1 {start}, {active}, {vector} zeroinitializer"
-            load = f"call {vector} @llvm.masked.load({operands})"
+    for copy in range(lanes.total // run):
+        if mask is not None:
+            loaded = out.masked_load(pointer, index, lanes, mask, copy)
         else:
+            start = address(out, pointer, index, copy * run)
             load = f"load {vector}, ptr {pointer.space} {start}, align {align}"
-            load += ", !invariant.load !{}" * pointer.constant
-        loaded = out.assign(load)
+            loaded = out.assign(load + ", !invariant.load !{}" * pointer.constant)
         if run * parts == lanes.width:
             names[0].append(loaded)
             continue
@@ -116,7 +116,7 @@ def write(
     part, run = pointer.part, _run(lanes)
     vector = llvm_type(part, run * len(values))
     copies = list(zip(*(out.names(value, lanes) for value in values), strict=True))
-    for copy, active in enumerate(_masks(out, pointer, lanes, mask)):
+    for copy in range(lanes.total // run):
         if lanes.width == 1:
             packed = _pack(out, part, [name for names in copies for name in names])
         elif len(values) == 2:
@@ -124,12 +124,11 @@ def write(
             packed = shuffle(out, part, run, copies[copy], picks)
         else:
             (packed,) = copies[copy]
+        if mask is not None:
+            out.masked_store(pointer, index, packed, lanes, mask, copy)
+            continue
         start = address(out, pointer, index, copy * run)
-        if active:
-            out.do(
-                f"call void @llvm.masked.store({vector} {packed}, ptr align 1 {start}, {active})"
-            )
-        elif streaming:
+        if streaming:
             align = min(64, run * pointer.dtype.itemsize)
             out.do(f"store {vector} {packed}, ptr {start}, align {align}, !nontemporal !{{i32 1}}")
         else:
@@ -140,15 +139,6 @@ def write(
 def _run(lanes: Lanes) -> int:
     """The elements in one access: a host register, or all of a GPU thread's scalars."""
     return lanes.width if lanes.width > 1 else lanes.copies
-
-
-def _masks(out: Emitter, pointer: Pointer, lanes: Lanes, mask: Value | None) -> list[str]:
-    """The mask operand of each access, or nothing for one that is whole."""
-    width = lanes.width
-    if mask is None:
-        return [""] * (lanes.total // _run(lanes))
-    names = out.mask_of_parts(mask, lanes) if pointer.parts == 2 else out.names(mask, lanes)
-    return [f"<{width * pointer.parts} x i1> {name}" for name in names]
 
 
 def _pack(out: Emitter, dtype: DType, names: list[str]) -> str:

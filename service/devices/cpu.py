@@ -48,7 +48,9 @@ class _Call(NamedTuple):
         starts["scratch"] = starts["output"] + len(plan.outputs)
         buffers = [starts[x.kind] + x.position for x in launch.args if isinstance(x, Buffer)]
         scalars = [x.value for x in launch.args if not isinstance(x, Buffer)]
-        pack = struct.Struct(f"{len(launch.args)}q").pack
+        sizes = [*(x.nbytes for x in (*plan.inputs, *plan.outputs)), *plan.scratch_bytes]
+        scalars += [sizes[index] for index in buffers]
+        pack = struct.Struct(f"{len(buffers) + len(scalars)}q").pack
         tasks, cost = launch.grid[0], max(1, launch.task_cost)
         threads = max(1, min(most_threads, tasks, tasks * cost // _THREAD_WORK))
         slices = range(0, tasks, threads * max(1, _SLICE_WORK // cost))

@@ -1,4 +1,7 @@
-"""The host backend. Every entry point is `void (i64 *arguments, i64 first_task, i64 end_task)`."""
+"""The host backend. Every entry point is `void (i64 *arguments, i64 first_task, i64 end_task)`.
+
+The arguments are the buffers' addresses, the launch's scalars, and the buffers' sizes in bytes.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +12,7 @@ from compiler.backends.host.processor import Processor
 from compiler.backends.kernel import Body, Kernel, Launching
 from compiler.backends.memory import Pointer
 from compiler.backends.stopwatch import Stopwatch
-from compiler.dtypes import INT64
+from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Fusion
 from compiler.plan import Code
 
@@ -41,10 +44,13 @@ class HostBackend:
             word = out.assign(f"getelementptr i64, ptr %arguments, i64 {position}")
             return out.assign(f"load {kind}, ptr {word}")
 
-        pointers = [
-            Pointer(argument(slot, "ptr"), dtype, constant=kernel.is_read_only(slot))
-            for slot, dtype in enumerate(kernel.nest.buffers)
-        ]
+        def pointer(slot: int, dtype: DType) -> Pointer:
+            size = argument(len(kernel.nest.buffers) + len(kernel.scalars) + slot, "i64")
+            elements = out.register(INT64, [size]) >> dtype.itemsize.bit_length() - 1
+            constant = kernel.is_read_only(slot)
+            return Pointer(argument(slot, "ptr"), dtype, constant=constant, elements=elements)
+
+        pointers = [pointer(*buffer) for buffer in enumerate(kernel.nest.buffers)]
         for position, (name, dtype) in enumerate(kernel.scalars, len(pointers)):
             out.arguments[name] = out.register(dtype, [argument(position, "i64")])
         for name in ("first_task", "end_task"):

@@ -1,8 +1,10 @@
 """Elementwise nests on the host. A task is a block of the two innermost loops."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+from compiler.backends.emitter import State
 from compiler.backends.function import Lanes
 from compiler.backends.host.processor import Processor
 from compiler.backends.host.tasks import (
@@ -17,24 +19,26 @@ from compiler.backends.host.tasks import (
     vector_width,
 )
 from compiler.backends.kernel import Coordinates, Launching, ceil_div
-from compiler.backends.memory import Parts, read
-from compiler.dtypes import INT32, INT64
+from compiler.backends.memory import Parts, Pointer, read, write
+from compiler.dtypes import INT64, sized
 from compiler.ir.loops import Access, Fusion
-from compiler.ir.machine import convert, minimum
+from compiler.ir.machine import convert, select
 from compiler.ir.value import Value, const
+
+# Rows of fewer registers than this would waste much of their last one.
+_SHORT_ROW = 4
 
 
 def schedule(fusion: Fusion, processor: Processor) -> Launching:
     nest, width = fusion.nest, vector_width(fusion.nest, processor)
     *planes, rows, columns = (1, *fusion.extents)
+    packs_rows = nest.rank > 1 and columns < _SHORT_ROW * width
     task_rows = max(1, TASK_ELEMENTS // columns)
+    if packs_rows:
+        task_rows = ceil_div(task_rows, width) * width
     row_blocks, column_blocks = ceil_div(rows, task_rows), ceil_div(columns, TASK_ELEMENTS)
     return launching(
-        Map(
-            width,
-            packs_rows=nest.rank > 1 and 2 * columns <= width,
-            streaming=streams(fusion, width),
-        ),
+        Map(width, packs_rows, streams(fusion, width, flat_loops=1 + packs_rows)),
         fusion,
         math.prod(planes) * row_blocks * column_blocks,
         min(rows, task_rows) * min(columns, TASK_ELEMENTS),
@@ -50,9 +54,10 @@ class Map(NamedTuple):
     streaming: bool
 
     def emit(self, body: HostBody) -> None:
-        each_task(body, lambda task: self._task(body, task), self.streaming)
+        row_numbers = _row_numbers(body, self.width) if self.packs_rows else None
+        each_task(body, lambda task: self._task(body, task, row_numbers), self.streaming)
 
-    def _task(self, body: HostBody, task: Value) -> None:
+    def _task(self, body: HostBody, task: Value, row_numbers: Pointer | None) -> None:
         out, last = body.out, body.nest.rank - 1
         if last == 0:
             self._row(body, {}, task)
@@ -61,8 +66,8 @@ class Map(NamedTuple):
         plane, row_block = out.divide(rest, "row_blocks")
         at = body.coordinates(plane, range(last - 1))
         start, stop = block(row_block, body["task_rows"], body.extent(last - 1))
-        if self.packs_rows:
-            self._short_rows(body, at, start, stop)
+        if row_numbers:
+            _PackedRows(body, self, at, start, stop, row_numbers).emit()
         else:
             out.loop(
                 start, stop, 1, lambda row: self._row(body, at | {last - 1: row}, column_block)
@@ -77,29 +82,90 @@ class Map(NamedTuple):
         start, stop = block(column_block, TASK_ELEMENTS, body.extent(last))
         body.out.sweep(start, stop, interleaved(body, self.width), visit)
 
-    def _short_rows(self, body: HostBody, plane: Coordinates, start: Value, stop: Value) -> None:
-        """Several whole rows in each register, so that a broadcast is one fixed permute."""
-        out, last, lanes = body.out, body.nest.rank - 1, Lanes(self.width)
-        columns = body.extent(last)
-        numbers, length = out.lane_numbers(lanes, INT32), convert(columns, INT32)
-        lane_row = numbers / length
-        lane_column = numbers - lane_row * length
-        step = self.width / columns
 
-        def visit(row: Value) -> None:
-            rows = minimum(stop - row, step)
-            at = {**plane, last - 1: row, last: const(0, INT64)}
-            cursor = Cursor(body, at, lanes, out.first_lanes(rows * columns, lanes))
+def _fill_rows(body: HostBody, table: Pointer, extra: int, entry: Callable[..., Parts]) -> None:
+    """`entry(row, column)` for one short row, and for the `extra` elements that follow it."""
+    out, columns = body.out, body.extent(body.nest.rank - 1)
 
-            def spread(access: Access) -> Parts:
-                by_row, by_column = access.varies[-2:]
-                if by_row == by_column:
-                    return cursor.read(access)
-                count, picks = (rows, lane_row) if by_row else (columns, lane_column)
-                index, mask = body.offset(access, at, INT64), out.first_lanes(count, lanes)
-                parts = read(out, body.pointers[access.slot], index, lanes, mask)
-                return [out.permute(part, picks, lanes) for part in parts]
+    def put(place: Value, row: Value, column: Value) -> State:
+        write(out, table, place, entry(row, column))
+        goes_on = column + 1 < columns
+        return [select(goes_on, row, row + 1), select(goes_on, column + 1, 0)]
 
-            body.store(body.nest.stores, spread, cursor.write)
+    out.loop(0, columns + extra, 1, put, [const(0, INT64)] * 2)
 
-        out.loop(start, stop, step, visit)
+
+def _row_numbers(body: HostBody, width: int) -> Pointer:
+    """Read from a column's place, it gives how many rows further on each lane is."""
+    dtype = sized("unsigned", 8 * body.out.processor.vector_bytes // width)
+    table = body.out.stack(dtype, (_SHORT_ROW + 1) * width)
+    _fill_rows(body, table, width, lambda row, _: [convert(row, dtype)])
+    return table
+
+
+class _PackedRows:
+    """Short rows as one flat run, so that every lane is used.
+
+    An operand that all rows share is laid out repeatedly on the stack, and one that has an element
+    for each row is spread by a permute.
+    """
+
+    def __init__(
+        self,
+        body: HostBody,
+        schedule: Map,
+        plane: Coordinates,
+        start: Value,
+        stop: Value,
+        row_numbers: Pointer,
+    ) -> None:
+        self.body, self.out, self.last = body, body.out, body.nest.rank - 1
+        self.at, self.rows = {**plane, self.last - 1: start}, stop - start
+        self.lanes, self.streaming = interleaved(body, schedule.width), schedule.streaming
+        self.columns, self.row_numbers = body.extent(self.last), row_numbers
+        accesses = dict.fromkeys(load.attr.of for load in body.nest.find("load"))
+        self.repeated = {x: self._repeat(x) for x in accesses if x.varies[-2:] == (False, True)}
+
+    def emit(self) -> None:
+        self.out.sweep(const(0, INT64), self.rows * self.columns, self.lanes, self._visit)
+
+    def _repeat(self, access: Access) -> Pointer:
+        pointer = self.body.pointers[access.slot]
+        table = self.out.stack(pointer.dtype, _SHORT_ROW * self.lanes.width + self.lanes.total)
+
+        def element(_: Value, column: Value) -> Parts:
+            index = self.body.offset(access, {**self.at, self.last: column}, INT64)
+            return read(self.out, pointer, index)
+
+        _fill_rows(self.body, table, self.lanes.total, element)
+        return table
+
+    def _row_and_column(self, place: Value) -> tuple[Value, Value]:
+        """A task is short enough for this rounded reciprocal to divide exactly."""
+        row = place * ((1 << 32) / self.columns + 1) >> 32
+        return row, place - row * self.columns
+
+    def _visit(self, place: Value, lanes: Lanes, mask: Value | None) -> None:
+        cursor = Cursor(self.body, {**self.at, self.last: place}, lanes, mask, self.streaming)
+
+        def load(access: Access) -> Parts:
+            if access in self.repeated:
+                return read(self.out, self.repeated[access], self._row_and_column(place)[1], lanes)
+            if access.varies[-2:] != (True, False):
+                return cursor.read(access)
+            skips = range(0, lanes.total, lanes.width)
+            copies = zip(*(self._spread(access, place + skip) for skip in skips), strict=True)
+            return [self.out.join(part, lanes.single) for part in copies]
+
+        self.body.store(self.body.nest.stores, load, cursor.write)
+
+    def _spread(self, access: Access, place: Value) -> Parts:
+        out, lanes = self.out, self.lanes.single
+        row, column = self._row_and_column(place)
+        index, mask = (
+            self.body.offset(access, self.at, INT64),
+            out.first_lanes(self.rows - row, lanes),
+        )
+        parts = read(out, self.body.pointers[access.slot], index + row, lanes, mask)
+        (picks,) = read(out, self.row_numbers, column, lanes)
+        return [out.permute(part, picks, lanes) for part in parts]

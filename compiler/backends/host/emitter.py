@@ -1,28 +1,32 @@
-"""The host's side of emission: masks, permutes, stack memory and vector forms of slow ops."""
+"""The host's side of emission: permutes, tables, prefetching and vector forms of slow ops."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from compiler.backends.emitter import Emitter, State
-from compiler.backends.function import Bundle, Lanes, llvm_type
-from compiler.backends.host.processor import Processor
+from compiler.backends.function import Lanes, llvm_type
+from compiler.backends.host.masks import MaskingEmitter
 from compiler.backends.instructions import constant
 from compiler.backends.memory import Pointer, address, shuffle
-from compiler.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType, sized
-from compiler.ir.machine import bitcast, convert, maximum, minimum
-from compiler.ir.value import Value, node
+from compiler.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT16,
+    UINT32,
+    UINT64,
+)
+from compiler.ir.machine import bitcast, convert
+from compiler.ir.value import Value
 from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
 
 _CACHE_LINE = 64
 _SUFFIXES = {"float": "ps", "double": "pd", "i8": "qi", "i16": "hi", "i32": "d", "i64": "q"}
 
 
-class HostEmitter(Emitter):
-    def __init__(self, processor: Processor) -> None:
-        super().__init__()
-        self.processor = processor
-        self.mask_counts: dict[Value, Value] = {}
-
+class HostEmitter(MaskingEmitter):
     def legal(self, value: Value) -> Value | None:
         match value:
             case Value("convert", (x,)) if BFLOAT16 in (x.dtype, value.dtype):
@@ -87,28 +91,6 @@ class HostEmitter(Emitter):
             names.append(self.assign(gather if width > 1 else f"load {element}, ptr {at}"))
         return names
 
-    def lane_numbers(self, lanes: Lanes, dtype: DType) -> Value:
-        element, width = llvm_type(dtype), lanes.width
-        copies = [range(start, start + width) for start in range(0, lanes.total, width)]
-        names = [f"<{', '.join(f'{element} {lane}' for lane in copy)}>" for copy in copies]
-        numbers = node("register", dtype, (), lanes)
-        # Constants need no instruction, so they belong to no scope.
-        self.bound[numbers] = Bundle(tuple(names), width, depth=0)
-        return numbers
-
-    def first_lanes(self, count: Value, lanes: Lanes) -> Value:
-        """A mask of the first `count` lanes, for any `count`."""
-        fitting = 8 * self.processor.vector_bytes // lanes.width
-        dtype = sized("signed", min(32, max(8 if lanes.total < 128 else 16, fitting)))
-        bounded = convert(maximum(minimum(count, lanes.total), 0), dtype)
-        mask = self.lane_numbers(lanes, dtype) < bounded
-        self.mask_counts[mask] = count
-        return mask
-
-    def mask_of_parts(self, mask: Value, lanes: Lanes) -> list[str]:
-        doubled = Lanes(2 * lanes.width, lanes.copies)
-        return self.names(self.first_lanes(2 * self.mask_counts[mask], doubled), doubled)
-
     def pick(self, value: Value, width: int, picks: Sequence[int]) -> Value:
         """Lanes of a one-register value, by constant numbers."""
         name = shuffle(self, value.dtype, width, self.names(value, Lanes(width)), picks)
@@ -116,6 +98,8 @@ class HostEmitter(Emitter):
 
     def permute(self, value: Value, picks: Value, lanes: Lanes) -> Value:
         """Lanes of a one-register value, by run-time numbers. LLVM makes this one instruction."""
+        if value.dtype is FLOAT16:  # LLVM would move halves one at a time.
+            return bitcast(self.permute(bitcast(value, UINT16), picks, lanes), FLOAT16)
         picks = convert(picks, value.dtype.unsigned) & lanes.width - 1
         vector, index = llvm_type(value.dtype, lanes.width), llvm_type(picks.dtype)
         with self.hoisted(self.depth_of(value, picks)):
@@ -128,45 +112,8 @@ class HostEmitter(Emitter):
                 result = self.assign(f"insertelement {vector} {result}, {element}, i32 {lane}")
             return self.register(value.dtype, [result], lanes.width)
 
-    def stack(self, dtype: DType, elements: int) -> Pointer:
-        name = self.fresh()
-        self.scopes[0].lines.insert(
-            0, f"  {name} = alloca [{elements * dtype.itemsize} x i8], align 64"
-        )
-        return Pointer(name, dtype)
-
     def prefetch(self, pointer: Pointer, index: Value, elements: int) -> None:
         """Start fetching a run of elements. The address need not be valid."""
         for skip in range(0, elements, _CACHE_LINE // pointer.dtype.itemsize):
             line = address(self, pointer, index, skip)
             self.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 2, i32 1)")
-
-    def sweep(
-        self,
-        start: Value,
-        stop: Value,
-        lanes: Lanes,
-        visit: Callable[..., State | None],
-        state: State = (),
-    ) -> State:
-        """`state = visit(index, lanes, mask, *state)` over a range: whole, then masked at the end.
-
-        The state is one register wide. With one copy there is only the masked loop, for less code.
-        """
-        single = lanes.single
-        if lanes.copies > 1:
-            whole_end = start + (stop - start & -lanes.total)
-            state = self.loop(
-                start,
-                whole_end,
-                lanes.total,
-                lambda i, *s: visit(i, lanes, None, *s),
-                state,
-                single,
-            )
-            start = whole_end
-
-        def masked(index: Value, *state: Value) -> State | None:
-            return visit(index, single, self.first_lanes(stop - index, single), *state)
-
-        return self.loop(start, stop, single.total, masked, state, single)

@@ -1,5 +1,6 @@
 """What the host's schedules share: vector widths, task sizes, and access to adjacent elements."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,12 +26,15 @@ _PREFETCH_BYTES = 2048
 _STREAMING_BYTES = 32 * 1024 * 1024
 
 
-def streams(fusion: Fusion, width: int) -> bool:
-    """Whether the stores that fill the whole nest bypass the cache, which needs aligned rows."""
+def streams(fusion: Fusion, width: int, flat_loops: int = 1) -> bool:
+    """Whether the stores that fill the whole nest bypass the cache.
+
+    That needs aligned runs, each of which covers the innermost `flat_loops`.
+    """
     nest = fusion.nest
     sizes = [nest.buffers[access.slot].itemsize for access, _ in nest.stores if all(access.varies)]
-    rows_are_aligned = nest.rank == 1 or fusion.extents[-1] % width == 0
-    return rows_are_aligned and fusion.size * sum(sizes) >= _STREAMING_BYTES
+    is_aligned = nest.rank == flat_loops or math.prod(fusion.extents[-flat_loops:]) % width == 0
+    return is_aligned and fusion.size * sum(sizes) >= _STREAMING_BYTES
 
 
 def vector_width(nest: Nest, processor: Processor) -> int:
