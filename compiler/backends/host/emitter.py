@@ -41,10 +41,34 @@ class HostEmitter(MaskingEmitter):
 
     def instruction(self, value: Value, operands: list[str], width: int) -> str:
         bits = value.dtype.bits * width
-        is_float_extreme = value.op in ("max", "min") and value.dtype.kind == "float"
-        if not (is_float_extreme and self.processor.has_avx512 and bits in (128, 256, 512)):
-            return super().instruction(value, operands, width)
-        # vrange orders the zeros itself, which leaves only NaN to mend: half of LLVM's sequence.
+        if value.op in ("max", "min") and value.dtype.kind == "float" and bits in (128, 256, 512):
+            if self.processor.has_avx512:
+                return self._extreme_by_range(value, operands, width)
+            if self.processor.is_x86 and all(x.op != "const" for x in value.args):
+                return self._extreme_both_ways(value, operands, width)
+        return super().instruction(value, operands, width)
+
+    def _extreme_both_ways(self, value: Value, operands: list[str], width: int) -> str:
+        """x86 gives its second operand for zeros and NaN, so the two orders are joined bitwise."""
+        vector, words = llvm_type(value.dtype, width), llvm_type(value.dtype.signed, width)
+        family = "avx" if value.dtype.bits * width == 256 else "sse" if width == 4 else "sse2"
+        name = f"@llvm.x86.{family}.{value.op}.{_SUFFIXES[llvm_type(value.dtype)]}"
+        name += ".256" * (family == "avx")
+        one, other = (
+            self.assign(f"bitcast {vector} {call} to {words}")
+            for x, y in (operands, operands[::-1])
+            for call in [self.assign(f"call {vector} {name}({vector} {x}, {vector} {y})")]
+        )
+        joined = self.assign(f"{'or' if value.op == 'min' else 'and'} {words} {one}, {other}")
+        if value.op == "max":
+            unordered = self.assign(f"fcmp uno {vector} {', '.join(operands)}")
+            ones = self.assign(f"sext <{width} x i1> {unordered} to {words}")
+            joined = self.assign(f"or {words} {joined}, {ones}")
+        return self.assign(f"bitcast {words} {joined} to {vector}")
+
+    def _extreme_by_range(self, value: Value, operands: list[str], width: int) -> str:
+        """vrange orders the zeros itself, which leaves only NaN to mend: half of LLVM's sequence."""
+        bits = value.dtype.bits * width
         (x, y), vector = operands, llvm_type(value.dtype, width)
         name = f"@llvm.x86.avx512.mask.range.{_SUFFIXES[llvm_type(value.dtype)]}.{bits}"
         control = f"i32 {4 + (value.op == 'max')}, {vector} poison, i{max(8, width)} -1"
@@ -95,6 +119,22 @@ class HostEmitter(MaskingEmitter):
         """Lanes of a one-register value, by constant numbers."""
         name = shuffle(self, value.dtype, width, self.names(value, Lanes(width)), picks)
         return self.register(value.dtype, [name], len(picks))
+
+    def column(self, value: Value, rows: Lanes, column: int) -> Value:
+        """Take the registers as `rows.width` rows of `rows.copies` elements, and give one column."""
+        names, dtype, width = self.names(value, rows), value.dtype, rows.width
+        while len(names) % 2 == 0:
+            alternate = range(column % 2, 2 * width, 2)
+            pairs = zip(names[::2], names[1::2], strict=True)
+            names = [shuffle(self, dtype, width, pair, alternate) for pair in pairs]
+            column //= 2
+        # With an odd length no two rows have the column in the same lane, so blends collect it.
+        places, blended = range(column, len(names) * width, len(names)), names[0]
+        for copy, name in enumerate(names[1:], 1):
+            picks = [lane + width * (copy * width + lane in places) for lane in range(width)]
+            blended = shuffle(self, dtype, width, [blended, name], picks)
+        ordered = shuffle(self, dtype, width, [blended], [place % width for place in places])
+        return self.register(dtype, [ordered], width)
 
     def permute(self, value: Value, picks: Value, lanes: Lanes) -> Value:
         """Lanes of a one-register value, by run-time numbers. LLVM makes this one instruction."""

@@ -32,6 +32,10 @@ class Processor(NamedTuple):
         return cls(triple, name, features, False, 32, 16)
 
     @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
     def machine(self) -> Any:
         return target_machine(self.triple, self.name, self.features)
 

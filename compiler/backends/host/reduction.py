@@ -1,16 +1,14 @@
-"""Reductions on the host.
+"""Reductions on the host: which results a task has, and which of them share a register.
 
 When the innermost loop is reduced, lanes hold the terms of one result; when it is not, each lane
 holds a result of its own. The order of additions depends on the shapes alone, never on threads.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from compiler.backends.emitter import State
-from compiler.backends.folds import LONGEST_RUN, Fold, pairwise, passes
 from compiler.backends.function import Lanes
 from compiler.backends.host.processor import Processor
+from compiler.backends.host.row_batch import RowBatch
 from compiler.backends.host.tasks import (
     TASK_ELEMENTS,
     Cursor,
@@ -22,28 +20,22 @@ from compiler.backends.host.tasks import (
     streams,
     vector_width,
 )
+from compiler.backends.host.terms import LEAST_WIDTH, ROW_BYTES, RUN, Results, Terms
 from compiler.backends.kernel import (
-    Coordinates,
     Launching,
     ceil_div,
     power_of_two_above,
     widest_element,
 )
-from compiler.backends.memory import Parts, Pointer, read, write
-from compiler.dtypes import INT64
-from compiler.ir.loops import Access, Fusion
-from compiler.ir.machine import minimum
-from compiler.ir.rewrite import walk
-from compiler.ir.value import Value, const
+from compiler.ir.loops import Fusion
+from compiler.ir.value import Value
+from compiler.passes.scalarise import work_per_element
 
 _LONGEST_ROW = 1 << 16
 _LONGEST_COLUMN = 1 << 10
-_LEAST_WIDTH = 4
-# The other half of a run's allowance goes on merging copies and lanes, and on a second launch.
-_RUN = LONGEST_RUN // 2
-_ROW_BYTES = 128 * 1024
-# A term of fewer values than this is quicker to compute again than to save.
-_CHEAP = 12
+_MOST_STEPS = 8
+_MOST_UNROLLED = 2000
+_MOST_COPIES = 8
 
 
 def splits_for(results: int, terms: int, along_rows: bool) -> int:
@@ -57,189 +49,90 @@ def splits_for(results: int, terms: int, along_rows: bool) -> int:
 
 def schedule(fusion: Fusion, processor: Processor) -> Launching:
     nest, inner = fusion.nest, fusion.extents[-1]
-    width = min(vector_width(nest, processor), max(_LEAST_WIDTH, power_of_two_above(inner)))
+    full_width = vector_width(nest, processor)
+    width = min(full_width, max(LEAST_WIDTH, power_of_two_above(inner)))
     results, terms = fusion.extent(reduced=False), fusion.extent(reduced=True)
     chunk = ceil_div(terms, fusion.splits)
     one_range = fusion.splits == 1 and sum(nest.reduced) == 1
-    chosen = Reduce(width, split=fusion.splits > 1)
-    full_width = vector_width(nest, processor)
-    is_short = terms * terms <= 4 * full_width <= 4 * results and processor.has_avx512
-    if nest.reduced == (False, True) and is_short and not nest.stores_per_term:
-        task_results = TASK_ELEMENTS
+    if unrolled := _short_rows(fusion, width, full_width):
+        task_results = ceil_div(TASK_ELEMENTS, terms * full_width) * full_width
         blocks = tasks = ceil_div(results, task_results)
-        chosen = chosen._replace(width=full_width, transposes=True)
+        chosen = Reduce(unrolled)
     elif nest.reduced[-1]:
         task_results = min(results, max(1, TASK_ELEMENTS // chunk))
         blocks = tasks = ceil_div(results, task_results)
         row_bytes = terms * widest_element(nest, stored_only=False)
-        chosen = chosen._replace(
-            long=not one_range or terms > _RUN * width,
+        along_row = Terms(
+            width,
+            long=not one_range or terms > RUN * width,
             has_whole_vectors=inner > 2 * width,
-            revisits_row=bool(nest.stores_per_term)
-            and one_range
-            and 256 <= row_bytes <= _ROW_BYTES,
+            revisits_row=bool(nest.stores_per_term) and one_range and 256 <= row_bytes <= ROW_BYTES,
             streaming=streams(fusion, width),
         )
+        chosen = Reduce(along_row, fusion.splits > 1)
     else:
-        copies = min(processor.vector_registers // 4, power_of_two_above(ceil_div(inner, width)))
+        copies = min(_MOST_COPIES, power_of_two_above(ceil_div(inner, width)))
         task_results = width * copies
         blocks = ceil_div(inner, task_results)
         tasks = results // inner * blocks
-        chosen = chosen._replace(copies=copies, long=not one_range or terms > _RUN)
+        chosen = Reduce(Terms(width, long=not one_range or terms > RUN), fusion.splits > 1, copies)
     sizes = {"results": results, "terms": terms, "chunk": chunk, "task_results": task_results}
     sizes |= {"blocks": blocks, "split_tasks": tasks}
     return launching(chosen, fusion, tasks * fusion.splits, task_results * chunk, **sizes)
 
 
+def _short_rows(fusion: Fusion, width: int, full_width: int) -> Terms | None:
+    """Many short rows are taken a register's worth at a time, with no loop over their terms."""
+    nest, results, terms = fusion.nest, fusion.extents[0], fusion.extents[-1]
+    if nest.reduced != (False, True) or results < full_width:
+        return None
+    most_steps = min(_MOST_STEPS, _MOST_UNROLLED // work_per_element(nest))
+    if terms <= most_steps and not nest.stores_per_term:
+        return Terms(full_width, row_length=terms)
+    vectors = ceil_div(terms, width)
+    return Terms(width, row_vectors=vectors) if vectors <= most_steps else None
+
+
 class Reduce(NamedTuple):
-    width: int
-    split: bool
+    terms: Terms
+    split: bool = False
     copies: int = 1
-    # Whether the terms come in more than one run, between which float sums are settled.
-    long: bool = False
-    has_whole_vectors: bool = False
-    # Whether a row is passed over again for the stores, and stays in the cache meanwhile.
-    revisits_row: bool = False
-    streaming: bool = False
-    # Whether rows are so short that each lane takes a row of its own.
-    transposes: bool = False
 
     def emit(self, body: HostBody) -> None:
-        each_task(body, lambda task: self._task(body, task), self.streaming)
+        each_task(body, lambda task: self._task(body, task), self.terms.streaming)
 
     def _task(self, body: HostBody, task: Value) -> None:
-        out, kept = body.out, body.nest.loops(reduced=False)
-        split = const(0, INT64)
+        split = None
         if self.split:
-            split, task = out.divide(task, "split_tasks")
+            split, task = body.out.divide(task, "split_tasks")
+        (self._rows if body.nest.reduced[-1] else self._columns)(body, task, split)
 
-        def row(result: Value) -> None:
-            _Results(self, Cursor(body, body.coordinates(result, kept)), split).emit()
+    def _rows(self, body: HostBody, task: Value, split: Value | None) -> None:
+        def one(result: Value) -> None:
+            at = body.coordinates(result, body.nest.loops(reduced=False))
+            Results(self.terms, Cursor(body, at), split).emit()
 
-        def rows(first: Value, lanes: Lanes, mask: Value | None) -> None:
-            _Results(self, Cursor(body, {0: first}, lanes, mask, along=0), split).emit()
+        def several(first: Value, lanes: Lanes, mask: Value | None) -> None:
+            results = Cursor(
+                body, {0: first}, lanes, mask, along=0, row_length=self.terms.row_length
+            )
+            (RowBatch if self.terms.row_vectors else Results)(self.terms, results).emit()
 
-        if body.nest.reduced[-1]:
-            start, stop = block(task, body["task_results"], body["results"])
-            if self.transposes:
-                out.sweep(start, stop, Lanes(self.width), rows)
-            else:
-                out.loop(start, stop, 1, row)
-            return
+        start, stop = block(task, body["task_results"], body["results"])
+        if self.terms.row_vectors or self.terms.row_length:
+            body.out.sweep(start, stop, Lanes(self.terms.width), several)
+        else:
+            body.out.loop(start, stop, 1, one)
+
+    def _columns(self, body: HostBody, task: Value, split: Value | None) -> None:
+        out, kept, width = body.out, body.nest.loops(reduced=False), self.terms.width
         outer, column_block = out.divide(task, "blocks")
         start, stop = block(column_block, body["task_results"], body.extent(kept[-1]))
-        lanes = Lanes(self.width, min(self.copies, 2 * interleaved(body, self.width).copies))
+        lanes = Lanes(width, min(self.copies, 2 * interleaved(body, width).copies))
 
         def columns(column: Value) -> None:
             at = body.coordinates(outer, kept[:-1]) | {kept[-1]: column}
-            _Results(
-                self, Cursor(body, at, lanes, out.first_lanes(stop - column, lanes)), split
-            ).emit()
+            mask = out.first_lanes(stop - column, lanes)
+            Results(self.terms, Cursor(body, at, lanes, mask), split).emit()
 
         out.loop(start, stop, lanes.total, columns)
-
-
-class _Results:
-    """Every pass over the terms of the results at a cursor, then the stores."""
-
-    def __init__(self, schedule: Reduce, results: Cursor, split: Value) -> None:
-        self.schedule, self.results, self.split = schedule, results, split
-        self.body, self.out, self.nest = results.body, results.body.out, results.body.nest
-        self.along_rows = self.nest.reduced[-1] and not schedule.transposes
-        self.anchors: dict[Value, Value] = {}
-        self.saved: dict[Value, Pointer] = {}
-
-    def emit(self) -> None:
-        folds = passes(self.nest, self.schedule.long)
-        for fold in folds:
-            self.anchors |= fold.results(self._fold(fold, is_last=fold is folds[-1]))
-        skip = self.split * self.body["results"] if self.schedule.split else None
-
-        def write_result(access: Access, values: Parts) -> None:
-            self.results.write(access, values, skip)
-
-        def store_terms(cursor: Cursor) -> None:
-            column = cursor.at[self.nest.rank - 1]
-            saved = {
-                x: read(self.out, row, column, cursor.lanes)[0] for x, row in self.saved.items()
-            }
-            cursor = cursor._replace(streaming=self.schedule.streaming)
-            cursor.store(self.nest.stores_per_term, self.anchors | saved)
-
-        self.body.store(self.nest.stores_per_result, self.results.read, write_result, self.anchors)
-        if self.nest.stores_per_term:
-            self._over_terms(store_terms)
-
-    def _fold(self, fold: Fold, is_last: bool) -> Parts:
-        out, looks_ahead = self.out, is_last and self.schedule.revisits_row
-        if looks_ahead:
-            self._save_costly(fold.terms)
-
-        def add(cursor: Cursor, *state: Value) -> State:
-            load = cursor.read_ahead(self.body["terms"]) if looks_ahead else cursor.read
-            values = out.compute(self.body.instantiate(fold.terms, load, self.anchors))
-            for term, value in zip(fold.terms, values, strict=True):
-                if term in self.saved:
-                    write(
-                        out, self.saved[term], cursor.at[self.nest.rank - 1], [value], cursor.lanes
-                    )
-            if self.along_rows:
-                pieces = [out.pieces(x, cursor.lanes) for x in fold.masked(values, cursor.mask)]
-                values = pairwise(list(zip(*pieces, strict=True)), fold.merge)
-            return fold.add(state, values)
-
-        values = fold.finish(self._over_terms(add, fold))
-        return self._across_lanes(fold, values) if self.along_rows else values
-
-    def _save_costly(self, terms: Parts) -> None:
-        """Terms that the stores need again, such as softmax's exponentials, wait on the stack."""
-        stored = [value for store in self.nest.stores_per_term for value in store.values]
-        needed = set(walk(stored, self.nest.find("reduce")))
-        for term in terms:
-            if term in needed and len(walk([term], self.anchors)) > _CHEAP and not self.saved:
-                elements = _ROW_BYTES // term.dtype.itemsize + self.schedule.width
-                self.saved[term] = self.out.stack(term.dtype, elements)
-
-    def _across_lanes(self, fold: Fold, values: Parts) -> Parts:
-        width = self.schedule.width
-        for distance in [width >> step for step in range(1, width.bit_length())]:
-            lanes = range(max(distance, min(width, _LEAST_WIDTH)))
-            halves = (lanes, [lane ^ distance for lane in lanes])
-            values = fold.merge(
-                *([self.out.pick(x, width, half) for x in values] for half in halves)
-            )
-            width = len(lanes)
-        return [self.out.pick(value, width, [0]) for value in values]
-
-    def _over_terms(self, visit: Callable[..., State | None], fold: Fold | None = None) -> State:
-        """`state = visit(cursor, *state)` for the terms, in runs that a sum can add plainly."""
-        body, out, results, width = self.body, self.out, self.results, self.schedule.width
-        reduced = self.nest.loops(reduced=True)
-        inner = reduced[-1]
-        lanes = interleaved(body, width) if self.schedule.has_whole_vectors else Lanes(width)
-        state_lanes = lanes.single if self.along_rows else results.lanes
-        longest = _RUN * (lanes.total if self.along_rows else 1)
-        first, end = block(self.split, body["chunk"], body["terms"])
-
-        def run(at: Coordinates, start: Value, stop: Value, state: State) -> State:
-            def step(index: Value, lanes: Lanes, mask: Value | None, *state: Value) -> State | None:
-                point = {**results.at, **at, inner: index}
-                return visit(results._replace(at=point, lanes=lanes, mask=mask), *state)
-
-            def row(index: Value, *state: Value) -> State | None:
-                return step(index, results.lanes, results.mask, *state)
-
-            if self.along_rows:
-                return out.sweep(start, stop, lanes, step, state)
-            return out.loop(start, stop, 1, row, state, state_lanes)
-
-        def settled_run(position: Value, *state: Value) -> State:
-            at = body.coordinates(position, reduced)
-            length = minimum(minimum(body.extent(inner) - at[inner], end - position), longest)
-            after = run(at, at[inner], at[inner] + length, state)
-            return [position + length, *(fold.settle(after) if fold else ())]
-
-        initial = fold.start if fold else []
-        if not self.schedule.long:
-            return run({}, const(0, INT64), body["terms"], initial)
-        return out.repeat(first, lambda at, *_: at < end, settled_run, initial, state_lanes)

@@ -9,10 +9,10 @@ from compiler.backends.host.emitter import HostEmitter
 from compiler.backends.host.processor import Processor
 from compiler.backends.kernel import Body, Coordinates, Launching, Reader, Schedule, widest_element
 from compiler.backends.memory import Parts, read, write
-from compiler.dtypes import INT16, INT32, INT64
+from compiler.dtypes import INT64
 from compiler.ir.loops import Access, Fusion, Nest, Store
-from compiler.ir.machine import bitcast, convert, minimum, select
-from compiler.ir.value import Value, const
+from compiler.ir.machine import minimum
+from compiler.ir.value import Value
 from compiler.passes.scalarise import work_per_element
 from compiler.plan import Scalar
 
@@ -79,6 +79,7 @@ class Cursor(NamedTuple):
     mask: Value | None = None
     streaming: bool = False
     along: int = -1
+    row_length: int = 0
 
     def read(self, access: Access) -> Parts:
         out, pointer = self.body.out, self.body.pointers[access.slot]
@@ -99,26 +100,14 @@ class Cursor(NamedTuple):
 
     def _read_column(self, access: Access) -> Parts:
         """One element of each of some short rows, picked from the registers that hold them."""
-        out, lanes, length = self.body.out, self.lanes, self.body.extent(1)
-        pointer = self.body.pointers[access.slot]
-        bits = pointer.part.unsigned
+        out, rows = self.body.out, Lanes(self.lanes.width, self.row_length)
         assert self.mask is not None
-        elements = minimum(out.mask_counts[self.mask], lanes.width) * length
-        dtype = INT16 if lanes.width > 16 else INT32
-        wanted = out.lane_numbers(lanes, dtype) * convert(length, dtype) + convert(
-            self.at[1], dtype
-        )
-
-        def pick(start: Value, *found: Value) -> Parts:
-            mask = out.first_lanes(elements - start, lanes)
-            run = read(out, pointer, self.at[0] * length + start, lanes, mask)
-            self._fetch_ahead(access, self.at[0] * length + start)
-            here = wanted >= convert(start, dtype)
-            picked = [out.permute(bitcast(x, bits), wanted, lanes) for x in run]
-            return [select(here, *pair) for pair in zip(picked, found, strict=True)]
-
-        found = out.loop(0, elements, lanes.width, pick, [const(0, bits)] * pointer.parts, lanes)
-        return [bitcast(part, pointer.part) for part in found]
+        mask = out.first_lanes(out.mask_counts[self.mask] * self.row_length, rows)
+        first, pointer = self.at[0] * self.row_length, self.body.pointers[access.slot]
+        column = int(self.at[1].number)
+        if column == 0:
+            out.prefetch(pointer, first + _PREFETCH_BYTES // pointer.dtype.itemsize, rows.total)
+        return [out.column(part, rows, column) for part in read(out, pointer, first, rows, mask)]
 
     def read_ahead(self, distance: Value) -> Reader:
         """`read`, which also starts fetching the dense operands' elements `distance` further on."""

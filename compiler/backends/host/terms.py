@@ -1,0 +1,171 @@
+"""A host reduction's passes over the terms of one result, or of one in each lane."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from compiler.backends.emitter import State
+from compiler.backends.folds import LONGEST_RUN, Fold, pairwise, passes
+from compiler.backends.function import Lanes
+from compiler.backends.host.tasks import (
+    Cursor,
+    block,
+    interleaved,
+)
+from compiler.backends.kernel import (
+    Coordinates,
+)
+from compiler.backends.memory import Parts, Pointer, read, write
+from compiler.dtypes import INT64
+from compiler.ir.loops import Access, Nest
+from compiler.ir.machine import minimum
+from compiler.ir.rewrite import walk
+from compiler.ir.value import Value, const
+
+LEAST_WIDTH = 4
+# The other half of a run's allowance goes on merging copies and lanes, and on a second launch.
+RUN = LONGEST_RUN // 2
+ROW_BYTES = 128 * 1024
+# A term of fewer values than this is quicker to compute again than to save.
+_CHEAP = 12
+
+
+class Terms(NamedTuple):
+    """How the terms are visited."""
+
+    width: int
+    # Whether they come in more than one run, between which float sums are settled.
+    long: bool = False
+    has_whole_vectors: bool = False
+    # Whether a row is passed over again for the stores, and stays in the cache meanwhile.
+    revisits_row: bool = False
+    streaming: bool = False
+    # Set for rows so short that each lane takes one of its own.
+    row_length: int = 0
+    # Set for rows of a few registers, of which only the last may be partial.
+    row_vectors: int = 0
+
+
+def worth_saving(nest: Nest, fold: Fold) -> list[Value]:
+    """A costly term that the stores need again, such as softmax's exponential, if there is one."""
+    anchors = nest.find("reduce")
+    needed = set(walk([x for store in nest.stores_per_term for x in store.values], anchors))
+    return [x for x in fold.terms if x in needed and len(walk([x], anchors)) > _CHEAP][:1]
+
+
+class Results:
+    """Every pass over the terms of the results at a cursor, then the stores."""
+
+    def __init__(self, schedule: Terms, results: Cursor, split: Value | None = None) -> None:
+        self.schedule, self.results, self.split = schedule, results, split
+        self.body, self.out, self.nest = results.body, results.body.out, results.body.nest
+        self.along_rows = self.nest.reduced[-1] and not schedule.row_length
+        self.anchors: dict[Value, Value] = {}
+        # Terms that wait on the stack for the stores, from the place `saved_at` on.
+        self.saved: dict[Value, Pointer] = {}
+        self.saved_at = const(0, INT64)
+
+    def emit(self) -> None:
+        folds = passes(self.nest, self.schedule.long)
+        for fold in folds:
+            is_revisited = self.schedule.revisits_row and fold is folds[-1]
+            for term in worth_saving(self.nest, fold) if is_revisited else ():
+                elements = ROW_BYTES // term.dtype.itemsize + self.schedule.width
+                self.saved[term] = self.out.stack(term.dtype, elements)
+            values = self.fold(fold, looks_ahead=is_revisited)
+            self.anchors |= fold.results(
+                self._across_lanes(fold, values) if self.along_rows else values
+            )
+        skip = None if self.split is None else self.split * self.body["results"]
+
+        def write_result(access: Access, values: Parts) -> None:
+            self.results.write(access, values, skip)
+
+        self.body.store(self.nest.stores_per_result, self.results.read, write_result, self.anchors)
+        if self.nest.stores_per_term:
+            self.store_terms()
+
+    def fold(self, fold: Fold, looks_ahead: bool = False) -> Parts:
+        """Each lane's share of the reductions."""
+        out = self.out
+
+        def add(cursor: Cursor, *state: Value) -> State:
+            load = cursor.read_ahead(self.body["terms"]) if looks_ahead else cursor.read
+            values = out.compute(self.body.instantiate(fold.terms, load, self.anchors))
+            for term, value in zip(fold.terms, values, strict=True):
+                if term in self.saved:
+                    write(out, self.saved[term], self._saved_place(cursor), [value], cursor.lanes)
+            if self.along_rows:
+                pieces = [out.pieces(x, cursor.lanes) for x in fold.masked(values, cursor.mask)]
+                values = pairwise(list(zip(*pieces, strict=True)), fold.merge)
+            return fold.add(state, values)
+
+        return fold.finish(self._over_terms(add, fold))
+
+    def store_terms(self) -> None:
+        def store(cursor: Cursor) -> None:
+            place = self._saved_place(cursor)
+            saved = {
+                x: read(self.out, row, place, cursor.lanes)[0] for x, row in self.saved.items()
+            }
+            cursor = cursor._replace(streaming=self.schedule.streaming)
+            cursor.store(self.nest.stores_per_term, self.anchors | saved)
+
+        self._over_terms(store)
+
+    def _saved_place(self, cursor: Cursor) -> Value:
+        return self.saved_at + cursor.at[self.nest.rank - 1]
+
+    def _across_lanes(self, fold: Fold, values: Parts) -> Parts:
+        width = self.schedule.width
+        for distance in [width >> step for step in range(1, width.bit_length())]:
+            lanes = range(max(distance, min(width, LEAST_WIDTH)))
+            halves = (lanes, [lane ^ distance for lane in lanes])
+            values = fold.merge(
+                *([self.out.pick(x, width, half) for x in values] for half in halves)
+            )
+            width = len(lanes)
+        return [self.out.pick(value, width, [0]) for value in values]
+
+    def _over_terms(self, visit: Callable[..., State | None], fold: Fold | None = None) -> State:
+        """`state = visit(cursor, *state)` for the terms, in runs that a sum can add plainly."""
+        body, out, results, width = self.body, self.out, self.results, self.schedule.width
+        reduced = self.nest.loops(reduced=True)
+        inner = reduced[-1]
+        lanes = interleaved(body, width) if self.schedule.has_whole_vectors else Lanes(width)
+        state_lanes = lanes.single if self.along_rows else results.lanes
+        longest = RUN * (lanes.total if self.along_rows else 1)
+        split = const(0, INT64) if self.split is None else self.split
+        first, end = block(split, body["chunk"], body["terms"])
+
+        def run(at: Coordinates, start: Value, stop: Value, state: State) -> State:
+            def step(index: Value, lanes: Lanes, mask: Value | None, *state: Value) -> State | None:
+                point = {**results.at, **at, inner: index}
+                return visit(results._replace(at=point, lanes=lanes, mask=mask), *state)
+
+            def row(index: Value, *state: Value) -> State | None:
+                return step(index, results.lanes, results.mask, *state)
+
+            if self.schedule.row_vectors:
+                whole, last = Lanes(width, self.schedule.row_vectors - 1), Lanes(width)
+                if whole.copies:
+                    state = step(start, whole, None, *state) or ()
+                mask = out.first_lanes(stop - whole.total, last)
+                return step(const(whole.total, INT64), last, mask, *state) or ()
+            if self.along_rows:
+                return out.sweep(start, stop, lanes, step, state)
+            if not self.schedule.row_length:
+                return out.loop(start, stop, 1, row, state, state_lanes)
+            for index in range(self.schedule.row_length):
+                state = row(const(index, INT64), *state) or ()
+            return state
+
+        def settled_run(position: Value, *state: Value) -> State:
+            at = body.coordinates(position, reduced)
+            length = minimum(minimum(body.extent(inner) - at[inner], end - position), longest)
+            after = run(at, at[inner], at[inner] + length, state)
+            return [position + length, *(fold.settle(after) if fold else ())]
+
+        initial = fold.start if fold else []
+        if not self.schedule.long:
+            return run({}, const(0, INT64), body["terms"], initial)
+        return out.repeat(first, lambda at, *_: at < end, settled_run, initial, state_lanes)
