@@ -38,7 +38,7 @@ class HostBackend:
         return llvm.module_text(self.processor.triple, map(self._function, kernels))
 
     def _function(self, kernel: Kernel) -> tuple[str, dict[str, str]]:
-        out = HostEmitter(self.processor)
+        out = HostEmitter(self.processor, kernel.nest)
 
         def argument(position: int, kind: str) -> str:
             word = out.assign(f"getelementptr i64, ptr %arguments, i64 {position}")

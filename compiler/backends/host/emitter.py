@@ -1,11 +1,11 @@
-"""The host's side of emission: permutes, tables, prefetching and vector forms of slow ops."""
+"""The host's side of emission: permutes, prefetching and vector forms of slow ops."""
 
-import hashlib
 from collections.abc import Sequence
 
 from compiler.backends.function import Lanes, llvm_type
 from compiler.backends.host.masks import MaskingEmitter
-from compiler.backends.instructions import constant
+from compiler.backends.host.processor import Processor
+from compiler.backends.host.tables import Tables
 from compiler.backends.memory import Pointer, address, shuffle
 from compiler.dtypes import (
     BFLOAT16,
@@ -15,9 +15,9 @@ from compiler.dtypes import (
     INT32,
     INT64,
     UINT16,
-    UINT32,
     UINT64,
 )
+from compiler.ir.loops import Nest
 from compiler.ir.machine import bitcast, convert
 from compiler.ir.value import Value
 from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
@@ -27,6 +27,10 @@ _SUFFIXES = {"float": "ps", "double": "pd", "i8": "qi", "i16": "hi", "i32": "d",
 
 
 class HostEmitter(MaskingEmitter):
+    def __init__(self, processor: Processor, nest: Nest) -> None:
+        super().__init__(processor)
+        self._tables = Tables(self, nest.find("lookup"))
+
     def legal(self, value: Value) -> Value | None:
         match value:
             case Value("convert", (x,)) if BFLOAT16 in (x.dtype, value.dtype):
@@ -83,37 +87,11 @@ class HostEmitter(MaskingEmitter):
         return bitcast(bitcast(index, UINT64) / bitcast(self.arguments[divisor], UINT64), INT64)
 
     def lookup(self, value: Value, lanes: Lanes) -> list[str]:
-        entries, dtype, width = value.attr, value.dtype, lanes.width
-        if not (
-            self.processor.has_avx512 and dtype.bits * width == 512 and len(entries) <= 2 * width
-        ):
-            return self._gather(value, lanes)
-        vector, indices = llvm_type(dtype, width), llvm_type(dtype.signed, width)
-        items = [
-            f"{llvm_type(dtype)} {constant(dtype, entries[i % len(entries)])}"
-            for i in range(2 * width)
-        ]
-        low, high = (f"{vector} <{', '.join(half)}>" for half in (items[:width], items[width:]))
-        permute = f"@llvm.x86.avx512.vpermi2var.{_SUFFIXES[llvm_type(dtype)]}.512"
-        return [
-            self.assign(f"call {vector} {permute}({low}, {indices} {index}, {high})")
-            for index in self.names(convert(value.args[0], dtype.signed), lanes)
-        ]
-
-    def _gather(self, value: Value, lanes: Lanes) -> list[str]:
-        entries, element, width = value.attr, llvm_type(value.dtype), lanes.width
-        items = ", ".join(f"{element} {constant(value.dtype, entry)}" for entry in entries)
-        table = f"@table_{hashlib.sha256(items.encode()).hexdigest()[:12]}"
-        self.globals[table] = f"{table} = internal constant [{len(entries)} x {element}] [{items}]"
-        vector, names = llvm_type(value.dtype, width), []
-        for index in self.names(convert(value.args[0], UINT32) & len(entries) - 1, lanes):
-            at = self.assign(
-                f"getelementptr {element}, ptr {table}, {llvm_type(INT32, width)} {index}"
-            )
-            operands = f"<{width} x ptr> {at}, <{width} x i1> splat (i1 1), {vector} poison"
-            gather = f"call {vector} @llvm.masked.gather({operands})"
-            names.append(self.assign(gather if width > 1 else f"load {element}, ptr {at}"))
-        return names
+        fills_register = self.processor.has_avx512 and value.dtype.bits * lanes.width == 512
+        if not fills_register or len(value.attr) > 2 * lanes.width:
+            return self._tables.loaded(value, lanes)
+        permute = f"@llvm.x86.avx512.vpermi2var.{_SUFFIXES[llvm_type(value.dtype)]}.512"
+        return self._tables.permuted(value, lanes, permute)
 
     def pick(self, value: Value, width: int, picks: Sequence[int]) -> Value:
         """Lanes of a one-register value, by constant numbers."""
