@@ -31,6 +31,8 @@ def main() -> None:
         for name, value in os.environ.items()
         if name not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
     }
+    # BLAS's threads spin for 2^20 cycles, and not for so long that they take the next one's turn.
+    environment["OPENBLAS_THREAD_TIMEOUT"] = "20"
     for name in COMMANDS if "all" in names else names:
         subprocess.run([sys.executable, "-m", *COMMANDS[name]], env=environment, check=True)
     publish()
