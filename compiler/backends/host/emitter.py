@@ -71,7 +71,7 @@ class HostEmitter(MaskingEmitter):
         return self.assign(f"bitcast {words} {joined} to {vector}")
 
     def _extreme_by_range(self, value: Value, operands: list[str], width: int) -> str:
-        """vrange orders the zeros itself, which leaves only NaN to mend: half of LLVM's sequence."""
+        """vrange orders the zeros itself, leaving only NaN to mend: half of LLVM's sequence."""
         bits = value.dtype.bits * width
         (x, y), vector = operands, llvm_type(value.dtype, width)
         name = f"@llvm.x86.avx512.mask.range.{_SUFFIXES[llvm_type(value.dtype)]}.{bits}"
@@ -99,7 +99,7 @@ class HostEmitter(MaskingEmitter):
         return self.register(value.dtype, [name], len(picks))
 
     def column(self, value: Value, rows: Lanes, column: int) -> Value:
-        """Take the registers as `rows.width` rows of `rows.copies` elements, and give one column."""
+        """One column of registers that hold `rows.width` rows of `rows.copies` elements."""
         names, dtype, width = self.names(value, rows), value.dtype, rows.width
         while len(names) % 2 == 0:
             alternate = range(column % 2, 2 * width, 2)

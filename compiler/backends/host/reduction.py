@@ -7,6 +7,7 @@ holds a result of its own. The order of additions depends on the shapes alone, n
 from typing import NamedTuple
 
 from compiler.backends.function import Lanes
+from compiler.backends.host.bands import Band, band_vectors
 from compiler.backends.host.processor import Processor
 from compiler.backends.host.row_batch import RowBatch
 from compiler.backends.host.tasks import (
@@ -33,6 +34,7 @@ from compiler.passes.scalarise import work_per_element
 
 _LONGEST_ROW = 1 << 16
 _LONGEST_COLUMN = 1 << 10
+_LONGEST_BAND = 1 << 8
 _MOST_STEPS = 8
 _MOST_UNROLLED = 2000
 _MOST_COPIES = 8
@@ -40,8 +42,9 @@ _MOST_COPIES = 8
 
 def splits_for(results: int, terms: int, along_rows: bool) -> int:
     """Split few long reductions for the threads to share, and any that would hold one too long."""
-    longest = _LONGEST_ROW if along_rows else _LONGEST_COLUMN
-    is_shared = results >= (8 if along_rows else 512)
+    is_shared = results >= (8 if along_rows else 1 << 16)
+    is_band = results >= 512 and not is_shared
+    longest = _LONGEST_ROW if along_rows else _LONGEST_BAND if is_band else _LONGEST_COLUMN
     if terms <= longest * (16 if is_shared else 2):
         return 1
     return min(ceil_div(terms, longest), max(64, ceil_div(terms, 64 * longest)))
@@ -72,10 +75,13 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
         chosen = Reduce(along_row, fusion.splits > 1)
     else:
         copies = min(_MOST_COPIES, power_of_two_above(ceil_div(inner, width)))
-        task_results = width * copies
+        band = band_vectors(fusion, width, processor)
+        in_bands = min(inner // width, band) > copies
+        task_results = width * (band if in_bands else copies)
         blocks = ceil_div(inner, task_results)
         tasks = results // inner * blocks
-        chosen = Reduce(Terms(width, long=not one_range or terms > RUN), fusion.splits > 1, copies)
+        down_column = Terms(width, long=in_bands or not one_range or terms > RUN)
+        chosen = Reduce(down_column, fusion.splits > 1, copies, in_bands)
     sizes = {"results": results, "terms": terms, "chunk": chunk, "task_results": task_results}
     sizes |= {"blocks": blocks, "split_tasks": tasks}
     return launching(chosen, fusion, tasks * fusion.splits, task_results * chunk, **sizes)
@@ -97,6 +103,7 @@ class Reduce(NamedTuple):
     terms: Terms
     split: bool = False
     copies: int = 1
+    in_bands: bool = False
 
     def emit(self, body: HostBody) -> None:
         each_task(body, lambda task: self._task(body, task), self.terms.streaming)
@@ -128,6 +135,10 @@ class Reduce(NamedTuple):
         out, kept, width = body.out, body.nest.loops(reduced=False), self.terms.width
         outer, column_block = out.divide(task, "blocks")
         start, stop = block(column_block, body["task_results"], body.extent(kept[-1]))
+        if self.in_bands:
+            at = body.coordinates(outer, kept[:-1])
+            Band(body, at, (start, stop), interleaved(body, width)).emit(split)
+            return
         lanes = Lanes(width, min(self.copies, 2 * interleaved(body, width).copies))
 
         def columns(column: Value) -> None:

@@ -49,7 +49,7 @@ class RowBatch:
         self.out.loop(0, rows, 1, one)
 
     def _fold(self, fold: Fold) -> Parts:
-        """Registers queue on the stack. Each pair joins the end as one, with half the lanes a row."""
+        """Registers queue on the stack. Each pair rejoins as one, with half the lanes a row."""
         out, width = self.out, self.lanes.width
         queues = [out.stack(term.dtype, 2 * width * width) for term in fold.terms]
 

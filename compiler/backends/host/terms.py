@@ -52,6 +52,17 @@ def worth_saving(nest: Nest, fold: Fold) -> list[Value]:
     return [x for x in fold.terms if x in needed and len(walk([x], anchors)) > _CHEAP][:1]
 
 
+def store_results(cursor: Cursor, anchors: dict[Value, Value], split: Value | None) -> None:
+    """Each split's results follow those of the one before."""
+    body = cursor.body
+    skip = None if split is None else split * body["results"]
+
+    def write_result(access: Access, values: Parts) -> None:
+        cursor.write(access, values, skip)
+
+    body.store(body.nest.stores_per_result, cursor.read, write_result, anchors)
+
+
 class Results:
     """Every pass over the terms of the results at a cursor, then the stores."""
 
@@ -75,12 +86,7 @@ class Results:
             self.anchors |= fold.results(
                 self._across_lanes(fold, values) if self.along_rows else values
             )
-        skip = None if self.split is None else self.split * self.body["results"]
-
-        def write_result(access: Access, values: Parts) -> None:
-            self.results.write(access, values, skip)
-
-        self.body.store(self.nest.stores_per_result, self.results.read, write_result, self.anchors)
+        store_results(self.results, self.anchors, self.split)
         if self.nest.stores_per_term:
             self.store_terms()
 

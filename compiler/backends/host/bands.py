@@ -1,0 +1,92 @@
+"""A host reduction down more columns than registers hold. Their running values wait on the stack.
+
+Going down a few columns at a time would leap a whole row at each step, which processors prefetch
+poorly. A band is read a few rows at a time instead, each from left to right.
+"""
+
+import functools
+from collections.abc import Callable
+
+from compiler.backends.emitter import State
+from compiler.backends.folds import passes
+from compiler.backends.function import Lanes
+from compiler.backends.host.processor import Processor
+from compiler.backends.host.tasks import Cursor, HostBody, block
+from compiler.backends.host.terms import store_results
+from compiler.backends.kernel import Coordinates, ceil_div
+from compiler.backends.memory import read, write
+from compiler.dtypes import INT64
+from compiler.ir.loops import Fusion
+from compiler.ir.machine import minimum
+from compiler.ir.value import Value, const
+from compiler.passes.scalarise import work_per_element
+
+_ROWS = 8
+_LEAST_BYTES, _MOST_BYTES = 2048, 16384
+_TASKS_WANTED = 8
+# In instructions. The deadline is checked only between tasks.
+_MOST_WORK = 1 << 30
+
+
+def band_vectors(fusion: Fusion, width: int, processor: Processor) -> int:
+    """A band's width in registers, or 0 where the nest is not one pass over one loop."""
+    nest = fusion.nest
+    if sum(nest.reduced) > 1 or len(passes(nest, long=True)) > 1 or nest.stores_per_term:
+        return 0
+    even_share = ceil_div(fusion.extent(reduced=False) * fusion.splits, _TASKS_WANTED * width)
+    least, most = (size // processor.vector_bytes for size in (_LEAST_BYTES, _MOST_BYTES))
+    work = ceil_div(fusion.extent(reduced=True), fusion.splits) * width * work_per_element(nest)
+    return min(max(least, even_share), most, _MOST_WORK // work)
+
+
+class Band:
+    def __init__(
+        self, body: HostBody, outer: Coordinates, columns: tuple[Value, Value], lanes: Lanes
+    ) -> None:
+        self.body, self.out = body, body.out
+        self.outer, self.columns, self.lanes = outer, columns, lanes
+        (self.fold,) = passes(body.nest, long=True)
+        (self.reduced,) = body.nest.loops(reduced=True)
+        most = _MOST_BYTES // self.out.processor.vector_bytes * lanes.width
+        self.running = [self.out.stack(x.dtype, most) for x in self.fold.start]
+
+    def emit(self, split: Value | None) -> None:
+        body, fold = self.body, self.fold
+        first, end = block(
+            const(0, INT64) if split is None else split, body["chunk"], body["terms"]
+        )
+
+        def some_rows(row: Value) -> None:
+            self._across(functools.partial(self._add, row, minimum(row + _ROWS, end)))
+
+        def store(cursor: Cursor) -> None:
+            store_results(cursor, fold.results(fold.finish(self._get(cursor))), split)
+
+        self._across(lambda cursor: self._put(cursor, fold.start))
+        self.out.loop(first, end, _ROWS, some_rows)
+        self._across(store, self.lanes.single)
+
+    def _add(self, first: Value, end: Value, cursor: Cursor) -> None:
+        def one_row(row: Value, *state: Value) -> State:
+            at_row = cursor._replace(at={**cursor.at, self.reduced: row})
+            terms = self.body.instantiate(self.fold.terms, at_row.read)
+            return self.fold.add(state, self.out.compute(terms))
+
+        state = self.out.loop(first, end, 1, one_row, self._get(cursor), cursor.lanes)
+        self._put(cursor, self.fold.settle(state))
+
+    def _across(self, visit: Callable[[Cursor], None], lanes: Lanes | None = None) -> None:
+        def at(column: Value, lanes: Lanes, mask: Value | None) -> None:
+            visit(Cursor(self.body, {**self.outer, self.body.nest.rank - 1: column}, lanes, mask))
+
+        self.out.sweep(*self.columns, lanes or self.lanes, at)
+
+    def _place(self, cursor: Cursor) -> Value:
+        return cursor.at[self.body.nest.rank - 1] - self.columns[0]
+
+    def _get(self, cursor: Cursor) -> State:
+        return [read(self.out, x, self._place(cursor), cursor.lanes)[0] for x in self.running]
+
+    def _put(self, cursor: Cursor, state: State) -> None:
+        for array, value in zip(self.running, state, strict=True):
+            write(self.out, array, self._place(cursor), [value], cursor.lanes)
