@@ -17,6 +17,8 @@ from service.engine import Engine
 from tests.compiler.plans import plan_for
 
 X86_64_V3 = "+avx2,+fma,+f16c,+bmi2"
+X86_64_V4 = f"{X86_64_V3},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+LIBRARY_CALLS = (b"\0__", b"\0fma", b"\0mem", b"\0round")
 POOL = "ksize=3, strides=2, padding='SAME', data_format='NCHW'"
 PROGRAMS = [
     ("sin(x * 1e3) + log(abs(x)) * erf(x) + x % b", np.float32),
@@ -53,7 +55,16 @@ def test_aarch64_code_needs_no_library(monkeypatch, expr, dtype):
     name = np.dtype(dtype).name
     binary = pipeline.build(plan_for(expr, HOST, x=(name, (2, 3, 5, 37)), b=(name, (37,)))).binary
     assert binary[18] == 183  # ELF's number for AArch64
-    assert not any(prefix in binary for prefix in (b"\0__", b"\0fma", b"\0mem", b"\0round"))
+    assert not any(prefix in binary for prefix in LIBRARY_CALLS)
+
+
+@pytest.mark.parametrize("columns", [3, 37])
+@pytest.mark.parametrize(("expr", "dtype"), PROGRAMS)
+def test_avx512_code_is_generated_on_any_machine(monkeypatch, expr, dtype, columns):
+    use_processor(monkeypatch, "x86_64-unknown-linux-gnu", "x86-64-v4", X86_64_V4)
+    name = np.dtype(dtype).name
+    plan = plan_for(expr, HOST, x=(name, (2, 3, 25, columns)), b=(name, (columns,)))
+    assert not any(prefix in pipeline.build(plan).binary for prefix in LIBRARY_CALLS)
 
 
 def test_an_older_processor_is_refused():

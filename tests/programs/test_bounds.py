@@ -1,38 +1,19 @@
-"""CPU kernels touch no byte outside their buffers. The interpreter checks the GPU's as it runs.
+"""CPU kernels touch no byte outside their buffers. The interpreter checks the GPU's as it runs."""
 
-Each buffer lies against a page that cannot be read, so a stray access ends the process.
-"""
-
-import ctypes
 import functools
-import math
-import mmap
 
-import numpy as np
 import pytest
 
 from service.buffers import pool
 from service.engine import Engine
 from tests.both_devices import as_tuple
+from tests.programs.fences import fenced
 from tests.programs.random_programs import random_program
 from tests.programs.tensors import tensor
 from tests.reference.errors import assert_same_bits
 
-_PAGE = mmap.PAGESIZE
 _POOL = "ksize=3, strides=2, padding='SAME'"
 _PLANAR_POOL = "ksize=[2, 3], strides=1, padding=1, data_format='NCHW'"
-
-
-def fenced(shape, dtype, at_end):
-    size = math.prod(shape) * dtype.itemsize
-    room = -(-size // _PAGE) * _PAGE
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * _PAGE), np.uint8)
-    for offset in (0, _PAGE + room):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(_PAGE), 0) == 0
-    start = _PAGE + (room - size if at_end else 0)
-    memory[start : start + size] = 0xA5
-    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 @pytest.fixture

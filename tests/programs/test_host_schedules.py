@@ -1,0 +1,106 @@
+"""The CPU's schedules at each size where they change, for registers of each width.
+
+The values are small whole numbers, so every order of adding them is exact.
+"""
+
+import functools
+
+import numpy as np
+import pytest
+
+from compiler import pipeline
+from compiler.backends.host.backend import HostBackend
+from compiler.backends.host.processor import detect
+from service.buffers import pool
+from service.engine import Engine
+from tests.programs.fences import fenced
+from tests.reference.errors import assert_same_bits
+from tests.reference.formats import numpy_dtype
+
+DTYPES = ["int8", "float16", "float32", "complex128"]
+SOME_LENGTHS = [2, 3, 6, 8, 9, 21, 33, 67, 130, 257]
+
+
+def _cases():
+    """The native width with every dtype, and each other width with one."""
+    native = detect().vector_bytes
+    for vector_bytes in (16, 32, 64):
+        for turn, dtype in enumerate(DTYPES):
+            is_quick = vector_bytes == native or turn == vector_bytes // 32
+            yield pytest.param(vector_bytes, dtype, marks=() if is_quick else pytest.mark.sweep)
+
+
+pytestmark = pytest.mark.parametrize(("vector_bytes", "dtype"), list(_cases()))
+lengths = pytest.mark.parametrize(
+    "lengths",
+    [SOME_LENGTHS, pytest.param([*range(2, 132), 255, 256, 511, 513], marks=pytest.mark.sweep)],
+    ids=["some", "all"],
+)
+
+
+@pytest.fixture
+def evaluate(monkeypatch, vector_bytes):
+    """LLVM joins or splits registers to suit, so any width runs anywhere."""
+    processor = detect()
+    if vector_bytes != processor.vector_bytes:
+        processor = processor._replace(vector_bytes=vector_bytes, has_avx512=False)
+    monkeypatch.setattr(pipeline, "backend_for", lambda _: HostBackend(processor))
+    monkeypatch.setattr(pool, "allocate", functools.partial(fenced, at_end=True))
+    engine = Engine()
+    return lambda text, **inputs: engine.evaluate(text, inputs, "cpu")
+
+
+def whole_numbers(shape, dtype):
+    rng, array = np.random.default_rng(shape), fenced(shape, numpy_dtype(dtype), at_end=True)
+    array[...] = rng.integers(1, 6, shape)
+    if array.dtype.kind == "c":
+        array.imag = rng.integers(1, 6, shape)
+    return array
+
+
+def wide(x):
+    return x.astype({"i": np.int64, "f": np.float64, "c": np.complex128}[x.dtype.kind])
+
+
+@lengths
+def test_broadcasts_along_rows(evaluate, dtype, lengths):
+    for length in lengths:
+        rows = 20_000 // length + 1
+        x, y, z = (whole_numbers(s, dtype) for s in [(2, rows, length), (2, 1, length), (rows, 1)])
+        assert_same_bits(evaluate("x * y + z", x=x, y=y, z=z), x * y + z)
+
+
+@lengths
+def test_sums_of_rows(evaluate, dtype, lengths):
+    for length in lengths:
+        rows = 9000 // length + 67
+        x, y, z = (whole_numbers(s, dtype) for s in [(rows, length), (length,), (rows,)])
+        expected = ((wide(x) * y).sum(axis=1) + z).astype(dtype)
+        assert_same_bits(evaluate("sum(x * y, axis=1) + z", x=x, y=y, z=z), expected)
+
+
+@lengths
+def test_several_passes_over_rows(evaluate, dtype, lengths):
+    text = "d = sum(x, axis=1, keepdims=True) + x\ntotal = sum(d, axis=1, keepdims=True)\ntotal + d"
+    for length in lengths:
+        x = whole_numbers((131, length), dtype)
+        d = wide(x).sum(axis=1, keepdims=True) + x
+        with np.errstate(over="ignore"):
+            expected = (d.sum(axis=1, keepdims=True) + d).astype(dtype)
+        assert_same_bits(evaluate(text, x=x), expected)
+
+
+def test_sums_down_wide_columns(evaluate, dtype):
+    for shape in [(1, 7, 600), (3, 19, 2051), (1, 523, 1029), (1, 3, 140_003)]:
+        x, y = whole_numbers(shape, dtype), whole_numbers((shape[1], 1), dtype)
+        expected = (wide(x) * y).sum(axis=1).astype(dtype)
+        assert_same_bits(evaluate("sum(x * y, axis=1)", x=x, y=y), expected)
+
+
+def test_products_around_a_tile(evaluate, dtype):
+    for columns in (3, 15, 17, 64, 65, 131, 517):
+        a, b = whole_numbers((13, 101), dtype), whole_numbers((101, columns), dtype)
+        expected = (wide(a) @ wide(b)).astype(dtype)
+        assert_same_bits(evaluate("a @ b", a=a, b=b), expected)
+        flipped = np.ascontiguousarray(b.T)
+        assert_same_bits(evaluate("matmul(a, b, transpose_b=True)", a=a, b=flipped), expected)
