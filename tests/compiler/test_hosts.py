@@ -27,6 +27,7 @@ PROGRAMS = [
     ("maximum(x, b) / sqrt(b), max(x, axis=1), min(x, axis=3)", np.float16),
     ("x // b, x << b, popcount(x), sum(x, axis=3), matmul(x, x, transpose_b=True)", np.int8),
     ("exp(x) / b", np.complex64),
+    ("p = cast(matmul(x, x, transpose_a=True), to=float32)\nmaximum(p, -p), erfc(p)", np.int8),
     (f"y = maxpool(x, {POOL})\ny, maxpoolgrad(x, y, y, {POOL})", np.float32),
 ]
 

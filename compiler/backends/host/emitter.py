@@ -48,7 +48,8 @@ class HostEmitter(MaskingEmitter):
         if value.op in ("max", "min") and value.dtype.kind == "float" and bits in (128, 256, 512):
             if self.processor.has_avx512:
                 return self._extreme_by_range(value, operands, width)
-            if self.processor.is_x86 and all(x.op != "const" for x in value.args):
+            # Beside a constant, LLVM's own sequence is the shorter.
+            if self.processor.is_x86 and bits < 512 and all(x.op != "const" for x in value.args):
                 return self._extreme_both_ways(value, operands, width)
         return super().instruction(value, operands, width)
 
