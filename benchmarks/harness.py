@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from llvmlite.binding import get_host_cpu_name
+
 RESULTS = Path(__file__).with_name("results")
 
 Call = Callable[[], object]
@@ -92,6 +94,7 @@ def hardware() -> dict[str, object]:
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     return {
         "cpu": model[1] if model else platform.machine(),
+        "architecture": get_host_cpu_name(),
         "cores": os.cpu_count(),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
@@ -119,7 +122,8 @@ def report(
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name}.json"
     results = {"hardware": machine, "summary": summary, "tables": tables}
-    path.write_text(json.dumps(_rounded(results), indent=1) + "\n")
+    # A line for each row, so that two runs can be compared as text.
+    path.write_text(json.dumps(_rounded(results)).replace("}, {", "},\n{") + "\n")
     print(f"Written to {path}")
     return path
 

@@ -32,7 +32,8 @@ def _hardware(results: Results) -> str:
     machine = results["hardware"]
     packages = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
     return (
-        f"{machine['cores']} cores of an {machine['cpu']}, {machine['system']}, "
+        f"{machine['cores']} cores of an {machine['cpu']} ({machine['architecture']}), "
+        f"{machine['system']}, "
         f"Python {machine['python']}; {packages}."
     )
 
