@@ -26,7 +26,7 @@ bench: $(VENV)/.bench system-redis-server
 	$(BIN)/python -m compileall -q compiler kernel_cache kernelmill service
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu: $(VENV)/.test $(VENV)/.bench
+bench-gpu: $(VENV)/.bench-gpu
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/pip:
@@ -43,6 +43,10 @@ $(VENV)/.test: $(VENV)/.run
 
 $(VENV)/.bench: $(VENV)/.run
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
+	@touch $@
+
+$(VENV)/.bench-gpu: $(VENV)/.run
+	$(BIN)/pip install -q -e '.[bench-gpu]'
 	@touch $@
 
 # A program that the tests need, from the system's package manager if it is not on the PATH.
