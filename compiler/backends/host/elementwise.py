@@ -1,7 +1,6 @@
 """Elementwise nests on the host. A task is a block of the two innermost loops."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from compiler.backends.emitter import State
@@ -83,23 +82,18 @@ class Map(NamedTuple):
         body.out.sweep(start, stop, interleaved(body, self.width), visit)
 
 
-def _fill_rows(body: HostBody, table: Pointer, extra: int, entry: Callable[..., Parts]) -> None:
-    """`entry(row, column)` for one short row, and for the `extra` elements that follow it."""
+def _row_numbers(body: HostBody, width: int) -> Pointer:
+    """Read from a column's place, it gives how many rows further on each lane is."""
     out, columns = body.out, body.extent(body.nest.rank - 1)
+    dtype = sized("unsigned", 8 * out.processor.vector_bytes // width)
+    table = out.stack(dtype, (_SHORT_ROW + 1) * width)
 
     def put(place: Value, row: Value, column: Value) -> State:
-        write(out, table, place, entry(row, column))
+        write(out, table, place, [convert(row, dtype)])
         goes_on = column + 1 < columns
         return [select(goes_on, row, row + 1), select(goes_on, column + 1, 0)]
 
-    out.loop(0, columns + extra, 1, put, [const(0, INT64)] * 2)
-
-
-def _row_numbers(body: HostBody, width: int) -> Pointer:
-    """Read from a column's place, it gives how many rows further on each lane is."""
-    dtype = sized("unsigned", 8 * body.out.processor.vector_bytes // width)
-    table = body.out.stack(dtype, (_SHORT_ROW + 1) * width)
-    _fill_rows(body, table, width, lambda row, _: [convert(row, dtype)])
+    out.loop(0, columns + width, 1, put, [const(0, INT64)] * 2)
     return table
 
 
@@ -130,14 +124,19 @@ class _PackedRows:
         self.out.sweep(const(0, INT64), self.rows * self.columns, self.lanes, self._visit)
 
     def _repeat(self, access: Access) -> Pointer:
-        pointer = self.body.pointers[access.slot]
-        table = self.out.stack(pointer.dtype, _SHORT_ROW * self.lanes.width + self.lanes.total)
+        """The row's last register goes first, so what it holds past the end is overwritten."""
+        out, pointer, lanes = self.out, self.body.pointers[access.slot], self.lanes.single
+        table = out.stack(pointer.dtype, (_SHORT_ROW + 1) * lanes.width + self.lanes.total)
+        first = self.body.offset(access, {**self.at, self.last: const(0, INT64)}, INT64)
 
-        def element(_: Value, column: Value) -> Parts:
-            index = self.body.offset(access, {**self.at, self.last: column}, INT64)
-            return read(self.out, pointer, index)
+        def copy_piece(step: Value) -> None:
+            column = (self.columns - 1 & -lanes.width) - step
+            mask = out.first_lanes(self.columns - column, lanes)
+            piece = read(out, pointer, first + column, lanes, mask)
+            end = self.columns + self.lanes.total
+            out.loop(column, end, self.columns, lambda at: write(out, table, at, piece, lanes))
 
-        _fill_rows(self.body, table, self.lanes.total, element)
+        out.loop(0, self.columns, lanes.width, copy_piece)
         return table
 
     def _row_and_column(self, place: Value) -> tuple[Value, Value]:
