@@ -39,7 +39,7 @@ def _float32_that_rounds_alike(x: Value, half: DType) -> Value:
     """
     # Integers that float32 must round overflow float16 anyway.
     if x.dtype.is_integer and x.dtype.bits >= 32 and half is BFLOAT16:
-        x = _float64_rounded_to_odd(x)
+        x = _shortened_to_odd(x)
     if x.dtype is not FLOAT64:
         return convert(x, FLOAT32)
     nearest = convert(x, FLOAT32)
@@ -48,12 +48,13 @@ def _float32_that_rounds_alike(x: Value, half: DType) -> Value:
     return bitcast(select(ne(back, x), truncated | 1, truncated), FLOAT32)
 
 
-def _float64_rounded_to_odd(x: Value) -> Value:
-    if x.dtype.bits == 64:
-        low = (1 << 11) - 1
-        is_long = (x >= 2**53) | (x < -(2**53)) if x.dtype.kind == "signed" else x >= 2**53
-        x = select(is_long, (x | (x & low) + low) & ~low, x)
-    return convert(x, FLOAT64)
+def _shortened_to_odd(x: Value) -> Value:
+    """An integer that is too long for float32 keeps between 11 and 24 bits."""
+    magnitude = x ^ x >> x.dtype.bits - 1 if x.dtype.kind == "signed" else x
+    low = const(0, x.dtype)
+    for length in range(24, x.dtype.bits, 14):
+        low = select(magnitude >= 2**length, const(2 ** (length - 10) - 1, x.dtype), low)
+    return (x | (x & low) + low) & ~low
 
 
 def round_to_bfloat16(x: Value) -> Value:

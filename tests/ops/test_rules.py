@@ -153,6 +153,23 @@ def test_a_cast_rounds_once(devices, source, value, to, expected):
     assert (devices.run("Cast", np.full(67, value, source), to=to).astype(float) == expected).all()
 
 
+@pytest.mark.parametrize("source", ["int32", "uint32", "int64", "uint64"])
+def test_an_integer_of_any_length_rounds_once_to_bfloat16(devices, source):
+    info, cases = np.iinfo(source), []
+    for top in range(9, info.max.bit_length()):
+        step = 2 ** (top - 7)
+        for steps in (128, 129, 254, 255):
+            below, tie = steps * step, steps * step + step // 2
+            cases += [(tie, below + steps % 2 * step)]
+            for nudge in (2**bit for bit in range(top - 8)):
+                cases += [(tie - nudge, below), (tie + nudge, below + step)]
+    if info.min:
+        cases += [(-x, -y) for x, y in cases] + [(info.min, info.min)]
+    values, expected = zip(*cases, strict=True)
+    got = devices.run("Cast", np.array(values, source), to="bfloat16")
+    assert got.astype(float).tolist() == list(expected)
+
+
 RANGES = {
     "Tanh": (-1, 1),
     "Erf": (-1, 1),
