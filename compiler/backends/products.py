@@ -8,6 +8,7 @@ from compiler.backends.memory import Parts
 from compiler.dtypes import DType, sized
 from compiler.ir.loops import Access, Fusion, Nest, Product
 from compiler.ir.machine import convert
+from compiler.ir.rewrite import walk
 from compiler.ir.tensor import Transposes
 from compiler.ir.value import Value
 
@@ -53,6 +54,7 @@ class Matrices:
         operands = self._results[0].args
         self.parts = len(operands) // 2
         self._a, self._b = operands[: self.parts], operands[self.parts :]
+        self.b_accesses = list(dict.fromkeys(x.attr.of for x in walk(self._b) if x.op == "load"))
         part = operands[0].dtype
         # Narrow integers wrap alike in any wider type, and multiply faster there.
         self.dtype = sized(part.kind, max(part.bits, least_bits))

@@ -125,6 +125,8 @@ class _Tile:
             length = minimum(self.body["depth"] - k, run)
 
             def six_rows(row: Value) -> None:
+                if not self.matrices.transposes.b:
+                    self._fetch_b(k + run, row)
                 if self.a_rows:
                     self._copy_a(row, k, length)
                 self._each_strip(lambda strip: self._multiply(strip, row, k, length))
@@ -135,6 +137,14 @@ class _Tile:
         out.loop(zero, self.body["tile_rows"], 1, clear)
         out.loop(zero, self.body["depth"], run, one_run)
         out.loop(zero, self.height, 1, lambda row: self._each_strip(lambda x: self._store(x, row)))
+
+    def _fetch_b(self, start: Value, row: Value) -> None:
+        """Some of the run from `start`, whose rows lie too far apart for the processor to guess."""
+        share, width = _REGISTER_ROWS // 2, self.strips * self.lanes.total
+        for access in self.matrices.b_accesses:
+            for k in range(share):
+                index = self.matrices.index_in_b(access, start + (row >> 1) + k, self.columns[0])
+                self.out.prefetch(self.body.pointers[access.slot], index, width)
 
     def _copy_b(self, start: Value, length: Value) -> None:
         out, matrices, pointers = self.out, self.matrices, self.body.pointers
