@@ -54,7 +54,8 @@ def there_and_back(client: Any, x: np.ndarray, chunk_bytes: int) -> Callable[[],
     return call
 
 
-def latency(rig: Rig, alone: Server, with_worker: Server, size: str) -> Row:
+def latency(rig: Rig, alone: Server, with_worker: Server, size: str, run_seconds: float = 0) -> Row:
+    """Requests come singly, which finds the caches cold, or in runs of `run_seconds`."""
     x = np.random.default_rng(0).standard_normal(SIZES[size] // 4, np.float32)
     contenders = {
         "in process": negating(alone, x),
@@ -62,11 +63,12 @@ def latency(rig: Rig, alone: Server, with_worker: Server, size: str) -> Row:
         "whole": there_and_back(rig.redis.client, x, x.nbytes),
         "chunked": there_and_back(rig.redis.client, x, MIB),
     }
-    rounds = 5 if x.nbytes > 16 * MIB else 21
-    ms = {name: s * 1e3 for name, s in interleaved(contenders, rounds=rounds).items()}
+    rounds = 5 if x.nbytes > 16 * MIB else 41
+    seconds = interleaved(contenders, rounds=rounds, sample_seconds=run_seconds)
+    ms = {name: s * 1e3 for name, s in seconds.items()}
     raw = min(ms["whole"], ms["chunked"])
     return {
-        "tensor": size,
+        "tensor": f"{size}, back to back" if run_seconds else size,
         "in process, ms": ms["in process"],
         "through a worker, ms": ms["worker"],
         "extra, ms": ms["worker"] - ms["in process"],
@@ -80,10 +82,12 @@ def main() -> None:
         alone, with_worker, _ = rig.serve(redis=""), rig.serve(), rig.worker()
         wait_for_workers(with_worker, 1)
         rows = {size: latency(rig, alone, with_worker, size) for size in SIZES}
+        rows["run"] = latency(rig, alone, with_worker, "4 KiB", run_seconds=0.05)
         x = np.ones(1024, np.float32)
         busy = interleaved({"worker": negating(with_worker, x, CONNECTIONS)}, sample_seconds=0.2)
     summary = {
         "4 KiB through a worker, extra ms (at most 3)": rows["4 KiB"]["extra, ms"],
+        "the same, back to back": rows["run"]["extra, ms"],
         "16 MiB through a worker / raw Redis (at most 1.5)": rows["16 MiB"]["worker / raw"],
         "4 KiB jobs a second through one service and one worker": CONNECTIONS / busy["worker"],
     }
