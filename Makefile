@@ -17,7 +17,7 @@ test: $(VENV)/.test system-redis-server system-chromium
 	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
 sweep: $(VENV)/.test system-redis-server
-	$(BIN)/pytest -q -n auto -m sweep $(ARGS)
+	$(BIN)/pytest -q -n auto --dist worksteal -m sweep $(ARGS)
 
 accuracy: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m tests.accuracy --full --write $(ARGS)

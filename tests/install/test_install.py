@@ -38,7 +38,7 @@ class User:
         self.venv = scratch / "venv"
         self._log = scratch / "server.log"
         self._env = environment(cache_dir=scratch / "cache", port=0)
-        for name in ("PYTHONPATH", "VIRTUAL_ENV", "MAKEFLAGS"):
+        for name in ("PYTHONPATH", "VIRTUAL_ENV", "MAKEFLAGS", "ARGS"):
             self._env.pop(name, None)
         self._env["PATH"] = f"{self.venv}/bin:{os.environ['PATH']}"
 
