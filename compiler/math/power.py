@@ -42,7 +42,7 @@ def _integer_power(x: Value, y: Value) -> Value:
 
 
 def _float_power(x: Value, y: Value) -> Value:
-    """e^(y log |x|), with the logarithm and the product in two words. Within 1.2 ulp.
+    """e^(y log |x|), with the logarithm and the product in two words. Within 1.3 ulp.
 
     The commonest powers have short formulas. They apply whether or not y is known at compile
     time, so that both ways give the same bits.

@@ -141,7 +141,7 @@ def _log_gamma_of_whole(n: Value) -> Wide:
 def polygamma(n: Value, x: Value) -> Value:
     """(-1)^(n + 1) n! zeta(n + 1, x), with the factorial inside each power.
 
-    For x > 0 and n <= 15, within 1 ulp in float32 and 8 in float64.
+    For x > 0 and n <= 15, within 2 ulps in float32 and 8 in float64.
     """
     order, q = convert(n, FLOAT64), convert(x, FLOAT64)
     capped = at_most(order, _HIGHEST_ORDER)
