@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from compiler.backends.function import UNIFORM, Function, Lanes, llvm_type
 from compiler.backends.instructions import constant, instruction
 from compiler.dtypes import BOOLEAN, INT32, DType
-from compiler.ir.control import Branch, Loop
+from compiler.ir.control import Branch, Loop, eager_operands
 from compiler.ir.machine import select
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Operand, Value, const, node, unify
@@ -86,7 +86,7 @@ class Emitter(Function):
             return
         order = walk(roots, self.bound)
         has_regions = any(value.op == "result" for value in order)
-        eager = set(walk(roots, self.bound, _eager_operands) if has_regions else order)
+        eager = set(walk(roots, self.bound, eager_operands) if has_regions else order)
         placed: dict[Value, tuple[int, Lanes]] = {}
         for value in order:
             depth, lanes = 0, UNIFORM
@@ -178,7 +178,7 @@ class Emitter(Function):
 
     def usual_size(self, values: Iterable[Value]) -> int:
         """The same, without rare paths and the bodies of loops."""
-        return sum(1 for value in walk(values, self.bound, _eager_operands) if value.args)
+        return sum(1 for value in walk(values, self.bound, eager_operands) if value.args)
 
     def rolled(self, values: State, lanes: Lanes) -> State:
         """Compute `values` one copy at a time, in a loop that rotates the registers."""
@@ -344,10 +344,3 @@ class Emitter(Function):
 
 def _counted(body: Callable[..., State | None], stride: Operand) -> Callable[..., State]:
     return lambda index, *state: [index + stride, *(body(index, *state) or ())]
-
-
-def _eager_operands(value: Value) -> Sequence[Value]:
-    if value.op == "cond":
-        branch = Branch.of(value)
-        return (branch.condition, *branch.usual)
-    return Loop.of(value).initial if value.op == "loop" else value.args

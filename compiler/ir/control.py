@@ -76,3 +76,11 @@ def repeat(
     unfinished = going(*carried) if going else const(True, BOOLEAN)
     parts = (*initial, *carried, *step(trip, *carried), trip, unfinished)
     return _results(node("loop", BOOLEAN, parts, trips), initial)
+
+
+def eager_operands(value: Value) -> Sequence[Value]:
+    """What a value needs apart from its rare path or its loop's body."""
+    if value.op == "cond":
+        branch = Branch.of(value)
+        return (branch.condition, *branch.usual)
+    return Loop.of(value).initial if value.op == "loop" else value.args

@@ -11,14 +11,13 @@ from compiler.backends.emitter import State
 from compiler.backends.folds import passes
 from compiler.backends.function import Lanes
 from compiler.backends.host.processor import Processor
-from compiler.backends.host.tasks import Cursor, HostBody, block
-from compiler.backends.host.terms import store_results
+from compiler.backends.host.tasks import Cursor, HostBody
+from compiler.backends.host.terms import store_results, terms_of
 from compiler.backends.kernel import Coordinates, ceil_div
 from compiler.backends.memory import read, write
-from compiler.dtypes import INT64
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import minimum
-from compiler.ir.value import Value, const
+from compiler.ir.value import Value
 from compiler.passes.scalarise import work_per_element
 
 _ROWS = 8
@@ -51,10 +50,8 @@ class Band:
         self.running = [self.out.stack(x.dtype, most) for x in self.fold.start]
 
     def emit(self, split: Value | None) -> None:
-        body, fold = self.body, self.fold
-        first, end = block(
-            const(0, INT64) if split is None else split, body["chunk"], body["terms"]
-        )
+        fold = self.fold
+        first, end = terms_of(self.body, split)
 
         def some_rows(row: Value) -> None:
             self._across(functools.partial(self._add, row, minimum(row + _ROWS, end)))

@@ -8,6 +8,7 @@ from compiler.backends.folds import LONGEST_RUN, Fold, pairwise, passes
 from compiler.backends.function import Lanes
 from compiler.backends.host.tasks import (
     Cursor,
+    HostBody,
     block,
     interleaved,
 )
@@ -50,6 +51,10 @@ def worth_saving(nest: Nest, fold: Fold) -> list[Value]:
     anchors = nest.find("reduce")
     needed = set(walk([x for store in nest.stores_per_term for x in store.values], anchors))
     return [x for x in fold.terms if x in needed and len(walk([x], anchors)) > _CHEAP][:1]
+
+
+def terms_of(body: HostBody, split: Value | None) -> tuple[Value, Value]:
+    return block(const(0, INT64) if split is None else split, body["chunk"], body["terms"])
 
 
 def store_results(cursor: Cursor, anchors: dict[Value, Value], split: Value | None) -> None:
@@ -140,8 +145,7 @@ class Results:
         lanes = interleaved(body, width) if self.schedule.has_whole_vectors else Lanes(width)
         state_lanes = lanes.single if self.along_rows else results.lanes
         longest = RUN * (lanes.total if self.along_rows else 1)
-        split = const(0, INT64) if self.split is None else self.split
-        first, end = block(split, body["chunk"], body["terms"])
+        first, end = terms_of(body, self.split)
 
         def run(at: Coordinates, start: Value, stop: Value, state: State) -> State:
             def step(index: Value, lanes: Lanes, mask: Value | None, *state: Value) -> State | None:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compiler.ir.control import Branch
+from compiler.ir.control import Branch, eager_operands
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value
 
@@ -22,7 +22,7 @@ def usual_path(values: Sequence[Value]) -> Usual | None:
     """None for a body that loops whatever its inputs."""
     new: dict[Value, Value] = {}
     conditions: dict[Value, None] = {}
-    for value in walk(values, children=_usual_operands):
+    for value in walk(values, children=eager_operands):
         if value.op == "loop":
             return None
         if value.op == "cond":
@@ -33,10 +33,3 @@ def usual_path(values: Sequence[Value]) -> Usual | None:
             new[value] = value.with_args(tuple([new[arg] for arg in value.args]))
     rare_if = [functools.reduce(operator.or_, conditions)] if conditions else []
     return Usual([new[x] for x in values], rare_if, sum(1 for value in new if value.args))
-
-
-def _usual_operands(value: Value) -> Sequence[Value]:
-    if value.op == "cond":
-        branch = Branch.of(value)
-        return (branch.condition, *branch.usual)
-    return () if value.op == "loop" else value.args

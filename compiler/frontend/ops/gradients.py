@@ -1,13 +1,13 @@
 """Gradients from a function's output y. As in TensorFlow, those of the roots conjugate y."""
 
 from compiler.dtypes import COMPLEX, FLOAT
+from compiler.frontend.ops.complex import conj
 from compiler.frontend.table import op
-from compiler.ir.machine import imag, make_complex, real
 from compiler.ir.value import Value
 
 
 def _conjugate(y: Value) -> Value:
-    return make_complex(real(y), -imag(y)) if y.dtype in COMPLEX else y
+    return conj(y) if y.dtype in COMPLEX else y
 
 
 @op("SqrtGrad", FLOAT | COMPLEX, max_ulps=None)
