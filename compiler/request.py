@@ -13,6 +13,10 @@ NumberKind = Literal["bool", "int", "float", "complex"]
 HOST = "host"
 
 
+def as_shape(sizes: list[int] | None) -> Shape | None:
+    return None if sizes is None else tuple(sizes)
+
+
 class Program(NamedTuple):
     """An op with its attributes, or an expression. Build one with `Program.of`."""
 

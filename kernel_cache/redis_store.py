@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import redis
 from redis.backoff import NoBackoff
@@ -23,6 +23,19 @@ def key_of(kernel_id: str) -> str:
     return f"kernelmill:{FORMAT}:{kernel_id}"
 
 
+def connect(url: str, timeout_seconds: float, **options: Any) -> redis.Redis:
+    """A thread-safe client, which connects on first use and never waits for ever."""
+    return redis.Redis.from_url(
+        url,
+        protocol=2,
+        socket_timeout=timeout_seconds,
+        socket_connect_timeout=timeout_seconds,
+        # One retry replaces a connection that a restart closed. A timeout is not retried.
+        retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
+        **options,
+    )
+
+
 class RedisStore:
     tier = "redis"
 
@@ -39,15 +52,7 @@ class RedisStore:
 
         Its holder keeps renewing a short lease, so one that dies delays the others by no more.
         """
-        self._redis = redis.Redis.from_url(
-            url,
-            protocol=2,
-            socket_timeout=timeout_seconds,
-            socket_connect_timeout=timeout_seconds,
-            # One retry replaces a connection that a restart closed. A timeout is not retried.
-            retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
-            max_connections=1024,
-        )
+        self._redis = connect(url, timeout_seconds, max_connections=1024)
         # Raises now for an unknown option in the URL, and connects to nothing.
         self._redis.connection_pool.make_connection()
         self._ttl_ms = round(ttl_seconds * 1000)

@@ -32,8 +32,8 @@ def raw_bytes(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def chunks_of(data: memoryview) -> Iterator[memoryview]:
-    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+def chunks_of(data: memoryview, size: int = CHUNK_BYTES) -> Iterator[memoryview]:
+    return (data[start : start + size] for start in range(0, len(data), size))
 
 
 class Frame:

@@ -4,18 +4,18 @@ import contextlib
 import math
 import mmap
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from compiler.dtypes import DTYPES
+from compiler.plan import Tensor
 from compiler.request import Shape
+from kernelmill.wire import numpy_dtype
 from service.devices.base import Array
 
-NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {
-    dtype: np.dtype(getattr(ml_dtypes, dtype.name, dtype.name)) for dtype in DTYPES
-}
+NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {dtype: numpy_dtype(dtype.name) for dtype in DTYPES}
 
 # Below this size malloc reuses memory by itself. From it up, arrays start on a page boundary.
 POOLED_BYTES = 128 * 1024
@@ -46,6 +46,9 @@ class BufferPool:
         watch = weakref.ref(owner, self._give_back)
         self._lent[id(watch)] = watch, block
         return owner
+
+    def allocate_for(self, tensors: Iterable[Tensor]) -> list[Array]:
+        return [self.allocate(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in tensors]
 
     def _take(self, size: int) -> mmap.mmap:
         for block in self._idle[::-1]:

@@ -8,7 +8,7 @@ from compiler.plan import Tensor
 from kernelmill import wire
 from kernelmill.arrays import Array
 from service.api.exchange import Exchange
-from service.buffers import NUMPY_DTYPES, pool
+from service.buffers import pool
 from service.errors import TooLargeError
 
 # Once parsed, JSON takes up to this many times its size as Python objects.
@@ -58,7 +58,7 @@ class Body:
             if self._length not in (None, self._json_length + needed):
                 raise _mismatch(tensors, f"{(self._length or 0) - self._json_length:,}")
         self._exchange.reservation.add(needed)
-        arrays = [pool.allocate(one.shape or (), NUMPY_DTYPES[one.dtype]) for one in tensors]
+        arrays = pool.allocate_for(tensors)
         if missing := await self._fill([wire.raw_bytes(array) for array in arrays]):
             raise _mismatch(tensors, f"{needed - missing:,}")
         if self._unread or await self._exchange.next_chunk():

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from compiler import pipeline
 from compiler.errors import ProgramError
-from compiler.request import Limits, Operand, Request
+from compiler.request import Limits, Operand, Request, as_shape
 from kernelmill.arrays import Array, Number
 from service.api.json_input import read_array, read_number
-from service.api.requests import ExecuteRequest, InputWithData, as_shape
+from service.api.requests import ExecuteRequest, InputWithData
 from service.numbers import kind_of
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails
 
 from compiler.errors import ProgramError, quoted
-from compiler.request import Operand, Program, Request, Shape
+from compiler.request import Operand, Program, Request, as_shape
 from service.api.json_text import parse_json
 
 
@@ -136,10 +136,6 @@ class ExecuteRequest(_ProgramBody):
     @classmethod
     def _input_fields(cls) -> dict[str, Any]:
         return InputWithData.model_fields
-
-
-def as_shape(sizes: list[int] | None) -> Shape | None:
-    return None if sizes is None else tuple(sizes)
 
 
 def _place(steps: tuple[int | str, ...]) -> str:

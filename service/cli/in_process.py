@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from compiler.frontend.names import all_ops
-from compiler.request import Operand, Program, Request
+from compiler.request import Operand, Program, Request, as_shape
 from kernelmill.arrays import Array, Number, as_operand
 from kernelmill.bodies import Attrs, Inputs, Json, compile_body, named, program_fields
 from kernelmill.results import Execution, Kernel
@@ -55,10 +55,11 @@ class InProcess:
         if target is None:
             self._open_gpu()
         operands = tuple(
-            Operand(one.get("name"), one.get("dtype"), _shape(one)) for one in body["inputs"]
+            Operand(one.get("name"), one.get("dtype"), as_shape(one.get("shape")))
+            for one in body["inputs"]
         )
         program = Program.of(body.get("op"), body.get("expr"), body.get("attrs"))
-        return Request(program, operands, body.get("dtype"), _shape(body)), target
+        return Request(program, operands, body.get("dtype"), as_shape(body.get("shape"))), target
 
     def _open_gpu(self) -> None:
         if gpu := open_gpu():
@@ -69,7 +70,3 @@ def _operand(name: str | None, value: Array | Number) -> Operand:
     if isinstance(value, Number):
         return Operand(name, None, (), kind_of(value))
     return Operand(name, value.dtype.name, value.shape)
-
-
-def _shape(fields: Json) -> tuple[int, ...] | None:
-    return tuple(fields["shape"]) if "shape" in fields else None

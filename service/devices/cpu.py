@@ -1,10 +1,8 @@
 """Running host kernels in this process."""
 
-import collections
 import ctypes
 import itertools
 import struct
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +14,7 @@ from compiler.request import HOST, Shape
 from service.buffers import NUMPY_DTYPES, pool
 from service.devices.base import Array, Deadline
 from service.devices.native import load_object
+from service.devices.recent import LOADED_MODULES, RecentKernels
 from service.devices.threads import team_of, usable_cores
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
@@ -25,7 +24,6 @@ _BYTE = np.dtype(np.uint8)
 # between looks at the deadline, which is some tens of milliseconds.
 _THREAD_WORK = 1 << 19
 _SLICE_WORK = 1 << 29
-_MOST_MODULES = 512
 
 # Where an array keeps its address: NumPy's ABI fixes this, and `ctypes.data` takes a microsecond.
 _DATA_OFFSET = object.__basicsize__
@@ -82,9 +80,8 @@ class CpuDevice:
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
-        self._modules: collections.OrderedDict[str, _Module] = collections.OrderedDict()
+        self._modules: RecentKernels[_Module] = RecentKernels(LOADED_MODULES)
         self._prepared: weakref.WeakKeyDictionary[Plan, _Prepared] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
 
     def run(
         self,
@@ -98,24 +95,14 @@ class CpuDevice:
             prepared = self._prepared[plan] = _Prepared.of(plan, self.threads)
         written = list(itertools.starmap(pool.allocate, prepared.allocations))
         if prepared.calls:
-            module = self._module(plan, fetch_binary)
+            module = self._modules.get(plan) or self._modules.keep(
+                plan, _Module(fetch_binary(plan), plan.entries)
+            )
             addresses = [_word_at(id(x) + _DATA_OFFSET).value for x in (*inputs, *written)]
             for call in prepared.calls:
                 arguments = call.pack(*map(addresses.__getitem__, call.buffers), *call.scalars)
                 self._launch(module, call, arguments, deadline)
         return written[: len(plan.outputs)]
-
-    def _module(self, plan: Plan, fetch_binary: Callable[[Plan], bytes]) -> _Module:
-        with self._lock:
-            if module := self._modules.get(plan.id):
-                self._modules.move_to_end(plan.id)
-                return module
-        module = _Module(fetch_binary(plan), plan.entries)
-        with self._lock:
-            self._modules[plan.id] = module
-            if len(self._modules) > _MOST_MODULES:
-                self._modules.popitem(last=False)
-        return module
 
     def _launch(self, module: _Module, call: _Call, arguments: bytes, deadline: Deadline) -> None:
         entry, _, _, _, threads, slices = call

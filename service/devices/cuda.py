@@ -8,27 +8,26 @@ import importlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from compiler.plan import Buffer, Plan
 from compiler.targets import gpu_targets
+from kernelmill.wire import raw_bytes
 from service.buffers import NUMPY_DTYPES, pool
 from service.devices.base import Array, Deadline, DeadlineError
+from service.devices.recent import LOADED_MODULES, RecentKernels
 from service.errors import UnavailableError
 
 # A running kernel cannot be stopped. It gets this long past its deadline to finish by itself.
 GRACE_SECONDS = 1.0
-LOADED_MODULES = 512
 
 _STAGING_BYTES = 4 * 2**20
 _IDLE_DEVICE_BYTES = 8 * 2**30
 _SPIN_SECONDS = 0.002
 _NOT_READY = 600  # cudaErrorNotReady
 _OUT_OF_MEMORY = 2  # Both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY.
-
-T = TypeVar("T")
 
 
 class GpuMemoryError(UnavailableError):
@@ -47,28 +46,6 @@ class Gpu(NamedTuple):
     ordinal: int
     name: str
     target: str
-
-
-class RecentKernels(Generic[T]):
-    """Something kept per kernel, for the most recently used ones. Thread-safe."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._kept: collections.OrderedDict[str, T] = collections.OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, plan: Plan) -> T | None:
-        with self._lock:
-            if plan.id in self._kept:
-                self._kept.move_to_end(plan.id)
-            return self._kept.get(plan.id)
-
-    def keep(self, plan: Plan, value: T) -> T:
-        with self._lock:
-            self._kept[plan.id] = value
-            if len(self._kept) > self._capacity:
-                self._kept.popitem(last=False)
-        return value
 
 
 def import_cuda() -> Any:
@@ -95,22 +72,13 @@ def describe_gpu(cuda: Any, ordinal: int) -> Gpu:
     )
 
 
-def allocate_outputs(plan: Plan) -> list[Array]:
-    return [pool.allocate(out.shape or (), NUMPY_DTYPES[out.dtype]) for out in plan.outputs]
-
-
-def bytes_of(array: Array) -> Array:
-    """A dense array's memory. Not through the buffer protocol, which lacks bfloat16."""
-    return array.reshape(-1).view(np.uint8)
-
-
 class _Staging:
     """Pinned host memory, and the event that marks the end of the last copy that used it."""
 
     def __init__(self, cuda: Any) -> None:
         pinned = cuda.alloc_pinned_memory(_STAGING_BYTES)
         self.address: int = pinned.ptr
-        self.bytes = np.frombuffer(pinned, np.uint8, _STAGING_BYTES)
+        self.bytes = np.frombuffer(pinned, np.uint8, _STAGING_BYTES).data
         self.copied = cuda.Event(disable_timing=True)
 
 
@@ -148,7 +116,7 @@ class CudaDevice:
         fetch_binary: Callable[[Plan], bytes],
         deadline: Deadline,
     ) -> list[Array]:
-        outputs = allocate_outputs(plan)
+        outputs = pool.allocate_for(plan.outputs)
         if not plan.launches:
             return outputs
         entries = self._modules.get(plan)
@@ -176,13 +144,13 @@ class CudaDevice:
         }
         try:
             for array, pointer in zip(inputs, buffers["input"], strict=True):
-                self._upload(bytes_of(array), pointer, deadline)
+                self._upload(raw_bytes(array), pointer, deadline)
             addresses = {kind: [each.ptr for each in kept] for kind, kept in buffers.items()}
             for call in bind_launches(plan, entries, addresses):
                 call(self._stream)
             self._wait(deadline)
             for array, pointer in zip(outputs, buffers["output"], strict=True):
-                self._download(pointer, bytes_of(array), deadline)
+                self._download(pointer, raw_bytes(array), deadline)
         except DeadlineError:
             self._settle()
             raise
@@ -194,7 +162,7 @@ class CudaDevice:
         self._staging[0].copied.synchronize()
         return self._staging[0]
 
-    def _upload(self, source: Array, pointer: Any, deadline: Deadline) -> None:
+    def _upload(self, source: memoryview, pointer: Any, deadline: Deadline) -> None:
         for start in range(0, len(source), _STAGING_BYTES):
             deadline.check()
             chunk, staging = source[start : start + _STAGING_BYTES], self._next_staging()
@@ -202,7 +170,7 @@ class CudaDevice:
             (pointer + start).copy_from_host_async(staging.address, len(chunk), self._stream)
             staging.copied.record(self._stream)
 
-    def _download(self, pointer: Any, target: Array, deadline: Deadline) -> None:
+    def _download(self, pointer: Any, target: memoryview, deadline: Deadline) -> None:
         def request(start: int) -> _Staging:
             size, staging = min(len(target) - start, _STAGING_BYTES), self._next_staging()
             if size > 0:

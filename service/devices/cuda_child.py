@@ -4,23 +4,24 @@ import os
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
-from service.buffers import NUMPY_DTYPES, pool
+from kernelmill.wire import raw_bytes
+from service.buffers import pool
 from service.devices.base import Array, Deadline, DeadlineError
-from service.devices.cuda import CudaDevice, Gpu, bytes_of, describe_gpu, import_cuda
+from service.devices.cuda import CudaDevice, Gpu, describe_gpu, import_cuda
 from service.errors import UnavailableError
 
 
 def send_arrays(connection: Connection, arrays: Sequence[Array]) -> None:
     """Bare bytes, as the plan gives their sizes. `Connection` would copy them on receipt."""
-    for rest in map(bytes_of, arrays):
+    for rest in map(raw_bytes, arrays):
         while len(rest):
-            rest = rest[os.write(connection.fileno(), rest.data) :]
+            rest = rest[os.write(connection.fileno(), rest) :]
 
 
 def receive_arrays(connection: Connection, arrays: Sequence[Array]) -> None:
-    for rest in map(bytes_of, arrays):
+    for rest in map(raw_bytes, arrays):
         while len(rest):
-            if not (count := os.readv(connection.fileno(), [rest.data])):
+            if not (count := os.readv(connection.fileno(), [rest])):
                 raise EOFError
             rest = rest[count:]
 
@@ -58,7 +59,7 @@ def _usable_gpus() -> list[Gpu]:
 def _answer_job(connection: Connection, device: CudaDevice) -> None:
     plan, binary, seconds = connection.recv()
     deadline = Deadline(seconds)
-    inputs = [pool.allocate(each.shape, NUMPY_DTYPES[each.dtype]) for each in plan.inputs]
+    inputs = pool.allocate_for(plan.inputs)
     receive_arrays(connection, inputs)
     try:
         outputs = device.run(plan, inputs, lambda _: binary, deadline)

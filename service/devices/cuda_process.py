@@ -11,19 +11,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.plan import Plan
+from service.buffers import pool
 from service.child import Child, ChildDiedError
 from service.devices.base import Array, Deadline, DeadlineError
 from service.devices.cuda import (
     GRACE_SECONDS,
-    LOADED_MODULES,
     Gpu,
     GpuLostError,
     GpuOverrunError,
-    RecentKernels,
-    allocate_outputs,
     taking_turn,
 )
 from service.devices.cuda_child import receive_arrays, send_arrays, serve
+from service.devices.recent import LOADED_MODULES, RecentKernels
 from service.errors import UnavailableError
 
 _START_SECONDS = 60.0
@@ -53,7 +52,7 @@ class CudaProcess:
         fetch_binary: Callable[[Plan], bytes],
         deadline: Deadline,
     ) -> list[Array]:
-        outputs = allocate_outputs(plan)
+        outputs = pool.allocate_for(plan.outputs)
         if not plan.launches:
             return outputs
         # It goes with every job, so that a new child needs to be told nothing else.

@@ -5,10 +5,9 @@ from urllib.parse import quote
 
 import redis
 from celery import Celery
-from redis.backoff import NoBackoff
 from redis.connection import PythonRespSerializer, parse_url
-from redis.retry import Retry
 
+from kernel_cache.redis_store import connect
 from service.errors import UsageError
 from service.jobs import DeviceKind
 from service.settings import Settings
@@ -23,15 +22,9 @@ def queue_of(device: DeviceKind) -> str:
 
 
 def open_redis(settings: Settings) -> Any:
-    """A thread-safe client, which connects on first use."""
-    timeout = _timeout_seconds(settings)
-    return redis.Redis.from_url(
+    return connect(
         _url(settings),
-        protocol=2,
-        socket_timeout=timeout,
-        socket_connect_timeout=timeout,
-        # One retry replaces a connection that a restart closed. A timeout is not retried.
-        retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
+        _timeout_seconds(settings),
         socket_read_size=2**20,
         # Unlike hiredis's packer, this one sends a tensor from where it lies.
         command_packer=PythonRespSerializer(_UNCOPIED_BYTES, redis.Redis().get_encoder().encode),

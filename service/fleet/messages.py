@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from compiler.errors import CompilerError, LimitError, ProgramError
-from compiler.request import Limits, Operand, Program, Request, Shape
+from compiler.request import Limits, Operand, Program, Request, as_shape
 from service.devices.base import DeadlineError
 from service.errors import UnavailableError
 
@@ -34,8 +34,8 @@ class Order(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> tuple["Order", memoryview]:
         ((program, operands, dtype, shape), limits, *rest), inline = _unpack(data)
-        operands = tuple(Operand(*one)._replace(shape=_shape(one[2])) for one in operands)
-        request = Request(Program.of(*program), operands, dtype, _shape(shape))
+        operands = tuple(Operand(*one)._replace(shape=as_shape(one[2])) for one in operands)
+        request = Request(Program.of(*program), operands, dtype, as_shape(shape))
         return cls(request, Limits(*limits), *rest), inline
 
 
@@ -75,7 +75,3 @@ def _pack(header: object, inline: Iterable[memoryview]) -> bytes:
 def _unpack(data: bytes) -> tuple[Any, memoryview]:
     end = data.index(b"\n")
     return json.loads(data[:end]), memoryview(data)[end + 1 :]
-
-
-def _shape(sizes: list[int] | None) -> Shape | None:
-    return None if sizes is None else tuple(sizes)

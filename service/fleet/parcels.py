@@ -1,12 +1,11 @@
 """A job's tensors on their way through Redis."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from compiler.plan import Tensor
-from kernelmill.wire import Filler, raw_bytes
-from service.buffers import NUMPY_DTYPES, pool
+from kernelmill.wire import Filler, chunks_of, raw_bytes
+from service.buffers import pool
 from service.devices.base import Array, Deadline
 from service.fleet.messages import JobLostError
 
@@ -49,7 +48,7 @@ class Parcel:
         self, client: Any, inline: memoryview, deadline: Deadline, patience_seconds: float
     ) -> list[Array]:
         """Every byte is written or it raises, as the arrays' memory has served other requests."""
-        arrays = [pool.allocate(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in self._tensors]
+        arrays = pool.allocate_for(self._tensors)
         if self.is_inline:
             Filler(map(raw_bytes, arrays)).feed(_sized(inline, self.nbytes))
             return arrays
@@ -75,7 +74,4 @@ def _sized(data: bytes | memoryview, nbytes: int) -> bytes | memoryview:
 
 
 def _chunks(arrays: Sequence[Array]) -> Iterator[memoryview]:
-    return itertools.chain.from_iterable(
-        [data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES)]
-        for data in map(raw_bytes, arrays)
-    )
+    return (chunk for array in arrays for chunk in chunks_of(raw_bytes(array), CHUNK_BYTES))
