@@ -10,7 +10,7 @@ import numpy as np
 
 from compiler.dtypes import DTYPES, in_order, parse_dtype
 from compiler.frontend.names import all_ops, find_op
-from compiler.frontend.table import Op
+from compiler.ops.table import Op
 from compiler.request import Shape
 from service.buffers import NUMPY_DTYPES
 

@@ -16,12 +16,12 @@ from compiler.backends.stopwatch import Stopwatch
 from compiler.dtypes import UINT64, DType
 from compiler.frontend.graph import Graph, build_graph, script_of
 from compiler.frontend.operands import bind
-from compiler.frontend.table import OPS
 from compiler.ir.loops import Fusion
 from compiler.ir.printing import print_nest, print_tf
 from compiler.ir.stablehlo import print_stablehlo
 from compiler.ir.value import Value, node
 from compiler.ir.verify import verify
+from compiler.ops.table import OPS
 from compiler.passes.bufferise import bufferise
 from compiler.passes.fuse import fuse
 from compiler.passes.legalise import legalise

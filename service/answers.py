@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from compiler.dtypes import in_order
-from compiler.frontend.table import REQUIRED, Attribute, Op
+from compiler.ops.table import REQUIRED, Attribute, Op
 from compiler.plan import ALIGNMENT, Buffer, Launch, Scalar, Tensor
 from kernel_cache.entry import Entry
 from service.engine import Compiled

@@ -8,7 +8,7 @@ from compiler import pipeline
 from compiler.dtypes import DTYPES, DType, in_order, names, parse_dtype
 from compiler.errors import ProgramError
 from compiler.frontend.names import all_ops, find_op
-from compiler.frontend.table import REQUIRED, Op
+from compiler.ops.table import REQUIRED, Op
 from compiler.plan import Plan
 from compiler.request import Program, Request
 from compiler.targets import gpu_targets, parse_target

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from compiler import dtypes
 from compiler.frontend.names import all_ops
-from compiler.frontend.table import REQUIRED, Attribute, Op
+from compiler.ops.table import REQUIRED, Attribute, Op
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 MARKER = "<!-- Everything below is written by `python -m tools.op_reference`. -->\n"

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, UINT64, DType, names, parse_dtype
 from compiler.errors import ProgramError
-from compiler.frontend.literals import Untyped, carry, fold
+from compiler.frontend.expression.literals import Untyped, carry, fold
+from compiler.frontend.expression.parser import parse
+from compiler.frontend.expression.script import Call, Literal, Name, Script, op_script
 from compiler.frontend.operands import CONSTANTS, Input, bind, check_shape
-from compiler.frontend.parser import parse
-from compiler.frontend.script import Call, Literal, Name, Script, op_script
-from compiler.frontend.table import OPS
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.value import Value, node
+from compiler.ops.table import OPS
 from compiler.plan import Tensor
 from compiler.request import Limits, NumberKind, Program, Request, Shape
 

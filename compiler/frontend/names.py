@@ -2,10 +2,10 @@
 
 import difflib
 
-import compiler.frontend.ops  # noqa: F401  (fills the table)
+import compiler.ops  # noqa: F401  (fills the table)
 from compiler.dtypes import DTYPES
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.table import OPS, Op
+from compiler.ops.table import OPS, Op
 
 _PREFIXES = ("tf.raw_ops.", "tf.math.", "tf.nn.", "tf.", "stablehlo.", "chlo.", "np.", "numpy.")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, DType, parse_dtype
 from compiler.errors import LimitError, ProgramError, quoted
-from compiler.frontend.script import Call, Name, Script
+from compiler.frontend.expression.script import Call, Name, Script
 from compiler.request import Limits, NumberKind, Operand, Request, Shape
 
 CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from compiler.dtypes import HALF
-from compiler.frontend.table import OPS
 from compiler.ir.rewrite import walk
 from compiler.ir.tensor import cast
 from compiler.ir.value import Value
+from compiler.ops.table import OPS
 
 
 def legalise(outputs: Sequence[Value]) -> tuple[Value, ...]:

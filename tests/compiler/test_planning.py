@@ -9,7 +9,7 @@ from compiler import pipeline
 from compiler.dtypes import parse_dtype
 from compiler.errors import LimitError, ProgramError
 from compiler.frontend.names import find_op
-from compiler.frontend.table import OPS
+from compiler.ops.table import OPS
 from compiler.plan import Buffer
 from compiler.request import HOST
 from compiler.targets import parse_target

@@ -3,13 +3,13 @@
 import math
 
 from compiler.dtypes import COMPLEX, FLOAT
-from compiler.frontend.attributes import Flag
-from compiler.frontend.table import op
 from compiler.ir.machine import select
 from compiler.ir.value import Value
 from compiler.math import activations
 from compiler.math.exp import expm1
 from compiler.math.floats import at_least, at_most
+from compiler.ops.attributes import Flag
+from compiler.ops.table import op
 
 
 @op("Sigmoid", FLOAT | COMPLEX, aliases=("logistic", "expit"), max_ulps=2)

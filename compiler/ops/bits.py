@@ -1,11 +1,11 @@
 """Logic, and the bits of integers."""
 
 from compiler.dtypes import BOOL, INTEGER, UINT8
-from compiler.frontend.table import Condition, op
 from compiler.ir.machine import popcount
 from compiler.ir.tensor import cast
 from compiler.ir.value import Value
 from compiler.math import exact
+from compiler.ops.table import Condition, op
 
 
 @op("LogicalAnd", BOOL)

@@ -4,12 +4,12 @@ import math
 
 from compiler.dtypes import COMPLEX, FLOAT, NUMBER, REAL
 from compiler.errors import ProgramError
-from compiler.frontend.attributes import Axes, Flag, resolve_axes
-from compiler.frontend.table import op
 from compiler.ir import tensor
 from compiler.ir.machine import imag, make_complex, real
 from compiler.ir.value import Value
 from compiler.math.exp import exp
+from compiler.ops.attributes import Axes, Flag, resolve_axes
+from compiler.ops.table import op
 
 
 def _reduce(x: Value, combiner: tensor.Combiner, axis: Axes, keepdims: bool) -> Value:

@@ -1,12 +1,12 @@
 """The error, gamma, zeta and Bessel functions."""
 
 from compiler.dtypes import FLOAT
-from compiler.frontend.table import op
 from compiler.ir.value import Value
 from compiler.math.bessel import bessel_i0e, bessel_i1e
 from compiler.math.erf import erf, erfc, erfinv, ndtri
 from compiler.math.gamma import digamma, lgamma
 from compiler.math.zeta import polygamma, zeta
+from compiler.ops.table import op
 
 
 @op("Erf", FLOAT, max_ulps=1)

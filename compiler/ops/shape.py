@@ -4,10 +4,10 @@ import math
 
 from compiler.dtypes import ALL, NUMBER
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.attributes import Axes, Axis, DataFormat, Numbers, resolve_axes
-from compiler.frontend.table import op
 from compiler.ir import tensor
 from compiler.ir.value import Value
+from compiler.ops.attributes import Axes, Axis, DataFormat, Numbers, resolve_axes
+from compiler.ops.table import op
 
 
 @op("Reshape", ALL, elementwise=False)

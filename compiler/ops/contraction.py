@@ -2,10 +2,10 @@
 
 from compiler.dtypes import NUMBER
 from compiler.errors import ProgramError
-from compiler.frontend.attributes import Flag
-from compiler.frontend.table import op
 from compiler.ir.tensor import Transposes, dot, reduce, reshape
 from compiler.ir.value import Value, common_shape, const
+from compiler.ops.attributes import Flag
+from compiler.ops.table import op
 
 
 @op("MatMul", NUMBER, aliases=("Dot", "BatchMatMulV2"), max_ulps=None, elementwise=False)

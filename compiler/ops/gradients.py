@@ -1,9 +1,9 @@
 """Gradients from a function's output y. As in TensorFlow, those of the roots conjugate y."""
 
 from compiler.dtypes import COMPLEX, FLOAT
-from compiler.frontend.ops.complex import conj
-from compiler.frontend.table import op
 from compiler.ir.value import Value
+from compiler.ops.complex import conj
+from compiler.ops.table import op
 
 
 def _conjugate(y: Value) -> Value:

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from compiler.frontend.names import find_op
-from compiler.frontend.table import Op
 from compiler.ir.value import Number
+from compiler.ops.table import Op
 from compiler.request import Program
 
 Position = tuple[int, int] | tuple[None, None]

@@ -1,7 +1,6 @@
 """Roots, powers, exponentials, logarithms, circular and hyperbolic functions."""
 
 from compiler.dtypes import COMPLEX, FLOAT, NUMBER
-from compiler.frontend.table import op
 from compiler.ir import machine
 from compiler.ir.machine import eq, select
 from compiler.ir.value import Value
@@ -9,6 +8,7 @@ from compiler.math import hyperbolic, inverse_trig, trig
 from compiler.math.exp import exp, expm1
 from compiler.math.log import log, log1p
 from compiler.math.power import power, rsqrt
+from compiler.ops.table import op
 
 
 @op("Sqrt", FLOAT | COMPLEX)

@@ -2,11 +2,11 @@
 
 from compiler.dtypes import FLOAT, REAL
 from compiler.errors import ProgramError
-from compiler.frontend.attributes import DataFormat, Padding, Window
-from compiler.frontend.table import op
 from compiler.ir import tensor
 from compiler.ir.tensor import PoolAxis, Pooling
 from compiler.ir.value import Value
+from compiler.ops.attributes import DataFormat, Padding, Window
+from compiler.ops.table import op
 from compiler.request import Shape
 
 

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from compiler.errors import LimitError, ProgramError
+from compiler.frontend.expression.script import Call, Literal, Name, Position, Script, Step
 from compiler.frontend.names import find_op
-from compiler.frontend.script import Call, Literal, Name, Position, Script, Step
-from compiler.frontend.table import OPS, Op
+from compiler.ops.table import OPS, Op
 from compiler.request import Limits
 
 _OPERATORS: dict[type, tuple[str, str]] = {

@@ -1,10 +1,10 @@
 """Comparing values, and choosing between them."""
 
 from compiler.dtypes import ALL, FLOAT, REAL
-from compiler.frontend.table import Condition, op
 from compiler.ir import machine
 from compiler.ir.machine import eq, ne, select
 from compiler.ir.value import Value
+from compiler.ops.table import Condition, op
 
 
 @op("Equal", ALL, aliases=("eq",))

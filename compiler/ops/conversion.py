@@ -1,11 +1,11 @@
 """Copying, converting and rounding."""
 
 from compiler.dtypes import ALL, FLOAT, REAL
-from compiler.frontend.attributes import ResultType
-from compiler.frontend.table import op
 from compiler.ir import machine, tensor
 from compiler.ir.value import Value, const
 from compiler.math import exact
+from compiler.ops.attributes import ResultType
+from compiler.ops.table import op
 
 
 @op("Identity", ALL, aliases=("copy",))

@@ -1,12 +1,12 @@
 """Arithmetic whose result is exact or rounded once."""
 
 from compiler.dtypes import COMPLEX, FLOAT, NUMBER, REAL
-from compiler.frontend.table import op
 from compiler.ir import machine
 from compiler.ir.machine import eq, imag, make_complex, ne, real, select
 from compiler.ir.value import Value
 from compiler.math import exact
 from compiler.math.remainder import remainder
+from compiler.ops.table import op
 
 
 @op("AddV2", NUMBER, aliases=("Add",))

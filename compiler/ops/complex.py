@@ -1,10 +1,10 @@
 """Making complex numbers and taking them apart."""
 
 from compiler.dtypes import COMPLEX, FLOAT, HALF
-from compiler.frontend.table import op
 from compiler.ir import machine
 from compiler.ir.value import Value
 from compiler.math.inverse_trig import atan2
+from compiler.ops.table import op
 
 
 @op("Complex", FLOAT - HALF)
