@@ -1,110 +1,154 @@
-"""Arrays from .npy and .npz files. Nothing is ever unpickled."""
+"""The words of a command that name arrays in files: FILE, and FILE:MEMBER."""
 
 import contextlib
 import os
+import posixpath
 import re
-import tokenize
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
-from compiler.dtypes import BFLOAT16, DTYPES, parse_dtype
+from compiler.dtypes import BFLOAT16, parse_dtype
 from compiler.errors import quoted
 from kernelmill.arrays import Array
+from service.array_files.base import NamedArrays
+from service.array_files.binary import NAMELESS_HALF, open_arrays
+from service.array_files.table import Table
 from service.errors import UsageError
 
-_ARRAY_FILE = re.compile(r".*\.np[yz]", re.IGNORECASE | re.DOTALL)
-_MEMBER = re.compile(r"(.*\.npz):([^/]+)", re.IGNORECASE | re.DOTALL)
+_TABLES = (".csv", ".tsv")
+_ARCHIVES = (".npz", ".safetensors", *_TABLES)
+_FILE_END = re.compile(rf"({'|'.join(map(re.escape, ('.npy', *_ARCHIVES)))})(?=:|\Z)", re.I)
 # A file by any other name is told from a value, such as 1.5 or float32:8x8, by existing.
 _VALUE = re.compile(r"[\w.+,:-]*")
-_DTYPE_NAMES = {dtype.name for dtype in DTYPES}
-_DAMAGE = (
-    *(ValueError, EOFError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError),
-    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
-)
 
 
 def names_a_file(text: str) -> bool:
-    if _ARRAY_FILE.fullmatch(text) or _MEMBER.fullmatch(text):
+    if _FILE_END.search(text):
         return True
-    is_plain_value = _VALUE.fullmatch(text) and not re.search(r"\.[a-z]{2,}$", text)
-    return not is_plain_value and os.path.exists(os.path.expanduser(text))
+    is_plain_value = _VALUE.fullmatch(text) and not re.search(r"\.[a-z]{2,}(:|$)", text)
+    return not is_plain_value and _exists(split_member(text)[0])
+
+
+def split_member(text: str) -> tuple[str, str | None]:
+    """Both a path and a member's name may hold colons, so the longest path that exists wins."""
+    ends = [len(text), *(colon.start() for colon in reversed(list(re.finditer(":", text))))]
+    suffix = _FILE_END.search(text)
+    end = next((end for end in ends if _exists(text[:end])), suffix.end() if suffix else len(text))
+    return text[:end], text[end + 1 :] or None
 
 
 def is_archive(text: str) -> bool:
-    return text.lower().endswith(".npz")
+    """Whether it names a whole file of a kind that can hold several named arrays."""
+    return text.lower().endswith(_ARCHIVES) and split_member(text)[1] is None
+
+
+def _exists(text: str) -> bool:
+    return os.path.exists(os.path.expanduser(text))
 
 
 class Reader:
-    """`dtype` is the command's --dtype, which says whether two-byte voids are bfloat16."""
+    """`dtype` is the command's --dtype, for the files that state none."""
 
     def __init__(self, dtype: str | None) -> None:
-        self._voids_are_bfloat16 = dtype is not None and parse_dtype(dtype) is BFLOAT16
+        self._dtype = None if dtype is None else parse_dtype(dtype)
 
     def array(self, text: str, name: str | None) -> Array:
-        """From FILE.npy, FILE.npz:MEMBER, or an archive of one array or of one called `name`."""
-        in_archive = _MEMBER.fullmatch(text)
-        path, member = in_archive.groups() if in_archive else (text, None)
-        with _opened(path) as content:
+        """FILE:MEMBER, a whole array or table, or an archive's only member or one called `name`."""
+        path, member = split_member(text)
+        with self._opened(path) as content:
             if isinstance(content, np.ndarray):
+                if member:
+                    raise UsageError(f"{path} is one array, with no member {quoted(member)}")
                 return self._typed(content, path)
-            member = member or (content.files[0] if len(content.files) == 1 else name)
-            if member not in content.files:
-                raise UsageError(
-                    f"{path} holds {quoted(content.files, 200)}: choose one with {path}:NAME"
-                )
-            return self._typed(content[member], f"{path}:{member}")
+            if member is None and isinstance(content, Table):
+                return content.matrix()
+            if member is None and len(content.names) == 1:
+                member = content.names[0]
+            found = _find(member or name or "", content.names)
+            if found is None:
+                raise UsageError(f"{_holding(path, content)}: choose one with {path}:NAME")
+            return self._read(content, [found], path)[0]
 
-    def members(self, path: str, wanted: Callable[[str], bool] = bool) -> dict[str, Array]:
-        """In the order saved. Those that are not wanted are not read."""
-        with _opened(path) as content:
+    def operands(self, path: str, names: Sequence[str]) -> dict[str, Array] | list[Array]:
+        """For an op: the members by name if they are just its operands, and else in order."""
+        with self._opened(path) as content:
+            if isinstance(content, np.ndarray):
+                return [self._typed(content, path)]
+            short = _short_names(content.names)
+            if sorted(short) == sorted(names) and len(short) == len(content.names):
+                return dict(zip(short, self._read(content, content.names, path), strict=True))
+            if isinstance(content, Table):
+                return [content.matrix()]
+            if not content.keeps_order and len(content.names) > 1:
+                raise UsageError(
+                    f"{_holding(path, content)}, and its format keeps no order: "
+                    f"write {path}:NAME for each operand"
+                )
+            return self._read(content, content.names, path)
+
+    def members(self, path: str, wanted: Callable[[str], bool], stem: str) -> dict[str, Array]:
+        """For an expression: the members that it names. A table may go by `stem` as a whole."""
+        with self._opened(path) as content:
             if isinstance(content, np.ndarray):
                 raise UsageError(f"{path} is one array, not an archive: name it .npy")
-            names = list(filter(wanted, content.files))
-            if not names:
-                raise UsageError(
-                    f"{path} holds {quoted(content.files, 200)}, none of which the program names: "
-                    f"write NAME={path}:MEMBER"
-                )
-            return {name: self._typed(content[name], f"{path}:{name}") for name in names}
-
-    def _typed(self, array: object, place: str) -> Array:
-        if not isinstance(array, np.ndarray):
-            raise UsageError(f"{place} is not an array")
-        if array.dtype == np.dtype("V2"):
-            if self._voids_are_bfloat16:
-                return np.asarray(array.view(ml_dtypes.bfloat16))
+            short = {
+                name: full for name, full in _short_names(content.names).items() if wanted(name)
+            }
+            if short:
+                return dict(zip(short, self._read(content, [*short.values()], path), strict=True))
+            if isinstance(content, Table) and wanted(stem):
+                return {stem: content.matrix()}
             raise UsageError(
-                f"{place} has a two-byte dtype that NumPy saves with no name: "
-                "if it is bfloat16, add --dtype bfloat16"
+                f"{_holding(path, content)}, none of which the program names: write NAME={path}"
+                + ("" if isinstance(content, Table) else ":MEMBER")
             )
-        if array.dtype.name not in _DTYPE_NAMES:
-            raise UsageError(f"{place} has the dtype {array.dtype}, which no kernel takes")
-        return np.asarray(array)
+
+    @contextlib.contextmanager
+    def _opened(self, text: str) -> Iterator[Array | NamedArrays]:
+        path = Path(os.path.expanduser(text))
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{text} is not a regular file")
+        if text.lower().endswith(_TABLES):
+            yield Table(path, text, self._dtype)
+        else:
+            with open_arrays(path, text) as content:
+                yield content
+
+    def _read(self, content: NamedArrays, names: Sequence[str], path: str) -> list[Array]:
+        pairs = zip(names, content.read(names), strict=True)
+        return [self._typed(array, f"{path}:{name}") for name, array in pairs]
+
+    def _typed(self, array: Array, place: str) -> Array:
+        if array.dtype != NAMELESS_HALF:
+            return array
+        if self._dtype is BFLOAT16:
+            return np.asarray(array.view(ml_dtypes.bfloat16))
+        raise UsageError(
+            f"{place} has a two-byte dtype that NumPy saves with no name: "
+            "if it is bfloat16, add --dtype bfloat16"
+        )
 
 
-@contextlib.contextmanager
-def _opened(text: str) -> Iterator[Any]:
-    """An array mapped from its file, or an open archive."""
-    path = os.path.expanduser(text)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise UsageError(f"{text} is not a regular file")
-    with open(path, "rb") as file:
-        if not file.read(6).startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
-            raise UsageError(f"{text} is not a .npy or .npz file; save it with numpy.save")
-    try:
-        content = np.load(path, mmap_mode="r", allow_pickle=False)
-        with contextlib.nullcontext() if isinstance(content, np.ndarray) else content:
-            yield content
-    except UsageError:
-        raise
-    except _DAMAGE as error:
-        if re.search("Python objects|Object arrays", str(error)):
-            raise UsageError(
-                f"{text} holds Python objects, which are never unpickled: save arrays of numbers"
-            ) from None
-        raise UsageError(f"{text} is damaged or cut short ({error})") from None
+def _holding(path: str, content: NamedArrays) -> str:
+    return f"{path} holds {quoted(content.names, 200) if content.names else 'unnamed columns'}"
+
+
+def _short_names(names: Sequence[str]) -> dict[str, str]:
+    """Each name by its form without the folder that all share, as when a folder was zipped."""
+    folders = {posixpath.dirname(name) for name in names}
+    return {posixpath.basename(name) if len(folders) == 1 else name: name for name in names}
+
+
+def _find(typed: str, names: Sequence[str]) -> str | None:
+    """Also as `unzip -l` lists it, and however a file system encoded its accents."""
+    if typed in names:
+        return typed
+    spellings = _short_names(names) | {
+        f"{name}{end}": name for name in names for end in ("", ".npy")
+    }
+    composed = {unicodedata.normalize("NFKC", key): name for key, name in spellings.items()}
+    return composed.get(unicodedata.normalize("NFKC", typed))

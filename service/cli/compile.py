@@ -16,7 +16,7 @@ Types = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUT",
-        help="[NAME=]TYPE, where TYPE is DTYPE:SHAPE, either alone, or a .npy or .npz file. "
+        help="[NAME=]TYPE, where TYPE is DTYPE:SHAPE, either alone, or an array file. "
         "An op's attributes are NAME=VALUE.",
         show_default=False,
     ),

@@ -6,18 +6,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 from kernelmill.arrays import Array
 from service.cli.output_files import check_destination, replacing
 from service.errors import UsageError
 
 _MOST_PRINTED = 1000
+_ARCHIVES = (".npz", ".safetensors")
 
 
 def check_paths(paths: Sequence[Path]) -> None:
     for path in paths:
-        if path.suffix.lower() not in (".npy", ".npz"):
-            raise UsageError(f"outputs are in NumPy's formats: end {path} with .npy or .npz")
+        if path.suffix.lower() not in (".npy", *_ARCHIVES):
+            raise UsageError(
+                f"an output's name gives its format: end {path} with .npy, .npz or .safetensors"
+            )
         if _is_archive(path) and len(paths) > 1:
             raise UsageError(f"{path} would take every output: give it as the only -o")
         check_destination(path)
@@ -32,11 +36,21 @@ def save(arrays: Sequence[Array], paths: Sequence[Path]) -> None:
             f"{len(paths)}: give -o once for each, or once with a .npz file"
         )
     with replacing(paths) as files:
-        if _is_archive(paths[0]):
+        if paths[0].suffix.lower() == ".safetensors":
+            files[0].write(_as_safetensors(arrays))
+        elif _is_archive(paths[0]):
             np.savez(files[0], *arrays)
         else:
             for file, array in zip(files, arrays, strict=True):
                 np.save(file, array, allow_pickle=False)
+
+
+def _as_safetensors(arrays: Sequence[Array]) -> bytes:
+    if any(array.dtype == np.complex128 for array in arrays):
+        raise UsageError("safetensors has no complex128: save to a .npz file")
+    # The library copies an array's memory as it lies, whatever its strides.
+    named = {f"arr_{index}": np.asarray(array, order="C") for index, array in enumerate(arrays)}
+    return safetensors.numpy.save(named)
 
 
 def show(arrays: Sequence[Array]) -> None:
@@ -53,4 +67,4 @@ def show(arrays: Sequence[Array]) -> None:
 
 
 def _is_archive(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"
+    return path.suffix.lower() in _ARCHIVES

@@ -91,11 +91,12 @@ def _op_call(op: str, words: list[_Word], files: array_files.Reader, read_value:
     attrs: dict[str, object] = {}
     for word in words:
         if word.name is None and array_files.is_archive(word.value):
-            members = files.members(word.value)
-            if members.keys() == set(_operand_names(op)):
-                by_name |= members
+            members = files.operands(word.value, _operand_names(op))
+            if isinstance(members, list):
+                by_position.extend(members)
             else:
-                by_position.extend(members.values())
+                for name, array in members.items():
+                    _add(by_name, name, array)
         elif word.name is None:
             by_position.append(_read(word, files, read_value))
         elif word.name in _operand_names(op):
@@ -138,12 +139,14 @@ def _expression_inputs(
     mentioned = set(re.findall(r"\w+", _identifier(expr)))
     inputs: dict[str, object] = {}
     for word in words:
+        path, chosen = array_files.split_member(word.value)
+        stem = Path(path).stem
         if word.name is None and array_files.is_archive(word.value):
-            members = files.members(word.value, lambda name: _identifier(name) in mentioned)
+            members = files.members(path, lambda name: _identifier(name) in mentioned, stem)
             for member, array in members.items():
                 _add(inputs, _identifier(member), array)
             continue
-        name = word.name or _identifier(Path(word.value).stem)
+        name = word.name or _identifier(Path(chosen).stem if chosen else stem)
         if not word.name and not (name in mentioned and array_files.names_a_file(word.value)):
             raise UsageError(
                 f"{quoted(word.value)} has no name: an expression is one argument, in quotes, "

@@ -17,17 +17,23 @@ def run(
         list[str] | None,
         typer.Argument(
             metavar="INPUT",
-            help="[NAME=]VALUE, where VALUE is a .npy or .npz file, a number or a [list]. "
-            "An op's attributes are NAME=VALUE too.",
+            help="[NAME=]VALUE, where VALUE is a .npy, .npz, .safetensors or .csv file, "
+            "FILE:MEMBER, a number or a [list]. An op's attributes are NAME=VALUE too.",
             show_default=False,
         ),
     ] = None,
     output: Annotated[
         list[Path] | None,
-        option("output", "A .npy for each output, or one .npz. Default: print.", "FILE", "-o"),
+        option(
+            "output",
+            "A .npy for each output, or one .npz or .safetensors. Default: print.",
+            "FILE",
+            "-o",
+        ),
     ] = None,
     dtype: Annotated[
-        str | None, option("dtype", "For lists, numbers on their own and bfloat16 files.", "DTYPE")
+        str | None,
+        option("dtype", "For lists, CSV, lone numbers and bfloat16 .npy files.", "DTYPE"),
     ] = None,
     device: Annotated[
         str, option("device", "auto (the default: a GPU if there is one), cpu or gpu.", "DEVICE")

@@ -1,16 +1,22 @@
 """`kernelmill run`: the files that it reads and writes."""
 
 import errno
+import io
+import json
 import os
 import pickle
 import random
 import unicodedata
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
+from service.array_files.base import ArrayFileError
+from service.cli import outputs
 from service.cli.array_files import Reader
 from service.errors import UsageError
 
@@ -66,6 +72,81 @@ def test_an_archives_members(cli):
     assert "none of which the program names" in cli.fails("run '-k' pair.npz")
 
 
+@pytest.mark.parametrize("member", ["dense/kernel:0", "layer.0.w", "lr=0.5", "old.npz", "a.npz:b"])
+@pytest.mark.parametrize("path", ["f.npz", "f.safetensors", "run:1.npz", "f.weights"])
+def test_any_member_name(cli, path, member):
+    arrays = {"other": np.array(1, np.int8), member: np.array(5, np.int8)}
+    with open(path, "wb") as file:
+        np.savez(file, **arrays) if "npz" in path else file.write(safetensors.numpy.save(arrays))
+    assert Reader(None).array(f"{path}:{member}", None) == 5
+    assert cli(f"run '-x' x={path}:{member}").split()[-1] == "-5"
+    assert cli(f"run Neg {path}:{member}").split()[-1] == "-5"
+
+
+def zip_as_macos_does(path, folder, **arrays):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("__MACOSX/", "")
+        for litter in (".DS_Store", "README.txt", "._spare.npy"):
+            archive.writestr(folder + litter, "\0\5")
+        for name, array in arrays.items():
+            np.save(saved := io.BytesIO(), array)
+            name = unicodedata.normalize("NFD", name)
+            archive.writestr(f"{folder}{name}.npy", saved.getvalue())
+            archive.writestr(f"__MACOSX/{folder}._{name}.npy", "\0\5")
+
+
+@pytest.mark.parametrize("folder", ["", "my data/"])
+def test_an_archive_zipped_by_hand(cli, folder):
+    zip_as_macos_does("one.npz", folder, é=np.int8(-4))
+    zip_as_macos_does("two.npz", folder, y=np.int8(1), x=np.int8(5))
+    for arguments in (
+        *("Neg one.npz", "'-k' k=one.npz", "Neg one.npz:é", "'-é' one.npz", "Sub two.npz"),
+        *("'x - y' two.npz", "'x - y' two.npz:x y=two.npz", f"Sub 'two.npz:{folder}x.npy' 1"),
+    ):
+        assert cli(f"run {arguments}").split()[-1] == "4"
+    zip_as_macos_does("none.npz", folder)
+    assert "holds no arrays" in cli.fails("run Neg none.npz")
+
+
+def write_safetensors(path, dtype, shape, data):
+    """By the format's description, with no library."""
+    header = json.dumps({"x": {"dtype": dtype, "shape": shape, "data_offsets": [0, len(data)]}})
+    Path(path).write_bytes(len(header).to_bytes(8, "little") + header.encode() + data)
+
+
+def test_bfloat16_in_safetensors_needs_no_dtype(either_cli):
+    write_safetensors("h.safetensors", "BF16", [2], bytes.fromhex("c03f 80c7"))
+    either_cli("run Neg h.safetensors -o out.safetensors")
+    saved = Path("out.safetensors").read_bytes()
+    assert json.loads(saved[8:-4])["arr_0"]["dtype"] == "BF16"
+    assert saved[-4:] == bytes.fromhex("c0bf 8047")
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+def test_each_dtype_goes_through_safetensors(cli, shape):
+    dtypes = [*"?bBhHiIqQefdF", ml_dtypes.bfloat16]
+    arrays = [np.arange(np.prod(shape)).reshape(shape).T.astype(dtype) for dtype in dtypes]
+    outputs.save(arrays, [Path("all.safetensors")])
+    for index, array in enumerate(arrays):
+        read = Reader(None).array(f"all.safetensors:arr_{index}", None)
+        np.testing.assert_array_equal(read, array, strict=True)
+
+
+def test_what_safetensors_cannot_say_or_hold(cli):
+    safetensors.numpy.save_file({"b": X, "a": X}, "ab.safetensors")
+    safetensors.numpy.save_file({"y": np.int8([1]), "x": np.int8([5])}, "xy.safetensors")
+    write_safetensors("f8.safetensors", "F8_E4M3", [1], b"\0")
+    write_safetensors("short.safetensors", "F32", [2], b"\0")
+    Path("lfs.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert cli("run Sub xy.safetensors").split()[-1] == "[4]"
+    assert "keeps no order" in cli.fails("run Sub ab.safetensors")
+    assert "dtype F8_E4M3" in cli.fails("run Neg f8.safetensors")
+    assert "damaged or cut short" in cli.fails("run Neg short.safetensors")
+    assert "git lfs pull" in cli.fails("run Neg lfs.safetensors")
+    assert "no complex128" in cli.fails("run Neg 1j --dtype complex128 -o z.safetensors")
+    assert not Path("z.safetensors").exists()
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
@@ -77,7 +158,7 @@ def test_nothing_is_unpickled(cli):
     Path("pickle.npy").write_bytes(pickle.dumps(Trap()))
     assert "never unpickled" in cli.fails("run Neg objects.npy")
     assert "never unpickled" in cli.fails("run Neg objects.npz")
-    assert "not a .npy or .npz file" in cli.fails("run Neg pickle.npy")
+    assert "not a .npy, .npz or safetensors file" in cli.fails("run Neg pickle.npy")
     assert not Path("unpickled").exists()
 
 
@@ -85,17 +166,21 @@ def test_a_file_that_is_no_array_of_numbers(cli):
     np.save("words.npy", ["a"])
     np.save("short.npy", X)
     os.truncate("short.npy", 140)
-    Path("table.csv").write_text("1,2\n")
+    Path("table.dat").write_text("1,2\n")
     Path("folder.npy").mkdir()
     assert "dtype <U1" in cli.fails("run Neg words.npy")
     assert "short.npy is damaged or cut short" in cli.fails("run Neg short.npy")
-    assert "numpy.save" in cli.fails("run Neg table.csv")
+    assert "numpy.save" in cli.fails("run Neg table.dat")
     assert "not a regular file" in cli.fails("run Neg folder.npy")
     assert "missing.npy: No such file" in cli.fails("run Neg missing.npy")
 
 
+def save_safetensors(file, array):
+    file.write(safetensors.numpy.save({"x": array}))
+
+
 @pytest.mark.filterwarnings("ignore")  # NumPy's, about the headers that this makes up.
-@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed, save_safetensors])
 def test_random_damage_never_escapes_as_a_traceback(tmp_path, save):
     path, chance, refused = tmp_path / "x.npy", random.Random(0), 0
     with path.open("wb") as file:
@@ -107,7 +192,7 @@ def test_random_damage_never_escapes_as_a_traceback(tmp_path, save):
         path.write_bytes(damaged)
         try:
             Reader(None).array(str(path), None)
-        except UsageError:
+        except (ArrayFileError, UsageError):
             refused += 1
     assert refused > 200
 
@@ -120,7 +205,7 @@ def test_several_outputs(cli):
     assert "has 2 outputs" in cli.fails(f"{program} -o one.npy")
     assert "same file" in cli.fails(f"{program} -o one.npy -o ./one.npy")
     assert "no folder" in cli.fails(f"{program} -o nowhere/x.npz")
-    assert ".npy or .npz" in cli.fails(f"{program} -o out.csv")
+    assert ".npy, .npz or .safetensors" in cli.fails(f"{program} -o out.csv")
 
 
 def test_an_output_may_replace_its_input_and_keeps_its_link_and_mode(cli):
