@@ -46,14 +46,17 @@ class Backend(Protocol):
 @functools.cache
 def backend_for(target: str) -> Backend:
     """Imported on first use, so that CPU work never loads CUDA's libraries."""
-    if target == HOST:
-        from compiler.backends.host.backend import HostBackend
-        from compiler.backends.host.processor import detect
+    from compiler.backends.llvm import TOOLCHAIN_LOCK
 
-        return HostBackend(detect())
-    from compiler.backends.nvptx.backend import PtxBackend
+    with TOOLCHAIN_LOCK:  # A child forked during an import would wait for ever for its end.
+        if target == HOST:
+            from compiler.backends.host.backend import HostBackend
+            from compiler.backends.host.processor import detect
 
-    return PtxBackend(target)
+            return HostBackend(detect())
+        from compiler.backends.nvptx.backend import PtxBackend
+
+        return PtxBackend(target)
 
 
 class _Lowered(NamedTuple):

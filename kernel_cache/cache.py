@@ -3,17 +3,28 @@
 import contextlib
 import logging
 import math
+import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from weakref import WeakValueDictionary
+from dataclasses import dataclass
+from weakref import WeakSet, WeakValueDictionary
 
 from kernel_cache.entry import DamagedEntryError, Entry
-from kernel_cache.memory import Held, MemoryTier
+from kernel_cache.lru import Lru
 from kernel_cache.store import Store, StoreError, StoreFullError
 
 log = logging.getLogger(__name__)
+
+_caches: "WeakSet[KernelCache]" = WeakSet()
+
+
+@dataclass
+class Held:
+    entry: Entry
+    # The monotonic time at which to make sure again that the shared tier has the entry.
+    renew_at: float
 
 
 class KernelCache:
@@ -34,11 +45,15 @@ class KernelCache:
         """
         self.store = store
         self.last_failure: str | None = None
-        self.memory = MemoryTier(memory_bytes)
+        self.memory = Lru[str, Held](memory_bytes, lambda held: held.entry.nbytes)
         self._skip_seconds = skip_seconds
         self._renew_seconds = renew_seconds
         self._skip_until = -math.inf
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._new_locks()
+        _caches.add(self)
+
+    def _new_locks(self) -> None:
         self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -80,7 +95,7 @@ class KernelCache:
             return held.entry, True
         if not share:
             entry = build()
-            self.memory.put(Held(entry, math.inf))
+            self.memory.put(kernel_id, Held(entry, math.inf))
             return entry, False
         if found := self._from_store(kernel_id):
             return found, True
@@ -105,7 +120,7 @@ class KernelCache:
         try:
             if (value := store.get(kernel_id)) is not None:
                 entry = Entry.decode(kernel_id, value)
-                self.memory.put(Held(entry, time.monotonic() + self._renew_seconds))
+                self.memory.put(kernel_id, Held(entry, time.monotonic() + self._renew_seconds))
             outcome = "hit" if entry else "miss"
         except DamagedEntryError:
             outcome = "damaged"
@@ -118,7 +133,7 @@ class KernelCache:
 
     def _publish(self, entry: Entry) -> None:
         held = Held(entry, time.monotonic() + self._skip_seconds)
-        self.memory.put(held)
+        self.memory.put(entry.id, held)
         if store := self._usable_store():
             try:
                 store.put(entry.id, entry.encode())
@@ -158,3 +173,12 @@ class KernelCache:
     def _count(self, tier: str, outcome: str) -> None:
         with self._lock:
             self._counts[tier, outcome] += 1
+
+
+def _after_fork() -> None:
+    """The builds in progress belong to threads that the child does not have."""
+    for cache in _caches:
+        cache._new_locks()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -63,7 +63,10 @@ class FolderStore:
         with contextlib.ExitStack() as stack:
             with as_store_error():
                 self._create_folder()
-                self._acquire(stack.enter_context(path.open("ab")).fileno(), kernel_id)
+                descriptor = stack.enter_context(path.open("ab")).fileno()
+                self._acquire(descriptor, kernel_id)
+            # Closing the file would not release the lock if a forked child has it open too.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
             try:
                 yield
             finally:

@@ -1,8 +1,10 @@
 """HTTP exchanges with a service: its address, its key, retries, and failures as our errors."""
 
 import contextlib
+import functools
 import ipaddress
 import itertools
+import os
 import random
 import time
 from collections.abc import Iterator
@@ -24,7 +26,8 @@ class Connection:
         self.address = str(base_url.copy_with(userinfo=b"", query=None)).rstrip("/")
         self._timeout = timeout
         self._retry_seconds = retry_seconds
-        self._http = httpx.Client(
+        self._connect = functools.partial(
+            httpx.Client,
             base_url=base_url,
             headers=_authorization(api_key),
             timeout=httpx.Timeout(
@@ -35,6 +38,13 @@ class Connection:
             # HTTP_PROXY must not take data that is meant for this machine.
             trust_env=base_url.scheme == "https" or not _is_loopback(base_url.host),
         )
+        self._clients = {os.getpid(): self._connect()}
+
+    @property
+    def _http(self) -> httpx.Client:
+        """A forked child that used its parent's sockets could read its parent's answers."""
+        pid = os.getpid()
+        return self._clients.get(pid) or self._clients.setdefault(pid, self._connect())
 
     def close(self) -> None:
         self._http.close()

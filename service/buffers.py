@@ -14,6 +14,7 @@ from compiler.plan import Tensor
 from compiler.request import Shape
 from kernelmill.wire import numpy_dtype
 from service.devices.base import Array
+from service.resources import usable_memory
 
 NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {dtype: numpy_dtype(dtype.name) for dtype in DTYPES}
 
@@ -22,6 +23,7 @@ POOLED_BYTES = 128 * 1024
 _HUGE_PAGE = 2 * 1024 * 1024
 _LARGE = 64 * 1024 * 1024
 _MOST_IDLE = 32
+_IDLE_BYTES = 512 * 1024 * 1024
 
 
 class BufferPool:
@@ -30,7 +32,7 @@ class BufferPool:
     Whoever allocates must write every byte: the memory holds what its last user left.
     """
 
-    def __init__(self, idle_limit_bytes: int = 512 * 1024 * 1024) -> None:
+    def __init__(self, idle_limit_bytes: int = _IDLE_BYTES) -> None:
         self.idle_limit_bytes = idle_limit_bytes
         self._lent: dict[int, tuple[weakref.ref[Array], mmap.mmap]] = {}
         # Oldest first. Each change is one list operation, so no lock is needed, which matters:
@@ -83,4 +85,4 @@ def _rounded_up(size: int) -> int:
     return -(-size // step) * step
 
 
-pool = BufferPool()
+pool = BufferPool(min(_IDLE_BYTES, usable_memory() // 8))

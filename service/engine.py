@@ -1,8 +1,8 @@
 """The whole job without HTTP: plan a request, compile it once, and run it on a device."""
 
-import functools
 import math
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -15,6 +15,7 @@ from compiler.request import HOST, Limits, NumberKind, Operand, Program, Request
 from compiler.targets import parse_target
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
+from kernel_cache.lru import Lru
 from kernelmill.arrays import Array, Number, as_attribute, as_operand
 from service.buffers import NUMPY_DTYPES
 from service.devices.base import Deadline, Device
@@ -27,7 +28,7 @@ DEFAULT_OUTPUT_BYTES = 4 * 2**30
 
 Result = TypeVar("Result")
 
-_REMEMBERED_PLANS = 1024
+_PLAN_CACHE_BYTES = 32 * 2**20
 _NO_DEADLINE = Deadline()
 
 # What a plan depends on in one operand: its name, and its dtype and shape or its kind of number.
@@ -82,8 +83,9 @@ class Engine:
         self.compiler = compiler or InProcess()
         self.limits = limits
         self.max_output_bytes = max_output_bytes
-        self._plan = functools.lru_cache(_REMEMBERED_PLANS)(pipeline.plan)
-        self._plan_for_arrays = functools.lru_cache(_REMEMBERED_PLANS)(self._plan_signatures)
+        self._plans = Lru[tuple[Request, str, Limits], Plan](_PLAN_CACHE_BYTES, _plan_bytes)
+        # A quicker way to the same plans, for as long as `_plans` keeps them.
+        self._by_signature = weakref.WeakValueDictionary[tuple[object, ...], Plan]()
 
     def evaluate(self, expr: str, inputs: Mapping[str, object], device: str = "auto") -> Any:
         """An expression's value on named arrays and numbers: an array, or a tuple of them."""
@@ -96,7 +98,8 @@ class Engine:
 
     def plan(self, request: Request, target: str) -> Plan:
         """The kernel's id and launches, for "host" or a canonical GPU target. Compiles nothing."""
-        return self._plan(request, target, self.limits)
+        key = request, target, self.limits
+        return self._plans.get(key) or self._plans.put(key, pipeline.plan(*key))
 
     def plan_execution(self, request: Request, target: str) -> Plan:
         """As `plan`, but refuses what could not be run within the limits."""
@@ -203,7 +206,10 @@ class Engine:
                 signatures.append((names[position], kind_of(value), ()))
                 has_numbers = True
         chosen = self.device(device)
-        plan = self._plan_for_arrays(program, chosen.target, *signatures)
+        key = program, chosen.target, *signatures
+        if (plan := self._by_signature.get(key)) is None:
+            plan = self._plan_signatures(program, chosen.target, *signatures)
+            self._by_signature[key] = plan
         inputs = as_planned(plan, values) if has_numbers else values
         outputs = chosen.run(plan, inputs, self._fetch_binary, _NO_DEADLINE)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -247,6 +253,13 @@ def as_planned(plan: Plan, inputs: Sequence[Array | Number]) -> list[Array]:
 def _check_count(plan: Plan, inputs: Sequence[object]) -> None:
     if len(inputs) != len(plan.inputs):
         raise ProgramError(f"the program takes {len(plan.inputs)} inputs, and got {len(inputs)}")
+
+
+def _plan_bytes(plan: Plan) -> int:
+    """About what a plan takes in memory, with its request and a device's preparation of it."""
+    launches = sum(1024 + 256 * len(launch.args) for launch in plan.launches or ())
+    tensors = 512 * (len(plan.inputs) + len(plan.outputs))
+    return 4096 + launches + tensors + 4 * len(plan.request.program.expr or "")
 
 
 def _metadata(plan: Plan) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 from compiler.plan import Plan
 from service.admission import WorkQueue
 from service.devices.base import Deadline
-from service.devices.threads import usable_cores
 from service.engine import Compiled, Engine, Execution
 from service.jobs import Job
+from service.resources import usable_cores
 
 # Up to about 50 µs of work, which is what a hop to a thread and back would cost.
 _INLINE_INSTRUCTIONS = 100_000

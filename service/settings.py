@@ -11,8 +11,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from compiler.request import Limits
 from compiler.targets import parse_target
-from service.devices.threads import usable_cores
 from service.errors import UsageError
+from service.resources import usable_cores, usable_memory
 
 PREFIX = "KERNELMILL_"
 
@@ -27,11 +27,7 @@ _DEFAULT_LIMITS = Limits()
 
 def _half_of_memory() -> ByteSize:
     """Of the machine's, or of the container's if that is less; at most 8 GiB."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
-    return ByteSize(min(memory // 2, 8 * _GIB))
+    return ByteSize(min(usable_memory() // 2, 8 * _GIB))
 
 
 class Settings(BaseSettings):

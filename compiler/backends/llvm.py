@@ -1,6 +1,7 @@
 """LLVM's code generator, with no optimisation pipeline in front: the emitter leaves it no work."""
 
 import functools
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,16 @@ import llvmlite.binding as binding
 from compiler.errors import CompilerError
 
 VERSION = ".".join(map(str, binding.llvm_version_info))
+
+# llvmlite takes this around each of its calls, and we take it around other work with locks of its
+# own. A fork waits for it, or the child would inherit locks that no thread is left to release.
+TOOLCHAIN_LOCK: Any = binding.ffi.lib._lock
+
+os.register_at_fork(
+    before=TOOLCHAIN_LOCK.__enter__,
+    after_in_parent=TOOLCHAIN_LOCK.__exit__,
+    after_in_child=TOOLCHAIN_LOCK.__exit__,
+)
 
 
 @functools.cache

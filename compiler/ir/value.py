@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import struct
+import threading
 import weakref
 from collections.abc import Hashable
 from typing import Any, NoReturn, Union
@@ -20,6 +22,9 @@ _FORMATS = {
     64: (struct.Struct("<d"), struct.Struct("<Q")),
 }
 _interned: weakref.WeakValueDictionary[Hashable, Value] = weakref.WeakValueDictionary()
+# A weak dictionary's `setdefault` is not atomic. A forked child starts with a lock of its own.
+_interning = threading.Lock()
+os.register_at_fork(after_in_child=lambda: globals().update(_interning=threading.Lock()))
 
 
 class Value:
@@ -150,7 +155,8 @@ def node(
     if value is None:
         value = Value()
         value.op, value.dtype, value.args, value.attr, value.shape = key
-        value = _interned.setdefault(key, value)
+        with _interning:
+            value = _interned.setdefault(key, value)
     return value
 
 

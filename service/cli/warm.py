@@ -26,8 +26,8 @@ def warm(
     from rich.progress import track
 
     from service.assembly import pooled_engine
-    from service.devices.threads import usable_cores
     from service.engine import DEFAULT_TARGET
+    from service.resources import usable_cores
     from service.settings import Settings
     from service.warming import choose_plans, compile_all
 

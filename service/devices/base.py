@@ -11,6 +11,8 @@ from compiler.plan import Plan
 
 Array = npt.NDArray[Any]
 
+LOADED_MODULES = 512
+
 
 class DeadlineError(Exception):
     """The work ran out of time or was cancelled, and has stopped."""

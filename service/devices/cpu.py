@@ -11,11 +11,12 @@ import numpy as np
 
 from compiler.plan import Buffer, Launch, Plan
 from compiler.request import HOST, Shape
+from kernel_cache.lru import Lru
 from service.buffers import NUMPY_DTYPES, pool
-from service.devices.base import Array, Deadline
+from service.devices.base import LOADED_MODULES, Array, Deadline
 from service.devices.native import load_object
-from service.devices.recent import LOADED_MODULES, RecentKernels
-from service.devices.threads import team_of, usable_cores
+from service.devices.threads import team_of
+from service.resources import usable_cores
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 _BYTE = np.dtype(np.uint8)
@@ -80,7 +81,7 @@ class CpuDevice:
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
-        self._modules: RecentKernels[_Module] = RecentKernels(LOADED_MODULES)
+        self._modules = Lru[str, _Module](LOADED_MODULES)
         self._prepared: weakref.WeakKeyDictionary[Plan, _Prepared] = weakref.WeakKeyDictionary()
 
     def run(
@@ -95,8 +96,8 @@ class CpuDevice:
             prepared = self._prepared[plan] = _Prepared.of(plan, self.threads)
         written = list(itertools.starmap(pool.allocate, prepared.allocations))
         if prepared.calls:
-            module = self._modules.get(plan) or self._modules.keep(
-                plan, _Module(fetch_binary(plan), plan.entries)
+            module = self._modules.get(plan.id) or self._modules.put(
+                plan.id, _Module(fetch_binary(plan), plan.entries)
             )
             addresses = [_word_at(id(x) + _DATA_OFFSET).value for x in (*inputs, *written)]
             for call in prepared.calls:

@@ -14,10 +14,10 @@ import numpy as np
 
 from compiler.plan import Buffer, Plan
 from compiler.targets import gpu_targets
+from kernel_cache.lru import Lru
 from kernelmill.wire import raw_bytes
 from service.buffers import NUMPY_DTYPES, pool
-from service.devices.base import Array, Deadline, DeadlineError
-from service.devices.recent import LOADED_MODULES, RecentKernels
+from service.devices.base import LOADED_MODULES, Array, Deadline, DeadlineError
 from service.errors import UnavailableError
 
 # A running kernel cannot be stopped. It gets this long past its deadline to finish by itself.
@@ -92,7 +92,7 @@ class CudaDevice:
         self.is_lost = False
         self._cuda = cuda = cuda or import_cuda()
         self._cuda_errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
-        self._modules: RecentKernels[dict[str, Any]] = RecentKernels(LOADED_MODULES)
+        self._modules = Lru[str, dict[str, Any]](LOADED_MODULES)
         self._turn = threading.Lock()
         try:
             self.gpu = describe_gpu(cuda, ordinal)
@@ -119,11 +119,11 @@ class CudaDevice:
         outputs = pool.allocate_for(plan.outputs)
         if not plan.launches:
             return outputs
-        entries = self._modules.get(plan)
+        entries = self._modules.get(plan.id)
         # Fetched before our turn, so that a compile does not keep the GPU from other jobs.
         binary = b"" if entries else fetch_binary(plan)
         with taking_turn(self._turn, deadline), self._recovering():
-            entries = entries or self._modules.keep(plan, load_entries(self._cuda, plan, binary))
+            entries = entries or self._modules.put(plan.id, load_entries(self._cuda, plan, binary))
             self._execute(plan, entries, inputs, outputs, deadline)
         return outputs
 

@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.plan import Plan
+from kernel_cache.lru import Lru
 from service.buffers import pool
 from service.child import Child, ChildDiedError
-from service.devices.base import Array, Deadline, DeadlineError
+from service.devices.base import LOADED_MODULES, Array, Deadline, DeadlineError
 from service.devices.cuda import (
     GRACE_SECONDS,
     Gpu,
@@ -22,7 +23,6 @@ from service.devices.cuda import (
     taking_turn,
 )
 from service.devices.cuda_child import receive_arrays, send_arrays, serve
-from service.devices.recent import LOADED_MODULES, RecentKernels
 from service.errors import UnavailableError
 
 _START_SECONDS = 60.0
@@ -34,7 +34,7 @@ class CudaProcess:
     """A `Device` on the first usable GPU. Thread-safe; jobs take turns."""
 
     def __init__(self) -> None:
-        self._binaries: RecentKernels[bytes] = RecentKernels(LOADED_MODULES)
+        self._binaries = Lru[str, bytes](LOADED_MODULES)
         self._turn = threading.Lock()
         self._is_closed = False
         self._child = _start_child()
@@ -56,7 +56,7 @@ class CudaProcess:
         if not plan.launches:
             return outputs
         # It goes with every job, so that a new child needs to be told nothing else.
-        binary = self._binaries.get(plan) or self._binaries.keep(plan, fetch_binary(plan))
+        binary = self._binaries.get(plan.id) or self._binaries.put(plan.id, fetch_binary(plan))
         with taking_turn(self._turn, deadline):
             child = self._ready_child(deadline)
             try:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 import llvmlite.binding as binding
 
 from compiler.backends.host.processor import detect
+from compiler.backends.llvm import TOOLCHAIN_LOCK
 
 # A JIT keeps 9 KB for each library it has ever loaded, until it is freed along with its last one.
 _LOADS_PER_JIT = 16
 
 _library_numbers = itertools.count()
-_lock = threading.Lock()
 
 
 class Library(dict[str, int]):
@@ -32,7 +31,7 @@ def load_object(binary: bytes, symbols: Sequence[str]) -> Library:
     builder = binding.JITLibraryBuilder().add_object_img(binary).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
-    with _lock:
+    with TOOLCHAIN_LOCK:
         number = next(_library_numbers)
         jit = _jit(number // _LOADS_PER_JIT)
         tracker = builder.link(jit, f"library{number}")

@@ -10,15 +10,12 @@ from typing import Any
 
 from compiler.backends.host.processor import detect
 from compiler.backends.host.team import team_object, team_words
+from compiler.backends.llvm import TOOLCHAIN_LOCK
 from service.devices.native import Library, load_object
 
 # A helper looks this many times for more work, about 0.2 ms in all, before it sleeps.
 _PATIENCE = 1000
 _CLAIMS_PER_THREAD = 16
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
@@ -74,10 +71,13 @@ class Team:
         return True
 
 
-@functools.cache
+_teams: dict[int, Team] = {}
+os.register_at_fork(after_in_child=_teams.clear)  # Threads do not survive a fork.
+
+
 def team_of(size: int) -> Team:
-    return Team(size)
-
-
-# Threads do not survive a fork.
-os.register_at_fork(after_in_child=team_of.cache_clear)
+    if size not in _teams:
+        # Racing threads would each load the library, and all copies but one be unloaded in use.
+        with TOOLCHAIN_LOCK:
+            _teams[size] = _teams.get(size) or Team(size)
+    return _teams[size]

@@ -109,7 +109,7 @@ def test_memory_keeps_the_entries_used_last_within_its_cap():
     for kernel_id in "abcad":
         fetch(cache, kernel_id, size=100_000)
     assert [kernel_id for kernel_id in "abcd" if cache.peek(kernel_id)] == ["a", "c", "d"]
-    assert cache.memory.nbytes <= 350_000
+    assert cache.memory.size <= 350_000
 
 
 def test_the_folder_keeps_the_entries_used_last_within_its_cap(tmp_path):

@@ -69,6 +69,7 @@ class PtxBackend:
     def assemble(self, module: str, stopwatch: Stopwatch) -> Code:
         ptx = self.ptx(module)
         stopwatch.lap("llvm")
-        binary = cubin.assemble(ptx, self.target)
+        with llvm.TOOLCHAIN_LOCK:
+            binary = cubin.assemble(ptx, self.target)
         stopwatch.lap("assemble")
         return Code(binary, ptx, stopwatch.laps_ms)
