@@ -43,13 +43,15 @@ class Program(NamedTuple):
         return cls(op, expr, tuple((name, value, repr(value)) for name, value in frozen.items()))
 
 
-def _freeze(name: str, value: object) -> Hashable:
-    items = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(item, str | int | float | None) for item in items):
+def _freeze(name: str, value: object, depth: int = 0) -> Hashable:
+    if isinstance(value, list | tuple) and depth < 2:
+        return tuple(_freeze(name, item, depth + 1) for item in value)
+    if not isinstance(value, str | int | float | None):
         raise ProgramError(
-            f"attribute {quoted(name)} must be a number, a word or a flat list, not {quoted(value)}"
+            f"attribute {quoted(name)} must be a number, a word, or a list of those or of lists, "
+            f"and cannot hold {quoted(value)}"
         )
-    return tuple(items) if items is value else items[0]
+    return value
 
 
 class Operand(NamedTuple):
@@ -60,6 +62,8 @@ class Operand(NamedTuple):
     shape: Shape | None = None
     # Set for a bare number with no dtype of its own, which is then typed as a literal is.
     number: NumberKind | None = None
+    # A name for each axis whose size is declared to vary. Kernels then serve all such sizes.
+    size_names: tuple[str | None, ...] = ()
 
 
 class Request(NamedTuple):

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, UINT64, DType, names, parse_dtype
 from compiler.errors import ProgramError
-from compiler.frontend.expression.literals import Untyped, carry, fold
+from compiler.frontend.builder import Builder, carry
+from compiler.frontend.expression.literals import Untyped, fold
 from compiler.frontend.expression.parser import parse
 from compiler.frontend.expression.script import Call, Literal, Name, Script, op_script
-from compiler.frontend.operands import CONSTANTS, Input, bind, check_shape
+from compiler.frontend.operands import CONSTANTS, Input, bind
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.value import Value, node
 from compiler.ops.table import OPS
@@ -79,7 +80,7 @@ def _storage(used_as: tuple[DType, ...], number: Untyped) -> DType:
 
 class _Typer:
     def __init__(self, request: Request, inputs: list[Input], limits: Limits, ranked: bool) -> None:
-        self.limits = limits
+        self.builder = Builder(limits)
         self.ranked = ranked
         self.is_expression = request.program.expr is not None
         default = None if request.dtype is None else parse_dtype(request.dtype)
@@ -199,23 +200,7 @@ class _Typer:
             x if isinstance(x, Value) else x.typed(BOOLEAN if index in op.conditions else dtype)
             for index, x in enumerate(operands)
         )
-        for index in op.conditions:
-            if args[index].dtype is not BOOLEAN:
-                raise ProgramError(
-                    f"{op.name}'s {op.inputs[index]} must be bool, not {args[index].dtype}"
-                )
-        # An op's definition is also its rule for the result's type and shape.
-        traced = op.define(
-            *(
-                node("input", x.dtype.carrier if op.widens_halves else x.dtype, (), -1, x.shape)
-                for x in args
-            ),
-            **dict(call.attrs),
-        )
-        check_shape(traced.shape, self.limits)
-        named = [value for _, value in call.attrs if isinstance(value, DType)]
-        result = dtype if traced.dtype is dtype.carrier and not named else traced.dtype
-        return node(op.name, result, args, call.attrs, traced.shape)
+        return self.builder.apply(op, args, call.attrs)[0]
 
 
 def _rank(dtype: DType) -> tuple[int, int]:

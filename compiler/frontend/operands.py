@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, DType, parse_dtype
 from compiler.errors import LimitError, ProgramError, quoted
+from compiler.frontend.builder import check_shape
 from compiler.frontend.expression.script import Call, Name, Script
 from compiler.request import Limits, NumberKind, Operand, Request, Shape
 
 CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}
-
-# A grid of 2^31 blocks covers this many elements in every schedule.
-MOST_ELEMENTS = 2**38
 
 
 class Input(NamedTuple):
@@ -55,15 +53,6 @@ def bind(script: Script, request: Request, limits: Limits) -> list[Input]:
             check_shape(shape, limits)
         inputs.append(Input(name, dtype, shape, None))
     return inputs
-
-
-def check_shape(shape: Shape, limits: Limits) -> None:
-    if len(shape) > limits.rank:
-        raise LimitError(f"rank {len(shape)} is over the limit of {limits.rank}")
-    if any(size < 0 for size in shape):
-        raise ProgramError(f"shape {quoted(list(shape))} has a negative size")
-    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
-        raise LimitError(f"shape {quoted(list(shape))} is over the limit of 2^38 elements")
 
 
 def _named(script: Script, request: Request) -> dict[str, Operand]:

@@ -4,15 +4,16 @@ from typing import Annotated
 
 from compiler.dtypes import DType, parse_dtype
 from compiler.errors import ProgramError
+from compiler.ir.sizes import Symbolic
 from compiler.request import Shape
 
 
 def _whole(value: object) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if type(value) is not int or abs(value) >= 2**63:
-        raise TypeError
-    return value
+    if isinstance(value, Symbolic) or (type(value) is int and abs(value) < 2**63):
+        return value
+    raise TypeError
 
 
 def _word(value: object, *choices: str) -> str:
@@ -32,6 +33,8 @@ def _flag(value: object) -> bool:
 
 def _dtype(value: object) -> DType:
     """a dtype's name"""
+    if isinstance(value, DType):
+        return value
     if not isinstance(value, str):
         raise TypeError
     return parse_dtype(value)
@@ -39,17 +42,17 @@ def _dtype(value: object) -> DType:
 
 def _axis(value: object) -> int:
     """a whole number"""
-    return _whole(value)
+    return int(_whole(value))
 
 
 def _numbers(value: object) -> Shape:
     """a whole number or a list of them"""
-    return tuple(map(_whole, value if isinstance(value, tuple) else [value]))
+    return tuple(map(_whole, value if isinstance(value, tuple | list) else [value]))
 
 
 def _axes(value: object) -> Shape | None:
     """a whole number, a list of them, or null for all"""
-    return None if value is None else _numbers(value)
+    return None if value is None else tuple(map(int, _numbers(value)))
 
 
 def _window(value: object) -> Shape:

@@ -4,16 +4,18 @@ import inspect
 import typing
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from compiler.dtypes import DTypes
 from compiler.errors import ProgramError, quoted
 from compiler.ir.value import Value
 
-Definition = TypeVar("Definition", bound=Callable[..., Value])
+Definition = TypeVar("Definition", bound=Callable[..., Value | tuple[Value, ...]])
 
 # An operand that is bool whatever the type of the others.
 Condition = typing.Annotated[Value, "bool"]
+# An operand of any integer type, whatever the type of the others.
+Indices = typing.Annotated[Value, "integer"]
 
 REQUIRED = inspect.Parameter.empty
 
@@ -23,6 +25,8 @@ _ATTRIBUTE_ALIASES = {
     "keepdim": "keepdims",
     "dtype": "to",
     "dstt": "to",
+    "type": "to",
+    "outputtype": "to",
 }
 
 
@@ -42,14 +46,17 @@ class Op:
     family: str
     summary: str
     inputs: tuple[str, ...]
+    # Whether the one name in `inputs` stands for any number of operands, from one up.
+    variadic: bool
     conditions: frozenset[int]
+    indices: frozenset[int]
     attrs: tuple[Attribute, ...]
     dtypes: DTypes
     aliases: tuple[str, ...]
     max_ulps: int | None
     elementwise: bool
     widens_halves: bool
-    define: Callable[..., Value]
+    define: Callable[..., Any]
 
     def parse_attrs(self, given: Mapping[str, object]) -> tuple[tuple[str, Hashable], ...]:
         """Every attribute in its canonical form, with the defaults filled in."""
@@ -94,6 +101,7 @@ def op(
 ) -> Callable[[Definition], Definition]:
     """Add an op. Its function takes operands by position and attributes by keyword.
 
+    It returns a value, or a tuple for several results.
     The docstring is the summary, and an attribute's annotation comes from `attributes`. The
     function sees halves as float32 unless `widens_halves` is off. `max_ulps` bounds the error in
     float32 and float64, and is None for an op that carries the error of its steps.
@@ -107,7 +115,9 @@ def op(
             family=define.__module__.rpartition(".")[2],
             summary=" ".join((define.__doc__ or "").split()),
             inputs=tuple(p.name for p in operands),
+            variadic=any(p.kind is p.VAR_POSITIONAL for p in operands),
             conditions=frozenset(i for i, p in enumerate(operands) if p.annotation is Condition),
+            indices=frozenset(i for i, p in enumerate(operands) if p.annotation is Indices),
             attrs=tuple(
                 Attribute(p.name, typing.get_args(p.annotation)[1], p.default)
                 for p in parameters

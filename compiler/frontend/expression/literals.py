@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from compiler.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT32, INT64, DType
 from compiler.errors import ProgramError, quoted
+from compiler.frontend.builder import carry
 from compiler.ir.value import Number, Value, const, node
 from compiler.request import NumberKind
 
@@ -56,11 +57,6 @@ class Untyped(NamedTuple):
                 f"a number that may have a fraction does not fit {dtype}: use a cast"
             )
         return carry(formula, dtype)
-
-
-def carry(value: Value, dtype: DType) -> Value:
-    """`value` as a `dtype` that, if a half, is not rounded below float32."""
-    return value if value.dtype is dtype else node("carry", dtype, (value,))
 
 
 def _fitted(number: Any, dtype: DType) -> Value:

@@ -1,0 +1,377 @@
+"""Sizes as expressions, so that one plan serves many shapes.
+
+A `Symbolic` acts as the int that it equals in the request being planned, and also remembers its
+formula. Comparing one gives a plain bool and records a guard in its `Trace`. The plan is then
+right for any sizes that pass the guards, and the planner is written as if for ints.
+
+A size is *named* if the user declared that it varies. The `surely_` tests add no guard on such a
+size: they give False unless the answer is always True, so that the general kernel is chosen.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+# Sizes of 0 and 1 change a program's structure, so they are planned as plain ints.
+LEAST_SYMBOL = 2
+
+Function = Literal["symbol", "floordiv", "mod", "min", "max", "bit_length", "power_of_two"]
+Relation = Literal[">=", "==", "!="]
+
+# A product of atoms, by their numbers in the trace, and a sum of such products with coefficients.
+Monomial = tuple[int, ...]
+Polynomial = dict[Monomial, int]
+
+_FUNCTIONS: dict[Function, Callable[..., int]] = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "min": min,
+    "max": max,
+    "bit_length": int.bit_length,
+    "power_of_two": (1).__lshift__,
+}
+
+
+class Atom(NamedTuple):
+    """A symbol, whose operand is its name, or a function of sizes that is no polynomial."""
+
+    function: Function
+    operands: tuple[Any, ...]
+    hint: int
+    named: bool
+
+
+class Guard(NamedTuple):
+    """How a size compares with 0."""
+
+    size: Symbolic
+    relation: Relation
+
+
+class Trace:
+    """The symbols of one plan, the sizes made from them, and what was assumed of those."""
+
+    def __init__(self) -> None:
+        self.atoms: list[Atom] = []
+        self.guards: list[Guard] = []
+        self._lowest: list[int | None] = []
+        self._numbers: dict[tuple[object, ...], int] = {}
+        self._sizes: dict[frozenset[tuple[Monomial, int]], Symbolic] = {}
+        self._known: set[tuple[int, Relation]] = set()
+
+    def symbol(self, name: str, hint: int, named: bool) -> int:
+        return self._atom(Atom("symbol", (name,), hint, named), LEAST_SYMBOL)
+
+    def apply(self, function: Function, operands: tuple[int, ...], lowest: int | None) -> int:
+        named = any(isinstance(x, Symbolic) and x.named for x in operands)
+        hint = _FUNCTIONS[function](*map(hint_of, operands))
+        return self._atom(Atom(function, operands, hint, named), lowest)
+
+    def _atom(self, atom: Atom, lowest: int | None) -> int:
+        key = (atom.function, *[(id(x),) if isinstance(x, Symbolic) else x for x in atom.operands])
+        if key not in self._numbers:
+            self._numbers[key] = len(self.atoms)
+            self.atoms.append(atom)
+            self._lowest.append(lowest)
+        return self.size({(self._numbers[key],): 1})
+
+    def size(self, terms: Polynomial) -> int:
+        """Equal polynomials are one object, and a constant one is a plain int."""
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
+        if not any(terms):
+            return terms.get((), 0)
+        key = frozenset(terms.items())
+        if key not in self._sizes:
+            self._sizes[key] = Symbolic(self, terms)
+        return self._sizes[key]
+
+    def lowest(self, size: int) -> int | None:
+        """A lower bound, if writing each atom as its own bound plus an excess shows one."""
+        if not isinstance(size, Symbolic):
+            return size
+        total: Polynomial = {}
+        for monomial, factor in size.terms.items():
+            term: Polynomial = {(): factor}
+            for number in monomial:
+                if (least := self._lowest[number]) is None:
+                    return None
+                term = _product(term, {(): least, (number,): 1})
+            total = _sum(total, term)
+        least = total.pop((), 0)
+        return least if all(factor >= 0 for factor in total.values()) else None
+
+    def proves(self, size: Symbolic, relation: Relation) -> bool:
+        if (id(size), relation) in self._known:
+            return True
+        if relation == ">=":
+            return _at_least(self.lowest(size), 0)
+        return relation == "!=" and any(_at_least(self.lowest(x), 1) for x in (size, -size))
+
+    def assume(self, size: Symbolic, relation: Relation) -> None:
+        if not self.proves(size, relation):
+            self.guards.append(Guard(size, relation))
+            match [(monomial, factor) for monomial, factor in size.terms.items() if monomial]:
+                case [((number,), factor)] if relation == ">=" and factor > 0:
+                    self._lowest[number] = -(size.terms.get((), 0) // factor)
+        self._known.add((id(size), relation))
+
+
+if TYPE_CHECKING:
+    _Int = int
+else:
+    # A real subclass of int would be read as its value, with no guard, by range() and the like.
+    _Int = object
+
+
+class Symbolic(_Int):
+    """A polynomial in a trace's atoms. Sets and dicts tell these apart by formula, not by value."""
+
+    if TYPE_CHECKING:
+
+        def __new__(cls, trace: Trace, terms: Polynomial) -> Symbolic: ...
+
+    def __init__(self, trace: Trace, terms: Polynomial) -> None:
+        self.trace, self.terms, atoms = trace, terms, trace.atoms
+        self.hint: int = sum(
+            factor * math.prod([atoms[number].hint for number in monomial])
+            for monomial, factor in terms.items()
+        )
+        self.named: bool = any(atoms[number].named for number in itertools.chain(*terms))
+
+    __hash__ = object.__hash__
+
+    def __index__(self) -> int:
+        """Using the value itself ties the plan to it."""
+        _compare(self - self.hint, "==")
+        return self.hint
+
+    def __repr__(self) -> str:
+        return repr(self.__index__())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.__index__(), spec)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __add__(self, other: int) -> int:
+        if not is_size(other):
+            return _beside_number(operator.add, self, other)
+        return self.trace.size(_sum(self.terms, _terms(other)))
+
+    def __mul__(self, other: int) -> int:
+        if not is_size(other):
+            return _beside_number(operator.mul, self, other)
+        return self.trace.size(_product(self.terms, _terms(other)))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> int:
+        return self * -1
+
+    def __pos__(self) -> int:
+        return self
+
+    def __abs__(self) -> int:
+        return self if self >= 0 else -self
+
+    def __sub__(self, other: int) -> int:
+        return self + -other if is_size(other) else _beside_number(operator.sub, self, other)
+
+    def __rsub__(self, other: int) -> int:
+        return -self + other
+
+    def __floordiv__(self, other: int) -> int:
+        if not is_size(other):
+            return _beside_number(operator.floordiv, self, other)
+        return _divide(self.trace, "floordiv", self, other)
+
+    def __rfloordiv__(self, other: int) -> int:
+        return (
+            _divide(self.trace, "floordiv", other, self) if is_size(other) else other // int(self)
+        )
+
+    def __mod__(self, other: int) -> int:
+        if not is_size(other):
+            return _beside_number(operator.mod, self, other)
+        return _divide(self.trace, "mod", self, other)
+
+    def __rmod__(self, other: int) -> int:
+        return _divide(self.trace, "mod", other, self) if is_size(other) else other % int(self)
+
+    def __divmod__(self, other: int) -> tuple[int, int]:
+        return self // other, self % other
+
+    def __truediv__(self, other: Any) -> Any:
+        return _beside_number(operator.truediv, self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / int(self)
+
+    def __rlshift__(self, other: int) -> int:
+        return other * self.trace.apply("power_of_two", (self,), 1)
+
+    def bit_length(self) -> int:
+        return self.trace.apply("bit_length", (self,), 0)
+
+    def __eq__(self, other: Any) -> bool:
+        return self is other or (_is_real(other) and _compare(self - other, "=="))
+
+    def __ne__(self, other: Any) -> bool:
+        return not self == other
+
+    def __ge__(self, other: int) -> bool:
+        return _compare(self - other, ">=") if _is_real(other) else NotImplemented
+
+    def __lt__(self, other: int) -> bool:
+        return not self >= other if _is_real(other) else NotImplemented
+
+    def __le__(self, other: int) -> bool:
+        return _compare(-self + other, ">=") if _is_real(other) else NotImplemented
+
+    def __gt__(self, other: int) -> bool:
+        return not self <= other if _is_real(other) else NotImplemented
+
+
+def is_size(value: object) -> bool:
+    return isinstance(value, int | Symbolic)
+
+
+def hint_of(size: int) -> int:
+    """The size's value in this request, with no guard: only for choices that are right anyway."""
+    return size.hint if isinstance(size, Symbolic) else size
+
+
+def surely_at_most(size: int, bound: int) -> bool:
+    return _surely(bound - size, ">=")
+
+
+def surely_equal(size: int, other: int) -> bool:
+    return size is other or _surely(size - other, "==")
+
+
+def surely_multiple(size: int, divisor: int) -> bool:
+    return _surely(size % divisor, "==")
+
+
+def smallest(*sizes: int) -> int:
+    """`min`, with no guard on which it is."""
+    return _extreme("min", sizes)
+
+
+def largest(*sizes: int) -> int:
+    return _extreme("max", sizes)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + (divisor - 1)) // divisor
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+def power_of_two_for(size: int, least: int, most: int) -> int:
+    """The lowest power of two from `least` that surely holds `size`, or else `most`."""
+    while least < most and not surely_at_most(size, least):
+        least *= 2
+    return min(least, most)
+
+
+def _surely(size: int, relation: Relation) -> bool:
+    if isinstance(size, Symbolic) and size.named:
+        return size.trace.proves(size, relation)
+    return _compare(size, relation)
+
+
+def _compare(size: int, relation: Relation) -> bool:
+    """Whether the size is at least 0, or is 0, guarding on the answer."""
+    holds = hint_of(size) >= 0 if relation == ">=" else hint_of(size) == 0
+    if isinstance(size, Symbolic):
+        opposite: Any = (-size - 1, ">=") if relation == ">=" else (size, "!=")
+        size.trace.assume(*((size, relation) if holds else opposite))
+    return holds
+
+
+def _extreme(function: Literal["min", "max"], sizes: Iterable[int]) -> int:
+    best, *others = sizes
+    for other in others:
+        excess = other - best
+        if not isinstance(excess, Symbolic):
+            best = other if (excess > 0) == (function == "max") else best
+        elif _at_least(excess.trace.lowest(excess), 0):
+            best = other if function == "max" else best
+        elif _at_least(excess.trace.lowest(-excess), 0):
+            best = best if function == "max" else other
+        else:
+            bounds = [x for x in map(excess.trace.lowest, (best, other)) if x is not None]
+            is_bounded = len(bounds) >= (2 if function == "min" else 1)
+            lowest = _FUNCTIONS[function](bounds) if is_bounded else None
+            best = excess.trace.apply(function, (best, other), lowest)
+    return best
+
+
+def _divide(trace: Trace, function: Function, dividend: int, divisor: int) -> int:
+    if divisor == 0:
+        raise ZeroDivisionError("a size is divided by 0")
+    if (quotient := _exact_quotient(_terms(dividend), _terms(divisor))) is not None:
+        return trace.size(quotient) if function == "floordiv" else 0
+    least, is_positive = trace.lowest(dividend), _at_least(trace.lowest(divisor), 1)
+    lowest = 0 if is_positive and (function == "mod" or _at_least(least, 0)) else None
+    if function == "floordiv" and is_positive and least is not None:
+        lowest = lowest if isinstance(divisor, Symbolic) else least // divisor
+    return trace.apply(function, (dividend, divisor), lowest)
+
+
+def _exact_quotient(dividend: Polynomial, divisor: Polynomial) -> Polynomial | None:
+    """Long division, by terms of falling degree. None if something is left over."""
+
+    def leading(terms: Polynomial) -> Monomial:
+        return max(terms, key=lambda monomial: (len(monomial), monomial[::-1]))
+
+    first, quotient = leading(divisor), {}
+    while dividend := {monomial: factor for monomial, factor in dividend.items() if factor}:
+        top = leading(dividend)
+        rest, (factor, left_over) = list(top), divmod(dividend[top], divisor[first])
+        if left_over or any(top.count(number) < first.count(number) for number in first):
+            return None
+        for number in first:
+            rest.remove(number)
+        quotient[tuple(rest)] = factor
+        dividend = _sum(dividend, _product(divisor, {tuple(rest): -factor}))
+    return quotient
+
+
+def _terms(size: int) -> Polynomial:
+    return size.terms if isinstance(size, Symbolic) else {(): size}
+
+
+def _sum(x: Polynomial, y: Polynomial) -> Polynomial:
+    return x | {monomial: x.get(monomial, 0) + factor for monomial, factor in y.items()}
+
+
+def _product(x: Polynomial, y: Polynomial) -> Polynomial:
+    terms: Polynomial = {}
+    for (left, a), (right, b) in itertools.product(x.items(), y.items()):
+        monomial = tuple(sorted(left + right))
+        terms[monomial] = terms.get(monomial, 0) + a * b
+    return terms
+
+
+def _at_least(bound: int | None, least: int) -> bool:
+    return bound is not None and bound >= least
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, int | float | Symbolic)
+
+
+def _beside_number(function: Callable[[Any, Any], Any], size: Symbolic, other: Any) -> int:
+    """With a float, a size is just its value. Other types know better what to do with one."""
+    is_number = _is_real(other) or isinstance(other, complex)
+    result: int = function(int(size), other) if is_number else NotImplemented
+    return result
