@@ -230,3 +230,11 @@ def test_zeta_far_below_zero_is_the_whole_series(devices, dtype):
         math.pi**2 + 1 / (q - 0.5), rel=16 * float(finfo(dtype).eps)
     )
     assert got[1] == inf
+
+
+@pytest.mark.parametrize("op", ["SqrtGrad", "RsqrtGrad"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
+def test_the_gradient_of_a_root_is_zero_where_dy_is(devices, op, dtype):
+    y = np.array([0, np.inf, np.nan, 2], dtype)
+    for dy in (np.zeros_like(y), -np.zeros_like(y)):
+        assert devices.run(op, y, dy).tobytes() == bytes(y.nbytes)

@@ -32,8 +32,17 @@ def formula(name, function, real_ulps, complex_ulps, **options):
         )
 
 
-formula("SqrtGrad", lambda y, dy: dy / y.conjugate() / 2, 1, 4)
-formula("RsqrtGrad", lambda y, dy: dy * (y * y * y).conjugate() / -2, 3, 8)
+def zero_with_dy(gradient):
+    def function(y, dy):
+        if isinstance(dy, np.ndarray):
+            return np.where(dy == 0, 0, gradient(y, dy))
+        return gradient(y, dy) if dy else dy
+
+    return function
+
+
+formula("SqrtGrad", zero_with_dy(lambda y, dy: dy / y.conjugate() / 2), 1, 4)
+formula("RsqrtGrad", zero_with_dy(lambda y, dy: dy * (y * y * y).conjugate() / -2), 3, 8)
 formula("TanhGrad", lambda y, dy: dy * (1 - y * y), 3, 8, scale=lambda y, dy: abs(dy * y * y))
 formula("SigmoidGrad", lambda y, dy: dy * y * (1 - y), 3, 8)
 
