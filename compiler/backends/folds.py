@@ -118,7 +118,7 @@ class Fold:
 def passes(nest: Nest, long: bool) -> list[Fold]:
     """One fold for each pass: a reduction comes after those that its terms are made from."""
     level: dict[Value, int] = {}
-    for value in walk(nest.results):
+    for value in walk([*nest.results, *nest.anchors]):
         level[value] = functools.reduce(max, (level[x] for x in value.args), 0) + (
             value.op == "reduce"
         )

@@ -20,12 +20,12 @@ class Body(Generic[Out]):
     """A `scalar` nest, bound to the function that is being written for it."""
 
     def __init__(self, out: Out, nest: Nest, pointers: Sequence[Pointer]) -> None:
-        legal = iter(rewrite(nest.results, out.legal))
+        legal = iter(rewrite([*nest.results, *nest.anchors], out.legal))
         stores = tuple(
             Store(access, tuple(next(legal) for _ in parts)) for access, parts in nest.stores
         )
         self.out = out
-        self.nest = nest._replace(stores=stores)
+        self.nest = nest._replace(stores=stores, anchors=tuple(legal))
         self.pointers = pointers
 
     def __getitem__(self, argument: str) -> Value:

@@ -51,6 +51,8 @@ class Nest(NamedTuple):
     reduced: tuple[bool, ...]
     buffers: tuple[DType, ...]
     stores: tuple[Store, ...]
+    # In `scalar`: the anchors that the schedule was chosen for, which folding may leave unused.
+    anchors: tuple[Value, ...] = ()
 
     @property
     def rank(self) -> int:
@@ -73,7 +75,7 @@ class Nest(NamedTuple):
         return [loop for loop in range(self.rank) if self.reduced[loop] == reduced]
 
     def find(self, *ops: str) -> list[Value]:
-        return [value for value in walk(self.results) if value.op in ops]
+        return [value for value in walk([*self.results, *self.anchors]) if value.op in ops]
 
 
 class Product(NamedTuple):

@@ -24,12 +24,13 @@ for _module in pkgutil.walk_packages(compiler.math.__path__, "compiler.math."):
 
 def scalarise(nest: Nest) -> Nest:
     stored = [_as_stored(store.values[0]) for store in nest.stores]
-    expanded = iter(rewrite([part for parts in stored for part in parts], expand))
+    anchors = [part for anchor in nest.find(*ANCHORS) for part in _parts(anchor)]
+    expanded = iter(rewrite([*(part for parts in stored for part in parts), *anchors], expand))
     stores = tuple(
         Store(store.access, tuple(next(expanded) for _ in parts))
         for store, parts in zip(nest.stores, stored, strict=True)
     )
-    return nest._replace(stores=stores)
+    return nest._replace(stores=stores, anchors=tuple(expanded))
 
 
 def _as_stored(value: Value) -> tuple[Value, ...]:
