@@ -14,6 +14,7 @@ from compiler.backends.instructions import opcode
 from compiler.backends.kernel import Kernel, Launching
 from compiler.backends.stopwatch import Stopwatch
 from compiler.dtypes import UINT64, DType
+from compiler.float_mode import in_default_float_mode
 from compiler.frontend.graph import Graph, build_graph, script_of
 from compiler.frontend.operands import bind
 from compiler.ir.loops import Fusion
@@ -69,11 +70,13 @@ class _Lowered(NamedTuple):
     scratch_bytes: tuple[int, ...]
 
 
+@in_default_float_mode
 def input_dtypes(request: Request, limits: Limits = _DEFAULT_LIMITS) -> tuple[DType | None, ...]:
     """Each operand's dtype, which needs no shapes; None for a bare number."""
     return tuple(x.dtype for x in bind(script_of(request.program, limits), request, limits))
 
 
+@in_default_float_mode
 def plan(request: Request, target: str, limits: Limits = _DEFAULT_LIMITS) -> Plan:
     target = target if target == HOST else parse_target(target)
     lowered = _lower(request, target, limits)
@@ -100,6 +103,7 @@ def plan(request: Request, target: str, limits: Limits = _DEFAULT_LIMITS) -> Pla
     )
 
 
+@in_default_float_mode
 def build(plan: Plan) -> Code:
     """Generate the code. A fault in LLVM aborts the process, so a server calls this in a child."""
     stopwatch, backend = Stopwatch(), backend_for(plan.target)
@@ -108,6 +112,7 @@ def build(plan: Plan) -> Code:
     return backend.assemble(module, stopwatch)
 
 
+@in_default_float_mode
 def explain(plan: Plan) -> dict[str, str]:
     """Each stage as text. The host has no `ptx`."""
     backend = backend_for(plan.target)

@@ -7,6 +7,7 @@ import numpy as np
 
 from compiler.dtypes import BFLOAT16, DType
 from compiler.errors import ProgramError, quoted
+from compiler.float_mode import in_default_float_mode
 from compiler.plan import Tensor
 from compiler.request import NumberKind
 from kernelmill.arrays import Array, Number
@@ -43,6 +44,7 @@ def misfit(number: Number, dtype: DType) -> str | None:
     return None if dtype.min <= number <= dtype.max else f"the range is {dtype.min} to {dtype.max}"
 
 
+@in_default_float_mode
 def narrowed(values: Array, dtype: DType) -> Array:
     """float64 values in a float dtype, rounded once."""
     if dtype is not BFLOAT16:
@@ -54,6 +56,7 @@ def narrowed(values: Array, dtype: DType) -> Array:
     return np.asarray(odd, np.uint32).view(np.float32).astype(NUMPY_DTYPES[dtype])
 
 
+@in_default_float_mode
 def stored(number: Any, tensor: Tensor, position: int) -> Array:
     """A bare number as the array that the plan reads it from."""
     for dtype in tensor.used_as or (tensor.dtype,):

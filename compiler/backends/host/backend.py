@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from compiler.backends import llvm
 from compiler.backends.host import elementwise, matmul, pooling, reduction
 from compiler.backends.host.emitter import HostEmitter
+from compiler.backends.host.entry import PARAMETERS, entry_point
 from compiler.backends.host.processor import Processor
 from compiler.backends.kernel import Body, Kernel, Launching
 from compiler.backends.memory import Pointer
@@ -56,9 +57,10 @@ class HostBackend:
         for name in ("first_task", "end_task"):
             out.arguments[name] = out.register(INT64, [f"%{name}"])
         kernel.schedule.emit(Body(out, kernel.nest, pointers))
-        bits = 8 * self.processor.vector_bytes
+        bits, inner = 8 * self.processor.vector_bytes, f"{kernel.name}.tasks"
         return (
-            f"define void @{kernel.name}(ptr %arguments, i64 %first_task, i64 %end_task) nounwind "
+            f"{entry_point(kernel.name, inner, self.processor)}\n\n"
+            f"define internal void @{inner}({PARAMETERS}) nounwind noinline "
             f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{\n{out.body()}\n}}'
         ), out.globals
 
