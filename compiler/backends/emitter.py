@@ -137,6 +137,10 @@ class Emitter(Function):
         found = self.assign(f"call i1 @llvm.vector.reduce.or(<{lanes.width} x i1> {mask})")
         return self.register(BOOLEAN, [found])
 
+    def vote(self, condition: Value) -> Value:
+        """`any`, over all the threads that have to take a branch together."""
+        return self.any(condition)
+
     def _branch(self, group: Value, lanes: Lanes) -> State:
         condition, rare, usual = Branch.of(group)
 

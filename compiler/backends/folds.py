@@ -6,16 +6,17 @@ So the error stays under 64 epsilons of the terms' magnitudes at any length.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
+from compiler.backends.emitter import Emitter, State
 from compiler.backends.memory import Parts
+from compiler.backends.reductions import Checked, Plain, reduction_of
 from compiler.ir.loops import Nest
-from compiler.ir.machine import fma, is_finite, maximum, minimum, select
+from compiler.ir.machine import fma, is_finite, select
 from compiler.ir.rewrite import walk
-from compiler.ir.tensor import Combiner, identity
-from compiler.ir.value import Value, const
-from compiler.math.complex.arithmetic import plain_product
+from compiler.ir.value import Value
 
 LONGEST_RUN = 96
 
@@ -44,31 +45,15 @@ def multiply_add(total: Parts, a: Parts, b: Parts) -> Parts:
     return [total[0] + a[0] * b[0] if a[0].dtype.is_integer else fma(a[0], b[0], total[0])]
 
 
-class _Reduction(NamedTuple):
-    combiner: Combiner
-    terms: tuple[Value, ...]
-
-    @property
-    def identity(self) -> list[Value]:
-        dtype = self.terms[0].dtype
-        return [identity(self.combiner, dtype), const(0, dtype)][: len(self.terms)]
-
-    def merge(self, x: Parts, y: Parts) -> Parts:
-        if self.combiner == "mul":
-            return plain_product(*x, *y) if len(x) == 2 else [x[0] * y[0]]
-        operation = {"add": Value.__add__, "max": maximum, "min": minimum}[self.combiner]
-        return [operation(*pair) for pair in zip(x, y, strict=True)]
-
-
 class Fold:
     """The reductions that one pass over the terms computes, as one flat list of values.
 
     Its state is that list of running values, then the total of each float sum, if it is `long`.
     """
 
-    def __init__(self, results: list[Value], long: bool) -> None:
-        self._results = results
-        self._reductions = list(dict.fromkeys(_Reduction(x.attr.of, x.args) for x in results))
+    def __init__(self, reductions: Iterable[Plain], long: bool, anchors: Parts = ()) -> None:
+        self._anchors, self._long = anchors, long
+        self._reductions = list(dict.fromkeys(reductions))
         self.terms = [term for reduction in self._reductions for term in reduction.terms]
         self.identity = [x for reduction in self._reductions for x in reduction.identity]
         combiners = [reduction.combiner for reduction in self._reductions for _ in reduction.terms]
@@ -79,14 +64,14 @@ class Fold:
         ]
         self.start = [*self.identity, *(self.identity[index] for index in self._sums)]
 
-    def _grouped(self, values: Parts) -> dict[_Reduction, Parts]:
+    def grouped(self, values: Parts) -> dict[Plain, Parts]:
         remaining = iter(values)
         return {
             reduction: [next(remaining) for _ in reduction.terms] for reduction in self._reductions
         }
 
     def merge(self, x: Parts, y: Parts) -> Parts:
-        left, right = self._grouped(x), self._grouped(y)
+        left, right = self.grouped(x), self.grouped(y)
         return [part for one in self._reductions for part in one.merge(left[one], right[one])]
 
     def masked(self, terms: Parts, wanted: Value | None) -> Parts:
@@ -109,14 +94,39 @@ class Fold:
             values[running] = state[total] + state[running]
         return values
 
-    def results(self, values: Parts) -> dict[Value, Value]:
-        """What each `reduce` of the body stands for, once `values` cover all the terms."""
-        grouped = self._grouped(values)
-        return {x: grouped[_Reduction(x.attr.of, x.args)][x.attr.part] for x in self._results}
+    def results(
+        self, out: Emitter, values: Parts, again: Callable[["Fold"], Parts], mask: Value | None
+    ) -> dict[Value, Value]:
+        """What each `reduce` of the body stands for, once `values` cover all the terms.
+
+        If a lane in `mask` has left the range, `again` makes a second pass with another fold.
+        """
+        found = self.grouped(values)
+        checked = [one for one in self._reductions if isinstance(one, Checked)]
+
+        def mended() -> State:
+            fold = Fold([one.second_pass for one in checked], self._long)
+            second = fold.grouped(again(fold))
+            return [x for one in checked for x in one.mended(found[one], second[one.second_pass])]
+
+        if checked:
+            usual = [x for one in checked for x in one.usual(found[one])]
+            lost = functools.reduce(operator.or_, (one.is_lost(found[one]) for one in checked))
+            lost = lost if mask is None else lost & mask
+            lanes = out.lanes_of(lost, *values)
+            merged = iter(out.when(out.vote(lost), mended, lambda: usual, lanes, likely=False))
+            found |= {one: [next(merged) for _ in one.usual(found[one])] for one in checked}
+        places = zip(self._anchors, map(reduction_of, self._anchors), strict=True)
+        return {anchor: found[reduction][index] for anchor, (reduction, index) in places}
 
 
 def passes(nest: Nest, long: bool) -> list[Fold]:
-    """One fold for each pass: a reduction comes after those that its terms are made from."""
+    """One fold for each pass over the terms of a `scalar` nest."""
+    return [Fold([reduction_of(x)[0] for x in group], long, group) for group in by_pass(nest)]
+
+
+def by_pass(nest: Nest) -> list[list[Value]]:
+    """The reductions of each pass: a reduction comes after those that its terms are made from."""
     level: dict[Value, int] = {}
     for value in walk([*nest.results, *nest.anchors]):
         level[value] = functools.reduce(max, (level[x] for x in value.args), 0) + (
@@ -124,4 +134,4 @@ def passes(nest: Nest, long: bool) -> list[Fold]:
         )
     reductions = nest.find("reduce")
     numbers = sorted({level[x] for x in reductions})
-    return [Fold([x for x in reductions if level[x] == number], long) for number in numbers]
+    return [[x for x in reductions if level[x] == number] for number in numbers]

@@ -57,7 +57,7 @@ class Body(Generic[Out]):
         loaded: dict[Access, Parts] = {}
         for value in walk(values, known):
             if value.op == "load":
-                access, part = value.attr
+                access, part = value.attr.of, value.attr.part
                 if access not in loaded:
                     loaded[access] = read(access)
                 known[value] = loaded[access][part]

@@ -37,6 +37,8 @@ class Part(NamedTuple):
 
     of: Hashable
     part: int = 0
+    # How many parts an anchor's first operand has become.
+    parts: int = 1
 
 
 class Store(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from compiler.dtypes import BOOLEAN, FLOAT64, DType
 from compiler.ir import tensor
 from compiler.ir.control import Branch
-from compiler.ir.machine import bitcast, convert, imag, ne, real, select
+from compiler.ir.machine import bitcast, convert, imag, make_complex, ne, real, select
 from compiler.ir.primitive import PRIMITIVES
 from compiler.ir.printing import tensor_type
 from compiler.ir.rewrite import rewrite, walk
@@ -80,6 +80,11 @@ def _in_stablehlo_terms(value: Value) -> Value | None:
         case Value("result", (Value("cond") as group,)):
             condition, rare, usual = Branch.of(group)
             return select(condition, rare[value.attr], usual[value.attr])
+        case Value("reduce", (x, Value("broadcast", (count,)))):
+            total = tensor.reduce(x, "add", value.attr.axes)
+            if x.dtype.kind == "complex":
+                return make_complex(real(total) / count, imag(total) / count)
+            return total / count
         case Value("reduce", (x,)):
             return value.with_args((x, tensor.identity(value.attr.combiner, x.dtype)))
         case Value("max_pool", (x,)):

@@ -4,10 +4,13 @@ import math
 from typing import Literal, NamedTuple
 
 from compiler.dtypes import UINT64, DType
-from compiler.ir.value import Value, combine, common_shape, const, node
+from compiler.ir.value import Value, broadcast, combine, common_shape, const, node
 from compiler.request import Shape
 
-Combiner = Literal["add", "mul", "max", "min"]
+# Those with a dot arise after `hlo`: see `passes/rescale.py`.
+Combiner = Literal[
+    "add", "mul", "max", "min", "mean", "add.scaled", "add.scale", "mul.scaled", "mul.scale"
+]
 
 
 class Reduction(NamedTuple):
@@ -73,6 +76,17 @@ def reduce(x: Value, combiner: Combiner, axes: Shape) -> Value:
     if x.size == math.prod(shape):
         return reshape(x, shape)
     return node("reduce", x.dtype, (x,), Reduction(combiner, axes), shape)
+
+
+def mean(x: Value, axes: Shape) -> Value:
+    """One node, as the sum may be out of range where the mean is not. Its last operand divides."""
+    total = reduce(x, "add", axes)
+    terms = math.prod(x.shape[axis] for axis in axes)
+    if x.size == 0 or terms == 1:
+        nan = complex(math.nan, math.nan) if x.dtype.kind == "complex" else math.nan
+        return total if terms else const(nan, x.dtype, total.shape)
+    divisor = broadcast(cast(count(terms), x.dtype.part), x.shape)
+    return node("reduce", x.dtype, (x, divisor), Reduction("mean", axes), total.shape)
 
 
 def dot(a: Value, b: Value, transposes: Transposes) -> Value:

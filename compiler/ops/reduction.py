@@ -1,11 +1,8 @@
 """Reductions over axes."""
 
-import math
-
 from compiler.dtypes import COMPLEX, FLOAT, NUMBER, REAL
 from compiler.errors import ProgramError
 from compiler.ir import tensor
-from compiler.ir.machine import imag, make_complex, real
 from compiler.ir.value import Value
 from compiler.math.exp import exp
 from compiler.ops.attributes import Axes, Flag, resolve_axes
@@ -16,7 +13,7 @@ def _reduce(x: Value, combiner: tensor.Combiner, axis: Axes, keepdims: bool) -> 
     axes = resolve_axes(axis, len(x.shape))
     if combiner in ("max", "min") and any(x.shape[at] == 0 for at in axes):
         raise ProgramError(f"there is no {combiner} of nothing: shape {list(x.shape)} is empty")
-    result = tensor.reduce(x, combiner, axes)
+    result = tensor.mean(x, axes) if combiner == "mean" else tensor.reduce(x, combiner, axes)
     if keepdims:
         return tensor.reshape(result, tuple(1 if i in axes else n for i, n in enumerate(x.shape)))
     return result
@@ -37,12 +34,7 @@ def reduce_prod(input: Value, *, axis: Axes = None, keepdims: Flag = False) -> V
 @op("Mean", FLOAT | COMPLEX, aliases=("reduce_mean",), max_ulps=None, elementwise=False)
 def reduce_mean(input: Value, *, axis: Axes = None, keepdims: Flag = False) -> Value:
     """The sum over the axes, divided by the number of its terms."""
-    total = _reduce(input, "add", axis, keepdims)
-    terms = math.prod(input.shape[at] for at in resolve_axes(axis, len(input.shape)))
-    divisor = tensor.cast(tensor.count(terms), input.dtype.part)
-    if input.dtype in COMPLEX:
-        return make_complex(real(total) / divisor, imag(total) / divisor)
-    return total / divisor
+    return _reduce(input, "mean", axis, keepdims)
 
 
 @op("Max", REAL, aliases=("reduce_max", "amax"), elementwise=False)

@@ -64,6 +64,6 @@ def _fusion(sketch: Sketch, homes: dict[Value, list[Buffer]], inputs: Sequence[V
         extents=tuple(high // low for low, high in loops),
         buffers=(*(sources[value] for value in read), *(buffer for buffer, _, _ in written)),
         counts=tuple(counts),
-        splits=frame.anchor.attr.splits if frame.reduced and frame.anchor is not None else 1,
+        splits=frame.splits,
         geometry=sketch.geometry(),
     )

@@ -31,16 +31,19 @@ class Frame(NamedTuple):
     reduced: View = ()
     kept: View = ()
     anchor: Value | None = None
+    splits: int = 1
 
     @classmethod
     def of(cls, anchor: Value) -> "Frame":
         if anchor.op in READ_BUFFERS:
             return cls(anchor.size, anchor=anchor)
-        (terms,) = anchor.args
+        terms = anchor.args[0]
         flags = [axis in anchor.attr.axes for axis in range(len(terms.shape))]
         reduced = views.along(terms.shape, flags)
         kept = views.along(terms.shape, [not flag for flag in flags])
-        return cls(terms.size, reduced, kept, anchor if anchor.op == "partial" else None)
+        return cls(
+            terms.size, reduced, kept, None, anchor.attr.splits if anchor.op == "partial" else 1
+        )
 
     @property
     def kind(self) -> Kind:
@@ -139,7 +142,7 @@ class Sketch:
             except MisfitError:
                 raise UnfusableError([value]) from None
         elif value.op in ("reduce", "partial"):
-            yield value.args[0], views.whole(self.frame.size)
+            yield from ((arg, views.whole(self.frame.size)) for arg in value.args)
         elif value.op not in READ_BUFFERS:
             yield from ((arg, view) for arg in value.args)
 
@@ -196,7 +199,7 @@ class Sketch:
 
     def geometry(self) -> Product | Windows | None:
         anchor = self.frame.anchor
-        if anchor is None or anchor.op == "partial":
+        if anchor is None:
             return None
         if anchor.op == "dot":
             depth = anchor.args[0].shape[-2 if anchor.attr.a else -1]

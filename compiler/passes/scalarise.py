@@ -15,6 +15,7 @@ from compiler.ir.primitive import COMPLEX_RULES, PRIMITIVES
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.value import Value, node
 from compiler.math.conversion import expand_cast
+from compiler.passes.rescale import rescale
 from compiler.passes.simplify import simplify
 
 # Nothing names the complex rules; importing them registers them.
@@ -25,7 +26,8 @@ for _module in pkgutil.walk_packages(compiler.math.__path__, "compiler.math."):
 def scalarise(nest: Nest) -> Nest:
     stored = [_as_stored(store.values[0]) for store in nest.stores]
     anchors = [part for anchor in nest.find(*ANCHORS) for part in _parts(anchor)]
-    expanded = iter(rewrite([*(part for parts in stored for part in parts), *anchors], expand))
+    roots = [*(part for parts in stored for part in parts), *anchors]
+    expanded = iter(rewrite(rewrite(roots, rescale), expand))
     stores = tuple(
         Store(store.access, tuple(next(expanded) for _ in parts))
         for store, parts in zip(nest.stores, stored, strict=True)
@@ -73,9 +75,10 @@ def _expand_complex(value: Value) -> Value | None:
             )
         case Value(op, args) if op == "load" or op in ANCHORS:
             operands = tuple(part for arg in args for part in _parts(arg))
-            return make_complex(
-                *(node(op, value.dtype.part, operands, Part(value.attr.of, i)) for i in (0, 1))
+            re, im = (
+                node(op, value.dtype.part, operands, Part(value.attr.of, i, 2)) for i in (0, 1)
             )
+            return make_complex(re, im) if value.dtype.kind == "complex" else re
         case Value(op, args) if op in COMPLEX_RULES:
             return COMPLEX_RULES[op](*args)
     raise CompilerError(f"{value.op} has no rule for complex operands")

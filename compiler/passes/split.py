@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from compiler.dtypes import INT32, INT64
 from compiler.ir.rewrite import rewrite
-from compiler.ir.tensor import Combiner, reduce
-from compiler.ir.value import Value, node
+from compiler.ir.tensor import Combiner, Reduction
+from compiler.ir.value import Value, broadcast, node
+from compiler.passes.rescale import results_of
 from compiler.request import Shape
 
 # From the number of results, the terms in each, and whether terms are adjacent in memory.
@@ -25,14 +26,11 @@ class Partial(NamedTuple):
 def split(outputs: Sequence[Value], splits_for: SplitRule) -> tuple[Value, ...]:
     def rule(value: Value) -> Value | None:
         match value:
-            case Value("reduce", (x,)) if x.op != "partial":
-                combiner, axes = value.attr
+            case Value("reduce", (x, *_)) if x.op != "partial":
                 innermost = max(axis for axis, size in enumerate(x.shape) if size > 1)
-                splits = splits_for(value.size, x.size // value.size, innermost in axes)
+                splits = splits_for(value.size, x.size // value.size, innermost in value.attr.axes)
                 if splits > 1:
-                    attr = Partial(combiner, axes, splits)
-                    partial = node("partial", x.dtype, (x,), attr, (splits, *value.shape))
-                    return reduce(partial, combiner, (0,))
+                    return _in_two_launches(value, splits)
             case Value("max_pool_grad", (x, grad)):
                 # Each input gathers from the windows that chose it, so nothing needs an atomic.
                 plane = math.prod(axis.size for axis in value.attr[:2])
@@ -42,3 +40,15 @@ def split(outputs: Sequence[Value], splits_for: SplitRule) -> tuple[Value, ...]:
         return None
 
     return rewrite(outputs, rule)
+
+
+def _in_two_launches(reduction: Value, splits: int) -> Value:
+    (combiner, axes), shape = reduction.attr, (splits, *reduction.shape)
+    operands = reduction.args[:-1] if combiner == "mean" else reduction.args
+    divisor = [broadcast(x.args[0], shape) for x in reduction.args[len(operands) :]]
+    partials = [
+        node("partial", dtype, operands, Partial(name, axes, splits), shape)
+        for name, dtype in results_of(combiner, operands[0]).items()
+    ]
+    args = (*partials, *divisor)
+    return node("reduce", reduction.dtype, args, Reduction(combiner, (0,)), reduction.shape)

@@ -8,11 +8,11 @@ import functools
 from collections.abc import Callable
 
 from compiler.backends.emitter import State
-from compiler.backends.folds import passes
+from compiler.backends.folds import by_pass, passes
 from compiler.backends.function import Lanes
 from compiler.backends.host.processor import Processor
 from compiler.backends.host.tasks import Cursor, HostBody
-from compiler.backends.host.terms import store_results, terms_of
+from compiler.backends.host.terms import Results, Terms, store_results, terms_of
 from compiler.backends.kernel import Coordinates, ceil_div
 from compiler.backends.memory import read, write
 from compiler.ir.loops import Fusion
@@ -30,7 +30,7 @@ _MOST_WORK = 1 << 30
 def band_vectors(fusion: Fusion, width: int, processor: Processor) -> int:
     """A band's width in registers, or 0 where the nest is not one pass over one loop."""
     nest = fusion.nest
-    if sum(nest.reduced) > 1 or len(passes(nest, long=True)) > 1 or nest.stores_per_term:
+    if sum(nest.reduced) > 1 or len(by_pass(nest)) > 1 or nest.stores_per_term:
         return 0
     even_share = ceil_div(fusion.extent(reduced=False) * fusion.splits, _TASKS_WANTED * width)
     least, most = (size // processor.vector_bytes for size in (_LEAST_BYTES, _MOST_BYTES))
@@ -57,7 +57,9 @@ class Band:
             self._across(functools.partial(self._add, row, minimum(row + _ROWS, end)))
 
         def store(cursor: Cursor) -> None:
-            store_results(cursor, fold.results(fold.finish(self._get(cursor))), split)
+            again = Results(Terms(self.lanes.width, long=True), cursor, split).second_pass
+            values = fold.finish(self._get(cursor))
+            store_results(cursor, fold.results(self.out, values, again, cursor.mask), split)
 
         self._across(lambda cursor: self._put(cursor, fold.start))
         self.out.loop(first, end, _ROWS, some_rows)

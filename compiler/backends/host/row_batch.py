@@ -30,7 +30,8 @@ class RowBatch:
         for fold in folds:
             for term in worth_saving(self.nest, fold) if fold is folds[-1] else ():
                 self.saved[term] = out.stack(term.dtype, width * self.pitch)
-            for anchor, value in fold.results(self._fold(fold)).items():
+            results = fold.results(out, self._fold(fold), self._fold, self.results.mask)
+            for anchor, value in results.items():
                 anchors[anchor], self.by_row[anchor] = value, out.stack(value.dtype, width)
                 write(out, self.by_row[anchor], const(0, INT64), [value], self.lanes)
         self.results.store(self.nest.stores_per_result, anchors)

@@ -87,13 +87,17 @@ class Results:
             for term in worth_saving(self.nest, fold) if is_revisited else ():
                 elements = ROW_BYTES // term.dtype.itemsize + self.schedule.width
                 self.saved[term] = self.out.stack(term.dtype, elements)
-            values = self.fold(fold, looks_ahead=is_revisited)
-            self.anchors |= fold.results(
-                self._across_lanes(fold, values) if self.along_rows else values
-            )
+            values = self._across_lanes(fold, self.fold(fold, looks_ahead=is_revisited))
+            self.anchors |= fold.results(self.out, values, self.second_pass, self.results.mask)
         store_results(self.results, self.anchors, self.split)
         if self.nest.stores_per_term:
             self.store_terms()
+
+    def second_pass(self, fold: Fold) -> Parts:
+        """It is rare, so it takes one register a trip, which is the least code."""
+        again = Results(self.schedule._replace(has_whole_vectors=False), self.results, self.split)
+        again.anchors = self.anchors
+        return self._across_lanes(fold, again.fold(fold))
 
     def fold(self, fold: Fold, looks_ahead: bool = False) -> Parts:
         """Each lane's share of the reductions."""
@@ -127,6 +131,8 @@ class Results:
         return self.saved_at + cursor.at[self.nest.rank - 1]
 
     def _across_lanes(self, fold: Fold, values: Parts) -> Parts:
+        if not self.along_rows:
+            return values
         width = self.schedule.width
         for distance in [width >> step for step in range(1, width.bit_length())]:
             lanes = range(max(distance, min(width, LEAST_WIDTH)))

@@ -5,7 +5,7 @@ from compiler.backends.function import UNIFORM, Lanes, llvm_type
 from compiler.backends.instructions import constant
 from compiler.backends.memory import Pointer
 from compiler.backends.nvptx.usual import usual_path
-from compiler.dtypes import BFLOAT16, UINT32, UINT64, DType
+from compiler.dtypes import BFLOAT16, BOOLEAN, UINT32, UINT64, DType
 from compiler.ir.machine import bitcast, convert, mul_high
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value
@@ -100,6 +100,12 @@ class PtxEmitter(Emitter):
 
     def barrier(self) -> None:
         self.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+
+    def vote(self, condition: Value) -> Value:
+        """Over the warp, all of whose threads must be here."""
+        own = self.typed(self.any(condition))
+        found = self.assign(f"call i1 @llvm.nvvm.vote.any.sync(i32 -1, {own})")
+        return self.register(BOOLEAN, [found])
 
     def exchange(self, value: Value, partner: int) -> Value:
         """The value of the thread whose number in the warp differs by the bits of `partner`."""

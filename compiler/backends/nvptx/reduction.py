@@ -94,8 +94,13 @@ class _Team:
     def emit(self) -> None:
         body, out = self.body, self.body.out
         anchors: dict[Value, Value] = {}
+
+        def run(fold: Fold) -> Parts:
+            return self._combine(fold, self._accumulate(fold, anchors))
+
+        # Where warps share results, each holds all of the block's, so their votes agree.
         for fold in passes(body.nest, long=True):
-            anchors |= fold.results(self._combine(fold, self._accumulate(fold, anchors)))
+            anchors |= fold.results(out, run(fold), run, None)
         per_term, per_result = body.nest.stores_per_term, body.nest.stores_per_result
 
         def write_result(access: Access, values: Parts) -> None:

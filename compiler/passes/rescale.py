@@ -1,0 +1,64 @@
+"""Float sums, means and products that must not overflow or underflow on the way to their result.
+
+Each becomes two results of one reduction: `scaled`, and the `scale` that restores it. A sum's scale
+is a factor, and a product's is an exponent of two. Usually the scale changes nothing: see
+`backends/reductions.py`. Splits hand on both, so terms may come with scales of their own.
+"""
+
+from compiler.dtypes import FLOAT16, DType
+from compiler.ir.loops import Part
+from compiler.ir.machine import imag, make_complex, real
+from compiler.ir.tensor import Combiner
+from compiler.ir.value import Value, node
+from compiler.math.scaling import ldexp
+
+
+def results_of(combiner: Combiner, terms: Value) -> dict[Combiner, DType]:
+    """The reductions that together hold this one at any magnitude, short of a mean's division."""
+    dtype = terms.dtype
+    if combiner not in ("add", "mean", "mul") or dtype.is_integer:
+        return {combiner: dtype}
+    if combiner == "mul":
+        return {"mul.scaled": dtype, "mul.scale": dtype.part.signed}
+    if _is_small(terms) or (combiner == "add" and _is_never_negative(terms)):
+        return {"add": dtype}
+    return {"add.scaled": dtype, "add.scale": dtype}
+
+
+def _is_small(x: Value) -> bool:
+    """A float16 or a byte, or a product of two: no sum of them reaches float32's limit."""
+    factors = x.args if x.op == "mul" else [x]
+    sources = [factor.args[0].dtype if factor.op == "cast" else x.dtype for factor in factors]
+    return all(dtype is FLOAT16 or dtype.bits == 8 for dtype in sources)
+
+
+def _is_never_negative(x: Value) -> bool:
+    """A sum of such terms only grows, so it overflows only if its result does."""
+    is_square = x.op == "mul" and x.args[0] is x.args[1]
+    return x.dtype.kind == "float" and (is_square or x.op in ("abs", "exp"))
+
+
+def rescale(value: Value) -> Value | None:
+    """A rewrite rule for `lhlo`."""
+    if value.op != "reduce" or value.attr.of not in ("add", "mean", "mul"):
+        return None
+    combiner = value.attr.of
+    operands = value.args[:-1] if combiner == "mean" else value.args
+    result, *scales = (
+        node("reduce", dtype, operands, Part(name))
+        for name, dtype in results_of(combiner, operands[0]).items()
+    )
+    parts = _parts(result)
+    if combiner == "mean":
+        parts = [part / value.args[-1] for part in parts]
+    elif not scales:
+        return None
+    if combiner == "mul":
+        parts = [ldexp(part, scales[0]) for part in parts]
+    elif scales:
+        parts = [part * factor for part, factor in zip(parts, _parts(scales[0]), strict=True)]
+    return make_complex(*parts) if len(parts) == 2 else parts[0]
+
+
+def _parts(x: Value) -> list[Value]:
+    return [real(x), imag(x)] if x.dtype.kind == "complex" else [x]
