@@ -13,20 +13,40 @@ x-build: &build
   context: ..
   dockerfile: docker/Dockerfile
 
+# A name with no value passes that setting on from .env. Nothing else there enters a container.
 x-environment: &environment
-  KERNELMILL_REDIS: redis://:${REDIS_PASSWORD:?run docker/new-secrets.sh first}@redis:6379/0
-  KERNELMILL_API_KEYS: "" # Only the service is given them.
+  KERNELMILL_REDIS: ${KERNELMILL_REDIS:-redis://:${REDIS_PASSWORD:?run docker/new-secrets.sh first}@redis:6379/0}
+  KERNELMILL_CACHE_MEMORY_BYTES:
+  KERNELMILL_CACHE_TTL_SECONDS:
+  KERNELMILL_COMPILE_PROCESSES:
+  KERNELMILL_COMPILE_SECONDS:
+  KERNELMILL_CPU_THREADS:
+  KERNELMILL_EXECUTE_SECONDS:
+  KERNELMILL_LEASE_SECONDS:
+  KERNELMILL_LOG_LEVEL:
+  KERNELMILL_MAX_BINARY_BYTES:
+  KERNELMILL_MAX_BYTES_IN_FLIGHT:
+  KERNELMILL_MAX_EXPRESSION_BYTES:
+  KERNELMILL_MAX_EXPRESSION_OPS:
+  KERNELMILL_MAX_JSON_BYTES:
+  KERNELMILL_MAX_OPERANDS:
+  KERNELMILL_MAX_OUTPUT_BYTES:
+  KERNELMILL_MAX_QUEUE_DEPTH:
+  KERNELMILL_MAX_RANK:
+  KERNELMILL_MAX_SCALAR_INSTRUCTIONS:
+  KERNELMILL_REQUIRE_GPU:
+  KERNELMILL_STALL_SECONDS:
+  KERNELMILL_TARGET:
 
 x-kernelmill: &kernelmill
   <<: *locked-down
   build: *build
   init: true
   tmpfs: [/tmp]
-  env_file: [{ path: ../.env, required: false }] # For any other KERNELMILL_ setting.
   environment: *environment
-  depends_on:
+  depends_on: &redis
     redis: { condition: service_healthy }
-  stop_grace_period: 70s # Longer than a job may run.
+  stop_grace_period: ${KERNELMILL_EXECUTE_SECONDS:-60}s10s # Ten seconds more than a job may run.
 
 x-health: &health
   interval: 15s
@@ -49,6 +69,8 @@ services:
       - noeviction
       - --save
       - ""
+      - --appendonly
+      - "no"
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?run docker/new-secrets.sh first}
     healthcheck:
@@ -76,6 +98,10 @@ services:
   cpu-worker:
     <<: *kernelmill
     command: [worker, --device, cpu]
+    # Unless a service waits for `warm` to end, `up --wait` takes its exit for a failure.
+    depends_on:
+      <<: *redis
+      warm: { condition: service_completed_successfully, required: false }
     healthcheck:
       <<: *health
       test: [CMD, kernelmill, worker, --device, cpu, --check]

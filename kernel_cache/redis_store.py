@@ -23,9 +23,23 @@ def key_of(kernel_id: str) -> str:
     return f"kernelmill:{FORMAT}:{kernel_id}"
 
 
+class _LeavesReplicas:
+    """After a failover, the old primary keeps our connections, and its name leads to the new."""
+
+    def read_response(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().read_response(*arguments, **options)  # type: ignore[misc]
+        except redis.ResponseError as error:
+            # Inside a script, Redis 6 gives the error's code only as a part of its text.
+            if isinstance(error, redis.ReadOnlyError) or "READONLY" in str(error):
+                self.disconnect()  # type: ignore[attr-defined]
+                raise redis.ConnectionError("this Redis is a read-only replica") from error
+            raise
+
+
 def connect(url: str, timeout_seconds: float, **options: Any) -> redis.Redis:
     """A thread-safe client, which connects on first use and never waits for ever."""
-    return redis.Redis.from_url(
+    client = redis.Redis.from_url(
         url,
         protocol=2,
         socket_timeout=timeout_seconds,
@@ -34,6 +48,9 @@ def connect(url: str, timeout_seconds: float, **options: Any) -> redis.Redis:
         retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
         **options,
     )
+    pool = client.connection_pool
+    pool.connection_class = type("Connection", (_LeavesReplicas, pool.connection_class), {})
+    return client
 
 
 class RedisStore:

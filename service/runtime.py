@@ -124,6 +124,12 @@ class Runtime:
             lambda: {(queue.name,): queue.depth for queue in self.queues},
         )
         self.metrics.watch_gauge(
+            "overdue_jobs",
+            "Jobs that still run here over a second after they should have stopped",
+            [],
+            lambda: {(): self.local.overdue_jobs},
+        )
+        self.metrics.watch_gauge(
             "bytes_in_flight",
             "Memory reserved by requests",
             [],

@@ -1,11 +1,16 @@
 """`kernelmill serve`."""
 
 import contextlib
+import logging
+import os
 import signal
 import sys
+import threading
 from typing import Annotated
 
 from service.cli.options import CacheDir, Redis, option
+
+_LAST_SECONDS = 5
 
 
 def serve(
@@ -58,4 +63,17 @@ def serve(
 
             runtime.fleet = dispatcher = Dispatcher(settings, runtime.metrics)
             runtime.queues += dispatcher.queues
+        stack.callback(_exit_soon)
         server.serve(runtime)
+
+
+def _exit_soon() -> None:
+    """Python would wait at its exit for a thread that is stuck in a kernel or a driver."""
+
+    def abandon() -> None:
+        logging.getLogger(__name__).error("exiting without the work that has not stopped")
+        os._exit(1)
+
+    timer = threading.Timer(_LAST_SECONDS, abandon)
+    timer.daemon = True
+    timer.start()

@@ -31,7 +31,7 @@ class Deadline:
         return self._end - time.monotonic()
 
     def cancel(self) -> None:
-        self._end = -math.inf
+        self._end = min(self._end, time.monotonic())
 
     def check(self) -> None:
         if time.monotonic() >= self._end:

@@ -24,7 +24,8 @@ from service.errors import UnavailableError
 GRACE_SECONDS = 1.0
 
 _STAGING_BYTES = 4 * 2**20
-_IDLE_DEVICE_BYTES = 8 * 2**30
+# The share of a card's memory that may lie idle in our pool, where no other process can use it.
+_IDLE_SHARE = 1 / 16
 _SPIN_SECONDS = 0.002
 _NOT_READY = 600  # cudaErrorNotReady
 _OUT_OF_MEMORY = 2  # Both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY.
@@ -100,6 +101,7 @@ class CudaDevice:
             self._device.use()
             self._stream = cuda.Stream(non_blocking=True)
             self._memory = cuda.MemoryPool()
+            self._idle_limit_bytes = cuda.runtime.memGetInfo()[1] * _IDLE_SHARE
             # Two, so that the host fills or empties one while the GPU copies the other.
             self._staging = collections.deque(_Staging(cuda) for _ in range(2))
         except self._cuda_errors as error:
@@ -125,6 +127,7 @@ class CudaDevice:
         with taking_turn(self._turn, deadline), self._recovering():
             entries = entries or self._modules.put(plan.id, load_entries(self._cuda, plan, binary))
             self._execute(plan, entries, inputs, outputs, deadline)
+            self._release_idle(above_bytes=self._idle_limit_bytes)
         return outputs
 
     def _execute(
@@ -135,13 +138,15 @@ class CudaDevice:
         outputs: Sequence[Array],
         deadline: Deadline,
     ) -> None:
-        if self._memory.free_bytes() > _IDLE_DEVICE_BYTES:
-            self._memory.free_all_blocks()
+        held_bytes = self._memory.total_bytes()
         buffers = {
             "input": [self._memory.malloc(array.nbytes) for array in inputs],
             "output": [self._memory.malloc(array.nbytes) for array in outputs],
             "scratch": [self._memory.malloc(size) for size in plan.scratch_bytes],
         }
+        # The pool had to grow, so what lies idle in it is of sizes that jobs no longer have.
+        if self._memory.total_bytes() > held_bytes:
+            self._release_idle(above_bytes=self._memory.used_bytes())
         try:
             for array, pointer in zip(inputs, buffers["input"], strict=True):
                 self._upload(raw_bytes(array), pointer, deadline)
@@ -156,6 +161,10 @@ class CudaDevice:
             raise
         finally:
             buffers.clear()  # Or an error's traceback would keep the memory from the pool.
+
+    def _release_idle(self, above_bytes: float) -> None:
+        if self._memory.free_bytes() > above_bytes:
+            self._memory.free_all_blocks()
 
     def _next_staging(self) -> _Staging:
         self._staging.rotate()

@@ -1,6 +1,5 @@
 """The share of Redis's memory that tensors may take, over all the services that use it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from service.errors import BusyError
@@ -32,9 +31,9 @@ class TensorBudget:
         self._client = client
         self._reserve = client.register_script(_RESERVE)
 
-    def fit(self, memory: Mapping[str, int]) -> None:
-        """From INFO. The other half is for kernels, messages and Redis's own buffers."""
-        self.limit_bytes = (memory["maxmemory"] or memory["total_system_memory"] // 2) // 2
+    def fit(self, redis_bytes: int) -> None:
+        """The other half is for kernels, messages and Redis's own buffers."""
+        self.limit_bytes = redis_bytes // 2
 
     def reserve(self, job_id: str, nbytes: int, milliseconds: int) -> None:
         if not self._reserve([_KEY], [f"{nbytes}:{job_id}", milliseconds, self.limit_bytes]):

@@ -1,10 +1,12 @@
 """The two ways into the fleet's Redis: directly, and through Celery. Nothing waits for ever."""
 
+import os
 from typing import Any
 from urllib.parse import quote
 
 import redis
 from celery import Celery
+from kombu import Exchange, Queue
 from redis.connection import PythonRespSerializer, parse_url
 
 from kernel_cache.redis_store import connect
@@ -21,6 +23,11 @@ def queue_of(device: DeviceKind) -> str:
     return f"kernelmill:queue:{device}"
 
 
+def celery_queue(name: str) -> Any:
+    """A Redis list needs no declaring, and so Kombu touches no key outside `kernelmill:`."""
+    return Queue(name, Exchange(""), routing_key=name, no_declare=True)
+
+
 def open_redis(settings: Settings) -> Any:
     return connect(
         _url(settings),
@@ -35,11 +42,12 @@ def make_celery(settings: Settings) -> Any:
     """Celery only delivers a job's id. Results, retries and time limits are the fleet's own."""
     timeout = _timeout_seconds(settings)
     url, tls = _broker_address(_url(settings))
+    # These are meant for some other program, and would override what is set here.
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[name]
     app = Celery("kernelmill", fixups=[])
     app.conf.update(
-        # Not `broker_url`, which another program's CELERY_BROKER_URL would override.
-        broker_read_url=url,
-        broker_write_url=url,
+        broker_url=url,
         broker_use_ssl=tls,
         broker_transport_options={
             "socket_timeout": timeout,
@@ -52,7 +60,8 @@ def make_celery(settings: Settings) -> Any:
         },
         broker_connection_retry_on_startup=True,
         broker_channel_error_retry=True,
-        task_publish_retry=False,
+        # Once, on a new connection: the old one may lead to what is now a replica.
+        task_publish_retry_policy={"max_retries": 1, "interval_start": 0},
         task_ignore_result=True,
         task_serializer="json",
         accept_content=["json"],

@@ -1,6 +1,5 @@
 """The service's dealings with Redis. They block, and so are for threads."""
 
-import json
 import logging
 import secrets
 import time
@@ -9,8 +8,9 @@ from collections.abc import Sequence
 from compiler.plan import Plan
 from service import logs
 from service.devices.base import Array, Deadline
+from service.fleet import inspection
 from service.fleet.budget import TensorBudget
-from service.fleet.connections import TASK, make_celery, open_redis, queue_of
+from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_of
 from service.fleet.messages import Order, Reply
 from service.fleet.parcels import Parcel, expiry_ms
 from service.fleet.registry import Roster
@@ -34,6 +34,7 @@ class Attempt:
         self.inputs = Parcel(self.id, "in", plan.inputs)
         self.outputs = Parcel(self.id, "out", plan.outputs)
         self.queued_at: float | None = None
+        self.times_queued = 0
 
     @property
     def budget_bytes(self) -> int:
@@ -47,7 +48,7 @@ class Courier:
         self._celery = make_celery(settings)
         self._id = secrets.token_hex(12)
         self._patience = settings.lease_seconds
-        self._has_warned = False
+        self._is_inspected = False
         self.roster = Roster(self._client)
         self.budget = TensorBudget(self._client)
 
@@ -80,13 +81,14 @@ class Courier:
         self.budget.release(attempt.id, attempt.budget_bytes)
 
     def refresh(self) -> None:
-        memory = self._client.info("memory")
-        self.budget.fit(memory)
+        self.budget.fit(inspection.memory_bytes(self._client))
+        known = self.roster.failures
         self.roster.refresh()
-        evicts = memory["maxmemory"] and memory["maxmemory_policy"] != "noeviction"
-        if evicts and self.roster.live and not self._has_warned:
-            self._has_warned = True
-            log.warning("Redis may evict jobs and kernels; set its maxmemory-policy to noeviction")
+        for failure in self.roster.failures - known:
+            log.warning("the worker %s is failing: %s", failure.name, failure.reason)
+        if not self._is_inspected:
+            inspection.warn_of_risks(self._client)
+            self._is_inspected = True
 
     def trace(self, attempts: Sequence[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
         """Those that no worker has claimed yet, and those that are lost."""
@@ -98,14 +100,16 @@ class Courier:
         return waiting, [attempt for attempt, state in states.items() if not state]
 
     def requeue_dropped(self, waiting: Sequence[Attempt]) -> None:
-        """A worker may die between taking a message and claiming its job, which never ran."""
-        queued = {
-            json.loads(message)["headers"]["id"]
-            for device in {attempt.device for attempt in waiting}
-            for message in self._client.lrange(queue_of(device), 0, -1)
-        }
+        """A worker may die between taking a message and claiming its job, which never ran.
+
+        That is certain once the queue is empty. Until then the message is repeated ever more
+        rarely, which does no harm, as a job can be claimed only once.
+        """
+        devices = {attempt.device for attempt in waiting}
+        emptied = {device for device in devices if not self._client.llen(queue_of(device))}
         for attempt in waiting:
-            if attempt.id not in queued:
+            waited = time.monotonic() - (attempt.queued_at or 0)
+            if attempt.device in emptied or waited > self._patience * attempt.times_queued:
                 self._enqueue(attempt)
 
     def _enqueue(self, attempt: Attempt) -> None:
@@ -113,11 +117,12 @@ class Courier:
             TASK,
             [attempt.id],
             task_id=attempt.id,
-            queue=queue_of(attempt.device),
+            queue=celery_queue(queue_of(attempt.device)),
             ignore_result=True,
-            # Together these spare a third of Celery's time. A Redis list needs no declaring.
+            # Together these spare a third of Celery's time.
             declare=[],
             argsrepr="",
             kwargsrepr="",
         )
         attempt.queued_at = time.monotonic()
+        attempt.times_queued += 1

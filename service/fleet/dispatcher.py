@@ -19,6 +19,7 @@ from service.engine import Execution
 from service.errors import BusyError, NotTakenError, TooLargeError, UnavailableError
 from service.fleet.courier import Attempt, Courier
 from service.fleet.messages import JobLostError, Reply
+from service.fleet.registry import FAILURE_SECONDS
 from service.jobs import Job, Worker
 from service.metrics import Metrics
 from service.settings import Settings
@@ -51,6 +52,7 @@ class Dispatcher:
         self._depths = {"cpu": 0, "gpu": 0}
         self._pending: dict[str, tuple[Attempt, asyncio.Future[_Outcome]]] = {}
         self._abandoned: collections.deque[Attempt] = collections.deque(maxlen=self._max_depth * 4)
+        self._known_workers: set[str] = set()
         self._is_redis_up = True
         self._is_closed = False
         metrics.watch_gauge(
@@ -58,6 +60,12 @@ class Dispatcher:
             "Jobs that wait for a worker or run on one",
             ["device"],
             lambda: {(device,): depth for device, depth in self._depths.items()},
+        )
+        metrics.watch_gauge(
+            "failing_workers",
+            f"Workers that crashed or could not take jobs in the last {FAILURE_SECONDS} s",
+            ["device"],
+            lambda: {(device,): len(self._failing(device)) for device in self._depths},
         )
         metrics.watch_gauge(
             "redis_up", "Whether Redis answers", [], lambda: {(): self._is_redis_up}
@@ -179,6 +187,17 @@ class Dispatcher:
             log.info("Redis answers again")
         self._is_redis_up = error is None
 
+    def _failing(self, device: str) -> set[str]:
+        return {one.name for one in self._courier.roster.failures if one.device == device}
+
+    def _note_workers(self) -> None:
+        live = {worker.name for worker in self.workers}
+        for name in sorted(live - self._known_workers):
+            log.info("the worker %s has joined", name)
+        for name in sorted(self._known_workers - live):
+            log.warning("the worker %s has left; %d remain", name, len(live))
+        self._known_workers = live
+
     def _has_worker(self, device: str) -> bool:
         return any(worker.device == device for worker in self.workers)
 
@@ -216,6 +235,7 @@ class Dispatcher:
             self._note_redis(error)
             stranded = [attempt for attempt in slow if not self._has_worker(attempt.device)]
             losses = {attempt.id: JobLostError("Redis failed") for attempt in stranded}
+        self._note_workers()
         for job_id, loss in losses.items():
             self._settle(job_id, loss)
 

@@ -1,10 +1,12 @@
-"""The thread that shows a worker to be alive, and that notices when its job should stop."""
+"""The thread that lists a worker while it takes jobs, and notices when its job should stop."""
 
 import contextlib
 import logging
+import math
 import os
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import redis
@@ -16,6 +18,9 @@ from service.fleet.tickets import Leases
 log = logging.getLogger(__name__)
 
 _BEATS_PER_LEASE = 10
+_UNLISTED_BEAT_SECONDS = 0.1
+# A consumer that Redis refuses is refused at its first request, well within this time.
+_PROOF_SECONDS = 0.05
 
 
 class _Running(NamedTuple):
@@ -25,10 +30,16 @@ class _Running(NamedTuple):
 
 
 class Heartbeat:
-    def __init__(self, listing: Listing, leases: Leases) -> None:
+    def __init__(self, listing: Listing, leases: Leases, rehearse: Callable[[], None]) -> None:
+        """`rehearse` raises a RedisError unless Redis would let the worker do a job."""
         self.is_draining = False
+        self.is_fit = False  # Whether a rehearsal has passed since the last failure.
         self._listing = listing
         self._leases = leases
+        self._rehearse = rehearse
+        self._consuming_since = math.inf
+        self._is_listed = self._was_ever_listed = False
+        self._logged_failure = ""
         self._running: _Running | None = None
         self._supervisor = os.getppid()
         self._stopped = threading.Event()
@@ -44,6 +55,18 @@ class Heartbeat:
             self._thread.join()
         with contextlib.suppress(redis.RedisError):
             self._listing.extend(2 * self._leases.seconds if is_replaced else 0)
+
+    def note_consuming(self, is_consuming: bool) -> None:
+        self._consuming_since = time.monotonic() if is_consuming else math.inf
+
+    def note_failure(self, error: Exception) -> None:
+        """The entry is left to lapse, so that jobs wait out a short absence of Redis."""
+        self.is_fit = self._is_listed = False
+        if str(error) != self._logged_failure:
+            self._logged_failure = str(error)
+            log.error("%s cannot take jobs: %s", self._listing.worker.name, error)
+        if isinstance(error, redis.ResponseError):
+            self._listing.report_failure(f"Redis refuses it: {error}")
 
     @contextlib.contextmanager
     def running(self, job_id: str, seconds: float) -> Iterator[Deadline]:
@@ -63,9 +86,28 @@ class Heartbeat:
             if os.getppid() != self._supervisor:
                 log.error("ending this process, as the command that started it was killed")
                 os._exit(1)
-            with contextlib.suppress(redis.RedisError):  # Celery reports it, and reconnects.
+            try:
                 if running and not self._leases.renew(running.job_id):
                     running.deadline.cancel()
-                self._listing.extend(0 if self.is_draining else self._leases.seconds)
-            if self._stopped.wait(self._leases.seconds / _BEATS_PER_LEASE):
+                self._update_listing()
+            except redis.RedisError as error:
+                self.note_failure(error)
+            beat_seconds = self._leases.seconds / _BEATS_PER_LEASE
+            if self._stopped.wait(beat_seconds if self._is_listed else _UNLISTED_BEAT_SECONDS):
                 return
+
+    def _update_listing(self) -> None:
+        if not self.is_fit:
+            self._rehearse()
+            self.is_fit = True
+        if self.is_draining:
+            self._listing.extend(0)
+        elif time.monotonic() - self._consuming_since > _PROOF_SECONDS:
+            self._listing.extend(self._leases.seconds)
+            name, _, target = self._listing.worker
+            if not self._was_ever_listed:
+                log.info("%s takes jobs for %s, as process %d", name, target, os.getpid())
+            elif not self._is_listed:
+                log.info("%s takes jobs again", name)
+            self._is_listed = self._was_ever_listed = True
+            self._logged_failure = ""

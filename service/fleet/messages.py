@@ -34,7 +34,7 @@ class Order(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> tuple["Order", memoryview]:
         ((program, operands, dtype, shape), limits, *rest), inline = _unpack(data)
-        operands = tuple(Operand(*one)._replace(shape=as_shape(one[2])) for one in operands)
+        operands = tuple(Operand(*_as_tuples(one)) for one in operands)
         request = Request(Program.of(*program), operands, dtype, as_shape(shape))
         return cls(request, Limits(*limits), *rest), inline
 
@@ -66,6 +66,11 @@ class Reply(NamedTuple):
     def decode(cls, data: bytes) -> tuple["Reply", memoryview]:
         fields, inline = _unpack(data)
         return cls(*fields), inline
+
+
+def _as_tuples(value: Any) -> Any:
+    """JSON turns tuples into lists, which cannot be part of a key."""
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def _pack(header: object, inline: Iterable[memoryview]) -> bytes:

@@ -1,12 +1,19 @@
-"""Which workers are live. Each keeps renewing its entry, by Redis's clock."""
+"""Which workers are live, and which are failing. Each renews its entries, by Redis's clock."""
 
+import contextlib
 import json
 import time
-from typing import Any
+from typing import Any, NamedTuple
+
+import redis
 
 from service.jobs import Worker
 
-_KEY = "kernelmill:workers"
+_LIVE = "kernelmill:workers"
+_FAILING = "kernelmill:failing"
+
+# Longer than a supervisor waits before it tries a device again.
+FAILURE_SECONDS = 30
 
 # A lapsed entry stays a minute, so that a worker that has left differs from one that Redis forgot.
 _ANNOUNCE = """
@@ -17,24 +24,41 @@ redis.call('ZADD', KEYS[1], now + ARGV[2], ARGV[1])
 """
 
 
+class Failure(NamedTuple):
+    name: str
+    device: str
+    reason: str
+
+
 class Listing:
     """One worker's entry. `token` tells apart workers that have the same name."""
 
     def __init__(self, client: Any, worker: Worker, token: str) -> None:
+        self.worker = worker
+        self._client = client
         self._member = json.dumps([*worker, token])
         self._announce = client.register_script(_ANNOUNCE)
 
     def extend(self, seconds: float) -> None:
         """Be listed for this long from now. With 0, leave."""
-        self._announce([_KEY], [self._member, seconds])
+        self._announce([_LIVE], [self._member, seconds])
+
+    def report_failure(self, reason: str) -> None:
+        """Tell the services, if Redis lets us. It takes no script, as those may be what fails."""
+        member = json.dumps(Failure(self.worker.name, self.worker.device, reason))
+        with contextlib.suppress(redis.RedisError):
+            self._client.zadd(_FAILING, {member: self._client.time()[0] + FAILURE_SECONDS})
+            self._client.pexpire(_FAILING, FAILURE_SECONDS * 1000)
 
 
 class Roster:
     """The service's copy. If Redis restarts or goes quiet, each entry still lasts out its time."""
 
     def __init__(self, client: Any) -> None:
+        self.failures: set[Failure] = set()
         self._client = client
         self._entries: dict[bytes, tuple[Worker, float]] = {}
+        self._redis_seconds = 0
 
     @property
     def live(self) -> list[Worker]:
@@ -43,12 +67,14 @@ class Roster:
 
     def refresh(self) -> None:
         pipeline = self._client.pipeline(transaction=False)  # A full Redis refuses transactions.
-        (seconds, microseconds), scores = (
-            pipeline.time().zrange(_KEY, 0, -1, withscores=True).execute()
-        )
+        pipeline.time().zrange(_LIVE, 0, -1, withscores=True).zrange(_FAILING, 0, -1)
+        # Being a write, this also finds out when our Redis has become a replica.
+        pipeline.zremrangebyscore(_FAILING, "-inf", self._redis_seconds)
+        (self._redis_seconds, microseconds), scores, failures, _ = pipeline.execute()
         now = time.monotonic()
-        offset = now - (seconds + microseconds / 1e6)
+        offset = now - (self._redis_seconds + microseconds / 1e6)
         entries = self._entries | {
             member: (Worker(*json.loads(member)[:3]), until + offset) for member, until in scores
         }
         self._entries = {key: entries[key] for key in sorted(entries) if entries[key][1] > now}
+        self.failures = {Failure(*json.loads(member)) for member in failures}

@@ -49,6 +49,8 @@ class Runner:
             log.info("%s %s (%.1f ms)", self._worker.name, outcome, milliseconds)
         except redis.RedisError as error:
             log.warning("%s dropped a job, as Redis failed: %s", self._worker.name, error)
+            if not isinstance(error, redis.OutOfMemoryError):
+                self._heartbeat.note_failure(error)
         finally:
             logs.request_id.set("-")
 

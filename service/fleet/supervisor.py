@@ -21,6 +21,7 @@ from compiler.request import HOST
 from service.devices.cuda_process import discover_gpus
 from service.errors import UnavailableError, UsageError
 from service.fleet.connections import open_redis
+from service.fleet.registry import Listing
 from service.fleet.worker import CANNOT_START, STOP_SIGNALS, Slot, work
 from service.jobs import DeviceKind, Worker
 from service.settings import Settings
@@ -60,6 +61,7 @@ class _Child:
         self.process: BaseProcess | None = None
         self._settings = settings
         self._slot = slot
+        self._listing = Listing(open_redis(settings), slot.worker, slot.token)
         self._next_start = 0.0
 
     def keep_running(self) -> None:
@@ -70,6 +72,8 @@ class _Child:
             )
             if status == CANNOT_START:
                 self._next_start = time.monotonic() + _RETRY_SECONDS
+            else:
+                self._listing.report_failure(f"its process ended ({how})")
             self.process.close()
             self.process = None
         if self.process is None and time.monotonic() >= self._next_start:
@@ -101,7 +105,7 @@ def _check_redis(settings: Settings) -> None:
             client.ping()
         except (redis.AuthenticationError, redis.ResponseError) as error:
             raise UsageError(
-                f"Redis refuses the password or database in --redis: {error}"
+                f"Redis refuses the user, password or database in --redis: {error}"
             ) from None
         except redis.RedisError as error:
             log.warning("waiting for Redis: %s", error)

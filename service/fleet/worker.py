@@ -1,11 +1,13 @@
 """The process that owns one device: a Celery worker that runs jobs one at a time, in itself."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
 import signal
 import sys
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +18,10 @@ from service.assembly import pooled_engine
 from service.devices.cuda import CudaDevice
 from service.engine import Engine
 from service.errors import UnavailableError
-from service.fleet.connections import TASK, make_celery, open_redis, queue_of
+from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_of
 from service.fleet.heartbeat import Heartbeat
 from service.fleet.registry import Listing
+from service.fleet.rehearsal import rehearse
 from service.fleet.runner import Runner
 from service.fleet.tickets import Leases
 from service.jobs import Worker
@@ -41,9 +44,16 @@ class Slot(NamedTuple):
 
 
 class _Consumer(Consumer):  # type: ignore[misc]
+    """Tells the heartbeat whether it is consuming, and waits while the worker is unfit."""
+
+    heartbeat: Heartbeat
+
     def ensure_connected(self, connection: Any) -> Any:
         """Celery's own would back off to 30 s, while the worker is listed and jobs wait for it."""
+        _wait_until_fit(self.heartbeat)
+        state.maybe_shutdown()
         return connection.ensure_connection(
+            lambda error, _: self.heartbeat.note_failure(error),
             max_retries=None,
             interval_start=_RECONNECT_SECONDS,
             interval_step=0,
@@ -51,13 +61,29 @@ class _Consumer(Consumer):  # type: ignore[misc]
             callback=state.maybe_shutdown,
         )
 
+    def on_ready(self) -> None:
+        self.heartbeat.note_consuming(True)
+        super().on_ready()
+
+    def on_connection_error_after_connected(self, error: Exception) -> None:
+        self.heartbeat.note_consuming(False)
+        self.heartbeat.note_failure(error)
+        super().on_connection_error_after_connected(error)
+
+
+def _wait_until_fit(heartbeat: Heartbeat) -> None:
+    """A worker that took messages and could not answer them would delay other workers' jobs."""
+    while not (heartbeat.is_fit or heartbeat.is_draining):
+        time.sleep(0.02)
+
 
 def work(settings: Settings, slot: Slot) -> int:
     """Take jobs until told to stop or the device is lost. Returns the exit status."""
     client = open_redis(settings)
     leases = Leases(client, settings.lease_seconds)
     listing = Listing(client, slot.worker, slot.token)
-    heartbeat = Heartbeat(listing, leases)
+    rehearsal = functools.partial(rehearse, client, leases, slot.worker.device)
+    heartbeat = Heartbeat(listing, leases, rehearsal)
 
     def drain(*_: object) -> None:
         heartbeat.is_draining = True
@@ -75,6 +101,7 @@ def work(settings: Settings, slot: Slot) -> int:
             _try_a_kernel(engine, slot.worker)
         except UnavailableError as error:
             log.error("%s cannot start: %s", slot.worker.name, error)
+            listing.report_failure(f"it cannot start: {error}")
             return CANNOT_START
         runner = Runner(slot.worker, engine, client, leases, heartbeat)
 
@@ -84,26 +111,24 @@ def work(settings: Settings, slot: Slot) -> int:
                 log.warning("%s ends its process, as CUDA cannot recover", slot.worker.name)
                 heartbeat.stop(is_replaced=not heartbeat.is_draining)
                 os._exit(1)  # CUDA's own clean-up would wait for a kernel that never ends.
+            _wait_until_fit(heartbeat)
 
         app = make_celery(settings)
+        app.conf.task_queues = [celery_queue(queue_of(slot.worker.device))]
         app.task(execute, name=TASK)
         controller = WorkController(
             app=app,
             hostname=slot.worker.name,
-            queues=[queue_of(slot.worker.device)],
             # A busy worker then fetches nothing ahead, and a job makes no hop to another process.
             pool_cls="solo",
             concurrency=1,
-            consumer_cls=_Consumer,
+            consumer_cls=type("Consumer", (_Consumer,), {"heartbeat": heartbeat}),
             without_gossip=True,
             without_mingle=True,
             without_heartbeat=True,
         )
         gc.freeze()
         heartbeat.start()
-        log.info(
-            "%s takes jobs for %s, as process %d", slot.worker.name, slot.worker.target, os.getpid()
-        )
         controller.start()
         return int(controller.exitcode or 0)
 

@@ -6,6 +6,7 @@ import time
 
 from service.cli import main
 from service.engine import Engine
+from service.fleet import worker
 
 POISON = "x + 666"
 STUCK = "x + 777"  # Deaf to its deadline, as a call into a hung driver would be.
@@ -21,4 +22,6 @@ def _execute(engine, request, *arguments, execute=Engine.execute):
 
 if __name__ == "__main__":
     Engine.execute = _execute
+    if os.environ.get("WORKERS_CRASH"):
+        worker.make_celery = lambda _: os._exit(9)
     main()

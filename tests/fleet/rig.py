@@ -68,7 +68,7 @@ class Rig(contextlib.ExitStack):
     def __init__(self, folder, *redis_options, **settings):
         super().__init__()
         self._folder = Path(folder)
-        self._processes = []
+        self.processes = []
         self.callback(self._check_logs)
         self.redis = RedisServer(folder, *redis_options, password=PASSWORD)
         self.callback(self.redis.stop)
@@ -92,17 +92,17 @@ class Rig(contextlib.ExitStack):
         wait_until(lambda: not self.leftovers(), seconds=40, what="Redis to hold nothing of a job")
 
     def _new_folder(self):
-        folder = self._folder / str(len(self._processes))
+        folder = self._folder / str(len(self.processes))
         folder.mkdir()
         return folder
 
     def _keep(self, process):
-        self._processes.append(process)
+        self.processes.append(process)
         self.callback(process.stop)
         return process
 
     def _check_logs(self):
-        for process in self._processes:
+        for process in self.processes:
             assert PASSWORD not in process.log
             assert "Traceback" not in process.log, process.log[-5000:]
 

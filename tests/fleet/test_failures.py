@@ -152,6 +152,24 @@ def test_a_job_queued_behind_the_last_worker_runs_in_the_service(rig):
     assert last.process.wait(30) == 0
 
 
+def test_the_service_tells_of_workers_that_crash_as_they_start(tmp_path):
+    with Rig(tmp_path) as rig:
+        api = rig.serve()
+        rig.worker(command=FRAGILE, env={"WORKERS_CRASH": "1"})
+        wait_until(lambda: "is failing: its process ended (exit status 9)" in api.log)
+        assert (api.metric("failing_workers", device="cpu"), listed(api)) == (1, [])
+
+
+def test_stuck_work_shows_in_a_metric_and_does_not_outlive_sigterm(start_server):
+    server = start_server(command=FRAGILE, execute_seconds=2)
+    wait_until(
+        lambda: add(server.http, 2**20, expr=STUCK).status == 504 and server.metric("overdue_jobs")
+    )
+    server.process.terminate()
+    assert server.process.wait(60) == 1
+    assert "without the work that has not stopped" in server.log
+
+
 @pytest.mark.sweep
 def test_a_process_that_is_deaf_to_its_deadline_is_replaced(rig):
     running = in_background(add, rig.api.http, expr=STUCK, request_id="stuck")

@@ -119,7 +119,7 @@ def test_a_message_that_a_dying_worker_took_is_queued_again(rig):
 
 def test_tensor_bytes_are_admitted_against_a_budget_that_services_share(rig):
     other_service = TensorBudget(rig.redis.client)
-    other_service.fit(rig.redis.client.info("memory"))
+    other_service.fit(rig.redis.client.info("memory")["maxmemory"])
     assert other_service.limit_bytes == 16 * MIB
     other_service.reserve("other", 15 * MIB, 60_000)
     try:
@@ -164,7 +164,7 @@ def test_mistakes_in_the_command_get_one_line_and_show_no_password(rig):
     for arguments, words in [
         ([], "give --redis URL"),
         (["--device", "tpu"], "gpu or cpu"),
-        (["--redis", wrong, "--device", "cpu"], "Redis refuses the password"),
+        (["--redis", wrong, "--device", "cpu"], "Redis refuses the user, password"),
         (["--redis", rig.redis.url, "--check"], "no GPU worker"),
     ]:
         result = run_worker(*arguments)

@@ -161,6 +161,7 @@ def send_through_celery(url):
 
 def test_celery_reads_a_url_as_redis_py_does(start_redis, monkeypatch):
     monkeypatch.setenv("CELERY_BROKER_URL", "memory://")
+    monkeypatch.setenv("CELERY_BROKER_WRITE_URL", "memory://")
     password = "s3cr t@:/?#%é"
     with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
         server = start_redis("--unixsocket", f"{folder}/redis.sock")

@@ -59,12 +59,29 @@ def test_staging_is_reused_and_loaded_modules_are_bounded(monkeypatch):
     assert engine.gpu.cuda.calls["alloc_pinned_memory"] == 2
 
 
+def test_idle_memory_goes_back_to_the_card():
+    card = 2**24
+    engine = Engine(gpu=interpreted_gpu(memory_bytes=card))
+    calls = engine.gpu.cuda.calls
+
+    def held_after(nbytes):
+        engine.run("Neg", np.zeros(nbytes // 8, np.int64), device="gpu")
+        return engine.gpu.cuda.held_bytes
+
+    for nbytes in range(2**11, 2**15, 2**11):
+        assert held_after(nbytes) <= 4 * nbytes
+    before = held_after(2**15), calls["free_all_blocks"]
+    for nbytes in (2**10, 2**15, 2**12, 2**15):  # A steady mix is served from the pool.
+        assert (held_after(nbytes), calls["free_all_blocks"]) == before
+    assert held_after(card // 16) <= card // 16
+
+
 def test_running_out_of_memory_frees_the_job_and_spares_the_device():
     engine = Engine(gpu=interpreted_gpu(memory_bytes=10_000))
     with pytest.raises(GpuMemoryError, match="out of memory") as caught:
         engine.run("Neg", np.zeros(2000, np.int32), device="gpu")
+    assert caught.value.__traceback__ and engine.gpu.cuda.held_bytes == 0
     negate(engine)
-    assert caught.value.__traceback__ and engine.gpu.cuda.calls["free_all_blocks"] == 1
 
 
 @pytest.mark.parametrize(

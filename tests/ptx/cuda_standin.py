@@ -10,6 +10,7 @@ import functools
 import os
 import time
 import types
+import weakref
 
 import numpy as np
 
@@ -59,10 +60,12 @@ class StandInCuda:
         self.calls = collections.Counter()
         self.is_broken = False
         self.ordinal = 0
+        self.held_bytes = 0  # What pools have taken from the card.
         self.runtime = types.SimpleNamespace(
             CUDARuntimeError=CUDARuntimeError,
             getDeviceCount=self._count,
             getDeviceProperties=self._properties,
+            memGetInfo=lambda: (memory_bytes - self.held_bytes, memory_bytes),
             streamQuery=_Stream.query,
         )
 
@@ -160,23 +163,49 @@ class _Event:
 
 
 class _MemoryPool:
-    """Every buffer is new, poisoned and of the exact size, so that no overrun goes unseen."""
+    """Counts bytes as CuPy's pool does, which keeps freed blocks and reuses any that is enough.
+
+    Yet every buffer is new, poisoned and of the exact size, so that no overrun goes unseen.
+    """
 
     def __init__(self, cuda):
         self._cuda = cuda
+        self._idle = []
+        self._total = 0
 
     def malloc(self, size):
         self._cuda.call("malloc")
-        memory = self._cuda.global_memory
-        if sum(each.size for each in memory.live) + size > self._cuda.memory_bytes:
-            raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
-        return _Pointer(memory.allocate(size), 0)
+        block = -(-size // 512) * 512
+        if fitting := [one for one in self._idle if one >= block > 0]:
+            self._idle.remove(block := min(fitting))
+        else:
+            if self._cuda.held_bytes + block > self._cuda.memory_bytes:
+                self._hold(-self.free_bytes())
+                self._idle.clear()
+            if self._cuda.held_bytes + block > self._cuda.memory_bytes:
+                raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+            self._hold(block)
+        pointer = _Pointer(self._cuda.global_memory.allocate(size), 0)
+        weakref.finalize(pointer, self._idle.append, block)
+        return pointer
+
+    def total_bytes(self):
+        return self._total
 
     def free_bytes(self):
-        return 0
+        return sum(self._idle)
+
+    def used_bytes(self):
+        return self._total - self.free_bytes()
 
     def free_all_blocks(self):
         self._cuda.call("free_all_blocks")
+        self._hold(-self.free_bytes())
+        self._idle.clear()
+
+    def _hold(self, nbytes):
+        self._total += nbytes
+        self._cuda.held_bytes += nbytes
 
 
 class _Pointer:
