@@ -10,12 +10,13 @@ from starlette.exceptions import HTTPException
 from service.api import spec
 from service.api.gateway import Gateway
 from service.api.problems import problem_for
-from service.api.routes import catalog, compile, execute, health, kernels, pages
+from service.api.routes import catalog, compile, execute, health, inputs, kernels, pages
 from service.runtime import Runtime
 
 ROUTERS: list[APIRouter] = [
     execute.router,
     compile.router,
+    inputs.router,
     kernels.router,
     catalog.router,
     health.router,

@@ -2,11 +2,11 @@
 
 import { byId } from "./dom.js";
 
-/** A failure to show: the service's problem, or a fault that the page found in the form. */
+/** A failure to show: the service's problem, or a fault that the page found in the form's `field`. */
 export class Problem extends Error {
-  constructor(detail, { status, line, column } = {}) {
+  constructor(detail, { status, line, column, field } = {}) {
     super(detail);
-    Object.assign(this, { status, line, column });
+    Object.assign(this, { status, line, column, field });
   }
 }
 

@@ -38,11 +38,10 @@ const OP_FIELDS = {
   MaxPoolGrad: { ...POOL, shape: "1x2x2x1", "orig_input.shape": "1x4x4x1" },
 };
 
-export function startingFields(op, dtype) {
-  return {
-    op: op.name,
-    dtype: [dtype, "float32", "int32", ...op.dtypes].find((one) => op.dtypes.includes(one)),
-    shape: op.elementwise ? "" : "4x8",
-    ...OP_FIELDS[op.name],
-  };
+/** What the op's empty fields mean. */
+export function opDefaults(op, state) {
+  const defaults = Object.entries({ shape: op.elementwise ? "" : "4x8", ...OP_FIELDS[op.name] });
+  const hasValues = op.inputs.some((name) => /[[(;,]/.test(state[`${name}.values`] ?? ""));
+  const isShape = (field) => field !== "attr.shape" && field.endsWith("shape");
+  return Object.fromEntries(defaults.filter(([field]) => !(isShape(field) && (state.shape || hasValues))));
 }

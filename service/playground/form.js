@@ -1,16 +1,17 @@
-// The form: its fields to and from the state, and the rows that depend on the program.
+// The form: showing a state in its fields, and the rows that depend on the program.
 
 import { byId, choose, html, option } from "./dom.js";
-import { paintEditor } from "./editor.js";
-import { inputNames } from "./requests.js";
+import { opDefaults } from "./examples.js";
 import { usualValues } from "./samples.js";
+import { INPUT_PARTS } from "./state.js";
 
 const form = byId("form");
-const MOST_ROWS = 64;
 
 let ops = new Map();
 let dtypes = [];
 let defaultTarget = "";
+let rows = new Map(); // By input name.
+let attributesOf;
 
 export const opOf = (state) => (state.kind === "op" ? ops.get(state.op) : undefined);
 
@@ -26,53 +27,73 @@ export function offer(catalog) {
   form.elements.target.replaceChildren(...catalog.targets.map((target) => option(target)));
 }
 
-export function readForm() {
-  return Object.fromEntries(new FormData(form));
-}
-
-/** Sets every field. */
-export function writeForm(state) {
-  const fields = { op: "Exp", expr: "exp(x)", shape: "", ...state, target: state.target || defaultTarget };
-  for (const name of ["op", "dtype", "target", "device"]) choose(form.elements[name], fields[name]);
-  for (const name of ["kind", "expr", "shape"]) form.elements[name].value = fields[name];
-  byId("operands").replaceChildren();
-  byId("attrs").replaceChildren(...(ops.get(fields.op)?.attrs ?? []).map((attr) => attributeField(attr, fields)));
-  updateForm(fields);
-}
-
-/** Follows an edit. The rows that stay are not rebuilt, so that none loses the focus. */
-export function updateForm(state) {
+/** The state with a meaning in each empty field that needs one. */
+export function withDefaults(state) {
   const op = opOf(state);
+  const filled = Object.entries(state).filter(([, value]) => value.trim());
+  return { expr: "", target: defaultTarget, ...(op && opDefaults(op, state)), ...Object.fromEntries(filled) };
+}
+
+export const shownInputs = () => [...rows.keys()];
+
+/** Whether the user can see that field. Until the inputs are known, any of them may count. */
+export function isShown(state, field) {
+  if (field === "op" || field === "expr") return field === state.kind;
+  if (!field.includes(".") || !rows.size) return true;
+  return Boolean(form.elements.namedItem(field)) && (state.kind === "op" || !field.startsWith("attr."));
+}
+
+/** Fields that already agree are left alone, so that none loses its caret or the focus. */
+export function showState(state, names = shownInputs()) {
+  const op = opOf(state);
+  const meant = withDefaults(state);
   byId("expr-panel").hidden = state.kind !== "expr";
   byId("op-panel").hidden = state.kind !== "op";
   byId("summary").textContent = op?.summary ?? "";
-  paintEditor();
+  if (op !== attributesOf) byId("attrs").replaceChildren(...(op?.attrs ?? []).map(attributeField));
+  attributesOf = op;
+  showRows(names);
 
-  const names = inputNames(state, op).slice(0, MOST_ROWS);
-  const body = byId("operands");
-  const rows = new Map([...body.rows].map((row) => [row.cells[0].textContent, row]));
-  if (String([...rows.keys()]) !== String(names)) {
-    body.replaceChildren(...names.map((name) => rows.get(name) ?? operandRow(name, state)));
+  form.elements.kind.value = state.kind;
+  for (const field of form.querySelectorAll("[name]:not([type=radio])")) {
+    const value = (field.name === "target" ? meant.target : state[field.name]) ?? "";
+    if (field.options) choose(field, value);
+    else if (field.value !== value) field.value = value;
+    if (field.dataset.usual) field.placeholder = meant[field.name] || field.dataset.usual;
   }
   names.forEach((name, position) => {
-    const dtype = state[`${name}.dtype`] || state.dtype;
-    form.elements[`${name}.shape`].placeholder = state.shape || "any";
-    form.elements[`${name}.values`].placeholder = usualValues(dtype, position);
+    form.elements[`${name}.shape`].placeholder = meant[`${name}.shape`] || meant.shape || "any";
+    form.elements[`${name}.values`].placeholder = usualValues(meant[`${name}.dtype`] ?? meant.dtype, position);
   });
 }
 
-function attributeField({ name, description, required, default: usual }, state) {
-  const field = `attr.${name}`;
-  const placeholder = required ? "required" : String(usual ?? "all");
-  const input = html("input", { name: field, value: state[field] ?? "", placeholder });
+/** The shapes that the kernel was compiled for, where the form left them open. */
+export function showShapes(plan) {
+  for (const { name, shape } of plan.inputs) {
+    const field = form.elements.namedItem(`${name}.shape`);
+    if (field && shape) field.placeholder = shape.join("x") || "scalar";
+  }
+}
+
+function showRows(names) {
+  if (String(shownInputs()) === String(names)) return;
+  const focused = document.activeElement;
+  for (const row of rows.values()) row.remove();
+  rows = new Map(names.map((name) => [name, rows.get(name) ?? operandRow(name)]));
+  byId("operands").append(...rows.values());
+  if (focused !== document.activeElement) focused.focus();
+}
+
+function attributeField({ name, description, required, default: usual }) {
+  const input = html("input", { name: `attr.${name}`, "data-usual": required ? "required" : String(usual ?? "all") });
   return html("label", { title: description }, name, input);
 }
 
-function operandRow(name, state) {
-  const about = (part) => ({ name: `${name}.${part}`, "aria-label": `${name}: ${part}` });
-  const text = (part) => html("input", { ...about(part), value: state[`${name}.${part}`] ?? "" });
-  const dtype = html("select", about("dtype"), option("", "default"), ...dtypes.map((one) => option(one)));
-  choose(dtype, state[`${name}.dtype`] ?? "");
-  const cells = [dtype, text("shape"), text("values")].map((field) => html("td", {}, field));
+function operandRow(name) {
+  const cells = INPUT_PARTS.map((part) => {
+    const about = { name: `${name}.${part}`, "aria-label": `${name}: ${part}` };
+    const choices = () => [option("", "default"), ...dtypes.map((one) => option(one))];
+    return html("td", {}, part === "dtype" ? html("select", about, ...choices()) : html("input", about));
+  });
   return html("tr", {}, html("th", { scope: "row", title: name }, name), ...cells);
 }

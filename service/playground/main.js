@@ -2,61 +2,63 @@
 
 import { ask, call, curlCommand } from "./api.js";
 import { byId, option } from "./dom.js";
-import { showError } from "./editor.js";
-import { EXAMPLES, startingFields } from "./examples.js";
-import { offer, opOf, readForm, updateForm, writeForm } from "./form.js";
-import { compileBody, executeBody } from "./requests.js";
-import { parseAnswer, showResult } from "./result.js";
-import { sampleInputs } from "./samples.js";
+import { paintEditor } from "./editor.js";
+import { clearError, revealError, showError } from "./errors.js";
+import { EXAMPLES } from "./examples.js";
+import { isShown, offer, opOf, shownInputs, showShapes, showState, withDefaults } from "./form.js";
+import { compileBodies, compileFirst, inputNames } from "./program.js";
+import { hideProgress, showProgress } from "./progress.js";
+import { executeBody } from "./requests.js";
+import { showResult } from "./result.js";
+import { inFormTerms, sampleInputs } from "./samples.js";
 import { copy, downloadCubin } from "./share.js";
 import { chooseStages, showKernel, shownStages } from "./stages.js";
-import { saveToUrl, stateFromUrl, stateOf } from "./state.js";
+import { branch, INPUT_PARTS, save, savedState, saveDraft, stateOf } from "./state.js";
+import { parseAnswer } from "./tensors.js";
 
 const TYPING_PAUSE_MS = 400;
 
+let state;
+let chosenDtype; // It comes back after an op that cannot take it.
 let hasCatalog = false;
 let latest = new AbortController();
 let typingTimer;
-let compiled; // { body, plan } for the kernel on show.
+let compiled; // { bodies, body, plan } for the kernel on show.
 let lastRun; // The body whose result is on show.
 
-const currentState = () => ({ ...readForm(), stages: shownStages() });
+const saveState = () => save(state, (field) => isShown(state, field));
 
 function markStale(isStale) {
   byId("stages").classList.toggle("stale", isStale);
   byId("facts").classList.toggle("stale", isStale);
-  byId("download").disabled = isStale;
-}
-
-function report(error) {
-  if (error.name === "AbortError") return;
-  showError(error);
-  if (error.status !== 401) return;
-  byId("error").textContent = byId("key").value ? error.message : "This service needs an API key: type one above.";
-  byId("key").focus();
 }
 
 /** Only the latest request may change the page. Aborting the others also stops their work. */
 function supersede() {
   clearTimeout(typingTimer);
+  hideProgress();
   latest.abort();
   latest = new AbortController();
   return latest.signal;
 }
 
-async function attempt(work) {
+/** After a button, though not while the user types, an error is brought into view. */
+async function attempt(work, { reveal = false } = {}) {
   const signal = supersede();
   document.body.ariaBusy = true;
   try {
+    saveState();
     await loadCatalog(signal);
-    const state = currentState();
-    saveToUrl(state);
-    await work(state, signal);
-    showError();
+    await work(signal);
+    clearError();
   } catch (error) {
-    report(error);
+    if (signal.aborted) return;
+    showError(error);
+    if (reveal) revealError();
   }
-  if (!signal.aborted) document.body.ariaBusy = false;
+  if (signal.aborted) return;
+  hideProgress();
+  document.body.ariaBusy = false;
 }
 
 async function loadCatalog(signal) {
@@ -64,62 +66,105 @@ async function loadCatalog(signal) {
   const [ops, targets] = await Promise.all(["v1/ops", "v1/targets"].map((path) => ask(path, null, signal)));
   offer({ ...ops, ...targets });
   hasCatalog = true;
-  writeForm(stateFromUrl());
+  showState(state);
 }
 
-async function compile(state, signal) {
+async function compile(signal, { again = false } = {}) {
   markStale(true);
-  const body = compileBody(state, opOf(state));
-  // In turn, so that the timings are of a compile that had the service to itself.
-  const plan = await ask("v1/compile", body, signal);
-  const { stages } = await ask("v1/explain", body, signal);
-  compiled = { body, plan };
-  showKernel(plan, stages);
+  showProgress("Compiling");
+  const meant = withDefaults(state);
+  const names = await inputNames(meant, signal);
+  showState(state, names);
+  saveState();
+  const bodies = compileBodies(meant, names);
+  if (again || !(compiled?.body === bodies[0] || String(compiled?.bodies) === String(bodies))) {
+    // In turn, so that the timings are of a compile that had the service to itself.
+    const { body, plan } = await compileFirst(bodies, signal);
+    const { stages } = await ask("v1/explain", body, signal);
+    compiled = { bodies, body, plan };
+    showKernel(plan, stages);
+  }
+  showShapes(compiled.plan);
   markStale(false);
 }
 
-async function compileIfChanged(state, signal) {
-  markStale(true);
-  if (compiled?.body === compileBody(state, opOf(state))) markStale(false);
-  else await compile(state, signal);
-}
+const recompile = (signal) => compile(signal, { again: true });
 
-async function run(state, signal) {
-  await compileIfChanged(state, signal);
-  const inputs = sampleInputs(state, compiled.plan);
-  const body = executeBody(state, opOf(state), inputs);
-  const answer = parseAnswer(await (await call("v1/execute", body, signal)).text());
+async function run(signal) {
+  byId("result").classList.add("stale");
+  await compile(signal);
+  showProgress("Running");
+  const meant = withDefaults(state);
+  const inputs = sampleInputs(meant, compiled.plan);
+  const body = executeBody(meant, opOf(meant), inputs);
+  const response = await call("v1/execute", body, signal).catch((error) =>
+    Promise.reject(signal.aborted ? error : inFormTerms(error, inputs)),
+  );
+  const answer = parseAnswer(await response.text());
   lastRun = body;
-  showResult(answer, inputs);
+  showResult(answer, inputs, compiled.plan);
   byId("result").classList.remove("stale");
 }
 
-function load(state) {
-  saveToUrl(state);
-  writeForm(state);
+/** The kernel of what the form says now, which may be ahead of the panes. */
+async function currentKernel() {
+  await loadCatalog();
+  const meant = withDefaults(state);
+  return compileFirst(compileBodies(meant, await inputNames(meant)));
+}
+
+function load(loaded) {
+  state = loaded;
+  chosenDtype = state.dtype;
+  clearError();
+  showState(state, []);
+  paintEditor();
   chooseStages(state.stages);
   byId("result").hidden = true;
-  attempt(compile);
+  attempt(recompile);
+}
+
+function loadExample(name) {
+  const { target = "", device, stages } = state;
+  saveState();
+  branch();
+  load(stateOf({ ...EXAMPLES[name], target, device, stages }));
+}
+
+/** Ops name their operands differently, so one with no settings takes those of its position. */
+function followProgram() {
+  const op = opOf(state);
+  state.dtype = op ? [chosenDtype, "float32", "int32", ...op.dtypes].find((one) => op.dtypes.includes(one)) : chosenDtype;
+  const before = shownInputs();
+  op?.inputs.forEach((name, position) => {
+    const old = before[position];
+    if (!old || op.inputs.includes(old) || INPUT_PARTS.some((part) => state[`${name}.${part}`])) return;
+    for (const part of INPUT_PARTS) state[`${name}.${part}`] = state[`${old}.${part}`] ?? "";
+  });
 }
 
 function onEdit({ target }) {
-  const state = currentState();
-  const kept = { target: state.target, device: state.device, stages: state.stages };
-  if (target.id === "example") return load(stateOf({ ...EXAMPLES[target.value], ...kept }));
+  if (target.id === "example") return loadExample(target.value);
   byId("example").value = "";
-  if (opOf(state) && ["op", "kind"].includes(target.name)) {
-    return load(stateOf({ ...startingFields(opOf(state), state.dtype), ...kept, expr: state.expr }));
-  }
-  if (!hasCatalog) saveToUrl({ ...stateFromUrl(), ...state }); // Loading it reads the URL again.
+  state[target.name] = target.value;
+  if (target.name === "dtype") chosenDtype = target.value;
+  if (target.name === "op" || target.name === "kind") followProgram();
   supersede();
-  updateForm(state);
+  showState(state, opOf(state)?.inputs);
+  paintEditor();
   byId("result").classList.add("stale");
   document.body.ariaBusy = true;
-  typingTimer = setTimeout(() => attempt(compileIfChanged), TYPING_PAUSE_MS);
+  const isTyped = target.type === "text" || target.type === "textarea";
+  typingTimer = setTimeout(() => attempt(compile), isTyped ? TYPING_PAUSE_MS : 0);
 }
 
 function onClick(id, action) {
-  byId(id).addEventListener("click", () => action().catch(report));
+  byId(id).addEventListener("click", () =>
+    action().catch((error) => {
+      showError(error);
+      revealError();
+    }),
+  );
 }
 
 byId("example").append(option("", "Examples…"), ...Object.keys(EXAMPLES).map((name) => option(name)));
@@ -127,25 +172,31 @@ byId("example").options[0].disabled = true;
 byId("form").addEventListener("input", onEdit);
 byId("form").addEventListener("submit", (event) => {
   event.preventDefault();
-  attempt(compile);
+  attempt(recompile, { reveal: true });
 });
-byId("toggles").addEventListener("input", () => saveToUrl(currentState()));
-addEventListener("hashchange", () => load(stateFromUrl()));
+byId("toggles").addEventListener("input", () => {
+  state.stages = shownStages();
+  saveState();
+});
+addEventListener("popstate", () => {
+  byId("example").value = "";
+  load(savedState());
+});
+addEventListener("pagehide", () => saveDraft(state));
+addEventListener("pageshow", ({ persisted }) => persisted && load(savedState()));
 addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();
-  attempt(run);
+  attempt(run, { reveal: true });
 });
 
-onClick("run", () => attempt(run));
-onClick("download", () => downloadCubin(compiled.plan));
+onClick("run", () => attempt(run, { reveal: true }));
+onClick("stop", () => attempt(async () => byId("run").focus()));
+onClick("download", async () => downloadCubin((await currentKernel()).plan));
+onClick("curl", async () => copy(curlCommand("v1/compile", (await currentKernel()).body), "command"));
 onClick("run-curl", () => copy(curlCommand("v1/execute", lastRun), "command"));
-onClick("curl", async () => {
-  const state = currentState();
-  await copy(curlCommand("v1/compile", compileBody(state, opOf(state))), "command");
-});
 onClick("share", async () => {
-  saveToUrl(currentState());
+  saveState();
   await copy(location.href, "link");
 });
 
@@ -153,7 +204,7 @@ onClick("share", async () => {
 byId("key").value = sessionStorage.getItem("key") ?? "";
 byId("key").addEventListener("change", () => {
   sessionStorage.setItem("key", byId("key").value);
-  attempt(compile);
+  attempt(recompile);
 });
 
-load(stateFromUrl());
+load(savedState());

@@ -1,4 +1,4 @@
-// Outputs against an input, as SVG.
+// Outputs against an input or their index, as SVG.
 
 import { html, svg } from "./dom.js";
 
@@ -30,8 +30,10 @@ function tickText(value) {
   return isPlain ? String(rounded) : rounded.toExponential().replace("+", "");
 }
 
-/** Each of `series` has its `ys`, and `text(index)` to read one out. */
-export function drawPlot(figure, name, xs, series) {
+const seriesClass = (index) => `series-${index % 4} dashes-${Math.floor(index / 4) % 3}`;
+
+/** Each of `series` has its `name`, its `ys`, and `text(index)` to read one out. */
+export function drawPlot(figure, { name, xs, text: xText }, series, { hasLegend }) {
   const width = figure.clientWidth;
   const stride = Math.ceil(xs.length / MOST_POINTS);
   const order = [...xs.keys()].filter((i) => i % stride === 0 && Number.isFinite(xs[i]));
@@ -59,20 +61,23 @@ export function drawPlot(figure, name, xs, series) {
       const pen = asDots || !Number.isFinite(ys[order[k - 1]]) ? "M" : "L";
       return Number.isFinite(ys[i]) ? `${pen}${x.at(xs[i])} ${y.at(ys[i])}h0` : "";
     });
-    return svg("path", { class: `curve series-${index % 4}${asDots ? " dots" : ""}`, d: steps.join("") });
+    return svg("path", { class: `curve ${seriesClass(index)}${asDots ? " dots" : ""}`, d: steps.join("") });
   });
 
-  const about = `The output against ${name}`;
+  const about = `The output${series.length > 1 ? "s" : ""} against ${name}`;
   const cursor = svg("path", { class: "axis" });
   const caption = html("figcaption", {}, about);
   const attributes = { viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": about };
   const chart = svg("svg", attributes, ...grid, cursor, ...curves);
-  chart.addEventListener("pointermove", ({ offsetX }) => {
+  const read = ({ offsetX }) => {
     if (!order.length) return;
     const distance = (i) => Math.abs(x.at(xs[i]) - (offsetX * width) / chart.clientWidth);
     const nearest = order.reduce((best, i) => (distance(i) < distance(best) ? i : best));
     cursor.setAttribute("d", `M${x.at(xs[nearest])} ${top}V${bottom}`);
-    caption.textContent = `${name} = ${xs[nearest]} → ${series.map(({ text }) => text(nearest)).join(", ")}`;
-  });
-  figure.replaceChildren(chart, caption);
+    caption.textContent = `${name} = ${xText(nearest)} → ${series.map(({ text }) => text(nearest)).join(", ")}`;
+  };
+  for (const event of ["pointermove", "pointerdown"]) chart.addEventListener(event, read);
+  const swatch = (index) => svg("svg", { viewBox: "0 0 22 8" }, svg("path", { class: `swatch ${seriesClass(index)}`, d: "M1 4h20" }));
+  const legend = html("ul", { class: "legend" }, ...series.map((one, i) => html("li", {}, swatch(i), one.name)));
+  figure.replaceChildren(hasLegend ? legend : "", chart, caption);
 }

@@ -2,37 +2,13 @@
 
 import { Problem } from "./api.js";
 
-const NOT_INPUTS = ["pi", "e", "inf", "nan", "True", "False", "None"];
-// A name and the ( or = after it, or else a bracket or the end of a statement.
-const TOKEN = /(?<![\p{XIDC}.])([\p{XIDS}_]\p{XIDC}*)(?=[ \t]*(\(|=(?!=))?)|[()[\];\n]/gu;
-
-/** The names that an expression reads before it assigns them. */
-function freeNames(expr) {
-  const code = expr.normalize("NFKC").replace(/"[^"\n]*"|'[^'\n]*'|#.*|\\\n/g, " ");
-  const known = new Set(NOT_INPUTS);
-  const free = new Set();
-  let depth = 0;
-  let assigning;
-  for (const [token, name, follower] of code.matchAll(TOKEN)) {
-    if (name && !follower && !known.has(name)) free.add(name);
-    else if (follower === "=" && depth === 0) assigning = name;
-    else if ("([".includes(token)) depth++;
-    else if (")]".includes(token)) depth--;
-    else if (!name && depth === 0) known.add(assigning);
-  }
-  return [...free];
-}
-
-export function inputNames(state, op) {
-  return state.kind === "op" ? (op?.inputs ?? []) : freeNames(state.expr ?? "");
-}
-
-function parseShape(text = "") {
+function parseShape(state, field) {
+  const text = state[field] ?? "";
   const sizes = text.trim().toLowerCase();
   if (sizes === "") return undefined;
   if (/^(scalar|\(\s*\)|\[\s*\])$/.test(sizes)) return [];
   if (!/^[([]?\s*\d{1,15}(\s*[x×,]\s*\d{1,15})*\s*,?\s*[)\]]?$/.test(sizes)) {
-    throw new Problem(`“${text}” is not a shape: write 8x128, or scalar`);
+    throw new Problem(`“${text}” is not a shape: write 8x128, or scalar`, { field });
   }
   return sizes.match(/\d+/g).map(Number);
 }
@@ -55,16 +31,17 @@ function programFields(state, op) {
   return { op: state.op, ...(attrs.length && { attrs: Object.fromEntries(attrs) }) };
 }
 
-export function compileBody(state, op) {
-  const inputs = inputNames(state, op).map((name) => ({
+/** `impliedShapes` are for the inputs whose Shape fields are empty. */
+export function compileBody(state, op, names, impliedShapes = []) {
+  const inputs = names.map((name, position) => ({
     name: state.kind === "expr" ? name : undefined,
-    dtype: state[`${name}.dtype`] || undefined,
-    shape: parseShape(state[`${name}.shape`]),
+    dtype: state[`${name}.dtype`],
+    shape: parseShape(state, `${name}.shape`) ?? (state.shape ? null : impliedShapes[position]) ?? undefined,
   }));
   return JSON.stringify({
     ...programFields(state, op),
     dtype: state.dtype,
-    shape: parseShape(state.shape),
+    shape: parseShape(state, "shape"),
     inputs: inputs.some((input) => input.dtype || input.shape) ? inputs : undefined,
     target: state.target || undefined,
   });

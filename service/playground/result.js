@@ -1,66 +1,73 @@
-// A run's answer: where it ran, its values, and a plot for a function of one input.
+// A run's answer: where it ran, its values, and their pictures.
 
 import { byId, html, timingFacts } from "./dom.js";
+import { heatMap } from "./heatmap.js";
 import { drawPlot } from "./plot.js";
+import { sizeOf } from "./samples.js";
+import { saveFile } from "./share.js";
+import { asNumber, csvText, flatValues, numberText, tensorText } from "./tensors.js";
 
-const EDGE_ITEMS = 3;
 const MOST_SHOWN = 128;
-// Enough digits to tell any two values apart.
-const DIGITS = { bfloat16: 4, float16: 5, float32: 9, complex64: 9 };
+const MOST_EXPANDED = 2 ** 16; // More text than this makes the page slow.
 
-/** Integers past 2^53 are kept as their text. */
-export const parseAnswer = (text) => JSON.parse(text.replace(/(?<=[[,:])-?\d{16,}(?=[,\]}])/g, '"$&"'));
+const longAxes = ({ shape }) => (shape.includes(0) ? 0 : shape.filter((size) => size > 1).length);
+const isCurve = (tensor) => longAxes(tensor) === 1 && !tensor.dtype.startsWith("complex");
 
-function numberText(value, dtype) {
-  if (Array.isArray(value)) {
-    const [real, imaginary] = value.map((part) => numberText(part, dtype));
-    return `${real}${imaginary.startsWith("-") ? "" : "+"}${imaginary}j`;
-  }
-  if (Object.is(value, -0)) return "-0";
-  if (typeof value !== "number" || !DIGITS[dtype]) return String(value);
-  let digits = 1;
-  while (digits < DIGITS[dtype] && Math.fround(value.toPrecision(digits)) !== value) digits++;
-  return String(+value.toPrecision(digits));
-}
-
-/** A row to a line, with the middle of a large tensor left out. */
-function tensorText({ dtype, shape, data }) {
-  const isLarge = shape.reduce((product, size) => product * (size || 1), 1) > MOST_SHOWN;
-  const show = (items, depth) => {
-    if (depth === shape.length) return numberText(items, dtype);
-    const isCut = isLarge && items.length > 2 * EDGE_ITEMS;
-    const kept = isCut ? [...items.slice(0, EDGE_ITEMS), null, ...items.slice(-EDGE_ITEMS)] : items;
-    const parts = kept.map((item) => (item === null ? "…" : show(item, depth + 1)));
-    return `[${parts.join(depth < shape.length - 1 ? `,\n${" ".repeat(depth + 1)}` : ", ")}]`;
-  };
-  return show(data, 0);
-}
-
-const asNumber = (value) => Number(String(value).replace(/^true$/, 1).replace(/^false$/, 0));
-
-function plot(inputs, outputs) {
+/** What to plot the vectors against, if anything: the one input that varies, or else their index. */
+function abscissa(inputs, vectors, isElementwise) {
   const varying = inputs.filter(({ data }) => data.some((value) => value !== data[0]));
-  const isReal = ({ dtype }) => !dtype.startsWith("complex");
   const [input] = varying;
-  const curves = outputs.filter((one) => isReal(one) && String(one.shape) === String(input?.shape));
-  byId("plot").hidden = varying.length !== 1 || !isReal(input) || !curves.length;
-  if (byId("plot").hidden) return;
-  const series = curves.map(({ dtype, data }) => {
-    const values = data.flat(Infinity);
-    return { ys: values.map(asNumber), text: (index) => numberText(values[index], dtype) };
-  });
-  drawPlot(byId("plot"), input.name, input.data.map(asNumber), series);
+  if (varying.length === 1 && isCurve(input) && vectors.some(({ shape }) => sizeOf(shape) === input.data.length)) {
+    const xs = input.data.map(asNumber);
+    const isSorted = xs.every((x, i) => !(x < xs[i - 1]));
+    if (isElementwise || isSorted) return { name: input.name, xs, text: (i) => input.data[i] };
+  }
+  if (isElementwise || !vectors.length) return undefined;
+  return { name: "index", xs: [...Array(sizeOf(vectors[0].shape)).keys()], text: String };
 }
 
-export function showResult(answer, inputs) {
+function plot(inputs, outputs, plan) {
+  const vectors = outputs.filter(isCurve);
+  const across = abscissa(inputs, vectors, plan.outputs.every(({ shape }) => !shape));
+  byId("plot").hidden = !across;
+  if (!across) return;
+  const series = vectors.filter(({ shape }) => sizeOf(shape) === across.xs.length).map((output) => {
+    const values = flatValues(output);
+    return { name: output.name, ys: values.map(asNumber), text: (i) => numberText(values[i], output.dtype) };
+  });
+  drawPlot(byId("plot"), across, series, { hasLegend: outputs.length > 1 });
+}
+
+function outputBlock(output) {
+  const { name, dtype, shape } = output;
+  const title = `${name}: ${dtype} [${shape.join(", ")}]`;
+  const items = sizeOf(shape.map((size) => size || 1));
+  let isAbridged = items > MOST_SHOWN;
+  const about = { tabindex: 0, role: "region", "aria-label": title, class: shape.length > 1 ? "rows" : "" };
+  const values = html("pre", about, tensorText(output, isAbridged));
+
+  const expand = html("button", { type: "button", class: "small" }, "Show all");
+  expand.hidden = !isAbridged || items > MOST_EXPANDED;
+  expand.addEventListener("click", () => {
+    isAbridged = !isAbridged;
+    expand.textContent = isAbridged ? "Show all" : "Show less";
+    values.textContent = tensorText(output, isAbridged);
+  });
+  const download = html("button", { type: "button", class: "small", "aria-label": `Download ${name} as CSV` }, "CSV");
+  download.addEventListener("click", () =>
+    saveFile(`${name.toLowerCase().replace(" ", "-")}.csv`, new Blob([csvText(output)], { type: "text/csv" })),
+  );
+  const heading = html("div", { class: "bar" }, html("h3", {}, title), expand, download);
+  return html("div", {}, heading, longAxes(output) > 1 ? heatMap(output, name) : "", values);
+}
+
+export function showResult(answer, inputs, plan) {
   byId("result").hidden = false;
   const device = `${answer.device.toUpperCase()}${answer.worker === "local" ? "" : ` ${answer.worker}`}`;
   const timings_ms = { run: answer.timings_ms.run };
   byId("run-facts").replaceChildren(html("b", {}, device), ...timingFacts({ ...answer, timings_ms }));
-  const block = (title, text) =>
-    html("div", {}, html("h3", {}, title), html("pre", { tabindex: 0, role: "region", "aria-label": title }, text));
-  const title = ({ dtype, shape }, index) =>
-    `Output${answer.outputs.length > 1 ? ` ${index}` : ""}: ${dtype} [${shape.join(", ")}]`;
-  byId("values").replaceChildren(...answer.outputs.map((one, i) => block(title(one, i), tensorText(one))));
-  plot(inputs, answer.outputs);
+  const outputs = answer.outputs.map((one, i, all) => ({ ...one, name: all.length > 1 ? `Output ${i}` : "Output" }));
+  byId("values").replaceChildren(...outputs.map(outputBlock));
+  plot(inputs, outputs, plan);
+  byId("run-facts").scrollIntoView({ block: "nearest" }); // Not all of it, which could hide the program.
 }

@@ -1,12 +1,18 @@
 // The values to run a program on, from what its Values fields say.
 
 import { Problem } from "./api.js";
+import { parseList } from "./lists.js";
 
 const MOST_ELEMENTS = 2 ** 20;
-const UNRANKED_ELEMENTS = 401;
+const USUAL_LENGTH = 401;
+const NUMBER = /^(?:\+|(-))?(?=\.?\d)0*(\d*)(?:\.(\d*))?(e[+-]?\d+)?$/;
 
-const sizeOf = (shape) => shape.reduce((product, size) => product * size, 1);
+export const sizeOf = (shape) => shape.reduce((product, size) => product * size, 1);
 const isWhole = (dtype) => /int|bool/.test(dtype);
+const fault = (name, cause) => new Problem(`Values of ${name}: ${cause}`, { field: `${name}.values` });
+const typed = (state, name) => (state[`${name}.values`] ?? "").trim().toLowerCase().replaceAll("−", "-");
+const isRange = (text) => text.includes("..") && !/[[(,]/.test(text);
+const isList = (text) => text && text !== "random" && !isRange(text);
 
 function usualRange(dtype) {
   if (dtype === "bool") return [0, 1];
@@ -18,72 +24,113 @@ export function usualValues(dtype, position) {
   return position === 0 && dtype !== "bool" ? usualRange(dtype).join("..") : "random";
 }
 
-/** The same fractions on every run, so that a shared link shows the same result. */
-function fractions(seed) {
+/** Thousandths, the same on every run, so that a shared link shows the same result. */
+function randomSteps(seed) {
   let state = 1 + ((seed + 1) * 987654321) % 2147483646;
-  return () => (state = (state * 48271) % 2147483647) / 2147483647;
+  return () => [Math.round(((state = (state * 48271) % 2147483647) / 2147483647) * 1000), 1000];
 }
 
-function generated(dtype, count, [low, high], random) {
-  const at = (fraction) => {
-    const value = low * (1 - fraction) + high * fraction;
-    if (dtype === "bool") return String(value >= 0.5);
-    return isWhole(dtype) ? String(BigInt(Math.round(value))) : String(+value.toPrecision(12));
-  };
-  const next = (i) => at(random ? Math.round(random() * 1000) / 1000 : i / Math.max(count - 1, 1));
+/** The number `step` of `steps` of the way from `low` to `high`, as JSON. */
+function between([low, high], [step, steps], dtype) {
+  if (isWhole(dtype)) {
+    // In BigInts, as a JavaScript number cannot hold every int64.
+    const [from, to] = [low, high].map((end) => BigInt(/^[+-]?\d+$/.test(end) ? end : Math.round(end)));
+    const [sign, count] = [to < from ? -1n : 1n, BigInt(steps)];
+    const value = from + sign * ((2n * sign * (to - from) * BigInt(step) + count) / (2n * count));
+    return String(dtype === "bool" ? value > 0n : value);
+  }
+  const value = low * (1 - step / steps) + high * (step / steps);
+  const tidy = +value.toPrecision(12); // 0.3, for 0.30000000000000004.
+  const isNoise = step % steps && Math.abs(tidy - value) < Math.abs(high / 2 - low / 2) * 1e-15;
+  return String(isNoise ? tidy : value);
+}
+
+function generated(dtype, count, range, random) {
+  const next = (i) => between(range, random?.() ?? [i, Math.max(count - 1, 1)], dtype);
   const isComplex = dtype.startsWith("complex");
   return Array.from({ length: count }, (_, i) => (isComplex ? `[${next(i)},${next(i)}]` : next(i)));
 }
 
-/** One typed number as JSON, with its digits kept. The service explains anything that is not one. */
-function asJson(word) {
-  const number = word.match(/^(?:\+|(-))?(?=\.?\d)0*(\d*)(?:\.(\d*))?(e[+-]?\d+)?$/);
-  if (!number) return /^(true|false)$/.test(word) ? word : JSON.stringify(word);
+/** One typed number as JSON, with its digits kept, or undefined if it is none. */
+function realJson(word, dtype) {
+  if (/^[+-]?(nan|inf|infinity)$/.test(word)) return `"${word}"`;
+  if (/^(true|false)$/.test(word)) return word;
+  const number = word.match(NUMBER);
+  if (!number) return undefined;
   const [, sign = "", whole, fraction, exponent = ""] = number;
-  return `${sign}${whole || "0"}${fraction ? `.${fraction}` : ""}${exponent}`;
+  const text = `${sign}${whole || "0"}${fraction ? `.${fraction}` : ""}${exponent}`;
+  return text === "-0" && !isWhole(dtype) ? "-0.0" : text;
 }
 
-function listed(text, dtype) {
-  const words = text.split(/[\s,;[\]()]+/).filter(Boolean);
-  if (!dtype.startsWith("complex")) return words.map(asJson);
-  return words.map((word) => {
-    const [, real = "0", imaginary] = word.match(/^(.*[\d.](?=[+-]))?(.+)j$/) ?? [, word, "0"];
-    return `[${asJson(real)},${asJson(imaginary)}]`;
-  });
+function wordJson(word, { dtype }) {
+  const [, real = "0", imaginary] = word.match(/^(.*[\d.fn](?=[+-]))?(.+)j$/) ?? [, word];
+  const parts = [real, imaginary ?? "0"].map((part) => realJson(part, dtype));
+  if (parts.includes(undefined)) throw new SyntaxError(`“${word}” is not a number`);
+  if (dtype.startsWith("complex")) return `[${parts}]`;
+  if (imaginary) throw new SyntaxError(`“${word}” is complex, and the dtype is ${dtype}`);
+  return parts[0];
 }
 
-/** A list of values, or a function from a count to that many. */
-function source(typed, { name, dtype }, position) {
-  const text = typed.trim().toLowerCase().replaceAll("−", "-") || usualValues(dtype, position);
-  if (text === "random") {
-    return (count) => generated(dtype, count, usualRange(dtype), fractions(position));
+function listIn(text, input) {
+  try {
+    return parseList(text, (word) => wordJson(word, input));
+  } catch (error) {
+    throw fault(input.name, error.message);
   }
-  if (!text.includes("..")) return listed(text, dtype);
-  const range = text.split("..").map((end) => (end.trim() ? Number(end) : NaN));
-  if (range.length !== 2 || !range.every(Number.isFinite) || text.includes("...")) {
-    throw new Problem(`the values of ${name}, “${typed}”, are not a range such as -4..4`);
-  }
-  return (count) => generated(dtype, count, range);
 }
 
-/** For a compile answer, each input with its `data`. With no shapes, a list sets the size. */
-export function sampleInputs(state, plan) {
-  const tensors = [...plan.inputs, ...plan.outputs];
-  if (tensors.some(({ shape }) => shape && sizeOf(shape) > MOST_ELEMENTS)) {
-    const most = MOST_ELEMENTS.toLocaleString("en");
-    throw new Problem(`this page runs tensors of up to ${most} elements; use the client for more`);
-  }
-  const sources = plan.inputs.map((one, i) => source(state[`${one.name}.values`] ?? "", one, i));
-  const lengths = sources.filter(Array.isArray).map((list) => list.length);
-  const longest = Math.max(1, ...lengths);
-  const anySize = longest > 1 || lengths.length === sources.length ? longest : UNRANKED_ELEMENTS;
-  return plan.inputs.map(({ name, dtype, shape }, position) => {
-    const count = sizeOf((shape ??= [anySize]));
-    const values = sources[position];
-    if (!Array.isArray(values)) return { name, dtype, shape, data: values(count) };
-    if (values.length !== 1 && values.length !== count) {
-      throw new Problem(`${name} has ${values.length} values, and needs ${count}, or one for all`);
+function dataOf(text, input, position) {
+  const { name, dtype, shape } = input;
+  const count = sizeOf(shape);
+  if (text === "random") return generated(dtype, count, usualRange(dtype), randomSteps(position));
+  if (isRange(text)) {
+    const range = text.split("..").map((end) => end.trim());
+    if (range.length !== 2 || text.includes("...") || !range.every((end) => NUMBER.test(end) && isFinite(end))) {
+      throw fault(name, `“${text}” is not a range such as -4..4`);
     }
-    return { name, dtype, shape, data: values.length === 1 ? Array(count).fill(values[0]) : values };
+    return generated(dtype, count, range);
+  }
+  const list = listIn(text, input);
+  const { data } = list;
+  if (list.shape.length > 1 && String(list.shape) !== String(shape)) {
+    throw fault(name, `they have the shape ${list.shape.join("x")}, but ${name} is ${shape.join("x") || "a scalar"}`);
+  }
+  if (data.length !== 1 && data.length !== count) {
+    throw fault(name, `there are ${data.length}, and it needs ${count}, or one for all`);
+  }
+  return data.length === 1 ? Array(count).fill(data[0]) : data;
+}
+
+/** Each input's shape if the form gives none: its list's, or else the largest list's, or else `usual`. */
+export function impliedShapes(state, names, usual = [USUAL_LENGTH]) {
+  const own = names.map((name) => {
+    try {
+      return isList(typed(state, name)) ? parseList(typed(state, name)).shape : undefined;
+    } catch {
+      return undefined; // It may be half typed. Running it says what is wrong.
+    }
   });
+  const lists = own.filter((shape) => shape?.length).sort((a, b) => sizeOf(b) - sizeOf(a));
+  return own.map((shape) => shape ?? lists[0] ?? usual);
+}
+
+/** For a compile answer, each input with its `data`. */
+export function sampleInputs(state, plan) {
+  if ([...plan.inputs, ...plan.outputs].some(({ shape }) => shape && sizeOf(shape) > MOST_ELEMENTS)) {
+    const most = MOST_ELEMENTS.toLocaleString("en");
+    throw new Problem(`this page runs tensors of up to ${most} elements; use the client for more`, { field: "device" });
+  }
+  // An unranked kernel takes tensors of one length.
+  const lengths = impliedShapes(state, plan.inputs.map(({ name }) => name)).map(sizeOf);
+  return plan.inputs.map(({ name, dtype, shape }, position) => {
+    const input = { name, dtype, shape: shape ?? [Math.max(...lengths)] };
+    return { ...input, data: dataOf(typed(state, name) || usualValues(dtype, position), input, position) };
+  });
+}
+
+/** The service names a value by its place in the request, which this user never sees. */
+export function inFormTerms(problem, inputs) {
+  const [, position, index, cause] = problem.message.match(/^inputs\[(\d+)\]\.data\[(\d+)\]\S* (.*)/) ?? [];
+  if (cause) return fault(inputs[position].name, `value ${+index + 1} ${cause.replace('"inf"', "inf")}`);
+  return problem.line ? problem : Object.assign(problem, { field: "device" });
 }

@@ -21,10 +21,14 @@ export async function copy(text, what) {
   toastTimer = setTimeout(() => byId("toast").replaceChildren(), 2000);
 }
 
-/** By fetch, as a plain link could not carry the API key. */
-export async function downloadCubin(plan) {
-  const response = await call(`.${plan.artifacts.cubin}`);
-  const href = URL.createObjectURL(await response.blob());
-  html("a", { href, download: `${plan.id}.cubin` }).click();
+export function saveFile(name, blob) {
+  const href = URL.createObjectURL(blob);
+  html("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** By fetch, as a plain link could not carry the API key. */
+export async function downloadCubin({ id }) {
+  const response = await call(`v1/kernels/${id}/cubin`);
+  saveFile(`${id}.cubin`, await response.blob());
 }

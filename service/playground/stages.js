@@ -1,7 +1,7 @@
 // The compiled kernel: its id and timings, and a pane for each stage of its lowering.
 
 import { byId, html, timingFacts } from "./dom.js";
-import { highlighted } from "./highlight.js";
+import { highlightStage } from "./highlight.js";
 
 const STAGES = {
   tf: "typed graph of ops",
@@ -46,6 +46,6 @@ export function showKernel(plan, stages) {
     const text = (stages[name] ?? planText(plan)).trim();
     const lines = text.split("\n").length;
     size.textContent = `${lines.toLocaleString("en")} line${lines > 1 ? "s" : ""}`;
-    code.replaceChildren(highlighted(text));
+    code.replaceChildren(highlightStage(text));
   }
 }

@@ -1,26 +1,41 @@
-// Everything that the form holds, as flat text fields, which is also its form in the URL.
+// Everything that the form holds, as flat text fields, and where they are kept between visits.
 //
 // Beside those below there are `attr.NAME` for an op's attributes, and `NAME.dtype`, `NAME.shape`
-// and `NAME.values` for an input. A missing field is an empty one.
+// and `NAME.values` for an input. A missing field is an empty one. Fields outlive their rows, so
+// nothing is lost while a name is briefly absent from the program.
 
 import { EXAMPLES } from "./examples.js";
+
+export const INPUT_PARTS = ["dtype", "shape", "values"];
 
 const DEFAULTS = { dtype: "float32", device: "auto", stages: "tf,hlo,lhlo,scalar,llvm,ptx" };
 
 export function stateOf(fields) {
-  return { ...DEFAULTS, kind: fields.op ? "op" : "expr", ...fields };
+  return { ...DEFAULTS, op: "Exp", expr: "exp(x)", kind: fields.op ? "op" : "expr", ...fields };
 }
 
-export function stateFromUrl() {
+/** The state of this entry in the tab's history, which for a new link is what the link says. */
+export function savedState() {
+  const draft = JSON.parse(sessionStorage.getItem("draft"));
+  sessionStorage.removeItem("draft");
+  if (history.state) return draft?.href === location.href ? draft.state : history.state;
   const fields = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  delete fields.kind;
   return stateOf("op" in fields || "expr" in fields ? fields : Object.values(EXAMPLES)[0]);
 }
 
-/** In the fragment, which browsers send to no server. */
-export function saveToUrl(state) {
-  const unused = state.kind === "op" ? "expr" : "op";
+/** Only the fields on show, and in the fragment, which browsers send to no server. */
+function fragment(state, isShown) {
   const fields = Object.entries(state).filter(
-    ([name, value]) => name !== "kind" && name !== unused && (name === "expr" || value !== (DEFAULTS[name] ?? "")),
+    ([name, value]) => name !== "kind" && isShown(name) && (name === "expr" || value !== (DEFAULTS[name] ?? "")),
   );
-  history.replaceState(null, "", `#${new URLSearchParams(fields)}`);
+  return `#${new URLSearchParams(fields)}`;
 }
+
+export const save = (state, isShown) => history.replaceState(state, "", fragment(state, isShown));
+
+/** Starts a new entry, so that Back returns to the one before. */
+export const branch = () => history.pushState(history.state, "", location.href);
+
+/** For a page that is closing: browsers ration `save`, so it cannot follow every key. */
+export const saveDraft = (state) => sessionStorage.setItem("draft", JSON.stringify({ href: location.href, state }));

@@ -13,7 +13,7 @@ class Playground:
         page.on("console", self._check_message)
         page.on("request", self._check_request)
         page.goto(url + path + (f"#{urlencode(fields)}" if fields else ""))
-        if path == "/":
+        if path.endswith("/"):
             self.settle()
 
     def settle(self):
@@ -22,9 +22,27 @@ class Playground:
     def field(self, label):
         return self.page.get_by_label(label, exact=True)
 
+    def named(self, name):
+        return self.page.locator(f'[name="{name}"]:not([type=radio])')
+
     def fill(self, name, text):
-        self.page.locator(f'[name="{name}"]:not([type=radio])').fill(text)
+        """Enter ends the pause that follows typing, in every field but the expression."""
+        self.named(name).fill(text)
+        if name != "expr":
+            self.page.keyboard.press("Enter")
         self.settle()
+
+    def switch_to(self, kind):
+        self.page.get_by_role("radio", name=kind).check()
+        self.settle()
+
+    def inputs(self):
+        return self.page.locator("#operands th").all_text_contents()
+
+    def downloaded_by(self, button):
+        with self.page.expect_download() as download:
+            self.page.get_by_role("button", name=button, exact=True).click()
+        return download.value
 
     def choose(self, name, value):
         self.page.locator(f'select:is([name="{name}"], [id="{name}"])').select_option(value)

@@ -26,7 +26,7 @@ def test_compile_read_the_stages_and_run(visit):
     assert "cached" in mill.text("#facts")
     mill.choose("target", "sm_90")
     assert ".target sm_90" in mill.stage("ptx")
-    assert mill.page.locator("#operands th").all_text_contents() == ["x"]
+    assert mill.inputs() == ["x"]
 
     mill.fill("x.values", "-2, .5, +3, 1e1, inf")
     assert mill.run() == ["[-3.25, -7, 1.75, 92.75, inf]"]
@@ -98,10 +98,9 @@ def test_the_link_the_commands_and_the_cubin(visit, http):
     plan = shell(mill.copied_by("Copy curl"))
     assert plan["id"] == mill.page.locator("#facts code").get_attribute("title")
     assert shell(mill.copied_by("Copy curl for this run"))["outputs"][0]["data"] == [1, -2, 127]
-    with mill.page.expect_download() as download:
-        mill.press("Download cubin")
-    assert download.value.suggested_filename == f"{plan['id']}.cubin"
-    assert download.value.path().read_bytes() == http.get(plan["artifacts"]["cubin"]).content
+    download = mill.downloaded_by("Download cubin")
+    assert download.suggested_filename == f"{plan['id']}.cubin"
+    assert download.path().read_bytes() == http.get(plan["artifacts"]["cubin"]).content
 
     friend = visit(path="/#" + mill.copied_by("Copy link").partition("#")[2])
     friend.settle()
@@ -125,11 +124,17 @@ def test_the_keyboard_reaches_everything(visit):
 
 
 def test_an_api_key_is_asked_for_and_never_shared(visit, start_server):
-    mill = visit(start_server(api_keys="open-sesame").url, fields={"op": "Neg", "x.values": "2"})
-    assert "needs an API key" in mill.text("#error")
+    mill = visit(start_server(api_keys="open-sesame").url, fields={"expr": "", "x.values": "2"})
+    mill.named("expr").click()
+    for text in ("-", "x"):
+        mill.page.keyboard.type(text)
+        mill.settle()
+        assert "needs an API key" in mill.text("#error")
+        expect(mill.named("expr")).to_be_focused()
     for key in ("wrong", "open-sesame"):
-        expect(mill.field("API key")).to_be_focused()
-        mill.field("API key").fill(key)
+        mill.press("Enter the key")
+        mill.page.keyboard.press("ControlOrMeta+a")
+        mill.page.keyboard.type(key)
         mill.page.keyboard.press("Enter")
         mill.settle()
     assert mill.run() == ["[-2]"]

@@ -1,0 +1,39 @@
+"""Which names in a program are its inputs."""
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from compiler import request as compiler
+from compiler.frontend.graph import script_of
+from compiler.frontend.operands import bind
+from service.api import spec
+from service.api.body import Body
+from service.api.exchange import Exchange
+from service.api.requests import CompileRequest
+from service.api.responses import json_response
+
+router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
+
+
+class InputNames(BaseModel):
+    inputs: list[str]
+
+
+@router.post(
+    "/v1/inputs", response_model=InputNames, openapi_extra=spec.request_body(CompileRequest)
+)
+async def inputs(request: Request) -> Response:
+    """The names of a program's inputs, in order. Only `op` and `attrs`, or `expr`, matter."""
+    exchange = Exchange.of(request)
+    runtime = exchange.runtime
+    body = Body(exchange)
+    text = await body.read_json()
+    await body.read_tensors([])
+    names = await runtime.off_loop_if(True, lambda: _names(text, runtime.engine.limits))
+    return json_response({"inputs": names})
+
+
+def _names(text: bytes, limits: compiler.Limits) -> list[str]:
+    program = CompileRequest.parse(text).request().program
+    untyped = compiler.Request(program, dtype="float32")
+    return [operand.name for operand in bind(script_of(program, limits), untyped, limits)]
