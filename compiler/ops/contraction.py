@@ -7,6 +7,9 @@ from compiler.ir.value import Value, common_shape, const
 from compiler.ops.attributes import Flag
 from compiler.ops.table import op
 
+# One tile this deep is too long a task, where a reduction can be split.
+_DEEPEST_TILED = 1 << 24
+
 
 @op("MatMul", NUMBER, aliases=("Dot", "BatchMatMulV2"), max_ulps=None, elementwise=False)
 def matmul(a: Value, b: Value, *, transpose_a: Flag = False, transpose_b: Flag = False) -> Value:
@@ -44,7 +47,21 @@ def _product(
         return _times_vector(left, right, depth, along_rows=not transposes.a)
     if rows == 1:
         return _times_vector(right, left, depth, along_rows=transposes.b)
+    if depth > _DEEPEST_TILED and not all(transposes):
+        return _as_reduction(left, right, transposes)
     return dot(left, right, transposes)
+
+
+def _as_reduction(left: Value, right: Value, transposes: Transposes) -> Value:
+    """Over terms laid out as [depth, rows, columns], or with the depth last or in the middle."""
+
+    def with_axis(x: Value, place: int) -> Value:
+        batch, matrix = x.shape[:-2], x.shape[-2:]
+        return reshape(x, (*batch, *matrix[:place], 1, *matrix[place:]))
+
+    a, b, depth = (2, 1, 0) if transposes.a else (1, 0, 2) if transposes.b else (2, 0, 1)
+    terms = with_axis(left, a) * with_axis(right, b)
+    return reduce(terms, "add", (len(terms.shape) - 3 + depth,))
 
 
 def _times_vector(matrix: Value, vector: Value, depth: int, along_rows: bool) -> Value:

@@ -23,6 +23,8 @@ from compiler.passes.nest import (
 # reductions feed it keeps a long chain of normalisations from growing quadratically.
 _MOST_ANCHORS = 8
 _MOST_ROOTS = 32
+# More accumulators than this would not fit a GPU thread's registers.
+_MOST_MERGED_ANCHORS = 8
 _SIBLINGS_TRIED = 4
 
 
@@ -100,6 +102,8 @@ def _place(root: Value, sketches: list[Sketch], home: dict[Value, int], stored: 
                 merged = Sketch([root, *roots], frame, stored)
                 merged.loops()
             except UnfusableError:
+                continue
+            if len(merged.anchors) > _MOST_MERGED_ANCHORS:
                 continue
             sketches[index] = merged
             return index

@@ -23,6 +23,9 @@ for _module in pkgutil.walk_packages(compiler.math.__path__, "compiler.math."):
     importlib.import_module(_module.name)
 
 
+_MOVEMENTS = ("broadcast", "reshape")
+
+
 def scalarise(nest: Nest) -> Nest:
     stored = [_as_stored(store.values[0]) for store in nest.stores]
     anchors = [part for anchor in nest.find(*ANCHORS) for part in _parts(anchor)]
@@ -93,12 +96,12 @@ def _expansion(op: str, dtype: DType, operands: tuple[DType, ...]) -> tuple[int,
     return size, size * max((value.attr for value in order if value.op == "loop"), default=1)
 
 
-def _costs(nest: Nest) -> list[tuple[int, int]]:
+def _costs(values: Sequence[Value]) -> list[tuple[int, int]]:
     return [
         _expansion(value.op, value.dtype, tuple(arg.dtype for arg in value.args))
         if value.op in PRIMITIVES or value.op == "cast" or _is_complex_arithmetic(value)
         else (1, 1)
-        for value in walk(nest.results)
+        for value in values
         if value.op != "const"
     ]
 
@@ -109,12 +112,19 @@ def _is_complex_arithmetic(value: Value) -> bool:
 
 def work_per_element(nest: Nest) -> int:
     """An upper estimate of the instructions that one trip of an `lhlo` nest runs."""
-    return sum(run for _, run in _costs(nest)) + len(nest.stores)
+    return sum(run for _, run in _costs(walk(nest.results))) + len(nest.stores)
+
+
+def work_per_term(outputs: Sequence[Value], terms: int) -> int:
+    """The same before fusion, for any nest over this many terms: all that could join it counts."""
+    alike = [value for value in walk(outputs) if value.size == terms]
+    joining = walk(alike, children=lambda x: () if x.op in ANCHORS else x.args)
+    return 1 + sum(run for _, run in _costs([x for x in joining if x.op not in _MOVEMENTS]))
 
 
 def check_size(nests: Sequence[Nest], most: int) -> None:
     """Refuse `lhlo` that would expand past the limit, without expanding it."""
-    size = sum(size for nest in nests for size, _ in _costs(nest))
+    size = sum(size for nest in nests for size, _ in _costs(walk(nest.results)))
     if size > most:
         raise LimitError(
             f"the program expands to {size} scalar instructions, over the limit of {most}: "

@@ -1,5 +1,6 @@
 """Ops that take two launches become two ops."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,10 +10,14 @@ from compiler.ir.rewrite import rewrite
 from compiler.ir.tensor import Combiner, Reduction
 from compiler.ir.value import Value, broadcast, node
 from compiler.passes.rescale import results_of
+from compiler.passes.scalarise import work_per_term
 from compiler.request import Shape
 
-# From the number of results, the terms in each, and whether terms are adjacent in memory.
-SplitRule = Callable[[int, int, bool], int]
+# From the number of results, the terms in each, whether terms are adjacent in memory, and the most
+# instructions that a term may take.
+SplitRule = Callable[[int, int, bool, int], int]
+
+_MOST_PARTIALS = 1 << 16
 
 
 class Partial(NamedTuple):
@@ -24,11 +29,14 @@ class Partial(NamedTuple):
 
 
 def split(outputs: Sequence[Value], splits_for: SplitRule) -> tuple[Value, ...]:
+    work = functools.cache(functools.partial(work_per_term, outputs))
+
     def rule(value: Value) -> Value | None:
         match value:
-            case Value("reduce", (x, *_)) if x.op != "partial":
+            case Value("reduce", (x, *_)) if x.op != "partial" or x.shape[0] > _MOST_PARTIALS:
                 innermost = max(axis for axis, size in enumerate(x.shape) if size > 1)
-                splits = splits_for(value.size, x.size // value.size, innermost in value.attr.axes)
+                along_rows = innermost in value.attr.axes
+                splits = splits_for(value.size, x.size // value.size, along_rows, work(x.size))
                 if splits > 1:
                     return _in_two_launches(value, splits)
             case Value("max_pool_grad", (x, grad)):

@@ -24,7 +24,7 @@ _BYTE = np.dtype(np.uint8)
 # In estimated instructions: the least that pays for waking a thread, and what a thread runs
 # between looks at the deadline, which is some tens of milliseconds.
 _THREAD_WORK = 1 << 19
-_SLICE_WORK = 1 << 29
+_SLICE_WORK = 1 << 27
 
 # Where an array keeps its address: NumPy's ABI fixes this, and `ctypes.data` takes a microsecond.
 _DATA_OFFSET = object.__basicsize__

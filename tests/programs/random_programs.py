@@ -60,6 +60,34 @@ class RandomProgram:
         attrs = {"axis": axes or (-1 if shape else None), "keepdims": self.rng.random() < 0.6}
         return self._pick(["Sum", "Sum", "Max", "Min"]), [x], attrs
 
+    def _fold_away(self, x):
+        """A formula whose constants fold, perhaps until nothing of `x` is needed."""
+        value = self.values[x]
+        zeros, ones = np.zeros_like(value), np.ones_like(value)
+        choices = {f"{x} ** 0": ones, f"where(True, 1, {x})": ones, f"0 * {x}": zeros}
+        choices |= {f"where(False, 1, {x})": value, f"{x} * (3 - 2) + 0": value}
+        formula = self._pick(list(choices))
+        self._assign(formula, choices[formula])
+
+    def _mix_accumulators(self, x):
+        """Two reductions of one operand in other types, which hold the sums of bytes exactly."""
+        axes = [axis for axis in range(self.values[x].ndim) if self.rng.random() < 0.5]
+        small = self.values[x].astype(np.int64).astype(np.uint8)
+        source = f"cast(cast({x}, to=int64), to=uint8)"
+        terms, total = [], 0
+        for dtype in self.rng.choice(["float64", "int64", "uint32", "complex128", "int32"], 2):
+            op = "sum" if dtype == "complex128" else self._pick(["sum", "sum", "max"])
+            term = f"{op}(cast({source}, to={dtype}), axis={axes})"
+            terms.append(f"cast({f'real({term})' if dtype == 'complex128' else term}, to=int64)")
+            total += getattr(small.astype(np.int64), op)(tuple(axes))
+        formula = f"cast(({' + '.join(terms)}) % 101, to={self.dtype})"
+        self._assign(formula, np.asarray(total % 101, self.dtype))
+
+    def _assign(self, formula, value):
+        self.latest = f"t{len(self.lines)}"
+        self.values[self.latest] = value
+        self.lines.append(f"{self.latest} = {formula}")
+
     def _reshape(self, x, shape):
         left, sizes = math.prod(shape), []
         for _ in range(self._pick([0, 1, 1, 2, 3])):
@@ -88,6 +116,9 @@ class RandomProgram:
 
     def add_line(self):
         x = self.latest if self.rng.random() < 0.75 else self._pick(list(self.values))
+        if self.rng.random() < 0.15:
+            self._pick([self._fold_away, self._fold_away, self._mix_accumulators])(x)
+            return
         kinds = [self._elementwise] * 4 + [self._reduction] * 3 + [self._reshape] * 2
         kind = self._pick([*kinds, self._product, self._product, self._pool])
         op, names, attrs = kind(x, self.values[x].shape)
@@ -104,10 +135,8 @@ class RandomProgram:
         value = np.asarray(value.value if isinstance(value, Accumulated) else value, self.dtype)
         inexact = self.dtype == "float64" and abs(value).max() > _LARGEST_FLOAT
         if not inexact:
-            self.latest = f"t{len(self.lines)}"
-            self.values[self.latest] = value
             arguments = [*names, *(f"{key}={setting!r}" for key, setting in attrs.items())]
-            self.lines.append(f"{self.latest} = {op}({', '.join(arguments)})")
+            self._assign(f"{op}({', '.join(arguments)})", value)
 
 
 def random_program(seed, scale=SMALL):

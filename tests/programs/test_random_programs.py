@@ -1,9 +1,14 @@
 import numpy as np
 import pytest
 
+from compiler.request import Program
+from compiler.targets import gpu_targets
 from service.engine import Engine
-from tests.both_devices import as_tuple
-from tests.programs.random_programs import LARGE, random_program
+from tests.both_devices import as_tuple, request_for
+from tests.gpu.spills import spilled_bytes
+from tests.programs.random_programs import LARGE, SMALL, random_program
+
+TARGETS = gpu_targets()
 
 
 @pytest.mark.parametrize(
@@ -23,3 +28,14 @@ def test_a_large_random_program_on_the_cpu(seed):
     text, inputs, expected = random_program(seed, LARGE)
     for got, value in zip(as_tuple(Engine().evaluate(text, inputs)), expected, strict=True):
         np.testing.assert_array_equal(got, value, strict=True)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [*range(len(TARGETS)), *(pytest.param(s, marks=pytest.mark.sweep) for s in range(30, 400))],
+)
+def test_a_random_program_compiles_for_every_target(seed):
+    text, inputs, _ = random_program(seed, LARGE if seed % 3 == 0 else SMALL)
+    target = TARGETS[seed % len(TARGETS)]
+    compiled = Engine().compile(request_for(Program.of(expr=text), inputs), target)
+    assert not any(spilled_bytes(compiled.entry.ptx, target))

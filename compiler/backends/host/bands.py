@@ -18,13 +18,10 @@ from compiler.backends.memory import read, write
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import minimum
 from compiler.ir.value import Value
-from compiler.passes.scalarise import work_per_element
 
 _ROWS = 8
 _LEAST_BYTES, _MOST_BYTES = 2048, 16384
 _TASKS_WANTED = 8
-# In instructions. The deadline is checked only between tasks.
-_MOST_WORK = 1 << 30
 
 
 def band_vectors(fusion: Fusion, width: int, processor: Processor) -> int:
@@ -34,8 +31,7 @@ def band_vectors(fusion: Fusion, width: int, processor: Processor) -> int:
         return 0
     even_share = ceil_div(fusion.extent(reduced=False) * fusion.splits, _TASKS_WANTED * width)
     least, most = (size // processor.vector_bytes for size in (_LEAST_BYTES, _MOST_BYTES))
-    work = ceil_div(fusion.extent(reduced=True), fusion.splits) * width * work_per_element(nest)
-    return min(max(least, even_share), most, _MOST_WORK // work)
+    return min(max(least, even_share), most)
 
 
 class Band:

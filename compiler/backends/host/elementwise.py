@@ -7,7 +7,6 @@ from compiler.backends.emitter import State
 from compiler.backends.function import Lanes
 from compiler.backends.host.processor import Processor
 from compiler.backends.host.tasks import (
-    TASK_ELEMENTS,
     Cursor,
     HostBody,
     block,
@@ -15,6 +14,7 @@ from compiler.backends.host.tasks import (
     interleaved,
     launching,
     streams,
+    task_elements,
     vector_width,
 )
 from compiler.backends.kernel import Coordinates, Launching, ceil_div
@@ -32,16 +32,18 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
     nest, width = fusion.nest, vector_width(fusion.nest, processor)
     *planes, rows, columns = (1, *fusion.extents)
     packs_rows = nest.rank > 1 and columns < _SHORT_ROW * width
-    task_rows = max(1, TASK_ELEMENTS // columns)
+    elements = task_elements(nest)
+    task_rows = max(1, elements // columns)
     if packs_rows:
         task_rows = ceil_div(task_rows, width) * width
-    row_blocks, column_blocks = ceil_div(rows, task_rows), ceil_div(columns, TASK_ELEMENTS)
+    row_blocks, column_blocks = ceil_div(rows, task_rows), ceil_div(columns, elements)
     return launching(
         Map(width, packs_rows, streams(fusion, width, flat_loops=1 + packs_rows)),
         fusion,
         math.prod(planes) * row_blocks * column_blocks,
-        min(rows, task_rows) * min(columns, TASK_ELEMENTS),
+        min(rows, task_rows) * min(columns, elements),
         task_rows=task_rows,
+        task_columns=elements,
         row_blocks=row_blocks,
         column_blocks=column_blocks,
     )
@@ -78,7 +80,7 @@ class Map(NamedTuple):
         def visit(column: Value, lanes: Lanes, mask: Value | None) -> None:
             Cursor(body, {**at, last: column}, lanes, mask, self.streaming).store(body.nest.stores)
 
-        start, stop = block(column_block, TASK_ELEMENTS, body.extent(last))
+        start, stop = block(column_block, body["task_columns"], body.extent(last))
         body.out.sweep(start, stop, interleaved(body, self.width), visit)
 
 

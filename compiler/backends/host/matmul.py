@@ -12,7 +12,14 @@ from compiler.backends.emitter import State
 from compiler.backends.folds import multiply_add, settle
 from compiler.backends.function import UNIFORM, Lanes
 from compiler.backends.host.processor import Processor
-from compiler.backends.host.tasks import Cursor, HostBody, block, each_task, launching
+from compiler.backends.host.tasks import (
+    MOST_TASK_COST,
+    Cursor,
+    HostBody,
+    block,
+    each_task,
+    launching,
+)
 from compiler.backends.kernel import Launching, ceil_div, power_of_two_above
 from compiler.backends.memory import Parts, Pointer, read, write
 from compiler.backends.products import Matrices, Tiling, element_type, product_of
@@ -21,6 +28,7 @@ from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import minimum
 from compiler.ir.tensor import Transposes
 from compiler.ir.value import Value, const
+from compiler.passes.scalarise import work_per_element
 
 _REGISTER_ROWS = 6
 _MOST_TILE_ROWS = 32 * _REGISTER_ROWS
@@ -37,15 +45,18 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
     most_copies = processor.vector_registers // (16 if dtype.kind == "complex" else 8)
     lanes = Lanes(width, min(most_copies, power_of_two_above(ceil_div(columns, width))))
     strips = _TILE_BYTES * 8 // (processor.vector_registers * processor.vector_bytes)
-    even_share = ceil_div(rows, ceil_div(rows, _MOST_TILE_ROWS))
+    tile_columns = min(strips * lanes.total, max(columns, width))
+    row_cost = tile_columns * (depth + work_per_element(fusion.nest))
+    most_rows = min(_MOST_TILE_ROWS, max(_REGISTER_ROWS, MOST_TASK_COST // row_cost))
+    even_share = ceil_div(rows, ceil_div(rows, most_rows))
     tile_rows = ceil_div(even_share, _REGISTER_ROWS) * _REGISTER_ROWS
     tiling = Tiling.of(fusion, tile_rows, strips * lanes.total)
-    work = tile_rows * min(strips * lanes.total, max(columns, width)) * ceil_div(depth, 4)
     return launching(
         Tiled(lanes, strips, transposes),
         fusion,
         tiling.tiles,
-        work,
+        tile_rows * tile_columns,
+        depth,
         tile_rows=tile_rows,
         **tiling._asdict(),
     )

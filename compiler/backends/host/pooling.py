@@ -8,11 +8,11 @@ from compiler.backends.function import Lanes
 from compiler.backends.host.emitter import HostEmitter
 from compiler.backends.host.processor import Processor
 from compiler.backends.host.tasks import (
-    TASK_ELEMENTS,
     HostBody,
     block,
     each_task,
     launching,
+    task_elements,
     vector_width,
 )
 from compiler.backends.kernel import Launching, ceil_div, power_of_two_above
@@ -26,6 +26,7 @@ from compiler.ir.value import Value, const
 # Along the width, each step loads whole registers and drops the lanes between the strides.
 _WIDEST_STRIDE = 4
 _LONGEST_UNROLLED = 4
+_TAP_COST = 4
 
 
 def schedule(fusion: Fusion, processor: Processor) -> Launching:
@@ -38,14 +39,20 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
     inner = size["columns"] if along_width else windows.channels
     width = min(vector_width(fusion.nest, processor), max(4, power_of_two_above(inner)))
     copies = 1 if along_width else min(4, power_of_two_above(ceil_div(inner, width)))
-    task_pixels = max(width, TASK_ELEMENTS // windows.channels // ceil_div(taps(windows), 16))
+    elements = ceil_div(task_elements(fusion.nest), ceil_div(taps(windows), 16))
+    task_channels = ceil_div(elements, width * copies) * width * copies
+    task_pixels = max(width if along_width else 1, elements // windows.channels)
+    channel_blocks = ceil_div(windows.channels, task_channels)
     task_rows = max(1, task_pixels // size["columns"])
     all_rows, column_blocks = windows.images * size["rows"], ceil_div(size["columns"], task_pixels)
     return launching(
         Pooled(*slides(windows), Lanes(width, copies), along_width),
         fusion,
-        ceil_div(all_rows, task_rows) * column_blocks,
-        min(fusion.size, task_pixels * windows.channels) * taps(windows),
+        ceil_div(all_rows, task_rows) * column_blocks * channel_blocks,
+        min(fusion.size, task_pixels * min(windows.channels, task_channels)),
+        _TAP_COST * taps(windows),
+        task_channels=task_channels,
+        channel_blocks=channel_blocks,
         all_rows=all_rows,
         task_rows=task_rows,
         task_columns=task_pixels,
@@ -62,14 +69,23 @@ class Pooled(NamedTuple):
 
     def emit(self, body: HostBody) -> None:
         def task(number: Value) -> None:
-            row_block, column_block = body.out.divide(number, "column_blocks")
+            pixel_block, channel_block = body.out.divide(number, "channel_blocks")
+            row_block, column_block = body.out.divide(pixel_block, "column_blocks")
+            channels = block(channel_block, body["task_channels"], body["channels"])
             rows = block(row_block, body["task_rows"], body["all_rows"])
             columns = block(column_block, body["task_columns"], body["columns"])
-            body.out.loop(*rows, 1, lambda row: self._row(body, row, *columns))
+            body.out.loop(*rows, 1, lambda row: self._row(body, row, *columns, channels))
 
         each_task(body, task)
 
-    def _row(self, body: HostBody, image_row: Value, start: Value, stop: Value) -> None:
+    def _row(
+        self,
+        body: HostBody,
+        image_row: Value,
+        start: Value,
+        stop: Value,
+        own_channels: tuple[Value, Value],
+    ) -> None:
         out, lanes, zero = body.out, self.lanes, const(0, INT64)
         image, row = out.divide(image_row, "rows")
 
@@ -82,7 +98,7 @@ class Pooled(NamedTuple):
             Pool(body, self[:2], Site(image, row, column, channel), lanes, mask).emit()
 
         def pixel(column: Value) -> None:
-            out.loop(zero, body["channels"], lanes.total, lambda channel: channels(column, channel))
+            out.loop(*own_channels, lanes.total, lambda channel: channels(column, channel))
 
         if self.along_width:
             out.loop(start, stop, lanes.total, columns)

@@ -11,7 +11,7 @@ from compiler.backends.host.bands import Band, band_vectors
 from compiler.backends.host.processor import Processor
 from compiler.backends.host.row_batch import RowBatch
 from compiler.backends.host.tasks import (
-    TASK_ELEMENTS,
+    MOST_TASK_COST,
     Cursor,
     HostBody,
     block,
@@ -19,6 +19,7 @@ from compiler.backends.host.tasks import (
     interleaved,
     launching,
     streams,
+    task_elements,
     vector_width,
 )
 from compiler.backends.host.terms import LEAST_WIDTH, ROW_BYTES, RUN, Results, Terms
@@ -38,16 +39,21 @@ _LONGEST_BAND = 1 << 8
 _MOST_STEPS = 8
 _MOST_UNROLLED = 2000
 _MOST_COPIES = 8
+# A task down columns has at least a register of them.
+_COLUMNS_TOGETHER = 16
+_SHORTEST_SPLIT = 16
 
 
-def splits_for(results: int, terms: int, along_rows: bool) -> int:
+def splits_for(results: int, terms: int, along_rows: bool, work: int) -> int:
     """Split few long reductions for the threads to share, and any that would hold one too long."""
+    affordable = MOST_TASK_COST // (work * (1 if along_rows else _COLUMNS_TOGETHER))
+    by_cost = ceil_div(terms, max(_SHORTEST_SPLIT, affordable))
     is_shared = results >= (8 if along_rows else 1 << 16)
     is_band = results >= 512 and not is_shared
     longest = _LONGEST_ROW if along_rows else _LONGEST_BAND if is_band else _LONGEST_COLUMN
     if terms <= longest * (16 if is_shared else 2):
-        return 1
-    return min(ceil_div(terms, longest), max(64, ceil_div(terms, 64 * longest)))
+        return by_cost
+    return max(by_cost, min(ceil_div(terms, longest), max(64, ceil_div(terms, 64 * longest))))
 
 
 def schedule(fusion: Fusion, processor: Processor) -> Launching:
@@ -58,11 +64,11 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
     chunk = ceil_div(terms, fusion.splits)
     one_range = fusion.splits == 1 and sum(nest.reduced) == 1
     if unrolled := _short_rows(fusion, width, full_width):
-        task_results = ceil_div(TASK_ELEMENTS, terms * full_width) * full_width
+        task_results = ceil_div(task_elements(nest), terms * full_width) * full_width
         blocks = tasks = ceil_div(results, task_results)
         chosen = Reduce(unrolled)
     elif nest.reduced[-1]:
-        task_results = min(results, max(1, TASK_ELEMENTS // chunk))
+        task_results = min(results, max(1, task_elements(nest) // chunk))
         blocks = tasks = ceil_div(results, task_results)
         row_bytes = terms * widest_element(nest, stored_only=False)
         along_row = Terms(
@@ -74,8 +80,9 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
         )
         chosen = Reduce(along_row, fusion.splits > 1)
     else:
-        copies = min(_MOST_COPIES, power_of_two_above(ceil_div(inner, width)))
-        band = band_vectors(fusion, width, processor)
+        affordable = max(1, MOST_TASK_COST // (chunk * width * work_per_element(nest)))
+        copies = min(_MOST_COPIES, power_of_two_above(min(ceil_div(inner, width), affordable)))
+        band = min(band_vectors(fusion, width, processor), affordable)
         in_bands = min(inner // width, band) > copies
         task_results = width * (band if in_bands else copies)
         blocks = ceil_div(inner, task_results)

@@ -19,11 +19,21 @@ from compiler.plan import Scalar
 HostBody = Body[HostEmitter]
 
 # Large enough to hide a task's own set-up, small enough to share evenly.
-TASK_ELEMENTS = 8192
+_TASK_ELEMENTS = 8192
+_LEAST_TASK_ELEMENTS = 64
+# In instructions, counted for each lane. The deadline is checked only between tasks, and this many
+# take under a second even on subnormals, which slow a processor a hundredfold.
+MOST_TASK_COST = 1 << 27
 _PREFETCH_BYTES = 2048
 
 # Results this large would only push the inputs out of the cache, so they are written past it.
 _STREAMING_BYTES = 32 * 1024 * 1024
+
+
+def task_elements(nest: Nest) -> int:
+    """How many elements a task should have: a power of two, so that tasks start aligned."""
+    affordable = max(_LEAST_TASK_ELEMENTS, MOST_TASK_COST // work_per_element(nest))
+    return min(_TASK_ELEMENTS, 1 << affordable.bit_length() - 1)
 
 
 def streams(fusion: Fusion, width: int, flat_loops: int = 1) -> bool:
@@ -50,11 +60,12 @@ def interleaved(body: HostBody, width: int) -> Lanes:
 
 
 def launching(
-    schedule: Schedule, fusion: Fusion, tasks: int, task_elements: int, **sizes: int
+    schedule: Schedule, fusion: Fusion, tasks: int, elements: int, steps: int = 0, **sizes: int
 ) -> Launching:
+    """A task has `elements`, each of which takes the body and `steps` more instructions."""
     extents = {f"extent{loop}": extent for loop, extent in enumerate(fusion.extents)}
     scalars = {name: Scalar(INT64, size) for name, size in (extents | sizes).items()}
-    cost = task_elements * work_per_element(fusion.nest)
+    cost = elements * (work_per_element(fusion.nest) + steps)
     return Launching(schedule, scalars, (tasks, 1, 1), task_cost=cost)
 
 

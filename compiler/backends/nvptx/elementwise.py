@@ -16,6 +16,7 @@ from compiler.backends.nvptx.threads import (
     Vectors,
     index_type,
     inner_extents,
+    most_elements,
     sizes,
     vector_length,
     write_vectors,
@@ -40,7 +41,7 @@ def schedule(fusion: Fusion) -> Launching:
     rows_are_whole = nest.rank == 1 or fusion.extents[-1] % length == 0
     work = work_per_element(nest) + (0 if rows_are_whole else _INDEX_DIVISION * nest.rank)
     # Two loads in flight for each thread are enough to saturate memory.
-    is_doubled = streams < 2 and work * length <= _LONGEST_DOUBLED
+    is_doubled = streams < 2 and work * length <= _LONGEST_DOUBLED and length < most_elements(nest)
     chosen = Map(length, 2 if is_doubled else 1, rows_are_whole)
     # Without a broadcast there is no division, so one kernel serves every size.
     dtype = UINT64 if nest.rank == 1 else index_type(fusion.size)

@@ -25,6 +25,7 @@ class PtxEmitter(Emitter):
         super().__init__()
         self.entry = entry
         self.capability = capability
+        self._shared_bytes: dict[str, int] = {}
         # For each dtype, where each table starts in the one array that holds them all.
         self._tables: dict[DType, dict[tuple[int, ...], int]] = {}
 
@@ -93,13 +94,22 @@ class PtxEmitter(Emitter):
         return convert(self.register(UINT32, [read]), dtype)
 
     def shared(self, name: str, dtype: DType, elements: int) -> Pointer:
+        """Every use of a name is the same memory, which is as large as the largest asks."""
         symbol = f"@{self.entry}_{name}"
-        size = elements * dtype.itemsize
+        size = max(elements * dtype.itemsize, self._shared_bytes.get(name, 0))
+        self._shared_bytes[name] = size
         self.globals[symbol] = f"{symbol} = internal {SHARED} global [{size} x i8] undef, align 16"
         return Pointer(symbol, dtype, SHARED, aligned=True)
 
     def barrier(self) -> None:
         self.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+
+    def pin(self, values: State) -> None:
+        """Compute uniform values here. LLVM would move the work to where they are used."""
+        for value in values:
+            word, kind = (UINT64, "l") if value.dtype.bits == 64 else (UINT32, "r")
+            operand = self.typed(convert(bitcast(value, value.dtype.unsigned), word))
+            self.do(f'call void asm sideeffect "", "{kind}"({operand})')
 
     def vote(self, condition: Value) -> Value:
         """Over the warp, all of whose threads must be here."""

@@ -20,6 +20,7 @@ from compiler.backends.nvptx.threads import (
     divisors,
     index_type,
     inner_extents,
+    most_elements,
     sizes,
     split_vectors,
 )
@@ -35,6 +36,7 @@ _RUN = 4
 _LEAST_BITS = 32
 # Large tiles do more for each byte, but only pay when there are enough to go round the GPU.
 _LEAST_LARGE_TILES = 48
+_EPILOGUE_SHARE = 2
 
 
 def schedule(fusion: Fusion) -> Launching:
@@ -197,20 +199,24 @@ class _Tile:
         first = self.origin["b"] + self.own["b"]
         columns = [first + (skip + lane) for skip in self._skips for lane in range(_RUN)]
 
-        def store() -> None:
-            at, last = self.matrices.row_coordinates(row), body.nest.rank - 1
-            points = [{**at, last: minimum(column, body["columns"] - 1)} for column in columns]
-
-            def guarded(access: Access, values: Parts) -> None:
-                elements = split_vectors(out, values, self.side, 1)
-                for column, element in zip(columns, elements, strict=True):
-                    one = Vectors(body, [{**at, last: column}], 1, self.index)
-                    out.when(
-                        column < body["columns"], functools.partial(one.write, access, element)
-                    )
-
-            load = Vectors(body, points, 1, self.index).read
-            body.store(body.nest.stores, load, guarded, self.matrices.anchors(sums[:parts]))
-
-        out.when(row < body["rows"], store)
+        # The tile's sums are still held, so an epilogue with many operands goes a part at a time.
+        together = min(self.side, max(1, most_elements(body.nest) // _EPILOGUE_SHARE))
+        shares = split_vectors(out, sums[:parts], self.side // together, together)
+        for start, share in zip(range(0, self.side, together), shares, strict=True):
+            store = functools.partial(self._store, row, columns[start : start + together], share)
+            out.when((row < body["rows"]) & (columns[start] < body["columns"]), store)
         return [*sums[parts:], *sums[:parts]]
+
+    def _store(self, row: Value, columns: list[Value], sums: Parts) -> None:
+        body, out = self.body, self.out
+        at, last = self.matrices.row_coordinates(row), body.nest.rank - 1
+        points = [{**at, last: minimum(column, body["columns"] - 1)} for column in columns]
+
+        def guarded(access: Access, values: Parts) -> None:
+            elements = split_vectors(out, values, len(columns), 1)
+            for column, element in zip(columns, elements, strict=True):
+                one = Vectors(body, [{**at, last: column}], 1, self.index)
+                out.when(column < body["columns"], functools.partial(one.write, access, element))
+
+        load = Vectors(body, points, 1, self.index).read
+        body.store(body.nest.stores, load, guarded, self.matrices.anchors(sums))

@@ -5,6 +5,7 @@ memory: along rows a team is adjacent threads, and down columns it is one from e
 Teams combine by shuffles within a warp, then through shared memory, with no atomics.
 """
 
+import itertools
 from typing import NamedTuple
 
 from compiler.backends.emitter import State
@@ -19,20 +20,25 @@ from compiler.backends.nvptx.threads import (
     Vectors,
     index_type,
     inner_extents,
+    most_elements,
     sizes,
     split_vectors,
     vector_length,
     write_vectors,
 )
+from compiler.backends.reductions import Plain
+from compiler.dtypes import UINT64, DType
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import minimum, select
 from compiler.ir.value import Value
 
 # About eight blocks for each multiprocessor of the largest GPUs.
 _BLOCKS_TO_FILL = 1024
+# Values that each thread passes through shared memory at once: 8 KiB for a block.
+_SHARED_SLOTS = 4
 
 
-def splits_for(results: int, terms: int, along_rows: bool) -> int:
+def splits_for(results: int, terms: int, along_rows: bool, work: int) -> int:
     """Reductions too few to fill the GPU are split, as long as each block keeps enough to do."""
     blocks = results if along_rows else ceil_div(results, 4 * WARP)
     shortest = 8192 if along_rows else max(64, 8192 // results)
@@ -52,26 +58,31 @@ def schedule(fusion: Fusion) -> Launching:
     else:
         teams = results // length
         team = 1 if terms <= 16 else BLOCK // 4 if teams <= 8 else BLOCK // WARP
+    in_flight = min(1 if team == 4 else 4 if length < 8 else 2, most_elements(nest) // length)
     dtype = index_type(fusion.size)
     scalars = sizes(dtype, {"results": results, "terms": terms, "chunk": chunk})
     grid = (ceil_div(teams, BLOCK // team), fusion.splits, 1)
-    return Launching(Reduce(length, team), scalars | inner_extents(fusion, dtype), grid, BLOCK)
+    return Launching(
+        Reduce(length, team, in_flight), scalars | inner_extents(fusion, dtype), grid, BLOCK
+    )
 
 
 class Reduce(NamedTuple):
     length: int
     team: int
+    # How many vectors a thread loads before it waits for the first.
+    in_flight: int
 
     def emit(self, body: PtxBody) -> None:
-        _Team(body, self.length, self.team).emit()
+        _Team(body, *self).emit()
 
 
 class _Team:
     """One thread's view of the team that it is in."""
 
-    def __init__(self, body: PtxBody, length: int, size: int) -> None:
+    def __init__(self, body: PtxBody, length: int, size: int, in_flight: int) -> None:
         out, self.dtype = body.out, body["results"].dtype
-        self.body, self.length, self.size = body, length, size
+        self.body, self.length, self.size, self.in_flight = body, length, size, in_flight
         self.along_rows = body.nest.reduced[-1]
         self.thread = out.special("tid.x", self.dtype)
         teams = BLOCK // size
@@ -128,7 +139,7 @@ class _Team:
 
     def _accumulate(self, fold: Fold, anchors: dict[Value, Value]) -> Parts:
         out, lanes = self.body.out, Lanes(1, self.result_lanes)
-        in_flight = 1 if self.size == 4 else 4 if self.length < 8 else 2
+        in_flight = self.in_flight
         spread = {key: out.join([x] * in_flight, lanes) for key, x in anchors.items()}
 
         def step(position: Value, *state: Value) -> State:
@@ -160,20 +171,42 @@ class _Team:
             partner *= 2
         if self.size == 1 or nearest * self.size <= WARP:
             return values
-        by_warp = zip(*map(self._from_each_warp, values), strict=True)
-        return pairwise(list(by_warp), fold.merge)
-
-    def _from_each_warp(self, value: Value) -> list[Value]:
-        out, lanes = self.body.out, Lanes(1, self.result_lanes)
-        # Sums of halves are twice as wide as what was loaded, so each lane has a row of its own.
-        shared = out.shared(f"{value.dtype}_partials", value.dtype, BLOCK * lanes.copies)
-        rows = [lane * BLOCK for lane in range(lanes.copies)]
-        for row, piece in zip(rows, out.pieces(value, lanes), strict=True):
-            write(out, shared, self.thread + row, [piece])
-        out.barrier()
-        found = [
-            out.join([read(out, shared, self.thread % WARP + (row + first))[0] for row in rows])
-            for first in range(0, BLOCK, WARP)
+        return [
+            part
+            for reduction, parts in fold.grouped(values).items()
+            for part in self._across_warps(reduction, parts)
         ]
+
+    def _across_warps(self, reduction: Plain, parts: Parts) -> Parts:
+        """Through one area of shared memory that all reductions reuse, a few lanes at a time."""
+        lanes = split_vectors(self.body.out, parts, self.result_lanes, 1)
+        together = _SHARED_SLOTS // len(parts)
+        merged = [
+            lane
+            for first in range(0, len(lanes), together)
+            for lane in self._merge_lanes(reduction, lanes[first : first + together])
+        ]
+        return [self.body.out.join(part) for part in zip(*merged, strict=True)]
+
+    def _merge_lanes(self, reduction: Plain, lanes: list[Parts]) -> list[Parts]:
+        out, starts = self.body.out, itertools.count(step=BLOCK * UINT64.itemsize)
+        places = [[(x.dtype, next(starts) // x.dtype.itemsize) for x in lane] for lane in lanes]
+        area = out.shared("partials", UINT64, BLOCK * sum(map(len, lanes)))
+        for lane, slots in zip(lanes, places, strict=True):
+            for value, (dtype, start) in zip(lane, slots, strict=True):
+                write(out, area._replace(dtype=dtype), self.thread + start, [value])
+
+        def of_warp(slots: list[tuple[DType, int]], first: int) -> Parts:
+            return [
+                read(out, area._replace(dtype=dtype), self.thread % WARP + (start + first))[0]
+                for dtype, start in slots
+            ]
+
         out.barrier()
-        return found
+        merged = []
+        for slots in places:
+            by_warp = [of_warp(slots, first) for first in range(0, BLOCK, WARP)]
+            merged.append(pairwise(by_warp, reduction.merge))
+            out.pin(merged[-1])  # Or every lane's partials would stay in registers.
+        out.barrier()
+        return merged

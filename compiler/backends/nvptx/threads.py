@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler.backends.function import Lanes
-from compiler.backends.kernel import Body, Coordinates, widest_element
+from compiler.backends.kernel import Body, Coordinates, ceil_div, widest_element
 from compiler.backends.memory import Parts, read, write
 from compiler.backends.nvptx.emitter import PtxEmitter
 from compiler.dtypes import UINT32, UINT64, DType
@@ -17,10 +17,23 @@ PtxBody = Body[PtxEmitter]
 BLOCK = 256
 WARP = 32
 
+# Of a thread's 255 registers. The rest are for addresses and the steps of the math.
+_HELD_WORDS = 128
+# A reduction holds a term, a running part and a total.
+_VALUES_PER_REDUCTION = 3
+
 
 def vector_length(nest: Nest) -> int:
-    """How many elements a thread moves at once: 16 bytes of the widest buffer."""
-    return ALIGNMENT // widest_element(nest, stored_only=True)
+    """How many elements a thread moves at once: 16 bytes of the widest buffer, if they fit."""
+    return min(ALIGNMENT // widest_element(nest, stored_only=True), most_elements(nest))
+
+
+def most_elements(nest: Nest) -> int:
+    """How many elements' operands, accumulators and results fit in a thread's registers."""
+    loads = [x for x in nest.find("load") if any(x.attr.of.varies)]
+    sums = nest.find("reduce") * _VALUES_PER_REDUCTION
+    words = sum(ceil_div(x.dtype.itemsize, 4) for x in [*loads, *nest.results, *sums])
+    return 1 << max(1, _HELD_WORDS // words).bit_length() - 1
 
 
 def index_type(largest: int) -> DType:
