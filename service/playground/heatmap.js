@@ -3,7 +3,7 @@
 import { html } from "./dom.js";
 import { asNumber, flatValues, numberText } from "./tensors.js";
 
-const MOST_PIXELS = 1024; // Along each side.
+const MOST_PIXELS = 640; // Along each side, which is as wide as the form gets.
 // Dark to light, so that the order survives colour blindness. style.css has the same ramp.
 const RAMP = [[28, 25, 68], [124, 45, 110], [226, 96, 42], [254, 236, 170]];
 const NOT_FINITE = [150, 150, 150];
