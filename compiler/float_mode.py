@@ -1,7 +1,7 @@
 """Keeping the caller's floating-point mode out of Python's own arithmetic.
 
 Other libraries can make a thread flush subnormals to zero or round another way. Generated code
-guards itself (`backends/host/entry.py`); this guards constant folding and number conversion.
+guards itself (`backends/cpu/entry.py`); this guards constant folding and number conversion.
 """
 
 import ctypes

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from compiler.backends.instructions import opcode
-from compiler.backends.kernel import Kernel, Launching
-from compiler.backends.stopwatch import Stopwatch
+from compiler.codegen.instructions import opcode
+from compiler.codegen.kernel import Kernel, LaunchConfig
+from compiler.codegen.stopwatch import Stopwatch
 from compiler.dtypes import UINT64, DType
 from compiler.float_mode import in_default_float_mode
 from compiler.frontend.graph import Graph, build_graph, script_of
@@ -39,7 +39,7 @@ class Backend(Protocol):
     toolchain: str
 
     def splits_for(self, results: int, terms: int, along_rows: bool, work: int) -> int: ...
-    def schedule(self, fusion: Fusion) -> Launching: ...
+    def schedule(self, fusion: Fusion) -> LaunchConfig: ...
     def emit(self, kernels: Sequence[Kernel]) -> str: ...
     def assemble(self, module: str, stopwatch: Stopwatch) -> Code: ...
 
@@ -47,14 +47,14 @@ class Backend(Protocol):
 @functools.cache
 def backend_for(target: str) -> Backend:
     """Imported on first use, so that CPU work never loads CUDA's libraries."""
-    from compiler.backends.llvm import TOOLCHAIN_LOCK
+    from compiler.codegen.llvm import TOOLCHAIN_LOCK
 
     with TOOLCHAIN_LOCK:  # A child forked during an import would wait for ever for its end.
         if target == HOST:
-            from compiler.backends.host.backend import HostBackend
-            from compiler.backends.host.processor import detect
+            from compiler.backends.cpu.backend import CpuBackend
+            from compiler.backends.cpu.processor import detect
 
-            return HostBackend(detect())
+            return CpuBackend(detect())
         from compiler.backends.nvptx.backend import PtxBackend
 
         return PtxBackend(target)

@@ -7,11 +7,11 @@ The gradient takes two launches: `window_choice` notes where each window's maxim
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from compiler.backends.emitter import Emitter, State
-from compiler.backends.folds import LONGEST_RUN, settle
-from compiler.backends.function import Lanes
-from compiler.backends.kernel import Body, ceil_div
-from compiler.backends.memory import Parts, read, write
+from compiler.codegen.accumulators import LONGEST_RUN, compensate
+from compiler.codegen.emitter import Emitter, State
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import KernelBody, ceil_div
+from compiler.codegen.memory import Parts, read, write
 from compiler.ir.loops import POOLS, Access, Windows
 from compiler.ir.machine import bitcast, convert, eq, is_nan, maximum, minimum, ne, select
 from compiler.ir.tensor import identity
@@ -75,7 +75,7 @@ class Pool:
 
     def __init__(
         self,
-        body: Body[Any],
+        body: KernelBody[Any],
         slides: tuple[Slide, Slide],
         site: Site,
         lanes: Lanes,
@@ -179,7 +179,7 @@ class Pool:
             choice, grad = self.operands(row, column)
             chosen, inside = eq(choice, own_place), self.in_source(column)
             running += select(chosen if inside is None else chosen & inside, grad, 0)
-            return settle(total[0], running)[::-1] if is_long else [running]
+            return compensate(total[0], running)[::-1] if is_long else [running]
 
         def one_row(row: Value, *state: Value) -> State:
             return self.over_windows(lambda column, *s: tap(row, column, *s), state)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, INT32
-from compiler.ir.value import Operand, Value, const, node, unify
+from compiler.ir.value import Value, ValueLike, const, node, unify
 
 _loop_labels = itertools.count()
 
@@ -45,14 +45,14 @@ def _results(group: Value, like: Sequence[Value]) -> tuple[Value, ...]:
 
 
 def cond_each(
-    condition: Value, rare: Sequence[Operand], usual: Sequence[Operand]
+    condition: Value, rare: Sequence[ValueLike], usual: Sequence[ValueLike]
 ) -> tuple[Value, ...]:
     """`cond` for several real values behind one branch."""
     rares, usuals = zip(*(unify(*pair) for pair in zip(rare, usual, strict=True)), strict=True)
     return _results(node("cond", BOOLEAN, (condition, *rares, *usuals)), rares)
 
 
-def cond(condition: Value, rare: Operand, usual: Operand) -> Value:
+def cond(condition: Value, rare: ValueLike, usual: ValueLike) -> Value:
     """`select`, but what only `rare` needs is computed only when some lane takes it.
 
     The other lanes then compute it too, so it must be harmless on any input.

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from compiler.dtypes import BOOLEAN, DType, sized
-from compiler.ir.value import Number, Operand, Value, combine, elementwise, to_bits, unify
+from compiler.ir.value import Number, Value, ValueLike, combine, elementwise, to_bits, unify
 
 
-def eq(x: Operand, y: Operand) -> Value:
+def eq(x: ValueLike, y: ValueLike) -> Value:
     return elementwise("eq", x, y, dtype=BOOLEAN)
 
 
-def ne(x: Operand, y: Operand) -> Value:
+def ne(x: ValueLike, y: ValueLike) -> Value:
     """True if either is NaN."""
     return elementwise("ne", x, y, dtype=BOOLEAN)
 
@@ -27,13 +27,13 @@ def is_finite(x: Value) -> Value:
     return abs(x) < float("inf")
 
 
-def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+def select(condition: Value, if_true: ValueLike, if_false: ValueLike) -> Value:
     """One of the two choices must be a Value, to give the type."""
     choices = unify(if_true, if_false)
     return combine("select", choices[0].dtype, (condition, *choices))
 
 
-def fma(x: Operand, y: Operand, z: Operand) -> Value:
+def fma(x: ValueLike, y: ValueLike, z: ValueLike) -> Value:
     """x * y + z, rounded once. Nothing else is ever contracted."""
     return elementwise("fma", x, y, z)
 
@@ -59,17 +59,17 @@ def rint(x: Value) -> Value:
     return elementwise("rint", x)
 
 
-def copysign(magnitude: Operand, sign: Operand) -> Value:
+def copysign(magnitude: ValueLike, sign: ValueLike) -> Value:
     """A NaN's sign differs between devices, so no other result may depend on it."""
     return elementwise("copysign", magnitude, sign)
 
 
-def maximum(x: Operand, y: Operand) -> Value:
+def maximum(x: ValueLike, y: ValueLike) -> Value:
     """NaN propagates and -0 < +0. On floats, `select(x < y, y, x)` is cheaper where it will do."""
     return elementwise("max", x, y)
 
 
-def minimum(x: Operand, y: Operand) -> Value:
+def minimum(x: ValueLike, y: ValueLike) -> Value:
     return elementwise("min", x, y)
 
 
@@ -77,7 +77,7 @@ def popcount(x: Value) -> Value:
     return elementwise("popcount", x)
 
 
-def mul_high(x: Operand, y: Operand) -> Value:
+def mul_high(x: ValueLike, y: ValueLike) -> Value:
     """The upper half of the full product of two unsigned integers."""
     return elementwise("mulhi", x, y)
 
@@ -102,7 +102,7 @@ def lookup(table: Sequence[Number], dtype: DType, index: Value) -> Value:
     return combine("lookup", dtype, (index,), tuple(to_bits(entry, dtype) for entry in table))
 
 
-def make_complex(re: Operand, im: Operand) -> Value:
+def make_complex(re: ValueLike, im: ValueLike) -> Value:
     parts = unify(re, im)
     return combine("complex", sized("complex", 2 * parts[0].dtype.bits), parts)
 

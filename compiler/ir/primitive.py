@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from compiler.ir.value import Operand, Value, elementwise
+from compiler.ir.value import Value, ValueLike, elementwise
 
 Rule = Callable[..., Value]
 
@@ -18,7 +18,7 @@ class Primitive:
         self.body = body
         self.hlo = hlo
 
-    def __call__(self, *operands: Operand) -> Value:
+    def __call__(self, *operands: ValueLike) -> Value:
         return elementwise(self.name, *operands)
 
 

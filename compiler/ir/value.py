@@ -15,7 +15,7 @@ from compiler.errors import CompilerError, ProgramError
 from compiler.request import Shape
 
 Number = bool | int | float | complex
-Operand = Union["Value", Number]
+ValueLike = Union["Value", Number]
 
 _FORMATS = {
     32: (struct.Struct("<f"), struct.Struct("<I")),
@@ -65,76 +65,76 @@ class Value:
     def with_args(self, args: tuple[Value, ...]) -> Value:
         return self if args == self.args else node(self.op, self.dtype, args, self.attr, self.shape)
 
-    def __add__(self, other: Operand) -> Value:
+    def __add__(self, other: ValueLike) -> Value:
         return elementwise("add", self, other)
 
     def __radd__(self, other: Number) -> Value:
         return elementwise("add", other, self)
 
-    def __sub__(self, other: Operand) -> Value:
+    def __sub__(self, other: ValueLike) -> Value:
         return elementwise("sub", self, other)
 
     def __rsub__(self, other: Number) -> Value:
         return elementwise("sub", other, self)
 
-    def __mul__(self, other: Operand) -> Value:
+    def __mul__(self, other: ValueLike) -> Value:
         return elementwise("mul", self, other)
 
     def __rmul__(self, other: Number) -> Value:
         return elementwise("mul", other, self)
 
-    def __truediv__(self, other: Operand) -> Value:
+    def __truediv__(self, other: ValueLike) -> Value:
         return elementwise("div", self, other)
 
     def __rtruediv__(self, other: Number) -> Value:
         return elementwise("div", other, self)
 
-    def __mod__(self, other: Operand) -> Value:
+    def __mod__(self, other: ValueLike) -> Value:
         return elementwise("rem", self, other)
 
     def __rmod__(self, other: Number) -> Value:
         return elementwise("rem", other, self)
 
-    def __and__(self, other: Operand) -> Value:
+    def __and__(self, other: ValueLike) -> Value:
         return elementwise("and", self, other)
 
     def __rand__(self, other: Number) -> Value:
         return elementwise("and", other, self)
 
-    def __or__(self, other: Operand) -> Value:
+    def __or__(self, other: ValueLike) -> Value:
         return elementwise("or", self, other)
 
     def __ror__(self, other: Number) -> Value:
         return elementwise("or", other, self)
 
-    def __xor__(self, other: Operand) -> Value:
+    def __xor__(self, other: ValueLike) -> Value:
         return elementwise("xor", self, other)
 
     def __rxor__(self, other: Number) -> Value:
         return elementwise("xor", other, self)
 
-    def __lshift__(self, other: Operand) -> Value:
+    def __lshift__(self, other: ValueLike) -> Value:
         return elementwise("shl", self, other)
 
     def __rlshift__(self, other: Number) -> Value:
         return elementwise("shl", other, self)
 
-    def __rshift__(self, other: Operand) -> Value:
+    def __rshift__(self, other: ValueLike) -> Value:
         return elementwise("shr", self, other)
 
     def __rrshift__(self, other: Number) -> Value:
         return elementwise("shr", other, self)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: ValueLike) -> Value:
         return elementwise("lt", self, other, dtype=BOOLEAN)
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: ValueLike) -> Value:
         return elementwise("le", self, other, dtype=BOOLEAN)
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: ValueLike) -> Value:
         return elementwise("lt", other, self, dtype=BOOLEAN)
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: ValueLike) -> Value:
         return elementwise("le", other, self, dtype=BOOLEAN)
 
     def __neg__(self) -> Value:
@@ -212,7 +212,7 @@ def broadcast(x: Value, shape: Shape) -> Value:
     return node("broadcast", x.dtype, (x,), None, shape)
 
 
-def unify(*operands: Operand) -> tuple[Value, ...]:
+def unify(*operands: ValueLike) -> tuple[Value, ...]:
     """The operands as values of one type. At least one must be a Value already."""
     dtype = next(x.dtype for x in operands if isinstance(x, Value))
     values = tuple([x if isinstance(x, Value) else const(x, dtype) for x in operands])
@@ -230,6 +230,6 @@ def combine(op: str, dtype: DType, args: tuple[Value, ...], attr: Hashable = Non
     return node(op, dtype, args, attr, shape)
 
 
-def elementwise(op: str, *operands: Operand, dtype: DType | None = None) -> Value:
+def elementwise(op: str, *operands: ValueLike, dtype: DType | None = None) -> Value:
     args = unify(*operands)
     return combine(op, dtype or args[0].dtype, args)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from compiler.ir.machine import fma
-from compiler.ir.value import Operand, Value, unify
+from compiler.ir.value import Value, ValueLike, unify
 
 _LONGEST_CHAIN = 9
 
 
-def horner(x: Value, coefficients: Sequence[Operand]) -> Value:
+def horner(x: Value, coefficients: Sequence[ValueLike]) -> Value:
     """The sum of coefficients[k] * x^k, in one chain: the fewest steps and the least error."""
     total = unify(x, coefficients[-1])[1]
     for coefficient in reversed(coefficients[:-1]):
@@ -16,7 +16,7 @@ def horner(x: Value, coefficients: Sequence[Operand]) -> Value:
     return total
 
 
-def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[ValueLike]) -> Value:
     """As `horner`, but a long polynomial's small terms go in two chains that run side by side."""
     if len(coefficients) <= _LONGEST_CHAIN:
         return horner(x, coefficients)

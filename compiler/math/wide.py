@@ -6,7 +6,7 @@ Nothing here survives an infinity or an overflow, which turn the low word into N
 from typing import NamedTuple
 
 from compiler.ir.machine import fma
-from compiler.ir.value import Operand, Value, unify
+from compiler.ir.value import Value, ValueLike, unify
 
 
 class Wide(NamedTuple):
@@ -17,14 +17,14 @@ class Wide(NamedTuple):
         return self.hi + self.lo
 
 
-def fast_two_sum(larger: Operand, smaller: Operand) -> Wide:
+def fast_two_sum(larger: ValueLike, smaller: ValueLike) -> Wide:
     """The exact sum, if `larger` is a multiple of the last place of `smaller`."""
     a, b = unify(larger, smaller)
     hi = a + b
     return Wide(hi, (a - hi) + b)
 
 
-def two_sum(x: Operand, y: Operand) -> Wide:
+def two_sum(x: ValueLike, y: ValueLike) -> Wide:
     """The exact sum, whichever is larger."""
     a, b = unify(x, y)
     hi = a + b
@@ -32,20 +32,20 @@ def two_sum(x: Operand, y: Operand) -> Wide:
     return Wide(hi, (a - (hi - from_b)) + (b - from_b))
 
 
-def two_product(x: Operand, y: Operand) -> Wide:
+def two_product(x: ValueLike, y: ValueLike) -> Wide:
     """The exact product, unless the low word underflows."""
     a, b = unify(x, y)
     hi = a * b
     return Wide(hi, fma(a, b, -hi))
 
 
-def fast_fma(x: Operand, y: Operand, larger: Operand) -> Wide:
+def fast_fma(x: ValueLike, y: ValueLike, larger: ValueLike) -> Wide:
     """x * y + larger to twice the precision, for |x * y| <= |larger| / 2."""
     hi = fma(x, y, larger)
     return Wide(hi, fma(x, y, larger - hi))
 
 
-def times(x: Wide, factor: Operand) -> Wide:
+def times(x: Wide, factor: ValueLike) -> Wide:
     product = two_product(x.hi, factor)
     return Wide(product.hi, fma(x.lo, factor, product.lo))
 

@@ -2,7 +2,7 @@
 
 Each becomes two results of one reduction: `scaled`, and the `scale` that restores it. A sum's scale
 is a factor, and a product's is an exponent of two. Usually the scale changes nothing: see
-`backends/reductions.py`. Splits hand on both, so terms may come with scales of their own.
+`codegen/reductions.py`. Splits hand on both, so terms may come with scales of their own.
 """
 
 from compiler.dtypes import FLOAT16, DType

@@ -8,8 +8,8 @@ from typing import Any
 
 import llvmlite.binding as binding
 
-from compiler.backends.host.processor import detect
-from compiler.backends.llvm import TOOLCHAIN_LOCK
+from compiler.backends.cpu.processor import detect
+from compiler.codegen.llvm import TOOLCHAIN_LOCK
 
 # A JIT keeps 9 KB for each library it has ever loaded, until it is freed along with its last one.
 _LOADS_PER_JIT = 16

@@ -8,9 +8,9 @@ import threading
 from ctypes import c_char_p, c_int64, c_void_p
 from typing import Any
 
-from compiler.backends.host.processor import detect
-from compiler.backends.host.team import team_object, team_words
-from compiler.backends.llvm import TOOLCHAIN_LOCK
+from compiler.backends.cpu.processor import detect
+from compiler.backends.cpu.team import team_object, team_words
+from compiler.codegen.llvm import TOOLCHAIN_LOCK
 from service.devices.native import Library, load_object
 
 # A helper looks this many times for more work, about 0.2 ms in all, before it sleeps.

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from compiler import pipeline
-from compiler.backends.host.backend import HostBackend
-from compiler.backends.host.processor import Processor, detect
+from compiler.backends.cpu.backend import CpuBackend
+from compiler.backends.cpu.processor import Processor, detect
 from compiler.errors import CompilerError
 from compiler.request import HOST
 from service.devices.base import Deadline, DeadlineError
@@ -33,7 +33,7 @@ PROGRAMS = [
 
 
 def use_processor(monkeypatch, *description):
-    backend = HostBackend(Processor.of(*description))
+    backend = CpuBackend(Processor.of(*description))
     monkeypatch.setattr(pipeline, "backend_for", lambda _: backend)
 
 

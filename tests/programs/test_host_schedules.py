@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from compiler import pipeline
-from compiler.backends.host.backend import HostBackend
-from compiler.backends.host.processor import detect
+from compiler.backends.cpu.backend import CpuBackend
+from compiler.backends.cpu.processor import detect
 from service.buffers import pool
 from service.engine import Engine
 from tests.programs.fences import fenced
@@ -44,7 +44,7 @@ def evaluate(monkeypatch, vector_bytes):
     processor = detect()
     if vector_bytes != processor.vector_bytes:
         processor = processor._replace(vector_bytes=vector_bytes, has_avx512=False)
-    monkeypatch.setattr(pipeline, "backend_for", lambda _: HostBackend(processor))
+    monkeypatch.setattr(pipeline, "backend_for", lambda _: CpuBackend(processor))
     monkeypatch.setattr(pool, "allocate", functools.partial(fenced, at_end=True))
     engine = Engine()
     return lambda text, **inputs: engine.evaluate(text, inputs, "cpu")

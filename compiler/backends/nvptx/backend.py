@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from compiler.backends import llvm
-from compiler.backends.function import llvm_type
-from compiler.backends.kernel import Body, Kernel, Launching
-from compiler.backends.memory import Pointer
 from compiler.backends.nvptx import cubin, elementwise, matmul, pooling, reduction
 from compiler.backends.nvptx.emitter import GLOBAL, PtxEmitter
-from compiler.backends.stopwatch import Stopwatch
+from compiler.codegen import llvm
+from compiler.codegen.function import llvm_type
+from compiler.codegen.kernel import Kernel, KernelBody, LaunchConfig
+from compiler.codegen.memory import Pointer
+from compiler.codegen.stopwatch import Stopwatch
 from compiler.errors import LimitError
 from compiler.ir.loops import Fusion
 from compiler.plan import Code
@@ -31,14 +31,14 @@ class PtxBackend:
 
     splits_for = staticmethod(reduction.splits_for)
 
-    def schedule(self, fusion: Fusion) -> Launching:
-        launching = _SCHEDULES[fusion.nest.kind](fusion)
-        if launching.grid[0] > _MOST_BLOCKS:
+    def schedule(self, fusion: Fusion) -> LaunchConfig:
+        config = _SCHEDULES[fusion.nest.kind](fusion)
+        if config.grid[0] > _MOST_BLOCKS:
             raise LimitError(
-                f"these shapes need {launching.grid[0]:,} blocks in one launch, and a GPU runs at "
+                f"these shapes need {config.grid[0]:,} blocks in one launch, and a GPU runs at "
                 f"most {_MOST_BLOCKS:,}: send the tensors in parts"
             )
-        return launching
+        return config
 
     def emit(self, kernels: Sequence[Kernel]) -> str:
         return llvm.module_text(_TRIPLE, map(self._function, kernels))
@@ -53,7 +53,7 @@ class PtxBackend:
         for name, dtype in kernel.scalars:
             parameters.append(f"{llvm_type(dtype)} %{name}")
             out.arguments[name] = out.register(dtype, [f"%{name}"])
-        kernel.schedule.emit(Body(out, kernel.nest, pointers))
+        kernel.schedule.emit(KernelBody(out, kernel.nest, pointers))
         signature = f"@{kernel.name}({', '.join(parameters)})"
         attributes = f'nounwind "nvvm.maxntid"="{kernel.block}"'
         if kernel.nest.kind == "map":

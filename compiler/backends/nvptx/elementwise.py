@@ -7,9 +7,7 @@ elements. That loop also serves the threads at the tensor's end.
 
 from typing import NamedTuple
 
-from compiler.backends.function import UNIFORM, Lanes
-from compiler.backends.kernel import Launching, Reader, ceil_div
-from compiler.backends.memory import Parts, read
+from compiler.backends.nvptx.fast_path import fast_path
 from compiler.backends.nvptx.threads import (
     BLOCK,
     PtxBody,
@@ -21,7 +19,9 @@ from compiler.backends.nvptx.threads import (
     vector_length,
     write_vectors,
 )
-from compiler.backends.nvptx.usual import usual_path
+from compiler.codegen.function import UNIFORM, Lanes
+from compiler.codegen.kernel import LaunchConfig, Reader, ceil_div
+from compiler.codegen.memory import Parts, read
 from compiler.dtypes import BOOLEAN, UINT32, UINT64
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import convert, eq, minimum, select
@@ -35,7 +35,7 @@ _INDEX_DIVISION = 4
 _LONGEST_REDONE = 100
 
 
-def schedule(fusion: Fusion) -> Launching:
+def schedule(fusion: Fusion) -> LaunchConfig:
     nest, length = fusion.nest, vector_length(fusion.nest)
     streams = sum(all(load.attr.of.varies) for load in nest.find("load"))
     rows_are_whole = nest.rank == 1 or fusion.extents[-1] % length == 0
@@ -47,7 +47,7 @@ def schedule(fusion: Fusion) -> Launching:
     dtype = UINT64 if nest.rank == 1 else index_type(fusion.size)
     scalars = sizes(dtype, {"elements": fusion.size}) | inner_extents(fusion, dtype)
     grid = (ceil_div(fusion.size, chosen.elements_per_block), 1, 1)
-    return Launching(chosen, scalars, grid, BLOCK)
+    return LaunchConfig(chosen, scalars, grid, BLOCK)
 
 
 class Map(NamedTuple):
@@ -93,7 +93,7 @@ class Map(NamedTuple):
     def _whole_vectors(self, body: PtxBody, starts: list[Value]) -> Value:
         """Store the results, and say whether some element needed a rare path."""
         values, rare_if = body.nest.results, list[Value]()
-        if (usual := usual_path(values)) and usual.size <= _LONGEST_REDONE:
+        if (usual := fast_path(values)) and usual.size <= _LONGEST_REDONE:
             values, rare_if = usual.values, usual.rare_if
         reader = self._reader(body, starts, self.length)
         results = iter(body.out.compute(body.instantiate([*values, *rare_if], reader)))

@@ -1,10 +1,10 @@
 """The GPU's side of emission: thread numbers, shared memory, shuffles and index division."""
 
-from compiler.backends.emitter import Emitter, State
-from compiler.backends.function import UNIFORM, Lanes, llvm_type
-from compiler.backends.instructions import constant
-from compiler.backends.memory import Pointer
-from compiler.backends.nvptx.usual import usual_path
+from compiler.backends.nvptx.fast_path import fast_path
+from compiler.codegen.emitter import Emitter, State
+from compiler.codegen.function import UNIFORM, Lanes, llvm_type
+from compiler.codegen.instructions import constant
+from compiler.codegen.memory import Pointer
 from compiler.dtypes import BFLOAT16, BOOLEAN, UINT32, UINT64, DType
 from compiler.ir.machine import bitcast, convert, mul_high
 from compiler.ir.rewrite import walk
@@ -82,7 +82,7 @@ class PtxEmitter(Emitter):
         if self.size(values) * copies <= _LONGEST_UNROLLED:
             return False
         # A loop holds the state of all its lanes at once, which would spill.
-        return self.usual_size(values) * copies > _LONGEST_UNROLLED or usual_path(values) is None
+        return self.usual_size(values) * copies > _LONGEST_UNROLLED or fast_path(values) is None
 
     def quotient(self, index: Value, divisor: str) -> Value:
         magic, shift = (self.arguments[f"{divisor}_{part}"] for part in ("magic", "shift"))

@@ -8,11 +8,6 @@ fetched while this one is multiplied, with one barrier between them.
 import functools
 from typing import NamedTuple
 
-from compiler.backends.emitter import State
-from compiler.backends.folds import multiply_add, settle
-from compiler.backends.function import Lanes
-from compiler.backends.kernel import Launching
-from compiler.backends.memory import Parts, Pointer, read, write
 from compiler.backends.nvptx.threads import (
     BLOCK,
     PtxBody,
@@ -24,7 +19,12 @@ from compiler.backends.nvptx.threads import (
     sizes,
     split_vectors,
 )
-from compiler.backends.products import Matrices, Tiling, element_type, product_of
+from compiler.codegen.accumulators import compensate, multiply_add
+from compiler.codegen.emitter import State
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import LaunchConfig
+from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.products import Matrices, Tiling, element_type, product_of
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import minimum, select
 from compiler.ir.tensor import Transposes
@@ -39,7 +39,7 @@ _LEAST_LARGE_TILES = 48
 _EPILOGUE_SHARE = 2
 
 
-def schedule(fusion: Fusion) -> Launching:
+def schedule(fusion: Fusion) -> LaunchConfig:
     is_narrow = element_type(fusion.nest).bits <= 32
     large = Tiling.of(fusion, 8 * _SIDE, 8 * _SIDE)
     fills_large = min(large.rows, large.columns) > 4 * _SIDE and large.tiles >= _LEAST_LARGE_TILES
@@ -50,7 +50,7 @@ def schedule(fusion: Fusion) -> Launching:
     scalars = sizes(dtype, {"rows": rows, "columns": columns, "depth": depth})
     scalars |= divisors(dtype, {"row_tiles": row_tiles, "column_tiles": column_tiles})
     chosen = Tiled(side, 16 if is_narrow else 8, product_of(fusion).transposes)
-    return Launching(chosen, scalars | inner_extents(fusion, dtype), (tiling.tiles, 1, 1), BLOCK)
+    return LaunchConfig(chosen, scalars | inner_extents(fusion, dtype), (tiling.tiles, 1, 1), BLOCK)
 
 
 class Tiled(NamedTuple):
@@ -114,11 +114,11 @@ class _Tile:
             running = out.loop(
                 start, stop, self.slab_depth, one_slab, state[count:], self.lanes, compact=True
             )
-            totals, running = zip(*map(settle, state[:count], running), strict=True)
+            totals, running = zip(*map(compensate, state[:count], running), strict=True)
             return [*totals, *running]
 
         zeros = [const(0, matrices.dtype)] * count
-        if matrices.settles:
+        if matrices.compensates:
             state = out.loop(
                 zero, depth, matrices.longest_run, one_run, zeros * 2, self.lanes, compact=True
             )

@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 from compiler.backends import windows
-from compiler.backends.function import Lanes
-from compiler.backends.kernel import Launching, ceil_div
 from compiler.backends.nvptx.threads import (
     BLOCK,
     PtxBody,
@@ -13,13 +11,15 @@ from compiler.backends.nvptx.threads import (
     sizes,
     vector_length,
 )
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import LaunchConfig, ceil_div
 from compiler.ir.loops import Fusion, Windows
 from compiler.ir.machine import bitcast
 
 _DIVISORS = ("channels", "columns", "rows")
 
 
-def schedule(fusion: Fusion) -> Launching:
+def schedule(fusion: Fusion) -> LaunchConfig:
     geometry, length = fusion.geometry, vector_length(fusion.nest)
     assert isinstance(geometry, Windows)
     length = length if geometry.channels % length == 0 else 1
@@ -30,7 +30,7 @@ def schedule(fusion: Fusion) -> Launching:
     scalars = sizes(dtype, {"elements": fusion.size, **size})
     scalars |= divisors(dtype, {name: size[name] for name in _DIVISORS})
     grid = (ceil_div(fusion.size, BLOCK * length), 1, 1)
-    return Launching(Pooled(*windows.slides(geometry), length), scalars, grid, BLOCK)
+    return LaunchConfig(Pooled(*windows.slides(geometry), length), scalars, grid, BLOCK)
 
 
 class Pooled(NamedTuple):

@@ -8,11 +8,6 @@ Teams combine by shuffles within a warp, then through shared memory, with no ato
 import itertools
 from typing import NamedTuple
 
-from compiler.backends.emitter import State
-from compiler.backends.folds import Fold, pairwise, passes
-from compiler.backends.function import Lanes
-from compiler.backends.kernel import Launching, ceil_div
-from compiler.backends.memory import Parts, read, write
 from compiler.backends.nvptx.threads import (
     BLOCK,
     WARP,
@@ -26,7 +21,12 @@ from compiler.backends.nvptx.threads import (
     vector_length,
     write_vectors,
 )
-from compiler.backends.reductions import Plain
+from compiler.codegen.accumulators import Accumulator, pairwise, passes
+from compiler.codegen.emitter import State
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import LaunchConfig, ceil_div
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.reductions import Plain
 from compiler.dtypes import UINT64, DType
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import minimum, select
@@ -47,7 +47,7 @@ def splits_for(results: int, terms: int, along_rows: bool, work: int) -> int:
     return min(terms // shortest, _BLOCKS_TO_FILL // blocks)
 
 
-def schedule(fusion: Fusion) -> Launching:
+def schedule(fusion: Fusion) -> LaunchConfig:
     nest, length = fusion.nest, vector_length(fusion.nest)
     length = length if fusion.extents[-1] % length == 0 else 1
     results, terms = fusion.extent(reduced=False), fusion.extent(reduced=True)
@@ -62,7 +62,7 @@ def schedule(fusion: Fusion) -> Launching:
     dtype = index_type(fusion.size)
     scalars = sizes(dtype, {"results": results, "terms": terms, "chunk": chunk})
     grid = (ceil_div(teams, BLOCK // team), fusion.splits, 1)
-    return Launching(
+    return LaunchConfig(
         Reduce(length, team, in_flight), scalars | inner_extents(fusion, dtype), grid, BLOCK
     )
 
@@ -74,10 +74,10 @@ class Reduce(NamedTuple):
     in_flight: int
 
     def emit(self, body: PtxBody) -> None:
-        _Team(body, *self).emit()
+        _ThreadGroup(body, *self).emit()
 
 
-class _Team:
+class _ThreadGroup:
     """One thread's view of the team that it is in."""
 
     def __init__(self, body: PtxBody, length: int, size: int, in_flight: int) -> None:
@@ -106,12 +106,12 @@ class _Team:
         body, out = self.body, self.body.out
         anchors: dict[Value, Value] = {}
 
-        def run(fold: Fold) -> Parts:
-            return self._combine(fold, self._accumulate(fold, anchors))
+        def run(accumulator: Accumulator) -> Parts:
+            return self._combine(accumulator, self._accumulate(accumulator, anchors))
 
         # Where warps share results, each holds all of the block's, so their votes agree.
-        for fold in passes(body.nest, long=True):
-            anchors |= fold.results(out, run(fold), run, None)
+        for accumulator in passes(body.nest, long=True):
+            anchors |= accumulator.results(out, run(accumulator), run, None)
         per_term, per_result = body.nest.stores_per_term, body.nest.stores_per_result
 
         def write_result(access: Access, values: Parts) -> None:
@@ -137,7 +137,7 @@ class _Team:
         points = [self.at | self.body.coordinates(position, reduced) for position in positions]
         return Vectors(self.body, points, self.length, self.dtype)
 
-    def _accumulate(self, fold: Fold, anchors: dict[Value, Value]) -> Parts:
+    def _accumulate(self, accumulator: Accumulator, anchors: dict[Value, Value]) -> Parts:
         out, lanes = self.body.out, Lanes(1, self.result_lanes)
         in_flight = self.in_flight
         spread = {key: out.join([x] * in_flight, lanes) for key, x in anchors.items()}
@@ -149,31 +149,36 @@ class _Team:
                 [position, *(select(at < self.stop, at, position) for at in later)]
             )
             known = anchors if self.along_rows else spread
-            terms = out.compute(self.body.instantiate(fold.terms, vectors.read, known))
+            terms = out.compute(self.body.instantiate(accumulator.terms, vectors.read, known))
             loads = split_vectors(out, terms, in_flight, self.length)
             if self.along_rows:
-                loads = [pairwise(split_vectors(out, x, self.length, 1), fold.merge) for x in loads]
-            loads = [fold.masked(*pair) for pair in zip(loads, wanted, strict=True)]
-            return fold.settle(fold.add(state, pairwise(loads, fold.merge)))
+                loads = [
+                    pairwise(split_vectors(out, x, self.length, 1), accumulator.merge)
+                    for x in loads
+                ]
+            loads = [accumulator.masked(*pair) for pair in zip(loads, wanted, strict=True)]
+            return accumulator.compensate(
+                accumulator.add(state, pairwise(loads, accumulator.merge))
+            )
 
         stride = in_flight * self.stride
-        return fold.finish(
-            out.loop(self.first, self.stop, stride, step, fold.start, lanes, compact=True)
+        return accumulator.finish(
+            out.loop(self.first, self.stop, stride, step, accumulator.start, lanes, compact=True)
         )
 
-    def _combine(self, fold: Fold, values: Parts) -> Parts:
+    def _combine(self, accumulator: Accumulator, values: Parts) -> Parts:
         """Leave the result of the whole team with each of its members."""
         out = self.body.out
         nearest = 1 if self.along_rows else BLOCK // self.size
         partner = nearest
         while partner < min(WARP, nearest * self.size):
-            values = fold.merge(values, [out.exchange(value, partner) for value in values])
+            values = accumulator.merge(values, [out.exchange(value, partner) for value in values])
             partner *= 2
         if self.size == 1 or nearest * self.size <= WARP:
             return values
         return [
             part
-            for reduction, parts in fold.grouped(values).items()
+            for reduction, parts in accumulator.grouped(values).items()
             for part in self._across_warps(reduction, parts)
         ]
 

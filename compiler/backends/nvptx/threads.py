@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from compiler.backends.function import Lanes
-from compiler.backends.kernel import Body, Coordinates, ceil_div, widest_element
-from compiler.backends.memory import Parts, read, write
 from compiler.backends.nvptx.emitter import PtxEmitter
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import Coordinates, KernelBody, ceil_div, widest_element
+from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import UINT32, UINT64, DType
 from compiler.ir.loops import Access, Fusion, Nest
 from compiler.ir.value import Value
 from compiler.plan import ALIGNMENT, Scalar
 
-PtxBody = Body[PtxEmitter]
+PtxBody = KernelBody[PtxEmitter]
 
 BLOCK = 256
 WARP = 32

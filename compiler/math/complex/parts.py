@@ -12,7 +12,7 @@ from compiler.ir.machine import (
     real,
     select,
 )
-from compiler.ir.value import Operand, Value, const
+from compiler.ir.value import Value, ValueLike, const
 from compiler.math.floats import power_of_two
 from compiler.math.wide import Wide, plus, two_product
 
@@ -31,7 +31,7 @@ def direction(part: Value) -> Value:
     return with_sign_of(part, select(is_inf(part), const(1, part.dtype), 0))
 
 
-def with_sign_of(sign: Value, magnitude: Operand) -> Value:
+def with_sign_of(sign: Value, magnitude: ValueLike) -> Value:
     """`copysign` that reads a NaN as positive, since its sign differs between devices."""
     return copysign(magnitude, select(is_nan(sign), 0, sign))
 

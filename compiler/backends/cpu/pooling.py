@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from compiler.backends.emitter import State
-from compiler.backends.function import Lanes
-from compiler.backends.host.emitter import HostEmitter
-from compiler.backends.host.processor import Processor
-from compiler.backends.host.tasks import (
-    HostBody,
+from compiler.backends.cpu.emitter import CpuEmitter
+from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.tasks import (
+    CpuBody,
     block,
     each_task,
-    launching,
+    launch_config,
     task_elements,
     vector_width,
 )
-from compiler.backends.kernel import Launching, ceil_div, power_of_two_above
-from compiler.backends.memory import Parts, read
 from compiler.backends.windows import Pool, Site, Slide, sizes, slides, taps
+from compiler.codegen.emitter import State
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import LaunchConfig, ceil_div, power_of_two_above
+from compiler.codegen.memory import Parts, read
 from compiler.dtypes import INT32, INT64, UINT32
 from compiler.ir.loops import Access, Fusion, Windows
 from compiler.ir.machine import bitcast, convert, maximum, minimum
@@ -29,7 +29,7 @@ _LONGEST_UNROLLED = 4
 _TAP_COST = 4
 
 
-def schedule(fusion: Fusion, processor: Processor) -> Launching:
+def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     windows = fusion.geometry
     assert isinstance(windows, Windows)
     size, axis = sizes(windows), windows.pooling.width
@@ -45,7 +45,7 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
     channel_blocks = ceil_div(windows.channels, task_channels)
     task_rows = max(1, task_pixels // size["columns"])
     all_rows, column_blocks = windows.images * size["rows"], ceil_div(size["columns"], task_pixels)
-    return launching(
+    return launch_config(
         Pooled(*slides(windows), Lanes(width, copies), along_width),
         fusion,
         ceil_div(all_rows, task_rows) * column_blocks * channel_blocks,
@@ -67,7 +67,7 @@ class Pooled(NamedTuple):
     lanes: Lanes
     along_width: bool
 
-    def emit(self, body: HostBody) -> None:
+    def emit(self, body: CpuBody) -> None:
         def task(number: Value) -> None:
             pixel_block, channel_block = body.out.divide(number, "channel_blocks")
             row_block, column_block = body.out.divide(pixel_block, "column_blocks")
@@ -80,7 +80,7 @@ class Pooled(NamedTuple):
 
     def _row(
         self,
-        body: HostBody,
+        body: CpuBody,
         image_row: Value,
         start: Value,
         stop: Value,
@@ -109,7 +109,7 @@ class Pooled(NamedTuple):
 class _AlongWidth(Pool):
     """Lanes are adjacent results in a row, so some of them may be over the padding."""
 
-    out: HostEmitter
+    out: CpuEmitter
 
     def size(self, name: str) -> Value:
         return const(1, INT64) if name == "channels" else super().size(name)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from compiler.backends.function import Lanes, llvm_type
-from compiler.backends.host.masks import MaskingEmitter
-from compiler.backends.host.processor import Processor
-from compiler.backends.host.tables import Tables
-from compiler.backends.memory import Pointer, address, shuffle
+from compiler.backends.cpu.masks import MaskingEmitter
+from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.tables import Tables
+from compiler.codegen.function import Lanes, llvm_type
+from compiler.codegen.memory import Pointer, address, shuffle
 from compiler.dtypes import (
     BFLOAT16,
     FLOAT16,
@@ -26,7 +26,7 @@ _CACHE_LINE = 64
 _SUFFIXES = {"float": "ps", "double": "pd", "i8": "qi", "i16": "hi", "i32": "d", "i64": "q"}
 
 
-class HostEmitter(MaskingEmitter):
+class CpuEmitter(MaskingEmitter):
     def __init__(self, processor: Processor, nest: Nest) -> None:
         super().__init__(processor)
         self._tables = Tables(self, nest.find("lookup"))

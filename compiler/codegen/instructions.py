@@ -2,7 +2,7 @@
 
 import struct
 
-from compiler.backends.function import Function, llvm_type
+from compiler.codegen.function import Function, llvm_type
 from compiler.dtypes import BOOLEAN, DType
 from compiler.ir.value import Value
 

@@ -8,21 +8,21 @@ of A over it: six rows and one strip at a time, with their sums in registers.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from compiler.backends.emitter import State
-from compiler.backends.folds import multiply_add, settle
-from compiler.backends.function import UNIFORM, Lanes
-from compiler.backends.host.processor import Processor
-from compiler.backends.host.tasks import (
+from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.tasks import (
     MOST_TASK_COST,
+    CpuBody,
     Cursor,
-    HostBody,
     block,
     each_task,
-    launching,
+    launch_config,
 )
-from compiler.backends.kernel import Launching, ceil_div, power_of_two_above
-from compiler.backends.memory import Parts, Pointer, read, write
-from compiler.backends.products import Matrices, Tiling, element_type, product_of
+from compiler.codegen.accumulators import compensate, multiply_add
+from compiler.codegen.emitter import State
+from compiler.codegen.function import UNIFORM, Lanes
+from compiler.codegen.kernel import LaunchConfig, ceil_div, power_of_two_above
+from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.products import Matrices, Tiling, element_type, product_of
 from compiler.dtypes import INT64
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import minimum
@@ -37,7 +37,7 @@ _LEAST_BITS = 16
 _TILE_BYTES = 256
 
 
-def schedule(fusion: Fusion, processor: Processor) -> Launching:
+def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     dtype, columns = element_type(fusion.nest), fusion.extents[-1]
     rows, depth, transposes = product_of(fusion)
     width = 8 * processor.vector_bytes // max(_LEAST_BITS, dtype.part.bits)
@@ -51,7 +51,7 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
     even_share = ceil_div(rows, ceil_div(rows, most_rows))
     tile_rows = ceil_div(even_share, _REGISTER_ROWS) * _REGISTER_ROWS
     tiling = Tiling.of(fusion, tile_rows, strips * lanes.total)
-    return launching(
+    return launch_config(
         Tiled(lanes, strips, transposes),
         fusion,
         tiling.tiles,
@@ -67,7 +67,7 @@ class Tiled(NamedTuple):
     strips: int
     transposes: Transposes
 
-    def emit(self, body: HostBody) -> None:
+    def emit(self, body: CpuBody) -> None:
         each_task(body, lambda task: _Tile(body, task, self).emit())
 
 
@@ -78,7 +78,7 @@ class _Strip(NamedTuple):
 
 
 class _Tile:
-    def __init__(self, body: HostBody, task: Value, schedule: Tiled) -> None:
+    def __init__(self, body: CpuBody, task: Value, schedule: Tiled) -> None:
         self.body, self.out, self.lanes = body, body.out, schedule.lanes
         self.matrices = matrices = Matrices(body, task, schedule.transposes, _LEAST_BITS)
         self.first_row, end_row = block(matrices.row_tile, body["tile_rows"], body["rows"])
@@ -93,7 +93,7 @@ class _Tile:
         self.a_rows = (
             self._stack(ceil_div(_REGISTER_ROWS * self.a_pitch, self.lanes.total)) * converts_a
         )
-        self.totals = self._stack(self.strips * _MOST_TILE_ROWS) if matrices.settles else []
+        self.totals = self._stack(self.strips * _MOST_TILE_ROWS) if matrices.compensates else []
 
     def _stack(self, rows: int) -> list[Pointer]:
         parts, dtype = self.matrices.parts, self.matrices.dtype
@@ -227,9 +227,9 @@ class _Tile:
         sums = out.loop(0, length, 1, step, before, self.lanes)
         for index, place in enumerate(places):
             running = sums[index * parts : (index + 1) * parts]
-            if matrices.settles:
+            if matrices.compensates:
                 totals, running = zip(
-                    *map(settle, self._get(self.totals, place), running), strict=True
+                    *map(compensate, self._get(self.totals, place), running), strict=True
                 )
                 self._put(self.totals, place, totals)
             self._put(self.running, place, running)
@@ -237,7 +237,7 @@ class _Tile:
     def _store(self, strip: _Strip, row: Value) -> None:
         place = self._sums_at(strip, row)
         sums = self._get(self.running, place)
-        if self.matrices.settles:
+        if self.matrices.compensates:
             sums = [x + y for x, y in zip(self._get(self.totals, place), sums, strict=True)]
         nest = self.body.nest
         at = {**self.matrices.row_coordinates(self.first_row + row), nest.rank - 1: strip.column}

@@ -3,22 +3,22 @@
 import math
 from typing import NamedTuple
 
-from compiler.backends.emitter import State
-from compiler.backends.function import Lanes
-from compiler.backends.host.processor import Processor
-from compiler.backends.host.tasks import (
+from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.tasks import (
+    CpuBody,
     Cursor,
-    HostBody,
     block,
     each_task,
     interleaved,
-    launching,
+    launch_config,
     streams,
     task_elements,
     vector_width,
 )
-from compiler.backends.kernel import Coordinates, Launching, ceil_div
-from compiler.backends.memory import Parts, Pointer, read, write
+from compiler.codegen.emitter import State
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import Coordinates, LaunchConfig, ceil_div
+from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.dtypes import INT64, sized
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import convert, select
@@ -28,7 +28,7 @@ from compiler.ir.value import Value, const
 _SHORT_ROW = 4
 
 
-def schedule(fusion: Fusion, processor: Processor) -> Launching:
+def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     nest, width = fusion.nest, vector_width(fusion.nest, processor)
     *planes, rows, columns = (1, *fusion.extents)
     packs_rows = nest.rank > 1 and columns < _SHORT_ROW * width
@@ -37,7 +37,7 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
     if packs_rows:
         task_rows = ceil_div(task_rows, width) * width
     row_blocks, column_blocks = ceil_div(rows, task_rows), ceil_div(columns, elements)
-    return launching(
+    return launch_config(
         Map(width, packs_rows, streams(fusion, width, flat_loops=1 + packs_rows)),
         fusion,
         math.prod(planes) * row_blocks * column_blocks,
@@ -54,11 +54,11 @@ class Map(NamedTuple):
     packs_rows: bool
     streaming: bool
 
-    def emit(self, body: HostBody) -> None:
+    def emit(self, body: CpuBody) -> None:
         row_numbers = _row_numbers(body, self.width) if self.packs_rows else None
         each_task(body, lambda task: self._task(body, task, row_numbers), self.streaming)
 
-    def _task(self, body: HostBody, task: Value, row_numbers: Pointer | None) -> None:
+    def _task(self, body: CpuBody, task: Value, row_numbers: Pointer | None) -> None:
         out, last = body.out, body.nest.rank - 1
         if last == 0:
             self._row(body, {}, task)
@@ -74,7 +74,7 @@ class Map(NamedTuple):
                 start, stop, 1, lambda row: self._row(body, at | {last - 1: row}, column_block)
             )
 
-    def _row(self, body: HostBody, at: Coordinates, column_block: Value) -> None:
+    def _row(self, body: CpuBody, at: Coordinates, column_block: Value) -> None:
         last = body.nest.rank - 1
 
         def visit(column: Value, lanes: Lanes, mask: Value | None) -> None:
@@ -84,7 +84,7 @@ class Map(NamedTuple):
         body.out.sweep(start, stop, interleaved(body, self.width), visit)
 
 
-def _row_numbers(body: HostBody, width: int) -> Pointer:
+def _row_numbers(body: CpuBody, width: int) -> Pointer:
     """Read from a column's place, it gives how many rows further on each lane is."""
     out, columns = body.out, body.extent(body.nest.rank - 1)
     dtype = sized("unsigned", 8 * out.processor.vector_bytes // width)
@@ -108,7 +108,7 @@ class _PackedRows:
 
     def __init__(
         self,
-        body: HostBody,
+        body: CpuBody,
         schedule: Map,
         plane: Coordinates,
         start: Value,

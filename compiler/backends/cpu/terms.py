@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from compiler.backends.emitter import State
-from compiler.backends.folds import LONGEST_RUN, Fold, pairwise, passes
-from compiler.backends.function import Lanes
-from compiler.backends.host.tasks import (
+from compiler.backends.cpu.tasks import (
+    CpuBody,
     Cursor,
-    HostBody,
     block,
     interleaved,
 )
-from compiler.backends.kernel import (
+from compiler.codegen.accumulators import LONGEST_RUN, Accumulator, pairwise, passes
+from compiler.codegen.emitter import State
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import (
     Coordinates,
 )
-from compiler.backends.memory import Parts, Pointer, read, write
+from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.dtypes import INT64
 from compiler.ir.loops import Access, Nest
 from compiler.ir.machine import minimum
@@ -34,7 +34,7 @@ class Terms(NamedTuple):
     """How the terms are visited."""
 
     width: int
-    # Whether they come in more than one run, between which float sums are settled.
+    # Whether they come in more than one run, between which float sums are compensated.
     long: bool = False
     has_whole_vectors: bool = False
     # Whether a row is passed over again for the stores, and stays in the cache meanwhile.
@@ -46,14 +46,14 @@ class Terms(NamedTuple):
     row_vectors: int = 0
 
 
-def worth_saving(nest: Nest, fold: Fold) -> list[Value]:
+def worth_saving(nest: Nest, accumulator: Accumulator) -> list[Value]:
     """A costly term that the stores need again, such as softmax's exponential, if there is one."""
     anchors = nest.find("reduce")
     needed = set(walk([x for store in nest.stores_per_term for x in store.values], anchors))
-    return [x for x in fold.terms if x in needed and len(walk([x], anchors)) > _CHEAP][:1]
+    return [x for x in accumulator.terms if x in needed and len(walk([x], anchors)) > _CHEAP][:1]
 
 
-def terms_of(body: HostBody, split: Value | None) -> tuple[Value, Value]:
+def terms_of(body: CpuBody, split: Value | None) -> tuple[Value, Value]:
     return block(const(0, INT64) if split is None else split, body["chunk"], body["terms"])
 
 
@@ -81,40 +81,46 @@ class Results:
         self.saved_at = const(0, INT64)
 
     def emit(self) -> None:
-        folds = passes(self.nest, self.schedule.long)
-        for fold in folds:
-            is_revisited = self.schedule.revisits_row and fold is folds[-1]
-            for term in worth_saving(self.nest, fold) if is_revisited else ():
+        accumulators = passes(self.nest, self.schedule.long)
+        for accumulator in accumulators:
+            is_revisited = self.schedule.revisits_row and accumulator is accumulators[-1]
+            for term in worth_saving(self.nest, accumulator) if is_revisited else ():
                 elements = ROW_BYTES // term.dtype.itemsize + self.schedule.width
                 self.saved[term] = self.out.stack(term.dtype, elements)
-            values = self._across_lanes(fold, self.fold(fold, looks_ahead=is_revisited))
-            self.anchors |= fold.results(self.out, values, self.second_pass, self.results.mask)
+            values = self._across_lanes(
+                accumulator, self.accumulate(accumulator, looks_ahead=is_revisited)
+            )
+            self.anchors |= accumulator.results(
+                self.out, values, self.second_pass, self.results.mask
+            )
         store_results(self.results, self.anchors, self.split)
         if self.nest.stores_per_term:
             self.store_terms()
 
-    def second_pass(self, fold: Fold) -> Parts:
+    def second_pass(self, accumulator: Accumulator) -> Parts:
         """It is rare, so it takes one register a trip, which is the least code."""
         again = Results(self.schedule._replace(has_whole_vectors=False), self.results, self.split)
         again.anchors = self.anchors
-        return self._across_lanes(fold, again.fold(fold))
+        return self._across_lanes(accumulator, again.accumulate(accumulator))
 
-    def fold(self, fold: Fold, looks_ahead: bool = False) -> Parts:
+    def accumulate(self, accumulator: Accumulator, looks_ahead: bool = False) -> Parts:
         """Each lane's share of the reductions."""
         out = self.out
 
         def add(cursor: Cursor, *state: Value) -> State:
             load = cursor.read_ahead(self.body["terms"]) if looks_ahead else cursor.read
-            values = out.compute(self.body.instantiate(fold.terms, load, self.anchors))
-            for term, value in zip(fold.terms, values, strict=True):
+            values = out.compute(self.body.instantiate(accumulator.terms, load, self.anchors))
+            for term, value in zip(accumulator.terms, values, strict=True):
                 if term in self.saved:
                     write(out, self.saved[term], self._saved_place(cursor), [value], cursor.lanes)
             if self.along_rows:
-                pieces = [out.pieces(x, cursor.lanes) for x in fold.masked(values, cursor.mask)]
-                values = pairwise(list(zip(*pieces, strict=True)), fold.merge)
-            return fold.add(state, values)
+                pieces = [
+                    out.pieces(x, cursor.lanes) for x in accumulator.masked(values, cursor.mask)
+                ]
+                values = pairwise(list(zip(*pieces, strict=True)), accumulator.merge)
+            return accumulator.add(state, values)
 
-        return fold.finish(self._over_terms(add, fold))
+        return accumulator.finish(self._over_terms(add, accumulator))
 
     def store_terms(self) -> None:
         def store(cursor: Cursor) -> None:
@@ -130,20 +136,22 @@ class Results:
     def _saved_place(self, cursor: Cursor) -> Value:
         return self.saved_at + cursor.at[self.nest.rank - 1]
 
-    def _across_lanes(self, fold: Fold, values: Parts) -> Parts:
+    def _across_lanes(self, accumulator: Accumulator, values: Parts) -> Parts:
         if not self.along_rows:
             return values
         width = self.schedule.width
         for distance in [width >> step for step in range(1, width.bit_length())]:
             lanes = range(max(distance, min(width, LEAST_WIDTH)))
             halves = (lanes, [lane ^ distance for lane in lanes])
-            values = fold.merge(
+            values = accumulator.merge(
                 *([self.out.pick(x, width, half) for x in values] for half in halves)
             )
             width = len(lanes)
         return [self.out.pick(value, width, [0]) for value in values]
 
-    def _over_terms(self, visit: Callable[..., State | None], fold: Fold | None = None) -> State:
+    def _over_terms(
+        self, visit: Callable[..., State | None], accumulator: Accumulator | None = None
+    ) -> State:
         """`state = visit(cursor, *state)` for the terms, in runs that a sum can add plainly."""
         body, out, results, width = self.body, self.out, self.results, self.schedule.width
         reduced = self.nest.loops(reduced=True)
@@ -175,13 +183,13 @@ class Results:
                 state = row(const(index, INT64), *state) or ()
             return state
 
-        def settled_run(position: Value, *state: Value) -> State:
+        def compensated_run(position: Value, *state: Value) -> State:
             at = body.coordinates(position, reduced)
             length = minimum(minimum(body.extent(inner) - at[inner], end - position), longest)
             after = run(at, at[inner], at[inner] + length, state)
-            return [position + length, *(fold.settle(after) if fold else ())]
+            return [position + length, *(accumulator.compensate(after) if accumulator else ())]
 
-        initial = fold.start if fold else []
+        initial = accumulator.start if accumulator else []
         if not self.schedule.long:
             return run({}, const(0, INT64), body["terms"], initial)
-        return out.repeat(first, lambda at, *_: at < end, settled_run, initial, state_lanes)
+        return out.repeat(first, lambda at, *_: at < end, compensated_run, initial, state_lanes)

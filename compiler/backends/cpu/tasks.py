@@ -4,11 +4,18 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from compiler.backends.function import UNIFORM, Lanes
-from compiler.backends.host.emitter import HostEmitter
-from compiler.backends.host.processor import Processor
-from compiler.backends.kernel import Body, Coordinates, Launching, Reader, Schedule, widest_element
-from compiler.backends.memory import Parts, read, write
+from compiler.backends.cpu.emitter import CpuEmitter
+from compiler.backends.cpu.processor import Processor
+from compiler.codegen.function import UNIFORM, Lanes
+from compiler.codegen.kernel import (
+    Coordinates,
+    KernelBody,
+    LaunchConfig,
+    Reader,
+    Schedule,
+    widest_element,
+)
+from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import INT64
 from compiler.ir.loops import Access, Fusion, Nest, Store
 from compiler.ir.machine import minimum
@@ -16,7 +23,7 @@ from compiler.ir.value import Value
 from compiler.passes.scalarise import work_per_element
 from compiler.plan import Scalar
 
-HostBody = Body[HostEmitter]
+CpuBody = KernelBody[CpuEmitter]
 
 # Large enough to hide a task's own set-up, small enough to share evenly.
 _TASK_ELEMENTS = 8192
@@ -53,23 +60,23 @@ def vector_width(nest: Nest, processor: Processor) -> int:
     return processor.vector_bytes // min(8, widest // 2 if is_complex else widest)
 
 
-def interleaved(body: HostBody, width: int) -> Lanes:
+def interleaved(body: CpuBody, width: int) -> Lanes:
     """Independent copies hide the latency of math's long chains; a huge body has work enough."""
     size = body.out.usual_size(body.nest.results)
     return Lanes(width, 4 if size <= 400 else 2 if size <= 1500 else 1)
 
 
-def launching(
+def launch_config(
     schedule: Schedule, fusion: Fusion, tasks: int, elements: int, steps: int = 0, **sizes: int
-) -> Launching:
+) -> LaunchConfig:
     """A task has `elements`, each of which takes the body and `steps` more instructions."""
     extents = {f"extent{loop}": extent for loop, extent in enumerate(fusion.extents)}
     scalars = {name: Scalar(INT64, size) for name, size in (extents | sizes).items()}
     cost = elements * (work_per_element(fusion.nest) + steps)
-    return Launching(schedule, scalars, (tasks, 1, 1), task_cost=cost)
+    return LaunchConfig(schedule, scalars, (tasks, 1, 1), task_cost=cost)
 
 
-def each_task(body: HostBody, run: Callable[[Value], None], streaming: bool = False) -> None:
+def each_task(body: CpuBody, run: Callable[[Value], None], streaming: bool = False) -> None:
     body.out.loop(body["first_task"], body["end_task"], 1, run)
     if streaming:
         body.out.do("fence seq_cst")  # Other threads see such stores only after a fence.
@@ -84,7 +91,7 @@ def block(number: Value, length: Value | int, extent: Value) -> tuple[Value, Val
 class Cursor(NamedTuple):
     """Successive elements along one loop, the innermost by default, from the point `at`."""
 
-    body: HostBody
+    body: CpuBody
     at: Coordinates
     lanes: Lanes = UNIFORM
     mask: Value | None = None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as binding
 
-from compiler.backends.llvm import target_machine
+from compiler.codegen.llvm import target_machine
 from compiler.errors import CompilerError
 
 _X86_64_V3 = {"+avx2", "+fma", "+f16c", "+bmi2"}

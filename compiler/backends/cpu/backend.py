@@ -5,14 +5,14 @@ The arguments are the buffers' addresses, the launch's scalars, and the buffers'
 
 from collections.abc import Sequence
 
-from compiler.backends import llvm
-from compiler.backends.host import elementwise, matmul, pooling, reduction
-from compiler.backends.host.emitter import HostEmitter
-from compiler.backends.host.entry import PARAMETERS, entry_point
-from compiler.backends.host.processor import Processor
-from compiler.backends.kernel import Body, Kernel, Launching
-from compiler.backends.memory import Pointer
-from compiler.backends.stopwatch import Stopwatch
+from compiler.backends.cpu import elementwise, matmul, pooling, reduction
+from compiler.backends.cpu.emitter import CpuEmitter
+from compiler.backends.cpu.entry import PARAMETERS, entry_point
+from compiler.backends.cpu.processor import Processor
+from compiler.codegen import llvm
+from compiler.codegen.kernel import Kernel, KernelBody, LaunchConfig
+from compiler.codegen.memory import Pointer
+from compiler.codegen.stopwatch import Stopwatch
 from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Fusion
 from compiler.plan import Code
@@ -25,21 +25,21 @@ _SCHEDULES = {
 }
 
 
-class HostBackend:
+class CpuBackend:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
         self.toolchain = f"LLVM {llvm.VERSION} {processor}"
 
     splits_for = staticmethod(reduction.splits_for)
 
-    def schedule(self, fusion: Fusion) -> Launching:
+    def schedule(self, fusion: Fusion) -> LaunchConfig:
         return _SCHEDULES[fusion.nest.kind](fusion, self.processor)
 
     def emit(self, kernels: Sequence[Kernel]) -> str:
         return llvm.module_text(self.processor.triple, map(self._function, kernels))
 
     def _function(self, kernel: Kernel) -> tuple[str, dict[str, str]]:
-        out = HostEmitter(self.processor, kernel.nest)
+        out = CpuEmitter(self.processor, kernel.nest)
 
         def argument(position: int, kind: str) -> str:
             word = out.assign(f"getelementptr i64, ptr %arguments, i64 {position}")
@@ -56,7 +56,7 @@ class HostBackend:
             out.arguments[name] = out.register(dtype, [argument(position, "i64")])
         for name in ("first_task", "end_task"):
             out.arguments[name] = out.register(INT64, [f"%{name}"])
-        kernel.schedule.emit(Body(out, kernel.nest, pointers))
+        kernel.schedule.emit(KernelBody(out, kernel.nest, pointers))
         bits, inner = 8 * self.processor.vector_bytes, f"{kernel.name}.tasks"
         return (
             f"{entry_point(kernel.name, inner, self.processor)}\n\n"

@@ -6,25 +6,25 @@ holds a result of its own. The order of additions depends on the shapes alone, n
 
 from typing import NamedTuple
 
-from compiler.backends.function import Lanes
-from compiler.backends.host.bands import Band, band_vectors
-from compiler.backends.host.processor import Processor
-from compiler.backends.host.row_batch import RowBatch
-from compiler.backends.host.tasks import (
+from compiler.backends.cpu.bands import Band, band_vectors
+from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.row_batch import RowBatch
+from compiler.backends.cpu.tasks import (
     MOST_TASK_COST,
+    CpuBody,
     Cursor,
-    HostBody,
     block,
     each_task,
     interleaved,
-    launching,
+    launch_config,
     streams,
     task_elements,
     vector_width,
 )
-from compiler.backends.host.terms import LEAST_WIDTH, ROW_BYTES, RUN, Results, Terms
-from compiler.backends.kernel import (
-    Launching,
+from compiler.backends.cpu.terms import LEAST_WIDTH, ROW_BYTES, RUN, Results, Terms
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import (
+    LaunchConfig,
     ceil_div,
     power_of_two_above,
     widest_element,
@@ -56,7 +56,7 @@ def splits_for(results: int, terms: int, along_rows: bool, work: int) -> int:
     return max(by_cost, min(ceil_div(terms, longest), max(64, ceil_div(terms, 64 * longest))))
 
 
-def schedule(fusion: Fusion, processor: Processor) -> Launching:
+def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     nest, inner = fusion.nest, fusion.extents[-1]
     full_width = vector_width(nest, processor)
     width = min(full_width, max(LEAST_WIDTH, power_of_two_above(inner)))
@@ -91,7 +91,7 @@ def schedule(fusion: Fusion, processor: Processor) -> Launching:
         chosen = Reduce(down_column, fusion.splits > 1, copies, in_bands)
     sizes = {"results": results, "terms": terms, "chunk": chunk, "task_results": task_results}
     sizes |= {"blocks": blocks, "split_tasks": tasks}
-    return launching(chosen, fusion, tasks * fusion.splits, task_results * chunk, **sizes)
+    return launch_config(chosen, fusion, tasks * fusion.splits, task_results * chunk, **sizes)
 
 
 def _short_rows(fusion: Fusion, width: int, full_width: int) -> Terms | None:
@@ -112,16 +112,16 @@ class Reduce(NamedTuple):
     copies: int = 1
     in_bands: bool = False
 
-    def emit(self, body: HostBody) -> None:
+    def emit(self, body: CpuBody) -> None:
         each_task(body, lambda task: self._task(body, task), self.terms.streaming)
 
-    def _task(self, body: HostBody, task: Value) -> None:
+    def _task(self, body: CpuBody, task: Value) -> None:
         split = None
         if self.split:
             split, task = body.out.divide(task, "split_tasks")
         (self._rows if body.nest.reduced[-1] else self._columns)(body, task, split)
 
-    def _rows(self, body: HostBody, task: Value, split: Value | None) -> None:
+    def _rows(self, body: CpuBody, task: Value, split: Value | None) -> None:
         def one(result: Value) -> None:
             at = body.coordinates(result, body.nest.loops(reduced=False))
             Results(self.terms, Cursor(body, at), split).emit()
@@ -138,7 +138,7 @@ class Reduce(NamedTuple):
         else:
             body.out.loop(start, stop, 1, one)
 
-    def _columns(self, body: HostBody, task: Value, split: Value | None) -> None:
+    def _columns(self, body: CpuBody, task: Value, split: Value | None) -> None:
         out, kept, width = body.out, body.nest.loops(reduced=False), self.terms.width
         outer, column_block = out.divide(task, "blocks")
         start, stop = block(column_block, body["task_results"], body.extent(kept[-1]))

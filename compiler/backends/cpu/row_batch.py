@@ -6,11 +6,11 @@ are then merged together, with one step for each row where a row alone needs log
 
 from collections.abc import Callable
 
-from compiler.backends.folds import Fold, passes
-from compiler.backends.function import Lanes
-from compiler.backends.host.tasks import Cursor
-from compiler.backends.host.terms import Results, Terms, worth_saving
-from compiler.backends.memory import Parts, Pointer, read, write
+from compiler.backends.cpu.tasks import Cursor
+from compiler.backends.cpu.terms import Results, Terms, worth_saving
+from compiler.codegen.accumulators import Accumulator, passes
+from compiler.codegen.function import Lanes
+from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.dtypes import INT64
 from compiler.ir.machine import minimum
 from compiler.ir.value import Value, const
@@ -26,11 +26,15 @@ class RowBatch:
 
     def emit(self) -> None:
         out, width, anchors = self.out, self.lanes.width, dict[Value, Value]()
-        folds = passes(self.nest, long=False)
-        for fold in folds:
-            for term in worth_saving(self.nest, fold) if fold is folds[-1] else ():
+        accumulators = passes(self.nest, long=False)
+        for accumulator in accumulators:
+            for term in (
+                worth_saving(self.nest, accumulator) if accumulator is accumulators[-1] else ()
+            ):
                 self.saved[term] = out.stack(term.dtype, width * self.pitch)
-            results = fold.results(out, self._fold(fold), self._fold, self.results.mask)
+            results = accumulator.results(
+                out, self._accumulate(accumulator), self._accumulate, self.results.mask
+            )
             for anchor, value in results.items():
                 anchors[anchor], self.by_row[anchor] = value, out.stack(value.dtype, width)
                 write(out, self.by_row[anchor], const(0, INT64), [value], self.lanes)
@@ -49,10 +53,10 @@ class RowBatch:
         rows = minimum(self.out.mask_counts[self.results.mask], self.lanes.width)
         self.out.loop(0, rows, 1, one)
 
-    def _fold(self, fold: Fold) -> Parts:
+    def _accumulate(self, accumulator: Accumulator) -> Parts:
         """Registers queue on the stack. Each pair rejoins as one, with half the lanes a row."""
         out, width = self.out, self.lanes.width
-        queues = [out.stack(term.dtype, 2 * width * width) for term in fold.terms]
+        queues = [out.stack(term.dtype, 2 * width * width) for term in accumulator.terms]
 
         def put(place: Value, values: Parts) -> None:
             for queue, value in zip(queues, values, strict=True):
@@ -64,8 +68,8 @@ class RowBatch:
         def merge_pair(pair: Value) -> None:
             both = get(2 * pair, Lanes(width, 2))
             evens, odds = ([out.column(x, Lanes(width, 2), side) for x in both] for side in (0, 1))
-            put(pair + width, fold.merge(evens, odds))
+            put(pair + width, accumulator.merge(evens, odds))
 
-        self._each_row(lambda number, row: put(number, row.fold(fold)))
+        self._each_row(lambda number, row: put(number, row.accumulate(accumulator)))
         out.loop(const(0, INT64), width - 1, 1, merge_pair)
         return get(const(2 * width - 2, INT64), self.lanes)

@@ -6,8 +6,8 @@ meets the same memory in each launch, while its own caches still hold it. A thre
 share claims from the others, so a late helper does no harm.
 """
 
-from compiler.backends import llvm
-from compiler.backends.host.processor import Processor
+from compiler.backends.cpu.processor import Processor
+from compiler.codegen import llvm
 
 # Words 0 to 3 hold the job. Each seat has two cache lines: its next task, and the end of its share.
 _MODULE = """

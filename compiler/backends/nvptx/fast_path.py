@@ -10,7 +10,7 @@ from compiler.ir.rewrite import walk
 from compiler.ir.value import Value
 
 
-class Usual(NamedTuple):
+class FastPath(NamedTuple):
     """Straight-line `values`, which are right wherever none of `rare_if` is true."""
 
     values: list[Value]
@@ -18,7 +18,7 @@ class Usual(NamedTuple):
     size: int
 
 
-def usual_path(values: Sequence[Value]) -> Usual | None:
+def fast_path(values: Sequence[Value]) -> FastPath | None:
     """None for a body that loops whatever its inputs."""
     new: dict[Value, Value] = {}
     conditions: dict[Value, None] = {}
@@ -32,4 +32,4 @@ def usual_path(values: Sequence[Value]) -> Usual | None:
         else:
             new[value] = value.with_args(tuple([new[arg] for arg in value.args]))
     rare_if = [functools.reduce(operator.or_, conditions)] if conditions else []
-    return Usual([new[x] for x in values], rare_if, sum(1 for value in new if value.args))
+    return FastPath([new[x] for x in values], rare_if, sum(1 for value in new if value.args))

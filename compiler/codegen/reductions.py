@@ -8,7 +8,7 @@ import functools
 import operator
 from dataclasses import dataclass
 
-from compiler.backends.memory import Parts
+from compiler.codegen.memory import Parts
 from compiler.dtypes import INT64
 from compiler.ir.machine import convert, eq, is_finite, maximum, minimum, ne, select
 from compiler.ir.tensor import Combiner, identity

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from compiler.backends.folds import LONGEST_RUN
-from compiler.backends.kernel import Body, Coordinates, Out, Reader, ceil_div
-from compiler.backends.memory import Parts
+from compiler.codegen.accumulators import LONGEST_RUN
+from compiler.codegen.kernel import Coordinates, KernelBody, Out, Reader, ceil_div
+from compiler.codegen.memory import Parts
 from compiler.dtypes import DType, sized
 from compiler.ir.loops import Access, Fusion, Nest, Product
 from compiler.ir.machine import convert
@@ -47,7 +47,7 @@ class Matrices:
     """The two operands and the result of the tile with this number."""
 
     def __init__(
-        self, body: Body[Out], tile: Value, transposes: Transposes, least_bits: int
+        self, body: KernelBody[Out], tile: Value, transposes: Transposes, least_bits: int
     ) -> None:
         self.body, self.transposes = body, transposes
         self._results = body.nest.find("dot")
@@ -59,7 +59,7 @@ class Matrices:
         # Narrow integers wrap alike in any wider type, and multiply faster there.
         self.dtype = sized(part.kind, max(part.bits, least_bits))
         self.converts_a = self._a[0].op != "load" or self.dtype is not part
-        self.settles = part.kind == "float"
+        self.compensates = part.kind == "float"
         # A complex product adds twice to each part.
         self.longest_run = LONGEST_RUN // self.parts
         rest, self.column_tile = body.out.divide(tile, "column_tiles")

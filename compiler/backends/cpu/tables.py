@@ -8,10 +8,10 @@ import collections
 import hashlib
 from collections.abc import Sequence
 
-from compiler.backends.emitter import Emitter
-from compiler.backends.function import Lanes, llvm_type
-from compiler.backends.instructions import constant
-from compiler.backends.memory import shuffle
+from compiler.codegen.emitter import Emitter
+from compiler.codegen.function import Lanes, llvm_type
+from compiler.codegen.instructions import constant
+from compiler.codegen.memory import shuffle
 from compiler.dtypes import UINT32, DType
 from compiler.ir.machine import convert
 from compiler.ir.value import Value

@@ -7,14 +7,14 @@ poorly. A band is read a few rows at a time instead, each from left to right.
 import functools
 from collections.abc import Callable
 
-from compiler.backends.emitter import State
-from compiler.backends.folds import by_pass, passes
-from compiler.backends.function import Lanes
-from compiler.backends.host.processor import Processor
-from compiler.backends.host.tasks import Cursor, HostBody
-from compiler.backends.host.terms import Results, Terms, store_results, terms_of
-from compiler.backends.kernel import Coordinates, ceil_div
-from compiler.backends.memory import read, write
+from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.tasks import CpuBody, Cursor
+from compiler.backends.cpu.terms import Results, Terms, store_results, terms_of
+from compiler.codegen.accumulators import by_pass, passes
+from compiler.codegen.emitter import State
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import Coordinates, ceil_div
+from compiler.codegen.memory import read, write
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import minimum
 from compiler.ir.value import Value
@@ -36,17 +36,17 @@ def band_vectors(fusion: Fusion, width: int, processor: Processor) -> int:
 
 class Band:
     def __init__(
-        self, body: HostBody, outer: Coordinates, columns: tuple[Value, Value], lanes: Lanes
+        self, body: CpuBody, outer: Coordinates, columns: tuple[Value, Value], lanes: Lanes
     ) -> None:
         self.body, self.out = body, body.out
         self.outer, self.columns, self.lanes = outer, columns, lanes
-        (self.fold,) = passes(body.nest, long=True)
+        (self.accumulator,) = passes(body.nest, long=True)
         (self.reduced,) = body.nest.loops(reduced=True)
         most = _MOST_BYTES // self.out.processor.vector_bytes * lanes.width
-        self.running = [self.out.stack(x.dtype, most) for x in self.fold.start]
+        self.running = [self.out.stack(x.dtype, most) for x in self.accumulator.start]
 
     def emit(self, split: Value | None) -> None:
-        fold = self.fold
+        accumulator = self.accumulator
         first, end = terms_of(self.body, split)
 
         def some_rows(row: Value) -> None:
@@ -54,21 +54,21 @@ class Band:
 
         def store(cursor: Cursor) -> None:
             again = Results(Terms(self.lanes.width, long=True), cursor, split).second_pass
-            values = fold.finish(self._get(cursor))
-            store_results(cursor, fold.results(self.out, values, again, cursor.mask), split)
+            values = accumulator.finish(self._get(cursor))
+            store_results(cursor, accumulator.results(self.out, values, again, cursor.mask), split)
 
-        self._across(lambda cursor: self._put(cursor, fold.start))
+        self._across(lambda cursor: self._put(cursor, accumulator.start))
         self.out.loop(first, end, _ROWS, some_rows)
         self._across(store, self.lanes.single)
 
     def _add(self, first: Value, end: Value, cursor: Cursor) -> None:
         def one_row(row: Value, *state: Value) -> State:
             at_row = cursor._replace(at={**cursor.at, self.reduced: row})
-            terms = self.body.instantiate(self.fold.terms, at_row.read)
-            return self.fold.add(state, self.out.compute(terms))
+            terms = self.body.instantiate(self.accumulator.terms, at_row.read)
+            return self.accumulator.add(state, self.out.compute(terms))
 
         state = self.out.loop(first, end, 1, one_row, self._get(cursor), cursor.lanes)
-        self._put(cursor, self.fold.settle(state))
+        self._put(cursor, self.accumulator.compensate(state))
 
     def _across(self, visit: Callable[[Cursor], None], lanes: Lanes | None = None) -> None:
         def at(column: Value, lanes: Lanes, mask: Value | None) -> None:

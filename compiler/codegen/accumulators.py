@@ -1,7 +1,7 @@
 """Accumulating reductions and products, the same way on both targets.
 
 A float sum is kept as a total and a running part. After at most `LONGEST_RUN` additions the part
-is settled: added to the total, and replaced by what that addition lost (Kahan's compensation).
+is compensated: added to the total, and replaced by what that addition lost (Kahan's compensation).
 So the error stays under 64 epsilons of the terms' magnitudes at any length.
 """
 
@@ -10,9 +10,9 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from compiler.backends.emitter import Emitter, State
-from compiler.backends.memory import Parts
-from compiler.backends.reductions import Checked, Plain, reduction_of
+from compiler.codegen.emitter import Emitter, State
+from compiler.codegen.memory import Parts
+from compiler.codegen.reductions import Checked, Plain, reduction_of
 from compiler.ir.loops import Nest
 from compiler.ir.machine import fma, is_finite, select
 from compiler.ir.rewrite import walk
@@ -23,7 +23,7 @@ LONGEST_RUN = 96
 Item = TypeVar("Item")
 
 
-def settle(total: Value, running: Value) -> tuple[Value, Value]:
+def compensate(total: Value, running: Value) -> tuple[Value, Value]:
     new_total = total + running
     lost = running - (new_total - total)
     return new_total, select(is_finite(lost), lost, 0)
@@ -45,7 +45,7 @@ def multiply_add(total: Parts, a: Parts, b: Parts) -> Parts:
     return [total[0] + a[0] * b[0] if a[0].dtype.is_integer else fma(a[0], b[0], total[0])]
 
 
-class Fold:
+class Accumulator:
     """The reductions that one pass over the terms computes, as one flat list of values.
 
     Its state is that list of running values, then the total of each float sum, if it is `long`.
@@ -82,11 +82,11 @@ class Fold:
     def add(self, state: Parts, terms: Parts) -> Parts:
         return [*self.merge(state, terms), *state[len(self.terms) :]]
 
-    def settle(self, state: Parts) -> Parts:
-        settled = list(state)
+    def compensate(self, state: Parts) -> Parts:
+        compensated = list(state)
         for total, running in enumerate(self._sums, len(self.terms)):
-            settled[total], settled[running] = settle(state[total], state[running])
-        return settled
+            compensated[total], compensated[running] = compensate(state[total], state[running])
+        return compensated
 
     def finish(self, state: Parts) -> Parts:
         values = list(state[: len(self.terms)])
@@ -95,18 +95,22 @@ class Fold:
         return values
 
     def results(
-        self, out: Emitter, values: Parts, again: Callable[["Fold"], Parts], mask: Value | None
+        self,
+        out: Emitter,
+        values: Parts,
+        again: Callable[["Accumulator"], Parts],
+        mask: Value | None,
     ) -> dict[Value, Value]:
         """What each `reduce` of the body stands for, once `values` cover all the terms.
 
-        If a lane in `mask` has left the range, `again` makes a second pass with another fold.
+        If a lane in `mask` has left the range, `again` makes a second pass with another one.
         """
         found = self.grouped(values)
         checked = [one for one in self._reductions if isinstance(one, Checked)]
 
         def mended() -> State:
-            fold = Fold([one.second_pass for one in checked], self._long)
-            second = fold.grouped(again(fold))
+            accumulator = Accumulator([one.second_pass for one in checked], self._long)
+            second = accumulator.grouped(again(accumulator))
             return [x for one in checked for x in one.mended(found[one], second[one.second_pass])]
 
         if checked:
@@ -120,9 +124,11 @@ class Fold:
         return {anchor: found[reduction][index] for anchor, (reduction, index) in places}
 
 
-def passes(nest: Nest, long: bool) -> list[Fold]:
-    """One fold for each pass over the terms of a `scalar` nest."""
-    return [Fold([reduction_of(x)[0] for x in group], long, group) for group in by_pass(nest)]
+def passes(nest: Nest, long: bool) -> list[Accumulator]:
+    """One for each pass over the terms of a `scalar` nest."""
+    return [
+        Accumulator([reduction_of(x)[0] for x in group], long, group) for group in by_pass(nest)
+    ]
 
 
 def by_pass(nest: Nest) -> list[list[Value]]:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from compiler.backends.emitter import Emitter
-from compiler.backends.memory import Parts, Pointer
+from compiler.codegen.emitter import Emitter
+from compiler.codegen.memory import Parts, Pointer
 from compiler.dtypes import DType
 from compiler.ir.loops import ANCHORS, Access, Nest, Store
 from compiler.ir.rewrite import rewrite, substitute, walk
@@ -16,7 +16,7 @@ Coordinates = Mapping[int, Value]
 Reader = Callable[[Access], Parts]
 
 
-class Body(Generic[Out]):
+class KernelBody(Generic[Out]):
     """A `scalar` nest, bound to the function that is being written for it."""
 
     def __init__(self, out: Out, nest: Nest, pointers: Sequence[Pointer]) -> None:
@@ -81,10 +81,10 @@ class Body(Generic[Out]):
 class Schedule(Protocol):
     """The size classes that a kernel is compiled for. Its repr is part of the kernel's id."""
 
-    def emit(self, body: Body) -> None: ...  # type: ignore[type-arg]
+    def emit(self, body: KernelBody) -> None: ...  # type: ignore[type-arg]
 
 
-class Launching(NamedTuple):
+class LaunchConfig(NamedTuple):
     """A schedule, and how to launch it for the sizes of one request."""
 
     schedule: Schedule

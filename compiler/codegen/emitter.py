@@ -7,16 +7,16 @@ first needed, once, in the outermost loop that has its operands, so no LLVM pass
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from compiler.backends.function import UNIFORM, Function, Lanes, llvm_type
-from compiler.backends.instructions import constant, instruction
+from compiler.codegen.function import UNIFORM, Function, Lanes, llvm_type
+from compiler.codegen.instructions import constant, instruction
 from compiler.dtypes import BOOLEAN, INT32, DType
 from compiler.ir.control import Branch, Loop, eager_operands
 from compiler.ir.machine import select
 from compiler.ir.rewrite import substitute, walk
-from compiler.ir.value import Operand, Value, const, node, unify
+from compiler.ir.value import Value, ValueLike, const, node, unify
 
 if TYPE_CHECKING:
-    from compiler.backends.memory import Pointer
+    from compiler.codegen.memory import Pointer
 
 State = Sequence[Value]
 
@@ -219,9 +219,9 @@ class Emitter(Function):
 
     def loop(
         self,
-        start: Operand,
-        stop: Operand,
-        stride: Operand,
+        start: ValueLike,
+        stop: ValueLike,
+        stride: ValueLike,
         body: Callable[..., State | None],
         state: State = (),
         lanes: Lanes = UNIFORM,
@@ -346,5 +346,5 @@ class Emitter(Function):
         raise NotImplementedError
 
 
-def _counted(body: Callable[..., State | None], stride: Operand) -> Callable[..., State]:
+def _counted(body: Callable[..., State | None], stride: ValueLike) -> Callable[..., State]:
     return lambda index, *state: [index + stride, *(body(index, *state) or ())]

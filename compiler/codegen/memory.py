@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from compiler.backends.emitter import Emitter
-from compiler.backends.function import UNIFORM, Lanes, llvm_type
+from compiler.codegen.emitter import Emitter
+from compiler.codegen.function import UNIFORM, Lanes, llvm_type
 from compiler.dtypes import BOOLEAN, INT64, UINT8, DType
 from compiler.ir.machine import convert
 from compiler.ir.value import Value

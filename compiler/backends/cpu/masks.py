@@ -7,10 +7,10 @@ all that lies within its buffer, and a store goes in pieces whose sizes are powe
 import functools
 from collections.abc import Callable
 
-from compiler.backends.emitter import Emitter, State
-from compiler.backends.function import Bundle, Lanes, llvm_type
-from compiler.backends.host.processor import Processor
-from compiler.backends.memory import Pointer, address
+from compiler.backends.cpu.processor import Processor
+from compiler.codegen.emitter import Emitter, State
+from compiler.codegen.function import Bundle, Lanes, llvm_type
+from compiler.codegen.memory import Pointer, address
 from compiler.dtypes import UINT64, DType, sized
 from compiler.ir.machine import bitcast, convert, maximum, minimum, ne
 from compiler.ir.value import Value, node

@@ -3,7 +3,7 @@
 LLVM moves arithmetic freely across a change of mode, so the kernel is a function of its own.
 """
 
-from compiler.backends.host.processor import Processor
+from compiler.backends.cpu.processor import Processor
 
 PARAMETERS = "ptr %arguments, i64 %first_task, i64 %end_task"
 

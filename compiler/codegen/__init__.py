@@ -1,0 +1,1 @@
+"""The LLVM emitter, and the parts of schedules that both targets share."""
