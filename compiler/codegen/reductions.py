@@ -5,6 +5,7 @@ terms takes it in a form that cannot: a sum scaled down, or a product with its e
 """
 
 import functools
+import math
 import operator
 from dataclasses import dataclass
 
@@ -12,8 +13,9 @@ from compiler.codegen.memory import Parts
 from compiler.dtypes import INT64
 from compiler.ir.machine import convert, eq, is_finite, maximum, minimum, ne, select
 from compiler.ir.tensor import Combiner, identity
-from compiler.ir.value import Value, const
+from compiler.ir.value import Value, const, to_bits
 from compiler.math.complex.arithmetic import plain_product
+from compiler.math.floats import bits_of
 from compiler.math.scaling import clamped, normalised
 
 # No sum has this many terms. What the scaling drops is far below the rounding of such a sum.
@@ -88,7 +90,8 @@ class CheckedProduct(Checked):
     def merge(self, x: Parts, y: Parts) -> Parts:
         """A subnormal product has lost bits. It becomes 0, which no later factor can hide."""
         product = super().merge(x, y)
-        is_tiny = _size(product) < product[0].dtype.smallest_normal
+        bits = functools.reduce(operator.or_, map(bits_of, product))
+        is_tiny = eq(bits & to_bits(math.inf, product[0].dtype), 0)
         return [select(is_tiny, 0, part) for part in product]
 
     def usual(self, values: Parts) -> Parts:
