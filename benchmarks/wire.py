@@ -25,7 +25,9 @@ from tests.servers import KERNELMILL, environment, free_port, wait_until
 
 MIB = 2**20
 CONNECTIONS = 8
-EMPTY, CACHED = "empty FastAPI route", "cached /v1/compile"
+# More than the service remembers plans for, so that each request is planned afresh.
+SHAPES = 50_000
+EMPTY, CACHED = "empty FastAPI route", "cached /v1/compile, a new shape each time"
 
 Message = Sequence[bytes | memoryview]
 
@@ -107,10 +109,10 @@ def compile_request(rows: int) -> object:
     return {"op": "Maximum", "dtype": "uint32", "inputs": inputs, "target": "sm_90"}
 
 
-def many_at_once(port: int, path: str, shapes: int = 1) -> Callable[[], None]:
-    """One request on each connection. The requests go round this many shapes."""
+def many_at_once(port: int, path: str) -> Callable[[], None]:
+    """One request on each connection, each with another shape."""
     connections = [Connection(port) for _ in range(CONNECTIONS)]
-    bodies = [json.dumps(compile_request(1024 + extra)).encode() for extra in range(shapes)]
+    bodies = [json.dumps(compile_request(1024 + extra)).encode() for extra in range(SHAPES)]
     headers = {"Content-Type": "application/json"}
     requests = itertools.cycle([message(f"POST {path}", headers, body) for body in bodies])
 
@@ -127,8 +129,6 @@ def request_rates(our_port: int, peer_port: int) -> dict[str, float]:
     contenders = {
         EMPTY: many_at_once(peer_port, "/empty"),
         CACHED: many_at_once(our_port, "/v1/compile"),
-        # More shapes than the service remembers, so each request is planned afresh.
-        f"{CACHED}, a new shape each time": many_at_once(our_port, "/v1/compile", shapes=10_000),
     }
     seconds = interleaved(contenders, rounds=15, sample_seconds=0.1)
     return {name: CONNECTIONS / each for name, each in seconds.items()}
@@ -197,7 +197,7 @@ def main() -> None:
         "Memory of the API process": memory,
     }
     summary = {
-        "cached compile rate over an empty route's": rates[CACHED] / rates[EMPTY],
+        "new-shape compile rate over an empty route's": rates[CACHED] / rates[EMPTY],
         "64 MiB Exp speedup": times[64]["speedup"],
         "peak memory over inputs plus outputs": max(row["ratio"] for row in memory),
         "seconds until ready": ready,

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import sys
+import urllib.parse
 import urllib.request
 from ctypes import addressof, byref, c_float, c_int, c_size_t, c_uint64, c_void_p, sizeof
 
@@ -29,7 +30,9 @@ def fetch(path: str, body: object = None) -> bytes:
     if key := os.environ.get("KERNELMILL_API_KEY"):
         headers["Authorization"] = f"Bearer {key}"
     data = json.dumps(body).encode() if body else None
-    with urllib.request.urlopen(urllib.request.Request(service + path, data, headers)) as answer:
+    with urllib.request.urlopen(
+        urllib.request.Request(urllib.parse.urljoin(f"{service}/", path), data, headers)
+    ) as answer:
         return bytes(answer.read())
 
 
@@ -43,7 +46,7 @@ cuda("cuDeviceGetAttribute", byref(minor), COMPUTE_CAPABILITY_MINOR, device)
 
 # With no shapes in the request, the answer is a kernel for any size.
 request = {"expr": "exp(x) * y", "dtype": "float32", "target": f"sm_{major.value}{minor.value}"}
-kernel = json.loads(fetch("/v1/compile", request))
+kernel = json.loads(fetch("v1/compile", request))
 abi = kernel["abi"]
 
 module, entry = c_void_p(), c_void_p()

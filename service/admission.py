@@ -2,10 +2,15 @@
 
 import asyncio
 import contextvars
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
+import cachetools
+
+from compiler.request import Program
 from service.errors import BusyError
 
 Arguments = ParamSpec("Arguments")
@@ -40,6 +45,36 @@ class WorkQueue:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
+class PlanningTimes:
+    """Which programs plan so quickly that a hop to a thread would cost more. Thread-safe."""
+
+    _QUICK_SECONDS = 0.01
+    _REMEMBERED_PROGRAMS = 4096
+
+    def __init__(self) -> None:
+        # By hash, so that no program's text is kept. The longest time counts, since a plan that
+        # was found in the cache says nothing about the next shape.
+        self._longest: cachetools.FIFOCache[int, float]
+        self._longest = cachetools.FIFOCache(self._REMEMBERED_PROGRAMS)
+        self._lock = threading.Lock()
+
+    def is_quick(self, program: Program) -> bool:
+        if program.op is not None:
+            return True
+        with self._lock:
+            return self._longest.get(hash(program), self._QUICK_SECONDS) < self._QUICK_SECONDS
+
+    def measure(self, program: Program, plan: Callable[[], Result]) -> Result:
+        if program.op is not None:
+            return plan()
+        started = time.thread_time()
+        result = plan()
+        seconds, key = time.thread_time() - started, hash(program)
+        with self._lock:
+            self._longest[key] = max(seconds, self._longest.get(key, 0))
+        return result
+
+
 class ByteBudget:
     """The memory that requests in flight may take together."""
 
@@ -57,15 +92,22 @@ class Reservation:
         self._budget = budget
         self._nbytes = 0
 
-    def add(self, nbytes: int) -> None:
-        """A request that is alone may exceed the budget: waiting could never help it."""
+    def check(self, nbytes: int) -> None:
+        """Raise BusyError if this many more bytes would not fit now.
+
+        A request that is nearly alone may exceed the budget: waiting could never help it.
+        """
         budget = self._budget
-        if budget.used_bytes + nbytes > budget.limit_bytes and budget.used_bytes > self._nbytes:
+        others = budget.used_bytes - self._nbytes
+        if budget.used_bytes + nbytes > budget.limit_bytes and others > budget.limit_bytes // 16:
             raise BusyError(
                 f"other requests hold too much of the {budget.limit_bytes:,} bytes that may be "
                 "in flight; try again soon"
             )
-        budget.used_bytes += nbytes
+
+    def add(self, nbytes: int) -> None:
+        self.check(nbytes)
+        self._budget.used_bytes += nbytes
         self._nbytes += nbytes
 
     def release(self) -> None:

@@ -12,7 +12,7 @@ from service.engine import Compiled
 Json = dict[str, Any]
 
 
-def describe_compiled(compiled: Compiled) -> Json:
+def describe_compiled(compiled: Compiled, root_path: str = "") -> Json:
     plan = compiled.plan
     return {
         "id": plan.id,
@@ -20,7 +20,7 @@ def describe_compiled(compiled: Compiled) -> Json:
         "target": plan.target,
         "inputs": [{"name": tensor.name, **describe_tensor(tensor)} for tensor in plan.inputs],
         "outputs": [describe_tensor(tensor) for tensor in plan.outputs],
-        "artifacts": _artifacts(plan.id),
+        "artifacts": _artifacts(plan.id, root_path),
         "alignment": ALIGNMENT,
         "scratch_bytes": plan.scratch_bytes,
         "launches": None if plan.launches is None else [_launch(one) for one in plan.launches],
@@ -29,11 +29,11 @@ def describe_compiled(compiled: Compiled) -> Json:
     }
 
 
-def describe_entry(entry: Entry) -> Json:
+def describe_entry(entry: Entry, root_path: str) -> Json:
     return {
         "id": entry.id,
         **entry.metadata,
-        "artifacts": _artifacts(entry.id),
+        "artifacts": _artifacts(entry.id, root_path),
         "bytes": {"ptx": len(entry.ptx.encode()), "cubin": len(entry.binary)},
     }
 
@@ -60,8 +60,9 @@ def rounded(timings_ms: Mapping[str, float]) -> dict[str, float]:
     return {stage: round(milliseconds, 3) for stage, milliseconds in timings_ms.items()}
 
 
-def _artifacts(kernel_id: str) -> Json:
-    return {"ptx": f"/v1/kernels/{kernel_id}/ptx", "cubin": f"/v1/kernels/{kernel_id}/cubin"}
+def _artifacts(kernel_id: str, root_path: str) -> Json:
+    path = f"{root_path}/v1/kernels/{kernel_id}"
+    return {"ptx": f"{path}/ptx", "cubin": f"{path}/cubin"}
 
 
 def _launch(launch: Launch) -> Json:

@@ -2,19 +2,16 @@
 
 import collections
 import contextlib
-from collections.abc import AsyncIterator, Callable
-from typing import TypeVar
+from collections.abc import AsyncIterator
 
 from compiler.plan import Plan
-from service.admission import ByteBudget, WorkQueue
+from service.admission import ByteBudget, PlanningTimes, WorkQueue
 from service.engine import DEFAULT_TARGET, Engine, Execution
 from service.errors import NotTakenError, TooLargeError, UnavailableError
 from service.jobs import DeviceKind, Fleet, Job, Worker
 from service.local import LocalExecutor
 from service.metrics import Metrics
 from service.settings import Settings
-
-Result = TypeVar("Result")
 
 
 class Runtime:
@@ -26,8 +23,10 @@ class Runtime:
         self.local = LocalExecutor(engine, settings.max_queue_depth)
         self.fleet: Fleet | None = None
         self.has_run_a_kernel = False
-        self._parsing = WorkQueue("parse", 2, settings.max_queue_depth)
-        self.queues = [*self.local.queues, self._parsing]
+        self.planning_times = PlanningTimes()
+        self.planning = WorkQueue("plan", 2, settings.max_queue_depth)
+        self.parsing = WorkQueue("parse", 2, settings.max_queue_depth)
+        self.queues = [*self.local.queues, self.parsing, self.planning]
         self._watch()
 
     @contextlib.asynccontextmanager
@@ -91,10 +90,6 @@ class Runtime:
         self.metrics.executions.labels(execution.device).inc()
         self.metrics.observe_stages(execution.timings_ms)
         return execution
-
-    async def off_loop_if(self, is_slow: bool, call: Callable[[], Result]) -> Result:
-        """Python work whose time grows with a request: parsing, planning and printing."""
-        return await self._parsing.run(call) if is_slow else call()
 
     def _has_own(self, device: DeviceKind) -> bool:
         return device == "cpu" or self.engine.gpu is not None

@@ -1,6 +1,7 @@
 """Every setting. Each is read from `KERNELMILL_<NAME>` unless the command line gives it."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -36,6 +37,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     api_keys: SecretStr | None = None
+    root_path: str = ""
     target: str | None = None
     require_gpu: bool = False
     log_level: LogLevel = "INFO"
@@ -64,6 +66,7 @@ class Settings(BaseSettings):
     compile_seconds: Seconds = 30
     execute_seconds: Seconds = 60
     stall_seconds: Annotated[float, Field(gt=0, le=10**6)] = 30
+    min_bytes_per_second: Bytes = ByteSize(32 * 1024)
 
     @classmethod
     def load(cls, **options: Any) -> "Settings":
@@ -89,6 +92,13 @@ class Settings(BaseSettings):
             expression_ops=self.max_expression_ops,
             scalar_instructions=self.max_scalar_instructions,
         )
+
+    @field_validator("root_path")
+    @classmethod
+    def _path_prefix(cls, path: str) -> str:
+        if not re.fullmatch(r"[\w.~%/-]*", path, re.ASCII):
+            raise ValueError("write it as a path alone, such as /kernelmill")
+        return "".join(f"/{step}" for step in path.split("/") if step)
 
     @field_validator("target")
     @classmethod

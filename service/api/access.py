@@ -7,8 +7,15 @@ import re
 from collections.abc import Mapping, Sequence
 
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
+# Every other path needs a key, whether or not a route has it.
+_OPEN_PATHS = re.compile(r"/(docs|openapi\.json|assets/[^/]+|healthz|readyz|metrics)?")
 _HOST = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([a-z0-9.]+))(?::[0-9]+)?")
+_FORWARDING_HEADERS = frozenset(
+    b"forwarded via x-forwarded-for x-forwarded-host x-forwarded-port x-forwarded-prefix "
+    b"x-forwarded-proto x-forwarded-server x-real-ip cf-connecting-ip true-client-ip".split()
+)
 
 
 def is_loopback(address: str) -> bool:
@@ -18,16 +25,21 @@ def is_loopback(address: str) -> bool:
         return False
 
 
+def is_open(path: str) -> bool:
+    return _OPEN_PATHS.fullmatch(path) is not None
+
+
 class Access:
     def __init__(self, keys: Sequence[str]) -> None:
         # Digests have one length, so a comparison's time says nothing of a key's.
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
         self._last_local_host: bytes | None = None
 
-    def check(self, path: str, headers: Mapping[bytes, bytes]) -> None:
+    def check(self, scope: Scope, headers: Mapping[bytes, bytes]) -> None:
         if not self._digests:
+            _check_not_proxied(scope, headers)
             self._check_local(headers.get(b"host", b"").lower(), headers.get(b"origin"))
-        elif path.startswith("/v1"):
+        elif not is_open(scope["path"]):
             self._check_key(headers.get(b"authorization", b""))
 
     def _check_key(self, authorization: bytes) -> None:
@@ -56,3 +68,18 @@ class Access:
             self._last_local_host = host
         if origin is not None and origin.lower() not in (b"http://" + host, b"https://" + host):
             raise HTTPException(403, "without API keys, pages from another Origin are refused")
+
+
+def _check_not_proxied(scope: Scope, headers: Mapping[bytes, bytes]) -> None:
+    """A proxy on this machine makes anyone's request look local."""
+    if not _FORWARDING_HEADERS.isdisjoint(headers):
+        sign = f"has the header {min(_FORWARDING_HEADERS.intersection(headers)).decode()}"
+    elif scope["http_version"] == "1.0" and not is_open(scope["path"]):
+        sign = "is HTTP/1.0"  # The only trace that nginx's default proxy_pass leaves.
+    else:
+        return
+    raise HTTPException(
+        403,
+        f"without API keys, requests through a proxy are refused, and this one {sign}; "
+        "start the service with --api-keys",
+    )

@@ -1,10 +1,8 @@
 """The ASGI application."""
 
 import functools
-from typing import cast
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from service.api import spec
@@ -34,14 +32,14 @@ def create_app(runtime: Runtime) -> FastAPI:
         lifespan=lambda _: runtime.running(),
         docs_url=None,  # FastAPI's own pages load their scripts from the internet.
         redoc_url=None,
-        generate_unique_id_function=lambda route: route.name,
+        redirect_slashes=False,  # Its Location would leave out a proxy's scheme and prefix.
         exception_handlers={HTTPException: _answer_http_error},
     )
     for router in ROUTERS:
-        app.include_router(router)
-    busiest = cast(list[APIRoute], [*execute.router.routes, *compile.router.routes])
-    app.add_middleware(Gateway, runtime=runtime, busiest=busiest)
-    app.openapi = functools.cache(lambda: spec.describe(app.routes))  # type: ignore[method-assign]
+        app.router.routes += router.routes  # `include_router` would add a level to every match.
+    app.add_middleware(Gateway, runtime=runtime)
+    describe = functools.partial(spec.describe, app.routes, runtime.settings.root_path)
+    app.openapi = functools.cache(describe)  # type: ignore[method-assign]
     return app
 
 

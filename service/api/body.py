@@ -1,6 +1,7 @@
 """Reading a body within the limits: JSON alone, or JSON followed by raw tensors."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 
@@ -8,20 +9,27 @@ from compiler.plan import Tensor
 from kernelmill import wire
 from kernelmill.arrays import Array
 from service.api.exchange import Exchange
+from service.api.requests import JsonBody
 from service.buffers import pool
 from service.errors import TooLargeError
 
-# Once parsed, JSON takes up to this many times its size as Python objects.
-_PARSED_JSON_FACTOR = 24
-_HEADER_LENGTH = wire.HEADER_LENGTH.lower().encode()
+Asked = TypeVar("Asked", bound=JsonBody)
 
-# A request this short is parsed and planned in a few milliseconds at most, on the event loop.
-INLINE_JSON_BYTES = 512
+# JSON this short is parsed in about a millisecond at most, on the event loop.
+_INLINE_JSON_BYTES = 2048
+# While it is parsed, JSON takes up to this many times its size: as bytes, text and arrays.
+_PARSED_JSON_FACTOR = 16
+# Memory is reserved just ahead of the bytes that arrive, in steps between these sizes.
+_SMALLEST_STEP, _LARGEST_STEP = 2**16, 2**24
+_HEADER_LENGTH = wire.HEADER_LENGTH.lower().encode()
 _USE_BINARY = f"the binary framing ({wire.MEDIA_TYPE}), as the Python client does"
 
 
 class Body:
-    """Sizes are checked as declared and again as they arrive, as a chunked body declares none."""
+    """Sizes are checked as declared and again as they arrive, as a chunked body declares none.
+
+    Only what has arrived counts against the budget, so declaring a size holds up no one.
+    """
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
@@ -29,24 +37,39 @@ class Body:
         headers = exchange.headers
         if headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise HTTPException(415, "compressed bodies are not accepted; send it as it is")
-        self._length = int(headers[b"content-length"]) if b"content-length" in headers else None
+        self._length = exchange.content_length()
         self._json_length = _json_length(exchange)
         self._unread: bytes | memoryview = b""
+        self.is_long = False  # Whether the JSON is too long to work through on the event loop.
 
-    async def read_json(self) -> bytes:
+    async def parse(self, model: type[Asked]) -> Asked:
+        text = await self._read_json()
+        self.is_long = len(text) > _INLINE_JSON_BYTES
+        limits = self._exchange.runtime.engine.limits
+        return await self._exchange.convert(
+            self.is_long, lambda end: model.parse(text, limits, end)
+        )
+
+    async def _read_json(self) -> bytearray:
         if self._json_length is None:
-            return await self._read_to_end()
-        self._check_binary_size(self._length or 0)
-        if self._length is not None and self._json_length > self._length:
-            raise HTTPException(400, f"{wire.HEADER_LENGTH} is more than the body's length")
-        self._admit_json(self._json_length, self._json_length)
-        text = bytearray(self._json_length)
-        if await self._fill([memoryview(text)]):
-            raise HTTPException(400, f"the body is shorter than {wire.HEADER_LENGTH} says")
-        return bytes(text)
+            self._check_json_size(self._length or 0)
+            text = await self._read_text(self._settings.max_json_bytes + 1)
+            self._check_json_size(len(text))
+        else:
+            self._check_binary_size(self._length or 0)
+            if self._length is not None and self._json_length > self._length:
+                raise HTTPException(400, f"{wire.HEADER_LENGTH} is more than the body's length")
+            self._check_json_size(self._json_length)
+            text = await self._read_text(self._json_length)
+            if len(text) < self._json_length:
+                raise HTTPException(400, f"the body is shorter than {wire.HEADER_LENGTH} says")
+        self._exchange.reservation.add(len(text) * (_PARSED_JSON_FACTOR - 1))
+        return text
 
     async def read_tensors(self, tensors: Sequence[Tensor]) -> list[Array]:
         """The rest of the body, which must be exactly these. A short one never reaches a kernel."""
+        if not tensors and self._json_length is None:
+            return []
         needed = sum(tensor.nbytes for tensor in tensors)
         if self._json_length is None:
             if needed:
@@ -57,7 +80,7 @@ class Body:
             self._check_binary_size(self._json_length + needed)
             if self._length not in (None, self._json_length + needed):
                 raise _mismatch(tensors, f"{(self._length or 0) - self._json_length:,}")
-        self._exchange.reservation.add(needed)
+        self._exchange.reservation.check(needed)
         arrays = pool.allocate_for(tensors)
         if missing := await self._fill([wire.raw_bytes(array) for array in arrays]):
             raise _mismatch(tensors, f"{needed - missing:,}")
@@ -65,30 +88,37 @@ class Body:
             raise _mismatch(tensors, "more")
         return arrays
 
-    async def _read_to_end(self) -> bytes:
-        admitted = self._length or 0
-        self._admit_json(admitted, admitted)
+    async def _read_text(self, most_bytes: int) -> bytearray:
         text = bytearray()
-        while chunk := await self._exchange.next_chunk():
-            if (size := len(text) + len(chunk)) > admitted:
-                self._admit_json(size, size - admitted)
-                admitted = size
-            text += chunk
-        return bytes(text)
+        while len(text) < most_bytes and (chunk := memoryview(await self._exchange.next_chunk())):
+            taken = min(len(chunk), most_bytes - len(text))
+            self._exchange.reservation.add(taken)
+            text += chunk[:taken]
+            self._unread = chunk[taken:]
+        return text
 
     async def _fill(self, buffers: Sequence[memoryview]) -> int:
         """Returns how many bytes the body was short by."""
-        filler = wire.Filler(buffers)
-        self._unread = filler.feed(self._unread) or await self._exchange.fill(filler)
-        return filler.missing_bytes
+        filled = 0
+        for rest in buffers:
+            while rest:
+                step = rest[: min(max(filled, _SMALLEST_STEP), _LARGEST_STEP)]
+                self._exchange.reservation.add(len(step))
+                filler = wire.Filler([step])
+                self._unread = filler.feed(self._unread) or await self._exchange.fill(filler)
+                filled += len(step) - filler.missing_bytes
+                if filler.missing_bytes:
+                    return sum(map(len, buffers)) - filled
+                rest = rest[len(step) :]
+        return 0
 
-    def _admit_json(self, size: int, added: int) -> None:
+    def _check_json_size(self, size: int) -> None:
         if size > self._settings.max_json_bytes:
             raise TooLargeError(
                 f"the JSON is over the limit of {self._settings.max_json_bytes:,} bytes; "
                 f"send large tensors with {_USE_BINARY}"
             )
-        self._exchange.reservation.add(added * _PARSED_JSON_FACTOR)
+        self._exchange.reservation.check(size * _PARSED_JSON_FACTOR)
 
     def _check_binary_size(self, size: int) -> None:
         if size > self._settings.max_binary_bytes:

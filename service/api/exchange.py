@@ -3,18 +3,23 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope
 
+from compiler.request import Program
 from kernelmill.wire import Filler
-from service.admission import Reservation
+from service.admission import Reservation, WorkQueue
 from service.api.protocol import ARRIVED_KEY, FILLER_KEY
 from service.devices.base import Deadline, DeadlineError
 from service.runtime import Runtime
 
+Result = TypeVar("Result")
+
+_NO_DEADLINE = Deadline()
 # Most work is over by then, and never pays for a second task.
 _WATCH_AFTER_SECONDS = 0.01
 
@@ -28,6 +33,12 @@ class Exchange:
         self._scope = scope
         self._receive = receive
         self._more_body = True
+        self._has_gone = False
+        # Waiting for the body uses this up, and its bytes earn it back at the minimum rate.
+        self._patience_seconds = runtime.settings.stall_seconds
+        # For all the work on the request together, the time that its bytes travel aside.
+        self.limit_seconds = runtime.settings.execute_seconds
+        self._worked_seconds = 0.0
 
     @staticmethod
     def of(request: Request) -> "Exchange":
@@ -37,6 +48,12 @@ class Exchange:
     @property
     def elapsed_ms(self) -> float:
         return round((time.perf_counter() - self.started) * 1e3, 3)
+
+    def content_length(self) -> int | None:
+        stated = self.headers.get(b"content-length")
+        if stated is not None and len(stated) > 20:
+            raise HTTPException(400, "Content-Length has more than 20 digits")
+        return None if stated is None else int(stated)
 
     async def next_chunk(self) -> bytes:
         """More of the body, or nothing at its end."""
@@ -66,19 +83,46 @@ class Exchange:
         return bytes(message.get("body", b""))
 
     async def _receive_unless_stalled(self, filler: Filler | None) -> Message:
-        seconds = self.runtime.settings.stall_seconds
-        while True:
+        settings = self.runtime.settings
+        while self._patience_seconds > 0:
+            message: Message = {}
             missing_bytes = filler.missing_bytes if filler else 0
+            started = time.monotonic()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    return await self._receive()
-            if filler is None or filler.missing_bytes == missing_bytes:
-                detail = f"no more of the body arrived for {seconds:g} s"
-                raise HTTPException(408, detail, {"Connection": "close"})
+                async with asyncio.timeout(self._patience_seconds):
+                    message = await self._receive()
+            arrived = len(message.get("body", b""))
+            arrived += missing_bytes - filler.missing_bytes if filler else 0
+            earned = arrived / settings.min_bytes_per_second - (time.monotonic() - started)
+            self._patience_seconds = min(self._patience_seconds + earned, settings.stall_seconds)
+            if message:
+                return message
+        detail = (
+            f"the body stopped, or fell {settings.stall_seconds:g} s behind the minimum rate of "
+            f"{settings.min_bytes_per_second:,} bytes a second"
+        )
+        raise HTTPException(408, detail, {"Connection": "close"})
+
+    async def convert(self, is_long: bool, call: Callable[[Deadline], Result]) -> Result:
+        """Parse or print JSON: on a thread if it is long, so that the event loop stays free."""
+        return await self.run(self.runtime.parsing, call) if is_long else call(_NO_DEADLINE)
+
+    async def plan(self, program: Program, call: Callable[[], Result]) -> Result:
+        """Plan a request for this program: on a thread, unless that is known to be quick."""
+        times = self.runtime.planning_times
+        if times.is_quick(program):
+            return times.measure(program, call)
+        return await self.run(self.runtime.planning, lambda _: times.measure(program, call))
+
+    async def run(self, queue: WorkQueue, call: Callable[[Deadline], Result]) -> Result:
+        async with self.with_deadline() as deadline:
+            return await queue.run(call, deadline)
 
     @contextlib.asynccontextmanager
-    async def attending(self, seconds: float) -> AsyncIterator[Deadline]:
-        """Work, once the body is read, that stops when its time is up or its client has gone."""
+    async def with_deadline(self) -> AsyncIterator[Deadline]:
+        """Work that stops when the request's time is up or its client has gone."""
+        started = time.monotonic()
+        seconds = self.limit_seconds - self._worked_seconds
         deadline = Deadline(seconds)
         watchers: list[asyncio.Task[None]] = []
         timeout = asyncio.timeout(seconds)
@@ -88,22 +132,27 @@ class Exchange:
         try:
             async with timeout:
                 yield deadline
-        except TimeoutError:
-            if not timeout.expired():
+        except (TimeoutError, DeadlineError):
+            if not timeout.expired() and deadline.seconds_left > 0:
                 raise
-            if watchers and watchers[0].done():
+            if self._has_gone:
                 raise ClientDisconnect from None
             raise DeadlineError(
-                f"the work ran past its limit of {seconds:g} s, queueing included, and was stopped"
+                f"the work ran past its limit of {self.limit_seconds:g} s, queueing included, "
+                "and was stopped"
             ) from None
         finally:
+            self._worked_seconds += time.monotonic() - started
             deadline.cancel()
             starter.cancel()
             for watcher in watchers:
                 watcher.cancel()
 
     async def _watch(self, timeout: asyncio.Timeout) -> None:
+        if self._more_body:  # Listening for the disconnection would swallow the body.
+            return
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        self._has_gone = True
         if not timeout.expired():
             timeout.reschedule(0)

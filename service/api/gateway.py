@@ -4,10 +4,8 @@ import logging
 import os
 import re
 import time
-from collections.abc import Sequence
 
-from fastapi.routing import APIRoute
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service import logs
@@ -27,9 +25,7 @@ _POLLED_ROUTES = frozenset({"/healthz", "/readyz", "/metrics"})
 class Gateway:
     """Plain ASGI middleware: Starlette's class-based kind would double the cost of a request."""
 
-    def __init__(self, app: ASGIApp, runtime: Runtime, busiest: Sequence[APIRoute]) -> None:
-        """The busiest routes take a Request alone, and are called without FastAPI's routing."""
-        self._direct = {(method, one.path): one for one in busiest for method in one.methods or ()}
+    def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
         self._app = app
         self._runtime = runtime
         self._access = Access(runtime.settings.keys)
@@ -53,12 +49,8 @@ class Gateway:
             await send(message)
 
         try:
-            self._access.check(scope["path"], exchange.headers)
-            app = self._app
-            if route := self._direct.get((scope["method"], scope["path"])):
-                scope["route"] = route
-                app = await route.endpoint(Request(scope))
-            await app(scope, receive, send_marked)
+            self._access.check(scope, exchange.headers)
+            await self._app(scope, receive, send_marked)
         except ClientDisconnect:
             pass
         except Exception as error:

@@ -4,8 +4,7 @@ import cmath
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +12,9 @@ from compiler.dtypes import DType
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.request import Shape
 from kernelmill.arrays import Array, Number
+from service.api.json_text import ListText
 from service.buffers import NUMPY_DTYPES
+from service.devices.base import Deadline
 from service.numbers import misfit, narrowed, overflow_threshold
 
 _WORDS = {
@@ -24,6 +25,24 @@ _WORDS = {
 _JSON_NAMES = {type(None): "null", dict: "an object", list: "a list"}
 # From here up, a number written with a point or an exponent may have been rounded in parsing.
 _EXACT_FLOATS = 2**53
+_NO_DEADLINE = Deadline()
+
+
+class _Place(NamedTuple):
+    """Where some consecutive items of a list are in the request, for messages."""
+
+    path: str
+    first: int = 0
+
+    def at(self, position: int, nesting: Shape) -> str:
+        if not nesting:
+            return self.path
+        outer, *inner = np.unravel_index(position, nesting)
+        return self.path + "".join(f"[{index}]" for index in (self.first + outer, *inner))
+
+
+def is_list(data: object) -> bool:
+    return isinstance(data, list | ListText)
 
 
 def read_number(value: object, place: str) -> Number:
@@ -44,33 +63,75 @@ def read_number(value: object, place: str) -> Number:
     )
 
 
-def read_array(data: object, dtype: DType, shape: Shape | None, place: str, max_rank: int) -> Array:
+def read_array(
+    data: object,
+    dtype: DType,
+    shape: Shape | None,
+    place: str,
+    max_rank: int,
+    deadline: Deadline = _NO_DEADLINE,
+) -> Array:
     """Nested lists, or a flat list beside its shape. A complex number is a pair."""
-    if dtype.kind == "complex" and not isinstance(data, list):
+    if dtype.kind == "complex" and not is_list(data):
         number = read_number(data, place)
         parts = (number.real, number.imag) if isinstance(number, complex) else ()
         data = [part if math.isfinite(part) else str(part) for part in parts] or [data, 0]
-    nesting, values, kinds = _flatten(data, place, max_rank + (dtype.kind == "complex"))
-    found = nesting
-    if dtype.kind == "complex" and values:
-        if nesting[-1] != 2:
+    array = _read_nested(
+        data, dtype.part, _Place(place), max_rank + (dtype.kind == "complex"), deadline
+    )
+    found = array.shape
+    if dtype.kind == "complex" and array.size:
+        if found[-1] != 2:
             raise ProgramError(
-                f"{place}{_index(0, nesting[:-1])} has {nesting[-1]} numbers, "
+                f"{_Place(place).at(0, found[:-1])} has {found[-1]} numbers, "
                 f"but each {dtype} value is a pair, [re, im]"
             )
-        found = nesting[:-1]
+        found = found[:-1]
     if shape is not None and not _fits(found, shape):
         raise ProgramError(
             f"{place} has the shape {list(found)}, but its stated shape is {list(shape)}: "
             f"give nested lists of that shape, or one flat list of {math.prod(shape):,} values"
         )
-    array = _convert_at_once(values, kinds, dtype.part)
-    if array is None:
-        array = _convert_each(values, dtype.part, place, nesting)
     try:
-        return array.view(NUMPY_DTYPES[dtype]).reshape(found if shape is None else shape)
+        return (
+            array.reshape(-1).view(NUMPY_DTYPES[dtype]).reshape(found if shape is None else shape)
+        )
     except ValueError:
         raise LimitError(f"the shape of {place} is too large to address") from None
+
+
+def _read_nested(
+    data: object, dtype: DType, place: _Place, max_depth: int, deadline: Deadline
+) -> Array:
+    """An array in the shape of the nesting."""
+    if not isinstance(data, ListText):
+        nesting, values, kinds = _flatten(data, place, max_depth)
+        array = _convert_at_once(values, kinds, dtype)
+        if array is None:
+            array = _convert_each(values, dtype, place, nesting)
+        return array.reshape(nesting)
+    if max_depth == 0:
+        raise _too_deep(place)
+    parts: list[Array] = []
+    count = 0
+    for block in data.blocks(deadline):
+        item = f"{place.path}[{count}]"
+        if isinstance(block, ListText):
+            part = _read_nested(block, dtype, _Place(item), max_depth - 1, deadline)[np.newaxis]
+        else:
+            part = _read_nested(block, dtype, _Place(place.path, count), max_depth, deadline)
+        if parts and part.shape[1:] != parts[0].shape[1:]:
+            raise ProgramError(
+                f"{item} has the shape {list(part.shape[1:])}, but {place.path}[0] has "
+                f"{list(parts[0].shape[1:])}; every row must have the same length"
+            )
+        parts.append(part)
+        count += len(part)
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+def _too_deep(place: _Place) -> LimitError:
+    return LimitError(f"{place.path} is nested more deeply than the limit on rank allows")
 
 
 def _fits(found: Shape, shape: Shape) -> bool:
@@ -80,13 +141,13 @@ def _fits(found: Shape, shape: Shape) -> bool:
     return found == (shape[: len(found)] if 0 in found else shape)
 
 
-def _flatten(data: object, place: str, max_depth: int) -> tuple[Shape, list[Any], set[type]]:
+def _flatten(data: object, place: _Place, max_depth: int) -> tuple[Shape, list[Any], set[type]]:
     """The nesting's shape, the values inside it, and their types."""
     nesting: Shape = ()
     level: list[Any] = [data]
     while level and type(level[0]) is list:
         if len(nesting) == max_depth:
-            raise LimitError(f"{place} is nested more than {max_depth} deep, the limit on rank")
+            raise _too_deep(place)
         size = len(level[0])
         if set(map(type, level)) != {list} or set(map(len, level)) != {size}:
             odd = next(
@@ -94,7 +155,7 @@ def _flatten(data: object, place: str, max_depth: int) -> tuple[Shape, list[Any]
             )
             has = f"has {len(level[odd])} items" if type(level[odd]) is list else "is not a list"
             raise ProgramError(
-                f"{place}{_index(odd, nesting)} {has}, but {place}{_index(0, nesting)} is a list "
+                f"{place.at(odd, nesting)} {has}, but {place.at(0, nesting)} is a list "
                 f"of {size}; every row must have the same length"
             )
         nesting += (size,)
@@ -114,13 +175,13 @@ def _convert_at_once(values: list[Any], kinds: set[type], dtype: DType) -> Array
     return None
 
 
-def _convert_each(values: list[Any], dtype: DType, place: str, nesting: Shape) -> Array:
+def _convert_each(values: list[Any], dtype: DType, place: _Place, nesting: Shape) -> Array:
     numbers = []
     for position, value in enumerate(values):
         try:
             numbers.append(_checked(value, dtype))
         except ProgramError as error:
-            raise ProgramError(f"{place}{_index(position, nesting)}{error}") from None
+            raise ProgramError(f"{place.at(position, nesting)}{error}") from None
     if dtype.kind == "float":
         return narrowed(np.array(numbers, np.float64), dtype)
     return np.array(list(map(int, numbers)), NUMPY_DTYPES[dtype])
@@ -141,11 +202,3 @@ def _checked(value: object, dtype: DType) -> Any:
     if reason:
         raise ProgramError(f" is {quoted(value)}, which {dtype} cannot hold: {reason}")
     return number
-
-
-def _index(position: int, nesting: Sequence[int]) -> str:
-    indices: list[int] = []
-    for size in reversed(nesting):
-        position, index = divmod(position, size)
-        indices.insert(0, index)
-    return "".join(f"[{index}]" for index in indices)

@@ -12,6 +12,7 @@ from compiler.request import Shape
 from kernelmill import wire
 from kernelmill.arrays import Array
 from service.answers import Json, describe_tensor
+from service.devices.base import Deadline
 
 _BLOCK_ITEMS = 2**15
 # The bytes that one value and its comma can take.
@@ -35,12 +36,17 @@ def admit(outputs: Sequence[Tensor], limit_bytes: int) -> int:
 
 
 def encode_answer(
-    outputs: Sequence[Tensor], arrays: Sequence[Array], rest: Json, limit_bytes: int
+    outputs: Sequence[Tensor],
+    arrays: Sequence[Array],
+    rest: Json,
+    limit_bytes: int,
+    deadline: Deadline,
 ) -> bytearray:
     text = bytearray(b'{"outputs":[')
     for output, array in zip(outputs, arrays, strict=True):
         text += to_json(describe_tensor(output))[:-1] + b',"data":'
         for piece in _pieces(array):
+            deadline.check()
             text += piece
             if len(text) > limit_bytes:
                 raise _too_long(limit_bytes)
@@ -61,8 +67,8 @@ def _pieces(array: Array) -> Iterator[bytes]:
 
 
 def _items(shape: Shape) -> int:
-    """How many values, or else empty lists, are innermost."""
-    return math.prod(shape[: shape.index(0)] if 0 in shape else shape)
+    """How many Python objects, values and lists, an array of this shape becomes."""
+    return sum(math.prod(shape[:axis]) for axis in range(len(shape) + 1))
 
 
 def _block(array: Array) -> bytes:

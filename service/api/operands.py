@@ -6,8 +6,9 @@ from compiler import pipeline
 from compiler.errors import ProgramError
 from compiler.request import Limits, Operand, Request, as_shape
 from kernelmill.arrays import Array, Number
-from service.api.json_input import read_array, read_number
+from service.api.json_input import is_list, read_array, read_number
 from service.api.requests import ExecuteRequest, InputWithData
+from service.devices.base import Deadline
 from service.numbers import kind_of
 
 
@@ -17,7 +18,7 @@ class Operands(NamedTuple):
     values: dict[int, Array | Number]
 
 
-def read_operands(body: ExecuteRequest, limits: Limits) -> Operands:
+def read_operands(body: ExecuteRequest, limits: Limits, deadline: Deadline) -> Operands:
     values: dict[int, Array | Number] = {}
     operands = [given.operand() for given in body.inputs]
     with_lists = []
@@ -38,18 +39,18 @@ def read_operands(body: ExecuteRequest, limits: Limits) -> Operands:
     for position in with_lists:
         given, dtype = body.inputs[position], dtypes[position]
         assert dtype is not None
-        takes_default = given.shape is None and isinstance(given.data, list)
+        takes_default = given.shape is None and is_list(given.data)
         shape = as_shape(body.shape if takes_default else given.shape)
         values[position] = array = read_array(
-            given.data, dtype, shape, _place(position), limits.rank
+            given.data, dtype, shape, _place(position), limits.rank, deadline
         )
         operands[position] = operands[position]._replace(shape=array.shape)
-        given.data = None  # The lists are many times the size of the array.
+        given.data = None  # Its text or lists are larger than the array.
     return Operands(request._replace(operands=tuple(operands)), values)
 
 
 def _is_bare_number(given: InputWithData) -> bool:
-    is_number = given.has_data and not isinstance(given.data, list)
+    is_number = given.has_data and not is_list(given.data)
     return is_number and given.dtype is None and not given.shape
 
 

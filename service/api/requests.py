@@ -7,8 +7,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails
 
 from compiler.errors import ProgramError, quoted
-from compiler.request import Operand, Program, Request, as_shape
+from compiler.request import Limits, Operand, Program, Request, as_shape
 from service.api.json_text import parse_json
+from service.devices.base import Deadline
 
 
 def _whole(size: object) -> object:
@@ -22,6 +23,7 @@ Size = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Sizes = Annotated[list[Size], Field(max_length=64)]
 _MOST_INPUTS = 256
 _MOST_ATTRIBUTE_CHARACTERS = 4096
+_MOST_OTHER_CHARACTERS = 2**20
 
 Data = Annotated[
     Any,
@@ -59,25 +61,15 @@ class InputWithData(Input):
         return "data" in self.model_fields_set
 
 
-class _ProgramBody(_Strict):
-    op: Word | None = Field(None, description="An op's name. Give this or `expr`.")
-    attrs: dict[Word, Any] | None = Field(None, description="The op's attributes.")
-    expr: str | None = Field(None, description="An expression in Python's syntax.")
-    dtype: Word | None = Field(None, description="The dtype of each input that gives none.")
-    shape: Sizes | None = Field(None, description="The shape of each input that gives none.")
-
+class JsonBody(_Strict):
     @classmethod
-    def parse(cls, text: bytes) -> Self:
+    def parse(cls, text: bytearray, limits: Limits, deadline: Deadline) -> Self:
+        # An escape such as \u000a takes six characters for one byte of an expression.
+        most_besides_data = _MOST_OTHER_CHARACTERS + 6 * limits.expression_bytes
         try:
-            return cls.model_validate(parse_json(text))
+            return cls.model_validate(parse_json(text, most_besides_data, deadline))
         except ValidationError as error:
             raise ProgramError("; ".join(map(cls._explain, error.errors()[:3]))) from None
-
-    def request_for(self, operands: tuple[Operand, ...]) -> Request:
-        if self.attrs and len(repr(self.attrs)) > _MOST_ATTRIBUTE_CHARACTERS:
-            raise ProgramError(f"attrs is longer than {_MOST_ATTRIBUTE_CHARACTERS} characters")
-        program = Program.of(self.op, self.expr, self.attrs)
-        return Request(program, operands, self.dtype, as_shape(self.shape))
 
     @classmethod
     def _explain(cls, error: ErrorDetails) -> str:
@@ -97,6 +89,23 @@ class _ProgramBody(_Strict):
     @classmethod
     def _input_fields(cls) -> dict[str, Any]:
         return Input.model_fields
+
+
+class _ProgramBody(JsonBody):
+    op: Word | None = Field(None, description="An op's name. Give this or `expr`.")
+    attrs: dict[Word, Any] | None = Field(None, description="The op's attributes.")
+    expr: str | None = Field(None, description="An expression in Python's syntax.")
+    dtype: Word | None = Field(None, description="The dtype of each input that gives none.")
+    shape: Sizes | None = Field(None, description="The shape of each input that gives none.")
+
+    @property
+    def program(self) -> Program:
+        if self.attrs and len(repr(self.attrs)) > _MOST_ATTRIBUTE_CHARACTERS:
+            raise ProgramError(f"attrs is longer than {_MOST_ATTRIBUTE_CHARACTERS} characters")
+        return Program.of(self.op, self.expr, self.attrs)
+
+    def request_for(self, operands: tuple[Operand, ...]) -> Request:
+        return Request(self.program, operands, self.dtype, as_shape(self.shape))
 
 
 class CompileRequest(_ProgramBody):

@@ -1,5 +1,6 @@
 """Answers on the wire."""
 
+import asyncio
 from collections.abc import Iterable, Mapping
 
 from pydantic_core import to_json
@@ -24,6 +25,8 @@ class ChunksResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         for chunk in self._chunks:
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if len(chunk) == wire.CHUNK_BYTES:
+                await asyncio.sleep(0)  # A client that keeps up would never make `send` wait.
         # This waits for the socket to drain, so the memory stays reserved while it is in use.
         await send({"type": "http.response.body"})
 

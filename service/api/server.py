@@ -1,5 +1,6 @@
 """The application on a socket."""
 
+import functools
 import gc
 import logging
 import socket
@@ -9,7 +10,7 @@ import uvicorn
 from compiler.request import Program, Request
 from service.api.access import is_loopback
 from service.api.app import create_app
-from service.api.protocol import FillingProtocol
+from service.api.protocol import HttpProtocol
 from service.errors import UsageError
 from service.runtime import Runtime
 from service.settings import Settings
@@ -24,7 +25,7 @@ def serve(runtime: Runtime) -> None:
     """Until SIGINT or SIGTERM. Requests in flight are then given time to finish."""
     config = uvicorn.Config(
         create_app(runtime),
-        http=FillingProtocol,
+        http=functools.partial(HttpProtocol, runtime.settings),  # type: ignore[arg-type]
         ws="none",
         log_config=None,
         access_log=False,
@@ -38,6 +39,8 @@ def serve(runtime: Runtime) -> None:
     with _listen(runtime.settings) as listener:
         host, port = listener.getsockname()[:2]
         log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        if not runtime.settings.keys:
+            log.info("there are no API keys, so any program on this machine may call")
         gc.freeze()  # So that no collection during a request walks what the imports made.
         uvicorn.Server(config).run([listener])
 
@@ -59,7 +62,7 @@ def _listen(settings: Settings) -> socket.socket:
             f"cannot listen on {settings.host} port {settings.port}: {error}"
         ) from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # A client that stops reading is dropped, and with it the memory that its answer holds.
+        # Only the kernel can tell a client that has stopped reading from one that is slow.
         milliseconds = round(settings.stall_seconds * 1000)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener

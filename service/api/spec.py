@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
 from pydantic.json_schema import models_json_schema
 from starlette.routing import BaseRoute
 
 from kernelmill import wire
 from service.api import problems, schemas
+from service.api.access import is_open
 from service.api.requests import CompileRequest, ExecuteRequest
 
 Json = dict[str, Any]
@@ -17,9 +19,9 @@ _REFERENCE = "#/components/schemas/{model}"
 _MEANINGS = {
     400: "The body is not JSON, or its framing is wrong",
     401: "The service has API keys, and the request has none of them",
-    403: "The service has no API keys, and the Host or Origin is foreign",
+    403: "The service has no API keys, and the request is foreign or came through a proxy",
     404: "The kernel is not in the cache; compile it again",
-    408: "The body stopped arriving",
+    408: "The body arrived too slowly",
     413: "The body is over a limit",
     415: "The body is compressed",
     422: "The program or its inputs are wrong, or over a limit",
@@ -49,12 +51,16 @@ def request_body(model: type, **other_content: Json) -> Json:
     return {"requestBody": {"required": True, "content": accepted}}
 
 
-def describe(routes: Sequence[BaseRoute]) -> Json:
+def describe(routes: Sequence[BaseRoute], root_path: str) -> Json:
+    for route in routes:
+        if isinstance(route, APIRoute):
+            route.operation_id = route.unique_id = route.name
     spec = get_openapi(
         title="Kernelmill",
         version="1",
         description="Compiles tensor ops and expressions to GPU kernels, and runs them.",
         routes=routes,
+        servers=[{"url": root_path}] if root_path else None,
     )
     models = (CompileRequest, ExecuteRequest, schemas.Problem)
     _, extra = models_json_schema([(one, "validation") for one in models], ref_template=_REFERENCE)
@@ -62,9 +68,9 @@ def describe(routes: Sequence[BaseRoute]) -> Json:
     spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in spec["paths"].items():
         for operation in operations.values():
-            if path.startswith("/v1"):
+            if not is_open(path):
                 operation["security"] = [{"key": []}, {}]
-            refusals = failures(401, 403) if path.startswith("/v1") else failures(403)
+            refusals = failures(403) if is_open(path) else failures(401, 403)
             answers = operation["responses"] | {str(code): one for code, one in refusals.items()}
             operation["responses"] = dict(sorted(answers.items()))
     return spec

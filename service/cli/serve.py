@@ -9,6 +9,7 @@ import threading
 from typing import Annotated
 
 from service.cli.options import CacheDir, Redis, option
+from service.errors import UsageError
 
 _LAST_SECONDS = 5
 
@@ -23,7 +24,10 @@ def serve(
     redis: Redis = None,
     cache_dir: CacheDir = None,
     api_keys: Annotated[
-        str | None, option("api-keys", "Bearer keys, one of which /v1 then needs.", "K1,K2")
+        str | None, option("api-keys", "Bearer keys, one of which the API then needs.", "K1,K2")
+    ] = None,
+    root_path: Annotated[
+        str | None, option("root-path", "The prefix that a proxy strips from each path.", "PATH")
     ] = None,
     target: Annotated[
         str | None, option("target", "What to compile for when a request does not say.", "SM")
@@ -42,7 +46,8 @@ def serve(
         port=port,
         redis=redis,
         cache_dir=cache_dir,
-        api_keys=api_keys,
+        api_keys=_keys_in_environment() if api_keys is None else api_keys,
+        root_path=root_path,
         target=target,
         require_gpu=require_gpu,
     )
@@ -77,3 +82,13 @@ def _exit_soon() -> None:
     timer = threading.Timer(_LAST_SECONDS, abandon)
     timer.daemon = True
     timer.start()
+
+
+def _keys_in_environment() -> str | None:
+    """Whoever sets either variable means the service to be closed, so neither is passed over."""
+    for name in ("KERNELMILL_API_KEYS", "KERNELMILL_API_KEY"):
+        if name in os.environ:
+            if not os.environ[name].strip():
+                raise UsageError(f"{name} is empty; give it a key, or unset it to serve with none")
+            return os.environ[name]
+    return None

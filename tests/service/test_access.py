@@ -1,6 +1,8 @@
+import socket
+
 import pytest
 
-from tests.service.calls import answer, problem
+from tests.service.calls import answer, problem, status_of
 
 NEG = {"op": "Neg", "dtype": "int8", "inputs": [{"data": [1]}]}
 KEY = {"Authorization": "Bearer first-secret"}
@@ -9,7 +11,13 @@ KEY = {"Authorization": "Bearer first-secret"}
 @pytest.fixture(scope="module")
 def keyed(start_module_server):
     return start_module_server(
-        "--api-keys", "first-secret, second-secret", "--target", "SM_86", log_level="debug"
+        "--api-keys",
+        "first-secret, second-secret",
+        "--target",
+        "SM_86",
+        "--root-path",
+        "mill/",
+        log_level="debug",
     )
 
 
@@ -41,7 +49,11 @@ def test_anything_else_is_a_401(keyed, authorization):
     assert response.headers["www-authenticate"] == "Bearer"
 
 
-def test_every_v1_route_needs_a_key_and_no_other_does(keyed):
+def test_every_path_needs_a_key_unless_it_is_listed_as_open(keyed):
+    for path in ("/", "/docs", "/assets/icon.svg"):
+        assert keyed.http.get(path).status_code == 200
+    for path in ("/v2", "/admin", "//v1/ops", "/healthz/x", "/assets/%2e%2e/v1/ops", "/metrics%0a"):
+        problem(keyed.http.get(keyed.url + path), 401)
     for path, operations in answer(keyed.http.get("/openapi.json"))["paths"].items():
         for method in operations:
             expected = 401 if path.startswith("/v1") else 200
@@ -74,3 +86,32 @@ def test_without_keys_a_foreign_host_is_refused(http, host):
 @pytest.mark.parametrize("origin", ["https://a.example", "null", "http://127.0.0.1:1", ""])
 def test_without_keys_a_foreign_origin_is_refused(http, origin):
     assert "Origin" in problem(http.post("/v1/execute", json=NEG, headers={"Origin": origin}), 403)
+
+
+@pytest.mark.parametrize("name", ["Forwarded", "Via", "X-Forwarded-For", "X-Real-IP"])
+def test_a_proxy_is_served_only_with_keys(http, keyed, name):
+    assert "--api-keys" in problem(http.get("/v1/targets", headers={name: "192.0.2.1"}), 403)
+    answer(keyed.http.get("/v1/targets", headers={name: "192.0.2.1", **KEY}))
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/targets", 403), ("/healthz", 200)])
+def test_without_keys_what_a_default_nginx_sends_is_refused(http, path, status):
+    with socket.create_connection(("127.0.0.1", http.base_url.port), 30) as connection:
+        head = f"GET {path} HTTP/1.0\r\nHost: 127.0.0.1:8000\r\nConnection: close\r\n\r\n"
+        connection.sendall(head.encode())
+        assert status_of(connection) == status
+
+
+def test_a_key_under_the_name_that_clients_use_is_enforced(start_server):
+    http = start_server(api_key="first-secret").http
+    problem(http.get("/v1/targets"), 401)
+    answer(http.get("/v1/targets", headers=KEY))
+
+
+def test_paths_in_answers_start_with_the_root_path(keyed):
+    plan = answer(keyed.http.post("/v1/compile", json={"op": "Neg", "dtype": "int8"}, headers=KEY))
+    path = f"/v1/kernels/{plan['id']}"
+    expected = {"ptx": f"/mill{path}/ptx", "cubin": f"/mill{path}/cubin"}
+    assert plan["artifacts"] == answer(keyed.http.get(path, headers=KEY))["artifacts"] == expected
+    assert answer(keyed.http.get("/openapi.json"))["servers"] == [{"url": "/mill"}]
+    problem(keyed.http.get("/v1/ops/", headers=KEY), 404)  # A redirect would lose the prefix.

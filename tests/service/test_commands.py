@@ -35,6 +35,11 @@ def test_serve_refuses_to_go_beyond_loopback_without_keys():
     assert "--api-keys" in failure("serve", host="0.0.0.0", port=0)
 
 
+@pytest.mark.parametrize("name", ["api_keys", "api_key"])
+def test_serve_refuses_an_empty_variable_for_keys(name):
+    assert f"KERNELMILL_{name.upper()} is empty" in failure("serve", port=0, **{name: ""})
+
+
 def test_serve_says_when_its_port_is_taken(server):
     assert "already in use" in failure("serve", "--port", server.http.base_url.port)
 

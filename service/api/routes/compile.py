@@ -1,18 +1,15 @@
 """Programs to GPU kernels, and the stages on the way."""
 
-import functools
-
 from fastapi import APIRouter, Request, Response
 
 from compiler.plan import Plan
 from compiler.targets import parse_target
 from service.answers import describe_compiled
 from service.api import schemas, spec
-from service.api.body import INLINE_JSON_BYTES, Body
+from service.api.body import Body
 from service.api.exchange import Exchange
 from service.api.requests import CompileRequest
 from service.api.responses import json_response
-from service.engine import Engine
 
 router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
 
@@ -29,10 +26,10 @@ async def compile(request: Request) -> Response:
     plan = await _read_plan(exchange)
     compiled = runtime.local.compiled_already(plan)
     if compiled is None:
-        async with exchange.attending(2 * runtime.settings.compile_seconds) as deadline:
+        async with exchange.with_deadline() as deadline:
             compiled = await runtime.local.compile(plan, deadline)
         runtime.metrics.observe_stages(compiled.timings_ms)
-    answer = describe_compiled(compiled)
+    answer = describe_compiled(compiled, runtime.settings.root_path)
     answer["timings_ms"]["total"] = exchange.elapsed_ms
     return json_response(answer)
 
@@ -47,7 +44,7 @@ async def explain(request: Request) -> Response:
     exchange = Exchange.of(request)
     runtime = exchange.runtime
     plan = await _read_plan(exchange)
-    async with exchange.attending(2 * runtime.settings.compile_seconds) as deadline:
+    async with exchange.with_deadline() as deadline:
         explain = runtime.engine.explain
         stages = await runtime.local.compiles.run(explain, plan.request, plan.target, deadline)
     return json_response({"stages": stages})
@@ -55,20 +52,10 @@ async def explain(request: Request) -> Response:
 
 async def _read_plan(exchange: Exchange) -> Plan:
     runtime = exchange.runtime
+    exchange.limit_seconds = 2 * runtime.settings.compile_seconds
     body = Body(exchange)
-    text = await body.read_json()
+    asked = await body.parse(CompileRequest)
     await body.read_tensors([])
-    arguments = runtime.engine, text, runtime.default_target
-    if len(text) <= INLINE_JSON_BYTES:
-        return _remembered_plan(*arguments)
-    return await runtime.off_loop_if(True, lambda: _plan(*arguments))
-
-
-def _plan(engine: Engine, text: bytes, default_target: str) -> Plan:
-    asked = CompileRequest.parse(text)
-    target = default_target if asked.target is None else parse_target(asked.target)
-    return engine.plan(asked.request(), target)
-
-
-# Every process of a runtime asks for its kernels in the same words.
-_remembered_plan = functools.lru_cache(1024)(_plan)
+    target = runtime.default_target if asked.target is None else parse_target(asked.target)
+    request = asked.request()
+    return await exchange.plan(request.program, lambda: runtime.engine.plan(request, target))

@@ -1,17 +1,15 @@
 """Programs and values in, values out."""
 
-from typing import NamedTuple
-
 from fastapi import APIRouter, Request, Response
 
 from compiler.errors import ProgramError
 from compiler.plan import Plan
 from compiler.request import HOST
+from compiler.request import Request as CompilerRequest
 from kernelmill import wire
-from kernelmill.arrays import Array, Number
 from service.answers import Json, describe_tensor, rounded
 from service.api import json_output, schemas, spec
-from service.api.body import INLINE_JSON_BYTES, Body
+from service.api.body import Body
 from service.api.exchange import Exchange
 from service.api.operands import read_operands
 from service.api.requests import ExecuteRequest
@@ -24,12 +22,6 @@ router = APIRouter(tags=["Execute"])
 _INLINE_ANSWER_BYTES = 2**16
 _BINARY = spec.content(wire.MEDIA_TYPE)
 _FRAMING = {"description": "In a binary body, its JSON's size.", "schema": {"type": "integer"}}
-
-
-class _Order(NamedTuple):
-    plan: Plan
-    device: str
-    values: dict[int, Array | Number]
 
 
 @router.post(
@@ -53,24 +45,28 @@ async def execute(request: Request) -> Response:
     exchange = Exchange.of(request)
     runtime = exchange.runtime
     body = Body(exchange)
-    text = await body.read_json()
-    plan, asked_device, values = await runtime.off_loop_if(
-        len(text) > INLINE_JSON_BYTES, lambda: _read_order(runtime.engine, text)
+    asked = await body.parse(ExecuteRequest)
+    engine = runtime.engine
+    call, values = await exchange.convert(
+        body.is_long, lambda deadline: read_operands(asked, engine.limits, deadline)
     )
+    plan = await exchange.plan(call.program, lambda: _plan(engine, call))
 
     # Whatever can refuse the request does so before its tensors are read or allocated.
     as_json = not _accepts_binary(exchange.headers.get(b"accept", b""))
     json_bytes = json_output.admit(plan.outputs, runtime.settings.max_json_bytes) if as_json else 0
-    device = runtime.choose_device(asked_device)
+    device = runtime.choose_device(asked.device)
     runtime.fleet_for(plan, device)
-    exchange.reservation.add(output_bytes(plan) + json_bytes)
+    answer_bytes = output_bytes(plan) + json_bytes
+    exchange.reservation.check(answer_bytes)
     raw = [position for position in range(len(plan.inputs)) if position not in values]
     values.update(zip(raw, await body.read_tensors([plan.inputs[i] for i in raw]), strict=True))
     inputs = as_planned(plan, [values.pop(position) for position in range(len(plan.inputs))])
 
-    async with exchange.attending(runtime.settings.execute_seconds) as deadline:
+    exchange.reservation.add(answer_bytes)
+    async with exchange.with_deadline() as deadline:
         execution = await runtime.execute(Job(plan, inputs, device, deadline))
-    if (asked_device, device) == ("auto", "cpu"):
+    if (asked.device, device) == ("auto", "cpu"):
         runtime.metrics.cpu_fallbacks.inc()
 
     summary = _summary(execution, exchange.elapsed_ms)
@@ -79,19 +75,19 @@ async def execute(request: Request) -> Response:
         frame = wire.Frame(header, execution.outputs)
         return ChunksResponse(frame, frame.http_headers)
     limit_bytes = runtime.settings.max_json_bytes
-    answer = await runtime.off_loop_if(
+    answer = await exchange.convert(
         json_bytes > _INLINE_ANSWER_BYTES,
-        lambda: json_output.encode_answer(plan.outputs, execution.outputs, summary, limit_bytes),
+        lambda end: json_output.encode_answer(
+            plan.outputs, execution.outputs, summary, limit_bytes, end
+        ),
     )
     return json_text_response(answer)
 
 
-def _read_order(engine: Engine, text: bytes) -> _Order:
-    asked = ExecuteRequest.parse(text)
-    request, values = read_operands(asked, engine.limits)
+def _plan(engine: Engine, request: CompilerRequest) -> Plan:
     if not request.operands and request.shape is None and engine.plan(request, HOST).inputs:
         raise ProgramError('"inputs" is missing: list each operand with its "data"')
-    return _Order(engine.plan_execution(request, HOST), asked.device, values)
+    return engine.plan_execution(request, HOST)
 
 
 def _accepts_binary(accept: bytes) -> bool:

@@ -27,13 +27,12 @@ async def inputs(request: Request) -> Response:
     exchange = Exchange.of(request)
     runtime = exchange.runtime
     body = Body(exchange)
-    text = await body.read_json()
+    program = (await body.parse(CompileRequest)).program
     await body.read_tensors([])
-    names = await runtime.off_loop_if(True, lambda: _names(text, runtime.engine.limits))
+    names = await exchange.run(runtime.planning, lambda _: _names(program, runtime.engine.limits))
     return json_response({"inputs": names})
 
 
-def _names(text: bytes, limits: compiler.Limits) -> list[str]:
-    program = CompileRequest.parse(text).request().program
+def _names(program: compiler.Program, limits: compiler.Limits) -> list[str]:
     untyped = compiler.Request(program, dtype="float32")
     return [operand.name for operand in bind(script_of(program, limits), untyped, limits)]

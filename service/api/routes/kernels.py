@@ -27,7 +27,10 @@ _ID = re.compile(r"[A-Za-z0-9_.-]{1,200}")
 @router.get("/v1/kernels/{id}", response_model=schemas.Kernel)
 async def kernel(request: Request, id: KernelId) -> Response:
     """What holds for a kernel whatever the shapes. Launch plans come from compiling."""
-    return await _serve(request, id, "json", lambda entry: json_response(describe_entry(entry)))
+    root_path = Exchange.of(request).runtime.settings.root_path
+    return await _serve(
+        request, id, "json", lambda entry: json_response(describe_entry(entry, root_path))
+    )
 
 
 @router.get(
