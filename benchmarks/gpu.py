@@ -16,10 +16,11 @@ from benchmarks.gpu_peers import PEERS, Peer
 from benchmarks.harness import RESULTS, Call, against_fastest, interleaved, report
 from benchmarks.peer_kernels import input_names
 from compiler.request import Operand, Program, Request
-from service.devices.base import Array, Deadline
-from service.devices.cuda import CudaDevice, bind_launches, import_cuda, load_entries
+from service.devices.base import Array
+from service.devices.cuda.device import CudaDevice, bind_launches, import_cuda, load_entries
 from service.engine import Engine
 from service.errors import UnavailableError
+from service.system.deadline import Deadline
 from tests.gpu import checks
 
 OPERAND_BYTES = 256 * 2**20  # An H100's L2 cache holds 50 MB.

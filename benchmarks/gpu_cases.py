@@ -8,8 +8,8 @@ import numpy as np
 
 from compiler.dtypes import DTYPES, parse_dtype
 from compiler.request import Shape
-from service.buffers import NUMPY_DTYPES
 from service.devices.base import Array
+from service.devices.buffers import NUMPY_DTYPES
 
 Kind = Literal["memory", "function", "fused", "reduction", "matmul"]
 

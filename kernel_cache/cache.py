@@ -13,7 +13,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from kernel_cache.entry import DamagedEntryError, Entry
 from kernel_cache.lru import Lru
-from kernel_cache.store import Store, StoreError, StoreFullError
+from kernel_cache.store import SharedTier, StoreError, StoreFullError
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class KernelCache:
 
     def __init__(
         self,
-        store: Store | None = None,
+        store: SharedTier | None = None,
         *,
         memory_bytes: int = 64 * 2**20,
         skip_seconds: float = 2.0,
@@ -155,14 +155,14 @@ class KernelCache:
                     self._failed(store, error)
             yield
 
-    def _usable_store(self, count_skip: bool = False) -> Store | None:
+    def _usable_store(self, count_skip: bool = False) -> SharedTier | None:
         if self.store is None or time.monotonic() >= self._skip_until:
             return self.store
         if count_skip:
             self._count(self.store.tier, "skipped")
         return None
 
-    def _failed(self, store: Store, error: StoreError) -> None:
+    def _failed(self, store: SharedTier, error: StoreError) -> None:
         self._skip_until = time.monotonic() + self._skip_seconds
         self.last_failure = str(error)
         self._count(store.tier, "error")

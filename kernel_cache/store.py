@@ -24,7 +24,7 @@ def as_store_error(*kinds: type[Exception]) -> Iterator[None]:
         raise StoreError(str(error)) from error
 
 
-class Store(Protocol):
+class SharedTier(Protocol):
     @property
     def tier(self) -> str:
         """The store's name in metrics."""

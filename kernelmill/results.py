@@ -1,37 +1,11 @@
 """What the service answers."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 from kernelmill.arrays import Array
 from kernelmill.bodies import Json, TensorType
-
-
-class Argument(TypedDict):
-    """The `index` of a buffer, or a scalar's `dtype` and `value`."""
-
-    kind: Literal["input", "output", "scratch", "scalar"]
-    index: NotRequired[int]
-    dtype: NotRequired[str]
-    value: NotRequired[int]
-
-
-class Launch(TypedDict):
-    """The arguments of one call to cuLaunchKernel."""
-
-    entry: str
-    grid: list[int]
-    block: list[int]
-    shared_bytes: int
-    args: list[Argument]
-
-
-class Abi(TypedDict):
-    """Pass the inputs, the outputs and a uint64 n; the grid is ceil(n / elements_per_block)."""
-
-    entry: str
-    block: list[int]
-    elements_per_block: int
+from kernelmill.launches import Abi, Launch
 
 
 class OpInfo(TypedDict):

@@ -13,7 +13,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from compiler.request import Limits
 from compiler.targets import parse_target
 from service.errors import UsageError
-from service.resources import usable_cores, usable_memory
+from service.system.resources import usable_cores, usable_memory
 
 PREFIX = "KERNELMILL_"
 

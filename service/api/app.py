@@ -9,7 +9,7 @@ from service.api import spec
 from service.api.gateway import Gateway
 from service.api.problems import problem_for
 from service.api.routes import catalog, compile, execute, health, inputs, kernels, pages
-from service.runtime import Runtime
+from service.scheduling.runtime import Runtime
 
 ROUTERS: list[APIRouter] = [
     execute.router,

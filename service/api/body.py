@@ -10,7 +10,7 @@ from kernelmill import wire
 from kernelmill.arrays import Array
 from service.api.exchange import Exchange
 from service.api.requests import JsonBody
-from service.buffers import pool
+from service.devices.buffers import pool
 from service.errors import TooLargeError
 
 Asked = TypeVar("Asked", bound=JsonBody)

@@ -12,10 +12,10 @@ from starlette.types import Message, Receive, Scope
 
 from compiler.request import Program
 from kernelmill.wire import Filler
-from service.admission import Reservation, WorkQueue
 from service.api.protocol import ARRIVED_KEY, FILLER_KEY
-from service.devices.base import Deadline, DeadlineError
-from service.runtime import Runtime
+from service.scheduling.admission import Reservation, WorkQueue
+from service.scheduling.runtime import Runtime
+from service.system.deadline import Deadline, DeadlineError
 
 Result = TypeVar("Result")
 

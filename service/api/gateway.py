@@ -8,11 +8,11 @@ import time
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from service import logs
 from service.api.access import Access
 from service.api.exchange import Exchange
 from service.api.problems import problem_for
-from service.runtime import Runtime
+from service.scheduling.runtime import Runtime
+from service.system import logs
 
 log = logging.getLogger(__name__)
 

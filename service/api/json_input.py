@@ -13,9 +13,9 @@ from compiler.errors import LimitError, ProgramError, quoted
 from compiler.request import Shape
 from kernelmill.arrays import Array, Number
 from service.api.json_text import ListText
-from service.buffers import NUMPY_DTYPES
-from service.devices.base import Deadline
-from service.numbers import misfit, narrowed, overflow_threshold
+from service.devices.buffers import NUMPY_DTYPES
+from service.engine.numbers import misfit, narrowed, overflow_threshold
+from service.system.deadline import Deadline
 
 _WORDS = {
     sign + word: float(sign + word)

@@ -11,8 +11,8 @@ from compiler.plan import Tensor
 from compiler.request import Shape
 from kernelmill import wire
 from kernelmill.arrays import Array
-from service.answers import Json, describe_tensor
-from service.devices.base import Deadline
+from service.engine.answers import Json, describe_tensor
+from service.system.deadline import Deadline
 
 _BLOCK_ITEMS = 2**15
 # The bytes that one value and its comma can take.

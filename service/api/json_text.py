@@ -17,7 +17,7 @@ from starlette.exceptions import HTTPException
 
 from compiler.errors import LimitError, quoted
 from kernelmill.arrays import Array
-from service.devices.base import Deadline
+from service.system.deadline import Deadline
 
 BLOCK_CHARACTERS = 2**16
 

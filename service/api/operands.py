@@ -8,8 +8,8 @@ from compiler.request import Limits, Operand, Request, as_shape
 from kernelmill.arrays import Array, Number
 from service.api.json_input import is_list, read_array, read_number
 from service.api.requests import ExecuteRequest, InputWithData
-from service.devices.base import Deadline
-from service.numbers import kind_of
+from service.engine.numbers import kind_of
+from service.system.deadline import Deadline
 
 
 class Operands(NamedTuple):

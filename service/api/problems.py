@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from compiler.errors import CompilerError, ProgramError
-from service.devices.base import DeadlineError
 from service.errors import BusyError, TooLargeError, UnavailableError
-from service.logs import request_id
+from service.system.deadline import DeadlineError
+from service.system.logs import request_id
 
 MEDIA_TYPE = "application/problem+json"
 

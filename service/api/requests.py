@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 from compiler.errors import ProgramError, quoted
 from compiler.request import Limits, Operand, Program, Request, as_shape
 from service.api.json_text import parse_json
-from service.devices.base import Deadline
+from service.system.deadline import Deadline
 
 
 def _whole(size: object) -> object:

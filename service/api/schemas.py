@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Dimensions = Annotated[list[int], Field(min_length=3, max_length=3)]
+from kernelmill.launches import Abi, Launch
+
 Timings = Annotated[dict[str, float], Field(description="Milliseconds in each stage that ran.")]
 
 
@@ -42,39 +43,6 @@ class Output(_Closed):
 class Artifacts(_Closed):
     ptx: str
     cubin: str
-
-
-class BufferArgument(_Closed):
-    """The device address of a buffer."""
-
-    kind: Literal["input", "output", "scratch"]
-    index: int
-
-
-class ScalarArgument(_Closed):
-    """An integer, passed by value."""
-
-    kind: Literal["scalar"]
-    dtype: str
-    value: int
-
-
-class Launch(_Closed):
-    """The arguments of one call to cuLaunchKernel."""
-
-    entry: str
-    grid: Dimensions
-    block: Dimensions
-    shared_bytes: int
-    args: list[BufferArgument | ScalarArgument]
-
-
-class Abi(_Closed):
-    """Pass the inputs, the outputs and a uint64 n; the grid is ceil(n / elements_per_block)."""
-
-    entry: str
-    block: Dimensions
-    elements_per_block: int
 
 
 class CompileAnswer(_Closed):

@@ -12,7 +12,7 @@ from service.api.access import is_loopback
 from service.api.app import create_app
 from service.api.protocol import HttpProtocol
 from service.errors import UsageError
-from service.runtime import Runtime
+from service.scheduling.runtime import Runtime
 from service.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -9,17 +9,17 @@ from compiler.request import Operand, Program, Request, as_shape
 from kernelmill.arrays import Array, Number, as_operand
 from kernelmill.bodies import Attrs, Inputs, Json, compile_body, named, program_fields
 from kernelmill.results import Execution, Kernel
-from service.answers import describe_compiled, describe_op
-from service.assembly import make_engine
-from service.devices.cuda_process import open_gpu
-from service.numbers import kind_of
+from service.devices.cuda.process import open_gpu
+from service.engine import Engine
+from service.engine.answers import describe_compiled, describe_op
+from service.engine.numbers import kind_of
+from service.factory import make_engine
 from service.settings import Settings
 
 
-class InProcess:
+class LocalMill:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._engine = make_engine(settings)
         self._resources = contextlib.ExitStack()
 
     def close(self) -> None:
@@ -28,23 +28,24 @@ class InProcess:
     def execute(
         self, program: str, inputs: Inputs, *, dtype: str | None, attrs: Attrs, device: str
     ) -> Execution:
-        if device != "cpu":
-            self._open_gpu()
+        engine = self._engine(wants_gpu=device != "cpu")
         values = [(name, as_operand(value)) for name, value in named(inputs)]
         operands = tuple(_operand(name, value) for name, value in values)
         request = Request(Program.of(**program_fields(program, inputs, attrs)), operands, dtype)
-        done = self._engine.execute(request, [value for _, value in values], device)
+        done = engine.execute(request, [value for _, value in values], device)
         return Execution(**done._asdict())
 
     def compile(self, program: str, inputs: Inputs, **options: Any) -> Kernel:
         request, target = self._request(compile_body(program, inputs, **options))
+        engine = self._engine(wants_gpu=target is None)
         started = time.perf_counter()
-        compiled = self._engine.compile(request, target)
+        compiled = engine.compile(request, target)
         compiled.timings_ms["total"] = (time.perf_counter() - started) * 1e3
         return Kernel.of(describe_compiled(compiled), compiled.entry.ptx, compiled.entry.binary)
 
     def explain(self, program: str, inputs: Inputs, **options: Any) -> dict[str, str]:
-        return self._engine.explain(*self._request(compile_body(program, inputs, **options)))
+        request, target = self._request(compile_body(program, inputs, **options))
+        return self._engine(wants_gpu=target is None).explain(request, target)
 
     def ops(self) -> list[Json]:
         return [describe_op(op) for op in all_ops()]
@@ -52,8 +53,6 @@ class InProcess:
     def _request(self, body: Json) -> tuple[Request, str | None]:
         """With no target, it is this machine's GPU, as it would be for a service here."""
         target = body.get("target", self._settings.target)
-        if target is None:
-            self._open_gpu()
         operands = tuple(
             Operand(one.get("name"), one.get("dtype"), as_shape(one.get("shape")))
             for one in body["inputs"]
@@ -61,9 +60,12 @@ class InProcess:
         program = Program.of(body.get("op"), body.get("expr"), body.get("attrs"))
         return Request(program, operands, body.get("dtype"), as_shape(body.get("shape"))), target
 
-    def _open_gpu(self) -> None:
-        if gpu := open_gpu():
-            self._engine.gpu = self._resources.enter_context(contextlib.closing(gpu))
+    def _engine(self, *, wants_gpu: bool) -> Engine:
+        """Opening a GPU takes seconds, so a command that needs none does without."""
+        gpu = open_gpu() if wants_gpu else None
+        if gpu:
+            self._resources.callback(gpu.close)
+        return make_engine(self._settings, gpu=gpu)
 
 
 def _operand(name: str | None, value: Array | Number) -> Operand:

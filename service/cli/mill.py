@@ -10,7 +10,7 @@ from service.errors import UsageError
 
 if TYPE_CHECKING:
     from kernelmill import Client
-    from service.cli.in_process import InProcess
+    from service.cli.in_process import LocalMill
 
 Url = Annotated[str | None, option("url", "A service to use. Default: this process.", "URL")]
 ApiKey = Annotated[str | None, option("api-key", "That service's key, if it has keys.", "KEY")]
@@ -18,12 +18,12 @@ ApiKey = Annotated[str | None, option("api-key", "That service's key, if it has 
 
 def open_mill(
     url: str | None, api_key: str | None, redis: str | None = None, cache_dir: Path | None = None
-) -> "contextlib.closing[Client | InProcess]":
+) -> "contextlib.closing[Client | LocalMill]":
     if url is None:
-        from service.cli.in_process import InProcess
+        from service.cli.in_process import LocalMill
         from service.settings import Settings
 
-        return contextlib.closing(InProcess(Settings.load(redis=redis, cache_dir=cache_dir)))
+        return contextlib.closing(LocalMill(Settings.load(redis=redis, cache_dir=cache_dir)))
     # httpx can do without its own command line, whose imports would be a fifth of our time.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     from kernelmill import Client

@@ -1,6 +1,5 @@
 """`kernelmill serve`."""
 
-import contextlib
 import logging
 import os
 import signal
@@ -37,9 +36,9 @@ def serve(
     ] = False,
 ) -> None:
     """Serve the HTTP API."""
-    from service.assembly import pooled_engine
-    from service.logs import configure_logging
+    from service.factory import open_runtime
     from service.settings import Settings
+    from service.system.logs import configure_logging
 
     settings = Settings.load(
         host=host,
@@ -54,22 +53,13 @@ def serve(
     configure_logging(settings.log_level)
     # uvicorn drains first and then repeats the signal, which by default would skip the clean-up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    with pooled_engine(settings) as engine, contextlib.ExitStack() as stack:
-        # All this happens while the compile processes warm up.
-        from service.api import server
-        from service.devices.cuda_process import open_gpu
-        from service.runtime import Runtime
+    with open_runtime(settings) as runtime:
+        from service.api import server  # Imported while the compile processes warm up.
 
-        if gpu := open_gpu():
-            engine.gpu = stack.enter_context(contextlib.closing(gpu))
-        runtime = Runtime(settings, engine)
-        if settings.redis:
-            from service.fleet.dispatcher import Dispatcher
-
-            runtime.fleet = dispatcher = Dispatcher(settings, runtime.metrics)
-            runtime.queues += dispatcher.queues
-        stack.callback(_exit_soon)
-        server.serve(runtime)
+        try:
+            server.serve(runtime)
+        finally:
+            _exit_soon()
 
 
 def _exit_soon() -> None:

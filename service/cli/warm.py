@@ -25,11 +25,11 @@ def warm(
     from rich.console import Console
     from rich.progress import track
 
-    from service.assembly import pooled_engine
     from service.engine import DEFAULT_TARGET
-    from service.resources import usable_cores
+    from service.engine.warming import choose_plans, compile_all
+    from service.factory import pooled_engine
     from service.settings import Settings
-    from service.warming import choose_plans, compile_all
+    from service.system.resources import usable_cores
 
     # Here KERNELMILL_TARGET may be a list, so it is kept from the setting of that name.
     settings = Settings.load(

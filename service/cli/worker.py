@@ -19,8 +19,8 @@ def worker(
     ] = False,
 ) -> None:
     """Run jobs for the services that share a Redis."""
-    from service.logs import configure_logging
     from service.settings import Settings
+    from service.system.logs import configure_logging
 
     if device.lower() not in ("cpu", "gpu"):
         raise UsageError(f"the device must be gpu or cpu, not {device!r}")
@@ -28,9 +28,10 @@ def worker(
     configure_logging(settings.log_level)
     if check:
         return _check(settings, device.lower())
-    from service.fleet.supervisor import supervise
+    from service.factory import pooled_engine
+    from service.fleet.command import run_workers
 
-    supervise(settings, "cpu" if device.lower() == "cpu" else "gpu")
+    run_workers(settings, "cpu" if device.lower() == "cpu" else "gpu", pooled_engine)
 
 
 def _check(settings: "Settings", device: str) -> None:
@@ -39,15 +40,15 @@ def _check(settings: "Settings", device: str) -> None:
     from redis import RedisError
 
     from service.fleet.connections import open_redis
-    from service.fleet.registry import Roster
+    from service.fleet.registry import WorkerRegistry
 
-    roster = Roster(open_redis(settings))
+    registry = WorkerRegistry(open_redis(settings))
     try:
-        roster.refresh()
+        registry.refresh()
     except RedisError as error:
         raise UnavailableError(f"Redis has failed: {error}") from None
     host = socket.gethostname()
-    names = [x.name for x in roster.live if x.device == device and x.name.startswith(f"{host}:")]
+    names = [x.name for x in registry.live if x.device == device and x.name.startswith(f"{host}:")]
     if not names:
         raise UnavailableError(f"no {device.upper()} worker of {host} is live")
     print(*names, sep="\n")

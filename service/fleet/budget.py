@@ -32,7 +32,7 @@ class TensorBudget:
         self._reserve = client.register_script(_RESERVE)
 
     def fit(self, redis_bytes: int) -> None:
-        """The other half is for kernels, messages and Redis's own buffers."""
+        """Tensors get half of Redis. The rest is for kernels, messages and its own buffers."""
         self.limit_bytes = redis_bytes // 2
 
     def reserve(self, job_id: str, nbytes: int, milliseconds: int) -> None:

@@ -11,7 +11,7 @@ from redis.connection import PythonRespSerializer, parse_url
 
 from kernel_cache.redis_store import connect
 from service.errors import UsageError
-from service.jobs import DeviceKind
+from service.scheduling.jobs import DeviceKind
 from service.settings import Settings
 
 TASK = "kernelmill.execute"
@@ -19,7 +19,7 @@ TASK = "kernelmill.execute"
 _UNCOPIED_BYTES = 2**14
 
 
-def queue_of(device: DeviceKind) -> str:
+def queue_name(device: DeviceKind) -> str:
     return f"kernelmill:queue:{device}"
 
 

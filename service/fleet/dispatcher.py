@@ -13,16 +13,16 @@ import kombu.exceptions
 import redis
 
 from compiler.plan import Plan
-from service.admission import WorkQueue
 from service.devices.base import Array
 from service.engine import Execution
 from service.errors import BusyError, NotTakenError, TooLargeError, UnavailableError
-from service.fleet.courier import Attempt, Courier
 from service.fleet.messages import JobLostError, Reply
 from service.fleet.registry import FAILURE_SECONDS
-from service.jobs import Job, Worker
-from service.metrics import Metrics
+from service.fleet.transport import Attempt, RedisTransport
+from service.scheduling.admission import WorkQueue
+from service.scheduling.jobs import Job, Worker
 from service.settings import Settings
+from service.system.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Dispatcher:
     """A `jobs.Fleet`. Its state belongs to the event loop, and its threads only talk to Redis."""
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._courier = Courier(settings)
+        self._transport = RedisTransport(settings)
         self._retries = metrics.retries
         self._max_depth = settings.max_queue_depth
         self._lease_seconds = settings.lease_seconds
@@ -83,10 +83,10 @@ class Dispatcher:
 
     @property
     def workers(self) -> list[Worker]:
-        return self._courier.roster.live
+        return self._transport.registry.live
 
     def check_size(self, plan: Plan) -> None:
-        needed, limit = Attempt(plan, "cpu", 0).budget_bytes, self._courier.budget.limit_bytes
+        needed, limit = Attempt(plan, "cpu", 0).budget_bytes, self._transport.budget.limit_bytes
         if needed > limit:
             raise TooLargeError(
                 f"the inputs or the outputs take {needed:,} bytes, and at most {limit:,} can pass "
@@ -103,7 +103,7 @@ class Dispatcher:
             self._depths[job.device] -= 1
 
     async def _attempt_twice(self, job: Job) -> Execution:
-        """No more, because a job that kills its worker must not visit every GPU."""
+        """A lost job is sent again only once, or one that kills workers would visit them all."""
         lost: list[Attempt] = []
         was_started, why = False, ""
         while not lost or (len(lost) < 2 and await self._recovered(job)):
@@ -156,18 +156,18 @@ class Dispatcher:
 
     def _send(self, attempt: Attempt, job: Job) -> None:
         try:
-            if not self._is_redis_up:  # Or each queued job would wait out a timeout in its turn.
+            if not self._is_redis_up:  # Fail now, so that queued jobs do not each time out.
                 raise _NeverStartedError("Redis could not be reached")
-            self._courier.send(attempt, job)
+            self._transport.send(attempt, job)
         finally:
-            if attempt.deadline.seconds_left <= 0:  # It may have been erased before we had done.
+            if attempt.deadline.seconds_left <= 0:  # It was given up while it was being written.
                 self._abandoned.append(attempt)
 
     async def _collect(self, attempt: Attempt, inline: memoryview) -> list[Array]:
         if not attempt.budget_bytes:
-            return self._courier.collect(attempt, inline)
+            return self._transport.collect(attempt, inline)
         with self._noticing_failure(JobLostError):
-            return await self._transfers.run(self._courier.collect, attempt, inline)
+            return await self._transfers.run(self._transport.collect, attempt, inline)
 
     @contextlib.contextmanager
     def _noticing_failure(self, kind: type[JobLostError]) -> Iterator[None]:
@@ -188,7 +188,7 @@ class Dispatcher:
         self._is_redis_up = error is None
 
     def _failing(self, device: str) -> set[str]:
-        return {one.name for one in self._courier.roster.failures if one.device == device}
+        return {one.name for one in self._transport.registry.failures if one.device == device}
 
     def _note_workers(self) -> None:
         live = {worker.name for worker in self.workers}
@@ -204,14 +204,14 @@ class Dispatcher:
     def _read_replies(self, loop: asyncio.AbstractEventLoop) -> None:
         while not self._is_closed:
             try:
-                if received := self._courier.next_reply(self._lease_seconds / 5):
-                    loop.call_soon_threadsafe(self._settle, received[0].job_id, received)
+                if received := self._transport.next_reply(self._lease_seconds / 5):
+                    loop.call_soon_threadsafe(self._resolve, received[0].job_id, received)
             except _REDIS_ERRORS:
                 time.sleep(self._survey_seconds / 4)
             except Exception:
                 log.exception("a reply could not be read")
 
-    def _settle(self, job_id: str, outcome: _Outcome) -> None:
+    def _resolve(self, job_id: str, outcome: _Outcome) -> None:
         if job_id in self._pending and not (replied := self._pending[job_id][1]).done():
             replied.set_result(outcome)
 
@@ -221,7 +221,7 @@ class Dispatcher:
             await self._survey()
 
     async def _survey(self) -> None:
-        """Most jobs are answered before the first survey that would ask after them."""
+        """Refresh the list of workers, and look for losses among the jobs that are taking long."""
         before = time.monotonic() - self._survey_seconds
         slow = [
             attempt
@@ -237,23 +237,23 @@ class Dispatcher:
             losses = {attempt.id: JobLostError("Redis failed") for attempt in stranded}
         self._note_workers()
         for job_id, loss in losses.items():
-            self._settle(job_id, loss)
+            self._resolve(job_id, loss)
 
     def _find_losses(self, slow: list[Attempt]) -> dict[str, JobLostError]:
-        self._courier.refresh()
+        self._transport.refresh()
         self._erase_abandoned()
-        waiting, lost = self._courier.trace(slow)
+        waiting, lost = self._transport.trace(slow)
         losses = {one.id: JobLostError("its worker died, or Redis restarted") for one in lost}
         for attempt in waiting:
             if not self._has_worker(attempt.device):
                 losses[attempt.id] = _NeverStartedError(
                     f"no {attempt.device.upper()} worker is left"
                 )
-        self._courier.requeue_dropped([one for one in waiting if one.id not in losses])
+        self._transport.requeue_dropped([one for one in waiting if one.id not in losses])
         return losses
 
     def _erase_abandoned(self) -> None:
-        """What cannot be erased now is kept for later. It expires in any case."""
+        """An attempt stays in the list until Redis has erased its keys, which also expire."""
         while self._abandoned:
-            self._courier.erase(self._abandoned[0])
+            self._transport.erase(self._abandoned[0])
             self._abandoned.popleft()

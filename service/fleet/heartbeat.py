@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import redis
 
-from service.devices.base import Deadline
+from service.fleet.leases import Leases
 from service.fleet.registry import Listing
-from service.fleet.tickets import Leases
+from service.system.deadline import Deadline
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from compiler.errors import CompilerError, LimitError, ProgramError
 from compiler.request import Limits, Operand, Program, Request, as_shape
-from service.devices.base import DeadlineError
 from service.errors import UnavailableError
+from service.system.deadline import DeadlineError
 
 
 class JobLostError(UnavailableError):
@@ -18,7 +18,7 @@ class JobLostError(UnavailableError):
 _FAILURES = (LimitError, ProgramError, JobLostError, UnavailableError, DeadlineError, CompilerError)
 
 
-class Order(NamedTuple):
+class JobMessage(NamedTuple):
     request: Request
     # The service's, so that what it accepts is never refused for a worker's own settings.
     limits: Limits
@@ -32,7 +32,7 @@ class Order(NamedTuple):
         return _pack([request, *self[1:]], inline)
 
     @classmethod
-    def decode(cls, data: bytes) -> tuple["Order", memoryview]:
+    def decode(cls, data: bytes) -> tuple["JobMessage", memoryview]:
         ((program, operands, dtype, shape), limits, *rest), inline = _unpack(data)
         operands = tuple(Operand(*_as_tuples(one)) for one in operands)
         request = Request(Program.of(*program), operands, dtype, as_shape(shape))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import redis
 
-from service.jobs import Worker
+from service.scheduling.jobs import Worker
 
 _LIVE = "kernelmill:workers"
 _FAILING = "kernelmill:failing"
@@ -51,7 +51,7 @@ class Listing:
             self._client.pexpire(_FAILING, FAILURE_SECONDS * 1000)
 
 
-class Roster:
+class WorkerRegistry:
     """The service's copy. If Redis restarts or goes quiet, each entry still lasts out its time."""
 
     def __init__(self, client: Any) -> None:

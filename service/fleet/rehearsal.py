@@ -6,21 +6,21 @@ from typing import Any
 
 import redis
 
-from service.fleet.connections import queue_of
-from service.fleet.tickets import Leases, replies_of, ticket_of
-from service.jobs import DeviceKind
+from service.fleet.connections import queue_name
+from service.fleet.leases import Leases, job_key, replies_key
+from service.scheduling.jobs import DeviceKind
 
 
 def rehearse(client: Any, leases: Leases, device: DeviceKind) -> None:
     """Use each command and each kind of key that a job does. Raises what Redis says."""
     name = f"rehearsal:{secrets.token_hex(8)}"
-    ticket, replies, chunk = ticket_of(name), replies_of(name), f"kernelmill:tensor:{name}"
-    client.llen(queue_of(device))
+    job, replies, chunk = job_key(name), replies_key(name), f"kernelmill:tensor:{name}"
+    client.llen(queue_name(device))
     with contextlib.suppress(redis.OutOfMemoryError):  # Each job is told of that.
-        client.set(ticket, b"job", px=round(leases.seconds * 1000))
+        client.set(job, b"job", px=round(leases.seconds * 1000))
         leases.claim(name)
         leases.reply(name, name, b"reply")
         client.brpop([replies], 0.01)
         client.pipeline().rpush(chunk, b"chunk").pexpire(chunk, 1000).execute()
         client.blpop([chunk], 0.01)
-    client.unlink(ticket, replies, chunk)
+    client.unlink(job, replies, chunk)

@@ -8,16 +8,16 @@ from typing import Any
 import redis
 
 from compiler.errors import ProgramError
-from service import logs
-from service.devices.base import Deadline, DeadlineError
-from service.devices.cuda import GpuLostError
+from service.devices.cuda.device import GpuLostError
 from service.engine import Engine
 from service.errors import UnavailableError
+from service.fleet.chunks import TensorChunks
 from service.fleet.heartbeat import Heartbeat
-from service.fleet.messages import JobLostError, Order, Reply
-from service.fleet.parcels import Parcel
-from service.fleet.tickets import Leases
-from service.jobs import Worker
+from service.fleet.leases import Leases
+from service.fleet.messages import JobLostError, JobMessage, Reply
+from service.scheduling.jobs import Worker
+from service.system import logs
+from service.system.deadline import Deadline, DeadlineError
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +40,11 @@ class Runner:
         try:
             if not (claimed := self._leases.claim(job_id)):
                 return
-            order, inline = Order.decode(claimed[0])
-            logs.request_id.set(order.request_id)
+            message, inline = JobMessage.decode(claimed[0])
+            logs.request_id.set(message.request_id)
             log.debug("%s took the job", self._worker.name)
             with self._heartbeat.running(job_id, claimed[1]) as deadline:
-                outcome = self._answer(job_id, order, inline, deadline)
+                outcome = self._answer(job_id, message, inline, deadline)
             milliseconds = (time.perf_counter() - started) * 1e3
             log.info("%s %s (%.1f ms)", self._worker.name, outcome, milliseconds)
         except redis.RedisError as error:
@@ -54,33 +54,35 @@ class Runner:
         finally:
             logs.request_id.set("-")
 
-    def _answer(self, job_id: str, order: Order, inline: memoryview, deadline: Deadline) -> str:
+    def _answer(
+        self, job_id: str, message: JobMessage, inline: memoryview, deadline: Deadline
+    ) -> str:
         """Returns what became of the job, for the log."""
         try:
-            self._engine.limits = order.limits
-            plan = self._engine.plan(order.request, self._worker.target)
-            inputs = Parcel(job_id, "in", plan.inputs).receive(
+            self._engine.limits = message.limits
+            plan = self._engine.plan(message.request, self._worker.target)
+            inputs = TensorChunks(job_id, "in", plan.inputs).receive(
                 self._client, inline, deadline, self._leases.seconds
             )
-            execution = self._engine.execute(order.request, inputs, self._worker.device, deadline)
+            execution = self._engine.execute(message.request, inputs, self._worker.device, deadline)
         except Exception as error:
             failure = Reply.of_failure(job_id, _for_user(error)).encode([])
-            is_wanted = self._leases.reply(job_id, order.reply_to, failure)
+            is_wanted = self._leases.reply(job_id, message.reply_to, failure)
             return f"failed: {error}" if is_wanted else _UNWANTED
         summary = execution._replace(worker=self._worker.name)._asdict()
-        outputs, parcel = summary.pop("outputs"), Parcel(job_id, "out", plan.outputs)
-        reply = Reply(job_id, summary).encode(parcel.inline(outputs))
-        if not self._leases.reply(job_id, order.reply_to, reply):
+        outputs, chunks = summary.pop("outputs"), TensorChunks(job_id, "out", plan.outputs)
+        reply = Reply(job_id, summary).encode(chunks.inline(outputs))
+        if not self._leases.reply(job_id, message.reply_to, reply):
             return _UNWANTED
-        is_wanted = parcel.is_inline
+        is_wanted = chunks.is_inline
         try:
-            parcel.stream(self._client, outputs, deadline)
+            chunks.stream(self._client, outputs, deadline)
             is_wanted = is_wanted or self._leases.renew(job_id)
         except DeadlineError:
             pass
         finally:
             if not is_wanted:  # The service may have erased the job before its last chunk came.
-                self._client.unlink(*parcel.keys())
+                self._client.unlink(*chunks.keys())
         return f"ran {plan.id}" if is_wanted else _UNWANTED
 
 

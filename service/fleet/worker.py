@@ -8,23 +8,24 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from celery.worker import WorkController, state
 from celery.worker.consumer import Consumer
 
-from service.assembly import pooled_engine
-from service.devices.cuda import CudaDevice
+from service.devices.base import Device
+from service.devices.cuda.device import CudaDevice
 from service.engine import Engine
 from service.errors import UnavailableError
-from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_of
+from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_name
 from service.fleet.heartbeat import Heartbeat
+from service.fleet.leases import Leases
 from service.fleet.registry import Listing
 from service.fleet.rehearsal import rehearse
 from service.fleet.runner import Runner
-from service.fleet.tickets import Leases
-from service.jobs import Worker
+from service.scheduling.jobs import Worker
 from service.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,11 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 _RECONNECT_SECONDS = 0.25
 
+# Takes the settings, and a function that opens the GPU, if there is to be one.
+EngineOpener = Callable[
+    [Settings, Callable[[], Device | None]], contextlib.AbstractContextManager[Engine]
+]
+
 
 class Slot(NamedTuple):
     """A worker's identity, which passes from each of its processes to the next."""
@@ -42,6 +48,9 @@ class Slot(NamedTuple):
     ordinal: int | None
     token: str
 
+    def open_gpu(self) -> CudaDevice | None:
+        return None if self.ordinal is None else CudaDevice(self.ordinal)
+
 
 class _Consumer(Consumer):  # type: ignore[misc]
     """Tells the heartbeat whether it is consuming, and waits while the worker is unfit."""
@@ -49,7 +58,7 @@ class _Consumer(Consumer):  # type: ignore[misc]
     heartbeat: Heartbeat
 
     def ensure_connected(self, connection: Any) -> Any:
-        """Celery's own would back off to 30 s, while the worker is listed and jobs wait for it."""
+        """Reconnect at a steady pace. Celery would back off to 30 s, while jobs wait."""
         _wait_until_fit(self.heartbeat)
         state.maybe_shutdown()
         return connection.ensure_connection(
@@ -72,12 +81,12 @@ class _Consumer(Consumer):  # type: ignore[misc]
 
 
 def _wait_until_fit(heartbeat: Heartbeat) -> None:
-    """A worker that took messages and could not answer them would delay other workers' jobs."""
+    """Take no message until Redis would let us answer it, and so leave it to other workers."""
     while not (heartbeat.is_fit or heartbeat.is_draining):
         time.sleep(0.02)
 
 
-def work(settings: Settings, slot: Slot) -> int:
+def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
     """Take jobs until told to stop or the device is lost. Returns the exit status."""
     client = open_redis(settings)
     leases = Leases(client, settings.lease_seconds)
@@ -94,10 +103,10 @@ def work(settings: Settings, slot: Slot) -> int:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     # Jobs come one at a time, and the service has already checked their size.
     own = settings.model_copy(update={"compile_processes": 1, "max_output_bytes": sys.maxsize})
-    with pooled_engine(own) as engine, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         stack.callback(heartbeat.stop, is_replaced=False)
         try:
-            gpu = engine.gpu = None if slot.ordinal is None else CudaDevice(slot.ordinal)
+            engine = stack.enter_context(open_engine(own, slot.open_gpu))
             _try_a_kernel(engine, slot.worker)
         except UnavailableError as error:
             log.error("%s cannot start: %s", slot.worker.name, error)
@@ -107,14 +116,14 @@ def work(settings: Settings, slot: Slot) -> int:
 
         def execute(job_id: str) -> None:
             runner.run(job_id)
-            if gpu and gpu.is_lost:
+            if isinstance(engine.gpu, CudaDevice) and engine.gpu.is_lost:
                 log.warning("%s ends its process, as CUDA cannot recover", slot.worker.name)
                 heartbeat.stop(is_replaced=not heartbeat.is_draining)
                 os._exit(1)  # CUDA's own clean-up would wait for a kernel that never ends.
             _wait_until_fit(heartbeat)
 
         app = make_celery(settings)
-        app.conf.task_queues = [celery_queue(queue_of(slot.worker.device))]
+        app.conf.task_queues = [celery_queue(queue_name(slot.worker.device))]
         app.task(execute, name=TASK)
         controller = WorkController(
             app=app,
@@ -134,7 +143,7 @@ def work(settings: Settings, slot: Slot) -> int:
 
 
 def _try_a_kernel(engine: Engine, worker: Worker) -> None:
-    """A worker that could only fail would do so quickly, and so take most of the fleet's jobs."""
+    """Prove the device. A broken one fails quickly, and so would take most of the fleet's jobs."""
     result = engine.run("Abs", np.array([-7, 9], np.int16), device=worker.device)
     if result.tolist() != [7, 9]:
         raise UnavailableError(f"its test kernel gave {result.tolist()} for Abs of [-7, 9]")

@@ -11,9 +11,9 @@ from compiler.backends.cpu.backend import CpuBackend
 from compiler.backends.cpu.processor import Processor, detect
 from compiler.errors import CompilerError
 from compiler.request import HOST
-from service.devices.base import Deadline, DeadlineError
 from service.devices.cpu import CpuDevice
 from service.engine import Engine
+from service.system.deadline import Deadline, DeadlineError
 from tests.compiler.plans import plan_for
 
 X86_64_V3 = "+avx2,+fma,+f16c,+bmi2"

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from service.fleet.budget import TensorBudget
-from service.fleet.parcels import CHUNK_BYTES, INLINE_BYTES
+from service.fleet.chunks import CHUNK_BYTES, INLINE_BYTES
 from tests.fleet.load import add, client_of, in_background
 from tests.fleet.rig import PASSWORD, Rig, wait_for_workers
 from tests.servers import KERNELMILL, ROOT, environment, wait_until

@@ -17,17 +17,17 @@ from compiler.dtypes import parse_dtype
 from compiler.errors import CompilerError, LimitError, ProgramError
 from compiler.plan import Tensor
 from compiler.request import Limits, Operand, Program, Request
-from service.devices.base import Deadline, DeadlineError
-from service.devices.cuda import GpuMemoryError, GpuOverrunError
+from service.devices.cuda.device import GpuMemoryError, GpuOverrunError
 from service.errors import BusyError, UnavailableError
 from service.fleet.budget import TensorBudget
+from service.fleet.chunks import CHUNK_BYTES, TensorChunks
 from service.fleet.connections import TASK, make_celery, open_redis
-from service.fleet.messages import JobLostError, Order, Reply
-from service.fleet.parcels import CHUNK_BYTES, Parcel
-from service.fleet.registry import Listing, Roster
-from service.fleet.tickets import Leases, replies_of, ticket_of
-from service.jobs import Worker
+from service.fleet.leases import Leases, job_key, replies_key
+from service.fleet.messages import JobLostError, JobMessage, Reply
+from service.fleet.registry import Listing, WorkerRegistry
+from service.scheduling.jobs import Worker
 from service.settings import Settings
+from service.system.deadline import Deadline, DeadlineError
 from tests.servers import free_port, wait_until
 
 texts = st.text(st.characters(), max_size=8)
@@ -42,10 +42,10 @@ requests = st.builds(Request, programs, st.lists(operands, max_size=3).map(tuple
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(requests, st.binary())
-def test_an_order_survives_exactly(request, tensors):
-    order = Order(request, Limits(rank=3), "id", "service")
-    decoded, inline = Order.decode(order.encode([memoryview(tensors)]))
-    assert ascii(decoded) == ascii(order)  # NaN and -0.0 too, and 1 apart from 1.0 and True.
+def test_a_job_message_survives_exactly(request, tensors):
+    message = JobMessage(request, Limits(rank=3), "id", "service")
+    decoded, inline = JobMessage.decode(message.encode([memoryview(tensors)]))
+    assert ascii(decoded) == ascii(message)  # NaN and -0.0 too, and 1 apart from 1.0 and True.
     assert inline == tensors
 
 
@@ -72,49 +72,49 @@ def client(redis_server):
     return open_redis(Settings.load(redis=redis_server.url))
 
 
-def test_a_ticket_is_claimed_once_and_its_deletion_cancels_the_job(client):
+def test_a_job_is_claimed_once_and_its_deletion_cancels_the_job(client):
     leases = Leases(client, 60)
     assert leases.claim("expired") is None
-    client.set(ticket_of("job"), b"[order]", ex=600)
-    order, seconds = leases.claim("job")
-    assert (order, 540 < seconds <= 600) == (b"[order]", True)
+    client.set(job_key("job"), b"[message]", ex=600)
+    message, seconds = leases.claim("job")
+    assert (message, 540 < seconds <= 600) == (b"[message]", True)
     assert leases.claim("job") is None
-    assert 0 < client.ttl(ticket_of("job")) <= 60
+    assert 0 < client.ttl(job_key("job")) <= 60
     assert leases.renew("job")
     assert leases.reply("job", "service", b"first")
-    client.delete(ticket_of("job"))
+    client.delete(job_key("job"))
     assert not leases.renew("job")
     assert not leases.reply("job", "service", b"second")
-    assert client.lrange(replies_of("service"), 0, -1) == [b"first"]
-    assert client.ttl(replies_of("service")) > 0
+    assert client.lrange(replies_key("service"), 0, -1) == [b"first"]
+    assert client.ttl(replies_key("service")) > 0
 
 
 def test_a_full_redis_lets_workers_finish_their_jobs_and_stay_listed(client):
-    leases, roster = Leases(client, 60), Roster(client)
-    client.set(ticket_of("job"), b"[order]", ex=600)
+    leases, registry = Leases(client, 60), WorkerRegistry(client)
+    client.set(job_key("job"), b"[message]", ex=600)
     client.config_set("maxmemory", 1)
     assert leases.claim("job")
     assert leases.reply("job", "service", b"done")
     Listing(client, Worker("a:0", "gpu", "sm_90"), "token").extend(60)
-    roster.refresh()
-    assert roster.live == [("a:0", "gpu", "sm_90")]
+    registry.refresh()
+    assert registry.live == [("a:0", "gpu", "sm_90")]
 
 
 def test_a_worker_outlasts_an_emptied_redis_but_not_its_own_time(client):
-    roster, worker = Roster(client), Worker("a:0", "gpu", "sm_90")
+    registry, worker = WorkerRegistry(client), Worker("a:0", "gpu", "sm_90")
     first, namesake = Listing(client, worker, "first"), Listing(client, worker, "second")
     first.extend(60)
     namesake.extend(60)
-    roster.refresh()
+    registry.refresh()
     client.flushall()
-    roster.refresh()
-    assert roster.live == [worker, worker]
+    registry.refresh()
+    assert registry.live == [worker, worker]
     first.extend(0)
-    roster.refresh()
-    assert roster.live == [worker]
+    registry.refresh()
+    assert registry.live == [worker]
     namesake.extend(0.05)
-    roster.refresh()
-    wait_until(lambda: not roster.live, seconds=10)
+    registry.refresh()
+    wait_until(lambda: not registry.live, seconds=10)
 
 
 def test_the_share_of_a_service_that_died_comes_back(client):
@@ -129,16 +129,16 @@ def test_the_share_of_a_service_that_died_comes_back(client):
 
 
 @pytest.mark.parametrize("damage", ["repeated", "missing", "short"])
-def test_a_damaged_parcel_never_gives_wrong_bytes(client, damage):
+def test_damaged_chunks_never_give_wrong_bytes(client, damage):
     x = np.random.default_rng(0).integers(256, size=3 * CHUNK_BYTES, dtype=np.uint8)
-    parcel = Parcel("job", "in", [Tensor(parse_dtype("uint8"), x.shape)])
-    parcel.stream(client, [x], Deadline(60))
-    key = parcel.keys()[1]
-    assert all(0 < client.ttl(one) <= 61 for one in parcel.keys())  # noqa: SIM118
+    chunks = TensorChunks("job", "in", [Tensor(parse_dtype("uint8"), x.shape)])
+    chunks.stream(client, [x], Deadline(60))
+    key = chunks.keys()[1]
+    assert all(0 < client.ttl(one) <= 61 for one in chunks.keys())  # noqa: SIM118
     assert len(client.lindex(key, 0)) <= 2**20
 
     def receive():
-        return parcel.receive(client, memoryview(b""), Deadline(math.inf), patience_seconds=0)
+        return chunks.receive(client, memoryview(b""), Deadline(math.inf), patience_seconds=0)
 
     if damage == "repeated":
         client.rpush(key, client.lindex(key, 0))

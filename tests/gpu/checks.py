@@ -10,7 +10,7 @@ import numpy as np
 
 from compiler.dtypes import DTYPES, in_order
 from compiler.frontend.names import all_ops
-from service.buffers import NUMPY_DTYPES
+from service.devices.buffers import NUMPY_DTYPES
 
 
 class Check(NamedTuple):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from service.devices.cuda import CudaDevice
+from service.devices.cuda.device import CudaDevice
 from service.engine import Engine
 from tests.ptx import interpreted_engine
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from compiler.request import Operand, Program, Request
-from service.devices import cuda
-from service.devices.base import Deadline, DeadlineError
-from service.devices.cuda import CudaDevice, GpuLostError, GpuMemoryError, GpuOverrunError
+from service.devices.cuda import device as cuda
+from service.devices.cuda.device import CudaDevice, GpuLostError, GpuMemoryError, GpuOverrunError
 from service.engine import Engine
 from service.errors import UnavailableError
+from service.system.deadline import Deadline, DeadlineError
 from tests.gpu.engines import gpu_engine  # noqa: F401 (a fixture)
 from tests.ptx import interpreted_gpu
 from tests.ptx.cuda_standin import StandInCuda

@@ -9,11 +9,11 @@ import time
 import numpy as np
 import pytest
 
-from service.devices.base import Deadline, DeadlineError
-from service.devices.cuda import Gpu, GpuLostError, GpuMemoryError
-from service.devices.cuda_process import CudaProcess, discover_gpus, open_gpu
+from service.devices.cuda.device import Gpu, GpuLostError, GpuMemoryError
+from service.devices.cuda.process import CudaProcess, discover_gpus, open_gpu
 from service.engine import Engine
 from service.errors import UnavailableError
+from service.system.deadline import Deadline, DeadlineError
 from tests.gpu.engines import require_gpu
 from tests.gpu.test_device import negate
 from tests.ptx import StandInGpus

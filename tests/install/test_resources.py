@@ -7,7 +7,8 @@ import tracemalloc
 import pytest
 
 from compiler.request import HOST, Program, Request
-from service import engine, resources
+from service.engine import engine
+from service.system import resources
 
 V1 = "4:memory:/pod/box\n2:cpu,cpuacct:/pod/box\n1:name=systemd:/\n0::/\n"
 PERIOD = {"cpu/cpu.cfs_period_us": 100000}

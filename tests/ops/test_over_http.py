@@ -5,7 +5,7 @@ import pytest
 from compiler.dtypes import parse_dtype
 from compiler.plan import Buffer, Launch, Plan, Scalar, Tensor
 from kernelmill import wire
-from service.devices.base import Deadline
+from service.system.deadline import Deadline
 from tests.ptx.cuda_standin import StandInCuda
 from tests.ptx.devices import InterpretedGpu
 from tests.reference import REFERENCES, STRUCTURED

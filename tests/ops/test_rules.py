@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from compiler.request import Program
-from service.devices.base import Deadline
+from service.system.deadline import Deadline
 from tests.both_devices import request_for
 from tests.reference import REFERENCES
 from tests.reference.errors import assert_same_bits

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from service.buffers import pool
+from service.devices.buffers import pool
 from service.engine import Engine
 from tests.both_devices import as_tuple
 from tests.programs.fences import fenced

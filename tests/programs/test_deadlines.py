@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from compiler.request import Program
-from service.devices.base import Deadline, DeadlineError
 from service.devices.cpu import CpuDevice
 from service.engine import Engine
+from service.system.deadline import Deadline, DeadlineError
 from tests.both_devices import request_for
 
 

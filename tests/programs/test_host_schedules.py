@@ -11,7 +11,7 @@ import pytest
 from compiler import pipeline
 from compiler.backends.cpu.backend import CpuBackend
 from compiler.backends.cpu.processor import detect
-from service.buffers import pool
+from service.devices.buffers import pool
 from service.engine import Engine
 from tests.programs.fences import fenced
 from tests.reference.errors import assert_same_bits

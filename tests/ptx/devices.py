@@ -1,12 +1,13 @@
 """The product's CUDA device on top of the interpreter, in this process or in others."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 
 from compiler import pipeline
-from service.devices.cuda import CudaDevice, bind_launches
+from service.devices.cuda.device import CudaDevice, bind_launches
 from service.engine import Engine
 from tests.ptx.cuda_standin import StandInCuda
 from tests.ptx.machine import LoadedModule
@@ -87,8 +88,9 @@ class StandInGpus:
         self._folder = Path(folder)
         (self._folder / "faults").mkdir(parents=True)
         (self._folder / "launches").touch()
-        # Any library will do for the driver, which is only looked for.
-        (self._folder / "libcuda.so.1").symlink_to(np.random.mtrand.__file__)
+        # Any library that loads into any Python will do for the driver, which is only looked for.
+        library = re.search(r"/\S+/libm[.-]\S+", Path("/proc/self/maps").read_text())[0]
+        (self._folder / "libcuda.so.1").symlink_to(library)
         self.set_targets(targets)
         self.import_path = str(Path(__file__).with_name("importable"))
         libraries = [str(folder), os.environ.get("LD_LIBRARY_PATH")]

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from service.buffers import POOLED_BYTES, BufferPool
+from service.devices.buffers import POOLED_BYTES, BufferPool
 
 BYTE = np.dtype(np.uint8)
 

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from service.assembly import open_cache
 from service.errors import UsageError
+from service.factory import open_cache
 from service.settings import Settings
 from tests.servers import KERNELMILL, ROOT, environment
 from tests.service.calls import answer

@@ -8,8 +8,8 @@ import pytest
 from compiler import pipeline
 from compiler.errors import CompilerError, LimitError
 from compiler.request import Limits, Program, Request
-from service.compile_pool import CompilePool
-from service.devices.base import Deadline, DeadlineError
+from service.engine.compile_pool import CompilePool
+from service.system.deadline import Deadline, DeadlineError
 from tests.service import compile_steps
 
 REQUEST = Request(Program.of("Exp"), dtype="float32")

@@ -4,10 +4,10 @@ from fastapi import APIRouter, Request, Response
 
 from compiler.frontend.names import all_ops
 from compiler.targets import gpu_targets
-from service.answers import describe_op
 from service.api import schemas
 from service.api.exchange import Exchange
 from service.api.responses import json_response
+from service.engine.answers import describe_op
 
 router = APIRouter(tags=["Catalog"])
 

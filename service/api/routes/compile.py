@@ -4,12 +4,12 @@ from fastapi import APIRouter, Request, Response
 
 from compiler.plan import Plan
 from compiler.targets import parse_target
-from service.answers import describe_compiled
 from service.api import schemas, spec
 from service.api.body import Body
 from service.api.exchange import Exchange
 from service.api.requests import CompileRequest
 from service.api.responses import json_response
+from service.engine.answers import describe_compiled
 
 router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
 

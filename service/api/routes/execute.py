@@ -7,7 +7,6 @@ from compiler.plan import Plan
 from compiler.request import HOST
 from compiler.request import Request as CompilerRequest
 from kernelmill import wire
-from service.answers import Json, describe_tensor, rounded
 from service.api import json_output, schemas, spec
 from service.api.body import Body
 from service.api.exchange import Exchange
@@ -15,7 +14,8 @@ from service.api.operands import read_operands
 from service.api.requests import ExecuteRequest
 from service.api.responses import ChunksResponse, json_text_response
 from service.engine import Engine, Execution, as_planned, output_bytes
-from service.jobs import Job
+from service.engine.answers import Json, describe_tensor, rounded
+from service.scheduling.jobs import Job
 
 router = APIRouter(tags=["Execute"])
 

@@ -11,9 +11,9 @@ from compiler.request import Request as CompilerRequest
 from service.api import schemas, spec
 from service.api.exchange import Exchange
 from service.api.responses import json_response
-from service.devices.base import Deadline
 from service.errors import UnavailableError
-from service.jobs import Job
+from service.scheduling.jobs import Job
+from service.system.deadline import Deadline
 
 router = APIRouter(tags=["Health"])
 

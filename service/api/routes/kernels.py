@@ -9,10 +9,10 @@ from fastapi import APIRouter, HTTPException, Path, Request, Response
 from compiler.request import HOST
 from kernel_cache.entry import Entry
 from kernelmill import wire
-from service.answers import describe_entry
 from service.api import schemas, spec
 from service.api.exchange import Exchange
 from service.api.responses import json_response
+from service.engine.answers import describe_entry
 
 router = APIRouter(
     tags=["Kernels"],

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from service.devices.cuda import CudaDevice
+from service.devices.cuda.device import CudaDevice
 from tests.ptx.cuda_standin import StandInCuda
 from tests.ptx.devices import FOLDER_VARIABLE, noting_sources
 

@@ -12,18 +12,19 @@ from typing import Any
 
 from compiler.plan import Plan
 from kernel_cache.lru import Lru
-from service.buffers import pool
-from service.child import Child, ChildDiedError
-from service.devices.base import LOADED_MODULES, Array, Deadline, DeadlineError
-from service.devices.cuda import (
+from service.devices.base import LOADED_MODULES, Array
+from service.devices.buffers import pool
+from service.devices.cuda.child import receive_arrays, send_arrays, serve
+from service.devices.cuda.device import (
     GRACE_SECONDS,
     Gpu,
     GpuLostError,
     GpuOverrunError,
     taking_turn,
 )
-from service.devices.cuda_child import receive_arrays, send_arrays, serve
 from service.errors import UnavailableError
+from service.system.deadline import Deadline, DeadlineError
+from service.system.supervisor import ChildDiedError, Supervisor
 
 _START_SECONDS = 60.0
 
@@ -76,18 +77,18 @@ class CudaProcess:
 
     def close(self) -> None:
         self._is_closed = True
-        self._child.process.kill()  # A job in progress then fails, and gives up its turn.
+        self._child.retire()  # A job in progress then fails, and gives up its turn.
         with self._turn:
-            self._child.close()
+            self._child.end()
 
-    def _ready_child(self, deadline: Deadline) -> Child:
-        if not self._child.is_alive:
+    def _ready_child(self, deadline: Deadline) -> Supervisor:
+        if self._child.ending:
             self._replace_child("it had ended")
         if self._is_closed:
             raise UnavailableError("the GPU is shutting down")
         if not self._is_open:
             if self.gpu not in _start_up_answer(self._child, deadline):
-                self._child.close()
+                self._child.end()
                 raise UnavailableError(f"GPU {self.gpu.ordinal} ({self.gpu.name}) is gone")
             self._open()
         return self._child
@@ -100,20 +101,17 @@ class CudaProcess:
 
     def _replace_child(self, reason: object) -> None:
         """The new one starts in the background, and the next job opens the GPU in it."""
-        self._child.close()
         self._is_open = False
-        if not self._is_closed:
-            _log.warning("replacing the process of GPU %d: %s", self.gpu.ordinal, reason)
-            self._child = Child(serve)
+        self._child.replace(reason)
 
 
-def _start_child() -> Child:
+def _start_child() -> Supervisor:
     if importlib.util.find_spec("cupy") is None:
         raise UnavailableError("CuPy is not installed; install Kernelmill with its `gpu` extra")
-    return Child(serve)
+    return Supervisor("the GPU", serve)
 
 
-def _start_up_answer(child: Child, *job_deadlines: Deadline) -> Any:
+def _start_up_answer(child: Supervisor, *job_deadlines: Deadline) -> Any:
     """A child that fails to start is closed. A job that gives up on it leaves it to the next."""
     try:
         answer = child.receive(Deadline(_START_SECONDS), *job_deadlines)
@@ -124,12 +122,12 @@ def _start_up_answer(child: Child, *job_deadlines: Deadline) -> Any:
             deadline.check()
         answer = UnavailableError(f"CUDA did not start within {_START_SECONDS:g} s")
     if isinstance(answer, UnavailableError):
-        child.close()
+        child.end()
         raise answer
     return answer
 
 
-def _job_answer(child: Child, deadline: Deadline) -> Any:
+def _job_answer(child: Supervisor, deadline: Deadline) -> Any:
     """The job's error, or None. A cancelled job may finish: that is cheaper than a new child."""
     try:
         return child.receive(deadline)
@@ -139,9 +137,12 @@ def _job_answer(child: Child, deadline: Deadline) -> Any:
 
 def discover_gpus() -> list[Gpu]:
     """The usable GPUs. With none, raises UnavailableError, which says why."""
-    with contextlib.closing(_start_child()) as child:
+    child = _start_child()
+    try:
         gpus: list[Gpu] = _start_up_answer(child)
         return gpus
+    finally:
+        child.end()
 
 
 def open_gpu() -> CudaProcess | None:

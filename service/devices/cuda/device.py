@@ -16,9 +16,10 @@ from compiler.plan import Buffer, Plan
 from compiler.targets import gpu_targets
 from kernel_cache.lru import Lru
 from kernelmill.wire import raw_bytes
-from service.buffers import NUMPY_DTYPES, pool
-from service.devices.base import LOADED_MODULES, Array, Deadline, DeadlineError
+from service.devices.base import LOADED_MODULES, Array
+from service.devices.buffers import NUMPY_DTYPES, pool
 from service.errors import UnavailableError
+from service.system.deadline import Deadline, DeadlineError
 
 # A running kernel cannot be stopped. It gets this long past its deadline to finish by itself.
 GRACE_SECONDS = 1.0
@@ -157,7 +158,7 @@ class CudaDevice:
             for array, pointer in zip(outputs, buffers["output"], strict=True):
                 self._download(pointer, raw_bytes(array), deadline)
         except DeadlineError:
-            self._settle()
+            self._drain()
             raise
         finally:
             buffers.clear()  # Or an error's traceback would keep the memory from the pool.
@@ -205,7 +206,7 @@ class CudaDevice:
                 time.sleep(_SPIN_SECONDS / 10)
         self._stream.synchronize()  # This raises the error, if that is what ended the wait.
 
-    def _settle(self) -> None:
+    def _drain(self) -> None:
         """Let what a failed job has queued finish, so that the next one finds the GPU idle."""
         try:
             self._wait(Deadline(GRACE_SECONDS))
@@ -226,7 +227,7 @@ class CudaDevice:
                     yield
                 except (self._cuda.memory.OutOfMemoryError, *self._cuda_errors) as error:
                     # An error is sticky if the calls after it fail too.
-                    self._settle()
+                    self._drain()
                     self._memory.free_all_blocks()
                     if getattr(error, "status", _OUT_OF_MEMORY) == _OUT_OF_MEMORY:
                         raise GpuMemoryError(

@@ -1,14 +1,15 @@
-"""The process that touches CUDA for a parent that must not. See `cuda_process`."""
+"""The process that touches CUDA for a parent that must not. See `process`."""
 
 import os
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
 from kernelmill.wire import raw_bytes
-from service.buffers import pool
-from service.devices.base import Array, Deadline, DeadlineError
-from service.devices.cuda import CudaDevice, Gpu, describe_gpu, import_cuda
+from service.devices.base import Array
+from service.devices.buffers import pool
+from service.devices.cuda.device import CudaDevice, Gpu, describe_gpu, import_cuda
 from service.errors import UnavailableError
+from service.system.deadline import Deadline, DeadlineError
 
 
 def send_arrays(connection: Connection, arrays: Sequence[Array]) -> None:

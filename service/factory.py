@@ -1,24 +1,29 @@
-"""The cache and the engine that a set of settings describes."""
+"""The cache, the engine and the runtime that a set of settings describes, wired together."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from kernel_cache.cache import KernelCache
 from kernel_cache.folder_store import FolderStore
-from kernel_cache.store import Store
-from service.compile_pool import CompilePool
+from kernel_cache.store import SharedTier
 from service.devices.base import Device
 from service.devices.cpu import CpuDevice
+from service.devices.cuda.process import open_gpu
 from service.engine import Compiler, Engine
+from service.engine.compile_pool import CompilePool
 from service.errors import UsageError
 from service.settings import Settings
+
+if TYPE_CHECKING:
+    from service.scheduling.runtime import Runtime
 
 
 def open_cache(settings: Settings) -> KernelCache:
     ttl_seconds = settings.cache_ttl_seconds
     # Long enough for the holder to queue for a compile process and then use its whole limit.
     wait_seconds = 2 * settings.compile_seconds
-    store: Store
+    store: SharedTier
     if settings.redis:
         from kernel_cache.redis_store import RedisStore  # Slow to import, and often not needed.
 
@@ -52,8 +57,32 @@ def make_engine(
 
 
 @contextlib.contextmanager
-def pooled_engine(settings: Settings) -> Iterator[Engine]:
+def pooled_engine(
+    settings: Settings, open_gpu: Callable[[], Device | None] = lambda: None
+) -> Iterator[Engine]:
     """An engine that compiles in subprocesses, which warm up while the caller goes on."""
     pool = CompilePool(settings.compile_processes, time_limit_seconds=settings.compile_seconds)
     with contextlib.closing(pool):
-        yield make_engine(settings, compiler=pool)
+        yield make_engine(settings, gpu=open_gpu(), compiler=pool)
+
+
+@contextlib.contextmanager
+def open_runtime(settings: Settings) -> Iterator["Runtime"]:
+    """All that a service holds, with this machine's GPU if it has one."""
+    with contextlib.ExitStack() as stack:
+
+        def open_own_gpu() -> Device | None:
+            gpu = open_gpu()
+            return stack.enter_context(contextlib.closing(gpu)) if gpu else None
+
+        engine = stack.enter_context(pooled_engine(settings, open_own_gpu))
+        # These are slow to import, which the compile processes' own start now hides.
+        from service.scheduling.runtime import Runtime
+        from service.system.metrics import Metrics
+
+        metrics, fleet = Metrics(), None
+        if settings.redis:
+            from service.fleet.dispatcher import Dispatcher
+
+            fleet = Dispatcher(settings, metrics)
+        yield Runtime(settings, engine, metrics, fleet)

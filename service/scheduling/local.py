@@ -1,11 +1,11 @@
 """The engine as an event loop uses it: whatever could be slow goes to a bounded queue."""
 
 from compiler.plan import Plan
-from service.admission import WorkQueue
-from service.devices.base import Deadline
 from service.engine import Compiled, Engine, Execution
-from service.jobs import Job
-from service.resources import usable_cores
+from service.scheduling.admission import WorkQueue
+from service.scheduling.jobs import Job
+from service.system.deadline import Deadline
+from service.system.resources import usable_cores
 
 # Up to about 50 µs of work, which is what a hop to a thread and back would cost.
 _INLINE_INSTRUCTIONS = 100_000

@@ -5,86 +5,86 @@ This process never touches CUDA, so it can fork, and a replacement has nothing t
 
 import contextlib
 import logging
-import multiprocessing
 import os
 import secrets
 import signal
 import socket
 import sys
 import time
-from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
+from collections.abc import Iterator
 
 import redis
 
 from compiler.request import HOST
-from service.devices.cuda_process import discover_gpus
+from service.devices.cuda.process import discover_gpus
 from service.errors import UnavailableError, UsageError
 from service.fleet.connections import open_redis
 from service.fleet.registry import Listing
-from service.fleet.worker import CANNOT_START, STOP_SIGNALS, Slot, work
-from service.jobs import DeviceKind, Worker
+from service.fleet.worker import CANNOT_START, STOP_SIGNALS, EngineOpener, Slot, work
+from service.scheduling.jobs import DeviceKind, Worker
 from service.settings import Settings
+from service.system.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.05
 # The least time from one start to the next, and the same for a device that could not be opened.
 _RESTART_SECONDS = 1.0
 _RETRY_SECONDS = 15.0
 
 
-def supervise(settings: Settings, device: DeviceKind) -> None:
+def run_workers(settings: Settings, device: DeviceKind, open_engine: EngineOpener) -> None:
     """Until SIGTERM or SIGINT, after which running jobs finish. A second signal ends them."""
     _check_redis(settings)
-    children = [_Child(settings, slot) for slot in _slots(device)]
+    slots = _slots(device)
     signals: list[int] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _: signals.append(received))
+    workers = [_WorkerProcess(settings, slot, open_engine) for slot in slots]
     while not signals:
-        for child in children:
-            child.keep_running()
-        wait([child.process.sentinel for child in children if child.process], _POLL_SECONDS)
+        for worker in workers:
+            worker.keep_running()
+        time.sleep(_POLL_SECONDS)
     log.info("draining: running jobs finish, and no new one is taken")
-    processes = [child.process for child in children if child.process]
-    for process in processes:
-        process.terminate()
-    for process in processes:
-        while process.is_alive():
-            if len(signals) > 1:
-                process.kill()
-            process.join(_POLL_SECONDS)
+    for worker in workers:
+        worker.retire(signal.SIGTERM)
+    while len(signals) == 1 and not all(worker.ending for worker in workers):
+        time.sleep(_POLL_SECONDS)
+    for worker in workers:
+        worker.end()
 
 
-class _Child:
-    def __init__(self, settings: Settings, slot: Slot) -> None:
-        self.process: BaseProcess | None = None
-        self._settings = settings
-        self._slot = slot
+class _WorkerProcess(Supervisor):
+    def __init__(self, settings: Settings, slot: Slot, open_engine: EngineOpener) -> None:
         self._listing = Listing(open_redis(settings), slot.worker, slot.token)
-        self._next_start = 0.0
+        self._has_ended = False
+        self._next_start = time.monotonic() + _RESTART_SECONDS
+        with _stop_signals_held():
+            super().__init__(
+                slot.worker.name, lambda _: sys.exit(work(settings, slot, open_engine)), forks=True
+            )
 
     def keep_running(self) -> None:
-        if self.process and (status := self.process.exitcode) is not None:
-            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            log.warning(
-                "replacing the process of %s, which ended (%s)", self._slot.worker.name, how
-            )
-            if status == CANNOT_START:
+        if self.ending and not self._has_ended:
+            self._has_ended = True
+            if self.exit_status == CANNOT_START:
                 self._next_start = time.monotonic() + _RETRY_SECONDS
             else:
-                self._listing.report_failure(f"its process ended ({how})")
-            self.process.close()
-            self.process = None
-        if self.process is None and time.monotonic() >= self._next_start:
-            self._next_start = time.monotonic() + _RESTART_SECONDS
-            self.process = multiprocessing.get_context("fork").Process(
-                target=lambda: sys.exit(work(self._settings, self._slot))
-            )
-            # Held back until the child has handlers of its own, or it could miss the order to stop.
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            self.process.start()
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+                self._listing.report_failure(f"its process ended ({self.ending})")
+        if self._has_ended and time.monotonic() >= self._next_start:
+            self._has_ended, self._next_start = False, time.monotonic() + _RESTART_SECONDS
+            with _stop_signals_held():
+                self.replace(f"it ended ({self.ending})")
+
+
+@contextlib.contextmanager
+def _stop_signals_held() -> Iterator[None]:
+    """A child forked meanwhile gets them only once it has handlers of its own, so misses none."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def _slots(device: DeviceKind) -> list[Slot]:

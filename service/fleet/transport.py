@@ -6,17 +6,18 @@ import time
 from collections.abc import Sequence
 
 from compiler.plan import Plan
-from service import logs
-from service.devices.base import Array, Deadline
+from service.devices.base import Array
 from service.fleet import inspection
 from service.fleet.budget import TensorBudget
-from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_of
-from service.fleet.messages import Order, Reply
-from service.fleet.parcels import Parcel, expiry_ms
-from service.fleet.registry import Roster
-from service.fleet.tickets import LEASED, replies_of, ticket_of
-from service.jobs import DeviceKind, Job
+from service.fleet.chunks import TensorChunks, expiry_ms
+from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_name
+from service.fleet.leases import LEASED, job_key, replies_key
+from service.fleet.messages import JobMessage, Reply
+from service.fleet.registry import WorkerRegistry
+from service.scheduling.jobs import DeviceKind, Job
 from service.settings import Settings
+from service.system import logs
+from service.system.deadline import Deadline
 
 log = logging.getLogger(__name__)
 
@@ -31,41 +32,41 @@ class Attempt:
         self.id = secrets.token_hex(12)
         self.device = device
         self.deadline = Deadline(seconds)
-        self.inputs = Parcel(self.id, "in", plan.inputs)
-        self.outputs = Parcel(self.id, "out", plan.outputs)
+        self.inputs = TensorChunks(self.id, "in", plan.inputs)
+        self.outputs = TensorChunks(self.id, "out", plan.outputs)
         self.queued_at: float | None = None
         self.times_queued = 0
 
     @property
     def budget_bytes(self) -> int:
-        """The inputs have left Redis before the outputs arrive."""
+        """The most that is in Redis at once: the inputs leave it before the outputs arrive."""
         return max(0 if one.is_inline else one.nbytes for one in (self.inputs, self.outputs))
 
 
-class Courier:
+class RedisTransport:
     def __init__(self, settings: Settings) -> None:
         self._client = open_redis(settings)
         self._celery = make_celery(settings)
         self._id = secrets.token_hex(12)
         self._patience = settings.lease_seconds
         self._is_inspected = False
-        self.roster = Roster(self._client)
+        self.registry = WorkerRegistry(self._client)
         self.budget = TensorBudget(self._client)
 
     def send(self, attempt: Attempt, job: Job) -> None:
         deadline = attempt.deadline
-        order = Order(job.plan.request, job.plan.limits, logs.request_id.get(), self._id)
-        for lost in attempt.replaces:  # Or its share of the budget could shut this one out.
+        message = JobMessage(job.plan.request, job.plan.limits, logs.request_id.get(), self._id)
+        for lost in attempt.replaces:  # A lost attempt still holds a share of the budget.
             self.erase(lost)
         if attempt.budget_bytes:
             self.budget.reserve(attempt.id, attempt.budget_bytes, expiry_ms(deadline))
         inline = attempt.inputs.inline(job.inputs)
-        self._client.set(ticket_of(attempt.id), order.encode(inline), px=expiry_ms(deadline))
+        self._client.set(job_key(attempt.id), message.encode(inline), px=expiry_ms(deadline))
         self._enqueue(attempt)
         attempt.inputs.stream(self._client, job.inputs, deadline)
 
     def next_reply(self, seconds: float) -> tuple[Reply, memoryview] | None:
-        popped = self._client.blpop([replies_of(self._id)], seconds)
+        popped = self._client.blpop([replies_key(self._id)], seconds)
         return Reply.decode(popped[1]) if popped else None
 
     def collect(self, attempt: Attempt, inline: memoryview) -> list[Array]:
@@ -76,25 +77,25 @@ class Courier:
         return outputs
 
     def erase(self, attempt: Attempt) -> None:
-        """Its worker, if it has one, then finds its lease gone and stops."""
-        self._client.unlink(ticket_of(attempt.id), *attempt.inputs.keys(), *attempt.outputs.keys())
+        """Delete an attempt's keys. A worker that runs it finds its lease gone, and stops."""
+        self._client.unlink(job_key(attempt.id), *attempt.inputs.keys(), *attempt.outputs.keys())
         self.budget.release(attempt.id, attempt.budget_bytes)
 
     def refresh(self) -> None:
         self.budget.fit(inspection.memory_bytes(self._client))
-        known = self.roster.failures
-        self.roster.refresh()
-        for failure in self.roster.failures - known:
+        known = self.registry.failures
+        self.registry.refresh()
+        for failure in self.registry.failures - known:
             log.warning("the worker %s is failing: %s", failure.name, failure.reason)
         if not self._is_inspected:
             inspection.warn_of_risks(self._client)
             self._is_inspected = True
 
     def trace(self, attempts: Sequence[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
-        """Those that no worker has claimed yet, and those that are lost."""
+        """The attempts that no worker has claimed yet, and those whose key is gone."""
         pipeline = self._client.pipeline(transaction=False)
         for attempt in attempts:
-            pipeline.getrange(ticket_of(attempt.id), 0, 0)
+            pipeline.getrange(job_key(attempt.id), 0, 0)
         states = dict(zip(attempts, pipeline.execute(), strict=True))
         waiting = [attempt for attempt, state in states.items() if state and state != LEASED]
         return waiting, [attempt for attempt, state in states.items() if not state]
@@ -106,7 +107,7 @@ class Courier:
         rarely, which does no harm, as a job can be claimed only once.
         """
         devices = {attempt.device for attempt in waiting}
-        emptied = {device for device in devices if not self._client.llen(queue_of(device))}
+        emptied = {device for device in devices if not self._client.llen(queue_name(device))}
         for attempt in waiting:
             waited = time.monotonic() - (attempt.queued_at or 0)
             if attempt.device in emptied or waited > self._patience * attempt.times_queued:
@@ -117,7 +118,7 @@ class Courier:
             TASK,
             [attempt.id],
             task_id=attempt.id,
-            queue=celery_queue(queue_of(attempt.device)),
+            queue=celery_queue(queue_name(attempt.device)),
             ignore_result=True,
             # Together these spare a third of Celery's time.
             declare=[],

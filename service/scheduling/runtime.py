@@ -5,28 +5,31 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from compiler.plan import Plan
-from service.admission import ByteBudget, PlanningTimes, WorkQueue
 from service.engine import DEFAULT_TARGET, Engine, Execution
 from service.errors import NotTakenError, TooLargeError, UnavailableError
-from service.jobs import DeviceKind, Fleet, Job, Worker
-from service.local import LocalExecutor
-from service.metrics import Metrics
+from service.scheduling.admission import ByteBudget, PlanningTimes, WorkQueue
+from service.scheduling.jobs import DeviceKind, Fleet, Job, Worker
+from service.scheduling.local import LocalExecutor
 from service.settings import Settings
+from service.system.metrics import Metrics
 
 
 class Runtime:
-    def __init__(self, settings: Settings, engine: Engine) -> None:
+    def __init__(
+        self, settings: Settings, engine: Engine, metrics: Metrics, fleet: Fleet | None = None
+    ) -> None:
         self.settings = settings
         self.engine = engine
-        self.metrics = Metrics()
+        self.metrics = metrics
         self.budget = ByteBudget(settings.max_bytes_in_flight)
         self.local = LocalExecutor(engine, settings.max_queue_depth)
-        self.fleet: Fleet | None = None
+        self.fleet = fleet
         self.has_run_a_kernel = False
         self.planning_times = PlanningTimes()
         self.planning = WorkQueue("plan", 2, settings.max_queue_depth)
         self.parsing = WorkQueue("parse", 2, settings.max_queue_depth)
         self.queues = [*self.local.queues, self.parsing, self.planning]
+        self.queues += fleet.queues if fleet else []
         self._watch()
 
     @contextlib.asynccontextmanager

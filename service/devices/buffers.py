@@ -14,7 +14,7 @@ from compiler.plan import Tensor
 from compiler.request import Shape
 from kernelmill.wire import numpy_dtype
 from service.devices.base import Array
-from service.resources import usable_memory
+from service.system.resources import usable_memory
 
 NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {dtype: numpy_dtype(dtype.name) for dtype in DTYPES}
 

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple, Protocol
 
 from compiler.plan import Plan
 from kernelmill.arrays import Array
-from service.devices.base import Deadline
 from service.engine import Execution
+from service.scheduling.admission import WorkQueue
+from service.system.deadline import Deadline
 
 DeviceKind = Literal["cpu", "gpu"]
 
@@ -30,6 +31,8 @@ class Job(NamedTuple):
 
 class Fleet(Protocol):
     """Workers in other processes."""
+
+    queues: list[WorkQueue]
 
     async def start(self) -> None:
         """Called on the event loop before the first request. Succeeds even if Redis is down."""

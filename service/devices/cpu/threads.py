@@ -11,7 +11,7 @@ from typing import Any
 from compiler.backends.cpu.processor import detect
 from compiler.backends.cpu.team import team_object, team_words
 from compiler.codegen.llvm import TOOLCHAIN_LOCK
-from service.devices.native import Library, load_object
+from service.devices.cpu.native import Library, load_object
 
 # A helper looks this many times for more work, about 0.2 ms in all, before it sleeps.
 _PATIENCE = 1000
@@ -46,7 +46,7 @@ class _Helper:
             self.asleep = True
 
 
-class Team:
+class ThreadTeam:
     """The calling thread and its helpers. It works on one launch at a time."""
 
     def __init__(self, size: int) -> None:
@@ -71,13 +71,13 @@ class Team:
         return True
 
 
-_teams: dict[int, Team] = {}
+_teams: dict[int, ThreadTeam] = {}
 os.register_at_fork(after_in_child=_teams.clear)  # Threads do not survive a fork.
 
 
-def team_of(size: int) -> Team:
+def team_of(size: int) -> ThreadTeam:
     if size not in _teams:
         # Racing threads would each load the library, and all copies but one be unloaded in use.
         with TOOLCHAIN_LOCK:
-            _teams[size] = _teams.get(size) or Team(size)
+            _teams[size] = _teams.get(size) or ThreadTeam(size)
     return _teams[size]

@@ -1,4 +1,4 @@
-"""The whole job without HTTP: plan a request, compile it once, and run it on a device."""
+"""The engine, which routes, workers, the command line and the benchmarks all go through."""
 
 import math
 import time
@@ -17,11 +17,12 @@ from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array, Number, as_attribute, as_operand
-from service.buffers import NUMPY_DTYPES
-from service.devices.base import Deadline, Device
+from service.devices.base import Device
+from service.devices.buffers import NUMPY_DTYPES
 from service.devices.cpu import CpuDevice
+from service.engine.numbers import kind_of, stored
 from service.errors import UnavailableError
-from service.numbers import kind_of, stored
+from service.system.deadline import Deadline
 
 DEFAULT_TARGET = "sm_80"
 DEFAULT_OUTPUT_BYTES = 4 * 2**30
@@ -42,7 +43,7 @@ class Compiler(Protocol):
         """The result of `pipeline.build` or `pipeline.explain`."""
 
 
-class InProcess:
+class InProcessCompiler:
     def call(self, step: Callable[[Plan], Result], plan: Plan, deadline: Deadline) -> Result:
         deadline.check()
         return step(plan)
@@ -80,7 +81,7 @@ class Engine:
         self.gpu = gpu
         self.cpu = cpu or CpuDevice()
         self.cache = cache or KernelCache()
-        self.compiler = compiler or InProcess()
+        self.compiler = compiler or InProcessCompiler()
         self.limits = limits
         self.max_output_bytes = max_output_bytes
         self._plans = Lru[tuple[Request, str, Limits], Plan](_PLAN_CACHE_BYTES, _plan_bytes)

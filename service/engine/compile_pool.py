@@ -7,10 +7,10 @@ from typing import cast
 
 from compiler.errors import CompilerError
 from compiler.plan import Plan
-from service.child import Child, ChildDiedError
-from service.compile_child import serve
-from service.devices.base import Deadline, DeadlineError
-from service.engine import Result
+from service.engine.engine import Result
+from service.system.compile_child import serve
+from service.system.deadline import Deadline, DeadlineError
+from service.system.supervisor import ChildDiedError, Supervisor
 
 _START_SECONDS = 120.0
 # A cancelled compile may run this long: finishing it is cheaper than replacing the process.
@@ -19,17 +19,21 @@ _GRACE_SECONDS = 0.5
 _MOST_USES = 2000
 
 
-class _Process:
+class _Process(Supervisor):
     def __init__(self) -> None:
-        self.child = Child(serve)
+        super().__init__("the compiler", serve)
         self.warm_bytes: int | None = None
         self.uses = 0
 
     def wait_until_warm(self, deadline: Deadline) -> int:
         """The process's memory after its first compile."""
         if self.warm_bytes is None:
-            self.warm_bytes = self.child.receive(deadline, Deadline(_START_SECONDS))
+            self.warm_bytes = self.receive(deadline, Deadline(_START_SECONDS))
         return self.warm_bytes
+
+    def replace(self, reason: object = None) -> None:
+        self.warm_bytes, self.uses = None, 0
+        super().replace(reason)
 
 
 class CompilePool:
@@ -39,9 +43,8 @@ class CompilePool:
         self, size: int, *, time_limit_seconds: float = 30.0, growth_bytes: int = 128 * 2**20
     ) -> None:
         self.time_limit_seconds = time_limit_seconds
-        self.replacements = 0
         self._growth_bytes = growth_bytes
-        self._all = {_Process() for _ in range(size)}
+        self._all = [_Process() for _ in range(size)]
         # Taken from the right, so the process used last, whose caches are hot, goes first.
         self._idle = collections.deque(self._all)
         self._changed = threading.Condition()
@@ -49,8 +52,7 @@ class CompilePool:
 
     @property
     def process_ids(self) -> list[int]:
-        with self._changed:
-            return [process.child.process.pid for process in self._all]
+        return [process.pid for process in self._all]
 
     def call(self, step: Callable[[Plan], Result], plan: Plan, deadline: Deadline) -> Result:
         process = self._take(deadline)
@@ -58,7 +60,7 @@ class CompilePool:
         try:
             warm_bytes = process.wait_until_warm(deadline)
             reusable = False
-            result, peak_bytes = self._ask(process.child, (step, plan), deadline)
+            result, peak_bytes = self._ask(process, (step, plan), deadline)
             process.uses += 1
             reusable = peak_bytes - warm_bytes < self._growth_bytes and process.uses < _MOST_USES
         except ChildDiedError as error:
@@ -74,12 +76,12 @@ class CompilePool:
         with self._changed:
             self._closed = True
             for process in self._all:
-                process.child.process.kill()
+                process.retire()
             while self._idle:
-                self._idle.pop().child.close()
+                self._idle.pop().end()
             self._changed.notify_all()
 
-    def _ask(self, child: Child, question: object, deadline: Deadline) -> tuple[object, int]:
+    def _ask(self, child: Supervisor, question: object, deadline: Deadline) -> tuple[object, int]:
         time_limit = Deadline(self.time_limit_seconds)
         child.send(question)
         try:
@@ -99,27 +101,20 @@ class CompilePool:
                 if not self._idle:
                     self._changed.wait(0.1)
                     continue
-                if not self._idle[-1].child.is_alive:  # Killed while idle: that costs no request.
-                    self._idle[-1] = self._replace(self._idle[-1])
+                if self._idle[-1].ending:  # Killed while idle: that costs no request.
+                    self._idle[-1].replace()
                 return self._idle.pop()
         raise CompilerError("the compile pool is closed")
 
     def _give_back(self, process: _Process, reusable: bool) -> None:
         with self._changed:
             if self._closed:
-                process.child.close()
+                process.end()
             elif reusable:
                 self._idle.append(process)
             else:
                 try:
-                    process = self._replace(process)
+                    process.replace()
                 finally:
                     self._idle.appendleft(process)
             self._changed.notify()
-
-    def _replace(self, process: _Process) -> _Process:
-        process.child.close()
-        fresh = _Process()
-        self._all ^= {process, fresh}
-        self.replacements += 1
-        return fresh

@@ -1,8 +1,8 @@
-"""A job's one key in Redis, which is first its order and then its worker's lease.
+"""A job's one key in Redis, which holds first its message and then its worker's lease.
 
-The service writes the order, to expire with the job's deadline. One worker claims it, which leaves
-a short lease that the worker renews. So a message that comes twice or late does nothing, deleting
-the key cancels the job, and a key that vanishes is a lost job. Only Redis's clock is read.
+The service writes the message, to expire with the job's deadline. One worker claims it, which
+leaves a short lease that the worker renews. So a Celery task that comes twice or late does nothing,
+deleting the key cancels the job, and a key that vanishes is a lost job. Only Redis's clock is read.
 """
 
 from typing import Any
@@ -13,9 +13,9 @@ LEASED = b"@"
 _CLAIM = """
 local left = redis.call('PTTL', KEYS[1])
 if left < 0 or redis.call('GETRANGE', KEYS[1], 0, 0) == '@' then return nil end
-local order = redis.call('GETDEL', KEYS[1])
+local message = redis.call('GETDEL', KEYS[1])
 redis.call('SET', KEYS[1], '@', 'PX', ARGV[1])
-return {order, left}
+return {message, left}
 """
 # The lease is left to lapse: if the reply goes astray, that is how the service finds out.
 _REPLY = """
@@ -26,16 +26,16 @@ return 1
 """
 
 
-def ticket_of(job_id: str) -> str:
+def job_key(job_id: str) -> str:
     return f"kernelmill:job:{job_id}"
 
 
-def replies_of(service_id: str) -> str:
+def replies_key(service_id: str) -> str:
     return f"kernelmill:replies:{service_id}"
 
 
 class Leases:
-    """A worker's side of the tickets."""
+    """A worker's side of the jobs' keys."""
 
     def __init__(self, client: Any, seconds: float) -> None:
         self.seconds = seconds
@@ -45,15 +45,15 @@ class Leases:
         self._reply = client.register_script(_REPLY)
 
     def claim(self, job_id: str) -> tuple[bytes, float] | None:
-        """The order and the seconds left for it, unless it is expired, cancelled or taken."""
-        claimed = self._claim([ticket_of(job_id)], [self._lease_ms])
+        """The message and the seconds left for it, unless it is expired, cancelled or taken."""
+        claimed = self._claim([job_key(job_id)], [self._lease_ms])
         return claimed and (claimed[0], claimed[1] / 1000)
 
     def renew(self, job_id: str) -> bool:
         """False once nobody waits for the job."""
-        return bool(self._client.pexpire(ticket_of(job_id), self._lease_ms))
+        return bool(self._client.pexpire(job_key(job_id), self._lease_ms))
 
     def reply(self, job_id: str, service_id: str, reply: bytes) -> bool:
         """False, with nothing sent, once nobody waits for the job."""
-        keys = [ticket_of(job_id), replies_of(service_id)]
+        keys = [job_key(job_id), replies_key(service_id)]
         return bool(self._reply(keys, [self._lease_ms, reply]))

@@ -7,6 +7,7 @@ from compiler.dtypes import in_order
 from compiler.ops.table import REQUIRED, Attribute, Op
 from compiler.plan import ALIGNMENT, Buffer, Launch, Scalar, Tensor
 from kernel_cache.entry import Entry
+from kernelmill import launches
 from service.engine import Compiled
 
 Json = dict[str, Any]
@@ -65,17 +66,17 @@ def _artifacts(kernel_id: str, root_path: str) -> Json:
     return {"ptx": f"{path}/ptx", "cubin": f"{path}/cubin"}
 
 
-def _launch(launch: Launch) -> Json:
+def _launch(launch: Launch) -> launches.Launch:
     return {
         "entry": launch.entry,
-        "grid": launch.grid,
-        "block": launch.block,
+        "grid": list(launch.grid),
+        "block": list(launch.block),
         "shared_bytes": launch.shared_bytes,
         "args": [_argument(argument) for argument in launch.args],
     }
 
 
-def _argument(argument: Buffer | Scalar) -> Json:
+def _argument(argument: Buffer | Scalar) -> launches.BufferArgument | launches.ScalarArgument:
     if isinstance(argument, Buffer):
         return {"kind": argument.kind, "index": argument.position}
     return {"kind": "scalar", "dtype": argument.dtype.name, "value": argument.value}

@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from compiler.plan import Tensor
 from kernelmill.wire import Filler, chunks_of, raw_bytes
-from service.buffers import pool
-from service.devices.base import Array, Deadline
+from service.devices.base import Array
+from service.devices.buffers import pool
 from service.fleet.messages import JobLostError
+from service.system.deadline import Deadline
 
 INLINE_BYTES = 2**16
 # Redis adds a header, and would round a whole MiB and that up to 1.25 MiB.
@@ -16,11 +17,11 @@ CHUNK_BYTES = 2**20 - 64
 _POLL_SECONDS = 0.2
 
 
-class Parcel:
+class TensorChunks:
     """The inputs or the outputs of a job. Both ends work out the same chunks from their plans.
 
-    A small parcel travels inside its message. A large one follows it in chunks, and is read while
-    it is still being written. Each chunk is a list, which can be waited for, and has a key of its
+    Small tensors travel inside their message. Large ones follow it in chunks, which are read while
+    others are being written. Each chunk is a list, which can be waited for, and has a key of its
     own, so that one that is lost or repeated never takes another's place.
     """
 
@@ -35,11 +36,11 @@ class Parcel:
         return [] if self.is_inline else [f"{self._prefix}{index}" for index in range(count)]
 
     def inline(self, arrays: Sequence[Array]) -> list[memoryview]:
-        """The bytes that belong in the message."""
+        """The tensors' bytes if they are small enough to ride in their message, or nothing."""
         return [raw_bytes(array) for array in arrays] if self.is_inline else []
 
     def stream(self, client: Any, arrays: Sequence[Array], deadline: Deadline) -> None:
-        """Send the bytes that do not."""
+        """Write the chunks of tensors that are too large to ride in their message."""
         for key, chunk in zip(self.keys(), _chunks(arrays), strict=False):
             deadline.check()
             client.pipeline().rpush(key, chunk).pexpire(key, expiry_ms(deadline)).execute()

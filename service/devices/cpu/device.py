@@ -12,11 +12,12 @@ import numpy as np
 from compiler.plan import Buffer, Launch, Plan
 from compiler.request import HOST, Shape
 from kernel_cache.lru import Lru
-from service.buffers import NUMPY_DTYPES, pool
-from service.devices.base import LOADED_MODULES, Array, Deadline
-from service.devices.native import load_object
-from service.devices.threads import team_of
-from service.resources import usable_cores
+from service.devices.base import LOADED_MODULES, Array
+from service.devices.buffers import NUMPY_DTYPES, pool
+from service.devices.cpu.native import load_object
+from service.devices.cpu.threads import team_of
+from service.system.deadline import Deadline
+from service.system.resources import usable_cores
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 _BYTE = np.dtype(np.uint8)

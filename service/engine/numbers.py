@@ -11,7 +11,7 @@ from compiler.float_mode import in_default_float_mode
 from compiler.plan import Tensor
 from compiler.request import NumberKind
 from kernelmill.arrays import Array, Number
-from service.buffers import NUMPY_DTYPES
+from service.devices.buffers import NUMPY_DTYPES
 
 
 def kind_of(number: Number) -> NumberKind:

@@ -1,0 +1,40 @@
+"""How a compile answer says to launch its kernels: for the service, its spec and the client."""
+
+from typing import Literal
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
+
+Dimensions = list[int]  # x, y and z.
+
+
+class BufferArgument(TypedDict):
+    """The device address of a buffer."""
+
+    kind: Literal["input", "output", "scratch"]
+    index: int
+
+
+class ScalarArgument(TypedDict):
+    """An integer, passed by value."""
+
+    kind: Literal["scalar"]
+    dtype: str
+    value: int
+
+
+class Launch(TypedDict):
+    """The arguments of one call to cuLaunchKernel."""
+
+    entry: str
+    grid: Dimensions
+    block: Dimensions
+    shared_bytes: int
+    args: list[BufferArgument | ScalarArgument]
+
+
+class Abi(TypedDict):
+    """Pass the inputs, the outputs and a uint64 n; the grid is ceil(n / elements_per_block)."""
+
+    entry: str
+    block: Dimensions
+    elements_per_block: int

@@ -1,0 +1,1 @@
+"""When and where a job runs: admission, queues and placement."""
