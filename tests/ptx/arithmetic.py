@@ -9,7 +9,7 @@ import operator
 import numpy as np
 
 from tests.ptx.errors import KernelFault
-from tests.ptx.fma import fma
+from tests.ptx.fma import fma_ufunc
 from tests.ptx.values import BF16, F16, F32, F64, PRED, TYPES, U8, U16, U32, U64, bits_type
 
 _COMPARISONS = {
@@ -50,7 +50,7 @@ def semantics(opcode):
         return None
     bits = bits_type(dtype)
     match words:
-        case ["mov"] | ["cvta", "to", "global"] | ["cvta", "global"]:
+        case ["cvta", "to", "global"] | ["cvta", "global"]:
             return (lambda x: x), (bits,)
         case ["pack"]:
             return _pack, (np.dtype(f"u{dtype.itemsize // 2}"),) * 2
@@ -70,9 +70,11 @@ def _float(words, dtype):
         case [name, "rn"] if name in _ROUNDED:
             return _ROUNDED[name], two
         case ["fma", "rn"]:
-            return fma, three
+            return fma_ufunc(), three
         case ["sqrt", "rn"]:
             return np.sqrt, one
+        case ["ex2", "rn"]:
+            return np.exp2, one
         case ["rcp", "rn"]:
             return (lambda x: 1 / x), one
         case ["neg"]:

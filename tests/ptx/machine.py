@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
+from tests.ptx.async_copies import AsyncCopies
 from tests.ptx.errors import KernelFault, UnsupportedError
-from tests.ptx.instructions import WARP
-from tests.ptx.memory import SharedMemory
 from tests.ptx.parser import parse
-from tests.ptx.values import PRED, U32, U64, bits_type, immediate, poisoned, reinterpret
+from tests.ptx.shared_memory import SharedMemory
+from tests.ptx.values import PRED, U32, U64, WARP, bits_type, immediate, poisoned, reinterpret
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _SHARED_LIMIT = 48 * 1024
@@ -21,8 +21,9 @@ INSTRUCTION_LIMIT = 20_000_000
 class LoadedModule:
     """A module whose tables are in a GPU's memory."""
 
-    def __init__(self, ptx, memory):
-        self.target, self.kernels, tables = parse(ptx)
+    def __init__(self, ptx, memory, exact=True):
+        """Unless `exact`, it takes the loosely rounded instructions that other compilers write."""
+        self.target, self.kernels, tables = parse(ptx, exact)
         self._memory = memory
         self._tables = {name: memory.allocate(table.nbytes) for name, table in tables.items()}
         for name, table in tables.items():
@@ -81,6 +82,7 @@ class Batch:
         self.cached, self.stored = set(), set()
         self.registers = dict(symbols)
         self.lanes = np.arange(len(numbers) * math.prod(block))
+        self.copies = AsyncCopies(len(self.lanes), self.shared)
         self.blocks, threads = np.divmod(self.lanes, math.prod(block))
         self.threads = threads.astype(np.int16)
         self.warps = self.blocks * -(-math.prod(block) // WARP) + threads // WARP
@@ -149,14 +151,35 @@ class Frame:
         self.lanes = lanes
         self.values = {}
         self.register_type = batch.register_type
-        self._is_everyone = len(lanes) == len(batch.lanes)
+        self.is_everyone = len(lanes) == len(batch.lanes)
 
     def _mine(self, value):
-        return value if self._is_everyone or len(value) == 1 else value[self.lanes]
+        return value if self.is_everyone or len(value) == 1 else value[self.lanes]
 
     blocks = functools.cached_property(lambda self: self._mine(self.batch.blocks))
     warps = functools.cached_property(lambda self: self._mine(self.batch.warps))
     threads = functools.cached_property(lambda self: self._mine(self.batch.threads))
+
+    @functools.cached_property
+    def whole_warps(self):
+        """How many warps there are, or None if one lacks a thread."""
+        count = np.count_nonzero(np.diff(self.warps)) + 1
+        return count if count * WARP == len(self.lanes) else None
+
+    def part(self, chosen):
+        """A frame of some of these lanes."""
+        part = Frame(self.batch, self.lanes[chosen])
+        part.fetch = lambda name: (x := self.read(name, None))[chosen if len(x) > 1 else ...]
+        return part
+
+    def fetch(self, name):
+        return self._mine(self.batch.fetch(name))
+
+    def addresses(self, operand):
+        base, _, offset = operand.partition("+")
+        dtype = self.register_type(base) if base.startswith("%") else U64
+        addresses = self.read(base, dtype)
+        return addresses + self.read(offset, dtype) if offset else addresses
 
     def read(self, name, dtype):
         """A register, symbol or immediate as a type, or as it is held if that is None."""
@@ -164,7 +187,7 @@ class Frame:
         if value is None:
             if name[0] in "-0123456789":
                 return immediate(name, dtype)
-            value = self.values[name] = self._mine(self.batch.fetch(name))
+            value = self.values[name] = self.fetch(name)
         return value if value.dtype is dtype or dtype is None else reinterpret(value, dtype)
 
     def run(self, block):
@@ -185,9 +208,10 @@ class Frame:
         return [(block.target, self.lanes[taken]), (block.following, self.lanes[~taken])]
 
     def _export(self, name):
-        value = self.read(name, bits_type(self.values[name].dtype))
-        if not self._is_everyone:
-            mine, value = value, np.empty(len(self.batch.lanes), value.dtype)
-            value[:] = self.batch.fetch(name)
+        value = self.values[name]
+        if not self.is_everyone:
+            bits = bits_type(value.dtype)
+            mine, value = reinterpret(value, bits), np.empty(len(self.batch.lanes), bits)
+            value[:] = reinterpret(self.batch.fetch(name), bits)
             value[self.lanes] = mine
         self.batch.registers[name] = value

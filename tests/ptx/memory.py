@@ -1,4 +1,4 @@
-"""Global and shared memory, with the checks that a GPU does not make."""
+"""Global memory, with the checks that a GPU does not make."""
 
 import itertools
 import mmap
@@ -22,19 +22,20 @@ def _zeros(size):
     return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), U8)
 
 
-def _rows(data, dtype, count):
+def as_rows(data, dtype, count):
     """The bytes as rows of `count` elements: an aligned access is one whole row."""
     return data[: len(data) - len(data) % (count * dtype.itemsize)].view(dtype).reshape(-1, count)
 
 
-def _row_numbers(offsets, size, limit, where):
-    if (offsets & size - 1).any():
+def row_numbers(offsets, size, limit, where):
+    """The rows that accesses of `size` bytes touch, and the largest offset."""
+    if int(np.bitwise_or.reduce(offsets)) & size - 1:
         raise KernelFault(f"misaligned access of {size} bytes in {where}")
     if (last := int(offsets.max())) + size > limit:
         raise KernelFault(
             f"out of bounds: {size} bytes at offset {last} of {where}, which has {limit}"
         )
-    return (offsets // size).astype(np.intp)
+    return (offsets >> size.bit_length() - 1).astype(np.intp), last
 
 
 class Allocation:
@@ -69,19 +70,19 @@ class Allocation:
         return slice(offset, offset + size)
 
     def load(self, offsets, dtype, count):
-        rows = _row_numbers(offsets, count * dtype.itemsize, self.size, "a global buffer")
-        return _rows(self._bytes, dtype, count).take(rows, axis=0) ^ poisoned(1, dtype)
+        rows, _ = row_numbers(offsets, count * dtype.itemsize, self.size, "a global buffer")
+        return as_rows(self._bytes, dtype, count).take(rows, axis=0) ^ poisoned(1, dtype)
 
     def store(self, offsets, values):
         if self.is_input:
             raise KernelFault("a store to an input or a constant")
         dtype, count = values.dtype, values.shape[1]
-        rows = _row_numbers(offsets, count * dtype.itemsize, self.size, "a global buffer")
-        cells, stored = _rows(self._bytes, dtype, count), values ^ poisoned(1, dtype)
+        rows, _ = row_numbers(offsets, count * dtype.itemsize, self.size, "a global buffer")
+        cells, stored = as_rows(self._bytes, dtype, count), values ^ poisoned(1, dtype)
         cells[rows] = stored
         if (cells.take(rows, axis=0) != stored).any():
             raise KernelFault("race: two threads store different values at one global address")
-        _rows(self._written, dtype, count)[rows] = np.iinfo(dtype).max
+        as_rows(self._written, dtype, count)[rows] = np.iinfo(dtype).max
 
 
 class GlobalMemory:
@@ -105,6 +106,14 @@ class GlobalMemory:
             raise KernelFault(f"out of bounds: address {address:#x} is in no live buffer")
         return allocation
 
+    def load(self, addresses, dtype, count, note=lambda allocation: None):
+        """A row of `count` elements for each address. `note` is told each buffer that is read."""
+        rows = np.empty((len(addresses), count), dtype)
+        for allocation, lanes, offsets in self.split(addresses):
+            rows[lanes] = allocation.load(offsets, dtype, count)
+            note(allocation)
+        return rows
+
     def split(self, addresses):
         """Each allocation that the addresses fall in, with the lanes and their offsets."""
         numbers = addresses >> _OFFSET_BITS
@@ -113,55 +122,3 @@ class GlobalMemory:
             return [(self.find(int(addresses[0])), slice(None), offsets)]
         groups = [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
         return [(self.find(int(addresses[lanes[0]])), lanes, offsets[lanes]) for lanes in groups]
-
-
-_NOBODY, _SEVERAL = -1, -2
-
-
-class SharedMemory:
-    """The shared memory of a batch of blocks, with who has touched what since the last barrier.
-
-    Lanes run in step here, which would hide a missing barrier. So it is a fault for a thread to
-    touch what another has written, or to write what another has read, with no barrier between.
-    """
-
-    def __init__(self, blocks, size, grain):
-        self._size = size
-        self._stride = -(-size // 32) * 32
-        self._grain = grain
-        self._bytes = poisoned(blocks * self._stride, U8)
-        self._writer, self._reader = np.full((2, blocks, self._stride // grain), _NOBODY, np.int16)
-
-    def barrier(self, blocks):
-        self._writer[blocks] = self._reader[blocks] = _NOBODY
-
-    def _locate(self, blocks, offsets, size):
-        rows = _row_numbers(offsets, size, self._size, "shared memory")
-        marks = (owners.reshape(-1, size // self._grain) for owners in (self._writer, self._reader))
-        return blocks * (self._stride // size) + rows, *marks
-
-    def load(self, blocks, threads, offsets, dtype, count):
-        rows, writer, reader = self._locate(blocks, offsets, count * dtype.itemsize)
-        threads = threads[:, None]
-        if _others(writer.take(rows, axis=0), threads).any():
-            raise KernelFault("race: a load of shared memory that another thread has just written")
-        before = reader.take(rows, axis=0)
-        reader[rows] = threads
-        lanes, grains = np.nonzero(_others(before, threads) | (reader.take(rows, 0) != threads))
-        reader[rows[lanes], grains] = _SEVERAL
-        return _rows(self._bytes, dtype, count).take(rows, axis=0)
-
-    def store(self, blocks, threads, offsets, values):
-        count = values.shape[1]
-        rows, writer, reader = self._locate(blocks, offsets, count * values.itemsize)
-        threads = threads[:, None]
-        cells = _rows(self._bytes, values.dtype, count)
-        cells[rows] = values
-        clash = _others(writer[rows], threads) | _others(reader[rows], threads)
-        if clash.any() or (cells[rows] != values).any():
-            raise KernelFault("race: a store to shared memory that another thread has just used")
-        writer[rows] = threads
-
-
-def _others(owners, threads):
-    return (owners != _NOBODY) & (owners != threads)

@@ -1,4 +1,4 @@
-"""Reads the PTX that LLVM prints into kernels made of basic blocks."""
+"""Reads PTX into kernels made of basic blocks."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.ptx.errors import UnsupportedError
-from tests.ptx.instructions import access_bytes, decode
+from tests.ptx.instructions import access_bytes, decode, guarded
 from tests.ptx.values import TYPES, bits_type
 
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)([^{]*)\{(.*?)\n\}", re.DOTALL)
@@ -17,6 +17,8 @@ _VARIABLE = re.compile(
 )
 _STATEMENT = re.compile(r"([\w$]+):\s|(?:@(!?)(%\w+)\s+)?([.\w][\w.:]*)([^;]*);")
 _OPERAND = re.compile(r"[^\s,{}\[\]|]+")
+_FOR_PEOPLE = re.compile(r"//.*|\.(loc|file)\s.*|\.section\s+\.debug\w*\s*\{[^}]*\}")
+_BY_WARP = ("shfl", "vote", "mma", "ldmatrix", "bar.warp")
 
 
 class Instruction(NamedTuple):
@@ -62,14 +64,14 @@ class Module(NamedTuple):
     tables: dict
 
 
-def parse(ptx):
-    ptx = re.sub(r"//[^\n]*", "", ptx)
+def parse(ptx, exact=True):
+    ptx = _FOR_PEOPLE.sub("", ptx)
     if ".func" in ptx:
         raise UnsupportedError("the module calls a function")
     outside = _ENTRY.sub("", ptx)
     variables = _VARIABLE.findall(outside)
     tables = {found[3]: _contents(*found[2:]) for found in variables if found[0] != "shared"}
-    kernels = [_kernel(*entry, variables) for entry in _ENTRY.findall(ptx)]
+    kernels = [_kernel(*entry, variables, exact) for entry in _ENTRY.findall(ptx)]
     target = re.search(r"\.target\s+(\w+)", outside)[1]
     return Module(target, {kernel.name: kernel for kernel in kernels}, tables)
 
@@ -86,7 +88,7 @@ def _contents(type_name, _name, length, initialiser):
     return table
 
 
-def _kernel(name, parameters, directives, body, module_variables):
+def _kernel(name, parameters, directives, body, module_variables, exact):
     declared = [text.split() for text in parameters.split(",") if text.strip()]
     limits = re.findall(r"\.(reqntid|maxntid)\s+([\d, ]+)", directives)
     kernel = Kernel(
@@ -101,12 +103,12 @@ def _kernel(name, parameters, directives, body, module_variables):
             offset = -(-kernel.shared_bytes // int(align)) * int(align)
             kernel.shared_offsets[symbol] = offset
             kernel.shared_bytes = offset + _count(length) * TYPES[type_name].itemsize
-    _read_body(kernel, body)
+    _read_body(kernel, body, exact)
     _rank(kernel.blocks)
     return kernel
 
 
-def _read_body(kernel, body):
+def _read_body(kernel, body, exact):
     labelled, read_on_entry = {}, set()
     block = Block()
     kernel.blocks.append(block)
@@ -120,7 +122,7 @@ def _read_body(kernel, body):
             block.following = labelled.setdefault(label, Block())
             block = start(block.following)
             continue
-        operands = _OPERAND.findall(text)
+        operands = _OPERAND.findall(text.replace(" + ", "+"))
         if opcode == ".reg":
             for name in operands[1:]:
                 kernel.registers[name.partition("<")[0]] = bits_type(TYPES[operands[0][1:]])
@@ -133,19 +135,24 @@ def _read_body(kernel, body):
             if negated:
                 block.target, block.following = block.following, block.target
             block = start(rest)
-        elif guard:
-            raise UnsupportedError(f"a guard on {opcode}")
         elif opcode not in (".shared", ".pragma"):
             if "{" in text and opcode.startswith("mov"):
                 opcode = ("unpack" if text.lstrip()[0] == "{" else "pack") + opcode[3:]
-            if opcode.startswith(("bar", "shfl", "vote")):
-                block.following = Block(waits_for="block" if opcode[0] == "b" else "warp")
+            by_block = "block" if opcode.startswith("bar") else None
+            waits_for = "warp" if opcode.startswith(_BY_WARP) else by_block
+            if guard and waits_for:
+                raise UnsupportedError(f"a guard on {opcode}")
+            # Warps that are together stay so until the next branch.
+            if waits_for == "block" or (waits_for and not block.waits_for):
+                block.following = Block(waits_for=waits_for)
                 block = start(block.following)
-            block.instructions.append(Instruction(decode(opcode), operands, opcode))
+            execute, results = decode(opcode, exact), _result_count(opcode, operands, text)
+            if guard:
+                execute = guarded(execute, guard, bool(negated), operands[:results])
+            block.instructions.append(Instruction(execute, operands, opcode))
             if ".shared" in opcode:
-                kernel.shared_grain = min(kernel.shared_grain, access_bytes(opcode))
-            results = _result_count(opcode, operands)
-            for operand in operands[results:]:
+                kernel.shared_grain = min(kernel.shared_grain, access_bytes(opcode, operands))
+            for operand in [guard, *operands] if guard else operands[results:]:
                 if operand not in block.exports:
                     read_on_entry.add(operand.partition("+")[0].removeprefix("!"))
             block.exports.update(operands[:results])
@@ -153,12 +160,14 @@ def _read_body(kernel, body):
         block.exports &= read_on_entry
 
 
-def _result_count(opcode, operands):
-    if opcode.startswith(("ld.", "unpack")):
+def _result_count(opcode, operands, text):
+    if opcode.startswith("mma"):
+        return len(_OPERAND.findall(text.partition("}")[0]))
+    if opcode.startswith(("ld.", "ldmatrix", "unpack")):
         return len(operands) - 1
     if opcode.startswith("shfl"):
         return len(operands) - 4
-    return 0 if opcode.startswith(("st.", "bar")) else 1
+    return 0 if opcode.startswith(("st.", "bar", "cp.")) else 1
 
 
 def _rank(blocks):

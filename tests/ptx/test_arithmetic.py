@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.ptx.fma import fma
+from tests.ptx.fma import fma_ufunc
 from tests.ptx.kernels import llvm_kernel, ptx_kernel, run
 
 TARGETS = ["sm_75", "sm_90", "sm_120"]
@@ -187,7 +187,7 @@ def test_fma_rounds_once(dtype):
     z[600:] *= info.smallest_subnormal * 100
     # The product is a tie, which only the tiny addend breaks.
     x[300], y[300], z[300] = 1.5, 1 + 3 * info.eps, info.smallest_subnormal
-    for *operands, got in zip(x, y, z, fma(x, y, z), strict=True):
+    for *operands, got in zip(x, y, z, fma_ufunc()(x, y, z), strict=True):
         a, b, c = (Fraction(float(operand)) for operand in operands)
         neighbours = (np.nextafter(got, dtype(end)) for end in (-np.inf, np.inf))
         errors = [abs(Fraction(float(value)) - (a * b + c)) for value in (got, *neighbours)]

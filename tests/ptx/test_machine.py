@@ -63,6 +63,33 @@ def test_shuffles(shuffle, origin):
     np.testing.assert_array_equal(mapped(f"shfl.sync.{shuffle}, -1;"), expected)
 
 
+NEIGHBOURS_LOAD = "xor.b64 %rd4, %rd3, 4; ld.shared.b32 %r3, [%rd4];"
+
+
+def test_a_warps_barrier_orders_its_own_threads():
+    store, sync = "st.shared.b32 [%rd3], %r2;", "bar.warp.sync -1;"
+    got = mapped(f"{store} {sync} {NEIGHBOURS_LOAD} ld.shared.b32 %r5, [%rd3]; {sync} {store}")
+    np.testing.assert_array_equal(got, SOURCE.reshape(-1, 2)[:, ::-1].ravel())
+
+
+def test_a_guard_leaves_the_other_lanes_alone():
+    got = mapped("""setp.lt.u32 %p1, %r0, 5; mov.b32 %r3, 7; @%p1 ld.global.b32 %r3, [ %rd0 + 4 ];
+        @!%p1 add.s32 %r3, %r3, %r0; setp.gt.u32 %p2, %r0, 99; @%p2 ld.global.b32 %r3, [0];""")
+    threads = np.tile(np.arange(THREADS), BLOCKS)
+    np.testing.assert_array_equal(got, np.where(threads < 5, SOURCE + 1, 7 + threads))
+
+
+COPY = "cp.async.ca.shared.global [%rd3], [%rd0], 4"
+LOAD_MATRIX = "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r3},"
+COMMIT = "cp.async.commit_group;"
+
+
+def test_a_copy_reads_only_the_bytes_that_it_is_asked_to():
+    got = mapped(f"""rem.u32 %r5, %r0, 3; setp.eq.u32 %p1, %r5, 0; selp.b64 %rd0, 0, %rd0, %p1;
+        {COPY}, %r5; {COMMIT} {COMMIT} cp.async.wait_group 1; bar.sync 0; {MIRRORED_LOAD}""")
+    np.testing.assert_array_equal(got, (BY_BLOCK * (np.arange(THREADS) % 3 > 0))[:, ::-1].ravel())
+
+
 def test_votes_are_per_warp():
     body = "setp.eq.b32 %p1, %r2, 40; vote.sync.any.pred %p2, %p1, -1; selp.b32 %r3, 1, 0, %p2;"
     np.testing.assert_array_equal(np.flatnonzero(mapped(body)), np.arange(32, 64))
@@ -93,6 +120,21 @@ def test_what_was_never_written_is_poison(body):
         (f"st.shared.b32 [%rd3], %r2; {MIRRORED_LOAD}", "race"),
         (f"{MIRRORED_LOAD} st.shared.b32 [%rd3], %r2;", "race"),
         ("st.shared.b32 [tile], %r2;", "race"),
+        (f"st.shared.b32 [%rd3], %r2; bar.warp.sync -1; {MIRRORED_LOAD}", "race"),
+        (f"{MIRRORED_LOAD} bar.warp.sync -1; st.shared.b32 [%rd3], %r2;", "race"),
+        (f"bar.warp.sync -1; {NEIGHBOURS_LOAD} st.shared.b32 [%rd3], %r2;", "race"),
+        (f"{COPY}; {COMMIT} bar.sync 0; ld.shared.b32 %r3, [%rd3];", "in flight"),
+        (f"{COPY}; {COMMIT} cp.async.wait_group 1; ld.shared.b32 %r3, [%rd3];", "in flight"),
+        (f"{COPY}; cp.async.wait_group 0; ld.shared.b32 %r3, [%rd3];", "in flight"),
+        (f"{COPY}; bar.sync 0; cp.async.wait_all; {MIRRORED_LOAD}", "just written"),
+        (f"{MIRRORED_LOAD} {COPY};", "just used"),
+        ("cp.async.ca.shared.global [%rd3], [%rd0+4], 4;", "out of bounds"),
+        ("cp.async.ca.shared.global [%rd3], [%rd0+2], 4, 1;", "misaligned"),
+        ("cp.async.cg.shared.global [%rd3], [%rd0], 4;", "cannot copy"),
+        (f"{LOAD_MATRIX} [%rd3];", "misaligned"),
+        (f"setp.eq.b32 %p1, %r0, 3; @%p1 ret; {LOAD_MATRIX} [tile];", "all 32 threads"),
+        (f"st.shared.b32 [%rd3], %r2; {LOAD_MATRIX} [tile];", "just written"),
+        (f"{LOAD_MATRIX} [tile]; st.shared.b32 [%rd3], %r2;", "just used"),
         ("setp.eq.b32 %p1, %r0, 0; @%p1 bra a; bar.sync 0; bra b; a: bar.sync 0; b: ", "deadlock"),
         ("div.u32 %r3, %r2, %r0;", "division by zero"),
         ("top: bra.uni top;", "does not stop"),
@@ -109,6 +151,7 @@ def test_faults(body, message, monkeypatch):
     [
         *("ex2.approx.f32", "add.rn.ftz.f32", "div.full.f32", "add.rn.f32x2", "mul.f32"),
         *("ld.local.b32", "atom.global.add.f32", "frobnicate.b32"),
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32",
     ],
 )
 def test_unknown_and_inexact_instructions_fail_even_if_never_reached(opcode):

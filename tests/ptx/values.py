@@ -11,6 +11,8 @@ import numpy as np
 
 from tests.ptx.errors import UnsupportedError
 
+WARP = 32
+
 PRED = np.dtype(bool)
 U8, U16, U32, U64 = map(np.dtype, ("u1", "u2", "u4", "u8"))
 F16, BF16, F32, F64 = map(np.dtype, ("f2", ml_dtypes.bfloat16, "f4", "f8"))
