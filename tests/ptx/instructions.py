@@ -69,7 +69,7 @@ def guarded(execute, guard, is_negated, results):
     return run
 
 
-def access_bytes(opcode, operands):
+def access_bytes(opcode, operands=()):
     if opcode.startswith(("ldmatrix", "cp.async")):
         return 16 if opcode.startswith("ldmatrix") else int(operands[2], 0)
     access = _ACCESS.fullmatch(opcode)
