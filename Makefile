@@ -47,6 +47,9 @@ $(VENV)/.bench: $(VENV)/.run
 
 $(VENV)/.bench-gpu: $(VENV)/.run
 	$(BIN)/pip install -q -e '.[bench-gpu]'
+	@# A CPU build of PyTorch satisfies the extra, so it is ruled out by its full version.
+	cpu=$$($(BIN)/python -c 'import torch; print("" if torch.version.cuda else torch.__version__)') && \
+	  { [ -z "$$cpu" ] || $(BIN)/pip install -q "torch!=$$cpu"; }
 	@touch $@
 
 # A program that the tests need, from the system's package manager if it is not on the PATH.

@@ -1,7 +1,8 @@
 """The one command for a machine with a GPU: checks its results, then times it against the peers.
 
 Kernels are timed with CUDA events on data that is already on the GPU. The run keeps to eight
-minutes: what it has no time for, and each peer that is missing or fails, is listed in the results.
+minutes: what it has no time for, and each peer that fails on a case, is listed in the results.
+The output of whatever is timed is compared with the CPU's.
 """
 
 import argparse
@@ -11,8 +12,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.gpu_cases import Case, cases
-from benchmarks.gpu_peers import PEERS, Peer
+from benchmarks.gpu_peers import PEERS, Peer, on_host
 from benchmarks.harness import RESULTS, Call, against_fastest, interleaved, report
 from benchmarks.peer_kernels import input_names
 from compiler.request import Operand, Program, Request
@@ -26,6 +29,7 @@ from tests.gpu import checks
 OPERAND_BYTES = 256 * 2**20  # An H100's L2 cache holds 50 MB.
 _CHECK_SECONDS = 180
 _TOTAL_SECONDS = 450
+_PEER_SAMPLE = 1_000_003
 
 Row = dict[str, Any]
 
@@ -37,18 +41,31 @@ class Bench:
         self._engine, self._cuda, self._peers = engine, cuda, peers
         self._stream = cuda.get_current_stream()
         self._memory = cuda.MemoryPool()
+        self._failed_peers: set[str] = set()
+        self._timed_peers: set[str] = set()
         self.left_out: list[Row] = []
+
+    @property
+    def lost_peers(self) -> list[str]:
+        """Those that failed on every case that they were meant for."""
+        return sorted(self._failed_peers - self._timed_peers)
 
     def measure(self, case: Case, rounds: int) -> Row:
         arrays = case.arrays()
+        inputs = dict(zip(input_names(case.expr), arrays, strict=True))
+        expected = self._engine.evaluate(case.expr, inputs, "cpu")
         ours, moved_bytes = self._kernelmill(case, arrays)
+        if found := checks.mismatch(self._downloaded(ours(), expected), expected, case.tolerance):
+            raise RuntimeError(found)
         calls = {"kernelmill": ours, "copy": self._copy(arrays[0])}
         for name, prepare in self._peers.items():
             try:
                 if call := prepare(case, arrays):
-                    call()
+                    _check_peer(case, on_host(call(), expected), expected)
                     calls[name] = call
-            except Exception as error:  # A peer may be missing, or lack the dtype.
+                    self._timed_peers.add(name)
+            except Exception as error:  # A peer may be missing, lack the dtype, or be wrong.
+                self._failed_peers.add(name)
                 why = f"{type(error).__name__}: {error}".splitlines()[0][:100]
                 self.left_out.append({"what": f"{name}: {case.name} {case.dtype}", "why": why})
         seconds = interleaved(calls, rounds=rounds, clock=self._clock)
@@ -76,6 +93,12 @@ class Bench:
         pointer.copy_from_host(array.ctypes.data, array.nbytes)
         return pointer
 
+    def _downloaded(self, pointer: Any, like: Array) -> Array:
+        array = np.empty_like(like)
+        pointer.copy_to_host_async(array.ctypes.data, array.nbytes, self._stream)
+        self._stream.synchronize()
+        return array
+
     def _copy(self, array: Array) -> Call:
         copy = self._memory.malloc(array.nbytes).copy_from_device_async
         return functools.partial(copy, self._uploaded(array), array.nbytes, self._stream)
@@ -88,7 +111,7 @@ class Bench:
         entries = load_entries(self._cuda, plan, compiled.entry.binary)
         inputs = [self._uploaded(array) for array in arrays]
 
-        def call() -> None:
+        def call() -> Any:
             buffers = {
                 "input": inputs,
                 "output": [self._memory.malloc(output.nbytes) for output in plan.outputs],
@@ -97,8 +120,16 @@ class Bench:
             addresses = {kind: [each.ptr for each in kept] for kind, kept in buffers.items()}
             for launch in bind_launches(plan, entries, addresses):
                 launch(self._stream)
+            return buffers["output"][0]
 
         return call, sum(tensor.nbytes for tensor in plan.inputs + plan.outputs)
+
+
+def _check_peer(case: Case, got: Array, expected: Array) -> None:
+    """A sample shows whether it does the same work, and takes little of the run's time."""
+    samples = (x.ravel()[:: 1 + x.size // _PEER_SAMPLE] for x in (got, expected))
+    if found := checks.mismatch(*samples, case.peer_tolerance):
+        raise ValueError(found)
 
 
 def targets(rows: list[Row]) -> list[Row]:
@@ -134,7 +165,7 @@ def run(
     folder: Path,
     rounds: int = 7,
 ) -> bool:
-    """Writes `<folder>/gpu.json`, and says whether every check ran and passed."""
+    """Writes `<folder>/gpu.json`, and says whether every check passed and every peer ran."""
     end, end_of_checks = Deadline(_TOTAL_SECONDS), Deadline(_CHECK_SECONDS)
     outcomes, unchecked, rows = [], 0, []
     for check in chosen_checks:
@@ -156,6 +187,7 @@ def run(
             why = str(error)
             failures.append({"failure": f"{case.name} {case.dtype}: {error}"})
         bench.left_out.append({"what": f"{case.name} {case.dtype}", "why": why})
+    failures += [{"failure": f"{peer} ran no case: see Left out"} for peer in bench.lost_peers]
     tables = {
         "Kernels, ms": sorted(rows, key=lambda row: row["kind"]),
         "Targets": targets(rows),
@@ -183,7 +215,8 @@ def main() -> None:
     engine = Engine(gpu=device)
     bench = Bench(engine, import_cuda(), PEERS)
     name = f"{device.gpu.name} ({device.target})"
-    sys.exit(not run(engine, bench, name, checks.all_checks(), cases(OPERAND_BYTES), folder))
+    every_check = [*checks.huge_checks(), *checks.all_checks()]
+    sys.exit(not run(engine, bench, name, every_check, cases(OPERAND_BYTES), folder))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from compiler.dtypes import DTYPES, parse_dtype
+from compiler.dtypes import DTYPES, FLOAT32, parse_dtype
 from compiler.request import Shape
 from service.devices.base import Array
 from service.devices.buffers import NUMPY_DTYPES
@@ -26,6 +26,17 @@ class Case(NamedTuple):
     expr: str
     dtype: str
     shapes: list[Shape]
+
+    @property
+    def tolerance(self) -> float | None:
+        """Of the largest value, between two sums that are each within 64 epsilons. None: no bit."""
+        return 128 * FLOAT32.epsilon if self.kind in ("reduction", "matmul") else None
+
+    @property
+    def peer_tolerance(self) -> float:
+        """Peers round every step, and add long sums plainly."""
+        dtype = parse_dtype(self.dtype).part
+        return max(1e-4, 8 * dtype.epsilon) if dtype.kind == "float" else 0
 
     def arrays(self) -> list[Array]:
         values = np.random.default_rng(0).uniform(0.25, 4, 100_003)

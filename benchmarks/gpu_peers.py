@@ -36,6 +36,8 @@ def _cupy(case: Case, arrays: list[Array], *, fuses: bool) -> Call | None:
 
 def _tensors(case: Case, arrays: list[Array]) -> list[Any]:
     torch = importlib.import_module("torch")
+    if TORCH_DEVICE == "cuda" and torch.version.cuda is None:
+        raise RuntimeError(f"PyTorch {torch.__version__} is a CPU build: install one for CUDA")
     # As bytes, because PyTorch does not know NumPy's bfloat16.
     on_device = (torch.from_numpy(array.view(np.uint8)).to(TORCH_DEVICE) for array in arrays)
     return [tensor.view(getattr(torch, case.dtype)) for tensor in on_device]
@@ -68,7 +70,22 @@ def _triton(case: Case, arrays: list[Array]) -> Call | None:
     tensors, count = _tensors(case, arrays), math.prod(case.shapes[0])
     kernel = triton_kernel(case.expr, case.dtype, triton_indices(case))
     launch = kernel[(-(-count // TRITON_BLOCK),)]
-    return lambda: launch(*tensors, tensors[0].new_empty(case.shapes[0]), count)
+
+    def call() -> Any:
+        result = tensors[0].new_empty(case.shapes[0])
+        launch(*tensors, result, count)
+        return result
+
+    return call
+
+
+def on_host(result: Any, like: Array) -> Array:
+    """A peer's result, whose type and shape must be those of `like`."""
+    if hasattr(result, "cpu"):
+        result = result.cpu().reshape(-1).view(importlib.import_module("torch").uint8).numpy()
+    elif hasattr(result, "get"):
+        result = result.get()
+    return np.asarray(result).reshape(-1).view(like.dtype).reshape(like.shape)
 
 
 PEERS: dict[str, Peer] = {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compiler.dtypes import DTYPES, in_order
+from compiler.dtypes import DTYPES, FLOAT32, INT8, NUMBER, in_order
 from compiler.frontend.names import all_ops
 from service.devices.buffers import NUMPY_DTYPES
 
@@ -17,33 +17,107 @@ class Check(NamedTuple):
     expr: str
     dtype: object
     shapes: tuple
-    # Sums may add in any order, so they get small whole numbers, which add exactly.
-    is_sum: bool = False
+    # What to draw operands from, where the order of the arithmetic is free: these combine exactly.
+    values: tuple = ()
+    # In epsilons of the result's type, where not even that makes the bits equal.
+    tolerance: int = 0
 
     def __str__(self):
         return f"{self.expr} on {self.dtype} {[list(shape) for shape in self.shapes]}"
 
 
+_OPS = {op.name: op for op in all_ops()}
 _LENGTH = (9001,)
 _BROADCASTS = [((70, 64), (64,)), ((70, 64), (70, 1)), ((1500, 3), (3,)), ((5, 1, 33), (29, 1))]
 _POOL = 'ksize=3, strides=2, padding="SAME"'
-_SUMS = {
-    "sum(x)": [((70_001,),)],
-    "sum(x, axis=-1)": [((33, 2051),), ((500, 7),), ((9, 1024),)],
-    "sum(x * y, axis=0)": [((1025, 37), (37,)), ((64, 256), (64, 256))],
-    "max(x, axis=1)": [((5, 67, 33),)],
-    "x @ y": [((67, 45), (45, 131)), ((2, 128, 64), (64, 128))],
-    f"max_pool(x, {_POOL})": [((2, 9, 11, 8),)],
-}
+_WHOLE, _SIGNS = (-1, 0, 1), (-1, 1)
+_TYPICAL = [dtype for dtype in DTYPES if dtype.name in ("int8", "float16", "float32", "float64")]
+# Along rows, then down columns: each size of team with and without whole vectors, then splits.
+_LAYOUTS = [
+    *(
+        ((rows, n), 1)
+        for rows, terms in [(500, 16), (9, 256), (3, 4112)]
+        for n in (terms, terms - 1)
+    ),
+    *(
+        ((terms, n), 0)
+        for terms, columns in [(9, 256), (67, 16), (67, 256)]
+        for n in (columns, columns - 9)
+    ),
+    ((70_001,), 0),
+    ((2, 40_000), 1),
+    ((1100, 256), 0),
+    ((5, 67, 33), 1),
+    ((5, 7, 32), [0, 2]),
+]
+_SPLITS_AND_TEAMS = [((33, 2051), 1), ((67, 256), 0), ((70_001,), 0)]
+_FLIPS = [(a, b) for a in (False, True) for b in (False, True)]
+
+
+def _reductions(dtype, names, layouts):
+    for name in names:
+        if dtype in _OPS[name].dtypes:
+            values, tolerance = (_SIGNS if name == "Prod" else _WHOLE), 128 * (name == "Softmax")
+            for shape, axis in layouts:
+                yield Check(f"{name}(x, axis={axis})", dtype, (shape,), values, tolerance)
+
+
+def _products(dtype, flips):
+    """In small tiles, and in batches enough for the large ones."""
+    for a, b in flips:
+        for batch, rows, depth, columns in [((), 67, 205, 131), ((48,), 72, 20, 70)]:
+            left, right = (rows, depth)[:: -1 if a else 1], (depth, columns)[:: -1 if b else 1]
+            expr = f"MatMul(x, y, transpose_a={a}, transpose_b={b})"
+            yield Check(expr, dtype, (batch + left, batch + right), _WHOLE)
+
+
+def _pools(dtype):
+    for shape, layout in [
+        ((2, 9, 11, 16), "NHWC"),
+        ((2, 9, 11, 3), "NHWC"),
+        ((2, 3, 9, 11), "NCHW"),
+    ]:
+        window = f'{_POOL}, data_format="{layout}"'
+        if dtype in _OPS["MaxPool"].dtypes:
+            yield Check(f"MaxPool(x, {window})", dtype, (shape,))
+        if dtype in _OPS["MaxPoolGrad"].dtypes:
+            expr = f"MaxPoolGrad(x, MaxPool(x, {window}), MaxPool(y, {window}), {window})"
+            yield Check(expr, dtype, (shape, shape), _WHOLE)
+
+
+def schedule_checks():
+    """Every schedule on typical dtypes, and every reduction, product and pool on every dtype."""
+    for dtype in _TYPICAL:
+        yield from (Check("x - y", dtype, shapes) for shapes in _BROADCASTS)
+        yield from _reductions(dtype, ["Sum"], _LAYOUTS)
+        yield from _products(dtype, _FLIPS[1:])
+        yield Check("sum(x * y, axis=0)", dtype, ((1025, 37), (37,)), _WHOLE)
+    yield from _reductions(FLOAT32, ["Softmax"], _LAYOUTS)
+    for dtype in in_order(NUMBER):
+        yield from _reductions(
+            dtype, ["Sum", "Mean", "Prod", "Max", "Min", "Softmax"], _SPLITS_AND_TEAMS
+        )
+        yield from _products(dtype, _FLIPS[:1])
+        yield from _pools(dtype)
+    # These leave float32's range on the way, and so take a second pass.
+    for shape, axis in _SPLITS_AND_TEAMS:
+        yield Check(f"mean(x, axis={axis})", FLOAT32, (shape,), (2.0**127, -(2.0**127), 2.0**126))
+        yield Check(f"prod(x, axis={axis})", FLOAT32, (shape,), (2.0**8, -(2.0**-8)))
+
+
+def huge_checks():
+    """Each family's form for over 2^31 elements. These are too slow for the interpreter."""
+    side = 46_400
+    outer = ((side, 1), (side,))
+    yield Check("x - y", INT8, outer)
+    yield Check("sum(x * y, axis=1)", INT8, outer)
+    yield Check("x @ y", INT8, ((side, 2), (2, side)))
+    yield Check(f"max_pool(x * y, {_POOL})", INT8, ((1, side, 1, 1), (side, 1)))
 
 
 def all_checks():
-    """Broadcasts, reductions and MatMul, then every elementwise op on each of its dtypes."""
-    typical = [dtype for dtype in DTYPES if dtype.name in ("int8", "float16", "float32", "float64")]
-    for dtype in typical:
-        yield from (Check("x - y", dtype, shapes) for shapes in _BROADCASTS)
-        for expr, choices in _SUMS.items():
-            yield from (Check(expr, dtype, shapes, is_sum=True) for shapes in choices)
+    """The schedules, then every elementwise op on each of its dtypes."""
+    yield from schedule_checks()
     for op in all_ops():
         if op.name == "Cast":
             calls = [f'Cast(x, to="{to}")' for to in DTYPES]
@@ -59,8 +133,9 @@ def all_checks():
 
 def _operand(rng, check, shape):
     dtype, count = NUMPY_DTYPES[check.dtype], int(np.prod(shape))
-    if check.is_sum or dtype.kind == "b":
-        return rng.integers(-1, 2, shape).astype(dtype)
+    if check.values or dtype.kind == "b":
+        drawn = rng.choice(check.values or _WHOLE, shape)
+        return (drawn * rng.choice([1, 1j], shape) if dtype.kind == "c" else drawn).astype(dtype)
     values = np.frombuffer(rng.bytes(count * dtype.itemsize), dtype).copy()
     parts = values.view(NUMPY_DTYPES[check.dtype.part])
     everyday = rng.normal(0, 4, len(parts))
@@ -77,12 +152,28 @@ def difference(engine, check):
     inputs = {
         name: _operand(rng, check, shape) for name, shape in zip("xyz", check.shapes, strict=False)
     }
-    results = [engine.evaluate(check.expr, inputs, device).ravel() for device in ("gpu", "cpu")]
-    gpu, cpu = (x.view(x.real.dtype) if x.dtype.kind == "c" else x for x in results)
-    bits = f"u{cpu.itemsize}"
+    gpu, cpu = (engine.evaluate(check.expr, inputs, device) for device in ("gpu", "cpu"))
+    if check.tolerance:
+        # A half is rounded once from float32, so it is at most one step further off.
+        part = check.dtype.part
+        found = mismatch(gpu, cpu, check.tolerance * part.carrier.epsilon + part.epsilon)
+    else:
+        # The sign of a complex product's zero part depends on the order.
+        found = mismatch(gpu, cpu, 0 if check.values and check.dtype.kind == "complex" else None)
+    return found and f"{check}: {found}"
+
+
+def mismatch(got, expected, tolerance=None):
+    """Where they differ in bits, or by over `tolerance` times the largest value; else None."""
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        return f"it is {got.dtype} {got.shape}, not {expected.dtype} {expected.shape}"
+    got, expected = (x.ravel().view(x.real.dtype) for x in (got, expected))
+    wrong = np.flatnonzero(got.view(f"u{got.itemsize}") != expected.view(f"u{got.itemsize}"))
     with np.errstate(invalid="ignore"):
-        wrong = (gpu.view(bits) != cpu.view(bits)) & ~((gpu != gpu) & (cpu != cpu))
-    if not wrong.any():
+        x, y = (values[wrong].astype(np.float64) for values in (got, expected))
+        is_excused = np.isnan(x) & np.isnan(y)
+        if tolerance is not None and len(wrong):
+            is_excused |= abs(x - y) <= tolerance * float(abs(expected).max())
+    if not len(wrong := wrong[~is_excused]):
         return None
-    first = wrong.argmax()
-    return f"{check}: {wrong.sum()} differ; [{first}] is {gpu[first]!r}, not {cpu[first]!r}"
+    return f"{len(wrong)} differ; [{wrong[0]}] is {got[wrong[0]]!r}, not {expected[wrong[0]]!r}"

@@ -12,8 +12,9 @@ from benchmarks.gpu_cases import cases
 from benchmarks.peer_kernels import input_names, python_function
 from compiler.frontend.names import all_ops
 from compiler.request import Operand, Program, Request
-from tests.gpu.checks import all_checks, difference
-from tests.ptx import interpreted_engine
+from tests.gpu.checks import all_checks, difference, huge_checks
+from tests.ptx import interpreted_engine, machine
+from tests.ptx.parser import parse
 from tests.servers import ROOT
 
 CHECKS = list(all_checks())
@@ -30,14 +31,20 @@ def missing(case, arrays):
     raise ModuleNotFoundError("No module named 'absent'")
 
 
-def run_command(engine, checks, chosen, folder):
+PEERS = {"cupy": on_the_host}
+
+
+def run_command(engine, checks, chosen, folder, peers=PEERS):
     def compile_and_note(request):
         compiled = engine.compile(request)
         cuda.sources[compiled.entry.binary] = compiled.entry.ptx
         return compiled
 
-    cuda, compiler = engine.gpu.cuda, types.SimpleNamespace(compile=compile_and_note)
-    bench = gpu.Bench(compiler, cuda, {"cupy": on_the_host, "absent": missing})
+    cuda, compiler = (
+        engine.gpu.cuda,
+        types.SimpleNamespace(compile=compile_and_note, evaluate=engine.evaluate),
+    )
+    bench = gpu.Bench(compiler, cuda, peers)
     passed = gpu.run(engine, bench, "the interpreter", checks, chosen, folder, rounds=1)
     return passed, json.loads((folder / "gpu.json").read_text())
 
@@ -54,7 +61,29 @@ def test_it_checks_times_and_writes_its_figures(tmp_path):
     add = rows["AddV2"]
     assert add["vs fastest"] == pytest.approx(add["cupy"] / add["kernelmill"], rel=0.01)
     assert tables["Targets"][1]["worst"] == add["vs fastest"]
-    assert [row["what"].split(":")[0] for row in tables["Left out"]] == ["absent"] * len(names)
+    assert "Left out" not in tables
+
+
+def test_a_peer_that_is_missing_or_always_wrong_fails_it(tmp_path):
+    peers = {"absent": missing, "wrong": lambda case, arrays: lambda: arrays[0], **PEERS}
+    chosen = [case for case in CASES if (case.name, case.dtype) == ("AddV2", "float32")]
+    passed, results = run_command(interpreted_engine(), [], chosen, tmp_path, peers)
+    tables = results["tables"]
+    assert not passed
+    assert [row["failure"].split()[0] for row in tables["Failures"]] == ["absent", "wrong"]
+    assert tables["Kernels, ms"][0].keys() & peers.keys() == {"cupy"}
+
+
+@pytest.mark.parametrize("name", ["AddV2", "Sum, rows", "MatMul"])
+def test_a_timed_kernel_with_a_wrong_output_fails_it(tmp_path, monkeypatch, name):
+    def damaged(ptx, *rest):
+        return parse(ptx.replace("add.rn.f32", "sub.rn.f32"), *rest)
+
+    monkeypatch.setattr(machine, "parse", damaged)
+    chosen = [case for case in CASES if (case.name, case.dtype) == (name, "float32")]
+    passed, results = run_command(interpreted_engine(), [], chosen, tmp_path)
+    assert not passed and "differ" in results["tables"]["Failures"][0]["failure"]
+    assert "Kernels, ms" not in results["tables"]
 
 
 def test_each_target_is_judged_by_its_worst_case():
@@ -89,14 +118,16 @@ def test_it_keeps_to_its_time(tmp_path, monkeypatch):
     assert [row["why"] for row in results["tables"]["Left out"]] == ["out of time"] * len(CASES)
 
 
-def test_every_request_is_valid_and_every_elementwise_op_is_checked():
+def test_every_request_is_valid_and_every_op_is_checked_on_every_dtype():
     engine = interpreted_engine()
-    for case in [*cases(gpu.OPERAND_BYTES), *CHECKS]:
+    for case in [*cases(gpu.OPERAND_BYTES), *CHECKS, *huge_checks()]:
         named = zip(input_names(case.expr), case.shapes, strict=True)
         operands = tuple(Operand(name, str(case.dtype), shape) for name, shape in named)
         assert engine.plan(Request(Program.of(expr=case.expr), operands), "sm_90").launches
     checked = {(check.expr.partition("(")[0], check.dtype) for check in CHECKS}
-    assert {(op.name, t) for op in all_ops() if op.elementwise for t in op.dtypes} <= checked
+    scheduled = ["Sum", "Mean", "Prod", "Max", "Min", "Softmax", "MatMul", "MaxPool", "MaxPoolGrad"]
+    ops = [op for op in all_ops() if op.elementwise or op.name in scheduled]
+    assert {(op.name, dtype) for op in ops for dtype in op.dtypes} <= checked
 
 
 def test_it_needs_only_the_engines_dependencies():
@@ -120,3 +151,9 @@ def test_it_needs_only_the_engines_dependencies():
 def test_every_check_passes_on_the_interpreter():
     engine = interpreted_engine()
     assert [found for check in CHECKS if (found := difference(engine, check))] == []
+
+
+@pytest.mark.sweep
+def test_every_timed_case_passes_on_the_interpreter(tmp_path):
+    passed, results = run_command(interpreted_engine(), [], CASES, tmp_path)
+    assert passed, results["tables"]["Failures"]
