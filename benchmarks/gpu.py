@@ -19,8 +19,9 @@ from benchmarks.gpu_peers import PEERS, Peer, on_host
 from benchmarks.harness import RESULTS, Call, against_fastest, interleaved, report
 from benchmarks.peer_kernels import input_names
 from compiler.request import Operand, Program, Request
-from service.devices.base import Array
-from service.devices.cuda.device import CudaDevice, bind_launches, import_cuda, load_entries
+from kernelmill.arrays import Array
+from service.devices.cuda.context import bind_launches, import_cuda, load_entries
+from service.devices.cuda.device import CudaDevice
 from service.engine import Engine
 from service.errors import UnavailableError
 from service.system.deadline import Deadline
@@ -108,7 +109,7 @@ class Bench:
         operands = tuple(Operand(name, case.dtype, shape) for name, shape in named)
         compiled = self._engine.compile(Request(Program.of(expr=case.expr), operands))
         plan = compiled.plan
-        entries = load_entries(self._cuda, plan, compiled.entry.binary)
+        entries = load_entries(self._cuda, plan.entries, compiled.entry.binary)
         inputs = [self._uploaded(array) for array in arrays]
 
         def call() -> Any:
@@ -118,7 +119,7 @@ class Bench:
                 "scratch": [self._memory.malloc(size) for size in plan.scratch_bytes],
             }
             addresses = {kind: [each.ptr for each in kept] for kind, kept in buffers.items()}
-            for launch in bind_launches(plan, entries, addresses):
+            for launch in bind_launches(plan.launches or (), entries, addresses):
                 launch(self._stream)
             return buffers["output"][0]
 

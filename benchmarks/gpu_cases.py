@@ -8,7 +8,7 @@ import numpy as np
 
 from compiler.dtypes import DTYPES, FLOAT32, parse_dtype
 from compiler.request import Shape
-from service.devices.base import Array
+from kernelmill.arrays import Array
 from service.devices.buffers import NUMPY_DTYPES
 
 Kind = Literal["memory", "function", "fused", "reduction", "matmul"]

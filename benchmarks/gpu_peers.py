@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.gpu_cases import Case
 from benchmarks.harness import Call
 from benchmarks.peer_kernels import TRITON_BLOCK, python_function, triton_kernel
-from service.devices.base import Array
+from kernelmill.arrays import Array
 
 # Gives None for a case that the peer is not meant for.
 Peer = Callable[[Case, list[Array]], Call | None]

@@ -18,6 +18,7 @@ class Lru(Generic[Key, Item]):
     """The items used last whose sizes fit `capacity`. The newest stays whatever its size."""
 
     def __init__(self, capacity: int, size_of: Callable[[Item], int] = lambda _: 1) -> None:
+        self.capacity = capacity
         self._items = cachetools.LRUCache[Key, Item](
             capacity, lambda item: min(size_of(item), capacity)
         )
@@ -40,10 +41,14 @@ class Lru(Generic[Key, Item]):
             self._items[key] = item
         return item
 
+    def clear(self) -> None:
+        with self._lock:
+            self._items.clear()
+
     def _recover_from_fork(self) -> None:
         if self._lock.locked():  # By a thread that the child lacks, perhaps half way through.
             self._lock = threading.Lock()
-            self._items = cachetools.LRUCache(self._items.maxsize, self._items.getsizeof)
+            self._items = cachetools.LRUCache(self.capacity, self._items.getsizeof)
 
 
 def _after_fork() -> None:

@@ -14,7 +14,7 @@ from kernelmill.errors import (
 )
 
 if TYPE_CHECKING:
-    from kernelmill.client import Client, Execution, Kernel, TensorType
+    from kernelmill.client import Client, Execution, KeptTensor, Kernel, Mill, TensorType
 
 __all__ = [
     "AccessError",
@@ -22,8 +22,10 @@ __all__ = [
     "Client",
     "DeadlineError",
     "Execution",
+    "KeptTensor",
     "Kernel",
     "KernelmillError",
+    "Mill",
     "RequestError",
     "ServiceError",
     "TensorType",

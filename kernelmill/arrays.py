@@ -25,6 +25,14 @@ def as_operand(value: object) -> Array | Number:
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
+def as_array(value: object) -> Array:
+    """As `as_operand`, where a number has no other operand to take a dtype from."""
+    array = np.asarray(as_operand(value))
+    if array.dtype.kind in "OSUMm" or array.dtype.names:
+        raise TypeError(f"a tensor is made from an array of numbers, not {type(value).__name__}")
+    return array
+
+
 def _from_torch(tensor: Any) -> Array:
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if str(tensor.dtype) == "torch.bfloat16":  # Tensor.numpy() refuses it, so pass its bits.

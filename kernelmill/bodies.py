@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 from kernelmill.arrays import Array, Number, as_attribute, as_operand
+from kernelmill.tensors import Keep, KeptTensor
 
 Json = dict[str, Any]
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
@@ -54,10 +55,14 @@ def execute_body(
     dtype: object = None,
     attrs: Attrs | None = None,
     device: str = "auto",
+    keep: Keep = False,
 ) -> tuple[Json, list[Array]]:
     """The JSON, and the arrays whose bytes follow it."""
     described, arrays = [], []
     for name, value in named(inputs):
+        if isinstance(value, KeptTensor) and value.id:
+            described.append(_given(name=name, tensor=value.id))
+            continue
         operand = as_operand(value)
         if isinstance(operand, Number):
             data = repr(operand) if isinstance(operand, complex) else operand
@@ -71,7 +76,8 @@ def execute_body(
             described.append(_given(name=name, dtype=operand.dtype.name, shape=operand.shape))
             arrays.append(operand)
     fields = program_fields(program, inputs, attrs)
-    return _given(**fields, inputs=described, dtype=as_attribute(dtype), device=device), arrays
+    fields |= {"device": device, "keep": None if keep is False else as_attribute(keep)}
+    return _given(**fields, inputs=described, dtype=as_attribute(dtype)), arrays
 
 
 def program_fields(program: str, inputs: Inputs, attrs: Attrs | None) -> Json:

@@ -5,6 +5,7 @@ import json
 from typing import Any, Self
 
 from kernelmill import wire
+from kernelmill.arrays import Array, as_array
 from kernelmill.bodies import (
     Attrs,
     Inputs,
@@ -15,16 +16,18 @@ from kernelmill.bodies import (
     execute_body,
 )
 from kernelmill.connection import Connection
-from kernelmill.errors import ServiceError
+from kernelmill.mill import Mill
+from kernelmill.remote import RemoteTensors
 from kernelmill.results import Execution, Kernel, OpInfo
+from kernelmill.tensors import Keep, KeptTensor
 
-__all__ = ["Client", "Execution", "Kernel", "TensorType"]
+__all__ = ["Client", "Execution", "KeptTensor", "Kernel", "Mill", "TensorType"]
 
 _REMEMBERED_KERNELS = 64
 
 
 class Client:
-    """A Kernelmill service. Threads may share one client.
+    """A Kernelmill service, as a `Mill`. Threads may share one client.
 
     A request fails after `timeout` seconds of silence. While the service is full, it is sent again
     as `Retry-After` asks, for up to `retry_seconds`.
@@ -39,6 +42,7 @@ class Client:
         retry_seconds: float = 60,
     ) -> None:
         self._connection = Connection(url, api_key, timeout, retry_seconds)
+        self._tensors = RemoteTensors(self._connection)
         # An id fixes its code, and many shapes share one.
         self._code = functools.lru_cache(_REMEMBERED_KERNELS)(self._fetch_code)
 
@@ -52,15 +56,19 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """It also frees the tensors that this client has kept."""
+        self._tensors.close()
         self._connection.close()
 
-    def run(self, op: str, /, *arrays: object, device: str = "auto", **attrs: object) -> Any:
-        """One op's value on arrays and numbers, with its attributes as keywords."""
-        return _unpacked(self.execute(op, arrays, attrs=attrs, device=device))
+    def run(
+        self, op: str, /, *arrays: object, device: str = "auto", keep: Keep = False, **attrs: object
+    ) -> Any:
+        """One op's value on arrays, kept tensors and numbers, with its attributes as keywords."""
+        return _unpacked(self.execute(op, arrays, attrs=attrs, device=device, keep=keep))
 
-    def evaluate(self, expr: str, inputs: Inputs, device: str = "auto") -> Any:
-        """An expression's value on named arrays and numbers: an array, or a tuple of them."""
-        return _unpacked(self.execute(expr, inputs, device=device))
+    def evaluate(self, expr: str, inputs: Inputs, device: str = "auto", keep: Keep = False) -> Any:
+        """An expression's value on named inputs: an array or a kept tensor, or a tuple of them."""
+        return _unpacked(self.execute(expr, inputs, device=device, keep=keep))
 
     def execute(
         self,
@@ -70,20 +78,27 @@ class Client:
         dtype: object = None,
         attrs: Attrs | None = None,
         device: str = "auto",
+        keep: Keep = False,
     ) -> Execution:
         """As `run` or `evaluate`, but also says where it ran, how long it took and what compiled.
 
         `dtype` is for Python numbers that have no array beside them.
         """
-        body, arrays = execute_body(program, inputs, dtype=dtype, attrs=attrs, device=device)
-        frame = wire.Frame(body, arrays)
-        headers = {**frame.http_headers, "Accept": wire.MEDIA_TYPE}
-        with self._connection.stream("POST", "v1/execute", content=frame, headers=headers) as reply:
-            try:
-                header_length = int(reply.headers[wire.HEADER_LENGTH])
-                return Execution.of(*wire.read_answer(header_length, reply.iter_bytes()))
-            except (KeyError, ValueError) as error:
-                raise self._not_an_answer() from error
+        body, arrays = execute_body(
+            program, inputs, dtype=dtype, attrs=attrs, device=device, keep=keep
+        )
+        return self._execute(body, arrays)
+
+    def put(self, array: object, device: str = "auto") -> KeptTensor:
+        """A copy of an array that stays on the device."""
+        dense = as_array(array)
+        with self._tensors.collected() as free:
+            inputs = [{"dtype": dense.dtype.name, "shape": dense.shape}]
+            frame = wire.Frame({"inputs": inputs, "device": device, "free": free}, [dense])
+            answer = self._connection.json(
+                "POST", "v1/tensors", content=frame, headers=frame.http_headers
+            )
+        return self._tensors.adopt(answer["tensors"][0])
 
     def compile(
         self,
@@ -122,23 +137,26 @@ class Client:
         """Every op, with its inputs, attributes, dtypes and error bound."""
         return list(self._ask("v1/ops")["ops"])
 
+    def _execute(self, body: Json, arrays: list[Array]) -> Execution:
+        with self._tensors.collected() as free:
+            frame = wire.Frame(body | {"free": free} if free else body, arrays)
+            answer, arrays = self._connection.tensors("POST", "v1/execute", frame)
+        sent = iter(arrays)
+        outputs = [
+            self._tensors.adopt(answer | one) if "tensor" in one else next(sent)
+            for one in answer["outputs"]
+        ]
+        return Execution.of(answer, outputs)
+
     def _ask(self, path: str, body: Json | None = None) -> Json:
         if body is None:
-            reply = self._connection.read("GET", path)
-        else:
-            headers = {"Content-Type": "application/json"}
-            reply = self._connection.read("POST", path, content=json.dumps(body), headers=headers)
-        try:
-            return dict(reply.json())
-        except ValueError as error:
-            raise self._not_an_answer() from error
+            return self._connection.json("GET", path)
+        headers = {"Content-Type": "application/json"}
+        return self._connection.json("POST", path, content=json.dumps(body), headers=headers)
 
     def _fetch_code(self, kernel_id: str) -> tuple[str, bytes]:
         ptx = self._connection.read("GET", f"v1/kernels/{kernel_id}/ptx")
         return ptx.text, self._connection.read("GET", f"v1/kernels/{kernel_id}/cubin").content
-
-    def _not_an_answer(self) -> ServiceError:
-        return ServiceError(f"the answer from {self._connection.address} is not Kernelmill's")
 
 
 def _unpacked(execution: Execution) -> Any:

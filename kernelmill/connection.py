@@ -12,7 +12,15 @@ from typing import Any
 
 import httpx
 
-from kernelmill.errors import DeadlineError, KernelmillError, TransportError, error_type
+from kernelmill import wire
+from kernelmill.arrays import Array
+from kernelmill.errors import (
+    DeadlineError,
+    KernelmillError,
+    ServiceError,
+    TransportError,
+    error_type,
+)
 
 _CONNECT_SECONDS = 10
 _PROBLEM = "application/problem+json"
@@ -53,6 +61,27 @@ class Connection:
         with self.stream(method, path, **options) as response:
             response.read()
             return response
+
+    def tensors(
+        self, method: str, path: str, frame: wire.Frame | None = None
+    ) -> tuple[dict[str, Any], list[Array]]:
+        """An exchange in the binary framing: the answer's JSON, and the arrays that follow it."""
+        headers = {**(frame.http_headers if frame else {}), "Accept": wire.MEDIA_TYPE}
+        with self.stream(method, path, content=frame, headers=headers) as reply:
+            try:
+                return wire.read_answer(int(reply.headers[wire.HEADER_LENGTH]), reply.iter_bytes())
+            except (KeyError, ValueError) as error:
+                raise self.not_an_answer() from error
+
+    def json(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+        reply = self.read(method, path, **options)
+        try:
+            return dict(reply.json())
+        except ValueError as error:
+            raise self.not_an_answer() from error
+
+    def not_an_answer(self) -> ServiceError:
+        return ServiceError(f"the answer from {self.address} is not Kernelmill's")
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:

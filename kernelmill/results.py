@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from kernelmill.arrays import Array
 from kernelmill.bodies import Json, TensorType
 from kernelmill.launches import Abi, Launch
 
@@ -61,7 +60,7 @@ class Kernel:
 class Execution:
     """A program's outputs, and where they were computed."""
 
-    outputs: list[Array]
+    outputs: list[Any]  # Arrays, and `KeptTensor`s where they were kept.
     device: str
     worker: str
     kernel: str | None
@@ -69,7 +68,7 @@ class Execution:
     timings_ms: dict[str, float]
 
     @classmethod
-    def of(cls, answer: Json, outputs: list[Array]) -> "Execution":
+    def of(cls, answer: Json, outputs: list[Any]) -> "Execution":
         return cls(
             outputs=outputs,
             device=answer["device"],

@@ -81,12 +81,13 @@ class Filler:
 
 
 def read_answer(header_length: int, chunks: Iterable[bytes]) -> tuple[dict[str, Any], list[Array]]:
-    """A framed answer's JSON, and its outputs as writable arrays."""
+    """A framed answer's JSON, and as writable arrays the outputs that were not kept."""
     stream = iter(chunks)
     text = bytearray(header_length)
     rest = _fill([memoryview(text)], stream)
     header = json.loads(text)
-    outputs = [np.empty(one["shape"], numpy_dtype(one["dtype"])) for one in header["outputs"]]
+    sent = [one for one in header["outputs"] if "tensor" not in one]
+    outputs = [np.empty(one["shape"], numpy_dtype(one["dtype"])) for one in sent]
     if _fill(map(raw_bytes, outputs), itertools.chain([rest], stream)) or any(stream):
         raise FramingError("the answer is longer than its JSON describes")
     return header, outputs

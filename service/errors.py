@@ -9,6 +9,10 @@ class NotTakenError(UnavailableError):
     """No worker ever started the job, so it may still be run in this process."""
 
 
+class NotFoundError(ValueError):
+    """404: something that a request names does not exist, or no longer does."""
+
+
 class BusyError(RuntimeError):
     """429: a queue or a budget of bytes is full, and the same request may succeed shortly."""
 

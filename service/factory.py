@@ -53,6 +53,7 @@ def make_engine(
         compiler=compiler,
         limits=settings.limits,
         max_output_bytes=settings.max_output_bytes,
+        max_kept_bytes=settings.max_kept_bytes,
     )
 
 
@@ -77,12 +78,15 @@ def open_runtime(settings: Settings) -> Iterator["Runtime"]:
 
         engine = stack.enter_context(pooled_engine(settings, open_own_gpu))
         # These are slow to import, which the compile processes' own start now hides.
+        from service.scheduling.references import new_holder
         from service.scheduling.runtime import Runtime
+        from service.scheduling.store import TensorStore
         from service.system.metrics import Metrics
 
+        tensors = TensorStore(engine, new_holder(is_worker=False), settings.tensor_idle_seconds)
         metrics, fleet = Metrics(), None
         if settings.redis:
             from service.fleet.dispatcher import Dispatcher
 
-            fleet = Dispatcher(settings, metrics)
-        yield Runtime(settings, engine, metrics, fleet)
+            fleet = Dispatcher(settings, tensors, metrics)
+        yield Runtime(settings, tensors, metrics, fleet)

@@ -62,6 +62,8 @@ class Settings(BaseSettings):
     max_expression_ops: Count = _DEFAULT_LIMITS.expression_ops
     max_scalar_instructions: Count = _DEFAULT_LIMITS.scalar_instructions
     max_bytes_in_flight: Bytes = Field(default_factory=_half_of_memory)
+    max_kept_bytes: Bytes | None = None
+    tensor_idle_seconds: Seconds = 600
     max_queue_depth: Count = 256
     compile_seconds: Seconds = 30
     execute_seconds: Seconds = 60

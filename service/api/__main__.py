@@ -5,7 +5,9 @@ import json
 from service.api.app import create_app
 from service.engine import Engine
 from service.scheduling.runtime import Runtime
+from service.scheduling.store import TensorStore
 from service.settings import Settings
 from service.system.metrics import Metrics
 
-print(json.dumps(create_app(Runtime(Settings(), Engine(), Metrics())).openapi(), indent=1))
+runtime = Runtime(Settings(), TensorStore(Engine(), "", 1), Metrics())
+print(json.dumps(create_app(runtime).openapi(), indent=1))

@@ -8,12 +8,13 @@ from starlette.exceptions import HTTPException
 from service.api import spec
 from service.api.gateway import Gateway
 from service.api.problems import problem_for
-from service.api.routes import catalog, compile, execute, health, inputs, kernels, pages
+from service.api.routes import catalog, compile, execute, health, inputs, kernels, pages, tensors
 from service.scheduling.runtime import Runtime
 
 ROUTERS: list[APIRouter] = [
     execute.router,
     compile.router,
+    tensors.router,
     inputs.router,
     kernels.router,
     catalog.router,

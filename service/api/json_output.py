@@ -11,7 +11,7 @@ from compiler.plan import Tensor
 from compiler.request import Shape
 from kernelmill import wire
 from kernelmill.arrays import Array
-from service.engine.answers import Json, describe_tensor
+from service.engine.answers import Json
 from service.system.deadline import Deadline
 
 _BLOCK_ITEMS = 2**15
@@ -36,16 +36,20 @@ def admit(outputs: Sequence[Tensor], limit_bytes: int) -> int:
 
 
 def encode_answer(
-    outputs: Sequence[Tensor],
+    outputs: Sequence[Json],
     arrays: Sequence[Array],
     rest: Json,
     limit_bytes: int,
     deadline: Deadline,
 ) -> bytearray:
-    text = bytearray(b'{"outputs":[')
-    for output, array in zip(outputs, arrays, strict=True):
-        text += to_json(describe_tensor(output))[:-1] + b',"data":'
-        for piece in _pieces(array):
+    """The arrays are the data of the outputs that are not kept tensors."""
+    text, data = bytearray(b'{"outputs":['), iter(arrays)
+    for output in outputs:
+        if "tensor" in output:
+            text += to_json(output) + b","
+            continue
+        text += to_json(output)[:-1] + b',"data":'
+        for piece in _pieces(next(data)):
             deadline.check()
             text += piece
             if len(text) > limit_bytes:

@@ -3,27 +3,33 @@
 from typing import NamedTuple
 
 from compiler import pipeline
+from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError
 from compiler.request import Limits, Operand, Request, as_shape
 from kernelmill.arrays import Array, Number
 from service.api.json_input import is_list, read_array, read_number
 from service.api.requests import ExecuteRequest, InputWithData
 from service.engine.numbers import kind_of
+from service.scheduling.jobs import type_of
+from service.scheduling.references import TensorRef
 from service.system.deadline import Deadline
 
 
 class Operands(NamedTuple):
     request: Request
     # By position. The inputs that are missing here follow the JSON as bytes.
-    values: dict[int, Array | Number]
+    values: dict[int, Array | Number | TensorRef]
 
 
 def read_operands(body: ExecuteRequest, limits: Limits, deadline: Deadline) -> Operands:
-    values: dict[int, Array | Number] = {}
+    values: dict[int, Array | Number | TensorRef] = {}
     operands = [given.operand() for given in body.inputs]
     with_lists = []
     for position, given in enumerate(body.inputs):
-        if _is_bare_number(given):
+        if given.tensor is not None:
+            values[position] = kept = TensorRef.parse(given.tensor)
+            operands[position] = _kept_operand(given, kept, position)
+        elif _is_bare_number(given):
             values[position] = number = read_number(given.data, _place(position))
             operands[position] = Operand(given.name, None, (), kind_of(number))
         elif given.has_data:
@@ -47,6 +53,20 @@ def read_operands(body: ExecuteRequest, limits: Limits, deadline: Deadline) -> O
         operands[position] = operands[position]._replace(shape=array.shape)
         given.data = None  # Its text or lists are larger than the array.
     return Operands(request._replace(operands=tuple(operands)), values)
+
+
+def _kept_operand(given: InputWithData, kept: TensorRef, position: int) -> Operand:
+    dtype, shape = type_of(kept).dtype, kept.shape
+    if given.has_data:
+        raise ProgramError(f'inputs[{position}] has both "tensor" and "data"; give one')
+    if (
+        as_shape(given.shape) not in (None, shape)
+        or parse_dtype(given.dtype or dtype.name) != dtype
+    ):
+        raise ProgramError(
+            f"the tensor in inputs[{position}] is {dtype} {list(shape)}; leave its type out"
+        )
+    return given.operand()._replace(dtype=dtype.name, shape=shape)
 
 
 def _is_bare_number(given: InputWithData) -> bool:

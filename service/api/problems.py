@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from compiler.errors import CompilerError, ProgramError
-from service.errors import BusyError, TooLargeError, UnavailableError
+from service.errors import BusyError, NotFoundError, TooLargeError, UnavailableError
 from service.system.deadline import DeadlineError
 from service.system.logs import request_id
 
@@ -30,6 +30,8 @@ def problem_for(error: Exception) -> Response:
             return _problem(422, str(error))
         case ProgramError():
             return _problem(422, str(error), line=error.line, column=error.column)
+        case NotFoundError():
+            return _problem(404, str(error))
         case TooLargeError():
             return _problem(413, str(error))
         case BusyError():

@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 from compiler.errors import ProgramError, quoted
 from compiler.request import Limits, Operand, Program, Request, as_shape
 from service.api.json_text import parse_json
+from service.scheduling.references import TensorRef
 from service.system.deadline import Deadline
 
 
@@ -25,6 +26,10 @@ _MOST_INPUTS = 256
 _MOST_ATTRIBUTE_CHARACTERS = 4096
 _MOST_OTHER_CHARACTERS = 2**20
 
+# `kept_positions` checks it, with one message where a union would give one for each of its types.
+Keep = Annotated[
+    Any, WithJsonSchema({"type": ["boolean", "array"], "items": {"type": "integer", "minimum": 0}})
+]
 Data = Annotated[
     Any,
     WithJsonSchema({"type": ["array", "number", "boolean", "string"]}),
@@ -59,6 +64,14 @@ class InputWithData(Input):
     @property
     def has_data(self) -> bool:
         return "data" in self.model_fields_set
+
+
+class ExecuteInput(InputWithData):
+    """An operand and its values, or a kept tensor."""
+
+    tensor: Annotated[str, Field(max_length=1024)] | None = Field(
+        None, description="A kept tensor's id, in place of `data`."
+    )
 
 
 class JsonBody(_Strict):
@@ -127,7 +140,35 @@ class CompileRequest(_ProgramBody):
         return self.request_for(tuple(one.operand() for one in self.inputs))
 
 
-class ExecuteRequest(_ProgramBody):
+class _DeviceBody(JsonBody):
+    device: Literal["auto", "cpu", "gpu"] = Field("auto", description="`gpu` never falls back.")
+    free: list[Annotated[str, Field(max_length=1024)]] = Field(
+        default_factory=list,
+        max_length=_MOST_INPUTS,
+        description="Kept tensors to delete on the way. Any that are gone already are passed over.",
+    )
+
+    def ids_to_free(self) -> list[str]:
+        return [TensorRef.parse(text).id for text in self.free]
+
+
+class TensorsRequest(_DeviceBody):
+    """Tensors to keep on a device."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"inputs": [{"dtype": "float32", "data": [1, 2.5]}]}]}
+    )
+
+    inputs: list[InputWithData] = Field(min_length=1, max_length=_MOST_INPUTS)
+    dtype: Word | None = Field(None, description="The dtype of each input that gives none.")
+    shape: Sizes | None = Field(None, description="The shape of each input that gives none.")
+
+    @classmethod
+    def _input_fields(cls) -> dict[str, Any]:
+        return InputWithData.model_fields
+
+
+class ExecuteRequest(_DeviceBody, _ProgramBody):
     """A program and its operands' values."""
 
     model_config = ConfigDict(
@@ -139,12 +180,14 @@ class ExecuteRequest(_ProgramBody):
         }
     )
 
-    inputs: list[InputWithData] = Field(default_factory=list, max_length=_MOST_INPUTS)
-    device: Literal["auto", "cpu", "gpu"] = Field("auto", description="`gpu` never falls back.")
+    inputs: list[ExecuteInput] = Field(default_factory=list, max_length=_MOST_INPUTS)
+    keep: Keep = Field(
+        False, description="The outputs that stay on the device: all, or by position."
+    )
 
     @classmethod
     def _input_fields(cls) -> dict[str, Any]:
-        return InputWithData.model_fields
+        return ExecuteInput.model_fields
 
 
 def _place(steps: tuple[int | str, ...]) -> str:

@@ -40,6 +40,21 @@ class Output(_Closed):
     data: Any = Field(description="Nested lists. In a binary answer the bytes follow the JSON.")
 
 
+class KeptOutput(_Closed):
+    dtype: str
+    shape: list[int]
+    tensor: str = Field(description="The id that later requests name it by.")
+
+
+class KeptTensor(KeptOutput):
+    device: Literal["cpu", "gpu"]
+    worker: str
+
+
+class TensorsAnswer(_Closed):
+    tensors: list[KeptTensor]
+
+
 class Artifacts(_Closed):
     ptx: str
     cubin: str
@@ -60,7 +75,7 @@ class CompileAnswer(_Closed):
 
 
 class ExecuteAnswer(_Closed):
-    outputs: list[Output]
+    outputs: list[Output | KeptOutput]
     device: Literal["cpu", "gpu"]
     worker: str
     kernel: str | None = Field(description="The GPU kernel's id.")

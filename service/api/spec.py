@@ -11,7 +11,7 @@ from starlette.routing import BaseRoute
 from kernelmill import wire
 from service.api import problems, schemas
 from service.api.access import is_open
-from service.api.requests import CompileRequest, ExecuteRequest
+from service.api.requests import CompileRequest, ExecuteRequest, TensorsRequest
 
 Json = dict[str, Any]
 
@@ -20,14 +20,14 @@ _MEANINGS = {
     400: "The body is not JSON, or its framing is wrong",
     401: "The service has API keys, and the request has none of them",
     403: "The service has no API keys, and the request is foreign or came through a proxy",
-    404: "The kernel is not in the cache; compile it again",
+    404: "What the request names does not exist, or no longer does",
     408: "The body arrived too slowly",
     413: "The body is over a limit",
     415: "The body is compressed",
     422: "The program or its inputs are wrong, or over a limit",
     429: "The service is full; try again after Retry-After seconds",
     500: "A fault in Kernelmill",
-    503: "No suitable device is live, or it ran out of memory",
+    503: "No suitable device is live, or it is full or ran out of memory",
     504: "The work ran past its time limit and was stopped",
 }
 POST_FAILURES = (400, 408, 413, 415, 422, 429, 500, 504)
@@ -62,7 +62,7 @@ def describe(routes: Sequence[BaseRoute], root_path: str) -> Json:
         routes=routes,
         servers=[{"url": root_path}] if root_path else None,
     )
-    models = (CompileRequest, ExecuteRequest, schemas.Problem)
+    models = (CompileRequest, ExecuteRequest, TensorsRequest, schemas.Problem)
     _, extra = models_json_schema([(one, "validation") for one in models], ref_template=_REFERENCE)
     spec["components"]["schemas"] |= extra["$defs"]
     spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

@@ -1,32 +1,92 @@
 """What the engine asks of a device."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, Protocol, TypeVar
 
-import numpy.typing as npt
+import numpy as np
 
 from compiler.plan import Plan
+from compiler.request import Shape
+from kernel_cache.entry import Entry
+from kernel_cache.lru import Lru
+from kernelmill.arrays import Array
 from service.system.deadline import Deadline
 
-Array = npt.NDArray[Any]
+DeviceKind = Literal["cpu", "gpu"]
+# Gives the code of the kernels with these ids, in order, compiling what it must.
+FetchCode = Callable[[Sequence[str]], Sequence[Entry]]
+
+Module = TypeVar("Module")
 
 LOADED_MODULES = 512
 
 
+class DeviceBuffer(Protocol):
+    """A tensor in a device's memory, which is freed with this handle. The CPU's are arrays."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Executable(Protocol):
+    """A plan whose kernels are loaded and whose launches are ready to be replayed."""
+
+    def run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
+        """The outputs: buffers at the positions in `keep`, and arrays at the others.
+
+        Each input has the plan's type, and is a dense array or one of the device's buffers.
+        """
+
+
 class Device(Protocol):
+    """Thread-safe."""
+
+    @property
+    def kind(self) -> DeviceKind: ...
+
     @property
     def target(self) -> str:
         """What to compile for: "host", or an architecture such as "sm_90"."""
 
-    def run(
-        self,
-        plan: Plan,
-        inputs: Sequence[Array],
-        fetch_binary: Callable[[Plan], bytes],
-        deadline: Deadline,
-    ) -> list[Array]:
-        """Launch the plan on dense, native-order inputs of its types, and return the outputs.
+    @property
+    def room_bytes(self) -> int:
+        """How much can be kept here while leaving jobs enough to run in."""
 
-        The device keeps a bounded set of loaded modules by `plan.id`, and calls `fetch_binary`
-        only for one that it lacks.
-        """
+    @property
+    def generation(self) -> int:
+        """Changes when the device fails, and all its buffers are lost."""
+
+    def load(self, plan: Plan, fetch_code: FetchCode) -> Executable:
+        """Only the kernels that the device does not have loaded are fetched."""
+
+    def upload(self, arrays: Sequence[Array], deadline: Deadline) -> list[Any]:
+        """Buffers for dense arrays. The CPU's are the arrays themselves, which must not change."""
+
+    def download(self, buffers: Sequence[Any], deadline: Deadline) -> list[Array]: ...
+
+    def collect(self) -> None:
+        """Give back now the memory of dropped buffers, which else may wait for the next job."""
+
+
+def modules_of(plan: Plan) -> dict[str, tuple[str, ...]]:
+    """The entry points that a plan launches, by the id of the code that has them."""
+    return {plan.id: plan.entries} if plan.launches else {}
+
+
+def loaded_modules(
+    plan: Plan,
+    loaded: Lru[str, Module],
+    fetch_code: FetchCode,
+    load: Callable[[Entry, tuple[str, ...]], Module],
+) -> list[Module]:
+    """A plan's modules. Those that a device lacks are fetched together, and so in parallel."""
+    entries = modules_of(plan)
+    found = {key: module for key in entries if (module := loaded.get(key)) is not None}
+    if missing := [key for key in entries if key not in found]:
+        for key, code in zip(missing, fetch_code(missing), strict=True):
+            found[key] = loaded.put(key, load(code, entries[key]))
+    return list(found.values())

@@ -12,8 +12,8 @@ import numpy as np
 from compiler.dtypes import DTYPES
 from compiler.plan import Tensor
 from compiler.request import Shape
+from kernelmill.arrays import Array
 from kernelmill.wire import numpy_dtype
-from service.devices.base import Array
 from service.system.resources import usable_memory
 
 NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {dtype: numpy_dtype(dtype.name) for dtype in DTYPES}
@@ -22,7 +22,7 @@ NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {dtype: numpy_dtype(dtype.name) for dty
 POOLED_BYTES = 128 * 1024
 _HUGE_PAGE = 2 * 1024 * 1024
 _LARGE = 64 * 1024 * 1024
-_MOST_IDLE = 32
+_MOST_IDLE = 128
 _IDLE_BYTES = 512 * 1024 * 1024
 
 

@@ -1,14 +1,9 @@
 """The whole job without HTTP: plan a request, compile it once, and run it on a device."""
 
-from service.engine.engine import (
-    DEFAULT_TARGET,
-    Compiled,
-    Compiler,
-    Engine,
-    Execution,
-    as_planned,
-    output_bytes,
-)
+from service.engine.checks import as_planned, output_bytes
+from service.engine.compilation import Compiled, Compiler
+from service.engine.engine import DEFAULT_TARGET, Engine, Execution
+from service.engine.tensors import Weight
 
 __all__ = [
     "DEFAULT_TARGET",
@@ -16,6 +11,7 @@ __all__ = [
     "Compiler",
     "Engine",
     "Execution",
+    "Weight",
     "as_planned",
     "output_bytes",
 ]

@@ -7,7 +7,7 @@ from typing import cast
 
 from compiler.errors import CompilerError
 from compiler.plan import Plan
-from service.engine.engine import Result
+from service.engine.compilation import Result
 from service.system.compile_child import serve
 from service.system.deadline import Deadline, DeadlineError
 from service.system.supervisor import ChildDiedError, Supervisor

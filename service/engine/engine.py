@@ -1,63 +1,43 @@
 """The engine, which routes, workers, the command line and the benchmarks all go through."""
 
-import math
+import collections
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from compiler import pipeline
-from compiler.errors import LimitError, ProgramError, quoted
-from compiler.plan import ALIGNMENT, Plan
-from compiler.request import HOST, Limits, NumberKind, Operand, Program, Request, Shape
+from compiler.dtypes import parse_dtype
+from compiler.errors import ProgramError, quoted
+from compiler.plan import Plan
+from compiler.request import Limits, NumberKind, Operand, Program, Request, Shape
 from compiler.targets import parse_target
 from kernel_cache.cache import KernelCache
-from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
-from kernelmill.arrays import Array, Number, as_attribute, as_operand
-from service.devices.base import Device
-from service.devices.buffers import NUMPY_DTYPES
+from kernelmill.arrays import as_array, as_attribute, as_operand
+from kernelmill.tensors import Keep
+from service.devices.base import Device, Executable
 from service.devices.cpu import CpuDevice
+from service.engine.checks import as_planned, check_count, check_runnable, kept_positions
+from service.engine.compilation import Compilation, Compiled, Compiler, InProcessCompiler
 from service.engine.numbers import kind_of, stored
+from service.engine.tensors import DeviceTensor, Weight, WeightCache, copy_of
 from service.errors import UnavailableError
-from service.system.deadline import Deadline
+from service.system.deadline import NO_DEADLINE, Deadline
 
 DEFAULT_TARGET = "sm_80"
 DEFAULT_OUTPUT_BYTES = 4 * 2**30
 
-Result = TypeVar("Result")
-
 _PLAN_CACHE_BYTES = 32 * 2**20
-_NO_DEADLINE = Deadline()
 
 # What a plan depends on in one operand: its name, and its dtype and shape or its kind of number.
 _Signature = tuple[str | None, np.dtype[Any] | NumberKind, Shape]
 
 
-class Compiler(Protocol):
-    """Where code is generated: in this process, or in a pool of others."""
-
-    def call(self, step: Callable[[Plan], Result], plan: Plan, deadline: Deadline) -> Result:
-        """The result of `pipeline.build` or `pipeline.explain`."""
-
-
-class InProcessCompiler:
-    def call(self, step: Callable[[Plan], Result], plan: Plan, deadline: Deadline) -> Result:
-        deadline.check()
-        return step(plan)
-
-
-class Compiled(NamedTuple):
-    plan: Plan
-    entry: Entry
-    cached: bool
-    timings_ms: dict[str, float]
-
-
 class Execution(NamedTuple):
-    outputs: list[Array]
+    outputs: list[Any]  # Arrays, and tensors where they were kept.
     device: str
     kernel: str | None  # The id, where it can be fetched: host code cannot.
     cached: bool
@@ -65,8 +45,20 @@ class Execution(NamedTuple):
     worker: str = "local"
 
 
+class _Planned:
+    """A plan, with what its first run has established."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.is_runnable = False
+        self.executable: Executable | None = None
+
+
 class Engine:
-    """Thread-safe. By default it compiles in this process, caches in memory and has no GPU."""
+    """A `kernelmill.Mill` in this process. Thread-safe.
+
+    By default it compiles in this process, caches in memory and has no GPU.
+    """
 
     def __init__(
         self,
@@ -77,6 +69,7 @@ class Engine:
         compiler: Compiler | None = None,
         limits: Limits = Limits(),  # noqa: B008 (a tuple)
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+        max_kept_bytes: int | None = None,
     ) -> None:
         self.gpu = gpu
         self.cpu = cpu or CpuDevice()
@@ -84,95 +77,98 @@ class Engine:
         self.compiler = compiler or InProcessCompiler()
         self.limits = limits
         self.max_output_bytes = max_output_bytes
-        self._plans = Lru[tuple[Request, str, Limits], Plan](_PLAN_CACHE_BYTES, _plan_bytes)
+        self.weights = {x.kind: WeightCache(x, max_kept_bytes) for x in (self.cpu, gpu) if x}
+        self._plans = Lru[tuple[Request, str, Limits], _Planned](_PLAN_CACHE_BYTES, _plan_bytes)
         # A quicker way to the same plans, for as long as `_plans` keeps them.
-        self._by_signature = weakref.WeakValueDictionary[tuple[object, ...], Plan]()
+        self._by_signature = weakref.WeakValueDictionary[tuple[object, ...], _Planned]()
 
-    def evaluate(self, expr: str, inputs: Mapping[str, object], device: str = "auto") -> Any:
-        """An expression's value on named arrays and numbers: an array, or a tuple of them."""
-        return self._call(Program(None, expr), list(inputs), list(inputs.values()), device)
+    def evaluate(
+        self, expr: str, inputs: Mapping[str, object], device: str = "auto", keep: Keep = False
+    ) -> Any:
+        """An expression's value on named inputs: an array or a kept tensor, or a tuple of them."""
+        return self._call(Program(None, expr), list(inputs), list(inputs.values()), device, keep)
 
-    def run(self, op: str, /, *arrays: object, device: str = "auto", **attrs: object) -> Any:
-        """One op's value on arrays and numbers, with its attributes as keywords."""
+    def run(
+        self, op: str, /, *arrays: object, device: str = "auto", keep: Keep = False, **attrs: object
+    ) -> Any:
+        """One op's value on arrays, kept tensors and numbers, with its attributes as keywords."""
         program = Program.of(op, attrs={name: as_attribute(v) for name, v in attrs.items()})
-        return self._call(program, [None] * len(arrays), list(arrays), device)
+        return self._call(program, [None] * len(arrays), list(arrays), device, keep)
 
-    def plan(self, request: Request, target: str) -> Plan:
+    def put(self, array: object, device: str = "auto") -> DeviceTensor:
+        """A copy of an array that stays on the device."""
+        dense, chosen = as_array(array), self.device(device)
+        parse_dtype(dense.dtype.name)
+        return self.adopt([copy_of(dense) if chosen is self.cpu else dense], device)[0]
+
+    def adopt(
+        self, arrays: Sequence[Any], device: str, deadline: Deadline = NO_DEADLINE
+    ) -> list[DeviceTensor]:
+        """As `put`, for dense arrays that nothing will change, and which so need no copy."""
+        chosen = self.device(device)
+        buffers = chosen.upload(arrays, deadline)
+        return [DeviceTensor(chosen, buffer, chosen.generation) for buffer in buffers]
+
+    def plan(self, request: Request, target: str, limits: Limits | None = None) -> Plan:
         """The kernel's id and launches, for "host" or a canonical GPU target. Compiles nothing."""
-        key = request, target, self.limits
-        return self._plans.get(key) or self._plans.put(key, pipeline.plan(*key))
+        return self._planned(request, target, limits).plan
 
     def plan_execution(self, request: Request, target: str) -> Plan:
         """As `plan`, but refuses what could not be run within the limits."""
-        plan = self.plan(request, target)
-        if plan.launches is None:
-            raise ProgramError("give each input a shape, or its data")
-        needed = output_bytes(plan)
-        if needed > self.max_output_bytes:
-            raise LimitError(
-                f"the outputs and scratch space would take {needed:,} bytes, and the limit is "
-                f"{self.max_output_bytes:,}; check the shapes for a broadcast you did not intend"
-            )
-        for tensor in (*plan.inputs, *plan.outputs):
-            # NumPy refuses such a shape even when another size is 0.
-            if math.prod(filter(None, tensor.shape or ())) * tensor.dtype.itemsize >= 2**63:
-                raise LimitError(f"the shape {list(tensor.shape or ())} is too large to address")
-        return plan
+        return self._runnable(request, target).plan
 
     def compile(self, request: Request, target: str | None = None) -> Compiled:
         """The GPU kernel for a request. The target may have any spelling, or be left out."""
         return self.compile_plan(self.plan(request, self._gpu_target(target)))
 
+    def compile_plan(self, plan: Plan, deadline: Deadline = NO_DEADLINE) -> Compiled:
+        return Compilation(plan, self.cache, self.compiler, deadline).whole()
+
     def explain(
-        self, request: Request, target: str | None = None, deadline: Deadline = _NO_DEADLINE
+        self, request: Request, target: str | None = None, deadline: Deadline = NO_DEADLINE
     ) -> dict[str, str]:
         """Each stage of the lowering, as text."""
         plan = self.plan(request, self._gpu_target(target))
         return self.compiler.call(pipeline.explain, plan, deadline)
 
-    def compile_plan(self, plan: Plan, deadline: Deadline = _NO_DEADLINE) -> Compiled:
-        timings_ms: dict[str, float] = {}
+    def is_loaded(self, request: Request, device: str) -> bool:
+        """Whether `execute` would go straight to the device."""
+        planned = self._plans.get((request, self.device(device).target, self.limits))
+        return planned is not None and planned.executable is not None
 
-        def build() -> Entry:
-            code = self.compiler.call(pipeline.build, plan, deadline)
-            timings_ms.update(code.timings_ms)
-            return Entry(plan.id, code.binary, code.ptx or "", _metadata(plan))
-
-        # Host code runs inside this process, so it is never taken from outside it.
-        entry, cached = self.cache.get_or_build(plan.id, build, share=plan.target != HOST)
-        return Compiled(plan, entry, cached, timings_ms)
+    def prepare(
+        self, request: Request, device: str, deadline: Deadline = NO_DEADLINE
+    ) -> dict[str, float]:
+        """Do what a first `execute` would do before it runs. Gives the compiler's stages' times."""
+        chosen = self.device(device)
+        return self._load(self._runnable(request, chosen.target), chosen, deadline)[1]
 
     def execute(
         self,
         request: Request,
-        inputs: Sequence[Array | Number],
+        inputs: Sequence[Any],
         device: str = "auto",
-        deadline: Deadline = _NO_DEADLINE,
+        deadline: Deadline = NO_DEADLINE,
+        keep: Collection[int] = (),
+        limits: Limits | None = None,
     ) -> Execution:
-        """Run a request on dense, native-order arrays of its dtypes and shapes, or numbers."""
-        chosen = self.device(device)
-        plan = self.plan_execution(request, chosen.target)
-        compiled: list[Compiled] = []
-        compile_ms = 0.0
+        """Run a request on inputs of its dtypes and shapes, keeping the outputs at some positions.
 
-        def fetch_binary(plan: Plan) -> bytes:
-            nonlocal compile_ms
-            asked = time.perf_counter()
-            compiled.append(self.compile_plan(plan, deadline))
-            compile_ms += (time.perf_counter() - asked) * 1e3
-            return compiled[-1].entry.binary
-
+        An input is a dense array in native byte order, a number, a kept tensor or a weight.
+        """
+        chosen = self._device_for(inputs, device)
+        planned = self._runnable(request, chosen.target, limits)
+        values = as_planned(planned.plan, inputs)
         deadline.check()
-        started = time.perf_counter()
-        outputs = chosen.run(plan, as_planned(plan, inputs), fetch_binary, deadline)
-        timings_ms = {"run": (time.perf_counter() - started) * 1e3 - compile_ms}
-        return Execution(
-            outputs,
-            device="gpu" if chosen is self.gpu else "cpu",
-            kernel=plan.id if chosen is self.gpu and plan.launches else None,
-            cached=all(one.cached for one in compiled),
-            timings_ms={"compile": compile_ms, **timings_ms} if compiled else timings_ms,
-        )
+        started, timings_ms = time.perf_counter(), {}
+        executable, stages_ms = planned.executable, dict[str, float]()
+        if executable is None:
+            executable, stages_ms = self._load(planned, chosen, deadline)
+            timings_ms["compile"] = (time.perf_counter() - started) * 1e3
+        outputs = self._run(executable, chosen, values, keep, deadline)
+        timings_ms["run"] = (time.perf_counter() - started) * 1e3 - sum(timings_ms.values())
+        kernel = planned.plan.id if chosen is self.gpu and planned.plan.launches else None
+        return Execution(outputs, chosen.kind, kernel, not stages_ms, timings_ms)
 
     def device(self, kind: str) -> Device:
         if kind == "auto":
@@ -185,84 +181,116 @@ class Engine:
             raise UnavailableError('there is no GPU to run on; ask for the device "auto" or "cpu"')
         return self.gpu
 
+    def _device_for(self, inputs: Iterable[object], kind: str) -> Device:
+        """For "auto", the device that has most of the kept inputs' bytes."""
+        if kind == "auto" and self.gpu:
+            held = collections.Counter[str]()
+            for tensor in inputs:
+                if type(tensor) is DeviceTensor:
+                    held[tensor.device] += tensor.nbytes
+            kind = held.most_common(1)[0][0] if held else kind
+        return self.device(kind)
+
     def _gpu_target(self, spelling: str | None) -> str:
         if spelling is not None:
             return parse_target(spelling)
         return self.gpu.target if self.gpu else DEFAULT_TARGET
 
+    def _planned(self, request: Request, target: str, limits: Limits | None = None) -> _Planned:
+        key = request, target, limits or self.limits
+        return self._plans.get(key) or self._plans.put(key, _Planned(pipeline.plan(*key)))
+
+    def _runnable(self, request: Request, target: str, limits: Limits | None = None) -> _Planned:
+        planned = self._planned(request, target, limits)
+        if not planned.is_runnable:
+            check_runnable(planned.plan, self.max_output_bytes)
+            planned.is_runnable = True
+        return planned
+
+    def _load(
+        self, planned: _Planned, device: Device, deadline: Deadline
+    ) -> tuple[Executable, dict[str, float]]:
+        compilation = Compilation(planned.plan, self.cache, self.compiler, deadline)
+        planned.executable = device.load(planned.plan, compilation.fetch_code)
+        return planned.executable, compilation.timings_ms
+
+    def _run(
+        self,
+        executable: Executable,
+        device: Device,
+        values: list[Any],
+        keep: Collection[int],
+        deadline: Deadline,
+    ) -> list[Any]:
+        """Puts buffers in place of the kept tensors and weights among `values`."""
+        weighted = []
+        for position, value in enumerate(values):
+            if type(value) is DeviceTensor:
+                values[position] = value.buffer if value.home is device else value.read(deadline)
+            elif type(value) is Weight:
+                weighted.append(position)
+        if weighted:
+            buffers = self.weights[device.kind].buffers([values[i] for i in weighted], deadline)
+            for position, buffer in zip(weighted, buffers, strict=True):
+                values[position] = buffer
+        outputs = executable.run(values, keep, deadline)
+        for position in keep:
+            outputs[position] = DeviceTensor(device, outputs[position], device.generation)
+        return outputs
+
     def _call(
-        self, program: Program, names: Sequence[str | None], values: list[Any], device: str
+        self,
+        program: Program,
+        names: Sequence[str | None],
+        values: list[Any],
+        device: str,
+        keep: Keep,
     ) -> Any:
         """The warm path is a few microseconds: one look-up, then the device."""
         signatures: list[_Signature] = []
-        has_numbers = False
+        numbers, are_arrays = [], keep is False
         for position, value in enumerate(values):
-            if not (
-                type(value) is np.ndarray and value.flags.c_contiguous and value.dtype.isnative
-            ):
+            if type(value) is not np.ndarray:
+                if type(value) is DeviceTensor or type(value) is Weight:
+                    are_arrays = False
+                elif isinstance(value := as_operand(value), np.ndarray):
+                    values[position] = value
+                else:
+                    numbers.append(position)
+                    signatures.append((names[position], kind_of(value), ()))
+                    continue
+            elif not (value.flags.c_contiguous and value.dtype.isnative):
                 value = values[position] = as_operand(value)
-            if type(value) is np.ndarray:
-                signatures.append((names[position], value.dtype, value.shape))
-            else:
-                signatures.append((names[position], kind_of(value), ()))
-                has_numbers = True
-        chosen = self.device(device)
+            signatures.append((names[position], value.dtype, value.shape))
+        chosen = self.device(device) if are_arrays else self._device_for(values, device)
         key = program, chosen.target, *signatures
-        if (plan := self._by_signature.get(key)) is None:
-            plan = self._plan_signatures(program, chosen.target, *signatures)
-            self._by_signature[key] = plan
-        inputs = as_planned(plan, values) if has_numbers else values
-        outputs = chosen.run(plan, inputs, self._fetch_binary, _NO_DEADLINE)
+        if (planned := self._by_signature.get(key)) is None:
+            planned = self._by_signature[key] = self._plan_call(program, chosen.target, signatures)
+        for position in numbers:
+            values[position] = stored(values[position], planned.plan.inputs[position], position)
+        executable = planned.executable or self._load(planned, chosen, NO_DEADLINE)[0]
+        if are_arrays:
+            outputs = executable.run(values, (), NO_DEADLINE)
+        else:
+            kept = kept_positions(keep, len(planned.plan.outputs))
+            outputs = self._run(executable, chosen, values, kept, NO_DEADLINE)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _plan_signatures(self, program: Program, target: str, *signatures: _Signature) -> Plan:
+    def _plan_call(self, program: Program, target: str, signatures: list[_Signature]) -> _Planned:
         operands = tuple(
             Operand(name, None, (), kind)
             if isinstance(kind, str)
             else Operand(name, kind.name, shape)
             for name, kind, shape in signatures
         )
-        plan = self.plan_execution(Request(program, operands), target)
-        _check_count(plan, signatures)
-        return plan
-
-    def _fetch_binary(self, plan: Plan) -> bytes:
-        return self.compile_plan(plan).entry.binary
+        planned = self._runnable(Request(program, operands), target)
+        check_count(planned.plan, signatures)
+        return planned
 
 
-def output_bytes(plan: Plan) -> int:
-    """What running a plan allocates: its outputs and its scratch space."""
-    return sum(output.nbytes for output in plan.outputs) + sum(plan.scratch_bytes)
-
-
-def as_planned(plan: Plan, inputs: Sequence[Array | Number]) -> list[Array]:
-    """The inputs as the plan's buffers. Kernels trust their sizes, so each is checked."""
-    _check_count(plan, inputs)
-    arrays = []
-    for position, (value, tensor) in enumerate(zip(inputs, plan.inputs, strict=True)):
-        array = value if isinstance(value, np.ndarray) else stored(value, tensor, position)
-        expected = NUMPY_DTYPES[tensor.dtype], tensor.shape
-        if (array.dtype, array.shape) != expected or not array.flags.c_contiguous:
-            raise ProgramError(
-                f"input {quoted(tensor.name or position)} must be a dense {tensor.dtype} array of "
-                f"shape {list(tensor.shape or ())}, not {array.dtype} {list(array.shape)}"
-            )
-        arrays.append(array)
-    return arrays
-
-
-def _check_count(plan: Plan, inputs: Sequence[object]) -> None:
-    if len(inputs) != len(plan.inputs):
-        raise ProgramError(f"the program takes {len(plan.inputs)} inputs, and got {len(inputs)}")
-
-
-def _plan_bytes(plan: Plan) -> int:
-    """About what a plan takes in memory, with its request and a device's preparation of it."""
+def _plan_bytes(planned: _Planned) -> int:
+    """About what a plan takes in memory, with its request and its executable."""
+    plan = planned.plan
     launches = sum(1024 + 256 * len(launch.args) for launch in plan.launches or ())
     tensors = 512 * (len(plan.inputs) + len(plan.outputs))
     return 4096 + launches + tensors + 4 * len(plan.request.program.expr or "")
-
-
-def _metadata(plan: Plan) -> dict[str, Any]:
-    """What holds for every request that shares the kernel: no shapes, names or launches."""
-    return {"target": plan.target, "entries": list(plan.entries), "alignment": ALIGNMENT}

@@ -1,11 +1,12 @@
 """A job's tensors on their way through Redis."""
 
+import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from compiler.plan import Tensor
+from kernelmill.arrays import Array
 from kernelmill.wire import Filler, chunks_of, raw_bytes
-from service.devices.base import Array
 from service.devices.buffers import pool
 from service.fleet.messages import JobLostError
 from service.system.deadline import Deadline
@@ -15,6 +16,7 @@ INLINE_BYTES = 2**16
 CHUNK_BYTES = 2**20 - 64
 
 _POLL_SECONDS = 0.2
+_CHUNKS_AHEAD = 8
 
 
 class TensorChunks:
@@ -25,11 +27,18 @@ class TensorChunks:
     own, so that one that is lost or repeated never takes another's place.
     """
 
-    def __init__(self, job_id: str, role: Literal["in", "out"], tensors: Sequence[Tensor]) -> None:
+    def __init__(
+        self, job_id: str, role: str, tensors: Sequence[Tensor], may_ride: bool = True
+    ) -> None:
         self._prefix = f"kernelmill:tensor:{job_id}:{role}:"
         self._tensors = tensors
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
-        self.is_inline = self.nbytes <= INLINE_BYTES
+        self.is_inline = may_ride and self.nbytes <= INLINE_BYTES
+
+    @classmethod
+    def on_demand(cls, job_id: str, position: int, tensor: Tensor) -> "TensorChunks":
+        """An input that is sent only if the worker asks for it, and so rides in no message."""
+        return cls(job_id, f"wanted{position}", [tensor], may_ride=False)
 
     def keys(self) -> list[str]:
         count = sum(-(-tensor.nbytes // CHUNK_BYTES) for tensor in self._tensors)
@@ -42,8 +51,22 @@ class TensorChunks:
     def stream(self, client: Any, arrays: Sequence[Array], deadline: Deadline) -> None:
         """Write the chunks of tensors that are too large to ride in their message."""
         for key, chunk in zip(self.keys(), _chunks(arrays), strict=False):
-            deadline.check()
-            client.pipeline().rpush(key, chunk).pexpire(key, expiry_ms(deadline)).execute()
+            _write(client, key, chunk, deadline)
+
+    def stream_as_read(self, client: Any, array: Array, deadline: Deadline, lease: str) -> None:
+        """Keep only a few chunks ahead of the reader, so that any size fits through Redis."""
+        keys = self.keys()
+        for index, (key, chunk) in enumerate(zip(keys, _chunks([array]), strict=True)):
+            while index >= _CHUNKS_AHEAD and client.exists(keys[index - _CHUNKS_AHEAD]):
+                deadline.check()
+                if not client.exists(lease):
+                    raise JobLostError("its worker died")
+                time.sleep(0.001)
+            _write(client, key, chunk, deadline)
+
+    def erase(self, client: Any) -> None:
+        if keys := self.keys():
+            client.unlink(*keys)
 
     def receive(
         self, client: Any, inline: memoryview, deadline: Deadline, patience_seconds: float
@@ -61,6 +84,11 @@ class TensorChunks:
                     raise JobLostError("its tensors stopped arriving")
             chunk[:] = _sized(popped[1], len(chunk))
         return arrays
+
+
+def _write(client: Any, key: str, chunk: memoryview, deadline: Deadline) -> None:
+    deadline.check()
+    client.pipeline().rpush(key, chunk).pexpire(key, expiry_ms(deadline)).execute()
 
 
 def expiry_ms(deadline: Deadline) -> int:

@@ -6,7 +6,6 @@ This process never touches CUDA, so it can fork, and a replacement has nothing t
 import contextlib
 import logging
 import os
-import secrets
 import signal
 import socket
 import sys
@@ -16,12 +15,14 @@ from collections.abc import Iterator
 import redis
 
 from compiler.request import HOST
+from service.devices.base import DeviceKind
 from service.devices.cuda.process import discover_gpus
 from service.errors import UnavailableError, UsageError
 from service.fleet.connections import open_redis
 from service.fleet.registry import Listing
 from service.fleet.worker import CANNOT_START, STOP_SIGNALS, EngineOpener, Slot, work
-from service.scheduling.jobs import DeviceKind, Worker
+from service.scheduling.jobs import Worker
+from service.scheduling.references import new_holder
 from service.settings import Settings
 from service.system.supervisor import Supervisor
 
@@ -56,7 +57,7 @@ def run_workers(settings: Settings, device: DeviceKind, open_engine: EngineOpene
 
 class _WorkerProcess(Supervisor):
     def __init__(self, settings: Settings, slot: Slot, open_engine: EngineOpener) -> None:
-        self._listing = Listing(open_redis(settings), slot.worker, slot.token)
+        self._listing = Listing(open_redis(settings), slot.worker, slot.holder)
         self._has_ended = False
         self._next_start = time.monotonic() + _RESTART_SECONDS
         with _stop_signals_held():
@@ -88,14 +89,19 @@ def _stop_signals_held() -> Iterator[None]:
 
 
 def _slots(device: DeviceKind) -> list[Slot]:
-    host, token = socket.gethostname(), secrets.token_hex(8)
+    host = socket.gethostname()
     if device == "cpu":
-        return [Slot(Worker(f"{host}:cpu{os.getpid()}", "cpu", HOST), None, token)]
+        return [
+            Slot(Worker(f"{host}:cpu{os.getpid()}", "cpu", HOST), None, new_holder(is_worker=True))
+        ]
     try:
         gpus = discover_gpus()
     except UnavailableError as error:
         raise UnavailableError(f"{error}; for a worker with no GPU, give --device cpu") from None
-    return [Slot(Worker(f"{host}:{x.ordinal}", "gpu", x.target), x.ordinal, token) for x in gpus]
+    return [
+        Slot(Worker(f"{host}:{x.ordinal}", "gpu", x.target), x.ordinal, new_holder(is_worker=True))
+        for x in gpus
+    ]
 
 
 def _check_redis(settings: Settings) -> None:

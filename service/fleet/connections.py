@@ -11,7 +11,6 @@ from redis.connection import PythonRespSerializer, parse_url
 
 from kernel_cache.redis_store import connect
 from service.errors import UsageError
-from service.scheduling.jobs import DeviceKind
 from service.settings import Settings
 
 TASK = "kernelmill.execute"
@@ -19,8 +18,9 @@ TASK = "kernelmill.execute"
 _UNCOPIED_BYTES = 2**14
 
 
-def queue_name(device: DeviceKind) -> str:
-    return f"kernelmill:queue:{device}"
+def queue_name(device_or_holder: str) -> str:
+    """A worker reads its device's queue, and one of its own for jobs on its tensors."""
+    return f"kernelmill:queue:{device_or_holder}"
 
 
 def celery_queue(name: str) -> Any:

@@ -12,15 +12,18 @@ from collections.abc import Iterator
 import kombu.exceptions
 import redis
 
-from compiler.plan import Plan
-from service.devices.base import Array
+from kernelmill.arrays import Array
 from service.engine import Execution
 from service.errors import BusyError, NotTakenError, TooLargeError, UnavailableError
+from service.fleet.chunks import INLINE_BYTES
 from service.fleet.messages import JobLostError, Reply
+from service.fleet.peer import Peer
 from service.fleet.registry import FAILURE_SECONDS
 from service.fleet.transport import Attempt, RedisTransport
 from service.scheduling.admission import WorkQueue
 from service.scheduling.jobs import Job, Worker
+from service.scheduling.references import TensorRef
+from service.scheduling.store import TensorStore
 from service.settings import Settings
 from service.system.metrics import Metrics
 
@@ -39,8 +42,9 @@ class _NeverStartedError(JobLostError):
 class Dispatcher:
     """A `jobs.Fleet`. Its state belongs to the event loop, and its threads only talk to Redis."""
 
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._transport = RedisTransport(settings)
+    def __init__(self, settings: Settings, tensors: TensorStore, metrics: Metrics) -> None:
+        self._transport = RedisTransport(settings, tensors.holder)
+        self._peer = Peer(tensors, self._transport.client, settings.lease_seconds)
         self._retries = metrics.retries
         self._max_depth = settings.max_queue_depth
         self._lease_seconds = settings.lease_seconds
@@ -50,11 +54,12 @@ class Dispatcher:
         self._transfers = WorkQueue("transfer", 4, self._max_depth)
         self.queues = [self._publishing, self._transfers]
         self._depths = {"cpu": 0, "gpu": 0}
-        self._pending: dict[str, tuple[Attempt, asyncio.Future[_Outcome]]] = {}
+        self._pending: dict[str, tuple[Attempt, asyncio.Queue[_Outcome]]] = {}
         self._abandoned: collections.deque[Attempt] = collections.deque(maxlen=self._max_depth * 4)
         self._known_workers: set[str] = set()
         self._is_redis_up = True
         self._is_closed = False
+        self._next_survey = asyncio.Event()
         metrics.watch_gauge(
             "worker_jobs",
             "Jobs that wait for a worker or run on one",
@@ -80,52 +85,77 @@ class Dispatcher:
     async def close(self) -> None:
         self._is_closed = True
         await self._surveying  # Its last round erases what the last requests left.
+        await asyncio.to_thread(self._peer.leave)
 
     @property
     def workers(self) -> list[Worker]:
         return self._transport.registry.live
 
-    def check_size(self, plan: Plan) -> None:
-        needed, limit = Attempt(plan, "cpu", 0).budget_bytes, self._transport.budget.limit_bytes
-        if needed > limit:
+    @property
+    def holders(self) -> list[str]:
+        return self._transport.registry.holders
+
+    def check_size(self, travelling_bytes: int) -> None:
+        limit = self._transport.budget.limit_bytes
+        if travelling_bytes > max(limit, INLINE_BYTES):
             raise TooLargeError(
-                f"the inputs or the outputs take {needed:,} bytes, and at most {limit:,} can pass "
-                "to or from a worker; send less at a time, or raise Redis's maxmemory"
+                f"the inputs or the outputs take {travelling_bytes:,} bytes, and at most {limit:,} "
+                "can pass to or from a worker; send less at a time, or raise Redis's maxmemory"
             )
 
-    async def execute(self, job: Job) -> Execution:
+    async def execute(self, job: Job, holder: str | None = None) -> Execution:
+        if holder:
+            await self._find(job, holder)
+            self.check_size(job.travelling_bytes)
         if sum(self._depths.values()) >= self._max_depth:
             raise BusyError(f"the workers' queue is full, at {self._max_depth}; try again soon")
         self._depths[job.device] += 1
         try:
-            return await self._attempt_twice(job)
+            return await self._attempt_twice(job, holder)
         finally:
             self._depths[job.device] -= 1
 
-    async def _attempt_twice(self, job: Job) -> Execution:
+    async def _find(self, job: Job, holder: str) -> None:
+        """Raise unless the holder is live. It may have joined since the last survey."""
+        if holder not in self.holders and self._is_redis_up:
+            await self._next_survey.wait()
+            if holder not in self.holders:  # That survey may have begun before this call.
+                await self._next_survey.wait()
+        if holder not in self.holders:
+            raise self._unreachable(job, holder)
+
+    def _unreachable(self, job: Job, holder: str) -> Exception:
+        kept = [x for x in job.inputs if type(x) is TensorRef and x.holder == holder]
+        if kept and self._is_redis_up:
+            return kept[0].orphaned()
+        return UnavailableError("the tensors are kept elsewhere, and Redis cannot be reached")
+
+    async def _attempt_twice(self, job: Job, holder: str | None) -> Execution:
         """A lost job is sent again only once, or one that kills workers would visit them all."""
         lost: list[Attempt] = []
         was_started, why = False, ""
-        while not lost or (len(lost) < 2 and await self._recovered(job)):
+        while not lost or (len(lost) < 2 and await self._recovered(job.device, holder)):
             if lost:
                 self._retries.inc()
                 log.warning("sending the job again: %s", why)
-            attempt = Attempt(job.plan, job.device, job.deadline.seconds_left, replaces=lost[:])
+            attempt = Attempt(job, holder, replaces=lost[:])
             try:
                 return await self._run(attempt, job)
             except JobLostError as error:
                 lost.append(attempt)
                 was_started |= not isinstance(error, _NeverStartedError)
                 why = str(error)
+        if holder and holder not in self.holders:
+            raise self._unreachable(job, holder)
         why = why if self._is_redis_up else "Redis cannot be reached"
         if not was_started:
             raise NotTakenError(f"no worker could take the job: {why}")
         how = "was lost twice, and is not sent again" if len(lost) == 2 else "was lost"
         raise UnavailableError(f"the job {how}: {why}")
 
-    async def _recovered(self, job: Job) -> bool:
+    async def _recovered(self, device: str, holder: str | None) -> bool:
         """Wait out a short absence of Redis, for as long as a worker is still listed."""
-        while self._has_worker(job.device):
+        while self._has_taker(device, holder):
             if self._is_redis_up:
                 return True
             await asyncio.sleep(self._survey_seconds)
@@ -133,32 +163,44 @@ class Dispatcher:
 
     async def _run(self, attempt: Attempt, job: Job) -> Execution:
         started = time.perf_counter()
-        replied = asyncio.get_running_loop().create_future()
-        self._pending[attempt.id] = attempt, replied
+        outcomes = asyncio.Queue[_Outcome]()
+        self._pending[attempt.id] = attempt, outcomes
         try:
             threads = self._publishing if attempt.inputs.is_inline else self._transfers
             with self._noticing_failure(_NeverStartedError):
                 await threads.run(self._send, attempt, job)
-            if isinstance(outcome := await replied, JobLostError):
-                raise copy.copy(outcome)  # The original would hold the inputs in a cycle.
-            reply, inline = outcome
+            reply, inline = await _next_reply(outcomes)
+            while reply.wanted is not None:
+                with self._noticing_failure(JobLostError):
+                    await self._transfers.run(self._supply, attempt, job, reply.wanted)
+                reply, inline = await _next_reply(outcomes)
             summary = reply.result()
-            outputs = await self._collect(attempt, inline)
+            arrays = iter(await self._collect(attempt, inline))
         except BaseException:
             attempt.deadline.cancel()
             self._abandoned.append(attempt)
             raise
         finally:
             del self._pending[attempt.id]
+        outputs = [TensorRef.parse(x) if x else next(arrays) for x in summary.pop("outputs")]
         timings_ms = summary["timings_ms"]
         timings_ms["dispatch"] = (time.perf_counter() - started) * 1e3 - sum(timings_ms.values())
         return Execution(outputs, **summary)
 
     def _send(self, attempt: Attempt, job: Job) -> None:
-        try:
-            if not self._is_redis_up:  # Fail now, so that queued jobs do not each time out.
-                raise _NeverStartedError("Redis could not be reached")
+        if not self._is_redis_up:  # Fail now, so that queued jobs do not each time out.
+            raise _NeverStartedError("Redis could not be reached")
+        with self._writing(attempt):
             self._transport.send(attempt, job)
+
+    def _supply(self, attempt: Attempt, job: Job, position: int) -> None:
+        with self._writing(attempt):
+            self._transport.supply(attempt, job, position)
+
+    @contextlib.contextmanager
+    def _writing(self, attempt: Attempt) -> Iterator[None]:
+        try:
+            yield
         finally:
             if attempt.deadline.seconds_left <= 0:  # It was given up while it was being written.
                 self._abandoned.append(attempt)
@@ -198,13 +240,18 @@ class Dispatcher:
             log.warning("the worker %s has left; %d remain", name, len(live))
         self._known_workers = live
 
-    def _has_worker(self, device: str) -> bool:
+    def _has_taker(self, device: str, holder: str | None) -> bool:
+        if holder:
+            return holder in self.holders
         return any(worker.device == device for worker in self.workers)
 
     def _read_replies(self, loop: asyncio.AbstractEventLoop) -> None:
         while not self._is_closed:
             try:
-                if received := self._transport.next_reply(self._lease_seconds / 5):
+                received = self._transport.next_reply(self._lease_seconds / 5)
+                if isinstance(received, str):
+                    self._peer.accept(received)
+                elif received:
                     loop.call_soon_threadsafe(self._resolve, received[0].job_id, received)
             except _REDIS_ERRORS:
                 time.sleep(self._survey_seconds / 4)
@@ -212,8 +259,8 @@ class Dispatcher:
                 log.exception("a reply could not be read")
 
     def _resolve(self, job_id: str, outcome: _Outcome) -> None:
-        if job_id in self._pending and not (replied := self._pending[job_id][1]).done():
-            replied.set_result(outcome)
+        if job_id in self._pending:
+            self._pending[job_id][1].put_nowait(outcome)
 
     async def _keep_surveying(self) -> None:
         while not self._is_closed:
@@ -225,27 +272,30 @@ class Dispatcher:
         before = time.monotonic() - self._survey_seconds
         slow = [
             attempt
-            for attempt, replied in self._pending.values()
-            if attempt.queued_at and attempt.queued_at < before and not replied.done()
+            for attempt, _ in self._pending.values()
+            if attempt.queued_at and attempt.queued_at < before
         ]
         try:
             losses = await asyncio.to_thread(self._find_losses, slow)
             self._note_redis(None)
         except Exception as error:  # Whatever it is, the surveys must go on.
             self._note_redis(error)
-            stranded = [attempt for attempt in slow if not self._has_worker(attempt.device)]
+            stranded = [one for one in slow if not self._has_taker(one.device, one.holder)]
             losses = {attempt.id: JobLostError("Redis failed") for attempt in stranded}
         self._note_workers()
         for job_id, loss in losses.items():
             self._resolve(job_id, loss)
+        self._next_survey.set()
+        self._next_survey = asyncio.Event()
 
     def _find_losses(self, slow: list[Attempt]) -> dict[str, JobLostError]:
+        self._peer.stay_listed()
         self._transport.refresh()
         self._erase_abandoned()
         waiting, lost = self._transport.trace(slow)
         losses = {one.id: JobLostError("its worker died, or Redis restarted") for one in lost}
         for attempt in waiting:
-            if not self._has_worker(attempt.device):
+            if not self._has_taker(attempt.device, attempt.holder):
                 losses[attempt.id] = _NeverStartedError(
                     f"no {attempt.device.upper()} worker is left"
                 )
@@ -257,3 +307,9 @@ class Dispatcher:
         while self._abandoned:
             self._transport.erase(self._abandoned[0])
             self._abandoned.popleft()
+
+
+async def _next_reply(outcomes: asyncio.Queue[_Outcome]) -> tuple[Reply, memoryview]:
+    if isinstance(outcome := await outcomes.get(), JobLostError):
+        raise copy.copy(outcome)  # The original would hold the inputs in a cycle.
+    return outcome

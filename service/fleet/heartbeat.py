@@ -6,14 +6,12 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
 import redis
 
 from service.fleet.leases import Leases
 from service.fleet.registry import Listing
-from service.system.deadline import Deadline
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +19,6 @@ _BEATS_PER_LEASE = 10
 _UNLISTED_BEAT_SECONDS = 0.1
 # A consumer that Redis refuses is refused at its first request, well within this time.
 _PROOF_SECONDS = 0.05
-
-
-class _Running(NamedTuple):
-    job_id: str
-    deadline: Deadline
-    stuck_after: Deadline
 
 
 class Heartbeat:
@@ -40,7 +32,6 @@ class Heartbeat:
         self._consuming_since = math.inf
         self._is_listed = self._was_ever_listed = False
         self._logged_failure = ""
-        self._running: _Running | None = None
         self._supervisor = os.getppid()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
@@ -68,27 +59,16 @@ class Heartbeat:
         if isinstance(error, redis.ResponseError):
             self._listing.report_failure(f"Redis refuses it: {error}")
 
-    @contextlib.contextmanager
-    def running(self, job_id: str, seconds: float) -> Iterator[Deadline]:
-        deadline = Deadline(seconds)
-        self._running = _Running(job_id, deadline, Deadline(seconds + self._leases.seconds))
-        try:
-            yield deadline
-        finally:
-            self._running = None
-
     def _beat(self) -> None:
         while True:
-            running = self._running
-            if running and running.stuck_after.seconds_left < 0:
+            if self._leases.is_stuck:
                 log.error("ending this process, which is stuck long past its job's deadline")
                 os._exit(1)
             if os.getppid() != self._supervisor:
                 log.error("ending this process, as the command that started it was killed")
                 os._exit(1)
             try:
-                if running and not self._leases.renew(running.job_id):
-                    running.deadline.cancel()
+                self._leases.renew_held()
                 self._update_listing()
             except redis.RedisError as error:
                 self.note_failure(error)

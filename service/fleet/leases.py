@@ -5,7 +5,11 @@ leaves a short lease that the worker renews. So a Celery task that comes twice o
 deleting the key cancels the job, and a key that vanishes is a lost job. Only Redis's clock is read.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+
+from service.system.deadline import Deadline
 
 LEASED = b"@"
 
@@ -41,6 +45,8 @@ class Leases:
         self.seconds = seconds
         self._client = client
         self._lease_ms = round(seconds * 1000)
+        # By job: its deadline, and a later one, by which its work must have noticed the first.
+        self._held: dict[str, tuple[Deadline, Deadline]] = {}
         self._claim = client.register_script(_CLAIM)
         self._reply = client.register_script(_REPLY)
 
@@ -48,6 +54,26 @@ class Leases:
         """The message and the seconds left for it, unless it is expired, cancelled or taken."""
         claimed = self._claim([job_key(job_id)], [self._lease_ms])
         return claimed and (claimed[0], claimed[1] / 1000)
+
+    @contextlib.contextmanager
+    def holding(self, job_id: str, seconds: float) -> Iterator[Deadline]:
+        """The deadline of a claimed job, whose lease `renew_held` keeps meanwhile."""
+        self._held[job_id] = Deadline(seconds), Deadline(seconds + self.seconds)
+        try:
+            yield self._held[job_id][0]
+        finally:
+            del self._held[job_id]
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a job is still running a whole lease after its deadline."""
+        return any(last.seconds_left < 0 for _, last in self._held.copy().values())
+
+    def renew_held(self) -> None:
+        """Renew each running job's lease, and cancel the jobs that nobody waits for."""
+        for job_id, (deadline, _) in self._held.copy().items():
+            if not self.renew(job_id):
+                deadline.cancel()
 
     def renew(self, job_id: str) -> bool:
         """False once nobody waits for the job."""

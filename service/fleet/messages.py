@@ -1,13 +1,25 @@
 """What the service and a worker tell each other: a line of JSON, then any small tensors' bytes."""
 
+import hashlib
 import json
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from compiler.errors import CompilerError, LimitError, ProgramError
-from compiler.request import Limits, Operand, Program, Request, as_shape
-from service.errors import UnavailableError
+from compiler.plan import Plan
+from compiler.request import Limits, Operand, Program, Request
+from service.devices.base import DeviceKind
+from service.engine import Weight
+from service.errors import NotFoundError, UnavailableError
+from service.scheduling.jobs import Job, type_of
+from service.scheduling.references import TensorRef
 from service.system.deadline import DeadlineError
+
+# In a reply's `wanted`, in place of a weight's position: the text of the job's request.
+REQUEST_TEXT = -1
+
+_INLINE_REQUEST_BYTES = 2048
 
 
 class JobLostError(UnavailableError):
@@ -15,35 +27,81 @@ class JobLostError(UnavailableError):
 
 
 # Those that keep their kind on the way back, each before its base class.
-_FAILURES = (LimitError, ProgramError, JobLostError, UnavailableError, DeadlineError, CompilerError)
+_FAILURES = (
+    NotFoundError,
+    LimitError,
+    ProgramError,
+    JobLostError,
+    UnavailableError,
+    DeadlineError,
+    CompilerError,
+)
+
+_summaries = weakref.WeakKeyDictionary[Plan, tuple[str, int]]()
+
+
+def request_text(request: Request, limits: Limits) -> bytes:
+    """The limits are the service's, so that a worker's own never refuse what it has accepted."""
+    return json.dumps([request, limits], separators=(",", ":")).encode()
+
+
+def read_request(text: bytes) -> tuple[Request, Limits]:
+    (program, operands, *rest), limits = _as_tuples(json.loads(text))
+    request = Request(Program(*program), tuple(Operand(*one) for one in operands), *rest)
+    return request, Limits(*limits)
 
 
 class JobMessage(NamedTuple):
-    request: Request
-    # The service's, so that what it accepts is never refused for a worker's own settings.
-    limits: Limits
+    # The request's text. A long one is given by its digest, and is asked for if it is not known.
+    request: str | None
+    long_request_bytes: int
+    # For each input: a kept tensor's id, a weight's digest in a list, or None if it is sent.
+    sources: Sequence[str | Sequence[str] | None]
+    sent_types: Sequence[tuple[str, Sequence[int]]]
+    device: DeviceKind
+    keep: Sequence[int]
+    free: Sequence[str]
+    only_frees: bool
     request_id: str
     reply_to: str
 
+    @classmethod
+    def of(cls, job: Job, request_id: str, reply_to: str) -> "JobMessage":
+        request, long_bytes = _summary(job.plan) if job.plan else (None, 0)
+        sources = [
+            [x.digest] if type(x) is Weight else x.id if type(x) is TensorRef else None
+            for x in job.inputs
+        ]
+        types = [(type_of(array).dtype.name, array.shape) for array in job.sent]
+        actions = job.device, sorted(job.keep), list(job.free), job.only_frees
+        return cls(request, long_bytes, sources, types, *actions, request_id, reply_to)
+
     def encode(self, inline: Iterable[memoryview]) -> bytes:
-        program, operands, dtype, shape = self.request
-        attrs = {name: value for name, value, _ in program.attrs}
-        request = [program.op, program.expr, attrs], operands, dtype, shape
-        return _pack([request, *self[1:]], inline)
+        return _pack(self, inline)
 
     @classmethod
     def decode(cls, data: bytes) -> tuple["JobMessage", memoryview]:
-        ((program, operands, dtype, shape), limits, *rest), inline = _unpack(data)
-        operands = tuple(Operand(*_as_tuples(one)) for one in operands)
-        request = Request(Program.of(*program), operands, dtype, as_shape(shape))
-        return cls(request, Limits(*limits), *rest), inline
+        fields, inline = _unpack(data)
+        return cls(*fields), inline
+
+
+def _summary(plan: Plan) -> tuple[str, int]:
+    if (summary := _summaries.get(plan)) is None:
+        text = request_text(plan.request, plan.limits)
+        is_long = len(text) > _INLINE_REQUEST_BYTES
+        summary = (hashlib.sha256(text).hexdigest(), len(text)) if is_long else (text.decode(), 0)
+        _summaries[plan] = summary
+    return summary
 
 
 class Reply(NamedTuple):
+    """A job's result, or its failure, or on the way there a request for something that it lacks."""
+
     job_id: str
-    # The fields of an Execution but its outputs or, for a failure, its kind and arguments.
+    # The fields of an Execution. Its outputs are the ids of kept tensors, and None for the others.
     summary: dict[str, Any] | None = None
-    failure: tuple[str, list[Any]] | None = None
+    failure: tuple[str, list[Any]] | None = None  # The error's kind and arguments.
+    wanted: int | None = None
 
     @classmethod
     def of_failure(cls, job_id: str, error: Exception) -> "Reply":

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import redis
 
 from service.scheduling.jobs import Worker
+from service.scheduling.references import is_worker
 
 _LIVE = "kernelmill:workers"
 _FAILING = "kernelmill:failing"
@@ -31,12 +32,12 @@ class Failure(NamedTuple):
 
 
 class Listing:
-    """One worker's entry. `token` tells apart workers that have the same name."""
+    """The entry of a worker, or of a service, which is listed as a holder of tensors alone."""
 
-    def __init__(self, client: Any, worker: Worker, token: str) -> None:
+    def __init__(self, client: Any, worker: Worker, holder: str) -> None:
         self.worker = worker
         self._client = client
-        self._member = json.dumps([*worker, token])
+        self._member = json.dumps([*worker, holder])
         self._announce = client.register_script(_ANNOUNCE)
 
     def extend(self, seconds: float) -> None:
@@ -57,13 +58,19 @@ class WorkerRegistry:
     def __init__(self, client: Any) -> None:
         self.failures: set[Failure] = set()
         self._client = client
-        self._entries: dict[bytes, tuple[Worker, float]] = {}
+        self._entries: dict[str, tuple[Worker, float]] = {}
         self._redis_seconds = 0
 
     @property
     def live(self) -> list[Worker]:
         now = time.monotonic()
-        return [worker for worker, until in self._entries.values() if until > now]
+        entries = self._entries.items()
+        return sorted(one for holder, (one, until) in entries if until > now and is_worker(holder))
+
+    @property
+    def holders(self) -> list[str]:
+        now = time.monotonic()
+        return [holder for holder, (_, until) in self._entries.items() if until > now]
 
     def refresh(self) -> None:
         pipeline = self._client.pipeline(transaction=False)  # A full Redis refuses transactions.
@@ -73,8 +80,9 @@ class WorkerRegistry:
         (self._redis_seconds, microseconds), scores, failures, _ = pipeline.execute()
         now = time.monotonic()
         offset = now - (self._redis_seconds + microseconds / 1e6)
-        entries = self._entries | {
-            member: (Worker(*json.loads(member)[:3]), until + offset) for member, until in scores
-        }
-        self._entries = {key: entries[key] for key in sorted(entries) if entries[key][1] > now}
+        entries = self._entries.copy()
+        for member, until in scores:
+            *worker, holder = json.loads(member)
+            entries[holder] = Worker(*worker), until + offset
+        self._entries = {holder: entry for holder, entry in entries.items() if entry[1] > now}
         self.failures = {Failure(*json.loads(member)) for member in failures}

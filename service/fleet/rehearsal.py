@@ -6,9 +6,9 @@ from typing import Any
 
 import redis
 
+from service.devices.base import DeviceKind
 from service.fleet.connections import queue_name
 from service.fleet.leases import Leases, job_key, replies_key
-from service.scheduling.jobs import DeviceKind
 
 
 def rehearse(client: Any, leases: Leases, device: DeviceKind) -> None:

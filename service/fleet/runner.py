@@ -1,89 +1,142 @@
-"""A worker's handling of one job, from its id to its reply."""
+"""The handling of one job that has come through Redis, from its id to its reply."""
 
 import errno
+import functools
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import redis
 
+from compiler.dtypes import UINT8, parse_dtype
 from compiler.errors import ProgramError
-from service.devices.cuda.device import GpuLostError
-from service.engine import Engine
-from service.errors import UnavailableError
+from compiler.plan import Plan, Tensor
+from compiler.request import Limits, Request
+from kernel_cache.lru import Lru
+from kernelmill.arrays import Array
+from service.devices.buffers import NUMPY_DTYPES
+from service.devices.cuda.context import GpuLostError
+from service.engine import Weight
+from service.errors import NotFoundError, UnavailableError
 from service.fleet.chunks import TensorChunks
-from service.fleet.heartbeat import Heartbeat
 from service.fleet.leases import Leases
-from service.fleet.messages import JobLostError, JobMessage, Reply
-from service.scheduling.jobs import Worker
+from service.fleet.messages import REQUEST_TEXT, JobLostError, JobMessage, Reply, read_request
+from service.scheduling.jobs import Job
+from service.scheduling.references import TensorRef
+from service.scheduling.store import TensorStore
 from service.system import logs
 from service.system.deadline import Deadline, DeadlineError
 
 log = logging.getLogger(__name__)
 
 _UNWANTED = "dropped the job, which nobody waits for"
+_REQUEST_TEXT_BYTES = 8 * 2**20
+
+# Gets from the service an input that the message only names, given its position and its type.
+_Fetch = Callable[[int, Tensor], Array]
 
 
 class Runner:
-    def __init__(
-        self, worker: Worker, engine: Engine, client: Any, leases: Leases, heartbeat: Heartbeat
-    ) -> None:
-        self._worker = worker
-        self._engine = engine
+    """Thread-safe."""
+
+    def __init__(self, name: str, store: TensorStore, client: Any, leases: Leases) -> None:
+        self._name = name
+        self._store = store
         self._client = client
         self._leases = leases
-        self._heartbeat = heartbeat
+        self._requests = Lru[str, tuple[Request, Limits, int]](_REQUEST_TEXT_BYTES, lambda x: x[2])
 
-    def run(self, job_id: str) -> None:
-        """If Redis fails meanwhile, the lease lapses and the service sends the job again."""
+    def run(self, job_id: str) -> redis.RedisError | None:
+        """If Redis fails, gives its error. The lease then lapses, and the job is sent again."""
         started = time.perf_counter()
         try:
-            if not (claimed := self._leases.claim(job_id)):
-                return
-            message, inline = JobMessage.decode(claimed[0])
-            logs.request_id.set(message.request_id)
-            log.debug("%s took the job", self._worker.name)
-            with self._heartbeat.running(job_id, claimed[1]) as deadline:
-                outcome = self._answer(job_id, message, inline, deadline)
-            milliseconds = (time.perf_counter() - started) * 1e3
-            log.info("%s %s (%.1f ms)", self._worker.name, outcome, milliseconds)
+            if claimed := self._leases.claim(job_id):
+                message, inline = JobMessage.decode(claimed[0])
+                logs.request_id.set(message.request_id)
+                log.debug("%s took the job", self._name)
+                with self._leases.holding(job_id, claimed[1]) as deadline:
+                    outcome = self._answer(job_id, message, inline, deadline)
+                milliseconds = (time.perf_counter() - started) * 1e3
+                log.info("%s %s (%.1f ms)", self._name, outcome, milliseconds)
         except redis.RedisError as error:
-            log.warning("%s dropped a job, as Redis failed: %s", self._worker.name, error)
-            if not isinstance(error, redis.OutOfMemoryError):
-                self._heartbeat.note_failure(error)
+            log.warning("%s dropped a job, as Redis failed: %s", self._name, error)
+            return error
         finally:
             logs.request_id.set("-")
+        return None
 
     def _answer(
         self, job_id: str, message: JobMessage, inline: memoryview, deadline: Deadline
     ) -> str:
         """Returns what became of the job, for the log."""
         try:
-            self._engine.limits = message.limits
-            plan = self._engine.plan(message.request, self._worker.target)
-            inputs = TensorChunks(job_id, "in", plan.inputs).receive(
-                self._client, inline, deadline, self._leases.seconds
-            )
-            execution = self._engine.execute(message.request, inputs, self._worker.device, deadline)
+            job = self._receive(job_id, message, inline, deadline)
+            execution = self._store.run(job)
         except Exception as error:
             failure = Reply.of_failure(job_id, _for_user(error)).encode([])
             is_wanted = self._leases.reply(job_id, message.reply_to, failure)
             return f"failed: {error}" if is_wanted else _UNWANTED
-        summary = execution._replace(worker=self._worker.name)._asdict()
-        outputs, chunks = summary.pop("outputs"), TensorChunks(job_id, "out", plan.outputs)
-        reply = Reply(job_id, summary).encode(chunks.inline(outputs))
-        if not self._leases.reply(job_id, message.reply_to, reply):
-            return _UNWANTED
-        is_wanted = chunks.is_inline
+        ids = [x.id if type(x) is TensorRef else None for x in execution.outputs]
+        arrays = [x for x in execution.outputs if type(x) is not TensorRef]
+        summary = execution._replace(outputs=ids, worker=self._name)._asdict()
+        chunks = TensorChunks(job_id, "out", job.returned_types)
+        is_wanted = False
         try:
-            chunks.stream(self._client, outputs, deadline)
-            is_wanted = is_wanted or self._leases.renew(job_id)
+            reply = Reply(job_id, summary).encode(chunks.inline(arrays))
+            if self._leases.reply(job_id, message.reply_to, reply):
+                chunks.stream(self._client, arrays, deadline)
+                is_wanted = chunks.is_inline or self._leases.renew(job_id)
         except DeadlineError:
             pass
         finally:
-            if not is_wanted:  # The service may have erased the job before its last chunk came.
-                self._client.unlink(*chunks.keys())
-        return f"ran {plan.id}" if is_wanted else _UNWANTED
+            if not is_wanted:
+                self._store.free([tensor_id for tensor_id in ids if tensor_id])
+                chunks.erase(self._client)  # The service may have done so before the last came.
+        if not is_wanted:
+            return _UNWANTED
+        return f"ran {job.plan.id}" if job.plan else "moved or freed tensors"
+
+    def _receive(
+        self, job_id: str, message: JobMessage, inline: memoryview, deadline: Deadline
+    ) -> Job:
+        types = [Tensor(parse_dtype(name), tuple(shape)) for name, shape in message.sent_types]
+        chunks = TensorChunks(job_id, "in", types)
+        sent = iter(chunks.receive(self._client, inline, deadline, self._leases.seconds))
+
+        def fetch(position: int, tensor: Tensor) -> Array:
+            asking = Reply(job_id, wanted=position).encode([])
+            if not self._leases.reply(job_id, message.reply_to, asking):
+                raise JobLostError("nobody waits for it")
+            wanted = TensorChunks.on_demand(job_id, position, tensor)
+            return wanted.receive(self._client, memoryview(b""), deadline, deadline.seconds_left)[0]
+
+        plan = self._plan(message, fetch)
+        inputs: list[Any] = []
+        for position, source in enumerate(message.sources):
+            if source is None:
+                inputs.append(next(sent))
+            elif isinstance(source, str):
+                inputs.append(TensorRef.parse(source))
+            elif plan:
+                tensor = plan.inputs[position]
+                read = functools.partial(fetch, position, tensor)
+                inputs.append(
+                    Weight(source[0], NUMPY_DTYPES[tensor.dtype], tensor.shape or (), read)
+                )
+        keep = frozenset(message.keep)
+        return Job(plan, inputs, message.device, deadline, keep, message.free, message.only_frees)
+
+    def _plan(self, message: JobMessage, fetch: _Fetch) -> Plan | None:
+        if message.request is None:
+            return None
+        if (known := self._requests.get(message.request)) is None:
+            text = message.request.encode()
+            if message.long_request_bytes:
+                text = fetch(REQUEST_TEXT, Tensor(UINT8, (message.long_request_bytes,))).tobytes()
+            known = self._requests.put(message.request, (*read_request(text), len(text) + 1024))
+        engine = self._store.engine
+        return engine.plan(known[0], engine.device(message.device).target, known[1])
 
 
 def _for_user(error: Exception) -> Exception:
@@ -94,7 +147,7 @@ def _for_user(error: Exception) -> Exception:
             return JobLostError("Redis failed")
         case MemoryError() | OSError(errno=errno.ENOMEM):
             return UnavailableError("the worker ran out of memory; send smaller tensors")
-        case ProgramError() | UnavailableError() | DeadlineError():
+        case ProgramError() | NotFoundError() | UnavailableError() | DeadlineError():
             return error
     log.error("the job failed", exc_info=error)
     return error

@@ -5,16 +5,18 @@ import secrets
 import time
 from collections.abc import Sequence
 
-from compiler.plan import Plan
-from service.devices.base import Array
+import numpy as np
+
+from kernelmill.arrays import Array
 from service.fleet import inspection
 from service.fleet.budget import TensorBudget
 from service.fleet.chunks import TensorChunks, expiry_ms
 from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_name
 from service.fleet.leases import LEASED, job_key, replies_key
-from service.fleet.messages import JobMessage, Reply
+from service.fleet.messages import REQUEST_TEXT, JobMessage, Reply, request_text
 from service.fleet.registry import WorkerRegistry
-from service.scheduling.jobs import DeviceKind, Job
+from service.scheduling.jobs import Job, type_of
+from service.scheduling.references import is_worker
 from service.settings import Settings
 from service.system import logs
 from service.system.deadline import Deadline
@@ -22,20 +24,33 @@ from service.system.deadline import Deadline
 log = logging.getLogger(__name__)
 
 
+# In a service's list of replies, what comes before the id of a job that another service gives it.
+_JOB = b"!"
+
+
 class Attempt:
     """One sending of a job. It holds no tensor, and shares no key with another attempt."""
 
-    def __init__(
-        self, plan: Plan, device: DeviceKind, seconds: float, replaces: Sequence["Attempt"] = ()
-    ) -> None:
+    def __init__(self, job: Job, holder: str | None, replaces: Sequence["Attempt"] = ()) -> None:
         self.replaces = replaces
         self.id = secrets.token_hex(12)
-        self.device = device
-        self.deadline = Deadline(seconds)
-        self.inputs = TensorChunks(self.id, "in", plan.inputs)
-        self.outputs = TensorChunks(self.id, "out", plan.outputs)
+        self.device = job.device
+        self.holder = holder
+        self.deadline = Deadline(job.deadline.seconds_left)
+        self.inputs = TensorChunks(self.id, "in", list(map(type_of, job.sent)))
+        self.outputs = TensorChunks(self.id, "out", job.returned_types)
+        self.wanted: TensorChunks | None = None
         self.queued_at: float | None = None
         self.times_queued = 0
+
+    @property
+    def is_for_a_service(self) -> bool:
+        return self.holder is not None and not is_worker(self.holder)
+
+    @property
+    def queue(self) -> str:
+        address = self.holder or self.device
+        return replies_key(address) if self.is_for_a_service else queue_name(address)
 
     @property
     def budget_bytes(self) -> int:
@@ -44,56 +59,72 @@ class Attempt:
 
 
 class RedisTransport:
-    def __init__(self, settings: Settings) -> None:
-        self._client = open_redis(settings)
+    def __init__(self, settings: Settings, holder: str) -> None:
+        self.client = open_redis(settings)
         self._celery = make_celery(settings)
-        self._id = secrets.token_hex(12)
+        self._id = holder
         self._patience = settings.lease_seconds
         self._is_inspected = False
-        self.registry = WorkerRegistry(self._client)
-        self.budget = TensorBudget(self._client)
+        self.registry = WorkerRegistry(self.client)
+        self.budget = TensorBudget(self.client)
 
     def send(self, attempt: Attempt, job: Job) -> None:
         deadline = attempt.deadline
-        message = JobMessage(job.plan.request, job.plan.limits, logs.request_id.get(), self._id)
+        message = JobMessage.of(job, logs.request_id.get(), self._id)
         for lost in attempt.replaces:  # A lost attempt still holds a share of the budget.
             self.erase(lost)
         if attempt.budget_bytes:
             self.budget.reserve(attempt.id, attempt.budget_bytes, expiry_ms(deadline))
-        inline = attempt.inputs.inline(job.inputs)
-        self._client.set(job_key(attempt.id), message.encode(inline), px=expiry_ms(deadline))
+        inline = attempt.inputs.inline(job.sent)
+        self.client.set(job_key(attempt.id), message.encode(inline), px=expiry_ms(deadline))
         self._enqueue(attempt)
-        attempt.inputs.stream(self._client, job.inputs, deadline)
+        attempt.inputs.stream(self.client, job.sent, deadline)
 
-    def next_reply(self, seconds: float) -> tuple[Reply, memoryview] | None:
-        popped = self._client.blpop([replies_key(self._id)], seconds)
-        return Reply.decode(popped[1]) if popped else None
+    def supply(self, attempt: Attempt, job: Job, position: int) -> None:
+        """Send what the job's worker has asked for: a weight, or the text of a long request."""
+        if position == REQUEST_TEXT and job.plan:
+            array = np.frombuffer(request_text(job.plan.request, job.plan.limits), np.uint8)
+        else:
+            array = job.inputs[position].value()
+        attempt.wanted = TensorChunks.on_demand(attempt.id, position, type_of(array))
+        attempt.wanted.stream_as_read(self.client, array, attempt.deadline, job_key(attempt.id))
+
+    def next_reply(self, seconds: float) -> tuple[Reply, memoryview] | str | None:
+        """A reply, or the id of a job on this service's own tensors, or None if neither came."""
+        if not (popped := self.client.blpop([replies_key(self._id)], seconds)):
+            return None
+        data: bytes = popped[1]
+        return data[1:].decode() if data.startswith(_JOB) else Reply.decode(data)
 
     def collect(self, attempt: Attempt, inline: memoryview) -> list[Array]:
         """The outputs. It blocks only for an attempt that has a share of the budget."""
-        outputs = attempt.outputs.receive(self._client, inline, attempt.deadline, self._patience)
+        outputs = attempt.outputs.receive(self.client, inline, attempt.deadline, self._patience)
         if attempt.budget_bytes:
             self.budget.release(attempt.id, attempt.budget_bytes)
         return outputs
 
     def erase(self, attempt: Attempt) -> None:
         """Delete an attempt's keys. A worker that runs it finds its lease gone, and stops."""
-        self._client.unlink(job_key(attempt.id), *attempt.inputs.keys(), *attempt.outputs.keys())
+        self.client.unlink(job_key(attempt.id))
+        for chunks in filter(None, (attempt.inputs, attempt.outputs, attempt.wanted)):
+            chunks.erase(self.client)
+        if attempt.holder and attempt.holder not in self.registry.holders:
+            self.client.unlink(attempt.queue)
         self.budget.release(attempt.id, attempt.budget_bytes)
 
     def refresh(self) -> None:
-        self.budget.fit(inspection.memory_bytes(self._client))
+        self.budget.fit(inspection.memory_bytes(self.client))
         known = self.registry.failures
         self.registry.refresh()
         for failure in self.registry.failures - known:
             log.warning("the worker %s is failing: %s", failure.name, failure.reason)
         if not self._is_inspected:
-            inspection.warn_of_risks(self._client)
+            inspection.warn_of_risks(self.client)
             self._is_inspected = True
 
     def trace(self, attempts: Sequence[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
         """The attempts that no worker has claimed yet, and those whose key is gone."""
-        pipeline = self._client.pipeline(transaction=False)
+        pipeline = self.client.pipeline(transaction=False)
         for attempt in attempts:
             pipeline.getrange(job_key(attempt.id), 0, 0)
         states = dict(zip(attempts, pipeline.execute(), strict=True))
@@ -106,24 +137,27 @@ class RedisTransport:
         That is certain once the queue is empty. Until then the message is repeated ever more
         rarely, which does no harm, as a job can be claimed only once.
         """
-        devices = {attempt.device for attempt in waiting}
-        emptied = {device for device in devices if not self._client.llen(queue_name(device))}
+        emptied = {queue for queue in {x.queue for x in waiting} if not self.client.llen(queue)}
         for attempt in waiting:
             waited = time.monotonic() - (attempt.queued_at or 0)
-            if attempt.device in emptied or waited > self._patience * attempt.times_queued:
+            if attempt.queue in emptied or waited > self._patience * attempt.times_queued:
                 self._enqueue(attempt)
 
     def _enqueue(self, attempt: Attempt) -> None:
-        self._celery.send_task(
-            TASK,
-            [attempt.id],
-            task_id=attempt.id,
-            queue=celery_queue(queue_name(attempt.device)),
-            ignore_result=True,
-            # Together these spare a third of Celery's time.
-            declare=[],
-            argsrepr="",
-            kwargsrepr="",
-        )
+        if attempt.is_for_a_service:
+            pipeline = self.client.pipeline().rpush(attempt.queue, _JOB + attempt.id.encode())
+            pipeline.pexpire(attempt.queue, round(self._patience * 1000)).execute()
+        else:
+            self._celery.send_task(
+                TASK,
+                [attempt.id],
+                task_id=attempt.id,
+                queue=celery_queue(attempt.queue),
+                ignore_result=True,
+                # Together these spare a third of Celery's time.
+                declare=[],
+                argsrepr="",
+                kwargsrepr="",
+            )
         attempt.queued_at = time.monotonic()
         attempt.times_queued += 1

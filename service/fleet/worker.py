@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import redis
 from celery.worker import WorkController, state
 from celery.worker.consumer import Consumer
 
@@ -26,6 +27,7 @@ from service.fleet.registry import Listing
 from service.fleet.rehearsal import rehearse
 from service.fleet.runner import Runner
 from service.scheduling.jobs import Worker
+from service.scheduling.store import TensorStore
 from service.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ class Slot(NamedTuple):
 
     worker: Worker
     ordinal: int | None
-    token: str
+    holder: str
 
     def open_gpu(self) -> CudaDevice | None:
         return None if self.ordinal is None else CudaDevice(self.ordinal)
@@ -90,7 +92,7 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
     """Take jobs until told to stop or the device is lost. Returns the exit status."""
     client = open_redis(settings)
     leases = Leases(client, settings.lease_seconds)
-    listing = Listing(client, slot.worker, slot.token)
+    listing = Listing(client, slot.worker, slot.holder)
     rehearsal = functools.partial(rehearse, client, leases, slot.worker.device)
     heartbeat = Heartbeat(listing, leases, rehearsal)
 
@@ -112,10 +114,13 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
             log.error("%s cannot start: %s", slot.worker.name, error)
             listing.report_failure(f"it cannot start: {error}")
             return CANNOT_START
-        runner = Runner(slot.worker, engine, client, leases, heartbeat)
+        tensors = TensorStore(engine, slot.holder, settings.tensor_idle_seconds)
+        runner = Runner(slot.worker.name, tensors, client, leases)
 
         def execute(job_id: str) -> None:
-            runner.run(job_id)
+            error = runner.run(job_id)
+            if error and not isinstance(error, redis.OutOfMemoryError):
+                heartbeat.note_failure(error)
             if isinstance(engine.gpu, CudaDevice) and engine.gpu.is_lost:
                 log.warning("%s ends its process, as CUDA cannot recover", slot.worker.name)
                 heartbeat.stop(is_replaced=not heartbeat.is_draining)
@@ -123,7 +128,9 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
             _wait_until_fit(heartbeat)
 
         app = make_celery(settings)
-        app.conf.task_queues = [celery_queue(queue_name(slot.worker.device))]
+        app.conf.task_queues = [
+            celery_queue(queue_name(x)) for x in (slot.worker.device, slot.holder)
+        ]
         app.task(execute, name=TASK)
         controller = WorkController(
             app=app,

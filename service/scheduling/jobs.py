@@ -1,15 +1,19 @@
 """What the service asks of anything that executes requests."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from compiler.plan import Plan
-from kernelmill.arrays import Array
+import numpy as np
+
+from compiler.dtypes import DTYPES
+from compiler.plan import Plan, Tensor
+from service.devices.base import DeviceKind
+from service.devices.buffers import NUMPY_DTYPES
 from service.engine import Execution
 from service.scheduling.admission import WorkQueue
 from service.system.deadline import Deadline
 
-DeviceKind = Literal["cpu", "gpu"]
+_DTYPES = {NUMPY_DTYPES[dtype]: dtype for dtype in DTYPES}
 
 
 class Worker(NamedTuple):
@@ -19,18 +23,48 @@ class Worker(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A request that has passed every check. The id of its HTTP request is `logs.request_id`."""
+    """A request that has passed every check. The id of its HTTP request is `logs.request_id`.
 
-    # The host's plan. Its request, and the dtypes and shapes of its tensors, hold for any target.
-    plan: Plan
-    # As `plan.inputs` describes them: a bare number is already an array.
-    inputs: Sequence[Array]
+    With no plan it only moves tensors: its outputs are its inputs, unless it `only_frees`.
+    """
+
+    # Its request, and the dtypes and shapes of its tensors, hold for any target.
+    plan: Plan | None
+    # As `plan.inputs` describes them: arrays, weights and references to kept tensors.
+    inputs: Sequence[Any]
     device: DeviceKind
     deadline: Deadline
+    keep: frozenset[int] = frozenset()  # Positions of outputs.
+    free: Sequence[str] = ()  # Tensors' ids and weights' digests, which need not exist.
+    only_frees: bool = False
+
+    @property
+    def output_types(self) -> Sequence[Tensor]:
+        if self.plan:
+            return self.plan.outputs
+        return () if self.only_frees else list(map(type_of, self.inputs))
+
+    @property
+    def sent(self) -> list[Any]:
+        """The inputs whose bytes go with the job."""
+        return [value for value in self.inputs if isinstance(value, np.ndarray)]
+
+    @property
+    def returned_types(self) -> list[Tensor]:
+        return [one for position, one in enumerate(self.output_types) if position not in self.keep]
+
+    @property
+    def travelling_bytes(self) -> int:
+        """The larger of what goes with the job and what comes back."""
+        return max(sum(x.nbytes for x in tensors) for tensors in (self.sent, self.returned_types))
+
+
+def type_of(value: Any) -> Tensor:
+    return Tensor(_DTYPES[value.dtype], value.shape)
 
 
 class Fleet(Protocol):
-    """Workers in other processes."""
+    """Workers in other processes, and the other services that share them."""
 
     queues: list[WorkQueue]
 
@@ -43,8 +77,15 @@ class Fleet(Protocol):
     def workers(self) -> Sequence[Worker]:
         """The live ones, with no I/O."""
 
-    def check_size(self, plan: Plan) -> None:
-        """Raise TooLargeError if the plan's tensors could never travel to a worker and back."""
+    @property
+    def holders(self) -> Sequence[str]:
+        """The addresses of the live workers and services."""
 
-    async def execute(self, job: Job) -> Execution:
-        """Run on a worker of the job's kind. Cancelled if its time or its client goes."""
+    def check_size(self, travelling_bytes: int) -> None:
+        """Raise TooLargeError if a job's tensors could never travel to a worker or back."""
+
+    async def execute(self, job: Job, holder: str | None = None) -> Execution:
+        """Run at that address, or on any worker of the job's kind.
+
+        It is cancelled if its time or its client goes.
+        """

@@ -1,21 +1,22 @@
 """The engine as an event loop uses it: whatever could be slow goes to a bounded queue."""
 
 from compiler.plan import Plan
-from service.engine import Compiled, Engine, Execution
+from service.devices.cpu.device import is_brief
+from service.engine import Compiled, Execution, Weight
 from service.scheduling.admission import WorkQueue
 from service.scheduling.jobs import Job
+from service.scheduling.store import TensorStore
 from service.system.deadline import Deadline
 from service.system.resources import usable_cores
 
-# Up to about 50 µs of work, which is what a hop to a thread and back would cost.
-_INLINE_INSTRUCTIONS = 100_000
 _OVERDUE_SECONDS = 1.0
 
 
 class LocalExecutor:
-    def __init__(self, engine: Engine, max_queue_depth: int) -> None:
-        self._engine = engine
-        # These threads mostly wait: for the store, for a lock or for a compile process.
+    def __init__(self, store: TensorStore, max_queue_depth: int) -> None:
+        self._store = store
+        self._engine = store.engine
+        # These threads mostly wait: for the shared cache, for a lock or for a compile process.
         self.compiles = WorkQueue("compile", 64, max_queue_depth)
         self._runs = {
             "cpu": WorkQueue("cpu", max(4, usable_cores()), max_queue_depth),
@@ -37,25 +38,31 @@ class LocalExecutor:
         return await self.compiles.run(self._engine.compile_plan, plan, deadline)
 
     async def execute(self, job: Job) -> Execution:
-        if job.device == "gpu":
-            return await self._runs["gpu"].run(self._execute, job)
-        launches = job.plan.launches or ()
+        stages_ms = {}
         # Compiling comes first and apart, so that it never holds a thread that could run kernels.
-        compiled = None
-        if launches and not self.compiled_already(job.plan):
-            compiled = await self.compile(job.plan, job.deadline)
-        if sum(launch.grid[0] * launch.task_cost for launch in launches) <= _INLINE_INSTRUCTIONS:
+        if job.plan and not self._engine.is_loaded(job.plan.request, job.device):
+            arguments = job.plan.request, job.device, job.deadline
+            stages_ms = await self.compiles.run(self._engine.prepare, *arguments)
+        if self._is_brief(job):
             execution = self._execute(job)
         else:
-            execution = await self._runs["cpu"].run(self._execute, job)
-        if compiled is None:
+            execution = await self._runs[job.device].run(self._execute, job)
+        if not stages_ms:
             return execution
-        timings_ms = {**compiled.timings_ms, **execution.timings_ms}
-        return execution._replace(cached=compiled.cached, timings_ms=timings_ms)
+        return execution._replace(cached=False, timings_ms=stages_ms | execution.timings_ms)
+
+    def _is_brief(self, job: Job) -> bool:
+        """Whether the job takes less time than a hop to a thread and back would."""
+        if job.device != "cpu" or job.plan is None or not is_brief(job.plan):
+            return False
+        # A weight may have to be read, and a tensor on the GPU to be downloaded.
+        return not any(
+            type(x) is Weight or getattr(x, "device", "cpu") != "cpu" for x in job.inputs
+        )
 
     def _execute(self, job: Job) -> Execution:
         self._running.append(job.deadline)
         try:
-            return self._engine.execute(job.plan.request, job.inputs, job.device, job.deadline)
+            return self._store.run(job)
         finally:
             self._running.remove(job.deadline)

@@ -17,13 +17,13 @@ from compiler.dtypes import parse_dtype
 from compiler.errors import CompilerError, LimitError, ProgramError
 from compiler.plan import Tensor
 from compiler.request import Limits, Operand, Program, Request
-from service.devices.cuda.device import GpuMemoryError, GpuOverrunError
+from service.devices.cuda.context import GpuMemoryError, GpuOverrunError
 from service.errors import BusyError, UnavailableError
 from service.fleet.budget import TensorBudget
 from service.fleet.chunks import CHUNK_BYTES, TensorChunks
 from service.fleet.connections import TASK, make_celery, open_redis
 from service.fleet.leases import Leases, job_key, replies_key
-from service.fleet.messages import JobLostError, JobMessage, Reply
+from service.fleet.messages import JobLostError, Reply, read_request, request_text
 from service.fleet.registry import Listing, WorkerRegistry
 from service.scheduling.jobs import Worker
 from service.settings import Settings
@@ -41,12 +41,11 @@ requests = st.builds(Request, programs, st.lists(operands, max_size=3).map(tuple
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
-@given(requests, st.binary())
-def test_a_job_message_survives_exactly(request, tensors):
-    message = JobMessage(request, Limits(rank=3), "id", "service")
-    decoded, inline = JobMessage.decode(message.encode([memoryview(tensors)]))
-    assert ascii(decoded) == ascii(message)  # NaN and -0.0 too, and 1 apart from 1.0 and True.
-    assert inline == tensors
+@given(requests)
+def test_a_request_survives_exactly(request):
+    sent = request, Limits(rank=3)
+    received = read_request(request_text(*sent))
+    assert ascii(received) == ascii(sent)  # NaN and -0.0 too, and 1 apart from 1.0 and True.
 
 
 @pytest.mark.parametrize(
@@ -95,14 +94,14 @@ def test_a_full_redis_lets_workers_finish_their_jobs_and_stay_listed(client):
     client.config_set("maxmemory", 1)
     assert leases.claim("job")
     assert leases.reply("job", "service", b"done")
-    Listing(client, Worker("a:0", "gpu", "sm_90"), "token").extend(60)
+    Listing(client, Worker("a:0", "gpu", "sm_90"), "w0").extend(60)
     registry.refresh()
     assert registry.live == [("a:0", "gpu", "sm_90")]
 
 
 def test_a_worker_outlasts_an_emptied_redis_but_not_its_own_time(client):
     registry, worker = WorkerRegistry(client), Worker("a:0", "gpu", "sm_90")
-    first, namesake = Listing(client, worker, "first"), Listing(client, worker, "second")
+    first, namesake = Listing(client, worker, "w1"), Listing(client, worker, "w2")
     first.extend(60)
     namesake.extend(60)
     registry.refresh()

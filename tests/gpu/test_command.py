@@ -12,6 +12,7 @@ from benchmarks.gpu_cases import cases
 from benchmarks.peer_kernels import input_names, python_function
 from compiler.frontend.names import all_ops
 from compiler.request import Operand, Program, Request
+from service.devices.cuda.device import GpuExecutable
 from tests.gpu.checks import all_checks, difference, huge_checks
 from tests.ptx import interpreted_engine, machine
 from tests.ptx.parser import parse
@@ -103,8 +104,8 @@ def test_each_target_is_judged_by_its_worst_case():
 def test_a_wrong_result_or_a_lost_gpu_fails_it_and_is_still_written(tmp_path, monkeypatch):
     engine, faults = interpreted_engine(), iter([None, "sticky"])
     engine.gpu.cuda.next_fault = lambda: next(faults)
-    run = engine.gpu.run
-    monkeypatch.setattr(engine.gpu, "run", lambda *job: [~output for output in run(*job)])
+    run = GpuExecutable.run
+    monkeypatch.setattr(GpuExecutable, "run", lambda *job: [~output for output in run(*job)])
     passed, results = run_command(engine, CHECKS[:2], CASES[:1], tmp_path)
     wrong, lost, untimed = (row["failure"] for row in results["tables"]["Failures"])
     assert not passed and "differ" in wrong and "Illegal" in lost and "Illegal" in untimed

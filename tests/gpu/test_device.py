@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from compiler.request import Operand, Program, Request
-from service.devices.cuda import device as cuda
-from service.devices.cuda.device import CudaDevice, GpuLostError, GpuMemoryError, GpuOverrunError
+from service.devices.cuda import context, device
+from service.devices.cuda.context import GpuLostError, GpuMemoryError, GpuOverrunError
+from service.devices.cuda.device import CudaDevice
 from service.engine import Engine
+from service.engine import engine as engine_module
 from service.errors import UnavailableError
 from service.system.deadline import Deadline, DeadlineError
 from tests.gpu.engines import gpu_engine  # noqa: F401 (a fixture)
@@ -49,14 +51,15 @@ def test_threads_share_one_device(gpu_engine):  # noqa: F811
 
 
 def test_staging_is_reused_and_loaded_modules_are_bounded(monkeypatch):
-    monkeypatch.setattr(cuda, "LOADED_MODULES", 2)
+    monkeypatch.setattr(device, "LOADED_MODULES", 2)
+    monkeypatch.setattr(engine_module, "_PLAN_CACHE_BYTES", 1)
     engine = Engine(gpu=interpreted_gpu())
     loads = []
     for op in ["Neg", "Abs", "Neg", "Invert", "Neg", "Abs"]:
         engine.run(op, X, device="gpu")
         loads.append(engine.gpu.cuda.calls["load"])
     assert loads == [1, 2, 2, 3, 3, 4]
-    assert engine.gpu.cuda.calls["alloc_pinned_memory"] == 2
+    assert engine.gpu.cuda.calls["alloc_pinned_memory"] == 1
 
 
 def test_idle_memory_goes_back_to_the_card():
@@ -70,10 +73,48 @@ def test_idle_memory_goes_back_to_the_card():
 
     for nbytes in range(2**11, 2**15, 2**11):
         assert held_after(nbytes) <= 4 * nbytes
+    held_after(2**15)
     before = held_after(2**15), calls["free_all_blocks"]
     for nbytes in (2**10, 2**15, 2**12, 2**15):  # A steady mix is served from the pool.
         assert (held_after(nbytes), calls["free_all_blocks"]) == before
     assert held_after(card // 16) <= card // 16
+
+
+def test_a_warm_program_is_one_graph_and_reads_its_new_inputs():
+    engine = Engine(gpu=interpreted_gpu())
+    calls, weight = engine.gpu.cuda.calls, engine.put(np.eye(8, dtype=np.int32) * 2)
+    for step in range(8):
+        x = np.full((8, 8), step, np.int32)
+        if step == 4:
+            before = calls.copy()
+        assert engine.evaluate("sum(x @ w @ w @ w)", {"x": x, "w": weight}) == 64 * 8 * step
+    made = calls - before
+    assert (made["graph"], made["launch"], made["malloc"], made["upload"]) == (4, 0, 0, 4)
+
+
+def test_a_launch_that_fails_during_a_capture_costs_one_job():
+    engine, x = Engine(gpu=interpreted_gpu()), np.ones((4, 4), np.int32)
+    cuda = engine.gpu.cuda
+    stream = engine.gpu.channel._stream
+    cuda.next_fault = lambda: "refusal" if stream.is_capturing else None
+    with pytest.raises(UnavailableError, match="refused"):
+        for _ in range(5):
+            engine.evaluate("x @ x @ x", {"x": x})
+    cuda.next_fault = lambda: None
+    for _ in range(3):
+        assert engine.evaluate("x @ x @ x", {"x": x})[0, 0] == 16
+    assert cuda.calls["graph"]
+
+
+def test_a_kept_tensor_is_not_copied_again_and_goes_when_it_is_collected():
+    engine = Engine(gpu=interpreted_gpu())
+    cuda, t = engine.gpu.cuda, engine.put(X)
+    for _ in range(9):
+        t = engine.run("Neg", t, keep=True)
+    assert (cuda.calls["upload"], cuda.calls["download"]) == (1, 0)
+    assert len(cuda.global_memory.live) == 2  # The last one to be dropped waits for the next job.
+    t.delete()
+    assert not cuda.global_memory.live
 
 
 def test_running_out_of_memory_frees_the_job_and_spares_the_device():
@@ -97,7 +138,7 @@ def test_errors_that_do_not_stick_cost_one_job(fault, error):
 
 @pytest.mark.parametrize(("fault", "error"), [("sticky", GpuLostError), ("hang", GpuOverrunError)])
 def test_a_sticky_error_or_an_overrun_loses_the_device(fault, error, monkeypatch):
-    monkeypatch.setattr(cuda, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(context, "GRACE_SECONDS", 0.01)
     engine, deadline = Engine(gpu=interpreted_gpu()), Deadline()
     engine.gpu.cuda.next_fault = lambda: (fault == "hang" and deadline.cancel()) or fault
     with pytest.raises(error):

@@ -9,10 +9,11 @@ import time
 import numpy as np
 import pytest
 
-from service.devices.cuda.device import Gpu, GpuLostError, GpuMemoryError
+from service.devices.cuda.commands import Gpu
+from service.devices.cuda.context import GpuLostError, GpuMemoryError
 from service.devices.cuda.process import CudaProcess, discover_gpus, open_gpu
-from service.engine import Engine
-from service.errors import UnavailableError
+from service.engine import Engine, Weight
+from service.errors import NotFoundError, UnavailableError
 from service.system.deadline import Deadline, DeadlineError
 from tests.gpu.engines import require_gpu
 from tests.gpu.test_device import negate
@@ -67,6 +68,19 @@ def test_a_failure_costs_one_job_and_replaces_the_child(gpus, engine, fault):
     assert first != second and has_ended(first)
 
 
+def test_a_new_child_has_lost_the_kept_tensors_and_reads_the_weights_again(gpus, engine):
+    x = np.arange(2**20 + 2**19 + 3, dtype=np.int64)  # Three halves of the staging memory.
+    kept, weight = engine.put(x), Weight("digest", x.dtype, (3,), lambda: x[:3])
+    np.testing.assert_array_equal(kept.numpy(), x)
+    assert engine.run("Sum", weight) == 3
+    gpus.inject("sticky")
+    with pytest.raises(GpuLostError):
+        negate(engine)
+    assert engine.run("Sum", weight) == 3
+    with pytest.raises(NotFoundError, match="lost when its GPU failed"):
+        engine.run("Neg", kept)
+
+
 def test_a_kernel_that_never_ends_is_stopped_by_killing_its_process(gpus, engine):
     def cancel_once_launched():
         while not gpus.launch_pids():
@@ -95,7 +109,7 @@ def test_a_gpu_that_goes_away_is_used_again_when_it_returns(gpus, engine):
 def test_discovery_skips_gpus_that_are_too_old_and_imports_no_cupy_here(gpus, monkeypatch):
     monkeypatch.delitem(sys.modules, "cupy", raising=False)
     gpus.set_targets(["sm_70", "sm_120"])
-    assert discover_gpus() == [Gpu(1, "PTX interpreter", "sm_120")]
+    assert discover_gpus() == [Gpu(1, "PTX interpreter", "sm_120", 2**34)]
     assert "cupy" not in sys.modules
     gpus.set_targets([])
     assert open_gpu() is None

@@ -60,12 +60,13 @@ class StandInCuda:
         self.calls = collections.Counter()
         self.is_broken = False
         self.ordinal = 0
+        self.pinned = []  # Each range's address and size.
         self.held_bytes = 0  # What pools have taken from the card.
         self.runtime = types.SimpleNamespace(
             CUDARuntimeError=CUDARuntimeError,
             getDeviceCount=self._count,
             getDeviceProperties=self._properties,
-            memGetInfo=lambda: (memory_bytes - self.held_bytes, memory_bytes),
+            hostRegister=lambda address, size, flags: self.pinned.append((address, size)),
             streamQuery=_Stream.query,
         )
 
@@ -83,13 +84,18 @@ class StandInCuda:
         if ordinal >= self._count():
             raise CUDARuntimeError(101, "cudaErrorInvalidDevice: invalid device ordinal")
         major, minor = _version(self.targets[ordinal])
-        return {"name": b"PTX interpreter", "major": major, "minor": minor}
+        return {
+            "name": b"PTX interpreter",
+            "major": major,
+            "minor": minor,
+            "totalGlobalMem": self.memory_bytes,
+        }
 
     def Device(self, ordinal):
         return types.SimpleNamespace(use=lambda: setattr(self, "ordinal", ordinal))
 
     def Stream(self, non_blocking=False):
-        return _Stream(self)
+        return _Stream(self, needs_pinned=non_blocking)
 
     def get_current_stream(self):
         return _Stream(self)
@@ -107,6 +113,7 @@ class StandInCuda:
         self.call("alloc_pinned_memory")
         pinned = np.empty(size, np.uint8).view(_Pinned)
         pinned.ptr = pinned.ctypes.data
+        self.pinned.append((pinned.ptr, size))
         return pinned
 
     def get_elapsed_time(self, start, end):
@@ -118,18 +125,44 @@ class _Pinned(np.ndarray):
 
 
 class _Stream(contextlib.nullcontext):
-    def __init__(self, cuda):
+    def __init__(self, cuda, needs_pinned=False):
         super().__init__(self)
+        self._needs_pinned = needs_pinned
         self._cuda = cuda
         self._queue = collections.deque()
+        self._captured = None
         self.is_hung = False
         self.ptr = self
 
     def enqueue(self, name, work):
         self._cuda.call(name)
-        self._queue.append(work)
+        (self._queue if self._captured is None else self._captured).append(work)
+
+    def check_pinned(self, address, size):
+        is_pinned = any(
+            0 <= address - start <= length - size for start, length in self._cuda.pinned
+        )
+        assert is_pinned or not self._needs_pinned, "this copy would block the host"
+
+    def begin_capture(self):
+        assert self._captured is None, "the stream is capturing already"
+        self._captured = []
+
+    def end_capture(self):
+        captured, self._captured = self._captured, None
+
+        def launch(stream):
+            held = self._cuda.global_memory.live
+            stream.enqueue("graph", lambda: ([work() for work in captured], held))
+
+        return types.SimpleNamespace(launch=launch)
+
+    @property
+    def is_capturing(self):
+        return self._captured is not None
 
     def advance(self, is_far_enough=lambda: False):
+        assert not self.is_capturing, "a stream that is capturing cannot be waited for"
         try:
             while self._queue and not (self.is_hung or self._cuda.is_broken or is_far_enough()):
                 self._queue.popleft()()
@@ -224,11 +257,14 @@ class _Pointer:
         stream.enqueue("copy", lambda: self._allocation.write(data, self._offset))
 
     def copy_from_host_async(self, address, size, stream):
+        stream.check_pinned(address, size)
         stream.enqueue(
             "upload", lambda: self._allocation.write(host_bytes(address, size), self._offset)
         )
 
     def copy_to_host_async(self, address, size, stream):
+        stream.check_pinned(address, size)
+
         def copy():
             host_bytes(address, size)[:] = self._allocation.read(np.uint8, size, self._offset)
 
@@ -262,7 +298,8 @@ class _Module:
                 raise KernelFault("CuPy would widen a Python number to 64 bits")
             self._inject(self._cuda.next_fault(), stream)
             # A pool gives freed memory only to later work on the stream, so this keeps its own.
-            held = self._cuda.global_memory.live
+            # A graph keeps nothing, so replaying one on freed memory is a fault.
+            held = None if stream.is_capturing else self._cuda.global_memory.live
             run = functools.partial(self._loaded.launch, name, grid, block, args, shared_mem)
             stream.enqueue("launch", lambda: (run(), held))
 

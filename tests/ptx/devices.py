@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from compiler import pipeline
-from service.devices.cuda.device import CudaDevice, bind_launches
+from service.devices.cuda.context import CudaContext, bind_launches
+from service.devices.cuda.device import CudaDevice
 from service.engine import Engine
 from tests.ptx.cuda_standin import StandInCuda
 from tests.ptx.machine import LoadedModule
@@ -17,42 +17,26 @@ FOLDER_VARIABLE = "STANDIN_GPU_FOLDER"
 _ROOT = Path(__file__).parents[2]
 
 
-def _generated_ptx(plan):
-    return pipeline.explain(plan)["ptx"]
+def _load(context, number, code, entries, load=CudaContext.load):
+    """A context loads cubins. This tells a stand-in the PTX of each one."""
+    if isinstance(context._cuda, StandInCuda):
+        context._cuda.sources[code.binary] = code.ptx
+    load(context, number, code, entries)
 
 
-def noting_sources(cuda, fetch_binary, ptx_of=_generated_ptx):
-    """A device loads cubins. This tells the stand-in the PTX of each one that is fetched."""
-
-    def fetch(plan):
-        cubin = fetch_binary(plan)
-        cuda.sources[cubin] = ptx_of(plan)
-        return cubin
-
-    return fetch
-
-
-class InterpretedGpu(CudaDevice):
-    def __init__(self, cuda, ptx_of=_generated_ptx):
-        super().__init__(0, cuda)
-        self.cuda = cuda
-        self._ptx_of = ptx_of
-
-    def run(self, plan, inputs, fetch_binary, deadline):
-        fetch = noting_sources(self.cuda, fetch_binary, self._ptx_of)
-        return super().run(plan, inputs, fetch, deadline)
+CudaContext.load = _load
 
 
 def interpreted_gpu(target="sm_90", **standin_options):
-    """A device for any `Engine(gpu=...)`. It generates each kernel's PTX a second time."""
-    return InterpretedGpu(StandInCuda(target, **standin_options))
+    """A device for any `Engine(gpu=...)`. It runs the very PTX that is in the engine's cache."""
+    cuda = StandInCuda(target, **standin_options)
+    gpu = CudaDevice(0, cuda)
+    gpu.cuda = cuda
+    return gpu
 
 
 def interpreted_engine(target="sm_90", **engine_options):
-    """An engine whose GPU runs the very PTX that is in its cache."""
-    gpu = InterpretedGpu(StandInCuda(target), lambda plan: engine.compile_plan(plan).entry.ptx)
-    engine = Engine(gpu=gpu, **engine_options)
-    return engine
+    return Engine(gpu=interpreted_gpu(target), **engine_options)
 
 
 class SparseRun:
@@ -78,7 +62,9 @@ class SparseRun:
             for entry in self._plan.entries
         }
         count = int(np.prod(self._plan.launches[position].grid))
-        bind_launches(self._plan, entries, addresses)[position]([n % count for n in blocks])
+        bind_launches(self._plan.launches, entries, addresses)[position](
+            [n % count for n in blocks]
+        )
 
 
 class StandInGpus:

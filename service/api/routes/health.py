@@ -33,7 +33,7 @@ async def healthz() -> Response:
 async def readyz(request: Request) -> Response:
     """The service has compiled and run a kernel and, if it requires a GPU, one is live."""
     exchange = Exchange.of(request)
-    exchange.runtime.choose_device("auto")
+    exchange.runtime.placement.choose_device("auto")
     if not exchange.runtime.has_run_a_kernel:
         try:
             await _run_probe(exchange)

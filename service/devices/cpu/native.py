@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as binding
@@ -27,8 +27,12 @@ def _jit(generation: int) -> Any:
     return binding.create_lljit_compiler()
 
 
-def load_object(binary: bytes, symbols: Sequence[str]) -> Library:
+def load_object(
+    binary: bytes, symbols: Sequence[str], imports: Mapping[str, int] | None = None
+) -> Library:
     builder = binding.JITLibraryBuilder().add_object_img(binary).add_current_process()
+    for symbol, address in (imports or {}).items():
+        builder.import_symbol(symbol, address)
     for symbol in symbols:
         builder.export_symbol(symbol)
     with TOOLCHAIN_LOCK:

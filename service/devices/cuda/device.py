@@ -1,276 +1,261 @@
-"""Runs cubins on one GPU through CuPy, in this process. Importing this does not touch CUDA."""
+"""A GPU as a device. It turns jobs into commands for a `CudaContext`, here or in a child."""
 
-import collections
 import contextlib
-import ctypes
-import functools
-import importlib
+import itertools
+import math
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from compiler.plan import Buffer, Plan
-from compiler.targets import gpu_targets
+from compiler.plan import Plan
+from compiler.request import Shape
+from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
+from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
-from service.devices.base import LOADED_MODULES, Array
+from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, loaded_modules
 from service.devices.buffers import NUMPY_DTYPES, pool
+from service.devices.cuda.commands import Channel, CommandQueue
+from service.devices.cuda.context import IDLE_SHARE, CudaContext, GpuLostError, GpuMemoryError
 from service.errors import UnavailableError
 from service.system.deadline import Deadline, DeadlineError
 
-# A running kernel cannot be stopped. It gets this long past its deadline to finish by itself.
-GRACE_SECONDS = 1.0
-
-_STAGING_BYTES = 4 * 2**20
-# The share of a card's memory that may lie idle in our pool, where no other process can use it.
-_IDLE_SHARE = 1 / 16
-_SPIN_SECONDS = 0.002
-_NOT_READY = 600  # cudaErrorNotReady
-_OUT_OF_MEMORY = 2  # Both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY.
+_KEPT_SHARE = 3 / 4
 
 
-class GpuMemoryError(UnavailableError):
-    """The job does not fit in the GPU's free memory. The GPU is fine, and a retry will not help."""
+class _Handle:
+    """Names an object in the context, which is freed when this is dropped."""
+
+    def __init__(self, number: int, generation: int, dropped: list[int]) -> None:
+        self.number = number
+        self.generation = generation
+        self.drop = weakref.finalize(self, dropped.append, number)
+        self.drop.atexit = False
 
 
-class GpuLostError(UnavailableError):
-    """CUDA has failed for the rest of this process's life. Another process may succeed."""
+class GpuBuffer:
+    def __init__(self, handle: _Handle, dtype: np.dtype[Any], shape: Shape) -> None:
+        self.handle = handle
+        self.dtype = dtype
+        self.shape = shape
+        self.nbytes = math.prod(shape) * dtype.itemsize
 
 
-class GpuOverrunError(DeadlineError):
-    """A kernel is still running past its deadline, and only ending the process will stop it."""
+class _Job:
+    """One turn on the GPU."""
+
+    def __init__(self, device: "GpuDevice", deadline: Deadline) -> None:
+        self.queue = CommandQueue(device.channel, deadline)
+        self.created: list[_Handle] = []
+        self._device = device
+        self.generation = device.generation
+
+    def has(self, handle: _Handle | None) -> bool:
+        return handle is not None and handle.drop.alive and handle.generation == self.generation
+
+    def create(self, command: str, *arguments: object) -> _Handle:
+        handle = _Handle(next(self._device.numbers), self.generation, self._device.dropped)
+        self.created.append(handle)
+        self.queue.add(command, handle.number, *arguments)
+        return handle
+
+    def number_of(self, buffer: GpuBuffer) -> int:
+        if not self.has(buffer.handle):
+            raise GpuLostError("the GPU has failed, and the tensors on it are lost")
+        return buffer.handle.number
+
+    def free_dropped(self) -> None:
+        dropped = self._device.dropped  # The garbage collector may add to it at any moment.
+        if numbers := [dropped.pop() for _ in range(len(dropped))]:
+            self.queue.free(numbers)
 
 
-class Gpu(NamedTuple):
-    ordinal: int
-    name: str
-    target: str
+class _Module:
+    """Keeps its code, so that it can be loaded again after the GPU's process is replaced."""
+
+    def __init__(self, code: Entry, entries: tuple[str, ...]) -> None:
+        self._code = code
+        self._entries = entries
+        self._handle: _Handle | None = None
+
+    def loaded(self, job: _Job) -> int:
+        if not (self._handle and job.has(self._handle)):
+            self._handle = job.create("load", self._code, self._entries)
+        return self._handle.number
 
 
-def import_cuda() -> Any:
-    try:
-        ctypes.CDLL("libcuda.so.1")  # First, because importing CuPy takes a second.
-        return importlib.import_module("cupy").cuda
-    except OSError as error:
-        raise UnavailableError(f"there is no NVIDIA driver ({error})") from error
-    except ImportError as error:
-        raise UnavailableError(
-            f"CuPy cannot be imported ({error}); install Kernelmill with its `gpu` extra"
-        ) from error
+class GpuExecutable:
+    def __init__(self, device: "GpuDevice", plan: Plan, modules: Sequence[_Module]) -> None:
+        self._device = device
+        self._plan = plan
+        self._modules = modules
+        self._sizes = [*(x.nbytes for x in (*plan.inputs, *plan.outputs)), *plan.scratch_bytes]
+        self._key = next(device.numbers)
+        self._handle: _Handle | None = None
+
+    def run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
+        if not (self._plan.launches or keep):
+            return pool.allocate_for(self._plan.outputs)
+        try:
+            return self._run(inputs, keep, deadline)
+        except GpuMemoryError:
+            if not self._device.workspaces.size:
+                raise
+        self._device.workspaces.clear()
+        return self._run(inputs, keep, deadline)
+
+    def _run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
+        plan, workspaces = self._plan, self._device.workspaces
+        with self._device.turn(deadline) as job:
+            # A CUDA graph is replayed on the addresses that it was captured with, so a program
+            # that has run before keeps the buffers that nobody else sees.
+            is_warm = job.has(self._handle) and len(plan.launches or ()) > 1
+            workspace = dict(workspaces.get(self._key) or {})
+            numbers: list[int] = []
+            outputs: list[Any] = []
+
+            def add_private() -> None:
+                position = len(numbers)
+                if position not in workspace or not job.has(workspace[position][0]):
+                    size = self._sizes[position]
+                    workspace[position] = job.create("allocate", size), size
+                numbers.append(workspace[position][0].number)
+
+            for value in inputs:
+                if type(value) is GpuBuffer:
+                    numbers.append(job.number_of(value))
+                else:
+                    add_private()
+                    job.queue.upload(numbers[-1], raw_bytes(value))
+            for position, tensor in enumerate(plan.outputs):
+                dtype, shape = NUMPY_DTYPES[tensor.dtype], tensor.shape or ()
+                if position in keep:
+                    outputs.append(GpuBuffer(job.create("allocate", tensor.nbytes), dtype, shape))
+                    numbers.append(outputs[-1].handle.number)
+                else:
+                    outputs.append(pool.allocate(shape, dtype))
+                    add_private()
+            for _ in plan.scratch_bytes:
+                add_private()
+
+            job.queue.add("launch", self._prepared(job), numbers)
+            for position, output in enumerate(outputs):
+                if position not in keep:
+                    job.queue.download(numbers[len(inputs) + position], raw_bytes(output))
+            if is_warm and _workspace_bytes(workspace) <= workspaces.capacity:
+                workspaces.put(self._key, workspace)
+            else:
+                for handle, _ in workspace.values():
+                    handle.drop()
+        return outputs
+
+    def _prepared(self, job: _Job) -> int:
+        if not (self._handle and job.has(self._handle)):
+            plan, modules = self._plan, [module.loaded(job) for module in self._modules]
+            counts = len(plan.inputs), len(plan.outputs)
+            self._handle = job.create("prepare", modules, plan.launches or (), *counts)
+        return self._handle.number
 
 
-def describe_gpu(cuda: Any, ordinal: int) -> Gpu:
-    """The target is the newest whose cubins run here: of the same major version, and no later."""
-    properties = cuda.runtime.getDeviceProperties(ordinal)
-    name, major, minor = properties["name"].decode(), properties["major"], properties["minor"]
-    for target in (f"sm_{major}{earlier}" for earlier in range(minor, -1, -1)):
-        if target in gpu_targets():
-            return Gpu(ordinal, name, target)
-    raise UnavailableError(
-        f"GPU {ordinal} ({name}) is sm_{major}{minor}; the targets are {', '.join(gpu_targets())}"
-    )
+# By a buffer's position among a plan's inputs, outputs and scratch: its handle and its size.
+_Workspace = dict[int, tuple[_Handle, int]]
 
 
-class _Staging:
-    """Pinned host memory, and the event that marks the end of the last copy that used it."""
-
-    def __init__(self, cuda: Any) -> None:
-        pinned = cuda.alloc_pinned_memory(_STAGING_BYTES)
-        self.address: int = pinned.ptr
-        self.bytes = np.frombuffer(pinned, np.uint8, _STAGING_BYTES).data
-        self.copied = cuda.Event(disable_timing=True)
+def _workspace_bytes(workspace: _Workspace) -> int:
+    return sum(size + 512 for _, size in workspace.values())
 
 
-class CudaDevice:
-    """Thread-safe; jobs take turns. `cuda` is the module `cupy.cuda`.
+class GpuDevice:
+    """Thread-safe; jobs take turns."""
+
+    kind: DeviceKind = "gpu"
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.gpu = channel.gpu
+        self.target = channel.gpu.target
+        self.room_bytes = int(channel.gpu.memory_bytes * _KEPT_SHARE)
+        self.numbers = itertools.count()
+        self.dropped: list[int] = []
+        self.workspaces = Lru[int, _Workspace](
+            int(channel.gpu.memory_bytes * IDLE_SHARE), _workspace_bytes
+        )
+        self._modules = Lru[str, _Module](LOADED_MODULES)
+        self._turn = threading.Lock()
+
+    @property
+    def generation(self) -> int:
+        return self.channel.generation
+
+    def load(self, plan: Plan, fetch_code: FetchCode) -> GpuExecutable:
+        """It takes no turn, so that a compile does not keep the GPU from other jobs."""
+        return GpuExecutable(self, plan, loaded_modules(plan, self._modules, fetch_code, _Module))
+
+    def upload(self, arrays: Sequence[Array], deadline: Deadline) -> list[GpuBuffer]:
+        with self.turn(deadline) as job:
+            buffers = [
+                GpuBuffer(job.create("allocate", x.nbytes), x.dtype, x.shape) for x in arrays
+            ]
+            for buffer, array in zip(buffers, arrays, strict=True):
+                job.queue.upload(buffer.handle.number, raw_bytes(array))
+        return buffers
+
+    def download(self, buffers: Sequence[GpuBuffer], deadline: Deadline) -> list[Array]:
+        arrays = [pool.allocate(buffer.shape, buffer.dtype) for buffer in buffers]
+        with self.turn(deadline) as job:
+            for buffer, array in zip(buffers, arrays, strict=True):
+                job.queue.download(job.number_of(buffer), raw_bytes(array))
+        return arrays
+
+    def collect(self) -> None:
+        if self.dropped and not self._turn.locked():  # A job frees them itself.
+            with contextlib.suppress(UnavailableError, DeadlineError), self.turn(Deadline(1)):
+                pass
+
+    @contextlib.contextmanager
+    def turn(self, deadline: Deadline) -> Iterator[_Job]:
+        """The job's commands have all run when this ends. If it fails, it has made nothing."""
+        while not self._turn.acquire(timeout=0.05):
+            deadline.check()
+        try:
+            deadline.check()
+            self.channel.open(deadline)
+            job = _Job(self, deadline)
+            try:
+                job.free_dropped()
+                yield job
+                job.free_dropped()
+                job.queue.complete()
+            except BaseException:
+                self._abandon(job)
+                raise
+        finally:
+            self._turn.release()
+
+    def _abandon(self, job: _Job) -> None:
+        for handle in job.created:
+            handle.drop()
+        self.dropped += job.queue.abandon()
+        if job.generation == self.generation:
+            with contextlib.suppress(UnavailableError, DeadlineError):
+                clean_up = _Job(self, Deadline(1))
+                clean_up.free_dropped()
+                clean_up.queue.complete()
+
+
+class CudaDevice(GpuDevice):
+    """A GPU that this process drives. `cuda` is the module `cupy.cuda`.
 
     Once `is_lost`, every job raises GpuLostError, and the owner should end the process.
     """
 
     def __init__(self, ordinal: int = 0, cuda: Any = None) -> None:
-        self.is_lost = False
-        self._cuda = cuda = cuda or import_cuda()
-        self._cuda_errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
-        self._modules = Lru[str, dict[str, Any]](LOADED_MODULES)
-        self._turn = threading.Lock()
-        try:
-            self.gpu = describe_gpu(cuda, ordinal)
-            self._device = cuda.Device(ordinal)
-            self._device.use()
-            self._stream = cuda.Stream(non_blocking=True)
-            self._memory = cuda.MemoryPool()
-            self._idle_limit_bytes = cuda.runtime.memGetInfo()[1] * _IDLE_SHARE
-            # Two, so that the host fills or empties one while the GPU copies the other.
-            self._staging = collections.deque(_Staging(cuda) for _ in range(2))
-        except self._cuda_errors as error:
-            raise UnavailableError(f"GPU {ordinal} cannot be opened: {error}") from error
+        self._context = CudaContext(ordinal, cuda)
+        super().__init__(self._context)
 
     @property
-    def target(self) -> str:
-        return self.gpu.target
-
-    def run(
-        self,
-        plan: Plan,
-        inputs: Sequence[Array],
-        fetch_binary: Callable[[Plan], bytes],
-        deadline: Deadline,
-    ) -> list[Array]:
-        outputs = pool.allocate_for(plan.outputs)
-        if not plan.launches:
-            return outputs
-        entries = self._modules.get(plan.id)
-        # Fetched before our turn, so that a compile does not keep the GPU from other jobs.
-        binary = b"" if entries else fetch_binary(plan)
-        with taking_turn(self._turn, deadline), self._recovering():
-            entries = entries or self._modules.put(plan.id, load_entries(self._cuda, plan, binary))
-            self._execute(plan, entries, inputs, outputs, deadline)
-            self._release_idle(above_bytes=self._idle_limit_bytes)
-        return outputs
-
-    def _execute(
-        self,
-        plan: Plan,
-        entries: dict[str, Any],
-        inputs: Sequence[Array],
-        outputs: Sequence[Array],
-        deadline: Deadline,
-    ) -> None:
-        held_bytes = self._memory.total_bytes()
-        buffers = {
-            "input": [self._memory.malloc(array.nbytes) for array in inputs],
-            "output": [self._memory.malloc(array.nbytes) for array in outputs],
-            "scratch": [self._memory.malloc(size) for size in plan.scratch_bytes],
-        }
-        # The pool had to grow, so what lies idle in it is of sizes that jobs no longer have.
-        if self._memory.total_bytes() > held_bytes:
-            self._release_idle(above_bytes=self._memory.used_bytes())
-        try:
-            for array, pointer in zip(inputs, buffers["input"], strict=True):
-                self._upload(raw_bytes(array), pointer, deadline)
-            addresses = {kind: [each.ptr for each in kept] for kind, kept in buffers.items()}
-            for call in bind_launches(plan, entries, addresses):
-                call(self._stream)
-            self._wait(deadline)
-            for array, pointer in zip(outputs, buffers["output"], strict=True):
-                self._download(pointer, raw_bytes(array), deadline)
-        except DeadlineError:
-            self._drain()
-            raise
-        finally:
-            buffers.clear()  # Or an error's traceback would keep the memory from the pool.
-
-    def _release_idle(self, above_bytes: float) -> None:
-        if self._memory.free_bytes() > above_bytes:
-            self._memory.free_all_blocks()
-
-    def _next_staging(self) -> _Staging:
-        self._staging.rotate()
-        self._staging[0].copied.synchronize()
-        return self._staging[0]
-
-    def _upload(self, source: memoryview, pointer: Any, deadline: Deadline) -> None:
-        for start in range(0, len(source), _STAGING_BYTES):
-            deadline.check()
-            chunk, staging = source[start : start + _STAGING_BYTES], self._next_staging()
-            staging.bytes[: len(chunk)] = chunk
-            (pointer + start).copy_from_host_async(staging.address, len(chunk), self._stream)
-            staging.copied.record(self._stream)
-
-    def _download(self, pointer: Any, target: memoryview, deadline: Deadline) -> None:
-        def request(start: int) -> _Staging:
-            size, staging = min(len(target) - start, _STAGING_BYTES), self._next_staging()
-            if size > 0:
-                (pointer + start).copy_to_host_async(staging.address, size, self._stream)
-                staging.copied.record(self._stream)
-            return staging
-
-        following = request(0)
-        for start in range(0, len(target), _STAGING_BYTES):
-            deadline.check()
-            staging, following = following, request(start + _STAGING_BYTES)
-            staging.copied.synchronize()
-            chunk = target[start : start + _STAGING_BYTES]
-            chunk[:] = staging.bytes[: len(chunk)]
-
-    def _wait(self, deadline: Deadline) -> None:
-        """Polls, because CUDA's own waits have no time limit."""
-        spin_until = time.monotonic() + _SPIN_SECONDS
-        # Not `Stream.done`, which stays false for ever after a sticky error.
-        while self._cuda.runtime.streamQuery(self._stream.ptr) == _NOT_READY:
-            deadline.check()
-            if time.monotonic() > spin_until:
-                time.sleep(_SPIN_SECONDS / 10)
-        self._stream.synchronize()  # This raises the error, if that is what ended the wait.
-
-    def _drain(self) -> None:
-        """Let what a failed job has queued finish, so that the next one finds the GPU idle."""
-        try:
-            self._wait(Deadline(GRACE_SECONDS))
-        except DeadlineError as error:
-            self.is_lost = True
-            raise GpuOverrunError(*error.args) from None
-
-    @contextlib.contextmanager
-    def _recovering(self) -> Iterator[None]:
-        """Make this GPU current, and turn CuPy's errors into ours."""
-        if self.is_lost:
-            raise GpuLostError(f"GPU {self.gpu.ordinal} has failed in this process")
-        try:
-            # Not `with`: switching back to GPU 0 would make a context there, in every worker.
-            self._device.use()
-            with self._stream:
-                try:
-                    yield
-                except (self._cuda.memory.OutOfMemoryError, *self._cuda_errors) as error:
-                    # An error is sticky if the calls after it fail too.
-                    self._drain()
-                    self._memory.free_all_blocks()
-                    if getattr(error, "status", _OUT_OF_MEMORY) == _OUT_OF_MEMORY:
-                        raise GpuMemoryError(
-                            f"GPU {self.gpu.ordinal} is out of memory ({error}); "
-                            'send smaller tensors, or ask for the device "cpu"'
-                        ) from error
-                    raise UnavailableError(f"the GPU refused the job: {error}") from error
-        except self._cuda_errors as error:
-            self.is_lost = True
-            raise GpuLostError(f"GPU {self.gpu.ordinal} failed: {error}") from error
-
-
-@contextlib.contextmanager
-def taking_turn(lock: threading.Lock, deadline: Deadline) -> Iterator[None]:
-    while not lock.acquire(timeout=0.05):
-        deadline.check()
-    try:
-        deadline.check()
-        yield
-    finally:
-        lock.release()
-
-
-def load_entries(cuda: Any, plan: Plan, binary: bytes) -> dict[str, Any]:
-    """A cubin's entry points, on the current GPU. It is unloaded when the last of them dies."""
-    module = cuda.Module()
-    module.load(binary)
-    return {entry: module.get_function(entry) for entry in plan.entries}
-
-
-def bind_launches(
-    plan: Plan, entries: dict[str, Any], addresses: dict[str, list[int]]
-) -> list[Callable[[Any], None]]:
-    """Each launch as a function of a stream, given the buffers' addresses by kind."""
-    calls: list[Callable[[Any], None]] = []
-    for launch in plan.launches or ():
-        # CuPy checks no types and widens Python's numbers, so each argument states its own.
-        arguments = tuple(
-            np.uint64(addresses[argument.kind][argument.position])
-            if isinstance(argument, Buffer)
-            else NUMPY_DTYPES[argument.dtype].type(argument.value)
-            for argument in launch.args
-        )
-        parts = (launch.grid, launch.block, arguments, launch.shared_bytes)
-        calls.append(functools.partial(entries[launch.entry], *parts))
-    return calls
+    def is_lost(self) -> bool:
+        return self._context.is_lost

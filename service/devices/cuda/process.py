@@ -6,22 +6,15 @@ Nothing here touches CUDA, so the caller stays free to fork and outlives any fau
 import contextlib
 import importlib.util
 import logging
-import threading
-from collections.abc import Callable, Sequence
+import mmap
+import os
+from multiprocessing.reduction import send_handle
 from typing import Any
 
-from compiler.plan import Plan
-from kernel_cache.lru import Lru
-from service.devices.base import LOADED_MODULES, Array
-from service.devices.buffers import pool
-from service.devices.cuda.child import receive_arrays, send_arrays, serve
-from service.devices.cuda.device import (
-    GRACE_SECONDS,
-    Gpu,
-    GpuLostError,
-    GpuOverrunError,
-    taking_turn,
-)
+from service.devices.cuda.child import serve
+from service.devices.cuda.commands import HALF_BYTES, Command, Gpu
+from service.devices.cuda.context import GRACE_SECONDS, GpuLostError, GpuOverrunError
+from service.devices.cuda.device import GpuDevice
 from service.errors import UnavailableError
 from service.system.deadline import Deadline, DeadlineError
 from service.system.supervisor import ChildDiedError, Supervisor
@@ -31,78 +24,84 @@ _START_SECONDS = 60.0
 _log = logging.getLogger(__name__)
 
 
-class CudaProcess:
-    """A `Device` on the first usable GPU. Thread-safe; jobs take turns."""
+class _ChildChannel:
+    """Commands go through a socket, and tensors through memory that both processes map."""
 
     def __init__(self) -> None:
-        self._binaries = Lru[str, bytes](LOADED_MODULES)
-        self._turn = threading.Lock()
-        self._is_closed = False
-        self._child = _start_child()
-        self.gpu: Gpu = _start_up_answer(self._child)[0]
-        self._open()
+        self.child = _start_child()
+        self.gpu: Gpu = _start_up_answer(self.child)[0]
+        self.is_closed = False
+        self._replacements = 0
+        self._open_gpu()
 
     @property
-    def target(self) -> str:
-        return self.gpu.target
+    def generation(self) -> int:
+        return self._replacements + bool(self.child.ending)
 
-    def run(
-        self,
-        plan: Plan,
-        inputs: Sequence[Array],
-        fetch_binary: Callable[[Plan], bytes],
-        deadline: Deadline,
-    ) -> list[Array]:
-        outputs = pool.allocate_for(plan.outputs)
-        if not plan.launches:
-            return outputs
-        # It goes with every job, so that a new child needs to be told nothing else.
-        binary = self._binaries.get(plan.id) or self._binaries.put(plan.id, fetch_binary(plan))
-        with taking_turn(self._turn, deadline):
-            child = self._ready_child(deadline)
-            try:
-                child.send((plan, binary, deadline.seconds_left))
-                send_arrays(child.connection, inputs)
-                if (failure := _job_answer(child, deadline)) is None:
-                    receive_arrays(child.connection, outputs)
-                    return outputs
-            except (ChildDiedError, EOFError, OSError) as error:
-                failure = GpuLostError(f"the process of GPU {self.gpu.ordinal} ended ({error})")
-            except BaseException as error:
-                self._replace_child(error)  # It is in the middle of a job.
-                raise
-            if isinstance(failure, GpuLostError | GpuOverrunError):
-                self._replace_child(failure)
-            raise failure
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._child.retire()  # A job in progress then fails, and gives up its turn.
-        with self._turn:
-            self._child.end()
-
-    def _ready_child(self, deadline: Deadline) -> Supervisor:
-        if self._child.ending:
+    def open(self, deadline: Deadline) -> None:
+        if self.child.ending:
             self._replace_child("it had ended")
-        if self._is_closed:
+        if self.is_closed:
             raise UnavailableError("the GPU is shutting down")
         if not self._is_open:
-            if self.gpu not in _start_up_answer(self._child, deadline):
-                self._child.end()
+            if self.gpu not in _start_up_answer(self.child, deadline):
+                self.child.end()
                 raise UnavailableError(f"GPU {self.gpu.ordinal} ({self.gpu.name}) is gone")
-            self._open()
-        return self._child
+            self._open_gpu()
 
-    def _open(self) -> None:
+    def start(self, batch: list[Command], deadline: Deadline) -> None:
         with contextlib.suppress(ChildDiedError):  # That shows in the answer.
-            self._child.send(self.gpu.ordinal)
-        _start_up_answer(self._child)
+            self.child.send((batch, deadline.seconds_left))
+
+    def finish(self, deadline: Deadline) -> None:
+        try:
+            failure = self._answer(deadline)
+        except ChildDiedError as error:
+            failure = GpuLostError(f"the process of GPU {self.gpu.ordinal} ended ({error})")
+        except BaseException as error:
+            self._replace_child(error)  # It is in the middle of a batch.
+            raise
+        if isinstance(failure, GpuLostError | GpuOverrunError):
+            self._replace_child(failure)
+        if failure:
+            raise failure
+
+    def _answer(self, deadline: Deadline) -> Any:
+        """The batch's error, or None. A cancelled one may finish, which spares the kept tensors."""
+        try:
+            return self.child.receive(deadline)
+        except DeadlineError:
+            return self.child.receive(deadline.for_unstoppable_work(GRACE_SECONDS))
+
+    def _open_gpu(self) -> None:
+        with open(os.memfd_create("staging"), "r+b") as file:
+            file.truncate(2 * HALF_BYTES)
+            self.staging = memoryview(mmap.mmap(file.fileno(), 0))
+            with contextlib.suppress(ChildDiedError, OSError):  # That shows in the answer.
+                self.child.send(self.gpu.ordinal)
+                send_handle(self.child.connection, file.fileno(), self.child.pid)
+        _start_up_answer(self.child)
         self._is_open = True
 
     def _replace_child(self, reason: object) -> None:
         """The new one starts in the background, and the next job opens the GPU in it."""
         self._is_open = False
-        self._child.replace(reason)
+        self._replacements += 1
+        self.child.replace(reason)
+
+
+class CudaProcess(GpuDevice):
+    """The first usable GPU."""
+
+    def __init__(self) -> None:
+        self._channel = _ChildChannel()
+        super().__init__(self._channel)
+
+    def close(self) -> None:
+        self._channel.is_closed = True
+        self._channel.child.retire()  # A job in progress then fails, and gives up its turn.
+        with self._turn:
+            self._channel.child.end()
 
 
 def _start_child() -> Supervisor:
@@ -125,14 +124,6 @@ def _start_up_answer(child: Supervisor, *job_deadlines: Deadline) -> Any:
         child.end()
         raise answer
     return answer
-
-
-def _job_answer(child: Supervisor, deadline: Deadline) -> Any:
-    """The job's error, or None. A cancelled job may finish: that is cheaper than a new child."""
-    try:
-        return child.receive(deadline)
-    except DeadlineError:
-        return child.receive(Deadline(GRACE_SECONDS))
 
 
 def discover_gpus() -> list[Gpu]:

@@ -4,9 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from service.devices.cuda.device import CudaDevice
 from tests.ptx.cuda_standin import StandInCuda
-from tests.ptx.devices import FOLDER_VARIABLE, noting_sources
+from tests.ptx.devices import FOLDER_VARIABLE
 
 _FOLDER = Path(os.environ[FOLDER_VARIABLE])
 
@@ -21,9 +20,4 @@ def _next_fault():
     return None
 
 
-def _run(device, plan, inputs, fetch_binary, deadline, run=CudaDevice.run):
-    return run(device, plan, inputs, noting_sources(cuda, fetch_binary), deadline)
-
-
 cuda = StandInCuda(*(_FOLDER / "targets").read_text().split(), next_fault=_next_fault)
-CudaDevice.run = _run

@@ -1,0 +1,21 @@
+"""The calls that a `Client` and an `Engine` both have, so that code can take either."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from kernelmill.tensors import Keep, KeptTensor
+
+
+class Mill(Protocol):
+    def run(
+        self, op: str, /, *arrays: object, device: str = "auto", keep: Keep = False, **attrs: object
+    ) -> Any:
+        """One op's value on arrays, kept tensors and numbers, with its attributes as keywords."""
+
+    def evaluate(
+        self, expr: str, inputs: Mapping[str, object], device: str = "auto", keep: Keep = False
+    ) -> Any:
+        """An expression's value on named inputs: an array or a kept tensor, or a tuple of them."""
+
+    def put(self, array: object, device: str = "auto") -> KeptTensor:
+        """A copy of an array that stays on the device."""

@@ -1,0 +1,266 @@
+"""One GPU's buffers, modules and launches, through CuPy. Importing this does not touch CUDA."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import math
+import mmap
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from compiler.plan import Buffer, Launch
+from compiler.targets import gpu_targets
+from kernel_cache.entry import Entry
+from kernel_cache.lru import Lru
+from service.devices.buffers import NUMPY_DTYPES
+from service.devices.cuda.commands import HALF_BYTES, Command, Gpu
+from service.errors import UnavailableError
+from service.system.deadline import Deadline, DeadlineError
+
+# A running kernel cannot be stopped. It gets this long past its time limit to finish by itself.
+GRACE_SECONDS = 1.0
+
+# The share of a card's memory that may lie idle in our pool, where no other process can use it.
+IDLE_SHARE = 1 / 16
+
+_GRAPHS_PER_PROGRAM = 8
+_SPIN_SECONDS = 0.002
+_NOT_READY = 600  # cudaErrorNotReady
+_OUT_OF_MEMORY = 2  # Both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY.
+
+
+class GpuMemoryError(UnavailableError):
+    """The job does not fit in the GPU's free memory. The GPU is fine, and a retry will not help."""
+
+
+class GpuLostError(UnavailableError):
+    """CUDA has failed for the rest of this process's life. Another process may succeed."""
+
+
+class GpuOverrunError(DeadlineError):
+    """A kernel is still running past its deadline, and only ending the process will stop it."""
+
+
+def import_cuda() -> Any:
+    try:
+        ctypes.CDLL("libcuda.so.1")  # First, because importing CuPy takes a second.
+        return importlib.import_module("cupy").cuda
+    except OSError as error:
+        raise UnavailableError(f"there is no NVIDIA driver ({error})") from error
+    except ImportError as error:
+        raise UnavailableError(
+            f"CuPy cannot be imported ({error}); install Kernelmill with its `gpu` extra"
+        ) from error
+
+
+def describe_gpu(cuda: Any, ordinal: int) -> Gpu:
+    """The target is the newest whose cubins run here: of the same major version, and no later."""
+    properties = cuda.runtime.getDeviceProperties(ordinal)
+    name, major, minor = properties["name"].decode(), properties["major"], properties["minor"]
+    for target in (f"sm_{major}{earlier}" for earlier in range(minor, -1, -1)):
+        if target in gpu_targets():
+            return Gpu(ordinal, name, target, properties["totalGlobalMem"])
+    raise UnavailableError(
+        f"GPU {ordinal} ({name}) is sm_{major}{minor}; the targets are {', '.join(gpu_targets())}"
+    )
+
+
+class _Program(NamedTuple):
+    launches: Sequence[Launch]
+    entries: dict[str, Any]
+    inputs: int
+    outputs: int
+    # By the buffers' addresses. False stands for addresses that have been seen only once.
+    graphs: Lru[tuple[int, ...], Any]
+
+
+class CudaContext:
+    """A `Channel` that runs its commands in this process. `cuda` is the module `cupy.cuda`.
+
+    Commands name buffers, modules and programs by numbers that the caller chooses.
+    """
+
+    def __init__(self, ordinal: int, cuda: Any = None, staging: mmap.mmap | None = None) -> None:
+        self.is_lost = False
+        self._cuda = cuda = cuda or import_cuda()
+        self._cuda_errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
+        self._objects: dict[int, Any] = {}
+        self._wanted_idle_bytes = math.inf
+        try:
+            self.gpu = describe_gpu(cuda, ordinal)
+            self._device = cuda.Device(ordinal)
+            self._device.use()
+            self._stream = cuda.Stream(non_blocking=True)
+            self._memory = cuda.MemoryPool()
+            pinned = staging or cuda.alloc_pinned_memory(2 * HALF_BYTES)
+            staging_array = np.frombuffer(pinned, np.uint8, 2 * HALF_BYTES)
+            self.staging = staging_array.data
+            self._staging_address = staging_array.ctypes.data
+            if staging:
+                cuda.runtime.hostRegister(self._staging_address, 2 * HALF_BYTES, 0)
+        except self._cuda_errors as error:
+            raise UnavailableError(f"GPU {ordinal} cannot be opened: {error}") from error
+
+    @property
+    def generation(self) -> int:
+        return int(self.is_lost)
+
+    def open(self, deadline: Deadline) -> None:
+        if self.is_lost:
+            raise GpuLostError(f"GPU {self.gpu.ordinal} has failed in this process")
+
+    def start(self, batch: list[Command], deadline: Deadline) -> None:
+        with self._recovering(deadline):
+            for name, *arguments in batch:
+                getattr(self, name)(*arguments)
+
+    def finish(self, deadline: Deadline) -> None:
+        with self._recovering(deadline):
+            try:
+                self._wait(deadline)
+            except DeadlineError:
+                self._drain(deadline)
+                raise
+            # Only now, as giving memory back waits for the GPU with no time limit.
+            allowed = min(self._wanted_idle_bytes, self.gpu.memory_bytes * IDLE_SHARE)
+            if self._memory.free_bytes() > allowed:
+                self._memory.free_all_blocks()
+            self._wanted_idle_bytes = math.inf
+
+    def allocate(self, number: int, nbytes: int) -> None:
+        held_bytes = self._memory.total_bytes()
+        self._objects[number] = self._memory.malloc(nbytes)
+        if self._memory.total_bytes() > held_bytes:
+            # The pool had to grow, so what lies idle in it is of sizes that jobs have outgrown.
+            self._wanted_idle_bytes = 2 * self._memory.used_bytes()
+
+    def free(self, numbers: Sequence[int]) -> None:
+        """The pool gives a buffer's memory only to work that comes later on the stream."""
+        for number in numbers:
+            self._objects.pop(number, None)
+
+    def upload(self, buffer: int, start: int, staging_offset: int, size: int) -> None:
+        source = self._staging_address + staging_offset
+        (self._objects[buffer] + start).copy_from_host_async(source, size, self._stream)
+
+    def download(self, buffer: int, start: int, staging_offset: int, size: int) -> None:
+        target = self._staging_address + staging_offset
+        (self._objects[buffer] + start).copy_to_host_async(target, size, self._stream)
+
+    def load(self, number: int, code: Entry, entries: Sequence[str]) -> None:
+        self._objects[number] = load_entries(self._cuda, entries, code.binary)
+
+    def prepare(
+        self,
+        number: int,
+        modules: Sequence[int],
+        launches: Sequence[Launch],
+        inputs: int,
+        outputs: int,
+    ) -> None:
+        entries = {name: entry for one in modules for name, entry in self._objects[one].items()}
+        self._objects[number] = _Program(
+            launches, entries, inputs, outputs, Lru(_GRAPHS_PER_PROGRAM)
+        )
+
+    def launch(self, number: int, buffers: Sequence[int]) -> None:
+        """From its second time on the same addresses, a program of several launches is a graph."""
+        program: _Program = self._objects[number]
+        addresses = tuple([self._objects[buffer].ptr for buffer in buffers])
+        graph = program.graphs.get(addresses)
+        if graph is None:
+            if len(program.launches) > 1:
+                program.graphs.put(addresses, False)
+            return self._launch_each(program, addresses)
+        if graph is False:
+            self._stream.begin_capture()
+            try:
+                self._launch_each(program, addresses)
+            except BaseException:
+                # An error spoils the capture, which still has to be ended, and then fails too.
+                with contextlib.suppress(*self._cuda_errors):
+                    self._stream.end_capture()
+                raise
+            graph = program.graphs.put(addresses, self._stream.end_capture())
+        graph.launch(self._stream)
+
+    def _launch_each(self, program: _Program, addresses: Sequence[int]) -> None:
+        scratch = program.inputs + program.outputs
+        by_kind = {
+            "input": addresses[: program.inputs],
+            "output": addresses[program.inputs : scratch],
+            "scratch": addresses[scratch:],
+        }
+        for call in bind_launches(program.launches, program.entries, by_kind):
+            call(self._stream)
+
+    def _wait(self, deadline: Deadline) -> None:
+        """Polls, because CUDA's own waits have no time limit."""
+        spin_until = time.monotonic() + _SPIN_SECONDS
+        # Not `Stream.done`, which stays false for ever after a sticky error.
+        while self._cuda.runtime.streamQuery(self._stream.ptr) == _NOT_READY:
+            deadline.check()
+            if time.monotonic() > spin_until:
+                time.sleep(_SPIN_SECONDS / 10)
+        self._stream.synchronize()  # This raises the error, if that is what ended the wait.
+
+    def _drain(self, deadline: Deadline) -> None:
+        """Let what a failed job has queued finish. Stopping it would lose every kept tensor."""
+        try:
+            self._wait(deadline.for_unstoppable_work(GRACE_SECONDS))
+        except DeadlineError as error:
+            self.is_lost = True
+            raise GpuOverrunError(*error.args) from None
+
+    @contextlib.contextmanager
+    def _recovering(self, deadline: Deadline) -> Iterator[None]:
+        """Make this GPU current, and turn CuPy's errors into ours."""
+        self.open(deadline)
+        try:
+            # Not `with`: switching back to GPU 0 would make a context there, in every worker.
+            self._device.use()
+            with self._stream:
+                try:
+                    yield
+                except (self._cuda.memory.OutOfMemoryError, *self._cuda_errors) as error:
+                    # An error is sticky if the calls after it fail too.
+                    self._drain(deadline)
+                    self._memory.free_all_blocks()
+                    if getattr(error, "status", _OUT_OF_MEMORY) == _OUT_OF_MEMORY:
+                        raise GpuMemoryError(
+                            f"GPU {self.gpu.ordinal} is out of memory ({error}); "
+                            'send smaller tensors, or ask for the device "cpu"'
+                        ) from error
+                    raise UnavailableError(f"the GPU refused the job: {error}") from error
+        except self._cuda_errors as error:
+            self.is_lost = True
+            raise GpuLostError(f"GPU {self.gpu.ordinal} failed: {error}") from error
+
+
+def load_entries(cuda: Any, entries: Sequence[str], binary: bytes) -> dict[str, Any]:
+    """A cubin's entry points, on the current GPU. It is unloaded when the last of them dies."""
+    module = cuda.Module()
+    module.load(binary)
+    return {entry: module.get_function(entry) for entry in entries}
+
+
+def bind_launches(
+    launches: Sequence[Launch], entries: dict[str, Any], addresses: Mapping[str, Sequence[int]]
+) -> list[Callable[[Any], None]]:
+    """Each launch as a function of a stream, given the buffers' addresses by kind."""
+    calls: list[Callable[[Any], None]] = []
+    for launch in launches:
+        # CuPy checks no types and widens Python's numbers, so each argument states its own.
+        arguments = tuple(
+            np.uint64(addresses[argument.kind][argument.position])
+            if isinstance(argument, Buffer)
+            else NUMPY_DTYPES[argument.dtype].type(argument.value)
+            for argument in launch.args
+        )
+        parts = (launch.grid, launch.block, arguments, launch.shared_bytes)
+        calls.append(functools.partial(entries[launch.entry], *parts))
+    return calls

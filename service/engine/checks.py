@@ -1,0 +1,78 @@
+"""What a call must satisfy before its plan may run."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import LimitError, ProgramError, quoted
+from compiler.plan import Plan
+from kernelmill.tensors import Keep
+from service.devices.buffers import NUMPY_DTYPES
+from service.engine.numbers import stored
+
+_NUMBERS = (bool, int, float, complex, np.generic)
+
+
+def output_bytes(plan: Plan) -> int:
+    """What running a plan allocates: its outputs and its scratch space."""
+    return sum(output.nbytes for output in plan.outputs) + sum(plan.scratch_bytes)
+
+
+def check_runnable(plan: Plan, max_output_bytes: int) -> None:
+    if plan.launches is None:
+        raise ProgramError("give each input a shape, or its data")
+    needed = output_bytes(plan)
+    if needed > max_output_bytes:
+        raise LimitError(
+            f"the outputs and scratch space would take {needed:,} bytes, and the limit is "
+            f"{max_output_bytes:,}; check the shapes for a broadcast you did not intend"
+        )
+    for tensor in (*plan.inputs, *plan.outputs):
+        check_addressable(tensor.shape or (), tensor.dtype.itemsize)
+
+
+def check_addressable(shape: Sequence[int], itemsize: int) -> None:
+    """NumPy refuses such a shape even when another of its sizes is 0."""
+    if math.prod(filter(None, shape)) * itemsize >= 2**63:
+        raise LimitError(f"the shape {list(shape)} is too large to address")
+
+
+def check_count(plan: Plan, inputs: Sequence[object]) -> None:
+    if len(inputs) != len(plan.inputs):
+        raise ProgramError(f"the program takes {len(plan.inputs)} inputs, and got {len(inputs)}")
+
+
+def as_planned(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
+    """The inputs, with numbers as arrays. Kernels trust their sizes, so each one is checked.
+
+    Besides dense arrays, whatever has a dtype and a shape passes as it is, such as a weight.
+    """
+    check_count(plan, inputs)
+    values = list(inputs)
+    for position, (value, tensor) in enumerate(zip(inputs, plan.inputs, strict=True)):
+        if isinstance(value, _NUMBERS):
+            value = values[position] = stored(value, tensor, position)
+        is_dense = not isinstance(value, np.ndarray) or value.flags.c_contiguous
+        if value.shape != tensor.shape or value.dtype != NUMPY_DTYPES[tensor.dtype] or not is_dense:
+            raise ProgramError(
+                f"input {quoted(tensor.name or position)} must be a dense {tensor.dtype} array of "
+                f"shape {list(tensor.shape or ())}, not {value.dtype} {list(value.shape)}"
+            )
+    return values
+
+
+def kept_positions(keep: Keep, outputs: int) -> frozenset[int]:
+    if isinstance(keep, bool | np.bool_):
+        return frozenset(range(outputs if keep else 0))
+    is_list = isinstance(keep, list | tuple | range | np.ndarray)
+    if not is_list or not all(isinstance(x, Real) and not isinstance(x, bool) for x in keep):
+        raise ProgramError(f"keep is true, false or a list of output positions, not {quoted(keep)}")
+    positions = frozenset(range(outputs))
+    if unknown := [position for position in keep if position not in positions]:
+        raise ProgramError(
+            f"keep names output {quoted(unknown[0])}, and the outputs are 0 to {outputs - 1}"
+        )
+    return frozenset(map(int, keep))

@@ -1,0 +1,139 @@
+"""What stays on an engine's devices between calls: kept tensors, and models' weights."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from compiler.errors import CompilerError
+from compiler.request import Shape
+from kernelmill.arrays import Array
+from kernelmill.tensors import KeptTensor
+from service.devices.base import Device, DeviceBuffer
+from service.devices.buffers import pool
+from service.errors import NotFoundError
+from service.system.deadline import NO_DEADLINE, Deadline
+
+
+class DeviceTensor(KeptTensor):
+    def __init__(self, home: Device, buffer: DeviceBuffer, generation: int) -> None:
+        super().__init__(buffer.dtype, buffer.shape, home.kind)
+        self.home = home
+        self._buffer: DeviceBuffer | None = buffer
+        self._generation = generation
+
+    @property
+    def is_lost(self) -> bool:
+        return self._generation != self.home.generation
+
+    @property
+    def buffer(self) -> DeviceBuffer:
+        if (buffer := self._buffer) is None:
+            raise NotFoundError(f"{self} was deleted")
+        if self.is_lost:
+            raise NotFoundError(f"{self} was lost when its GPU failed")
+        return buffer
+
+    def read(self, deadline: Deadline) -> Array:
+        """Its value, in an array that must not be changed."""
+        return self.home.download([self.buffer], deadline)[0]
+
+    def numpy(self) -> Array:
+        array = self.read(NO_DEADLINE)
+        return copy_of(array) if self.device == "cpu" else array
+
+    def delete(self) -> None:
+        self._buffer = None
+        self.home.collect()
+
+
+def copy_of(array: Array) -> Array:
+    copy = pool.allocate(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+class Weight(NamedTuple):
+    """An input that is named by its content, and is read only for a device that lacks it."""
+
+    digest: str
+    dtype: np.dtype[Any]
+    shape: Shape
+    read: Callable[[], Array]
+
+    def value(self) -> Array:
+        array = np.asarray(self.read(), order="C")
+        if (array.dtype, array.shape) != (self.dtype, self.shape):
+            raise CompilerError(f"the weight {self.digest} is not of its stated type")
+        return array
+
+
+class _Held:
+    __slots__ = ("buffer", "last_use")
+
+    def __init__(self, buffer: DeviceBuffer) -> None:
+        self.buffer = buffer
+        self.last_use = 0
+
+
+class WeightCache:
+    """One device's weights. Those used longest ago make way for others, and for kept tensors.
+
+    It takes no lock, as a model asks for hundreds on each call: threads that race for a new weight
+    may each read it.
+    """
+
+    def __init__(self, device: Device, limit_bytes: int | None) -> None:
+        self.limit_bytes = (
+            limit_bytes or device.room_bytes
+        )  # For weights and kept tensors together.
+        self.kept_bytes = 0
+        self._device = device
+        self._generation = device.generation
+        self._held: dict[tuple[object, ...], _Held] = {}
+        self._uses = itertools.count(1)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(held.buffer.nbytes for held in list(self._held.values()))
+
+    def buffers(self, weights: Sequence[Weight], deadline: Deadline) -> list[DeviceBuffer]:
+        if self._generation != (generation := self._device.generation):
+            self._held, self._generation = {}, generation
+        use = next(self._uses)
+        found = [self._held.get(weight[:3]) for weight in weights]
+        for present in filter(None, found):
+            present.last_use = use
+        if None in found:
+            missing = {x[:3] for x, held in zip(weights, found, strict=True) if held is None}
+            self.make_room(sum(_nbytes(*key[1:]) for key in missing), used_before=use)
+        pairs = zip(weights, found, strict=True)
+        return [(held or self._hold(weight, use, deadline)).buffer for weight, held in pairs]
+
+    def make_room(self, nbytes: int, used_before: float = np.inf) -> None:
+        excess = self.nbytes + self.kept_bytes + nbytes - self.limit_bytes
+        if excess <= 0:
+            return
+        for key, held in sorted(self._held.copy().items(), key=lambda item: item[1].last_use):
+            if excess > 0 and held.last_use < used_before:
+                excess -= held.buffer.nbytes
+                self._held.pop(key, None)
+
+    def forget(self, digests: Iterable[str]) -> None:
+        unwanted = set(digests)
+        for key in list(self._held):
+            if key[0] in unwanted:
+                self._held.pop(key, None)
+
+    def _hold(self, weight: Weight, use: int, deadline: Deadline) -> _Held:
+        if (held := self._held.get(weight[:3])) is None:  # A model may use one weight twice.
+            deadline.check()
+            (buffer,) = self._device.upload([weight.value()], deadline)
+            held = self._held.setdefault(weight[:3], _Held(buffer))
+        held.last_use = use
+        return held
+
+
+def _nbytes(dtype: np.dtype[Any], shape: Shape) -> int:
+    return int(np.prod(shape, dtype=object)) * dtype.itemsize

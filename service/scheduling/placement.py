@@ -1,0 +1,174 @@
+"""Where a job runs: beside its kept tensors, or else on a worker, or else in this process."""
+
+import asyncio
+import collections
+import contextlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from compiler.plan import Plan
+from service.devices.base import DeviceKind
+from service.engine import Execution, Weight
+from service.errors import BusyError, NotTakenError, TooLargeError, UnavailableError
+from service.scheduling.admission import ByteBudget, Reservation
+from service.scheduling.jobs import Fleet, Job
+from service.scheduling.local import LocalExecutor
+from service.scheduling.references import TensorRef
+from service.scheduling.store import TensorStore
+from service.system.deadline import Deadline, DeadlineError
+
+Key = TypeVar("Key")
+
+_FREEING_SECONDS = 60
+
+
+class Placement:
+    """It belongs to the event loop."""
+
+    def __init__(
+        self,
+        store: TensorStore,
+        local: LocalExecutor,
+        fleet: Fleet | None,
+        budget: ByteBudget,
+        require_gpu: bool,
+    ) -> None:
+        self._store = store
+        self._local = local
+        self._fleet = fleet
+        self._budget = budget
+        self._require_gpu = require_gpu
+        self._unfreed: dict[str, list[str]] = {}
+        self._freeing: set[asyncio.Task[None]] = set()
+
+    def choose_device(self, asked: str, inputs: Iterable[object] = ()) -> DeviceKind:
+        """With kept tensors among the inputs, "auto" is the device that has most of their bytes."""
+        kept = [x for x in inputs if type(x) is TensorRef and asked in ("auto", x.device)]
+        if kept:
+            return _heaviest((x.device, x.nbytes) for x in kept)
+        if asked == "cpu":
+            return "cpu"
+        if self._has_own("gpu") or self._fleet_has("gpu"):
+            return "gpu"
+        if asked == "gpu" or self._require_gpu:
+            because = "the request asks for one" if asked == "gpu" else "the service requires one"
+            raise UnavailableError(
+                f"no GPU is live, and {because}; start `kernelmill worker` on a machine that "
+                'has a GPU, or ask for the device "cpu"'
+            )
+        return "cpu"
+
+    def check_size(
+        self, plan: Plan, device: DeviceKind, known: Mapping[int, object], keep: Collection[int]
+    ) -> None:
+        """Refuse, before its other inputs are read, a job that could reach no device."""
+        staying = {i for i, x in known.items() if type(x) is TensorRef or type(x) is Weight}
+        sent = sum(x.nbytes for i, x in enumerate(plan.inputs) if i not in staying)
+        returned = sum(x.nbytes for i, x in enumerate(plan.outputs) if i not in keep)
+        self.fleet_for(device, max(sent, returned))
+
+    def fleet_for(self, device: DeviceKind, travelling_bytes: int) -> Fleet | None:
+        """The fleet if it can take such a job, or None if this process can. Otherwise raises."""
+        if self._fleet is None or not self._fleet_has(device):
+            return None
+        try:
+            self._fleet.check_size(travelling_bytes)
+        except TooLargeError:
+            if self._has_own(device):
+                return None
+            raise
+        return self._fleet
+
+    async def execute(self, job: Job) -> Execution:
+        kept = [x for x in job.inputs if type(x) is TensorRef]
+        if not (kept or job.free):
+            return await self._execute_anywhere(job)
+        usable = [(x.holder, x.nbytes) for x in kept if x.device == job.device]
+        holder = _heaviest(usable) if usable else None
+        reservation = Reservation(self._budget)
+        try:
+            job = await self._with_values(job, {x for x in kept if x.holder != holder}, reservation)
+            own = [name for name in job.free if holder and name.startswith(holder)]
+            self.free_tensors(set(job.free).difference(own))
+            job = job._replace(free=own)
+            return await (self._execute_at(job, holder) if holder else self._execute_anywhere(job))
+        finally:
+            reservation.release()
+
+    def free_tensors(self, ids: Iterable[str]) -> None:
+        """In the background. A tensor that this cannot reach expires."""
+        for tensor_id in ids:
+            self._free_at(TensorRef.parse(tensor_id).holder, [tensor_id])
+
+    def free_weights(self, digests: Sequence[str]) -> None:
+        """In the background, on every device of the fleet."""
+        for holder in {self._store.holder, *(self._fleet.holders if self._fleet else ())}:
+            self._free_at(holder, digests)
+
+    async def _with_values(
+        self, job: Job, tensors: Iterable[TensorRef], reservation: Reservation
+    ) -> Job:
+        """The job with these of its tensors fetched from where they are."""
+        values = {}
+        for tensor in tensors:
+            reservation.add(tensor.nbytes)
+            fetch = Job(None, [tensor], tensor.device, job.deadline)
+            (values[tensor],) = (await self._execute_at(fetch, tensor.holder)).outputs
+        if not values:
+            return job
+        inputs = [values.get(x, x) if type(x) is TensorRef else x for x in job.inputs]
+        return job._replace(inputs=inputs)
+
+    async def _execute_at(self, job: Job, holder: str) -> Execution:
+        if holder == self._store.holder:
+            if not self._has_own(job.device):  # Only an id that was made up says so.
+                raise next(x for x in job.inputs if type(x) is TensorRef).orphaned()
+            return await self._local.execute(job)
+        if self._fleet is None:
+            raise next(x for x in job.inputs if type(x) is TensorRef).orphaned()
+        return await self._fleet.execute(job, holder)
+
+    async def _execute_anywhere(self, job: Job) -> Execution:
+        if self._fleet and (fleet := self.fleet_for(job.device, job.travelling_bytes)):
+            try:
+                return await fleet.execute(job)
+            except NotTakenError:
+                if not self._has_own(job.device):
+                    raise
+        return await self._local.execute(job)
+
+    def _free_at(self, holder: str, names: Sequence[str]) -> None:
+        """Each holder has one such job at a time, and names gather meanwhile for its next."""
+        if holder == self._store.holder:
+            self._store.free(names)
+        elif self._fleet and holder in self._fleet.holders:
+            if holder not in self._unfreed:
+                task = asyncio.create_task(self._keep_freeing(self._fleet, holder))
+                self._freeing.add(task)
+                task.add_done_callback(self._freeing.discard)
+            self._unfreed.setdefault(holder, []).extend(names)
+
+    async def _keep_freeing(self, fleet: Fleet, holder: str) -> None:
+        try:
+            with contextlib.suppress(UnavailableError, BusyError, DeadlineError):
+                while names := self._unfreed[holder]:
+                    self._unfreed[holder] = []
+                    job = Job(
+                        None, [], "cpu", Deadline(_FREEING_SECONDS), free=names, only_frees=True
+                    )
+                    await fleet.execute(job, holder)
+        finally:
+            del self._unfreed[holder]
+
+    def _has_own(self, device: DeviceKind) -> bool:
+        return device == "cpu" or self._store.engine.gpu is not None
+
+    def _fleet_has(self, device: DeviceKind) -> bool:
+        return self._fleet is not None and any(x.device == device for x in self._fleet.workers)
+
+
+def _heaviest(weights: Iterable[tuple[Key, int]]) -> Key:
+    totals: dict[Key, int] = collections.defaultdict(int)
+    for key, nbytes in weights:
+        totals[key] += nbytes
+    return max(totals, key=totals.__getitem__)

@@ -1,0 +1,133 @@
+"""A process's kept tensors, and the running of jobs beside them. Services and workers have one."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from kernel_cache.lru import Lru
+from service.engine import Engine, Execution
+from service.engine.tensors import DeviceTensor
+from service.errors import UnavailableError
+from service.scheduling.jobs import Job
+from service.scheduling.references import TensorRef, new_prefix
+
+_REMEMBERED_ENDS = 4096
+# Counted for each tensor besides its data, so that tiny ones cannot be kept without end.
+_OVERHEAD_BYTES = 1024
+
+
+class TensorStore:
+    """Thread-safe."""
+
+    def __init__(self, engine: Engine, holder: str, idle_seconds: float) -> None:
+        self.engine = engine
+        self.holder = holder
+        self._prefix = new_prefix(holder)
+        self._idle_seconds = idle_seconds
+        # By id, with the time of the last use. The one that has been idle longest is first.
+        self._tensors: OrderedDict[str, tuple[DeviceTensor, float]] = OrderedDict()
+        self._ends = Lru[str, str](_REMEMBERED_ENDS)
+        self._lock = threading.Lock()
+        self._sweeper: threading.Thread | None = None
+
+    def run(self, job: Job) -> Execution:
+        """Outputs that are kept come back as references."""
+        inputs = [self._find(x) if type(x) is TensorRef else x for x in job.inputs]
+        if job.free:
+            self.free(job.free)
+        if not job.keep:
+            return self._execute(job, inputs)
+        types = job.output_types
+        nbytes = sum(types[position].nbytes + _OVERHEAD_BYTES for position in job.keep)
+        self._reserve(job.device, nbytes)
+        try:
+            execution = self._execute(job, inputs)
+            job.deadline.check()  # Or nobody would learn the ids.
+        except BaseException:
+            self._reserve(job.device, -nbytes)
+            raise
+        for position in job.keep:
+            execution.outputs[position] = self._add(execution.outputs[position])
+        return execution
+
+    def free(self, names: Sequence[str]) -> None:
+        """Drop tensors by id and weights by digest. A job that is using one still has it."""
+        with self._lock:
+            others = [name for name in names if not self._drop(name, "was deleted")]
+        for weights in self.engine.weights.values() if others else ():
+            weights.forget(others)
+
+    def _execute(self, job: Job, inputs: list[Any]) -> Execution:
+        if job.plan:
+            request, limits = job.plan.request, job.plan.limits
+            return self.engine.execute(request, inputs, job.device, job.deadline, job.keep, limits)
+        outputs: list[Any] = []
+        if job.keep:
+            outputs += self.engine.adopt(inputs, job.device, job.deadline)
+        elif not job.only_frees:
+            outputs += [tensor.read(job.deadline) for tensor in inputs]
+        inputs.clear()
+        self._collect()
+        return Execution(outputs, job.device, None, True, {})
+
+    def _find(self, reference: TensorRef) -> DeviceTensor:
+        with self._lock:
+            if found := self._tensors.get(reference.id):
+                if not found[0].is_lost:
+                    self._tensors[reference.id] = found[0], time.monotonic()
+                    self._tensors.move_to_end(reference.id)
+                    return found[0]
+                self._drop_lost()
+        if not reference.id.startswith(self._prefix):
+            raise reference.orphaned()
+        raise reference.missing(self._ends.get(reference.id) or "was deleted, or has expired")
+
+    def _reserve(self, device: str, nbytes: int) -> None:
+        weights = self.engine.weights[self.engine.device(device).kind]
+        with self._lock:
+            if weights.kept_bytes + nbytes > weights.limit_bytes:
+                self._drop_lost()
+            if weights.kept_bytes + nbytes > weights.limit_bytes:
+                raise UnavailableError(
+                    f"the {device.upper()} is full: it keeps {weights.kept_bytes:,} bytes of "
+                    f"tensors, these need {nbytes:,} more, and the limit is "
+                    f"{weights.limit_bytes:,}; delete some, or raise MAX_KEPT_BYTES"
+                )
+            weights.kept_bytes += nbytes
+        weights.make_room(0)
+
+    def _add(self, tensor: DeviceTensor) -> TensorRef:
+        reference = TensorRef.new(self._prefix, tensor.device, tensor.dtype, tensor.shape)
+        with self._lock:
+            self._tensors[reference.id] = tensor, time.monotonic()
+            if self._sweeper is None:
+                self._sweeper = threading.Thread(target=self._sweep, name="expiry", daemon=True)
+                self._sweeper.start()
+        return reference
+
+    def _drop(self, tensor_id: str, why: str) -> bool:
+        if found := self._tensors.pop(tensor_id, None):
+            tensor, _ = found
+            self.engine.weights[tensor.home.kind].kept_bytes -= tensor.nbytes + _OVERHEAD_BYTES
+            self._ends.put(tensor_id, why)
+        return found is not None
+
+    def _drop_lost(self) -> None:
+        for tensor_id in [key for key, (tensor, _) in self._tensors.items() if tensor.is_lost]:
+            self._drop(tensor_id, "was lost when its GPU failed; upload or compute it again")
+
+    def _sweep(self) -> None:
+        why = f"expired, as it was not used for {self._idle_seconds:g} s"
+        while True:
+            time.sleep(min(1, self._idle_seconds / 4))
+            before = time.monotonic() - self._idle_seconds
+            with self._lock:
+                while self._tensors and next(iter(self._tensors.values()))[1] < before:
+                    self._drop(next(iter(self._tensors)), why)
+            self._collect()
+
+    def _collect(self) -> None:
+        if self.engine.gpu:
+            self.engine.gpu.collect()
