@@ -97,7 +97,8 @@ def measure(name: str, program: Program, dtype: str, shapes: Any) -> dict[str, A
         program, tuple(Operand("xyz"[i], None, s) for i, s in enumerate(shapes)), dtype
     )
     plan = pipeline.plan(request, TARGET)
-    instructions, usage = disassemble(pipeline.build(plan).binary, plan.entries[0])
+    module = pipeline.link(plan, [pipeline.build(kernel) for kernel in plan.kernels])
+    instructions, usage = disassemble(module.binary, plan.entries[0])
     positions = fast_path(instructions)
     path = [instructions[position] for position in positions]
     output = plan.outputs[0]

@@ -1,7 +1,8 @@
-"""What the compiler answers: which kernel a request needs, and how to launch it."""
+"""What the compiler answers: which kernels a request needs, and how to launch them."""
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -10,6 +11,9 @@ from compiler.dtypes import DType
 from compiler.request import Limits, Request, Shape
 
 ALIGNMENT = 16
+
+# What a kernel writes to the status word, an int32 that is 0 before the first launch.
+INDEX_OUT_OF_RANGE = 1
 
 
 class Tensor(NamedTuple):
@@ -54,6 +58,23 @@ class Launch(NamedTuple):
     task_cost: int = 0
 
 
+class Repeat(NamedTuple):
+    """Launches that are made several times over, with the same arguments."""
+
+    times: int
+    steps: tuple[Launch | Repeat, ...]
+
+
+class Kernel(NamedTuple):
+    """One entry point, which is compiled and cached on its own. Programs share equal ones."""
+
+    id: str
+    entry: str
+    target: str
+    # All that `pipeline.build` needs, pickled. It never leaves our own processes.
+    definition: bytes
+
+
 class Abi(NamedTuple):
     """An unranked kernel takes the inputs, the outputs and a uint64 count of elements."""
 
@@ -64,23 +85,42 @@ class Abi(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A request's kernel and launches. Picklable. Plans with one `id` share their code."""
+    """A request's kernels and launches. Picklable. Plans with one `id` have the same kernels."""
 
     request: Request
     target: str
     limits: Limits
     id: str
-    entries: tuple[str, ...]
+    kernels: tuple[Kernel, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     scratch_bytes: tuple[int, ...]
-    launches: tuple[Launch, ...] | None
+    # None for an unranked kernel, which has an `abi` instead.
+    steps: tuple[Launch | Repeat, ...] | None
     abi: Abi | None
+    # The scratch buffer that holds the status word, if an index can be out of range.
+    status: int | None
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return tuple(kernel.entry for kernel in self.kernels)
+
+    @functools.cached_property
+    def launches(self) -> tuple[Launch, ...] | None:
+        """The steps with their repeats written out. Repeated launches are one object."""
+        return None if self.steps is None else _written_out(self.steps)
+
+
+def _written_out(steps: tuple[Launch | Repeat, ...]) -> tuple[Launch, ...]:
+    launches: list[Launch] = []
+    for step in steps:
+        launches += [step] if isinstance(step, Launch) else _written_out(step.steps) * step.times
+    return tuple(launches)
 
 
 @dataclass(frozen=True)
 class Code:
-    """A compiled module: a cubin with its PTX, or an object file for the host with no PTX."""
+    """A cubin with its PTX, or an object file for the host with no PTX."""
 
     binary: bytes
     ptx: str | None

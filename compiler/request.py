@@ -78,4 +78,4 @@ class Limits(NamedTuple):
     operands: int = 32
     expression_bytes: int = 16 * 1024
     expression_ops: int = 1000
-    scalar_instructions: int = 20_000
+    scalar_instructions: int = 200_000

@@ -30,6 +30,7 @@ class Kernel:
     outputs: list[TensorType]
     alignment: int
     scratch_bytes: list[int]
+    status: int | None  # The scratch buffer that is not 0 after an index out of range.
     launches: list[Launch] | None
     abi: Abi | None
     timings_ms: dict[str, float]
@@ -47,6 +48,7 @@ class Kernel:
             outputs=[_tensor_type(tensor) for tensor in plan["outputs"]],
             alignment=plan["alignment"],
             scratch_bytes=plan["scratch_bytes"],
+            status=plan["status"],
             launches=plan["launches"],
             abi=plan["abi"],
             timings_ms=plan["timings_ms"],

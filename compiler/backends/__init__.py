@@ -1,1 +1,38 @@
-"""From loop nests to LLVM IR, and on to a cubin or host code."""
+"""Each target's schedules, and its way from LLVM's text to code."""
+
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+from compiler.codegen.kernel import Definition, LaunchConfig
+from compiler.codegen.stopwatch import Stopwatch
+from compiler.ir.loops import Fusion
+from compiler.plan import Code
+from compiler.request import HOST
+
+
+class Backend(Protocol):
+    toolchain: str
+    # Loads of this many bytes from a multiple of it are the quickest; 0 if that does not matter.
+    alignment: int
+
+    def splits_for(self, results: int, terms: int, along_rows: bool, work: int) -> int: ...
+    def schedule(self, fusion: Fusion) -> LaunchConfig: ...
+    def emit(self, kernels: Sequence[Definition]) -> str: ...
+    def assemble(self, module: str, stopwatch: Stopwatch) -> Code: ...
+
+
+@functools.cache
+def backend_for(target: str) -> Backend:
+    """Imported on first use, so that CPU work never loads CUDA's libraries."""
+    from compiler.codegen.llvm import TOOLCHAIN_LOCK
+
+    with TOOLCHAIN_LOCK:  # A child forked during an import would wait for ever for its end.
+        if target == HOST:
+            from compiler.backends.cpu.backend import CpuBackend
+            from compiler.backends.cpu.processor import detect
+
+            return CpuBackend(detect())
+        from compiler.backends.nvptx.backend import PtxBackend
+
+        return PtxBackend(target)

@@ -152,7 +152,7 @@ class Emitter(Function):
 
     def _repeat(self, group: Value, lanes: Lanes) -> State:
         loop = Loop.of(group)
-        trips: int = group.attr
+        trips: int | None = group.attr
 
         def at(values: State, trip: Value, state: State) -> State:
             return substitute(
@@ -162,13 +162,15 @@ class Emitter(Function):
             )
 
         def going(trip: Value, *state: Value) -> Value:
+            if trips is None:
+                return at([loop.going], trip, state)[0]
             if loop.going.op == "const":
                 return trip < trips
             return (trip < trips) & self.any(at([loop.going], trip, state)[0])
 
         def step(trip: Value, *state: Value) -> State:
             unfinished, *following = at([loop.going, *loop.following], trip, state)
-            if loop.going.op == "const":
+            if loop.going.op == "const" or trips is None:
                 return following
             return [select(unfinished, *pair) for pair in zip(following, state, strict=True)]
 

@@ -5,15 +5,29 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from compiler.codegen.emitter import Emitter
 from compiler.codegen.memory import Parts, Pointer
-from compiler.dtypes import DType
-from compiler.ir.loops import ANCHORS, Access, Nest, Store
-from compiler.ir.rewrite import rewrite, substitute, walk
+from compiler.dtypes import FLOAT, DType
+from compiler.ir.kinds import ANCHORS
+from compiler.ir.loops import Access, Nest, Store
+from compiler.ir.machine import convert
+from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.value import Value, const
-from compiler.plan import Scalar
+from compiler.plan import INDEX_OUT_OF_RANGE, Scalar
 
 Out = TypeVar("Out", bound=Emitter)
 Coordinates = Mapping[int, Value]
-Reader = Callable[[Access], Parts]
+# From an access and its displacement, if it has one.
+Reader = Callable[[Access, Value | None], Parts]
+
+
+class Point(Protocol):
+    """Where in its nest a body is computed: a point for each lane."""
+
+    @property
+    def mask(self) -> Value | None:
+        """The lanes whose points lie within the nest, if not all do."""
+
+    def coordinate(self, loop: int, dtype: DType) -> Value: ...
+    def read(self, access: Access, displacement: Value | None, /) -> Parts: ...
 
 
 class KernelBody(Generic[Out]):
@@ -41,39 +55,76 @@ class KernelBody(Generic[Out]):
             flat, found[loop] = self.out.divide(flat, f"extent{loop}")
         return found | dict.fromkeys(loops[:1], flat)
 
-    def offset(self, access: Access, at: Coordinates, dtype: DType) -> Value:
+    def offset(
+        self, access: Access, at: Coordinates, dtype: DType, displacement: Value | None = None
+    ) -> Value:
         """Where an element is in its buffer. Loops that `at` leaves out do not count."""
         offset = None
-        for loop, varies in enumerate(access.varies):
-            if varies and loop in at:
-                offset = at[loop] if offset is None else offset * self.extent(loop) + at[loop]
-        return const(0, dtype) if offset is None else offset
+        if access.strided is None:
+            for loop, varies in enumerate(access.varies):
+                if varies and loop in at:
+                    offset = at[loop] if offset is None else offset * self.extent(loop) + at[loop]
+            return const(0, dtype) if offset is None else offset
+        # From the outermost term in, so that each partial sum leaves the loops that it can.
+        terms = [convert(self[access.strided.offset], dtype)] if access.strided.offset else []
+        for loop, stride in enumerate(access.strided.strides):
+            if stride != 0 and loop in at:
+                scale = convert(self[stride], dtype) if isinstance(stride, str) else stride
+                terms.append(at[loop] if stride == 1 else at[loop] * scale)
+        terms += [] if displacement is None else [convert(displacement, dtype)]
+        return sum(terms[1:], terms[0]) if terms else const(0, dtype)
 
     def instantiate(
-        self, values: Sequence[Value], read: Reader, anchors: Mapping[Value, Value] | None = None
+        self,
+        values: Sequence[Value],
+        point: Point,
+        anchors: Mapping[Value, Value] | None = None,
+        read: Reader | None = None,
     ) -> list[Value]:
-        """`values` for the elements that `read` loads, given the results of the anchors."""
+        """`values` at a point, given the results of the anchors. `read` replaces the point's."""
         known = dict(anchors or {})
-        loaded: dict[Access, Parts] = {}
+        loaded: dict[tuple[Access, Value | None], Parts] = {}
         for value in walk(values, known):
-            if value.op == "load":
-                access, part = value.attr.of, value.attr.part
-                if access not in loaded:
-                    loaded[access] = read(access)
-                known[value] = loaded[access][part]
-            elif value.op == "count":
-                known[value] = self[f"count{value.attr}"]
-        return substitute(values, known)
+            args = tuple([known[arg] for arg in value.args])
+            match value.op:
+                case "load":
+                    key = value.attr.of, args[0] if args else None
+                    if key not in loaded:
+                        loaded[key] = (read or point.read)(*key)
+                    known[value] = loaded[key][value.attr.part]
+                case "count":
+                    known[value] = self[value.attr]
+                case "coordinate":
+                    known[value] = point.coordinate(value.attr, value.dtype)
+                case "check":
+                    self._report(args[1], point.mask)
+                    known[value] = args[0]
+                case _:
+                    known[value] = value.with_args(args)
+        return [known[value] for value in values]
+
+    def _report(self, is_outside: Value, mask: Value | None) -> None:
+        """Set the status word if any lane's index is out of range. All who do write the same."""
+        out = self.out
+        if mask is not None and out.lanes_of(is_outside).width > 1:
+            is_outside &= mask
+        if ("reported", is_outside) not in out.bound:
+            with out.hoisted(out.depth_of(is_outside)):
+                status = self.pointers[-1]
+                store = f"store volatile i32 {INDEX_OUT_OF_RANGE}, ptr {status.space} {status.name}"
+                out.when(out.any(is_outside), lambda: out.do(store), likely=False)
+                out.bind(("reported", is_outside), [], 1)
 
     def store(
         self,
         stores: Sequence[Store],
-        read: Reader,
+        point: Point,
         write: Callable[[Access, Parts], None],
         anchors: Mapping[Value, Value] | None = None,
+        read: Reader | None = None,
     ) -> None:
         values = [value for store in stores for value in store.values]
-        results = iter(self.out.compute(self.instantiate(values, read, anchors)))
+        results = iter(self.out.compute(self.instantiate(values, point, anchors, read)))
         for access, parts in stores:
             write(access, [next(results) for _ in parts])
 
@@ -94,7 +145,7 @@ class LaunchConfig(NamedTuple):
     task_cost: int = 0
 
 
-class Kernel(NamedTuple):
+class Definition(NamedTuple):
     """An entry point: buffers first, then the named scalars."""
 
     name: str
@@ -104,26 +155,34 @@ class Kernel(NamedTuple):
     block: int
 
     def is_read_only(self, slot: int) -> bool:
-        return all(store.access.slot != slot for store in self.nest.stores)
+        """Buffers that are written come last."""
+        return slot < self.nest.stores[0].access.slot
 
 
 def widest_element(nest: Nest, stored_only: bool) -> int:
-    """The bytes of the widest element that varies along a loop, which sets a vector's length."""
+    """The bytes of the widest element that varies along a loop, which sets a vector's length.
+
+    Indices do not count: it is better to hold them in several registers than to narrow the rest.
+    """
     varying: set[Value] = set()
+    positions: set[Value] = set()
     widest = max(nest.buffers[store.access.slot].itemsize for store in nest.stores)
-    for value in walk(nest.results):
-        is_source = value.op in ANCHORS or (value.op == "load" and any(value.attr.of.varies))
-        if is_source or not varying.isdisjoint(value.args):
+    for value in walk(nest.results, children=_data_operands):
+        is_load = value.op == "load" and any(value.attr.of.varies)
+        is_position = value.op == "coordinate" or not positions.isdisjoint(value.args)
+        is_source = is_load or value.op in ANCHORS or value.op == "carried"
+        if (
+            is_source
+            or not varying.isdisjoint(value.args)
+            or (is_position and value.dtype in FLOAT)
+        ):
             varying.add(value)
-            if value.op == "load" or not stored_only:
+            if is_load or not stored_only:
                 widest = max(widest, value.dtype.itemsize)
+        elif is_position:
+            positions.add(value)
     return widest
 
 
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-def power_of_two_above(number: int) -> int:
-    """The lowest power of two that is at least `number`."""
-    return 1 << max(number - 1, 0).bit_length()
+def _data_operands(value: Value) -> Sequence[Value]:
+    return () if value.op == "load" else value.args[:1] if value.op == "check" else value.args

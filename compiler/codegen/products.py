@@ -1,42 +1,70 @@
-"""What both targets' matrix products share: their sizes, and where their operands are."""
+"""What both targets' matrix products share: the roles of their loops, and their tiles.
 
+A product's nest has the loops of its batches and rows, then of its depth, then of its columns.
+Each role may have several loops: a convolution's depth is its window and its channels.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.codegen.accumulators import LONGEST_RUN
-from compiler.codegen.kernel import Coordinates, KernelBody, Out, Reader, ceil_div
+from compiler.codegen.kernel import KernelBody, Out, Point
 from compiler.codegen.memory import Parts
 from compiler.dtypes import DType, sized
-from compiler.ir.loops import Access, Fusion, Nest, Product
+from compiler.ir.loops import Fusion, Nest, accesses_under, loops_under
 from compiler.ir.machine import convert
-from compiler.ir.rewrite import walk
-from compiler.ir.tensor import Transposes
+from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value
+
+
+class ProductLoops(NamedTuple):
+    batches: tuple[int, ...]
+    rows: tuple[int, ...]
+    depth: tuple[int, ...]
+    columns: tuple[int, ...]
+    # Whether each operand's neighbours in memory lie along the depth.
+    a_along_depth: bool
+    b_along_depth: bool
+
+    @classmethod
+    def of(cls, nest: Nest) -> "ProductLoops":
+        """Batches that share one B count as rows."""
+        (a, b), depth = nest.find("dot")[0].args, tuple(nest.loops(reduced=True))
+        outer, b_varies = range(depth[0]), loops_under([b], nest.rank)
+        return cls(
+            tuple(loop for loop in outer if b_varies[loop]),
+            tuple(loop for loop in outer if not b_varies[loop]),
+            depth,
+            tuple(range(depth[-1] + 1, nest.rank)),
+            *(any(x.step(depth[-1]) == 1 for x in accesses_under([side])) for side in (a, b)),
+        )
+
+    def sizes(self, fusion: Fusion) -> list[int]:
+        """The number of batches, rows, steps of the depth, and columns."""
+        roles = (self.batches, self.rows, self.depth, self.columns)
+        return [math.prod(fusion.extents[loop] for loop in loops) for loops in roles]
 
 
 class Tiling(NamedTuple):
     """A product's sizes, and how many tiles of the result there are along each axis."""
 
-    rows: int
-    columns: int
-    depth: int
     batches: int
+    rows: int
+    depth: int
+    columns: int
     row_tiles: int
     column_tiles: int
 
     @classmethod
-    def of(cls, fusion: Fusion, tile_rows: int, tile_columns: int) -> "Tiling":
-        (rows, depth, _), columns = product_of(fusion), fusion.extents[-1]
+    def of(cls, sizes: Sequence[int], tile_rows: int, tile_columns: int) -> "Tiling":
+        batches, rows, depth, columns = sizes
         tiles = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
-        return cls(rows, columns, depth, fusion.size // (rows * columns), *tiles)
+        return cls(batches, rows, depth, columns, *tiles)
 
     @property
     def tiles(self) -> int:
         return self.batches * self.row_tiles * self.column_tiles
-
-
-def product_of(fusion: Fusion) -> Product:
-    assert isinstance(fusion.geometry, Product)
-    return fusion.geometry
 
 
 def element_type(nest: Nest) -> DType:
@@ -47,14 +75,14 @@ class Matrices:
     """The two operands and the result of the tile with this number."""
 
     def __init__(
-        self, body: KernelBody[Out], tile: Value, transposes: Transposes, least_bits: int
+        self, body: KernelBody[Out], tile: Value, loops: ProductLoops, least_bits: int
     ) -> None:
-        self.body, self.transposes = body, transposes
+        self.body, self.loops = body, loops
         self._results = body.nest.find("dot")
         operands = self._results[0].args
         self.parts = len(operands) // 2
         self._a, self._b = operands[: self.parts], operands[self.parts :]
-        self.b_accesses = list(dict.fromkeys(x.attr.of for x in walk(self._b) if x.op == "load"))
+        self.b_accesses = accesses_under(self._b)
         part = operands[0].dtype
         # Narrow integers wrap alike in any wider type, and multiply faster there.
         self.dtype = sized(part.kind, max(part.bits, least_bits))
@@ -64,31 +92,23 @@ class Matrices:
         self.longest_run = LONGEST_RUN // self.parts
         rest, self.column_tile = body.out.divide(tile, "column_tiles")
         batch, self.row_tile = body.out.divide(rest, "row_tiles")
-        self._first_row = batch * body["rows"]
-        self._batch = self.row_coordinates(None)
+        self._batch = body.coordinates(batch, loops.batches)
 
-    def row_coordinates(self, row: Value | None) -> Coordinates:
-        flat = self._first_row if row is None else self._first_row + row
-        return self.body.coordinates(flat, range(self.body.nest.rank - 1))
+    def at(
+        self, row: Value | None = None, k: Value | None = None, column: Value | None = None
+    ) -> dict[int, Value]:
+        """The point with these positions, in this tile's batch."""
+        found = dict(self._batch)
+        for flat, loops in zip((row, k, column), self.loops[1:4], strict=True):
+            if flat is not None:
+                found |= self.body.coordinates(flat, loops)
+        return found
 
-    def _matrix(self, access: Access, size: Value) -> Value:
-        return self.body.offset(access, self._batch, size.dtype) * size
+    def a(self, point: Point) -> Parts:
+        return [convert(x, self.dtype) for x in self.body.instantiate(self._a, point)]
 
-    def index_in_a(self, access: Access, row: Value, k: Value) -> Value:
-        rows, depth = self.body["rows"], self.body["depth"]
-        start = self._matrix(access, rows * depth)
-        return start + row + k * rows if self.transposes.a else start + row * depth + k
-
-    def index_in_b(self, access: Access, k: Value, column: Value) -> Value:
-        depth, columns = self.body["depth"], self.body["columns"]
-        start = self._matrix(access, depth * columns)
-        return start + column * depth + k if self.transposes.b else start + column + k * columns
-
-    def a(self, read: Reader) -> Parts:
-        return [convert(x, self.dtype) for x in self.body.instantiate(self._a, read)]
-
-    def b(self, read: Reader) -> Parts:
-        return [convert(x, self.dtype) for x in self.body.instantiate(self._b, read)]
+    def b(self, point: Point) -> Parts:
+        return [convert(x, self.dtype) for x in self.body.instantiate(self._b, point)]
 
     def anchors(self, sums: Parts) -> dict[Value, Value]:
         return {result: convert(sums[result.attr.part], result.dtype) for result in self._results}

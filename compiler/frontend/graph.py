@@ -10,10 +10,11 @@ from compiler.frontend.builder import Builder, carry
 from compiler.frontend.expression.literals import Untyped, fold
 from compiler.frontend.expression.parser import parse
 from compiler.frontend.expression.script import Call, Literal, Name, Script, op_script
+from compiler.frontend.names import find_op
 from compiler.frontend.operands import CONSTANTS, Input, bind
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.value import Value, node
-from compiler.ops.table import OPS
+from compiler.ops.table import OPS, Op
 from compiler.plan import Tensor
 from compiler.request import Limits, NumberKind, Program, Request, Shape
 
@@ -38,6 +39,12 @@ def script_of(program: Program, limits: Limits) -> Script:
 
 
 def build_graph(request: Request, limits: Limits) -> Graph:
+    if request.program.op and all(x.dtype for x in request.operands):
+        op = find_op(request.program.op)
+        if not op.inputs or (
+            request.operands and (op.variadic or op.indices or op.name == "Split")
+        ):
+            return _typed_op(op, request, limits)
     script = script_of(request.program, limits)
     inputs = bind(script, request, limits)
     ranked = all(operand.shape is not None for operand in inputs)
@@ -51,6 +58,17 @@ def build_graph(request: Request, limits: Limits) -> Graph:
     if not ranked and any(output.shape == () for output in outputs):
         raise ProgramError("each output of an unranked kernel must depend on a tensor: give shapes")
     return _store_numbers(inputs, outputs, ranked)
+
+
+def _typed_op(op: Op, request: Request, limits: Limits) -> Graph:
+    """An op whose operands do not share a dtype, or are not counted, or with several results."""
+    builder, attrs = Builder(limits), {name: value for name, value, _ in request.program.attrs}
+    inputs = tuple(
+        Tensor(parse_dtype(x.dtype or ""), x.shape or (), f"input{position}")
+        for position, x in enumerate(request.operands)
+    )
+    values = [builder.input(i, x.dtype, x.shape or ()) for i, x in enumerate(inputs)]
+    return Graph(inputs, builder.call_all(op.name, *values, **attrs), ranked=True)
 
 
 def _store_numbers(inputs: list[Input], outputs: list[Value], ranked: bool) -> Graph:
@@ -164,7 +182,7 @@ class _Typer:
 
     def _common_dtype(self, call: Call, operands: list[Value | Untyped]) -> DType:
         op = call.op
-        free = [(i, x) for i, x in enumerate(operands) if i not in op.conditions]
+        free = [(i, x) for i, x in enumerate(operands) if i not in op.conditions | op.indices]
         typed = [(i, x.dtype) for i, x in free if isinstance(x, Value)]
         for index, dtype in typed:
             if dtype is not typed[0][1]:
@@ -195,7 +213,8 @@ class _Typer:
 
     def _apply(self, call: Call, operands: list[Value | Untyped], dtype: DType) -> Value:
         op = call.op
-        self._check_accepts(call, dtype)
+        if operands:
+            self._check_accepts(call, dtype)
         args = tuple(
             x if isinstance(x, Value) else x.typed(BOOLEAN if index in op.conditions else dtype)
             for index, x in enumerate(operands)

@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, INT32
+from compiler.ir.machine import make_complex, parts_of
 from compiler.ir.value import Value, ValueLike, const, node, unify
 
 _loop_labels = itertools.count()
 
 
 class Loop(NamedTuple):
-    """The parts of a `loop` node. `going` and `following` are computed from `carried`."""
+    """The parts of a `loop` node. `going` and `following` are computed from `carried`.
+
+    The node's attribute is the most trips. If it has none, `going` is the same in every lane.
+    """
 
     initial: tuple[Value, ...]
     carried: tuple[Value, ...]
@@ -76,6 +80,29 @@ def repeat(
     unfinished = going(*carried) if going else const(True, BOOLEAN)
     parts = (*initial, *carried, *step(trip, *carried), trip, unfinished)
     return _results(node("loop", BOOLEAN, parts, trips), initial)
+
+
+def counted_repeat(
+    trips: Value, initial: Sequence[Value], step: Callable[..., Sequence[Value]], label: int
+) -> tuple[Value, ...]:
+    """Apply `step(*state)` as often as a uniform int32 says. `label` is unique in its kernel."""
+    trip, flat = node("carried", INT32, (), (f"loop{label}", -1)), _real_parts(initial)
+    carried = [node("carried", x.dtype, (), (f"loop{label}", i)) for i, x in enumerate(flat)]
+    following = _real_parts(step(*_typed_like(initial, carried)))
+    group = node("loop", BOOLEAN, (*flat, *carried, *following, trip, trip < trips))
+    return _typed_like(initial, _results(group, flat))
+
+
+def _real_parts(values: Sequence[Value]) -> list[Value]:
+    return [part for value in values for part in parts_of(value)]
+
+
+def _typed_like(like: Sequence[Value], parts: Sequence[Value]) -> tuple[Value, ...]:
+    rest = iter(parts)
+    return tuple(
+        make_complex(next(rest), next(rest)) if x.dtype.kind == "complex" else next(rest)
+        for x in like
+    )
 
 
 def eager_operands(value: Value) -> Sequence[Value]:

@@ -1,35 +1,74 @@
 """The `lhlo` and `scalar` stages: loop nests over buffers.
 
-A body is a graph of shapeless values. Its leaves are constants, `load`s and `count`s, and it may
-hold results that need loops of their own (`ANCHORS`). In `scalar`, a complex value is two values.
+A body is a graph of shapeless values. Its leaves are constants, `count`s (sizes that are passed as
+arguments), `coordinate`s (loop variables) and `load`s. It may hold anchors, which need loops of
+their own. In `scalar`, a complex value is two values.
+
+A load's index is affine in the loop variables, as its `Access` says. A gather's load also has an
+operand, its displacement: any int64 value, which is added to that index.
 """
 
 import math
-from collections.abc import Hashable
-from typing import Literal, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple
 
 from compiler.dtypes import DType
 from compiler.ir.rewrite import walk
-from compiler.ir.tensor import Pooling, Transposes
-from compiler.ir.value import Value
-from compiler.plan import Buffer
+from compiler.ir.value import Value, node
 from compiler.request import Shape
 
-POOLS = ("max_pool", "window_choice", "window_gather")
-ANCHORS = ("reduce", "dot", *POOLS)
+NestKind = Literal["map", "reduce", "dot"]
 
-Kind = Literal["map", "reduce", "dot", "pool"]
+# In elements: a small constant, or the name of an argument.
+Stride = int | str
+
+
+class Strided(NamedTuple):
+    """The index of an access that is not dense."""
+
+    strides: tuple[Stride, ...]
+    offset: str | None
+    # The loops along which the displacement varies.
+    gathers_along: tuple[bool, ...]
+    # Under padding the index may leave the buffer. This then names the buffer's length.
+    limit: str | None
+    # Whether every row starts at a multiple of the alignment that the target asked for.
+    aligned: bool
 
 
 class Access(NamedTuple):
-    """A buffer, and the loops along which its elements differ. It is dense in those."""
+    """A buffer, and the loops along which its elements differ. By default it is dense in those."""
 
     slot: int
     varies: tuple[bool, ...]
+    strided: Strided | None = None
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether its index is the number of the point in the whole nest."""
+        return self.strided is None and all(self.varies)
+
+    def step(self, loop: int) -> int | None:
+        """From one element to the next along a loop, if that is known when compiling.
+
+        0 is a broadcast, 1 is contiguous, and None is a long stride or a gather.
+        """
+        if not self.varies[loop]:
+            return 0
+        if self.strided is None:
+            return None if any(self.varies[loop:][1:]) else 1
+        stride = self.strided.strides[loop]
+        return None if self.strided.gathers_along[loop] or isinstance(stride, str) else stride
 
     def __repr__(self) -> str:
-        indices = ", ".join(f"i{loop}" for loop, varies in enumerate(self.varies) if varies)
-        return f"buffer{self.slot}[{indices}]"
+        if self.strided is None:
+            indices = ", ".join(f"i{loop}" for loop, varies in enumerate(self.varies) if varies)
+            return f"buffer{self.slot}[{indices}]"
+        strides, offset, _, limit, aligned = self.strided
+        terms = [f"i{i}" + f" * {x}" * (x != 1) for i, x in enumerate(strides) if x != 0]
+        index = " + ".join([*terms, *filter(None, [offset])]) or "0"
+        notes = f" below {limit}" * bool(limit) + " aligned" * aligned
+        return f"buffer{self.slot}.flat[{index}]{notes}"
 
 
 class Part(NamedTuple):
@@ -42,6 +81,8 @@ class Part(NamedTuple):
 
 
 class Store(NamedTuple):
+    """Stores are always dense."""
+
     access: Access
     values: tuple[Value, ...]
 
@@ -49,10 +90,12 @@ class Store(NamedTuple):
 class Nest(NamedTuple):
     """One kernel, with no sizes in it. Loops run from the outermost in."""
 
-    kind: Kind
+    kind: NestKind
     reduced: tuple[bool, ...]
     buffers: tuple[DType, ...]
     stores: tuple[Store, ...]
+    # Whether the last buffer is the status word, which a `check` sets.
+    has_status: bool = False
     # In `scalar`: the anchors that the schedule was chosen for, which folding may leave unused.
     anchors: tuple[Value, ...] = ()
 
@@ -73,40 +116,57 @@ class Nest(NamedTuple):
     def stores_per_result(self) -> list[Store]:
         return [store for store in self.stores if not all(store.access.varies)]
 
+    @property
+    def accesses(self) -> list[Access]:
+        """Those that it loads."""
+        return accesses_under([*self.results, *self.anchors])
+
     def loops(self, reduced: bool) -> list[int]:
         return [loop for loop in range(self.rank) if self.reduced[loop] == reduced]
 
     def find(self, *ops: str) -> list[Value]:
         return [value for value in walk([*self.results, *self.anchors]) if value.op in ops]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled as a flat table, as a long chain of values would overflow the stack."""
+        numbers = {value: number for number, value in enumerate(walk(self.results))}
+        table = [(x.op, x.dtype, [numbers[arg] for arg in x.args], x.attr) for x in numbers]
+        stores = [(access, [numbers[x] for x in values]) for access, values in self.stores]
+        return _nest_from_table, (table, stores, self._asdict() | {"stores": ()})
 
-class Product(NamedTuple):
-    """The sizes of a `dot` nest. Its last loop is the columns."""
 
-    rows: int
-    depth: int
-    transposes: Transposes
+def _nest_from_table(table: list[Any], stores: list[Any], fields: dict[str, Any]) -> Nest:
+    values: list[Value] = []
+    for op, dtype, args, attr in table:
+        values.append(node(op, dtype, tuple([values[number] for number in args]), attr))
+    rebuilt = (Store(access, tuple(values[x] for x in numbers)) for access, numbers in stores)
+    return Nest(**fields)._replace(stores=tuple(rebuilt))
 
 
-class Windows(NamedTuple):
-    """The sizes of a pool nest, as [images, height, width, channels]; NCHW has one channel."""
+def accesses_under(values: Sequence[Value]) -> list[Access]:
+    return list(dict.fromkeys(value.attr.of for value in walk(values) if value.op == "load"))
 
-    pooling: Pooling
-    images: int
-    channels: int
-    op: str
+
+def loops_under(values: Sequence[Value], rank: int) -> tuple[bool, ...]:
+    """Which loops the values vary along."""
+    found = {value.attr for value in walk(values) if value.op == "coordinate"}
+    accesses = accesses_under(values)
+    return tuple(loop in found or any(x.varies[loop] for x in accesses) for loop in range(rank))
 
 
 class Fusion(NamedTuple):
-    """A nest with the sizes and buffers of one request."""
+    """A nest with the sizes of one request."""
 
     nest: Nest
     extents: Shape
-    buffers: tuple[Buffer, ...]
-    counts: tuple[int, ...]
+    # The arguments size0, size1 and so on: strides, offsets and counts.
+    sizes: tuple[int, ...]
     # A reduction that is split writes one partial result for each range of its terms.
     splits: int
-    geometry: Product | Windows | None
+    # The most times that counted loops run an instruction of the body.
+    trips: int
+    # The elements in its largest buffer.
+    reach: int
 
     @property
     def size(self) -> int:

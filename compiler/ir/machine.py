@@ -113,3 +113,8 @@ def real(z: Value) -> Value:
 
 def imag(z: Value) -> Value:
     return z.args[1] if z.op == "complex" else combine("imag", z.dtype.part, (z,))
+
+
+def parts_of(x: Value) -> tuple[Value, ...]:
+    """A complex value's two parts, or a real one alone."""
+    return (real(x), imag(x)) if x.dtype.kind == "complex" else (x,)

@@ -1,11 +1,12 @@
 """The `tf`, `lhlo` and `scalar` stages as text. Equal programs print alike in every process."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 
 from compiler.dtypes import DType
 from compiler.ir.loops import Nest, Part
 from compiler.ir.rewrite import walk
-from compiler.ir.value import Value
+from compiler.ir.value import Value, node
 from compiler.request import Shape
 
 
@@ -15,7 +16,9 @@ def tensor_type(dtype: DType, shape: Shape) -> str:
 
 def print_tf(outputs: Sequence[Value], input_names: Sequence[str]) -> str:
     lines, names = [], {}
-    for number, value in enumerate(walk(outputs)):
+    order = walk(outputs)
+    groups = {value.args[0] for value in order if value.op == "result"}
+    for number, value in enumerate(order):
         names[value] = f"%{number}"
         operands = ", ".join(names[arg] for arg in value.args)
         match value.op:
@@ -24,12 +27,23 @@ def print_tf(outputs: Sequence[Value], input_names: Sequence[str]) -> str:
             case "literal":
                 parts = [part.number for part in value.attr.args or [value.attr]]
                 text = f"literal {complex(*parts) if len(parts) == 2 else parts[0]}"
+            case "count":
+                text = f"size {value.attr}"
+            case "table":
+                text = f"literal {[node('const', value.dtype, (), x).number for x in value.attr]}"
             case "carry":
                 text = f"carry({operands})"
+            case "result":
+                text = f"{operands}[{value.attr}]"
+            case "for":
+                body = print_tf(value.attr.following, [names[arg] for arg in value.args])
+                body = textwrap.indent(body, "  ")
+                text = f"repeat {value.attr.trips} times ({operands}) {{\n{body}}}"
             case op:
                 attrs = ", ".join(f"{name} = {attr}" for name, attr in value.attr)
                 text = f"tf.{op}({operands})" + (f" {{{attrs}}}" if attrs else "")
-        lines.append(f"{names[value]} = {text} : {tensor_type(value.dtype, value.shape)}")
+        typed = "" if value in groups else f" : {tensor_type(value.dtype, value.shape)}"
+        lines.append(f"{names[value]} = {text}{typed}")
     return "\n".join([*lines, f"return {', '.join(names[output] for output in outputs)}", ""])
 
 
@@ -58,8 +72,13 @@ def _attribute(value: Value) -> str:
     match value.attr:
         case Part(of, part):
             return ("" if of is None else str(of)) + ".imag" * part
-        case (_, index) if value.op == "carried":
-            return "trip" if index < 0 else str(index)
+        case (label, index) if value.op == "carried":
+            # Only a counted loop's label is the same in every process.
+            return f"{label}." * isinstance(label, str) + ("trip" if index < 0 else str(index))
+        case loop if value.op == "coordinate":
+            return f"i{loop}"
+        case name if value.op == "count":
+            return str(name)
         case table if value.op == "lookup":
             return f"[{', '.join(map(hex, table))}]"
     return "" if value.attr is None else f"#{value.attr}"

@@ -1,18 +1,22 @@
 """Walking and rewriting graphs without recursion, which a 1,000-term sum would overflow."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+import operator
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 from compiler.ir.value import Value
 
+Node = TypeVar("Node", bound=Hashable)
+
 
 def walk(
-    roots: Iterable[Value],
-    known: Container[Value] = (),
-    children: Callable[[Value], Sequence[Value]] = lambda value: value.args,
-) -> list[Value]:
+    roots: Iterable[Node],
+    known: Container[Node] = (),
+    children: Callable[[Node], Sequence[Node]] = operator.attrgetter("args"),
+) -> list[Node]:
     """Each value that the roots need, operands first, stopping short of the `known` ones."""
-    order: list[Value] = []
-    seen: set[Value] = set()
+    order: list[Node] = []
+    seen: set[Node] = set()
     stack = [(root, False) for root in roots][::-1]
     while stack:
         value, ready = stack.pop()

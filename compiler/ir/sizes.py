@@ -206,6 +206,9 @@ class Symbolic(_Int):
     def __divmod__(self, other: int) -> tuple[int, int]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: int) -> tuple[int, int]:
+        return other // self, other % self
+
     def __truediv__(self, other: Any) -> Any:
         return _beside_number(operator.truediv, self, other)
 
@@ -321,6 +324,8 @@ def _divide(trace: Trace, function: Function, dividend: int, divisor: int) -> in
     if (quotient := _exact_quotient(_terms(dividend), _terms(divisor))) is not None:
         return trace.size(quotient) if function == "floordiv" else 0
     least, is_positive = trace.lowest(dividend), _at_least(trace.lowest(divisor), 1)
+    if _at_least(least, 0) and _at_least(trace.lowest(divisor - dividend), 1):
+        return 0 if function == "floordiv" else dividend
     lowest = 0 if is_positive and (function == "mod" or _at_least(least, 0)) else None
     if function == "floordiv" and is_positive and least is not None:
         lowest = lowest if isinstance(divisor, Symbolic) else least // divisor

@@ -1,16 +1,20 @@
 """The `hlo` stage as a StableHLO module, with CHLO for the special functions."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import textwrap
+from collections.abc import Iterator, Sequence
 
-from compiler.dtypes import BOOLEAN, FLOAT64, DType
+from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT64, DType
 from compiler.ir import tensor
 from compiler.ir.control import Branch
+from compiler.ir.counted import parameter
 from compiler.ir.machine import bitcast, convert, imag, make_complex, ne, real, select
 from compiler.ir.primitive import PRIMITIVES
 from compiler.ir.printing import tensor_type
 from compiler.ir.rewrite import rewrite, walk
-from compiler.ir.tensor import Combiner, Pooling
-from compiler.ir.value import Value, broadcast, combine, const, node
+from compiler.ir.stablehlo_movement import restated_gather, restated_view
+from compiler.ir.tensor import Combiner
+from compiler.ir.value import Value, combine, const, node
 
 _RENAMED = {
     "sub": "subtract",
@@ -30,27 +34,56 @@ _COMPARISONS = {"eq": "EQ", "ne": "NE", "lt": "LT", "le": "LE"}
 
 
 def print_stablehlo(outputs: Sequence[Value], inputs: Sequence[Value]) -> str:
-    outputs = rewrite(outputs, _in_stablehlo_terms)
     names = {value: f"%arg{position}" for position, value in enumerate(inputs)}
-    lines = []
-    for number, value in enumerate(walk(outputs, names)):
-        names[value] = f"%{number}"
-        op, extras = _operation(value)
-        operands = ", ".join(names[arg] for arg in value.args)
-        signature = f"({_types(value.args)}) -> {_types([value])}"
-        lines.append(f'    {names[value]} = "{op}"({operands}){extras} : {signature}')
     parameters = ", ".join(f"{names[value]}: {_types([value])}" for value in inputs)
-    return "\n".join(
-        [
-            "module @kernelmill {",
-            f"  func.func public @main({parameters}) -> ({_types(outputs)}) {{",
-            *lines,
-            f"    return {', '.join(names[output] for output in outputs)} : {_types(outputs)}",
-            "  }",
-            "}",
-            "",
-        ]
-    )
+    lines, results = _block(outputs, names, itertools.count())
+    body = textwrap.indent("\n".join([*lines, f"return {results} : {_types(outputs)}"]), "    ")
+    signature = f"func.func public @main({parameters}) -> ({_types(outputs)})"
+    return f"module @kernelmill {{\n  {signature} {{\n{body}\n  }}\n}}\n"
+
+
+def _block(
+    outputs: Sequence[Value], names: dict[Value, str], numbers: Iterator[int]
+) -> tuple[list[str], str]:
+    """The lines that compute the outputs from the named values, and the outputs' names."""
+    outputs = rewrite(outputs, _in_stablehlo_terms)
+    lines = []
+    for value in walk(outputs, names):
+        operands = [names[arg] for arg in value.args]
+        if value.op == "result":
+            names[value] = f"{operands[0]}#{value.attr + 1}"
+            continue
+        names[value] = name = f"%{next(numbers)}"
+        if value.op == "for":
+            lines += _while(value, name, operands, numbers)
+        else:
+            op, extras = _operation(value)
+            signature = f"({_types(value.args)}) -> {_types([value])}"
+            lines.append(f'{name} = "{op}"({", ".join(operands)}){extras} : {signature}')
+    return lines, ", ".join(names[output] for output in outputs)
+
+
+def _while(loop: Value, name: str, operands: list[str], numbers: Iterator[int]) -> list[str]:
+    """Its first result is the trip count, and the state follows."""
+    trips, following = loop.attr
+    stem, trip = f"%loop{name[1:]}", node("input", INT64, (), -1)
+    state = [trip, *(parameter(at, x) for at, x in enumerate(following))]
+    own = {x: f"{stem}_{at}" for at, x in enumerate(state)}
+    outer = {parameter(at, x): operands[at] for at, x in enumerate(loop.args)}
+    header = f"^bb0({', '.join(f'{own[x]}: {_types([x])}' for x in state)}):"
+
+    def region(results: Sequence[Value]) -> str:
+        lines, returned = _block(results, outer | own, numbers)
+        body = "\n".join([header, *lines, f"stablehlo.return {returned} : {_types(results)}"])
+        return f"{{\n{textwrap.indent(body, '  ')}\n}}"
+
+    start, zero = _block([const(0, INT64)], {}, numbers)
+    regions = f"{region([trip < trips])}, {region([trip + 1, *following])}"
+    initial, types = ", ".join([zero, *operands[: len(following)]]), _types(state)
+    return [
+        *start,
+        f'{name}:{len(state)} = "stablehlo.while"({initial}) ({regions}) : ({types}) -> ({types})',
+    ]
 
 
 def _types(values: Sequence[Value]) -> str:
@@ -64,7 +97,7 @@ def _in_stablehlo_terms(value: Value) -> Value | None:
             formula = PRIMITIVES[op].hlo or PRIMITIVES[op].body
             return formula(*args)  # type: ignore[operator]
         case Value("count"):
-            return const(value.attr, value.dtype)
+            return const(int(value.attr), value.dtype)
         case Value("cast", (x,)) if value.dtype is BOOLEAN:
             return ne(x, 0)
         case Value("cast", (x,)) if x.dtype.kind == "complex" != value.dtype.kind:
@@ -87,13 +120,16 @@ def _in_stablehlo_terms(value: Value) -> Value | None:
             return total / count
         case Value("reduce", (x,)):
             return value.with_args((x, tensor.identity(value.attr.combiner, x.dtype)))
-        case Value("max_pool", (x,)):
-            return value.with_args((x, tensor.identity("max", x.dtype)))
-        case Value("max_pool_grad", (x, grad)):
-            return value.with_args((x, grad, const(0, x.dtype)))
-        case Value("dot", operands):
-            whole = tuple(broadcast(x, value.shape[:-2] + x.shape[-2:]) for x in operands)
-            return node("dot", value.dtype, whole, value.attr, value.shape)
+        case Value("copy" | "check", (x, *_)):
+            return x
+        case Value("pad", operands):
+            return select(*operands)
+        case Value("mulhi", (x, y)) if x.dtype.bits < 64:
+            return convert(convert(x, UINT64) * convert(y, UINT64) >> x.dtype.bits, x.dtype)
+        case Value("view"):
+            return restated_view(value)
+        case Value("gather"):
+            return restated_gather(value)
     return None
 
 
@@ -115,19 +151,21 @@ def _operation(value: Value) -> tuple[str, str]:
         case "shr":
             kind = "arithmetic" if value.dtype.kind == "signed" else "logical"
             return f"stablehlo.shift_right_{kind}", ""
+        case "table":
+            numbers = "".join(x.to_bytes(value.dtype.itemsize, "little").hex() for x in value.attr)
+            dense = (
+                f'"0x{numbers}"' if value.dtype is not BOOLEAN else _nested(value.attr, value.shape)
+            )
+            return "stablehlo.constant", f" {{value = dense<{dense}> : {_types([value])}}}"
+        case "iota":
+            return "stablehlo.iota", " {iota_dimension = 0 : i64}"
+        case op if op.startswith("stablehlo."):
+            return op, f" {{{', '.join(_attribute(*pair) for pair in value.attr)}}}"
         case "reduce":
             region = _combining(value.attr.combiner, value.dtype)
             return "stablehlo.reduce", f" ({region}) {{dimensions = {_array(value.attr.axes)}}}"
         case "dot":
-            return "stablehlo.dot_general", _dot_attributes(value.attr, rank)
-        case "max_pool":
-            return (
-                "stablehlo.reduce_window",
-                f" ({_combining('max', value.dtype)}) {_window(value.attr)}",
-            )
-        case "max_pool_grad":
-            regions = f"{_keeping_first_maximum(value.dtype)}, {_combining('add', value.dtype)}"
-            return "stablehlo.select_and_scatter", f" ({regions}) {_window(value.attr)}"
+            return "stablehlo.dot_general", _dot_attributes(rank)
         case op if op in PRIMITIVES:
             return str(PRIMITIVES[op].hlo), ""
     return f"stablehlo.{_RENAMED.get(value.op, value.op)}", ""
@@ -147,47 +185,31 @@ def _array(numbers: Sequence[int]) -> str:
     return f"array<i64: {', '.join(map(str, numbers))}>" if numbers else "array<i64>"
 
 
-def _region(dtype: DType, result: DType, lines: Callable[[str], list[str]]) -> str:
-    scalar = tensor_type(dtype, ())
-    body = [f"^bb0(%a: {scalar}, %b: {scalar}):", *lines(scalar)]
-    body.append(f"stablehlo.return %result : {tensor_type(result, ())}")
-    return "{" + "".join(f"\n      {line}" for line in body) + "\n    }"
+def _attribute(name: str, value: str | Sequence[int]) -> str:
+    return f"{name} = {value if isinstance(value, str) else _array(value)}"
+
+
+def _nested(truths: Sequence[int], shape: Sequence[int]) -> str:
+    if not shape:
+        return "true" if truths[0] else "false"
+    step = len(truths) // shape[0]
+    rows = (_nested(truths[at : at + step], shape[1:]) for at in range(0, len(truths), step))
+    return f"[{', '.join(rows)}]"
 
 
 def _combining(combiner: Combiner, dtype: DType) -> str:
-    op = _RENAMED.get(combiner, combiner)
-    return _region(dtype, dtype, lambda scalar: [f"%result = stablehlo.{op} %a, %b : {scalar}"])
+    scalar = tensor_type(dtype, ())
+    lines = [
+        f"^bb0(%a: {scalar}, %b: {scalar}):",
+        f"%result = stablehlo.{_RENAMED.get(combiner, combiner)} %a, %b : {scalar}",
+        f"stablehlo.return %result : {scalar}",
+    ]
+    return "{" + "".join(f"\n  {line}" for line in lines) + "\n}"
 
 
-def _keeping_first_maximum(dtype: DType) -> str:
-    return _region(
-        dtype,
-        BOOLEAN,
-        lambda scalar: [
-            f"%larger = stablehlo.compare GE, %a, %b : ({scalar}, {scalar}) -> tensor<i1>",
-            f"%nan = stablehlo.compare NE, %a, %a : ({scalar}, {scalar}) -> tensor<i1>",
-            "%result = stablehlo.or %larger, %nan : tensor<i1>",
-        ],
-    )
-
-
-def _window(pooling: Pooling) -> str:
-    def per_axis(other: object, pick: Callable[[tensor.PoolAxis], object]) -> str:
-        plane = [pick(pooling.height), pick(pooling.width)]
-        axes = [other, *plane, other] if pooling.channels_last else [other, other, *plane]
-        return ", ".join(map(str, axes))
-
-    return (
-        f"{{window_dimensions = array<i64: {per_axis(1, lambda axis: axis.window)}>, "
-        f"window_strides = array<i64: {per_axis(1, lambda axis: axis.stride)}>, "
-        f"padding = dense<[{per_axis([0, 0], lambda axis: [axis.before, axis.after])}]> "
-        ": tensor<4x2xi64>}"
-    )
-
-
-def _dot_attributes(transposes: tensor.Transposes, rank: int) -> str:
+def _dot_attributes(rank: int) -> str:
     batch = list(range(rank - 2))
     numbers = [f"{side}_batching_dimensions = {batch}" for side in ("lhs", "rhs") if batch]
-    numbers.append(f"lhs_contracting_dimensions = [{rank - 1 - transposes.a}]")
-    numbers.append(f"rhs_contracting_dimensions = [{rank - 2 + transposes.b}]")
+    numbers.append(f"lhs_contracting_dimensions = [{rank - 1}]")
+    numbers.append(f"rhs_contracting_dimensions = [{rank - 2}]")
     return f" {{dot_dimension_numbers = #stablehlo.dot<{', '.join(numbers)}>}}"

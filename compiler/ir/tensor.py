@@ -1,9 +1,9 @@
-"""The `hlo` ops that are not plain machine ops: casts, shapes, reductions, windows and products."""
+"""The `hlo` ops that are not plain machine ops: casts, shapes, reductions and products."""
 
 import math
 from typing import Literal, NamedTuple
 
-from compiler.dtypes import UINT64, DType
+from compiler.dtypes import INT64, DType
 from compiler.ir.value import Value, broadcast, combine, common_shape, const, node
 from compiler.request import Shape
 
@@ -18,46 +18,19 @@ class Reduction(NamedTuple):
     axes: Shape
 
 
-class Transposes(NamedTuple):
-    a: bool
-    b: bool
-
-
-class PoolAxis(NamedTuple):
-    """How windows slide along the height or the width."""
-
-    size: int
-    window: int
-    stride: int
-    before: int
-    after: int
-
-    @property
-    def outputs(self) -> int:
-        return max(0, (self.size + self.before + self.after - self.window) // self.stride + 1)
-
-
-class Pooling(NamedTuple):
-    height: PoolAxis
-    width: PoolAxis
-    channels_last: bool
-
-    def output_shape(self, shape: Shape) -> Shape:
-        plane = (self.height.outputs, self.width.outputs)
-        return (shape[0], *plane, shape[3]) if self.channels_last else (*shape[:2], *plane)
-
-
 def cast(x: Value, dtype: DType) -> Value:
     """The Cast op's conversion: defined for every pair of types and every value."""
     return x if x.dtype is dtype else combine("cast", dtype, (x,))
 
 
-def count(elements: int) -> Value:
-    """A number that comes from the shapes, and so is an argument of the kernel, not a constant."""
-    return node("count", UINT64, (), elements)
+def count(size: int, dtype: DType = INT64) -> Value:
+    """An integer that comes from the shapes, and so is a kernel's argument, not a constant."""
+    return node("count", dtype, (), size)
 
 
 def reshape(x: Value, shape: Shape) -> Value:
+    if x.op == "const":
+        return node("const", x.dtype, (), x.attr, shape)
     if x.op == "reshape":
         x = x.args[0]
     return x if x.shape == shape else node("reshape", x.dtype, (x,), None, shape)
@@ -89,18 +62,8 @@ def mean(x: Value, axes: Shape) -> Value:
     return node("reduce", x.dtype, (x, divisor), Reduction("mean", axes), total.shape)
 
 
-def dot(a: Value, b: Value, transposes: Transposes) -> Value:
+def dot(a: Value, b: Value) -> Value:
     """Products of the matrices in the last two axes, each at least 2 by 2; batches broadcast."""
-    rows, columns = a.shape[-1 if transposes.a else -2], b.shape[-2 if transposes.b else -1]
-    shape = (*common_shape([a.shape[:-2], b.shape[:-2]]), rows, columns)
-    return node("dot", a.dtype, (a, b), transposes, shape)
-
-
-def max_pool(x: Value, pooling: Pooling) -> Value:
-    return node("max_pool", x.dtype, (x,), pooling, pooling.output_shape(x.shape))
-
-
-def max_pool_grad(x: Value, grad: Value, pooling: Pooling) -> Value:
-    if grad.size == 0:
-        return const(0, x.dtype, x.shape)
-    return node("max_pool_grad", x.dtype, (x, grad), pooling, x.shape)
+    batch = common_shape([a.shape[:-2], b.shape[:-2]])
+    operands = tuple(broadcast(x, batch + x.shape[-2:]) for x in (a, b))
+    return node("dot", a.dtype, operands, None, (*batch, a.shape[-2], b.shape[-1]))

@@ -1,53 +1,40 @@
 """What must hold of each stage. A failure is a fault of ours, caught before it reaches LLVM."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from compiler.dtypes import BOOLEAN, FLOAT32, HALF
 from compiler.errors import CompilerError
 from compiler.ir.control import Loop
-from compiler.ir.loops import ANCHORS
+from compiler.ir.kinds import KINDS, Family, Kind, Stage, ops_of
 from compiler.ir.primitive import PRIMITIVES
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value
 
-Stage = Literal["hlo", "lhlo", "scalar"]
-
-_COMPARISONS = {"eq", "ne", "lt", "le"}
-_SAME_TYPE = {
-    *("add", "sub", "mul", "div", "rem", "neg", "max", "min", "and", "or", "xor", "not"),
-    *("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "popcount"),
-    *("fma", "shl", "shr", "mulhi"),
-}
-_EVERYWHERE = {"const", "count", "select", "abs", "convert", "bitcast", *_COMPARISONS, *_SAME_TYPE}
-_UNEXPANDED = {"cast", "complex", "real", "imag"}
-_SHAPED = {"input", "broadcast", "reshape", "reduce", "dot", "max_pool", "max_pool_grad"}
-_OPS = {
-    "hlo": _EVERYWHERE | _UNEXPANDED | _SHAPED,
-    "lhlo": _EVERYWHERE | _UNEXPANDED | {"load", *ANCHORS},
-    "scalar": _EVERYWHERE | {"load", "lookup", "cond", "loop", "carried", "result", *ANCHORS},
-}
+# Their operands need not have their own shape.
+_SHAPED = ops_of(Family.MOVEMENT, Family.ANCHOR, Family.CONTROL)
+_PRIMITIVE = Kind(Family.ARITHMETIC, Stage.HLO | Stage.LHLO)
 
 
 def verify(roots: Sequence[Value], stage: Stage) -> None:
     for value in walk(roots):
         if fault := _fault(value, stage):
-            raise CompilerError(f"invalid {stage}: {value} of {list(value.args)} {fault}")
+            raise CompilerError(f"invalid {stage.name}: {value} of {list(value.args)} {fault}")
 
 
 def _fault(value: Value, stage: Stage) -> str | None:
     op, types = value.op, {arg.dtype for arg in value.args}
-    if op not in _OPS[stage] and (stage == "scalar" or op not in PRIMITIVES):
+    kind = _PRIMITIVE if op in PRIMITIVES else KINDS.get(op)
+    if kind is None or stage not in kind.stages:
         return "does not belong in this stage"
-    if stage != "hlo" and value.shape:
+    if stage is not Stage.HLO and value.shape:
         return "has a shape"
     if op not in _SHAPED and any(arg.shape != value.shape for arg in value.args):
         return "broadcasts implicitly"
-    if (op in _SAME_TYPE or op in PRIMITIVES) and types != {value.dtype}:
+    if kind.family is Family.ARITHMETIC and types != {value.dtype}:
         return "mixes types"
-    if op in _COMPARISONS and (len(types) > 1 or value.dtype is not BOOLEAN):
+    if kind.family is Family.COMPARISON and (len(types) > 1 or value.dtype is not BOOLEAN):
         return "mixes types"
-    if op in ("select", "cond") and value.args[0].dtype is not BOOLEAN:
+    if op in ("select", "pad", "cond") and value.args[0].dtype is not BOOLEAN:
         return "has a condition that is not bool"
     if op == "bitcast" and value.args[0].dtype.bits != value.dtype.bits:
         return "changes the width"
@@ -55,10 +42,10 @@ def _fault(value: Value, stage: Stage) -> str | None:
         loop = Loop.of(value)
         if [x.dtype for x in loop.initial] != [x.dtype for x in loop.following]:
             return "changes the type of its state"
-    if stage == "scalar" and value.dtype.kind == "complex":
+    if stage is Stage.SCALAR and value.dtype.kind == "complex":
         return "is complex"
-    if stage == "scalar" and HALF & {value.dtype, *types}:
+    if stage is Stage.SCALAR and HALF & {value.dtype, *types}:
         converts = op == "convert" and FLOAT32 in (value.dtype, *types)
-        if not converts and op not in ("load", "bitcast"):
+        if not converts and op not in ("load", "bitcast", "check"):
             return "computes in a half"
     return None

@@ -1,11 +1,22 @@
 """Reductions over axes."""
 
-from compiler.dtypes import COMPLEX, FLOAT, NUMBER, REAL
+import math
+
+from compiler.dtypes import BOOL, FLOAT, INT64, NUMBER, REAL, UINT8, DType, sized
 from compiler.errors import ProgramError
 from compiler.ir import tensor
+from compiler.ir.machine import convert, eq, is_nan, ne, select
+from compiler.ir.movement import iota
 from compiler.ir.value import Value
 from compiler.math.exp import exp
-from compiler.ops.attributes import Axes, Flag, resolve_axes
+from compiler.ops.attributes import (
+    Axes,
+    Flag,
+    OptionalWhole,
+    ResultType,
+    resolve_axes,
+    resolve_axis,
+)
 from compiler.ops.table import op
 
 
@@ -31,10 +42,60 @@ def reduce_prod(input: Value, *, axis: Axes = None, keepdims: Flag = False) -> V
     return _reduce(input, "mul", axis, keepdims)
 
 
-@op("Mean", FLOAT | COMPLEX, aliases=("reduce_mean",), max_ulps=None, elementwise=False)
+@op("Mean", NUMBER, aliases=("reduce_mean",), max_ulps=None, elementwise=False)
 def reduce_mean(input: Value, *, axis: Axes = None, keepdims: Flag = False) -> Value:
-    """The sum over the axes, divided by the number of its terms."""
-    return _reduce(input, "mean", axis, keepdims)
+    """The sum over the axes, over the number of its terms. Integers sum in 64 bits and truncate."""
+    if not input.dtype.is_integer:
+        return _reduce(input, "mean", axis, keepdims)
+    terms = math.prod(input.shape[at] for at in resolve_axes(axis, len(input.shape)))
+    total = _reduce(convert(input, sized(input.dtype.kind, 64)), "add", axis, keepdims)
+    return convert(total / tensor.count(terms or 1, total.dtype), input.dtype)
+
+
+@op("All", BOOL, aliases=("reduce_all",), elementwise=False)
+def reduce_all(input: Value, *, axis: Axes = None, keepdims: Flag = False) -> Value:
+    """Whether every value over the axes is true."""
+    return ~reduce_any(~input, axis=axis, keepdims=keepdims)
+
+
+@op("Any", BOOL, aliases=("reduce_any",), elementwise=False)
+def reduce_any(input: Value, *, axis: Axes = None, keepdims: Flag = False) -> Value:
+    """Whether some value over the axes is true."""
+    return ne(_reduce(convert(input, UINT8), "max" if input.size else "add", axis, keepdims), 0)
+
+
+@op("ArgMax", BOOL | REAL, elementwise=False)
+def arg_max(
+    input: Value, *, axis: OptionalWhole = 0, keepdims: Flag = False, to: ResultType = INT64
+) -> Value:
+    """The position of the first NaN, or else the first largest value. A null axis flattens."""
+    return _position_of(input, "max", axis, keepdims, to)
+
+
+@op("ArgMin", BOOL | REAL, elementwise=False)
+def arg_min(
+    input: Value, *, axis: OptionalWhole = 0, keepdims: Flag = False, to: ResultType = INT64
+) -> Value:
+    """The position of the first NaN, or else the first smallest value. A null axis flattens."""
+    return _position_of(input, "min", axis, keepdims, to)
+
+
+def _position_of(
+    x: Value, extreme: tensor.Combiner, axis: int | None, keepdims: bool, to: DType
+) -> Value:
+    """Two passes over a row that stays in the cache are quicker than one that carries a pair."""
+    if axis is None:
+        flat = _position_of(tensor.reshape(x, (x.size,)), extreme, 0, False, to)
+        return tensor.reshape(flat, (1,) * len(x.shape) * keepdims)
+    x, at = convert(x, UINT8) if x.dtype in BOOL else x, resolve_axis(int(axis), len(x.shape))
+    if not to.is_integer or x.shape[at] - 1 > to.max:
+        raise ProgramError(f"positions on an axis of size {x.shape[at]} do not fit {to}")
+    is_extreme = eq(x, _reduce(x, extreme, (at,), keepdims=True))
+    is_extreme = is_extreme | is_nan(x) if x.dtype in FLOAT else is_extreme
+    positions = iota(x.shape, at)
+    return convert(
+        _reduce(select(is_extreme, positions, positions.dtype.max), "min", (at,), keepdims), to
+    )
 
 
 @op("Max", REAL, aliases=("reduce_max", "amax"), elementwise=False)

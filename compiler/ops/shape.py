@@ -1,12 +1,16 @@
 """Ops that change or depend on the layout of axes."""
 
+import functools
 import math
+import operator
 
-from compiler.dtypes import ALL, NUMBER
+from compiler.dtypes import ALL, NUMBER, DType
 from compiler.errors import ProgramError, quoted
 from compiler.ir import tensor
+from compiler.ir.machine import bitcast, convert, make_complex, parts_of
+from compiler.ir.movement import Span, concatenate, take_span
 from compiler.ir.value import Value
-from compiler.ops.attributes import Axes, Axis, DataFormat, Numbers, resolve_axes
+from compiler.ops.attributes import Axes, Axis, DataFormat, Numbers, ResultType, resolve_axes
 from compiler.ops.table import op
 
 
@@ -42,6 +46,46 @@ def squeeze(input: Value, *, axis: Axes = None) -> Value:
         raise ProgramError(f"cannot squeeze axis {list(axis)} of {list(shape)}: its size is not 1")
     kept = tuple(size for at, size in enumerate(shape) if at not in axes or size != 1)
     return tensor.reshape(input, kept)
+
+
+@op("Bitcast", NUMBER, elementwise=False, widens_halves=False)
+def reinterpret(input: Value, *, to: ResultType) -> Value:
+    """The same bytes as another dtype. A narrower one adds a last axis; a wider one takes it."""
+    if to not in NUMBER:
+        raise ProgramError(f"Bitcast gives numbers, not {to}: compare with 0 instead")
+    shape, ratio = input.shape, to.bits // input.dtype.bits
+    if ratio > 1 and shape[-1:] != (ratio,):
+        raise ProgramError(
+            f"one {to} takes {ratio} of {input.dtype}, so {list(shape)} must end in {ratio}"
+        )
+    rank = len(shape) - (ratio > 1)
+    pieces = [input] if ratio <= 1 else [take_span(input, rank, Span(i, 1)) for i in range(ratio)]
+    words = [
+        tensor.reshape(bitcast(part, part.dtype.unsigned), shape[:rank])
+        for piece in pieces
+        for part in parts_of(piece)
+    ]
+    parts = _regrouped(words, to.part.unsigned)
+    if to.kind == "complex":
+        floats = [bitcast(word, to.part) for word in parts]
+        parts = [make_complex(*pair) for pair in zip(floats[::2], floats[1::2], strict=True)]
+    if len(parts) > 1:
+        parts = [concatenate([tensor.reshape(part, (*shape, 1)) for part in parts], len(shape))]
+    return bitcast(parts[0], to)
+
+
+def _regrouped(words: list[Value], dtype: DType) -> list[Value]:
+    """The same little-endian bits, as unsigned words of another width."""
+    bits = words[0].dtype.bits
+    if bits >= dtype.bits:
+        return [convert(word >> at, dtype) for word in words for at in range(0, bits, dtype.bits)]
+    shifted = [
+        convert(word, dtype) << number * bits % dtype.bits for number, word in enumerate(words)
+    ]
+    each = dtype.bits // bits
+    return [
+        functools.reduce(operator.or_, shifted[i : i + each]) for i in range(0, len(words), each)
+    ]
 
 
 @op("BiasAdd", NUMBER, elementwise=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from compiler.dtypes import DTypes
+from compiler.dtypes import DType, DTypes
 from compiler.errors import ProgramError, quoted
 from compiler.ir.value import Value
 
@@ -56,6 +56,7 @@ class Op:
     max_ulps: int | None
     elementwise: bool
     widens_halves: bool
+    rounds_operands: bool
     define: Callable[..., Any]
 
     def parse_attrs(self, given: Mapping[str, object]) -> tuple[tuple[str, Hashable], ...]:
@@ -90,6 +91,11 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
+def _plain(default: object) -> object:
+    """A default as a request would give it."""
+    return default.name if isinstance(default, DType) else default
+
+
 def op(
     name: str,
     dtypes: DTypes,
@@ -98,13 +104,15 @@ def op(
     max_ulps: int | None = 0,
     elementwise: bool = True,
     widens_halves: bool = True,
+    rounds_operands: bool = False,
 ) -> Callable[[Definition], Definition]:
     """Add an op. Its function takes operands by position and attributes by keyword.
 
     It returns a value, or a tuple for several results.
     The docstring is the summary, and an attribute's annotation comes from `attributes`. The
-    function sees halves as float32 unless `widens_halves` is off. `max_ulps` bounds the error in
-    float32 and float64, and is None for an op that carries the error of its steps.
+    function sees halves as float32 unless `widens_halves` is off, and with `rounds_operands` they
+    are first rounded to the half. `max_ulps` bounds the error in float32 and float64, and is None
+    for an op that carries the error of its steps.
     """
 
     def declare(define: Definition) -> Definition:
@@ -119,7 +127,7 @@ def op(
             conditions=frozenset(i for i, p in enumerate(operands) if p.annotation is Condition),
             indices=frozenset(i for i, p in enumerate(operands) if p.annotation is Indices),
             attrs=tuple(
-                Attribute(p.name, typing.get_args(p.annotation)[1], p.default)
+                Attribute(p.name, typing.get_args(p.annotation)[1], _plain(p.default))
                 for p in parameters
                 if p.kind is p.KEYWORD_ONLY
             ),
@@ -128,6 +136,7 @@ def op(
             max_ulps=max_ulps,
             elementwise=elementwise,
             widens_halves=widens_halves,
+            rounds_operands=rounds_operands,
             define=define,
         )
         return define

@@ -1,130 +1,215 @@
-"""`hlo` to `lhlo`: which values are stored, and which of them share a launch."""
+"""Fusion: which values are stored, and which of them share a launch.
+
+One pass goes from the outputs back. When it reaches a value, it has seen all its consumers, and so
+knows each kernel that wants the value and at which index. The value is then either computed in
+all of those, which passes the demand on to its operands, or stored by one kernel.
+"""
 
 import collections
-import graphlib
-import heapq
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from compiler.errors import CompilerError
+from compiler.dtypes import HALF
+from compiler.ir.index import Index, MisfitError, digits_of
+from compiler.ir.kinds import ANCHORS, SOURCES, is_elementwise
 from compiler.ir.rewrite import walk
-from compiler.ir.value import Value
-from compiler.passes.nest import (
-    LOOPING,
-    MOST_VISITS,
-    READ_BUFFERS,
-    Sketch,
-    UnfusableError,
-    frame_for,
-    source_of,
-    too_many_visits,
-)
+from compiler.ir.value import Value, padded
+from compiler.passes.scalarise import instructions
+from compiler.passes.space import Indexer, IterationSpace, Visit
 
-# Elementwise work is recomputed by each launch that needs it. Storing a value once this many
-# reductions feed it keeps a long chain of normalisations from growing quadratically.
+# A kernel's budgets. Code generation is not linear in the instructions; each reduction goes over
+# all that feeds it again; and a GPU takes 4 KiB of arguments, which the operands' indices need.
+MOST_INSTRUCTIONS = 20_000
 _MOST_ANCHORS = 8
 _MOST_ROOTS = 32
-# More accumulators than this would not fit a GPU thread's registers.
-_MOST_MERGED_ANCHORS = 8
+_MOST_ARGUMENTS = 300
+# A store and a load cost about as much as this many instructions.
+_WORTH_STORING = 32
 _SIBLINGS_TRIED = 4
 
 
-def fuse(outputs: Sequence[Value]) -> list[Sketch]:
-    """The launches that compute the outputs, in an order that they can run in."""
-    order = walk(outputs)
-    stored = _always_stored(order)
-    while True:
-        sketches, home = _group(outputs, order, stored)
-        computed = collections.Counter(x for sketch in sketches for x in set(sketch.anchors))
-        repeated = [anchor for anchor, times in computed.items() if times > 1]
-        if not repeated:
-            break
-        _store(repeated, stored)
-    needs = {index: _producers(sketch, home) for index, sketch in enumerate(sketches)}
-    return [sketches[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+class FusionGroup:
+    """The values that one kernel computes. A visit that is not among `operands` is loaded."""
+
+    def __init__(self, number: int, space: IterationSpace) -> None:
+        # Groups with higher numbers run earlier.
+        self.number = number
+        self.space, self.indexer = space, Indexer(space)
+        self.roots: dict[Value, Index] = {}
+        self.operands: dict[Visit, list[Visit]] = {}
+        self.instructions = self.anchors = self.arguments = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.instructions > MOST_INSTRUCTIONS or self.arguments > _MOST_ARGUMENTS
 
 
-def _store(values: list[Value], stored: set[Value]) -> None:
-    if stored.issuperset(values):
-        raise CompilerError(f"no loop nest fits {values}")
-    stored.update(values)
+class _Anchoring(NamedTuple):
+    """The latest anchor that a value can share a kernel with, and its place in the program."""
+
+    place: int
+    space: IterationSpace
+    # As softmax has an element for each term of its sum. Otherwise there is one for each result.
+    per_term: bool = False
 
 
-def _always_stored(order: list[Value]) -> set[Value]:
-    stored: set[Value] = set()
-    feeding: dict[Value, frozenset[Value]] = {}
-    for value in order:
-        anchors = frozenset().union(*(feeding[arg] for arg in value.args))
-        if value.op in READ_BUFFERS:
-            stored.update(map(source_of, value.args))
-            anchors = frozenset()
-        if value.op in LOOPING:
-            anchors |= {value}
-        if value.op == "partial" or (len(anchors) > _MOST_ANCHORS and value.op != "broadcast"):
-            stored.add(value)
-            anchors = frozenset([value])
-        feeding[value] = anchors
-    return stored
+_Use = tuple[FusionGroup, Index]
 
 
-def _group(
-    outputs: Sequence[Value], order: list[Value], stored: set[Value]
-) -> tuple[list[Sketch], dict[Value, int]]:
-    """Work back from the outputs: what a nest cannot compute, an earlier one must store."""
-    place = {value: index for index, value in enumerate(order)}
-    wanted = set(outputs)
-    pending = sorted(-place[value] for value in wanted)
-    sketches: list[Sketch] = []
-    home: dict[Value, int] = {}
-    while pending:
-        root = order[-heapq.heappop(pending)]
-        while root not in home:
-            try:
-                home[root] = _place(root, sketches, home, stored)
-            except UnfusableError as error:
-                _store(error.values, stored)
-        if sum(len(sketch.order) for sketch in sketches) > MOST_VISITS:
-            raise too_many_visits()
-        for value in sketches[home[root]].reads:
-            if value.op != "input" and value not in wanted:
-                wanted.add(value)
-                heapq.heappush(pending, -place[value])
-    return sketches, home
+def fuse(outputs: Sequence[Value]) -> list[FusionGroup | Value]:
+    """The kernels that compute the outputs, and the `for` loops between them, in running order."""
+    return _Fuser(outputs).run()
 
 
-def _place(root: Value, sketches: list[Sketch], home: dict[Value, int], stored: set[Value]) -> int:
-    """Add `root` to a nest over the same frame if one need not wait for it, or start a new one."""
-    frame = frame_for(root, stored)
-    siblings = [index for index, sketch in enumerate(sketches) if sketch.frame == frame]
-    for index in reversed(siblings[-_SIBLINGS_TRIED:]):
-        roots = [value for value, _ in sketches[index].roots]
-        if len(roots) < _MOST_ROOTS and not _waits_for(root, index, sketches, home):
-            try:
-                merged = Sketch([root, *roots], frame, stored)
-                merged.loops()
-            except UnfusableError:
-                continue
-            if len(merged.anchors) > _MOST_MERGED_ANCHORS:
-                continue
-            sketches[index] = merged
-            return index
-    alone = Sketch([root], frame, stored)
-    alone.loops()
-    sketches.append(alone)
-    return len(sketches) - 1
+def is_in_memory(value: Value) -> bool:
+    return value.op == "input" or (value.op == "result" and value.args[0].op == "for")
 
 
-def _producers(sketch: Sketch, home: dict[Value, int]) -> list[int]:
-    return sorted({home[value] for value in sketch.reads if value in home and value.op != "input"})
+def _addressed(value: Value) -> Value | None:
+    """The operand that `value` only moves, pads or widens, which a load can do as it goes."""
+    if value.op == "pad":
+        return value.args[1]
+    widens = value.op == "cast" and value.args[0].dtype in HALF
+    if value.op in ("reshape", "broadcast", "view") or (
+        widens and value.dtype is value.args[0].dtype.carrier
+    ):
+        return value.args[0]
+    return None
 
 
-def _waits_for(value: Value, index: int, sketches: list[Sketch], home: dict[Value, int]) -> bool:
-    if value.op == "input":
-        return False
-    seen, stack = {index}, [index]
-    while stack:
-        sketch = sketches[stack.pop()]
-        if value in sketch.reads:
+class _Fuser:
+    def __init__(self, outputs: Sequence[Value]) -> None:
+        self.order = walk(outputs)
+        self.outputs = set(outputs)
+        self.must_store = self._must_store()
+        self.steps: list[FusionGroup | Value] = []
+        self.siblings: dict[IterationSpace, list[FusionGroup]] = collections.defaultdict(list)
+        self.uses: dict[Value, dict[_Use, None]] = collections.defaultdict(dict)
+        # The number of the earliest loop that reads a value.
+        self.read_by_loop: dict[Value, int] = {}
+        self.anchoring: dict[Value, _Anchoring] = {}
+        # The instructions that computing a value again would take, if nothing more is stored.
+        self.weight: dict[Value, int] = {}
+        self.reads_nothing: set[Value] = set()
+        for place, value in enumerate(self.order):
+            self._survey(place, value)
+
+    def _must_store(self) -> set[Value]:
+        found = set()
+        for value in self.order:
+            if value.op in ("copy", "partial"):
+                found.add(value)
+            elif value.op == "for":
+                found.update(value.args)
+            elif value.op == "dot":
+                # A product reads each element of its operands many times.
+                for source in value.args:
+                    while (inner := _addressed(source)) is not None:
+                        source = inner
+                    found.add(source)
+        return found
+
+    def _survey(self, place: int, value: Value) -> None:
+        fused = [x for x in value.args if x not in self.must_store]
+        if value.op in ANCHORS:
+            self.anchoring[value] = _Anchoring(place, IterationSpace.of(value))
+        elif found := [self.anchoring[x] for x in fused if x in self.anchoring]:
+            if value.op == "broadcast":
+                self._survey_broadcast(value, found[0])
+            elif value.op in ("reshape", "result") or is_elementwise(value.op):
+                self.anchoring[value] = max(found, key=lambda anchoring: anchoring.place)
+        if value.op != "input" and self.reads_nothing.issuperset(value.args):
+            self.reads_nothing.add(value)
+        is_loaded = value.op in ANCHORS or is_in_memory(value)
+        weight = 1 if is_loaded else instructions(value) + sum([self.weight[x] for x in fused])
+        self.weight[value] = min(weight, 2 * _WORTH_STORING)
+
+    def _survey_broadcast(self, value: Value, anchoring: _Anchoring) -> None:
+        space = anchoring.space
+        if space.kind == "reduce" and not anchoring.per_term and value.size == space.size:
+            is_kept = [size != 1 for size in padded(value.args[0].shape, len(value.shape))]
+            if digits_of(value.shape, is_kept) == space.kept:
+                self.anchoring[value] = anchoring._replace(per_term=True)
+
+    def run(self) -> list[FusionGroup | Value]:
+        for value in reversed(self.order):
+            if value.op == "for":
+                self.read_by_loop |= dict.fromkeys(value.args, len(self.steps))
+                self.steps.append(value)
+            elif not is_in_memory(value):
+                uses = list(self.uses.pop(value, ()))
+                is_stored = value in self.must_store or value in self.outputs
+                if (
+                    is_stored
+                    or self._is_better_stored(value, uses)
+                    or not self._inline(value, uses)
+                ):
+                    self._store(value, uses)
+        return self.steps[::-1]
+
+    def _is_better_stored(self, value: Value, uses: list[_Use]) -> bool:
+        if value.op in SOURCES or value.op == "elementwise_for":
+            return False
+        if (anchoring := self.anchoring.get(value)) is not None:
+            if value.op != "broadcast" and any(g.anchors >= _MOST_ANCHORS for g, _ in uses):
+                return True
+            # An anchor is never computed twice, and what follows it elementwise goes with it.
+            if not anchoring.per_term:
+                (group, index), *others = uses
+                fits = group.space == anchoring.space and index == group.indexer.per_result
+                return bool(others) or not fits
+        if value.op == "check" and any(index.padded for _, index in uses):
+            return True  # Under padding it would report elements that do not exist.
+        is_trivial = value in self.reads_nothing and self.weight[value] <= _WORTH_STORING
+        if is_trivial or _addressed(value) is not None:
+            return False
+        is_repeated = (len(uses) - 1) * self.weight[value] > _WORTH_STORING
+        return is_repeated or any(group.is_full for group, _ in uses)
+
+    def _inline(self, value: Value, uses: list[_Use]) -> bool:
+        """Compute the value in each kernel that uses it, unless one's loops cannot index it."""
+        try:
+            found = [group.indexer.operands(value, index) for group, index in uses]
+        except MisfitError:
+            return False
+        size, is_anchor = instructions(value), value.op in ANCHORS
+        for (group, index), operands in zip(uses, found, strict=True):
+            group.operands[value, index] = operands
+            group.instructions += size
+            group.anchors += is_anchor
+            group.arguments -= 1 + len(index.factors)
+            for operand, at in operands:
+                uses_of = self.uses[operand]
+                if (group, at) not in uses_of:
+                    uses_of[group, at] = None
+                    group.arguments += 1 + len(at.factors)
+        return True
+
+    def _store(self, value: Value, uses: list[_Use]) -> None:
+        """Join a kernel over the same space that runs before every other reader, or start one."""
+        anchoring = self.anchoring.get(value)
+        space = anchoring.space if anchoring else IterationSpace.plain(value.size)
+        per_term = anchoring is not None and anchoring.per_term
+        earliest = max([self.read_by_loop.get(value, 0), *(group.number for group, _ in uses)])
+
+        def join(group: FusionGroup) -> bool:
+            index = group.indexer.per_term if per_term else group.indexer.per_result
+            inside = [at for user, at in uses if user is group]
+            if any(at != index for at in inside) or not self._inline(value, [(group, index)]):
+                return False
+            group.roots[value] = index
+            group.arguments += 1 if inside else 2 + len(index.factors)
             return True
-        stack += (earlier := set(_producers(sketch, home)) - seen)
-        seen |= earlier
-    return False
+
+        for group in reversed(self.siblings[space][-_SIBLINGS_TRIED:]):
+            # Unrelated work stays apart, so that equal layers come out as equal kernels.
+            is_related = anchoring or value in self.outputs or any(x is group for x, _ in uses)
+            has_room = len(group.roots) < _MOST_ROOTS and group.anchors < _MOST_ANCHORS
+            is_open = has_room and not group.is_full and group.number >= earliest
+            if is_related and is_open and join(group):
+                return
+        group = FusionGroup(len(self.steps), space)
+        self.steps.append(group)
+        self.siblings[space].append(group)
+        joined = join(group)
+        assert joined, "a kernel of its own can index any value"

@@ -2,32 +2,58 @@
 
 from collections.abc import Sequence
 
-from compiler.dtypes import HALF
+from compiler.dtypes import BOOLEAN, HALF
+from compiler.ir.counted import results_of
 from compiler.ir.rewrite import walk
 from compiler.ir.tensor import cast
-from compiler.ir.value import Value
-from compiler.ops.table import OPS
+from compiler.ir.value import Value, const, node
+from compiler.ops.table import OPS, Op
 
 
 def legalise(outputs: Sequence[Value]) -> tuple[Value, ...]:
-    """Halves round only at an output, a Cast, or an op that works on their own bits."""
+    """Halves round only at an output, a Cast, a product, or an op that works on their own bits."""
+    carried = _carried(outputs, in_loop=False)
+    return tuple(_rounded(*pair) for pair in zip(carried, outputs, strict=True))
+
+
+def _carried(outputs: Sequence[Value], in_loop: bool) -> tuple[Value, ...]:
     carried: dict[Value, Value] = {}
+    several: dict[Value, Sequence[Value]] = {}
     for value in walk(outputs):
+        result: Value | Sequence[Value]
         match value.op:
-            case "input":
+            case "input" if in_loop and value.dtype in HALF:
+                result = node("input", value.dtype.carrier, (), value.attr, value.shape)
+            case "input" | "count" | "table":
                 result = value
             case "literal":
                 result = value.attr
             case "carry":
                 result = carried[value.args[0]]
+            case "result":
+                result = several[value.args[0]][value.attr]
+            case "for":
+                operands = tuple(carried[x] for x in value.args)
+                body = value.attr._replace(following=_carried(value.attr.following, in_loop=True))
+                result = results_of(node("for", BOOLEAN, operands, body), body.following)
             case name:
                 op = OPS[name]
-                operands = [
-                    carried[x] if op.widens_halves else _rounded(carried[x], x) for x in value.args
-                ]
-                result = op.define(*operands, **dict(value.attr))
-        carried[value] = cast(result, value.dtype.carrier)
-    return tuple(_rounded(carried[output], output) for output in outputs)
+                result = op.define(
+                    *(_operand(op, carried[x], x) for x in value.args), **dict(value.attr)
+                )
+        if not isinstance(result, Value):
+            several[value] = result
+        elif 0 in result.shape:
+            carried[value] = const(0, value.dtype.carrier, result.shape)
+        else:
+            carried[value] = cast(result, value.dtype.carrier)
+    return tuple(carried[output] for output in outputs)
+
+
+def _operand(op: Op, wide: Value, original: Value) -> Value:
+    if not op.widens_halves:
+        return _rounded(wide, original)
+    return cast(_rounded(wide, original), wide.dtype) if op.rounds_operands else wide
 
 
 def _rounded(wide: Value, original: Value) -> Value:

@@ -1,216 +1,278 @@
-"""Building one loop nest: everything that its results need is pulled in, as far as it fits."""
+"""`hlo` to `lhlo`: a fusion group becomes a loop nest, with its sizes taken out as arguments."""
 
-from collections.abc import Container, Iterator, Sequence
+import math
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from compiler.dtypes import HALF, DType
-from compiler.errors import LimitError
-from compiler.ir.loops import POOLS, Access, Kind, Part, Product, Windows
-from compiler.ir.value import Value, node
-from compiler.passes import views
-from compiler.passes.views import MisfitError, View
+from compiler.dtypes import BOOLEAN, INT32, INT64, DType
+from compiler.ir.control import counted_repeat
+from compiler.ir.index import Affine, Digits, Gathered, Index, loops_for
+from compiler.ir.kinds import ANCHORS, MOVEMENTS
+from compiler.ir.loops import Access, Fusion, Nest, Part, Store, Stride, Strided, loops_under
+from compiler.ir.machine import bitcast, convert, minimum
+from compiler.ir.rewrite import walk
+from compiler.ir.sizes import largest, surely_at_most, surely_equal, surely_multiple
+from compiler.ir.tensor import cast
+from compiler.ir.value import Value, const, node
+from compiler.passes.fuse import FusionGroup
+from compiler.passes.space import Visit
 
-# These read their operands from memory, many times or out of order.
-READ_BUFFERS = ("dot", *POOLS)
-LOOPING = ("reduce", "partial", *READ_BUFFERS)
-
-Visit = tuple[Value, View]
-
-# A value is computed once for each view of it, and reshapes can multiply those exponentially.
-MOST_VISITS = 30_000
-
-
-def too_many_visits() -> LimitError:
-    return LimitError("the program reads its values through too many broadcasts: send it in parts")
+# Along the innermost loop, strides up to this are worth a kernel of their own.
+_SHORT_STRIDE = 4
+# A loop this long fills a vector well enough.
+_LONG_ENOUGH = 16
 
 
-class Frame(NamedTuple):
-    """What a nest iterates over. Reductions can share a frame; other anchors have their own."""
+class Lowered(NamedTuple):
+    """A nest, and the value in each of its buffers but the status word."""
 
-    size: int
-    reduced: View = ()
-    kept: View = ()
-    anchor: Value | None = None
-    splits: int = 1
-
-    @classmethod
-    def of(cls, anchor: Value) -> "Frame":
-        if anchor.op in READ_BUFFERS:
-            return cls(anchor.size, anchor=anchor)
-        terms = anchor.args[0]
-        flags = [axis in anchor.attr.axes for axis in range(len(terms.shape))]
-        reduced = views.along(terms.shape, flags)
-        kept = views.along(terms.shape, [not flag for flag in flags])
-        return cls(
-            terms.size, reduced, kept, None, anchor.attr.splits if anchor.op == "partial" else 1
-        )
-
-    @property
-    def kind(self) -> Kind:
-        if self.reduced or self.anchor is None:
-            return "reduce" if self.reduced else "map"
-        return "dot" if self.anchor.op == "dot" else "pool"
-
-    def view_of(self, root: Value) -> View:
-        is_whole = root.size == self.size and root.op != "partial"
-        return views.whole(self.size) if is_whole else self.kept
-
-    def holds(self, anchor: Value, view: View) -> bool:
-        return Frame.of(anchor) == self and view == self.view_of(anchor)
+    fusion: Fusion
+    reads: list[Value]
+    writes: list[Value]
 
 
-class UnfusableError(Exception):
-    """The nest can be built only if these values are stored by launches of their own."""
-
-    def __init__(self, values: list[Value]) -> None:
-        self.values = values
-
-
-def source_of(operand: Value) -> Value:
-    """What a dot or a pool reads from memory: it can reshape, and widen halves, as it loads."""
-    while operand.op == "reshape" or (operand.op == "cast" and _widens_half(operand)):
-        operand = operand.args[0]
-    return operand
-
-
-def _widens_half(cast: Value) -> bool:
-    return cast.args[0].dtype in HALF and cast.dtype is cast.args[0].dtype.carrier
+def lower_group(
+    group: FusionGroup, writes: list[Value], alignment: int, inputs: Sequence[Value] = ()
+) -> list[Lowered]:
+    """`writes` has the root for each buffer that is written. `inputs` are the first buffers."""
+    if group.anchors:
+        return [_NestBuilder(group, writes, alignment, inputs).build()]
+    # The anchors went to another kernel, so what is left is elementwise, for each size.
+    by_index: dict[Index, list[Value]] = {}
+    for root in writes:
+        by_index.setdefault(group.roots[root], []).append(root)
+    return [_NestBuilder(group, roots, alignment, inputs).build() for roots in by_index.values()]
 
 
-def frame_for(root: Value, stored: Container[Value]) -> Frame:
-    """The frame that fuses most into `root`: a product's, else a reduction's, else none."""
-    if root.op in LOOPING:
-        return Frame.of(root)
-    plain = Frame(root.size)
-    candidates = [
-        frame
-        for value, view in Sketch([root], plain, stored).leaves
-        if value.op in LOOPING and value not in stored
-        if _fits(frame := Frame.of(value), value, view, root)
-    ]
-    return max(candidates, key=lambda f: (f.kind == "dot", f.size == root.size), default=plain)
+class _NestBuilder:
+    def __init__(
+        self, group: FusionGroup, roots: list[Value], alignment: int, inputs: Sequence[Value]
+    ) -> None:
+        self.group, self.alignment = group, alignment
+        self.roots = [(root, group.roots[root]) for root in roots]
+        self.order = walk(self.roots, children=self._needs)
+        self.slots = {value: slot for slot, value in enumerate(inputs)}
+        self.sizes: dict[Hashable, int] = {}
+        self.size_values: list[int] = []
+        self.built: dict[Visit, Value] = {}
+        self.trips = 1
+        self.labels = 0
+        self.has_check = False
+        self.loops = self._loops()
 
+    def _is_addressed(self, visit: Visit) -> bool:
+        return visit not in self.group.operands or visit[0].op in ("iota", "table")
 
-def _fits(frame: Frame, anchor: Value, view: View, root: Value) -> bool:
-    follows_it = anchor.size == root.size and view == views.whole(root.size)
-    return follows_it or (frame.kind == "reduce" and frame.size == root.size and view == frame.kept)
+    def _needs(self, visit: Visit) -> list[Visit]:
+        if self._is_addressed(visit):
+            return [(x.value, x.at) for x, _ in visit[1].flat.terms if isinstance(x, Gathered)]
+        return self.group.operands[visit]
 
+    def _loops(self) -> list[Digits]:
+        space, first = self.group.space, self.roots[0][1]
+        indices = [index for _, index in self.roots]
+        indices += [visit[1] for visit in self.order if self._is_addressed(visit)]
+        used = [x for index in indices for x, _ in index.flat.terms if isinstance(x, Digits)]
+        loops = loops_for([*space.ends, *(end for digits in used for end in digits)])
+        if not self.group.anchors:
+            loops = [x for x in loops if any(_covers(kept, x) for kept, _ in first.flat.terms)]
+        elif space.kind == "reduce" and all(
+            x != self.group.indexer.per_term for _, x in self.roots
+        ):
+            loops = self._in_memory_order(loops)
+        return loops or [Digits(1, 1)]
 
-class Sketch:
-    """The values that a nest computes and the leaves that it loads, each under its view."""
+    def _is_reduced(self, loop: Digits) -> bool:
+        return bool(self.group.anchors) and any(x.covers(loop) for x in self.group.space.reduced)
 
-    def __init__(self, roots: Sequence[Value], frame: Frame, stored: Container[Value]) -> None:
-        self.frame = frame
-        self.roots = [(root, frame.view_of(root)) for root in roots]
-        self.operands: dict[Visit, list[Visit]] = {}
-        self.leaves: list[Visit] = []
-        self.order: list[Visit] = []
-        seen: set[Visit] = set()
-        stack = [(visit, False) for visit in reversed(self.roots)]
-        while stack:
-            visit, ready = stack.pop()
-            value, view = visit
-            if ready:
-                self.order.append(visit)
-            elif visit not in seen:
-                seen.add(visit)
-                if len(seen) > MOST_VISITS:
-                    raise too_many_visits()
-                in_memory = value.op == "input" or (value in stored and visit not in self.roots)
-                if in_memory or (value.op in LOOPING and not frame.holds(value, view)):
-                    self.leaves.append(visit)
-                    continue
-                stack.append((visit, True))
-                self.operands[visit] = list(self._operands(value, view))
-                stack += [(operand, False) for operand in reversed(self.operands[visit])]
+    def _in_memory_order(self, loops: list[Digits]) -> list[Digits]:
+        """Put innermost a loop along which a reduction's largest operand lies in memory."""
+        loads = [visit for visit in self.order if visit not in self.group.operands]
+        all_strides = [_strides(index.flat, loops) for _, index in loads]
+        ranked = [
+            (sum(x != 0 for x in strides), _is_dense(strides, loops)) for strides in all_strides
+        ]
+        if not ranked or max(ranked)[1]:
+            return loops
+        strides = all_strides[ranked.index(max(ranked))]
+        # The results keep their order, as they are stored densely.
+        last_kept = [at for at, loop in enumerate(loops) if not self._is_reduced(loop)][-1:]
+        movable = [at for at, x in enumerate(loops) if self._is_reduced(x) or at in last_kept]
 
-    @property
-    def anchors(self) -> list[Value]:
-        return [value for value, _ in self.order if value.op in LOOPING]
+        def merit(at: int) -> tuple[bool, bool, int]:
+            is_near = strides[at] != 0 and surely_at_most(abs(strides[at]), _SHORT_STRIDE)
+            return not surely_at_most(loops[at].extent, _LONG_ENOUGH // 2 - 1), is_near, at
 
-    @property
-    def reads(self) -> list[Value]:
-        anchor = self.frame.anchor
-        whole_buffers = anchor.args if anchor is not None and anchor.op in READ_BUFFERS else ()
-        return [*(value for value, _ in self.leaves), *map(source_of, whole_buffers)]
+        best = max(movable, key=merit)
+        return [*loops[:best], *loops[best + 1 :], loops[best]]
 
-    def _operands(self, value: Value, view: View) -> Iterator[Visit]:
-        if value.op == "broadcast":
-            try:
-                kept = views.of_broadcast(value.args[0].shape, value.shape)
-                yield value.args[0], views.compose(view, kept)
-            except MisfitError:
-                raise UnfusableError([value]) from None
-        elif value.op in ("reduce", "partial"):
-            yield from ((arg, views.whole(self.frame.size)) for arg in value.args)
-        elif value.op not in READ_BUFFERS:
-            yield from ((arg, view) for arg in value.args)
-
-    def loops(self) -> View:
-        frame, anchor = self.frame, self.frame.anchor
-        needed = [frame.reduced, *(view for _, view in self.leaves)]
-        if anchor is not None and anchor.op == "dot":
-            rows, columns = anchor.shape[-2:]
-            needed += [((columns, rows * columns),), *(_batches(x, anchor) for x in anchor.args)]
-        try:
-            loops = views.loops_for(frame.size, needed)
-        except MisfitError:
-            # Dense buffers fit any loops, so storing what is broadcast always ends the conflict.
-            spread = [value for value, _ in self.order if value.op == "broadcast"]
-            raise UnfusableError([x for x in spread if x.args[0].size > 1]) from None
-        if anchor is not None and anchor.op in READ_BUFFERS:
-            innermost = anchor.shape[-1] if anchor.op == "dot" else frame.size
-            if loops[-1][1] != innermost:
-                raise UnfusableError([anchor])
-        return loops
-
-    def bodies(self, loops: View, slots: dict[Value, int], counts: list[int]) -> list[Value]:
-        """The roots as shapeless values. Appends each run-time count that they use to `counts`."""
-
-        def load(value: Value, view: View) -> Value:
-            access = Access(slots[value], views.covered(view, loops))
-            return node("load", value.dtype, (), Part(access))
-
-        def load_as(dtype: DType, operand: Value, view: View) -> Value:
-            loaded = load(source_of(operand), view)
-            return loaded if loaded.dtype is dtype else node("cast", dtype, (loaded,))
-
-        built = {visit: load(*visit) for visit in self.leaves}
+    def build(self) -> Lowered:
         for visit in self.order:
-            value = visit[0]
-            args = tuple(built[operand] for operand in self.operands[visit])
-            match value.op:
-                case "broadcast" | "reshape":
-                    built[visit] = args[0]
-                case "count":
-                    counts += [] if value.attr in counts else [value.attr]
-                    built[visit] = node("count", value.dtype, (), counts.index(value.attr))
-                case "reduce" | "partial":
-                    built[visit] = node("reduce", value.dtype, args, Part(value.attr.combiner))
-                case op if op in READ_BUFFERS:
-                    args = tuple(
-                        load_as(x.dtype, x, _batches(x, value) if op == "dot" else loops)
-                        for x in value.args
-                    )
-                    built[visit] = node(op, value.dtype, args, Part(None))
-                case op:
-                    built[visit] = node(op, value.dtype, args, value.attr)
-        return [built[root] for root in self.roots]
-
-    def geometry(self) -> Product | Windows | None:
-        anchor = self.frame.anchor
-        if anchor is None:
-            return None
-        if anchor.op == "dot":
-            depth = anchor.args[0].shape[-2 if anchor.attr.a else -1]
-            return Product(anchor.shape[-2], depth, anchor.attr)
-        shape = anchor.shape
-        images, channels = (
-            (shape[0], shape[3]) if anchor.attr.channels_last else (shape[0] * shape[1], 1)
+            self.built[visit] = self._value(visit)
+        stores = tuple(
+            Store(Access(slot, self._varies(visit[1].flat)), (self.built[visit],))
+            for slot, visit in enumerate(self.roots, len(self.slots))
         )
-        return Windows(anchor.attr, images, channels, anchor.op)
+        buffers = [value.dtype for value in self.slots] + [value.dtype for value, _ in self.roots]
+        space = self.group.space
+        nest = Nest(
+            kind=space.kind if self.group.anchors else "map",
+            reduced=tuple(map(self._is_reduced, self.loops)),
+            buffers=(*buffers, *[INT32] * self.has_check),
+            stores=stores,
+            has_status=self.has_check,
+        )
+        fusion = Fusion(
+            nest,
+            extents=tuple(loop.extent for loop in self.loops),
+            sizes=tuple(self.size_values),
+            splits=space.splits if self.group.anchors else 1,
+            trips=self.trips,
+            reach=largest(*{value.size: 0 for value in (*self.slots, *self.group.roots)}),
+        )
+        return Lowered(fusion, list(self.slots), [value for value, _ in self.roots])
+
+    def _value(self, visit: Visit) -> Value:
+        value, index = visit
+        if visit not in self.group.operands:
+            return self._load(value, index)
+        if value.op == "iota":
+            return self._position(index.flat, value.dtype)
+        if value.op == "table":
+            return _lookup(value, self._position(index.flat, INT32))
+        args = tuple([self.built[operand] for operand in self.group.operands[visit]])
+        return self._scalar(value, args)
+
+    def _scalar(self, value: Value, args: tuple[Value, ...]) -> Value:
+        op = value.op
+        if op in MOVEMENTS or op == "copy":
+            return args[0]
+        if op == "count":
+            return convert(self._argument(("count", value.attr), value.attr), value.dtype)
+        if op == "elementwise_for":
+            return self._repeat(value, args)
+        if op == "result":
+            return args[0].args[int(value.attr)]
+        if op in ANCHORS:
+            combiner = None if op == "dot" else value.attr.combiner
+            return node("dot" if op == "dot" else "reduce", value.dtype, args, Part(combiner))
+        self.has_check |= op == "check"
+        return node("select" if op == "pad" else op, value.dtype, args, value.attr)
+
+    def _repeat(self, loop: Value, args: tuple[Value, ...]) -> Value:
+        """A node whose operands are the loop's results."""
+        trips, following = loop.attr
+        self.labels += 1
+        label, outside, self.trips = self.labels, self.trips, 1
+
+        def step(*state: Value) -> list[Value]:
+            inputs, built = (*state, *args[len(state) :]), dict[Value, Value]()
+            for x in walk(following):
+                is_input = x.op == "input"
+                operands = tuple(built[arg] for arg in x.args)
+                built[x] = inputs[x.attr] if is_input else self._scalar(x, operands)
+            return [built[x] for x in following]
+
+        count = convert(self._argument(("trips", label), trips), INT32)
+        results = counted_repeat(count, args[: len(following)], step, label)
+        self.trips = largest(outside, trips * self.trips)
+        return node("results", BOOLEAN, results)
+
+    def _size(self, key: Hashable, size: int) -> str:
+        """The name of an argument. Equal sizes share one only if they have the same purpose."""
+        if (key, size) not in self.sizes:
+            self.sizes[key, size] = len(self.size_values)
+            self.size_values.append(size)
+        return f"size{self.sizes[key, size]}"
+
+    def _argument(self, key: Hashable, size: int) -> Value:
+        return node("count", INT64, (), self._size(key, size))
+
+    def _varies(self, flat: Affine) -> tuple[bool, ...]:
+        """A single element counts as dense, to share that kernel."""
+        if self.loops[0].high == 1:
+            return (True,)
+        return tuple(any(_covers(x, loop) for x, _ in flat.terms) for loop in self.loops)
+
+    def _displacement(self, flat: Affine, key: Hashable) -> list[Value]:
+        """The part of an index that is loaded, if there is one."""
+        parts = []
+        for number, (variable, stride) in enumerate(flat.terms):
+            if isinstance(variable, Gathered):
+                at = self.built[variable.value, variable.at]
+                last = self._argument((key, "last", number), variable.extent - 1)
+                at = minimum(bitcast(at, at.dtype.unsigned), convert(last, at.dtype.unsigned))
+                at = convert(at, INT64)
+                is_unit = surely_equal(stride, 1)
+                parts.append(at if is_unit else at * self._argument((key, "by", number), stride))
+        return [sum(parts[1:], parts[0])] if parts else []
+
+    def _position(self, flat: Affine, dtype: DType) -> Value:
+        parts = [convert(x, dtype) for x in self._displacement(flat, "position")]
+        for loop, stride in enumerate(_strides(flat, self.loops)):
+            if stride != 0:
+                at = node("coordinate", dtype, (), loop)
+                if not surely_equal(stride, 1):
+                    at *= convert(self._argument(("position", loop), stride), dtype)
+                parts.append(at)
+        if not surely_equal(flat.offset, 0):
+            parts.append(convert(self._argument("position", flat.offset), dtype))
+        return sum(parts[1:], parts[0]) if parts else const(0, dtype)
+
+    def _load(self, value: Value, index: Index) -> Value:
+        slot, flat = self.slots.setdefault(value, len(self.slots)), index.flat
+        strides, displacement = _strides(flat, self.loops), self._displacement(flat, slot)
+        may_stray = index.padded and not flat.is_within(value.size)
+        starts_at_0 = surely_equal(flat.offset, 0)
+        if starts_at_0 and not (may_stray or displacement) and _is_dense(strides, self.loops):
+            return node("load", value.dtype, (), Part(Access(slot, self._varies(flat))))
+        gathers_along = loops_under(displacement, len(self.loops))
+        others = [flat.offset, *strides[:-1], *(x for v, x in flat.terms if type(v) is Gathered)]
+        run = self.alignment // value.dtype.itemsize
+        strided = Strided(
+            strides=tuple(self._stride(slot, *pair) for pair in enumerate(strides)),
+            offset=None if starts_at_0 else self._size((slot, "offset"), flat.offset),
+            gathers_along=gathers_along,
+            limit=self._size((slot, "limit"), value.size) if may_stray else None,
+            aligned=run > 0 and all(surely_multiple(x, run) for x in [*others, value.size]),
+        )
+        varies = tuple(x != 0 or y for x, y in zip(strides, gathers_along, strict=True))
+        return node("load", value.dtype, (*displacement,), Part(Access(slot, varies, strided)))
+
+    def _stride(self, slot: int, loop: int, stride: int) -> Stride:
+        is_innermost = loop == len(self.loops) - 1
+        for constant in range(-1, _SHORT_STRIDE + 1) if is_innermost else (0, 1):
+            if surely_equal(stride, constant):
+                return constant
+        return self._size((slot, loop), stride)
 
 
-def _batches(operand: Value, product: Value) -> View:
-    """From the index of a product's element to the number of the operand's matrix."""
-    return views.of_broadcast((*operand.shape[:-2], 1, 1), product.shape)
+def _covers(variable: Digits | Gathered, loop: Digits) -> bool:
+    return isinstance(variable, Digits) and variable.covers(loop)
+
+
+def _strides(flat: Affine, loops: Sequence[Digits]) -> list[int]:
+    digits = [(x, stride) for x, stride in flat.terms if isinstance(x, Digits)]
+    return [
+        sum([stride * (loop.low // x.low) for x, stride in digits if x.covers(loop)])
+        for loop in loops
+    ]
+
+
+def _is_dense(strides: Sequence[int], loops: Sequence[Digits]) -> bool:
+    """Whether these are a row-major tensor's strides along the loops that it varies with."""
+    expected = 1
+    for stride, loop in zip(reversed(strides), reversed(loops), strict=True):
+        if stride != 0:
+            if not surely_equal(stride, expected):
+                return False
+            expected *= loop.extent
+    return True
+
+
+def _lookup(table: Value, position: Value) -> Value:
+    """A lookup has a power of two of entries, each of at least 32 bits."""
+    length = 2 ** math.ceil(math.log2(len(table.attr)))
+    entries = (*table.attr, *[0] * (length - len(table.attr)))
+    dtype = table.dtype if table.dtype.bits >= 32 else INT32
+    return cast(node("lookup", dtype, (position,), entries), table.dtype)

@@ -7,7 +7,7 @@ is a factor, and a product's is an exponent of two. Usually the scale changes no
 
 from compiler.dtypes import FLOAT16, DType
 from compiler.ir.loops import Part
-from compiler.ir.machine import imag, make_complex, real
+from compiler.ir.machine import make_complex, parts_of
 from compiler.ir.tensor import Combiner
 from compiler.ir.value import Value, node
 from compiler.math.scaling import ldexp
@@ -48,7 +48,7 @@ def rescale(value: Value) -> Value | None:
         node("reduce", dtype, operands, Part(name))
         for name, dtype in results_of(combiner, operands[0]).items()
     )
-    parts = _parts(result)
+    parts = list(parts_of(result))
     if combiner == "mean":
         parts = [part / value.args[-1] for part in parts]
     elif not scales:
@@ -56,9 +56,5 @@ def rescale(value: Value) -> Value | None:
     if combiner == "mul":
         parts = [ldexp(part, scales[0]) for part in parts]
     elif scales:
-        parts = [part * factor for part, factor in zip(parts, _parts(scales[0]), strict=True)]
+        parts = [part * factor for part, factor in zip(parts, parts_of(scales[0]), strict=True)]
     return make_complex(*parts) if len(parts) == 2 else parts[0]
-
-
-def _parts(x: Value) -> list[Value]:
-    return [real(x), imag(x)] if x.dtype.kind == "complex" else [x]

@@ -6,13 +6,15 @@ import pkgutil
 from collections.abc import Sequence
 
 import compiler.math
-from compiler.dtypes import BOOLEAN, UINT8, DType
-from compiler.errors import CompilerError, LimitError
+from compiler.dtypes import BOOLEAN, HALF, UINT8, DType
+from compiler.errors import CompilerError
 from compiler.ir.control import Branch, cond_each
-from compiler.ir.loops import ANCHORS, Nest, Part, Store
-from compiler.ir.machine import convert, imag, make_complex, ne, real, select
+from compiler.ir.kinds import ANCHORS, MOVEMENTS
+from compiler.ir.loops import Nest, Part, Store
+from compiler.ir.machine import convert, imag, make_complex, ne, parts_of, real, select
 from compiler.ir.primitive import COMPLEX_RULES, PRIMITIVES
 from compiler.ir.rewrite import rewrite, walk
+from compiler.ir.sizes import surely_equal
 from compiler.ir.value import Value, node
 from compiler.math.conversion import expand_cast
 from compiler.passes.rescale import rescale
@@ -23,12 +25,9 @@ for _module in pkgutil.walk_packages(compiler.math.__path__, "compiler.math."):
     importlib.import_module(_module.name)
 
 
-_MOVEMENTS = ("broadcast", "reshape")
-
-
 def scalarise(nest: Nest) -> Nest:
     stored = [_as_stored(store.values[0]) for store in nest.stores]
-    anchors = [part for anchor in nest.find(*ANCHORS) for part in _parts(anchor)]
+    anchors = [part for anchor in nest.find(*ANCHORS) for part in parts_of(anchor)]
     roots = [*(part for parts in stored for part in parts), *anchors]
     expanded = iter(rewrite(rewrite(roots, rescale), expand))
     stores = tuple(
@@ -39,19 +38,17 @@ def scalarise(nest: Nest) -> Nest:
 
 
 def _as_stored(value: Value) -> tuple[Value, ...]:
-    return (convert(value, UINT8),) if value.dtype is BOOLEAN else _parts(value)
-
-
-def _parts(value: Value) -> tuple[Value, ...]:
-    return (real(value), imag(value)) if value.dtype.kind == "complex" else (value,)
+    return (convert(value, UINT8),) if value.dtype is BOOLEAN else parts_of(value)
 
 
 def expand(value: Value) -> Value | None:
     match value:
+        case Value("cast", (Value("convert", (x,)),)) if x.dtype is value.dtype and x.dtype in HALF:
+            return x  # A half that was only moved.
         case Value("cast", (x,)):
             return expand_cast(x, value.dtype)
         case Value("load") if value.dtype is BOOLEAN:
-            return ne(node("load", UINT8, (), value.attr), 0)
+            return ne(node("load", UINT8, value.args, value.attr), 0)
         case Value("complex"):
             return None
         case _ if value.dtype.kind == "complex" or any(x.op == "complex" for x in value.args):
@@ -67,17 +64,19 @@ def _expand_complex(value: Value) -> Value | None:
         case Value("real" | "imag" as part, (z,)):
             return real(z) if part == "real" else imag(z)
         case Value("select", (condition, x, y)):
-            pairs = zip(_parts(x), _parts(y), strict=True)
+            pairs = zip(parts_of(x), parts_of(y), strict=True)
             return make_complex(*(select(condition, *pair) for pair in pairs))
+        case Value("check", (x, is_outside)):
+            return make_complex(*(node("check", y.dtype, (y, is_outside)) for y in parts_of(x)))
         case Value("cond"):
             return None  # Its results take it apart.
         case Value("result", (Value("cond") as group,)):
             condition, rare, usual = Branch.of(group)
             return make_complex(
-                *cond_each(condition, _parts(rare[value.attr]), _parts(usual[value.attr]))
+                *cond_each(condition, parts_of(rare[value.attr]), parts_of(usual[value.attr]))
             )
         case Value(op, args) if op == "load" or op in ANCHORS:
-            operands = tuple(part for arg in args for part in _parts(arg))
+            operands = tuple(part for arg in args for part in parts_of(arg))
             re, im = (
                 node(op, value.dtype.part, operands, Part(value.attr.of, i, 2)) for i in (0, 1)
             )
@@ -96,37 +95,26 @@ def _expansion(op: str, dtype: DType, operands: tuple[DType, ...]) -> tuple[int,
     return size, size * max((value.attr for value in order if value.op == "loop"), default=1)
 
 
-def _costs(values: Sequence[Value]) -> list[tuple[int, int]]:
-    return [
-        _expansion(value.op, value.dtype, tuple(arg.dtype for arg in value.args))
-        if value.op in PRIMITIVES or value.op == "cast" or _is_complex_arithmetic(value)
-        else (1, 1)
-        for value in values
-        if value.op != "const"
-    ]
+def instructions(value: Value, running: bool = False) -> int:
+    """How many a value expands to or, if `running`, about how many of them run at most."""
+    op = value.op
+    if op in PRIMITIVES or op == "cast" or _is_complex_arithmetic(value):
+        return _expansion(op, value.dtype, tuple([arg.dtype for arg in value.args]))[running]
+    return 0 if op == "const" or op in MOVEMENTS else 1
 
 
 def _is_complex_arithmetic(value: Value) -> bool:
     return value.op in COMPLEX_RULES and value.args[0].dtype.kind == "complex"
 
 
+@functools.lru_cache(maxsize=16)
 def work_per_element(nest: Nest) -> int:
     """An upper estimate of the instructions that one trip of an `lhlo` nest runs."""
-    return sum(run for _, run in _costs(walk(nest.results))) + len(nest.stores)
+    return sum([instructions(x, running=True) for x in walk(nest.results)]) + len(nest.stores)
 
 
 def work_per_term(outputs: Sequence[Value], terms: int) -> int:
     """The same before fusion, for any nest over this many terms: all that could join it counts."""
-    alike = [value for value in walk(outputs) if value.size == terms]
+    alike = [value for value in walk(outputs) if surely_equal(value.size, terms)]
     joining = walk(alike, children=lambda x: () if x.op in ANCHORS else x.args)
-    return 1 + sum(run for _, run in _costs([x for x in joining if x.op not in _MOVEMENTS]))
-
-
-def check_size(nests: Sequence[Nest], most: int) -> None:
-    """Refuse `lhlo` that would expand past the limit, without expanding it."""
-    size = sum(size for nest in nests for size, _ in _costs(walk(nest.results)))
-    if size > most:
-        raise LimitError(
-            f"the program expands to {size} scalar instructions, over the limit of {most}: "
-            "send it in parts"
-        )
+    return 1 + sum(instructions(x, running=True) for x in joining)

@@ -36,6 +36,8 @@ def _with_a_constant(value: Value) -> Value | None:
     match value:
         case Value("select", (Value("const") as condition, x, y)):
             return x if condition.attr else y
+        case Value("check", (x, Value("const", attr=0))):
+            return x
         case Value("add" | "mul" | "and" | "or" | "xor", (Value("const") as x, y)) if (
             y.op != "const"
         ):

@@ -1,12 +1,10 @@
-"""Ops that take two launches become two ops."""
+"""A long reduction becomes two: partial results that are computed side by side, and theirs."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from compiler.dtypes import INT32, INT64
-from compiler.ir.rewrite import rewrite
+from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.tensor import Combiner, Reduction
 from compiler.ir.value import Value, broadcast, node
 from compiler.passes.rescale import results_of
@@ -29,6 +27,8 @@ class Partial(NamedTuple):
 
 
 def split(outputs: Sequence[Value], splits_for: SplitRule) -> tuple[Value, ...]:
+    if all(value.op != "reduce" for value in walk(outputs)):
+        return tuple(outputs)
     work = functools.cache(functools.partial(work_per_term, outputs))
 
     def rule(value: Value) -> Value | None:
@@ -39,12 +39,6 @@ def split(outputs: Sequence[Value], splits_for: SplitRule) -> tuple[Value, ...]:
                 splits = splits_for(value.size, x.size // value.size, along_rows, work(x.size))
                 if splits > 1:
                     return _in_two_launches(value, splits)
-            case Value("max_pool_grad", (x, grad)):
-                # Each input gathers from the windows that chose it, so nothing needs an atomic.
-                plane = math.prod(axis.size for axis in value.attr[:2])
-                place = INT32 if plane <= INT32.max else INT64
-                choice = node("window_choice", place, (x,), value.attr, grad.shape)
-                return node("window_gather", x.dtype, (choice, grad), value.attr, x.shape)
         return None
 
     return rewrite(outputs, rule)

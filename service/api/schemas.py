@@ -69,6 +69,10 @@ class CompileAnswer(_Closed):
     artifacts: Artifacts
     alignment: int = Field(description="Every buffer's address must be a multiple of this.")
     scratch_bytes: list[int]
+    status: int | None = Field(
+        description="The scratch buffer that holds the status word, if an index can be out of "
+        "range: an int32 to set to 0 before the launches. If it is not 0 after them, one was."
+    )
     launches: list[Launch] | None = Field(description="In order. Null for an unranked kernel.")
     abi: Abi | None = Field(description="Only for an unranked kernel.")
     timings_ms: Timings

@@ -5,8 +5,9 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
+from compiler.errors import ProgramError
 from compiler.plan import Plan
-from compiler.request import Shape
+from compiler.request import HOST, Shape
 from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
@@ -73,8 +74,19 @@ class Device(Protocol):
 
 
 def modules_of(plan: Plan) -> dict[str, tuple[str, ...]]:
-    """The entry points that a plan launches, by the id of the code that has them."""
-    return {plan.id: plan.entries} if plan.launches else {}
+    """The entry points that a plan launches, by the id of the code that has them.
+
+    A GPU's kernels have to be linked before they are loaded, and are then one module.
+    """
+    if plan.target == HOST:
+        return {kernel.id: (kernel.entry,) for kernel in plan.kernels}
+    return {plan.id: plan.entries} if plan.kernels else {}
+
+
+def check_status(word: Array) -> None:
+    """Raise if a kernel has set a plan's status word."""
+    if word.any():
+        raise ProgramError("an index is out of range for its axis")
 
 
 def loaded_modules(

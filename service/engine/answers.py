@@ -24,6 +24,7 @@ def describe_compiled(compiled: Compiled, root_path: str = "") -> Json:
         "artifacts": _artifacts(plan.id, root_path),
         "alignment": ALIGNMENT,
         "scratch_bytes": plan.scratch_bytes,
+        "status": plan.status,
         "launches": None if plan.launches is None else [_launch(one) for one in plan.launches],
         "abi": plan.abi and plan.abi._asdict(),
         "timings_ms": rounded(compiled.timings_ms),

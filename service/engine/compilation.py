@@ -1,29 +1,70 @@
-"""From plans to code: through the cache, and on a miss through the compiler."""
+"""From plans to code, a kernel at a time: through the cache, and on a miss through a compiler."""
 
+import collections
+import contextlib
+import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
 
 from compiler import pipeline
-from compiler.plan import ALIGNMENT, Plan
+from compiler.errors import CompilerError
+from compiler.plan import ALIGNMENT, Code, Kernel, Plan
 from compiler.request import HOST
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
-from service.system.deadline import Deadline
+from service.engine.compile_pool import CompilePool, Result, Subject
+from service.system.deadline import Deadline, DeadlineError
+from service.system.resources import usable_cores
 
-Result = TypeVar("Result")
+# A new process takes as long to start as about this many kernels do to compile.
+_KERNELS_PER_HELPER = 12
+_MOST_HELPERS = 7
 
 
 class Compiler(Protocol):
     """Where code is generated: in this process, or in a pool of others."""
 
-    def call(self, step: Callable[[Plan], Result], plan: Plan, deadline: Deadline) -> Result:
+    def call(
+        self, step: Callable[[Subject], Result], subject: Subject, deadline: Deadline
+    ) -> Result:
         """The result of `pipeline.build` or `pipeline.explain`."""
+
+    def share_out(self, work: Callable[[Any], None], kernels: int) -> None:
+        """Call `work(compiler)` on as many threads as pay for this many kernels, and wait."""
 
 
 class InProcessCompiler:
-    def call(self, step: Callable[[Plan], Result], plan: Plan, deadline: Deadline) -> Result:
+    def call(
+        self, step: Callable[[Subject], Result], subject: Subject, deadline: Deadline
+    ) -> Result:
         deadline.check()
-        return step(plan)
+        return step(subject)
+
+    def share_out(self, work: Callable[[Compiler], None], kernels: int) -> None:
+        """This thread begins at once. Helper processes join in if they start before it ends."""
+        helpers = min(usable_cores() - 1, kernels // _KERNELS_PER_HELPER, _MOST_HELPERS)
+        if not helpers:
+            return work(self)
+        wanted = Deadline()
+
+        def help_out() -> None:
+            with contextlib.ExitStack() as stack:
+                try:
+                    pool = stack.enter_context(contextlib.closing(CompilePool(1)))
+                    pool.wait_until_warm(wanted)
+                except (OSError, CompilerError, DeadlineError):
+                    return
+                work(pool)
+
+        with ThreadPoolExecutor(helpers) as threads:
+            helping = [threads.submit(help_out) for _ in range(helpers)]
+            try:
+                work(self)
+            finally:
+                wanted.cancel()
+        for future in helping:
+            future.result()
 
 
 class Compiled(NamedTuple):
@@ -34,7 +75,7 @@ class Compiled(NamedTuple):
 
 
 class Compilation:
-    """The code that one request needs. `timings_ms` stays empty if it was all cached."""
+    """The code that one request needs. `timings_ms` stays empty if every kernel was cached."""
 
     def __init__(
         self, plan: Plan, cache: KernelCache, compiler: Compiler, deadline: Deadline
@@ -44,23 +85,62 @@ class Compilation:
         self._cache = cache
         self._compiler = compiler
         self._deadline = deadline
+        self._lock = threading.Lock()
 
     def fetch_code(self, ids: Sequence[str]) -> list[Entry]:
-        return [self.whole().entry]
+        """A device's `FetchCode`."""
+        if self._plan.target != HOST:
+            return [self.whole().entry]
+        kernels = {kernel.id: kernel for kernel in self._plan.kernels}
+        return self._each([kernels[key] for key in ids])
 
     def whole(self) -> Compiled:
+        """A GPU plan's one module, which is linked from its kernels."""
         plan = self._plan
 
+        def link() -> Entry:
+            parts = [Code(entry.binary, entry.ptx) for entry in self._each(plan.kernels)]
+            return _entry(plan.id, pipeline.link(plan, parts), plan.target, plan.entries)
+
+        entry, _ = self._cache.get_or_build(plan.id, link)
+        return Compiled(plan, entry, not self.timings_ms, self.timings_ms)
+
+    def _each(self, kernels: Sequence[Kernel]) -> list[Entry]:
+        entries = {x.id: entry for x in kernels if (entry := self._cache.peek(x.id))}
+        # The largest go first, so that no thread is left with a long one at the end.
+        by_size = sorted(kernels, key=lambda kernel: -len(kernel.definition))
+        waiting = collections.deque(kernel for kernel in by_size if kernel.id not in entries)
+
+        def work(compiler: Compiler) -> None:
+            try:
+                while kernel := _next(waiting):
+                    entries[kernel.id] = self._get_or_build(kernel, compiler)
+            finally:
+                waiting.clear()  # After a failure, the other threads stop too.
+
+        self._compiler.share_out(work, len(waiting))
+        return [entries[kernel.id] for kernel in kernels]
+
+    def _get_or_build(self, kernel: Kernel, compiler: Compiler) -> Entry:
         def build() -> Entry:
-            code = self._compiler.call(pipeline.build, plan, self._deadline)
-            self.timings_ms.update(code.timings_ms)
-            metadata = {
-                "target": plan.target,
-                "entries": list(plan.entries),
-                "alignment": ALIGNMENT,
-            }
-            return Entry(plan.id, code.binary, code.ptx or "", metadata)
+            code = compiler.call(pipeline.build, kernel, self._deadline)
+            with self._lock:
+                for stage, milliseconds in code.timings_ms.items():
+                    self.timings_ms[stage] = self.timings_ms.get(stage, 0) + milliseconds
+            return _entry(kernel.id, code, kernel.target, [kernel.entry])
 
         # Host code runs inside this process, so it is never taken from outside it.
-        entry, cached = self._cache.get_or_build(plan.id, build, share=plan.target != HOST)
-        return Compiled(plan, entry, cached, self.timings_ms)
+        return self._cache.get_or_build(kernel.id, build, share=kernel.target != HOST)[0]
+
+
+def _next(waiting: collections.deque[Kernel]) -> Kernel | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
+
+
+def _entry(code_id: str, code: Code, target: str, entries: Sequence[str]) -> Entry:
+    """Its metadata holds for every request that shares it: no shapes, names or launches."""
+    metadata = {"target": target, "entries": list(entries), "alignment": ALIGNMENT}
+    return Entry(code_id, code.binary, code.ptx or "", metadata)

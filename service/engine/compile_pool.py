@@ -3,14 +3,17 @@
 import collections
 import threading
 from collections.abc import Callable
-from typing import cast
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, cast
 
 from compiler.errors import CompilerError
-from compiler.plan import Plan
-from service.engine.compilation import Result
+from compiler.plan import Kernel, Plan
 from service.system.compile_child import serve
 from service.system.deadline import Deadline, DeadlineError
 from service.system.supervisor import ChildDiedError, Supervisor
+
+Result = TypeVar("Result")
+Subject = TypeVar("Subject", Plan, Kernel)
 
 _START_SECONDS = 120.0
 # A cancelled compile may run this long: finishing it is cheaper than replacing the process.
@@ -54,23 +57,39 @@ class CompilePool:
     def process_ids(self) -> list[int]:
         return [process.pid for process in self._all]
 
-    def call(self, step: Callable[[Plan], Result], plan: Plan, deadline: Deadline) -> Result:
+    def call(
+        self, step: Callable[[Subject], Result], subject: Subject, deadline: Deadline
+    ) -> Result:
         process = self._take(deadline)
         reusable = True
         try:
             warm_bytes = process.wait_until_warm(deadline)
             reusable = False
-            result, peak_bytes = self._ask(process, (step, plan), deadline)
+            result, peak_bytes = self._ask(process, (step, subject), deadline)
             process.uses += 1
             reusable = peak_bytes - warm_bytes < self._growth_bytes and process.uses < _MOST_USES
         except ChildDiedError as error:
             reusable = False
-            raise CompilerError(f"the compiler's process ended ({error}) on {plan.id}") from None
+            raise CompilerError(f"the compiler's process ended ({error}) on {subject.id}") from None
         finally:
             self._give_back(process, reusable)
         if isinstance(result, Exception):
             raise result
         return cast(Result, result)
+
+    def share_out(self, work: Callable[["CompilePool"], None], kernels: int) -> None:
+        if (width := min(len(self._all), kernels)) <= 1:
+            return work(self)
+        with ThreadPoolExecutor(width) as threads:
+            list(threads.map(work, [self] * width))
+
+    def wait_until_warm(self, deadline: Deadline) -> None:
+        """For a pool that nothing has used yet."""
+        try:
+            for process in self._all:
+                process.wait_until_warm(deadline)
+        except ChildDiedError as error:
+            raise CompilerError(f"the compiler's process ended ({error}) as it started") from None
 
     def close(self) -> None:
         with self._changed:

@@ -293,4 +293,5 @@ def _plan_bytes(planned: _Planned) -> int:
     plan = planned.plan
     launches = sum(1024 + 256 * len(launch.args) for launch in plan.launches or ())
     tensors = 512 * (len(plan.inputs) + len(plan.outputs))
-    return 4096 + launches + tensors + 4 * len(plan.request.program.expr or "")
+    kernels = sum(len(kernel.definition) for kernel in plan.kernels)
+    return 4096 + launches + tensors + kernels + 4 * len(plan.request.program.expr or "")

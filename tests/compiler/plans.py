@@ -1,4 +1,4 @@
-from compiler import pipeline
+from compiler import pipeline, planner, templates
 from compiler.request import Operand, Program, Request
 
 
@@ -15,3 +15,19 @@ def request_for(expr, **inputs):
 
 def plan_for(expr, target="sm_90", **inputs):
     return pipeline.plan(request_for(expr, **inputs), target)
+
+
+def built(plan):
+    """A GPU plan's linked module."""
+    return pipeline.link(plan, [pipeline.build(kernel) for kernel in plan.kernels])
+
+
+def object_files(plan):
+    return [pipeline.build(kernel).binary for kernel in plan.kernels]
+
+
+def use_backend(monkeypatch, backend):
+    """For every target, with no plans remembered from another."""
+    for module in (pipeline, planner):
+        monkeypatch.setattr(module, "backend_for", lambda _: backend)
+    monkeypatch.setattr(templates, "_families", {})

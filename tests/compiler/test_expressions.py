@@ -105,7 +105,7 @@ def test_other_syntax_is_refused(expr):
         ("x" + "+x" * 8000, "too deeply"),
         ("-" * 16000 + "x", "too deeply"),
         ("x" + "**x" * 5000, "too deeply"),
-        ("x=exp(x)\n" * 1000, "scalar instructions"),
+        ("".join(f"x=zeta(x,{n})\n" for n in range(1000)), "scalar instructions"),
         (",".join("x" * 33), "33 outputs"),
         ("reshape(x, shape=[4" + ", 1" * 16 + "])", "rank 17"),
     ],

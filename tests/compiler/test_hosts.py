@@ -6,15 +6,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from compiler import pipeline
 from compiler.backends.cpu.backend import CpuBackend
 from compiler.backends.cpu.processor import Processor, detect
 from compiler.errors import CompilerError
-from compiler.request import HOST
-from service.devices.cpu import CpuDevice
+from compiler.request import HOST, Program
 from service.engine import Engine
 from service.system.deadline import Deadline, DeadlineError
-from tests.compiler.plans import plan_for
+from tests.both_devices import request_for
+from tests.compiler.plans import object_files, plan_for, use_backend
 
 X86_64_V3 = "+avx2,+fma,+f16c,+bmi2"
 X86_64_V4 = f"{X86_64_V3},+avx512f,+avx512bw,+avx512dq,+avx512vl"
@@ -34,7 +33,7 @@ PROGRAMS = [
 
 def use_processor(monkeypatch, *description):
     backend = CpuBackend(Processor.of(*description))
-    monkeypatch.setattr(pipeline, "backend_for", lambda _: backend)
+    use_backend(monkeypatch, backend)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 code")
@@ -54,7 +53,7 @@ def test_avx2_gives_the_same_bits(monkeypatch, expr, dtype, columns):
 def test_aarch64_code_needs_no_library(monkeypatch, expr, dtype):
     use_processor(monkeypatch, "aarch64-unknown-linux-gnu", "generic", "")
     name = np.dtype(dtype).name
-    binary = pipeline.build(plan_for(expr, HOST, x=(name, (2, 3, 5, 37)), b=(name, (37,)))).binary
+    binary = b"".join(object_files(plan_for(expr, HOST, x=(name, (2, 3, 5, 37)), b=(name, (37,)))))
     assert binary[18] == 183  # ELF's number for AArch64
     assert not any(prefix in binary for prefix in LIBRARY_CALLS)
 
@@ -65,7 +64,7 @@ def test_avx512_code_is_generated_on_any_machine(monkeypatch, expr, dtype, colum
     use_processor(monkeypatch, "x86_64-unknown-linux-gnu", "x86-64-v4", X86_64_V4)
     name = np.dtype(dtype).name
     plan = plan_for(expr, HOST, x=(name, (2, 3, 25, columns)), b=(name, (columns,)))
-    assert not any(prefix in pipeline.build(plan).binary for prefix in LIBRARY_CALLS)
+    assert not any(prefix in x for x in object_files(plan) for prefix in LIBRARY_CALLS)
 
 
 def test_an_older_processor_is_refused():
@@ -92,7 +91,8 @@ def test_more_than_2_to_the_31_elements():
 
 def test_a_long_kernel_stops_at_its_deadline():
     size = 2**19
-    plan = plan_for("sum(lgamma(x * y))", HOST, x=("float64", (size, 1)), y=("float64", (size,)))
-    binary, ones = pipeline.build(plan).binary, np.ones(size)
+    inputs = {"x": np.ones((size, 1)), "y": np.ones(size)}
+    engine, request = Engine(), request_for(Program.of(expr="sum(lgamma(x * y))"), inputs)
+    engine.prepare(request, "cpu")
     with pytest.raises(DeadlineError):
-        CpuDevice().run(plan, [ones, ones], lambda _: binary, Deadline(0.05))
+        engine.execute(request, list(inputs.values()), deadline=Deadline(0.05))

@@ -5,15 +5,14 @@ import sys
 
 import pytest
 
-from compiler import pipeline
 from compiler.dtypes import parse_dtype
-from compiler.errors import LimitError, ProgramError
+from compiler.errors import ProgramError
 from compiler.frontend.names import find_op
 from compiler.ops.table import OPS
 from compiler.plan import Buffer
 from compiler.request import HOST
 from compiler.targets import parse_target
-from tests.compiler.plans import plan_for
+from tests.compiler.plans import built, plan_for
 
 ROWS = ("float32", (512, 1024))
 ROW = ("float32", (1024,))
@@ -60,7 +59,7 @@ def test_a_long_chain_of_reductions_stays_within_the_limits(target):
     assert len(plan_for(steps, target, x=("float32", (32, 48))).launches) <= 240
 
 
-def test_views_that_multiply_exponentially_are_refused():
+def test_views_that_would_multiply_exponentially_are_stored():
     generator = random.Random(0)
 
     def spread(bits):
@@ -69,8 +68,7 @@ def test_views_that_multiply_exponentially_are_refused():
         )
 
     steps = "".join(f"x = {spread(bits)} + {spread(bits)}\n" for bits in range(1, 36))
-    with pytest.raises(LimitError, match="too many broadcasts"):
-        plan_for(steps, x=("float32", (2,)), c=("float32", (2, 1)))
+    assert 1 < len(plan_for(steps, x=("float32", (2,)), c=("float32", (2, 1))).launches) <= 35
 
 
 @BOTH_TARGETS
@@ -99,7 +97,7 @@ def test_the_id_is_the_same_in_every_process():
 def test_an_empty_result_has_no_launches_and_still_assembles():
     plan = plan_for("exp(x)", x=("float32", (0, 3)))
     assert plan.launches == ()
-    assert pipeline.build(plan).binary.startswith(b"\x7fELF")
+    assert built(plan).binary.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(

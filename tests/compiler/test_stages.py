@@ -1,6 +1,7 @@
 """Golden files pin our own stages. After a deliberate change, run with UPDATE_GOLDEN=1."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from compiler import pipeline
 from compiler.dtypes import COMPLEX64, FLOAT16, FLOAT32, INT32
 from compiler.errors import CompilerError
+from compiler.ir.kinds import Stage
 from compiler.ir.value import node
 from compiler.ir.verify import verify
 from tests.compiler.plans import plan_for
@@ -29,14 +31,14 @@ def test_stages_match_their_golden_file(name):
     expr, inputs = PROGRAMS[name]
     stages = pipeline.explain(plan_for(expr, **inputs))
     assert list(stages) == ["tf", "hlo", "lhlo", "scalar", "llvm", "ptx"]
-    # Comments name the schedule, which tuning may change.
+    # Comments name the schedule, which tuning may change. Names end in a digest of the source.
     lines = [
         line
         for stage in ("tf", "hlo", "lhlo", "scalar")
         for line in [f"=== {stage}", *stages[stage].splitlines()]
         if not line.startswith("//")
     ]
-    text, path = "\n".join([*lines, ""]), GOLDEN / f"{name}.txt"
+    text, path = re.sub(r"_[0-9a-f]{12}\(", "(", "\n".join([*lines, ""])), GOLDEN / f"{name}.txt"
     if os.environ.get("UPDATE_GOLDEN"):
         path.write_text(text)
     assert text == path.read_text()
@@ -60,4 +62,4 @@ def leaf(dtype, shape=(), op="load"):
 )
 def test_the_verifier_refuses(value, stage, words):
     with pytest.raises(CompilerError, match=words):
-        verify([value], stage)
+        verify([value], Stage[stage.upper()])

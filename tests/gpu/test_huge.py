@@ -6,6 +6,7 @@ import pytest
 from compiler import pipeline
 from compiler.errors import LimitError
 from compiler.request import Operand, Program, Request
+from tests.compiler.plans import built
 from tests.ptx import SparseRun
 
 RANDOM = np.random.default_rng(0).integers(-100, 100, 2**16, np.int8)
@@ -21,7 +22,7 @@ def planned(expr, *shapes):
 def run_ends(expr, *shapes):
     """Each input ends as RANDOM does. Returns a function from a count to the output's end."""
     plan = planned(expr, *shapes)
-    run = SparseRun(plan, pipeline.build(plan).ptx)
+    run = SparseRun(plan, built(plan).ptx)
     for buffer in run.inputs:
         buffer.write(RANDOM[-buffer.size :], max(0, buffer.size - len(RANDOM)))
     run.launch([0, -2, -1])

@@ -9,6 +9,7 @@ from compiler import pipeline
 from compiler.dtypes import DTYPES
 from compiler.request import Operand, Program, Request
 from compiler.targets import gpu_targets
+from tests.compiler.plans import built
 from tests.ptx.instructions import access_bytes
 from tests.ptx.machine import LoadedModule
 from tests.ptx.memory import GlobalMemory
@@ -18,7 +19,7 @@ from tests.ptx.parser import parse
 def compiled(expr, dtype, shapes, target="sm_90"):
     operands = tuple(Operand(name, None, shape) for name, shape in shapes.items())
     plan = pipeline.plan(Request(Program.of(expr=expr), operands, dtype), target)
-    return plan, pipeline.build(plan)
+    return plan, built(plan)
 
 
 def widths(ptx, verb):

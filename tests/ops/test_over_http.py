@@ -3,11 +3,10 @@
 import pytest
 
 from compiler.dtypes import parse_dtype
-from compiler.plan import Buffer, Launch, Plan, Scalar, Tensor
+from compiler.plan import Buffer, Code, Kernel, Launch, Plan, Scalar, Tensor
 from kernelmill import wire
 from service.system.deadline import Deadline
-from tests.ptx.cuda_standin import StandInCuda
-from tests.ptx.devices import InterpretedGpu
+from tests.ptx.devices import interpreted_gpu
 from tests.reference import REFERENCES, STRUCTURED
 from tests.reference.errors import assert_same_bits, assert_within_bound
 from tests.reference.formats import dtype_names
@@ -58,20 +57,20 @@ def interpret(http, gpu, op, operands, attrs):
         tuple(Tensor(parse_dtype(x["dtype"]), tuple(x["shape"])) for x in tensors)
         for tensors in (request["inputs"], answer["outputs"])
     )
-    entries, scratch = tuple(launch.entry for launch in launches), answer["scratch_bytes"]
-    plan = Plan(
-        None, gpu.target, None, answer["id"], entries, inputs, outputs, scratch, launches, None
-    )
-    return gpu.run(
-        plan, operands, lambda _: http.get(answer["artifacts"]["cubin"]).content, Deadline()
-    )[0]
+    kernels = tuple(Kernel("", launch.entry, gpu.target, b"") for launch in launches)
+    buffers = inputs, outputs, answer["scratch_bytes"]
+    plan = Plan(None, gpu.target, None, answer["id"], kernels, *buffers, launches, None, None)
+
+    def fetch(*_):
+        cubin, ptx = (http.get(answer["artifacts"][kind]) for kind in ("cubin", "ptx"))
+        return [Code(cubin.content, ptx.text)]
+
+    return gpu.load(plan, fetch).run(operands, (), Deadline())[0]
 
 
 @pytest.fixture(scope="module")
-def gpu(http):
-    return InterpretedGpu(
-        StandInCuda("sm_90"), lambda plan: http.get(f"/v1/kernels/{plan.id}/ptx").text
-    )
+def gpu():
+    return interpreted_gpu("sm_90")
 
 
 def edge_sizes(http, op, dtype, attrs):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.both_devices import as_tuple
 from tests.reference import STRUCTURED
 from tests.reference.formats import group_of, join, numpy_dtype
 from tests.reference.inputs import any_bits
@@ -33,10 +34,10 @@ def check(devices, op, *arrays, **attrs):
     results = devices.run_each(op, *arrays, **attrs)
     for device, got in zip(("CPU", "GPU"), results, strict=True):
         try:
-            assert_matches(got, expected)
+            several = type(expected) is tuple
+            for pair in zip(as_tuple(got), expected if several else [expected], strict=True):
+                assert_matches(*pair)
         except AssertionError as error:
-            error.add_note(
-                f"{op} {attrs} of {arrays[0].dtype} {[x.shape for x in arrays]}, {device}"
-            )
+            error.add_note(f"{op} {attrs} of {[(x.dtype.name, x.shape) for x in arrays]}, {device}")
             raise
     return results

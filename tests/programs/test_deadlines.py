@@ -50,7 +50,7 @@ def slow(*values):
 def test_costly_elements(expr, inputs):
     """Measured in this thread's CPU time, which a busy machine does not stretch."""
     engine, request = Engine(cpu=CpuDevice(threads=1)), request_for(Program.of(expr=expr), inputs)
-    engine.compile_plan(engine.plan(request, "host"))
+    engine.prepare(request, "cpu")
     started = time.thread_time()
     with pytest.raises(DeadlineError):
         engine.execute(request, list(inputs.values()), deadline=Deadline(0.1))

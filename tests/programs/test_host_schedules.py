@@ -8,11 +8,11 @@ import functools
 import numpy as np
 import pytest
 
-from compiler import pipeline
 from compiler.backends.cpu.backend import CpuBackend
 from compiler.backends.cpu.processor import detect
 from service.devices.buffers import pool
 from service.engine import Engine
+from tests.compiler.plans import use_backend
 from tests.programs.fences import fenced
 from tests.reference.errors import assert_same_bits
 from tests.reference.formats import numpy_dtype
@@ -44,7 +44,7 @@ def evaluate(monkeypatch, vector_bytes):
     processor = detect()
     if vector_bytes != processor.vector_bytes:
         processor = processor._replace(vector_bytes=vector_bytes, has_avx512=False)
-    monkeypatch.setattr(pipeline, "backend_for", lambda _: CpuBackend(processor))
+    use_backend(monkeypatch, CpuBackend(processor))
     monkeypatch.setattr(pool, "allocate", functools.partial(fenced, at_end=True))
     engine = Engine()
     return lambda text, **inputs: engine.evaluate(text, inputs, "cpu")

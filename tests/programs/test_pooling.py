@@ -91,7 +91,7 @@ def test_same_puts_the_odd_padding_last(devices):
 @pytest.mark.parametrize(
     ("op", "shapes", "attrs"),
     [
-        ("MaxPool", [(4, 4, 1)], {}),
+        ("MaxPool", [(4, 4)], {}),
         ("MaxPool", [(1, 4, 4, 1)], {"ksize": [2, 2, 2]}),
         ("MaxPool", [(1, 4, 4, 1)], {"strides": 0}),
         ("MaxPool", [(1, 4, 4, 1)], {"padding": "FULL"}),

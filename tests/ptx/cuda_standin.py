@@ -262,6 +262,9 @@ class _Pointer:
             "upload", lambda: self._allocation.write(host_bytes(address, size), self._offset)
         )
 
+    def memset_async(self, value, size, stream):
+        stream.enqueue("memset", lambda: self._allocation.fill(value, size, self._offset))
+
     def copy_to_host_async(self, address, size, stream):
         stream.check_pinned(address, size)
 

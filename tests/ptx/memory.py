@@ -56,6 +56,11 @@ class Allocation:
         self._written[span] = 0xFF
         self.is_input = True
 
+    def fill(self, byte, size, offset=0):
+        """Set bytes on the device, which kernels may then overwrite."""
+        span = self._span(offset, size)
+        self._bytes[span], self._written[span] = byte ^ POISON, 0xFF
+
     def read(self, dtype, count, offset=0):
         """Copy elements out to the host. Every byte of them must have been written."""
         span = self._span(offset, count * np.dtype(dtype).itemsize)

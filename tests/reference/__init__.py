@@ -3,7 +3,15 @@
 Nothing here imports the compiler. Importing this package fills `REFERENCES`.
 """
 
-from tests.reference import complex_functions, elementary, exact, formulas, special, structured
+from tests.reference import (
+    complex_functions,
+    elementary,
+    exact,
+    formulas,
+    movement,
+    special,
+    structured,
+)
 from tests.reference.registry import REFERENCES, STRUCTURED
 
 __all__ = [
@@ -13,6 +21,7 @@ __all__ = [
     "elementary",
     "exact",
     "formulas",
+    "movement",
     "special",
     "structured",
 ]

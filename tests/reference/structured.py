@@ -42,7 +42,7 @@ def assert_matches(got, expected):
     assert at is None, f"{np.count_nonzero(~good)} wrong; at {at}, {got[at]} is not {value[at]}"
 
 
-def _summed(function, *operands):
+def summed(function, *operands):
     """Apply a sum of products: exactly, wrapping, on integers, and in a wider type otherwise."""
     dtype = operands[0].dtype
     if group_of(dtype) == "I":
@@ -90,12 +90,16 @@ def bias_add_grad(x, data_format="NHWC"):
 
 @structured("Sum", "I F C")
 def total(x, axis=None, keepdims=False):
-    return _summed(lambda v: v.sum(_axes(x, axis), keepdims=keepdims), x)
+    return summed(lambda v: v.sum(_axes(x, axis), keepdims=keepdims), x)
 
 
-@structured("Mean", "F C")
+@structured("Mean", "I F C")
 def mean(x, axis=None, keepdims=False):
-    return _summed(lambda v: v.sum(_axes(x, axis), keepdims=keepdims) / _count(x, axis), x)
+    if group_of(x.dtype) == "I":
+        total = x.sum(_axes(x, axis), f"{x.dtype.kind}8", keepdims=keepdims)
+        terms = total.dtype.type(_count(x, axis) or 1)
+        return np.asarray((total - np.fmod(total, terms)) // terms).astype(x.dtype)
+    return summed(lambda v: v.sum(_axes(x, axis), keepdims=keepdims) / _count(x, axis), x)
 
 
 @structured("Prod", "I F C")
@@ -195,9 +199,9 @@ def max_pool_grad(x, pooled, grad, ksize, strides, padding, data_format="NHWC"):
             result[winner] += grad.transpose(order)[:, :, i, j]
         return result.transpose(np.argsort(order))
 
-    return _summed(scatter, grad)
+    return summed(scatter, grad)
 
 
 @structured("MatMul", "I F C")
 def matmul(a, b, transpose_a=False, transpose_b=False):
-    return _summed(np.matmul, a.mT if transpose_a else a, b.mT if transpose_b else b)
+    return summed(np.matmul, a.mT if transpose_a else a, b.mT if transpose_b else b)

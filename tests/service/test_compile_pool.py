@@ -23,7 +23,7 @@ def pool():
 
 
 def builds(pool):
-    return pool.call(pipeline.build, PLAN, Deadline()).binary.startswith(b"\x7fELF")
+    return pool.call(pipeline.build, PLAN.kernels[0], Deadline()).binary.startswith(b"\x7fELF")
 
 
 def test_errors_come_back_and_keep_the_process(pool):

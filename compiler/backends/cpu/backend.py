@@ -5,12 +5,12 @@ The arguments are the buffers' addresses, the launch's scalars, and the buffers'
 
 from collections.abc import Sequence
 
-from compiler.backends.cpu import elementwise, matmul, pooling, reduction
+from compiler.backends.cpu import elementwise, matmul, reduction
 from compiler.backends.cpu.emitter import CpuEmitter
 from compiler.backends.cpu.entry import PARAMETERS, entry_point
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen import llvm
-from compiler.codegen.kernel import Kernel, KernelBody, LaunchConfig
+from compiler.codegen.kernel import Definition, KernelBody, LaunchConfig
 from compiler.codegen.memory import Pointer
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.dtypes import INT64, DType
@@ -21,7 +21,6 @@ _SCHEDULES = {
     "map": elementwise.schedule,
     "reduce": reduction.schedule,
     "dot": matmul.schedule,
-    "pool": pooling.schedule,
 }
 
 
@@ -30,15 +29,17 @@ class CpuBackend:
         self.processor = processor
         self.toolchain = f"LLVM {llvm.VERSION} {processor}"
 
+    # Unaligned loads cost no more.
+    alignment = 0
     splits_for = staticmethod(reduction.splits_for)
 
     def schedule(self, fusion: Fusion) -> LaunchConfig:
         return _SCHEDULES[fusion.nest.kind](fusion, self.processor)
 
-    def emit(self, kernels: Sequence[Kernel]) -> str:
+    def emit(self, kernels: Sequence[Definition]) -> str:
         return llvm.module_text(self.processor.triple, map(self._function, kernels))
 
-    def _function(self, kernel: Kernel) -> tuple[str, dict[str, str]]:
+    def _function(self, kernel: Definition) -> tuple[str, dict[str, str]]:
         out = CpuEmitter(self.processor, kernel.nest)
 
         def argument(position: int, kind: str) -> str:

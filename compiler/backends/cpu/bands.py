@@ -7,16 +7,21 @@ poorly. A band is read a few rows at a time instead, each from left to right.
 import functools
 from collections.abc import Callable
 
+from compiler.backends.cpu.cursor import CpuBody, Cursor
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.tasks import CpuBody, Cursor
 from compiler.backends.cpu.terms import Results, Terms, store_results, terms_of
 from compiler.codegen.accumulators import by_pass, passes
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates, ceil_div
+from compiler.codegen.kernel import Coordinates
 from compiler.codegen.memory import read, write
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import minimum
+from compiler.ir.sizes import (
+    ceil_div,
+    largest,
+    smallest,
+)
 from compiler.ir.value import Value
 
 _ROWS = 8
@@ -31,7 +36,7 @@ def band_vectors(fusion: Fusion, width: int, processor: Processor) -> int:
         return 0
     even_share = ceil_div(fusion.extent(reduced=False) * fusion.splits, _TASKS_WANTED * width)
     least, most = (size // processor.vector_bytes for size in (_LEAST_BYTES, _MOST_BYTES))
-    return min(max(least, even_share), most)
+    return smallest(largest(least, even_share), most)
 
 
 class Band:
@@ -64,7 +69,7 @@ class Band:
     def _add(self, first: Value, end: Value, cursor: Cursor) -> None:
         def one_row(row: Value, *state: Value) -> State:
             at_row = cursor._replace(at={**cursor.at, self.reduced: row})
-            terms = self.body.instantiate(self.accumulator.terms, at_row.read)
+            terms = self.body.instantiate(self.accumulator.terms, at_row)
             return self.accumulator.add(state, self.out.compute(terms))
 
         state = self.out.loop(first, end, 1, one_row, self._get(cursor), cursor.lanes)

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
+from compiler.backends.cpu import tiles
+from compiler.backends.cpu.cursor import CpuBody, Cursor
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import (
-    CpuBody,
-    Cursor,
     block,
     each_task,
     interleaved,
@@ -15,13 +15,21 @@ from compiler.backends.cpu.tasks import (
     task_elements,
     vector_width,
 )
+from compiler.codegen.crossing import find_crossing
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates, LaunchConfig, ceil_div
+from compiler.codegen.kernel import Coordinates, LaunchConfig
 from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.dtypes import INT64, sized
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import convert, select
+from compiler.ir.sizes import (
+    ceil_div,
+    largest,
+    round_up,
+    smallest,
+    surely_at_most,
+)
 from compiler.ir.value import Value, const
 
 # Rows of fewer registers than this would waste much of their last one.
@@ -29,19 +37,24 @@ _SHORT_ROW = 4
 
 
 def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
+    if crossing := find_crossing(fusion, tiles.MOST_STAGED):
+        return tiles.schedule(fusion, crossing, processor)
     nest, width = fusion.nest, vector_width(fusion.nest, processor)
     *planes, rows, columns = (1, *fusion.extents)
-    packs_rows = nest.rank > 1 and columns < _SHORT_ROW * width
-    elements = task_elements(nest)
-    task_rows = max(1, elements // columns)
-    if packs_rows:
-        task_rows = ceil_div(task_rows, width) * width
+    # Packed rows gather any operand that is not dense, which pays only for the very shortest.
+    is_dense = all(x.strided is None or not any(x.varies[-2:]) for x in nest.accesses)
+    longest_packed = _SHORT_ROW * width - 1 if is_dense else width // 4
+    packs_rows = nest.rank > 1 and surely_at_most(columns, longest_packed)
+    elements = task_elements(fusion)
+    task_rows = largest(1, elements // columns)
+    task_rows = round_up(task_rows, width) if packs_rows else task_rows
+    elements = max(elements, longest_packed) if packs_rows else elements
     row_blocks, column_blocks = ceil_div(rows, task_rows), ceil_div(columns, elements)
     return launch_config(
         Map(width, packs_rows, streams(fusion, width, flat_loops=1 + packs_rows)),
         fusion,
         math.prod(planes) * row_blocks * column_blocks,
-        min(rows, task_rows) * min(columns, elements),
+        smallest(rows, task_rows) * smallest(columns, elements),
         task_rows=task_rows,
         task_columns=elements,
         row_blocks=row_blocks,
@@ -103,7 +116,7 @@ class _PackedRows:
     """Short rows as one flat run, so that every lane is used.
 
     An operand that all rows share is laid out repeatedly on the stack, and one that has an element
-    for each row is spread by a permute.
+    for each row is spread by a permute. One that is not dense is gathered.
     """
 
     def __init__(
@@ -119,7 +132,7 @@ class _PackedRows:
         self.at, self.rows = {**plane, self.last - 1: start}, stop - start
         self.lanes, self.streaming = interleaved(body, schedule.width), schedule.streaming
         self.columns, self.row_numbers = body.extent(self.last), row_numbers
-        accesses = dict.fromkeys(load.attr.of for load in body.nest.find("load"))
+        accesses = [access for access in body.nest.accesses if access.strided is None]
         self.repeated = {x: self._repeat(x) for x in accesses if x.varies[-2:] == (False, True)}
 
     def emit(self) -> None:
@@ -149,16 +162,26 @@ class _PackedRows:
     def _visit(self, place: Value, lanes: Lanes, mask: Value | None) -> None:
         cursor = Cursor(self.body, {**self.at, self.last: place}, lanes, mask, self.streaming)
 
-        def load(access: Access) -> Parts:
+        each_lane = Cursor(self.body, self._lane_points(place, lanes), lanes, mask, along=None)
+
+        def load(access: Access, displacement: Value | None) -> Parts:
             if access in self.repeated:
                 return read(self.out, self.repeated[access], self._row_and_column(place)[1], lanes)
+            if access.strided is not None and any(access.varies[-2:]):
+                return each_lane.read(access, displacement)
             if access.varies[-2:] != (True, False):
-                return cursor.read(access)
+                return cursor.read(access, displacement)
             skips = range(0, lanes.total, lanes.width)
             copies = zip(*(self._spread(access, place + skip) for skip in skips), strict=True)
             return [self.out.join(part, lanes.single) for part in copies]
 
-        self.body.store(self.body.nest.stores, load, cursor.write)
+        self.body.store(self.body.nest.stores, each_lane, cursor.write, read=load)
+
+    def _lane_points(self, place: Value, lanes: Lanes) -> Coordinates:
+        """Each lane's own row and column. Nothing is written for them unless they are used."""
+        places = place + self.out.lane_numbers(lanes, INT64)
+        rows, columns = self._row_and_column(places)
+        return {**self.at, self.last - 1: self.at[self.last - 1] + rows, self.last: columns}
 
     def _spread(self, access: Access, place: Value) -> Parts:
         out, lanes = self.out, self.lanes.single

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen.emitter import Emitter, State
 from compiler.codegen.function import Bundle, Lanes, llvm_type
-from compiler.codegen.memory import Pointer, address
-from compiler.dtypes import UINT64, DType, sized
+from compiler.codegen.memory import Parts, Pointer, address, read
+from compiler.dtypes import INT64, UINT64, DType, sized
 from compiler.ir.machine import bitcast, convert, maximum, minimum, ne
 from compiler.ir.value import Value, node
 
@@ -58,28 +58,49 @@ class MaskingEmitter(Emitter):
             return self.assign(
                 f"call {vector} @llvm.masked.load({operands}, {vector} zeroinitializer)"
             )
-        assert pointer.elements is not None
-        first, elements = index + skip, pointer.elements
+        source = self._loadable(pointer, index + skip, width)
+        return self.assign(f"load {vector}, ptr {source.name}, align 1")
 
-        def load_from(source: str) -> State:
-            loaded = self.assign(f"load {vector}, ptr {source}, align 1")
-            return [self.register(pointer.part, [loaded], parts.width)]
+    def read_anywhere(self, pointer: Pointer, index: Value, lanes: Lanes) -> Parts:
+        """Adjacent elements from any index. Those outside the buffer are 0, and are not touched."""
+        source = self._loadable(pointer, index, lanes.total)
+        # With a constant index, the address would be hoisted above its pointer.
+        return read(self, source, self.register(INT64, ["0"]), lanes)
+
+    def within(self, pointer: Pointer, index: Value) -> Value:
+        """The index if it is in the buffer, and otherwise some other that is."""
+        assert pointer.elements is not None
+        last = bitcast(pointer.elements - 1, UINT64)
+        return bitcast(minimum(bitcast(index, UINT64), last), INT64)
+
+    def _loadable(self, pointer: Pointer, first: Value, count: int) -> Pointer:
+        """A run of elements or, if it overhangs the buffer, a copy of it on the stack."""
+        assert pointer.elements is not None
+        elements = pointer.elements
+
+        def as_number(name: str) -> State:
+            return [self.register(INT64, [self.assign(f"ptrtoint ptr {name} to i64")])]
 
         def at_an_end() -> State:
-            slot = self.stack(pointer.dtype, width)
-            self.do(f"store {vector} zeroinitializer, ptr {slot.name}")
+            slot = self.stack(pointer.dtype, count)
+            size = count * pointer.dtype.itemsize
+            self.do(f"store <{size} x i8> zeroinitializer, ptr {slot.name}, align 1")
+            start, stop = maximum(first, 0), minimum(first + count, elements)
             self.loop(
-                maximum(first, 0),
-                minimum(first + width, elements),
+                start,
+                stop,
                 1,
                 lambda at: self._copy(pointer, at, slot, at - first, 1),
+                compact=True,
             )
-            return load_from(slot.name)
+            return as_number(slot.name)
 
         # As unsigned, a negative index is past the end too.
-        is_outside = bitcast(first, UINT64) >= bitcast(maximum(elements - (width - 1), 0), UINT64)
-        (loaded,) = self.when(is_outside, at_an_end, lambda: load_from(start), parts, likely=False)
-        return self.names(loaded, parts)[0]
+        is_outside = bitcast(first, UINT64) >= bitcast(maximum(elements - (count - 1), 0), UINT64)
+        (start,) = self.when(
+            is_outside, at_an_end, lambda: as_number(address(self, pointer, first)), likely=False
+        )
+        return Pointer(self.assign(f"inttoptr {self.typed(start)} to ptr"), pointer.dtype)
 
     def masked_store(
         self, pointer: Pointer, index: Value, value: str, lanes: Lanes, mask: Value, copy: int

@@ -7,12 +7,11 @@ holds a result of its own. The order of additions depends on the shapes alone, n
 from typing import NamedTuple
 
 from compiler.backends.cpu.bands import Band, band_vectors
+from compiler.backends.cpu.cursor import CpuBody, Cursor
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.row_batch import RowBatch
 from compiler.backends.cpu.tasks import (
     MOST_TASK_COST,
-    CpuBody,
-    Cursor,
     block,
     each_task,
     interleaved,
@@ -23,13 +22,15 @@ from compiler.backends.cpu.tasks import (
 )
 from compiler.backends.cpu.terms import LEAST_WIDTH, ROW_BYTES, RUN, Results, Terms
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import (
-    LaunchConfig,
-    ceil_div,
-    power_of_two_above,
-    widest_element,
-)
+from compiler.codegen.kernel import LaunchConfig, widest_element
 from compiler.ir.loops import Fusion
+from compiler.ir.sizes import (
+    ceil_div,
+    largest,
+    power_of_two_for,
+    smallest,
+    surely_at_most,
+)
 from compiler.ir.value import Value
 from compiler.passes.scalarise import work_per_element
 
@@ -48,47 +49,54 @@ def splits_for(results: int, terms: int, along_rows: bool, work: int) -> int:
     """Split few long reductions for the threads to share, and any that would hold one too long."""
     affordable = MOST_TASK_COST // (work * (1 if along_rows else _COLUMNS_TOGETHER))
     by_cost = ceil_div(terms, max(_SHORTEST_SPLIT, affordable))
+    if terms <= 2 * (_LONGEST_ROW if along_rows else _LONGEST_BAND):
+        return by_cost  # Whatever the number of results, which then needs no guard.
     is_shared = results >= (8 if along_rows else 1 << 16)
     is_band = results >= 512 and not is_shared
     longest = _LONGEST_ROW if along_rows else _LONGEST_BAND if is_band else _LONGEST_COLUMN
     if terms <= longest * (16 if is_shared else 2):
         return by_cost
-    return max(by_cost, min(ceil_div(terms, longest), max(64, ceil_div(terms, 64 * longest))))
+    return largest(
+        by_cost, smallest(ceil_div(terms, longest), largest(64, ceil_div(terms, 64 * longest)))
+    )
 
 
 def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     nest, inner = fusion.nest, fusion.extents[-1]
     full_width = vector_width(nest, processor)
-    width = min(full_width, max(LEAST_WIDTH, power_of_two_above(inner)))
+    width = power_of_two_for(inner, LEAST_WIDTH, full_width)
     results, terms = fusion.extent(reduced=False), fusion.extent(reduced=True)
-    chunk = ceil_div(terms, fusion.splits)
-    one_range = fusion.splits == 1 and sum(nest.reduced) == 1
+    chunk, is_split = ceil_div(terms, fusion.splits), fusion.splits > 1
+    one_range = not is_split and sum(nest.reduced) == 1
     if unrolled := _short_rows(fusion, width, full_width):
-        task_results = ceil_div(task_elements(nest), terms * full_width) * full_width
+        task_results = ceil_div(task_elements(fusion), terms * full_width) * full_width
         blocks = tasks = ceil_div(results, task_results)
         chosen = Reduce(unrolled)
     elif nest.reduced[-1]:
-        task_results = min(results, max(1, task_elements(nest) // chunk))
+        task_results = smallest(results, largest(1, task_elements(fusion) // chunk))
         blocks = tasks = ceil_div(results, task_results)
         row_bytes = terms * widest_element(nest, stored_only=False)
+        revisits_row = bool(nest.stores_per_term) and one_range
         along_row = Terms(
             width,
-            long=not one_range or terms > RUN * width,
-            has_whole_vectors=inner > 2 * width,
-            revisits_row=bool(nest.stores_per_term) and one_range and 256 <= row_bytes <= ROW_BYTES,
+            long=not one_range or not surely_at_most(terms, RUN * width),
+            has_whole_vectors=not surely_at_most(inner, 2 * width),
+            revisits_row=revisits_row
+            and not surely_at_most(row_bytes, 255)
+            and row_bytes <= ROW_BYTES,
             streaming=streams(fusion, width),
         )
-        chosen = Reduce(along_row, fusion.splits > 1)
+        chosen = Reduce(along_row, is_split)
     else:
-        affordable = max(1, MOST_TASK_COST // (chunk * width * work_per_element(nest)))
-        copies = min(_MOST_COPIES, power_of_two_above(min(ceil_div(inner, width), affordable)))
-        band = min(band_vectors(fusion, width, processor), affordable)
-        in_bands = min(inner // width, band) > copies
+        affordable = largest(1, MOST_TASK_COST // (chunk * width * work_per_element(nest)))
+        copies = power_of_two_for(smallest(ceil_div(inner, width), affordable), 1, _MOST_COPIES)
+        band = smallest(band_vectors(fusion, width, processor), affordable)
+        in_bands = not surely_at_most(smallest(inner // width, band), copies)
         task_results = width * (band if in_bands else copies)
         blocks = ceil_div(inner, task_results)
         tasks = results // inner * blocks
-        down_column = Terms(width, long=in_bands or not one_range or terms > RUN)
-        chosen = Reduce(down_column, fusion.splits > 1, copies, in_bands)
+        down_column = Terms(width, long=in_bands or not one_range or not surely_at_most(terms, RUN))
+        chosen = Reduce(down_column, is_split, copies, in_bands)
     sizes = {"results": results, "terms": terms, "chunk": chunk, "task_results": task_results}
     sizes |= {"blocks": blocks, "split_tasks": tasks}
     return launch_config(chosen, fusion, tasks * fusion.splits, task_results * chunk, **sizes)
@@ -97,13 +105,14 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
 def _short_rows(fusion: Fusion, width: int, full_width: int) -> Terms | None:
     """Many short rows are taken a register's worth at a time, with no loop over their terms."""
     nest, results, terms = fusion.nest, fusion.extents[0], fusion.extents[-1]
-    if nest.reduced != (False, True) or results < full_width:
-        return None
     most_steps = min(_MOST_STEPS, _MOST_UNROLLED // work_per_element(nest))
+    if nest.reduced != (False, True) or not surely_at_most(terms, most_steps * width):
+        return None
+    if surely_at_most(results, full_width - 1):
+        return None
     if terms <= most_steps and not nest.stores_per_term:
-        return Terms(full_width, row_length=terms)
-    vectors = ceil_div(terms, width)
-    return Terms(width, row_vectors=vectors) if vectors <= most_steps else None
+        return Terms(full_width, row_length=int(terms))
+    return Terms(width, row_vectors=int(ceil_div(terms, width)))
 
 
 class Reduce(NamedTuple):

@@ -6,7 +6,7 @@ are then merged together, with one step for each row where a row alone needs log
 
 from collections.abc import Callable
 
-from compiler.backends.cpu.tasks import Cursor
+from compiler.backends.cpu.cursor import Cursor
 from compiler.backends.cpu.terms import Results, Terms, worth_saving
 from compiler.codegen.accumulators import Accumulator, passes
 from compiler.codegen.function import Lanes

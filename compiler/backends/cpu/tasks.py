@@ -1,29 +1,24 @@
-"""What the host's schedules share: vector widths, task sizes, and access to adjacent elements."""
+"""What the host's schedules share: vector widths, and the sizes and ranges of tasks."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from compiler.backends.cpu.emitter import CpuEmitter
+from compiler.backends.cpu.cursor import CpuBody
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import (
     Coordinates,
-    KernelBody,
     LaunchConfig,
-    Reader,
     Schedule,
     widest_element,
 )
-from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import INT64
-from compiler.ir.loops import Access, Fusion, Nest, Store
+from compiler.ir.loops import Fusion, Nest
 from compiler.ir.machine import minimum
-from compiler.ir.value import Value
+from compiler.ir.sizes import surely_at_most, surely_multiple
+from compiler.ir.value import Value, const
 from compiler.passes.scalarise import work_per_element
 from compiler.plan import Scalar
-
-CpuBody = KernelBody[CpuEmitter]
 
 # Large enough to hide a task's own set-up, small enough to share evenly.
 _TASK_ELEMENTS = 8192
@@ -31,15 +26,18 @@ _LEAST_TASK_ELEMENTS = 64
 # In instructions, counted for each lane. The deadline is checked only between tasks, and this many
 # take under a second even on subnormals, which slow a processor a hundredfold.
 MOST_TASK_COST = 1 << 27
-_PREFETCH_BYTES = 2048
+# Counted loops can make a few elements worth sharing among the threads.
+_LOOP_TASK_COST = 1 << 22
 
 # Results this large would only push the inputs out of the cache, so they are written past it.
 _STREAMING_BYTES = 32 * 1024 * 1024
 
 
-def task_elements(nest: Nest) -> int:
+def task_elements(fusion: Fusion) -> int:
     """How many elements a task should have: a power of two, so that tasks start aligned."""
-    affordable = max(_LEAST_TASK_ELEMENTS, MOST_TASK_COST // work_per_element(nest))
+    trips = int(fusion.trips)
+    cost = MOST_TASK_COST if trips == 1 else _LOOP_TASK_COST
+    affordable = max(_LEAST_TASK_ELEMENTS, cost // (work_per_element(fusion.nest) * trips))
     return min(_TASK_ELEMENTS, 1 << affordable.bit_length() - 1)
 
 
@@ -50,8 +48,9 @@ def streams(fusion: Fusion, width: int, flat_loops: int = 1) -> bool:
     """
     nest = fusion.nest
     sizes = [nest.buffers[access.slot].itemsize for access, _ in nest.stores if all(access.varies)]
-    is_aligned = nest.rank == flat_loops or math.prod(fusion.extents[-flat_loops:]) % width == 0
-    return is_aligned and fusion.size * sum(sizes) >= _STREAMING_BYTES
+    run = math.prod(fusion.extents[-flat_loops:])
+    is_large = surely_at_most(_STREAMING_BYTES, fusion.size * sum(sizes))
+    return is_large and (nest.rank == flat_loops or surely_multiple(run, width))
 
 
 def vector_width(nest: Nest, processor: Processor) -> int:
@@ -72,7 +71,7 @@ def launch_config(
     """A task has `elements`, each of which takes the body and `steps` more instructions."""
     extents = {f"extent{loop}": extent for loop, extent in enumerate(fusion.extents)}
     scalars = {name: Scalar(INT64, size) for name, size in (extents | sizes).items()}
-    cost = elements * (work_per_element(fusion.nest) + steps)
+    cost = elements * (work_per_element(fusion.nest) * fusion.trips + steps)
     return LaunchConfig(schedule, scalars, (tasks, 1, 1), task_cost=cost)
 
 
@@ -88,63 +87,25 @@ def block(number: Value, length: Value | int, extent: Value) -> tuple[Value, Val
     return start, minimum(start + length, extent)
 
 
-class Cursor(NamedTuple):
-    """Successive elements along one loop, the innermost by default, from the point `at`."""
+def each_run(
+    body: CpuBody,
+    loops: Sequence[int],
+    start: Value,
+    stop: Value,
+    visit: Callable[[Coordinates, Value, Value], None],
+) -> None:
+    """A range of a flat index over `loops`, in runs along the last of them.
 
-    body: CpuBody
-    at: Coordinates
-    lanes: Lanes = UNIFORM
-    mask: Value | None = None
-    streaming: bool = False
-    along: int = -1
-    row_length: int = 0
+    `visit` gets a run's first point, its distance from `start`, and its length.
+    """
+    if len(loops) == 1:
+        visit({loops[0]: start}, const(0, INT64), stop - start)
+        return
 
-    def read(self, access: Access) -> Parts:
-        out, pointer = self.body.out, self.body.pointers[access.slot]
-        index = self.body.offset(access, self.at, INT64)
-        if not access.varies[self.along]:
-            return read(out, pointer, index)
-        if self.along == 0 and access.varies[1]:
-            return self._read_column(access)
-        self._fetch_ahead(access, index)
-        return read(out, pointer, index, self.lanes, self.mask)
+    def run(position: Value) -> list[Value]:
+        at = body.coordinates(position, loops)
+        length = minimum(body.extent(loops[-1]) - at[loops[-1]], stop - position)
+        visit(at, position - start, length)
+        return [position + length]
 
-    def _fetch_ahead(self, access: Access, index: Value) -> None:
-        """Processors prefetch poorly for masked accesses, which is all that short rows have."""
-        pointer = self.body.pointers[access.slot]
-        if self.mask is not None and self.lanes.copies == 1 and all(access.varies):
-            ahead = index + _PREFETCH_BYTES // pointer.dtype.itemsize
-            self.body.out.prefetch(pointer, ahead, self.lanes.width)
-
-    def _read_column(self, access: Access) -> Parts:
-        """One element of each of some short rows, picked from the registers that hold them."""
-        out, rows = self.body.out, Lanes(self.lanes.width, self.row_length)
-        assert self.mask is not None
-        mask = out.first_lanes(out.mask_counts[self.mask] * self.row_length, rows)
-        first, pointer = self.at[0] * self.row_length, self.body.pointers[access.slot]
-        column = int(self.at[1].number)
-        if column == 0:
-            out.prefetch(pointer, first + _PREFETCH_BYTES // pointer.dtype.itemsize, rows.total)
-        return [out.column(part, rows, column) for part in read(out, pointer, first, rows, mask)]
-
-    def read_ahead(self, distance: Value) -> Reader:
-        """`read`, which also starts fetching the dense operands' elements `distance` further on."""
-
-        def load(access: Access) -> Parts:
-            pointer = self.body.pointers[access.slot]
-            if all(access.varies):
-                later = self.body.offset(access, self.at, INT64) + distance
-                self.body.out.prefetch(pointer, later, self.lanes.total)
-            return self.read(access)
-
-        return load
-
-    def write(self, access: Access, values: Parts, skip: Value | None = None) -> None:
-        index = self.body.offset(access, self.at, INT64)
-        index = index if skip is None else index + skip
-        pointer = self.body.pointers[access.slot]
-        self._fetch_ahead(access, index)
-        write(self.body.out, pointer, index, values, self.lanes, self.mask, self.streaming)
-
-    def store(self, stores: Sequence[Store], anchors: Mapping[Value, Value] | None = None) -> None:
-        self.body.store(stores, self.read, self.write, anchors)
+    body.out.repeat(start, lambda position: position < stop, run, (), UNIFORM)

@@ -3,18 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from compiler.backends.cpu.tasks import (
-    CpuBody,
-    Cursor,
-    block,
-    interleaved,
-)
+from compiler.backends.cpu.cursor import CpuBody, Cursor
+from compiler.backends.cpu.tasks import block, interleaved
 from compiler.codegen.accumulators import LONGEST_RUN, Accumulator, pairwise, passes
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import (
-    Coordinates,
-)
+from compiler.codegen.kernel import Coordinates
 from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.dtypes import INT64
 from compiler.ir.loops import Access, Nest
@@ -65,7 +59,7 @@ def store_results(cursor: Cursor, anchors: dict[Value, Value], split: Value | No
     def write_result(access: Access, values: Parts) -> None:
         cursor.write(access, values, skip)
 
-    body.store(body.nest.stores_per_result, cursor.read, write_result, anchors)
+    body.store(body.nest.stores_per_result, cursor, write_result, anchors)
 
 
 class Results:
@@ -108,8 +102,10 @@ class Results:
         out = self.out
 
         def add(cursor: Cursor, *state: Value) -> State:
-            load = cursor.read_ahead(self.body["terms"]) if looks_ahead else cursor.read
-            values = out.compute(self.body.instantiate(accumulator.terms, load, self.anchors))
+            load = cursor.read_ahead(self.body["terms"]) if looks_ahead else None
+            values = out.compute(
+                self.body.instantiate(accumulator.terms, cursor, self.anchors, load)
+            )
             for term, value in zip(accumulator.terms, values, strict=True):
                 if term in self.saved:
                     write(out, self.saved[term], self._saved_place(cursor), [value], cursor.lanes)

@@ -1,26 +1,27 @@
 """The GPU backend, for one architecture."""
 
+import re
 from collections.abc import Sequence
 
-from compiler.backends.nvptx import cubin, elementwise, matmul, pooling, reduction
+from compiler.backends.nvptx import cubin, elementwise, matmul, reduction
 from compiler.backends.nvptx.emitter import GLOBAL, PtxEmitter
 from compiler.codegen import llvm
 from compiler.codegen.function import llvm_type
-from compiler.codegen.kernel import Kernel, KernelBody, LaunchConfig
+from compiler.codegen.kernel import Definition, KernelBody, LaunchConfig
 from compiler.codegen.memory import Pointer
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.errors import LimitError
 from compiler.ir.loops import Fusion
-from compiler.plan import Code
+from compiler.plan import ALIGNMENT, Code
 from compiler.targets import capability
 
 _TRIPLE = "nvptx64-nvidia-cuda"
+_PTX_HEADER = re.compile(r"(\.address_size 64\n)")
 _MOST_BLOCKS = 2**31 - 1
 _SCHEDULES = {
     "map": elementwise.schedule,
     "reduce": reduction.schedule,
     "dot": matmul.schedule,
-    "pool": pooling.schedule,
 }
 
 
@@ -29,6 +30,7 @@ class PtxBackend:
         self.target = target
         self.toolchain = f"LLVM {llvm.VERSION} nvJitLink {cubin.version()}"
 
+    alignment = ALIGNMENT
     splits_for = staticmethod(reduction.splits_for)
 
     def schedule(self, fusion: Fusion) -> LaunchConfig:
@@ -40,10 +42,10 @@ class PtxBackend:
             )
         return config
 
-    def emit(self, kernels: Sequence[Kernel]) -> str:
+    def emit(self, kernels: Sequence[Definition]) -> str:
         return llvm.module_text(_TRIPLE, map(self._function, kernels))
 
-    def _function(self, kernel: Kernel) -> tuple[str, dict[str, str]]:
+    def _function(self, kernel: Definition) -> tuple[str, dict[str, str]]:
         out = PtxEmitter(kernel.name, capability(self.target))
         pointers = [
             Pointer(f"%buffer{slot}", dtype, GLOBAL, kernel.is_read_only(slot), aligned=True)
@@ -73,3 +75,16 @@ class PtxBackend:
             binary = cubin.assemble(ptx, self.target)
         stopwatch.lap("assemble")
         return Code(binary, ptx, stopwatch.laps_ms)
+
+    def link(self, kernels: Sequence[Code]) -> Code:
+        """One module of these kernels, as a cubin and as PTX."""
+        kernels = kernels or [self.assemble(self.emit([]), Stopwatch())]
+        texts = [_PTX_HEADER.split(kernel.ptx or "", maxsplit=1) for kernel in kernels]
+        # The headers differ only in the version, and the newest one covers them all.
+        header = max((head + last for head, last, _ in texts), key=_ptx_version)
+        ptx = header + "".join(body for _, _, body in texts)
+        return Code(cubin.link([kernel.binary for kernel in kernels], self.target), ptx)
+
+
+def _ptx_version(header: str) -> list[int]:
+    return [int(part) for part in header.partition(".version")[2].split()[0].split(".")]

@@ -1,5 +1,8 @@
 """PTX to cubin with nvJitLink, in process and with no driver."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from cuda.bindings import nvjitlink
 
 from compiler.errors import CompilerError
@@ -14,11 +17,21 @@ def version() -> str:
 
 
 def assemble(ptx: str, target: str) -> bytes:
-    options = [f"-arch={target}", "-no-cache"]
+    """A relocatable cubin, which has to be linked before it is loaded."""
+    return _run(nvjitlink.InputType.PTX, [ptx.encode()], [f"-arch={target}", "-r"])
+
+
+def link(relocatables: Sequence[bytes], target: str) -> bytes:
+    """One cubin of them all. This generates no code, and takes some microseconds for each."""
+    return _run(nvjitlink.InputType.CUBIN, relocatables, [f"-arch={target}"])
+
+
+def _run(kind: Any, inputs: Sequence[bytes], options: list[str]) -> bytes:
+    options = [*options, "-no-cache"]
     linker = nvjitlink.create(len(options), options)
     try:
-        source = ptx.encode()
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
+        for number, data in enumerate(inputs):
+            nvjitlink.add_data(linker, kind, data, len(data), f"kernel{number}")
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)

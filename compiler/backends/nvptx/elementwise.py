@@ -7,6 +7,7 @@ elements. That loop also serves the threads at the tensor's end.
 
 from typing import NamedTuple
 
+from compiler.backends.nvptx import tiles
 from compiler.backends.nvptx.fast_path import fast_path
 from compiler.backends.nvptx.threads import (
     BLOCK,
@@ -19,12 +20,17 @@ from compiler.backends.nvptx.threads import (
     vector_length,
     write_vectors,
 )
+from compiler.codegen.crossing import find_crossing
 from compiler.codegen.function import UNIFORM, Lanes
-from compiler.codegen.kernel import LaunchConfig, Reader, ceil_div
+from compiler.codegen.kernel import LaunchConfig, Reader
 from compiler.codegen.memory import Parts, read
 from compiler.dtypes import BOOLEAN, UINT32, UINT64
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import convert, eq, minimum, select
+from compiler.ir.sizes import (
+    ceil_div,
+    surely_multiple,
+)
 from compiler.ir.value import Value, const
 from compiler.passes.scalarise import work_per_element
 
@@ -36,15 +42,17 @@ _LONGEST_REDONE = 100
 
 
 def schedule(fusion: Fusion) -> LaunchConfig:
+    if crossing := find_crossing(fusion, tiles.MOST_STAGED):
+        return tiles.schedule(fusion, crossing)
     nest, length = fusion.nest, vector_length(fusion.nest)
     streams = sum(all(load.attr.of.varies) for load in nest.find("load"))
-    rows_are_whole = nest.rank == 1 or fusion.extents[-1] % length == 0
+    rows_are_whole = nest.rank == 1 or surely_multiple(fusion.extents[-1], length)
     work = work_per_element(nest) + (0 if rows_are_whole else _INDEX_DIVISION * nest.rank)
     # Two loads in flight for each thread are enough to saturate memory.
     is_doubled = streams < 2 and work * length <= _LONGEST_DOUBLED and length < most_elements(nest)
     chosen = Map(length, 2 if is_doubled else 1, rows_are_whole)
     # Without a broadcast there is no division, so one kernel serves every size.
-    dtype = UINT64 if nest.rank == 1 else index_type(fusion.size)
+    dtype = UINT64 if nest.rank == 1 else index_type(fusion.size, fusion.reach)
     scalars = sizes(dtype, {"elements": fusion.size}) | inner_extents(fusion, dtype)
     grid = (ceil_div(fusion.size, chosen.elements_per_block), 1, 1)
     return LaunchConfig(chosen, scalars, grid, BLOCK)
@@ -69,10 +77,12 @@ class Map(NamedTuple):
         out.emit([end])
 
         def one_element(index: Value) -> list[Value]:
+            point, reader = self._points(body, [index], 1)
             body.store(
                 body.nest.stores,
-                self._reader(body, [index], 1),
+                point,
                 lambda access, values: write_vectors(body, access, [index], 1, values),
+                read=reader,
             )
             if self.vectors == 1:
                 return [index + 1]
@@ -93,27 +103,33 @@ class Map(NamedTuple):
     def _whole_vectors(self, body: PtxBody, starts: list[Value]) -> Value:
         """Store the results, and say whether some element needed a rare path."""
         values, rare_if = body.nest.results, list[Value]()
-        if (usual := fast_path(values)) and usual.size <= _LONGEST_REDONE:
+        # A wrong index in a lane that will be done again must not be reported.
+        if (
+            not body.nest.has_status
+            and (usual := fast_path(values))
+            and usual.size <= _LONGEST_REDONE
+        ):
             values, rare_if = usual.values, usual.rare_if
-        reader = self._reader(body, starts, self.length)
-        results = iter(body.out.compute(body.instantiate([*values, *rare_if], reader)))
+        point, reader = self._points(body, starts, self.length)
+        results = iter(body.out.compute(body.instantiate([*values, *rare_if], point, read=reader)))
         for access, parts in body.nest.stores:
             write_vectors(body, access, starts, self.length, [next(results) for _ in parts])
         return body.out.any(next(results)) if rare_if else const(False, BOOLEAN)
 
-    def _reader(self, body: PtxBody, starts: list[Value], length: int) -> Reader:
+    def _points(self, body: PtxBody, starts: list[Value], length: int) -> tuple[Vectors, Reader]:
+        """The elements from each start, and a way to read dense operands with no division."""
         out, loops, dtype = body.out, range(body.nest.rank), starts[0].dtype
         if self.rows_are_whole:
-            broadcast = Vectors(body, [body.coordinates(i, loops) for i in starts], length, dtype)
+            points = Vectors(body, [body.coordinates(i, loops) for i in starts], length, dtype)
         else:
             each = [start + lane if lane else start for start in starts for lane in range(length)]
-            broadcast = Vectors(body, [body.coordinates(i, loops) for i in each], 1, dtype)
+            points = Vectors(body, [body.coordinates(i, loops) for i in each], 1, dtype)
 
-        def load(access: Access) -> Parts:
-            if not all(access.varies):
-                return broadcast.read(access)
+        def load(access: Access, displacement: Value | None) -> Parts:
+            if not access.is_flat:
+                return points.read(access, displacement)
             lanes = Lanes(1, length)
             loaded = [read(out, body.pointers[access.slot], start, lanes) for start in starts]
             return [out.join(parts, lanes) for parts in zip(*loaded, strict=True)]
 
-        return load
+        return points, load

@@ -24,39 +24,44 @@ from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts, Pointer, read, write
-from compiler.codegen.products import Matrices, Tiling, element_type, product_of
+from compiler.codegen.products import Matrices, ProductLoops, Tiling, element_type
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import minimum, select
-from compiler.ir.tensor import Transposes
+from compiler.ir.sizes import (
+    smallest,
+    surely_at_most,
+)
 from compiler.ir.value import Value, const
 
 _SIDE = 16
 # A thread's elements come in runs of this many, which is one 16-byte load from shared memory.
 _RUN = 4
 _LEAST_BITS = 32
-# Large tiles do more for each byte, but only pay when there are enough to go round the GPU.
-_LEAST_LARGE_TILES = 48
+# Large tiles do more for each byte, but only pay when there is one for each multiprocessor.
+_LEAST_LARGE_TILES = 132
 _EPILOGUE_SHARE = 2
 
 
 def schedule(fusion: Fusion) -> LaunchConfig:
-    is_narrow = element_type(fusion.nest).bits <= 32
-    large = Tiling.of(fusion, 8 * _SIDE, 8 * _SIDE)
-    fills_large = min(large.rows, large.columns) > 4 * _SIDE and large.tiles >= _LEAST_LARGE_TILES
-    side = 8 if is_narrow and fills_large else 4
-    tiling = Tiling.of(fusion, side * _SIDE, side * _SIDE)
-    rows, columns, depth, batches, row_tiles, column_tiles = tiling
-    dtype = index_type(batches * max(rows * columns, (rows + columns) * depth))
+    is_narrow, loops = element_type(fusion.nest).bits <= 32, ProductLoops.of(fusion.nest)
+    _, rows, depth, columns = extents = loops.sizes(fusion)
+    large = Tiling.of(extents, 8 * _SIDE, 8 * _SIDE)
+    is_many = surely_at_most(_LEAST_LARGE_TILES, large.tiles)
+    side = (
+        8 if is_narrow and is_many and surely_at_most(4 * _SIDE + 1, smallest(rows, columns)) else 4
+    )
+    tiling = Tiling.of(extents, side * _SIDE, side * _SIDE)
+    dtype = index_type(fusion.reach, depth)
     scalars = sizes(dtype, {"rows": rows, "columns": columns, "depth": depth})
-    scalars |= divisors(dtype, {"row_tiles": row_tiles, "column_tiles": column_tiles})
-    chosen = Tiled(side, 16 if is_narrow else 8, product_of(fusion).transposes)
+    scalars |= divisors(dtype, {"row_tiles": tiling.row_tiles, "column_tiles": tiling.column_tiles})
+    chosen = Tiled(side, 16 if is_narrow else 8, loops)
     return LaunchConfig(chosen, scalars | inner_extents(fusion, dtype), (tiling.tiles, 1, 1), BLOCK)
 
 
 class Tiled(NamedTuple):
     thread_side: int
     slab_depth: int
-    transposes: Transposes
+    loops: ProductLoops
 
     def emit(self, body: PtxBody) -> None:
         _Tile(body, self).emit()
@@ -65,12 +70,10 @@ class Tiled(NamedTuple):
 class _Tile:
     def __init__(self, body: PtxBody, schedule: Tiled) -> None:
         self.body, self.out = body, body.out
-        self.side, self.slab_depth, transposes = schedule
+        self.side, self.slab_depth, loops = schedule
         self.index = body["rows"].dtype
         self.thread = self.out.special("tid.x", self.index)
-        self.matrices = Matrices(
-            body, self.out.special("ctaid.x", self.index), transposes, _LEAST_BITS
-        )
+        self.matrices = Matrices(body, self.out.special("ctaid.x", self.index), loops, _LEAST_BITS)
         self.tile_side = self.side * _SIDE
         # The padding spreads a column of the slab over the banks of shared memory.
         self.pitch = self.tile_side + _RUN
@@ -129,9 +132,9 @@ class _Tile:
 
     def _places(self, operand: str) -> list[tuple[Value, Value]]:
         """Each (depth, position) that this thread copies. Neighbours read adjacent memory."""
-        transposes = self.matrices.transposes
+        loops = self.matrices.loops
         copies = range(self.slab_depth * self.tile_side // BLOCK)
-        if transposes.b if operand == "b" else not transposes.a:
+        if loops.b_along_depth if operand == "b" else loops.a_along_depth:
             k, position = self.thread % self.slab_depth, self.thread / self.slab_depth
             return [(k, position + copy * BLOCK // self.slab_depth) for copy in copies]
         k, position = self.thread / self.tile_side, self.thread % self.tile_side
@@ -151,15 +154,9 @@ class _Tile:
         )
         within = minimum(k, body["depth"] - 1)
 
-        def load(x: Access) -> Parts:
-            index = (
-                matrices.index_in_a(x, at, within)
-                if operand == "a"
-                else matrices.index_in_b(x, within, at)
-            )
-            return read(self.out, body.pointers[x.slot], index)
-
-        parts = matrices.a(load) if operand == "a" else matrices.b(load)
+        point = matrices.at(at, within) if operand == "a" else matrices.at(None, within, at)
+        element = Vectors(body, [point], 1, self.index)
+        parts = matrices.a(element) if operand == "a" else matrices.b(element)
         return [select(k < body["depth"], part, 0) for part in parts]
 
     def _stage(self, fetched: dict[str, list[Parts]], copy: Value) -> None:
@@ -209,14 +206,13 @@ class _Tile:
 
     def _store(self, row: Value, columns: list[Value], sums: Parts) -> None:
         body, out = self.body, self.out
-        at, last = self.matrices.row_coordinates(row), body.nest.rank - 1
-        points = [{**at, last: minimum(column, body["columns"] - 1)} for column in columns]
+        points = [self.matrices.at(row, None, minimum(x, body["columns"] - 1)) for x in columns]
 
         def guarded(access: Access, values: Parts) -> None:
             elements = split_vectors(out, values, len(columns), 1)
             for column, element in zip(columns, elements, strict=True):
-                one = Vectors(body, [{**at, last: column}], 1, self.index)
+                one = Vectors(body, [self.matrices.at(row, None, column)], 1, self.index)
                 out.when(column < body["columns"], functools.partial(one.write, access, element))
 
-        load = Vectors(body, points, 1, self.index).read
-        body.store(body.nest.stores, load, guarded, self.matrices.anchors(sums))
+        elements = Vectors(body, points, 1, self.index)
+        body.store(body.nest.stores, elements, guarded, self.matrices.anchors(sums))

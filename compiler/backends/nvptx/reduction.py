@@ -24,42 +24,66 @@ from compiler.backends.nvptx.threads import (
 from compiler.codegen.accumulators import Accumulator, pairwise, passes
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import LaunchConfig, ceil_div
+from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts, read, write
 from compiler.codegen.reductions import Plain
 from compiler.dtypes import UINT64, DType
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import minimum, select
+from compiler.ir.sizes import (
+    ceil_div,
+    largest,
+    smallest,
+    surely_at_most,
+    surely_multiple,
+)
 from compiler.ir.value import Value
 
 # About eight blocks for each multiprocessor of the largest GPUs.
 _BLOCKS_TO_FILL = 1024
 # Values that each thread passes through shared memory at once: 8 KiB for a block.
 _SHARED_SLOTS = 4
+# The fewest terms that are worth a block of their own.
+_SHORTEST_ROW, _SHORTEST_COLUMN = 8192, 64
+_SMALL_TEAM = 4
 
 
 def splits_for(results: int, terms: int, along_rows: bool, work: int) -> int:
     """Reductions too few to fill the GPU are split, as long as each block keeps enough to do."""
+    if terms <= 4 * (_SHORTEST_ROW if along_rows else _SHORTEST_COLUMN):
+        return 1
     blocks = results if along_rows else ceil_div(results, 4 * WARP)
-    shortest = 8192 if along_rows else max(64, 8192 // results)
+    shortest = _SHORTEST_ROW if along_rows else largest(_SHORTEST_COLUMN, _SHORTEST_ROW // results)
     if 8 * blocks > _BLOCKS_TO_FILL or terms <= 4 * shortest:
         return 1
-    return min(terms // shortest, _BLOCKS_TO_FILL // blocks)
+    return smallest(terms // shortest, _BLOCKS_TO_FILL // blocks)
+
+
+def _team_along_row(vectors: int) -> int:
+    if surely_at_most(vectors, 4 * _SMALL_TEAM):
+        return _SMALL_TEAM  # Several rows to a warp, so that short ones leave no thread idle.
+    # A warp needs no barrier, so a whole block takes only a row that is known to be long.
+    return BLOCK if surely_at_most(8 * WARP + 1, vectors) else WARP
+
+
+def _team_down_column(teams: int, terms: int) -> int:
+    if surely_at_most(terms, 4 * _SMALL_TEAM):
+        return 1  # Sharing so few terms would cost more than adding them.
+    # A warp's width of columns coalesces best. With few columns, more threads go down each.
+    return BLOCK // _SMALL_TEAM if surely_at_most(teams, 2 * _SMALL_TEAM) else BLOCK // WARP
 
 
 def schedule(fusion: Fusion) -> LaunchConfig:
     nest, length = fusion.nest, vector_length(fusion.nest)
-    length = length if fusion.extents[-1] % length == 0 else 1
+    length = length if surely_multiple(fusion.extents[-1], length) else 1
     results, terms = fusion.extent(reduced=False), fusion.extent(reduced=True)
     chunk = ceil_div(terms, fusion.splits * length) * length
-    if nest.reduced[-1]:
-        steps, teams = chunk // length, results
-        team = 4 if steps <= 16 else WARP if steps <= 256 else BLOCK
-    else:
-        teams = results // length
-        team = 1 if terms <= 16 else BLOCK // 4 if teams <= 8 else BLOCK // WARP
-    in_flight = min(1 if team == 4 else 4 if length < 8 else 2, most_elements(nest) // length)
-    dtype = index_type(fusion.size)
+    teams = results if nest.reduced[-1] else results // length
+    team = _team_along_row(chunk // length) if nest.reduced[-1] else _team_down_column(teams, terms)
+    in_flight = min(
+        1 if team == _SMALL_TEAM else 4 if length < 8 else 2, most_elements(nest) // length
+    )
+    dtype = index_type(fusion.size, fusion.reach)
     scalars = sizes(dtype, {"results": results, "terms": terms, "chunk": chunk})
     grid = (ceil_div(teams, BLOCK // team), fusion.splits, 1)
     return LaunchConfig(
@@ -120,11 +144,11 @@ class _ThreadGroup:
 
         def store_results() -> None:
             results = Vectors(body, [self.at], self.result_lanes, self.dtype)
-            body.store(per_result, results.read, write_result, anchors)
+            body.store(per_result, results, write_result, anchors)
 
         def store_term(position: Value) -> None:
             vectors = self._vectors([position])
-            body.store(per_term, vectors.read, vectors.write, anchors)
+            body.store(per_term, vectors, vectors.write, anchors)
 
         if per_result:
             out.when(self.has_result & (self.member < 1), store_results)
@@ -149,7 +173,7 @@ class _ThreadGroup:
                 [position, *(select(at < self.stop, at, position) for at in later)]
             )
             known = anchors if self.along_rows else spread
-            terms = out.compute(self.body.instantiate(accumulator.terms, vectors.read, known))
+            terms = out.compute(self.body.instantiate(accumulator.terms, vectors, known))
             loads = split_vectors(out, terms, in_flight, self.length)
             if self.along_rows:
                 loads = [

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from compiler.backends.nvptx.emitter import PtxEmitter
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates, KernelBody, ceil_div, widest_element
+from compiler.codegen.kernel import Coordinates, KernelBody, widest_element
 from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import UINT32, UINT64, DType
 from compiler.ir.loops import Access, Fusion, Nest
+from compiler.ir.machine import convert, minimum
+from compiler.ir.sizes import (
+    ceil_div,
+)
 from compiler.ir.value import Value
 from compiler.plan import ALIGNMENT, Scalar
 
@@ -36,9 +40,9 @@ def most_elements(nest: Nest) -> int:
     return 1 << max(1, _HELD_WORDS // words).bit_length() - 1
 
 
-def index_type(largest: int) -> DType:
+def index_type(*reaches: int) -> DType:
     """Division by a constant needs the top bit free, and a block may overshoot the last index."""
-    return UINT32 if largest < 2**31 - 2**20 else UINT64
+    return UINT32 if all(reach < 2**31 - 2**20 for reach in reaches) else UINT64
 
 
 def sizes(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar]:
@@ -50,7 +54,7 @@ def divisors(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar]:
     scalars: dict[str, Scalar] = {}
     for name, divisor in values.items():
         shift = (divisor - 1).bit_length()
-        magic = (((1 << shift) - divisor) << dtype.bits) // divisor + 1
+        magic = ((1 << shift) - divisor) * (1 << dtype.bits) // divisor + 1
         scalars |= sizes(dtype, {name: divisor, f"{name}_magic": magic, f"{name}_shift": shift})
     return scalars
 
@@ -68,14 +72,42 @@ class Vectors(NamedTuple):
     length: int
     dtype: DType
 
-    def read(self, access: Access) -> Parts:
-        out, pointer = self.body.out, self.body.pointers[access.slot]
-        lanes = Lanes(1, self.length)
-        offsets = [self.body.offset(access, at, self.dtype) for at in self.points]
-        if not access.varies[-1] and len(set(offsets)) == 1:
+    @property
+    def mask(self) -> None:
+        """A thread is never given a point outside the nest."""
+
+    def coordinate(self, loop: int, dtype: DType) -> Value:
+        out, steps = self.body.out, range(self.length if loop == self.body.nest.rank - 1 else 1)
+        starts = [convert(at[loop], dtype) for at in self.points]
+        if len(steps) == 1 and len(set(starts)) == 1:
+            return starts[0]
+        each = [start + step if step else start for start in starts for step in steps]
+        return out.join(each, Lanes(1, self.length // len(steps)))
+
+    def read(self, access: Access, displacement: Value | None = None) -> Parts:
+        out, pointer, strided = self.body.out, self.body.pointers[access.slot], access.strided
+        step, last = access.step(-1) if self.length > 1 else 0, self.body.nest.rank - 1
+        is_vector = step == 1 and (strided is None or strided.aligned)
+        # How many of a vector's elements each load gives, and how many it reads.
+        covered, run = self.length if is_vector or step == 0 else 1, self.length if is_vector else 1
+        count = len(self.points) * self.length
+        shifts = [None] * count if displacement is None else self._each(displacement, count)
+        offsets = []
+        for element in range(0, count, covered):
+            at, lane = self.points[element // self.length], element % self.length
+            at = {**at, last: at[last] + lane} if lane else at
+            offset = self.body.offset(access, at, self.dtype, shifts[element])
+            if strided is not None and strided.limit is not None:
+                offset = minimum(offset, convert(self.body[strided.limit], self.dtype) - run)
+            offsets.append(offset)
+        if run == 1 and len(set(offsets)) == 1:
             return read(out, pointer, offsets[0])
-        loaded = [read(out, pointer, at, lanes if access.varies[-1] else Lanes()) for at in offsets]
-        return [out.join(parts, lanes) for parts in zip(*loaded, strict=True)]
+        loaded = [read(out, pointer, offset, Lanes(1, run)) for offset in offsets]
+        return [out.join(parts, Lanes(1, covered)) for parts in zip(*loaded, strict=True)]
+
+    def _each(self, value: Value, count: int) -> list[Value]:
+        is_uniform = self.body.out.lanes_of(value).copies == 1
+        return [value] * count if is_uniform else self.body.out.pieces(value, Lanes(1, count))
 
     def write(self, access: Access, values: Parts) -> None:
         offsets = [self.body.offset(access, at, self.dtype) for at in self.points]

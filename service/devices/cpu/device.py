@@ -11,7 +11,7 @@ from compiler.plan import Plan
 from compiler.request import HOST
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
-from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, loaded_modules
+from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, check_status, loaded_modules
 from service.devices.buffers import NUMPY_DTYPES, pool
 from service.devices.cpu.driver import PAUSED, WRONG_SIZE, driver, launch_table, threads_for
 from service.devices.cpu.native import Library, load_object
@@ -43,6 +43,7 @@ class CpuExecutable:
         self._outputs = len(plan.outputs)
         self._allocations = [(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in plan.outputs]
         self._allocations += [((size,), _BYTE) for size in plan.scratch_bytes]
+        self._status = None if plan.status is None else len(plan.outputs) + plan.status
         self._is_brief = is_brief(plan)
         is_shared = any(
             threads_for(x.grid[0], x.task_cost, threads) > 1 for x in plan.launches or ()
@@ -53,6 +54,8 @@ class CpuExecutable:
         self, inputs: Sequence[Array], keep: Collection[int], deadline: Deadline
     ) -> list[Array]:
         written = list(itertools.starmap(pool.allocate, self._allocations))
+        if self._status is not None:
+            written[self._status].fill(0)
         arrays = [*inputs, *written]
         if self._is_brief:
             status = self._drive(self._table, arrays, None, None, 0)
@@ -65,6 +68,8 @@ class CpuExecutable:
                 status = self._drive(self._table, arrays, progress, team, nanoseconds)
         if status == WRONG_SIZE:
             raise CompilerError("an array is not of the size that its plan gives")
+        if self._status is not None:
+            check_status(written[self._status][:4])
         return written[: self._outputs]
 
 

@@ -143,6 +143,9 @@ class CudaContext:
         for number in numbers:
             self._objects.pop(number, None)
 
+    def clear(self, buffer: int, size: int) -> None:
+        self._objects[buffer].memset_async(0, size, self._stream)
+
     def upload(self, buffer: int, start: int, staging_offset: int, size: int) -> None:
         source = self._staging_address + staging_offset
         (self._objects[buffer] + start).copy_from_host_async(source, size, self._stream)

@@ -16,7 +16,7 @@ from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
-from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, loaded_modules
+from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, check_status, loaded_modules
 from service.devices.buffers import NUMPY_DTYPES, pool
 from service.devices.cuda.commands import Channel, CommandQueue
 from service.devices.cuda.context import IDLE_SHARE, CudaContext, GpuLostError, GpuMemoryError
@@ -141,7 +141,12 @@ class GpuExecutable:
             for _ in plan.scratch_bytes:
                 add_private()
 
+            scratch, status = numbers[len(inputs) + len(outputs) :], np.zeros(1, np.int32)
+            if plan.status is not None:
+                job.queue.add("clear", scratch[plan.status], status.nbytes)
             job.queue.add("launch", self._prepared(job), numbers)
+            if plan.status is not None:
+                job.queue.download(scratch[plan.status], raw_bytes(status))
             for position, output in enumerate(outputs):
                 if position not in keep:
                     job.queue.download(numbers[len(inputs) + position], raw_bytes(output))
@@ -150,6 +155,7 @@ class GpuExecutable:
             else:
                 for handle, _ in workspace.values():
                     handle.drop()
+        check_status(status)
         return outputs
 
     def _prepared(self, job: _Job) -> int:

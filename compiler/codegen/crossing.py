@@ -1,0 +1,31 @@
+"""Finding the loads that run across an elementwise nest, so that it can be done in tiles.
+
+Such a load's neighbours in memory lie along an outer loop. Read along the innermost one, it would
+use one element of each cache line.
+"""
+
+from typing import NamedTuple
+
+from compiler.ir.loops import Access, Fusion
+from compiler.ir.sizes import surely_at_most
+
+# A thinner tile would be mostly empty.
+_LEAST_SIDE = 8
+
+
+class Crossing(NamedTuple):
+    loop: int
+    accesses: tuple[Access, ...]
+
+
+def find_crossing(fusion: Fusion, most: int) -> Crossing | None:
+    """The first loop that has any, with at most `most` of its loads."""
+    nest = fusion.nest
+    plain = [load.attr.of for load in nest.find("load") if not load.args]
+    distant = [access for access in dict.fromkeys(plain) if access.step(-1) is None]
+    for loop in range(nest.rank - 1):
+        found = tuple(access for access in distant if access.step(loop) == 1)[:most]
+        sides = (fusion.extents[loop], fusion.extents[-1])
+        if found and not any(surely_at_most(side, _LEAST_SIDE - 1) for side in sides):
+            return Crossing(loop, found)
+    return None

@@ -1,0 +1,76 @@
+"""Every kind of node from `hlo` down, with its properties. The math primitives are elementwise."""
+
+import enum
+from typing import NamedTuple
+
+
+class Stage(enum.Flag):
+    HLO = enum.auto()
+    LHLO = enum.auto()
+    SCALAR = enum.auto()
+
+
+class Family(enum.Enum):
+    # Has no operands, and is computed where it is used.
+    SOURCE = enum.auto()
+    MEMORY = enum.auto()
+    # Elementwise, with operands and a result of one type.
+    ARITHMETIC = enum.auto()
+    COMPARISON = enum.auto()
+    # Elementwise, with types of its own.
+    ELEMENTWISE = enum.auto()
+    # Each element is one of the first operand's, found by an index rule.
+    MOVEMENT = enum.auto()
+    # Needs loops of its own, and so decides its kernel's iteration space.
+    ANCHOR = enum.auto()
+    CONTROL = enum.auto()
+
+
+class Kind(NamedTuple):
+    family: Family
+    stages: Stage
+
+
+_ALL = Stage.HLO | Stage.LHLO | Stage.SCALAR
+_TENSORS, _UNEXPANDED, _NESTS = Stage.HLO, Stage.HLO | Stage.LHLO, Stage.LHLO | Stage.SCALAR
+
+KINDS: dict[str, Kind] = {
+    op: Kind(family, stages)
+    for family, stages, ops in [
+        (Family.SOURCE, _ALL, "const count"),
+        (Family.SOURCE, _TENSORS, "iota table"),
+        (Family.SOURCE, _NESTS, "coordinate"),
+        (Family.MEMORY, _TENSORS, "input"),
+        (Family.MEMORY, _NESTS, "load"),
+        (Family.ARITHMETIC, _ALL, "add sub mul div rem neg max min fma mulhi"),
+        (Family.ARITHMETIC, _ALL, "and or xor not shl shr popcount"),
+        (Family.ARITHMETIC, _ALL, "sqrt floor ceil trunc rint copysign"),
+        (Family.COMPARISON, _ALL, "eq ne lt le"),
+        (Family.ELEMENTWISE, _ALL, "select abs convert bitcast check"),
+        (Family.ELEMENTWISE, _UNEXPANDED, "cast complex real imag"),
+        (Family.ELEMENTWISE, _TENSORS, "pad copy"),
+        (Family.ELEMENTWISE, _NESTS, "lookup"),
+        (Family.MOVEMENT, _TENSORS, "reshape broadcast view gather"),
+        (Family.ANCHOR, _ALL, "reduce dot"),
+        (Family.ANCHOR, _TENSORS, "partial elementwise_for"),
+        (Family.CONTROL, _ALL, "result"),
+        (Family.CONTROL, _TENSORS, "for"),
+        (Family.CONTROL, _NESTS, "loop carried"),
+        (Family.CONTROL, Stage.SCALAR, "cond"),
+    ]
+    for op in ops.split()
+}
+
+
+def ops_of(*families: Family) -> frozenset[str]:
+    return frozenset(op for op, kind in KINDS.items() if kind.family in families)
+
+
+SOURCES = ops_of(Family.SOURCE)
+MOVEMENTS = ops_of(Family.MOVEMENT)
+ANCHORS = ops_of(Family.ANCHOR)
+_NOT_ELEMENTWISE = ops_of(Family.MEMORY, Family.CONTROL) | SOURCES | MOVEMENTS | ANCHORS
+
+
+def is_elementwise(op: str) -> bool:
+    return op not in _NOT_ELEMENTWISE

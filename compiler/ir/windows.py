@@ -1,0 +1,111 @@
+"""Sliding windows, as views. Pools and convolutions are made of these and need no schedule."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from compiler.dtypes import DType
+from compiler.ir import tensor
+from compiler.ir.machine import maximum, minimum
+from compiler.ir.movement import Coordinate, iota, pad, view
+from compiler.ir.sizes import surely_at_most
+from compiler.ir.value import Value, broadcast, const
+from compiler.request import Shape
+
+# Up to this many taps are one elementwise formula, which needs no loop and fuses with anything.
+_MOST_UNROLLED = 16
+
+_MERGES: dict[str, Callable[[Value, Value], Value]] = {
+    "add": Value.__add__,
+    "max": maximum,
+    "min": minimum,
+}
+
+
+class Slide(NamedTuple):
+    """How a window slides along one axis."""
+
+    size: int
+    window: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def reach(self) -> int:
+        return (self.window - 1) * self.dilation + 1
+
+    @property
+    def positions(self) -> int:
+        room = self.size + self.before + self.after - self.reach
+        return room // self.stride + 1 if room >= 0 else 0
+
+
+# By axis, in order.
+Slides = Mapping[int, Slide]
+
+
+def slid_shape(shape: Shape, slides: Slides) -> Shape:
+    return tuple(slides[i].positions if i in slides else size for i, size in enumerate(shape))
+
+
+def with_padding(x: Value, slides: Slides, fill: Value) -> Value:
+    paddings = [(0, 0)] * len(x.shape)
+    for axis, slide in slides.items():
+        paddings[axis] = slide.before, slide.after
+    return pad(x, paddings, fill)
+
+
+class Tap(NamedTuple):
+    """One place in a window, or with no `offsets` all of them, along further axes."""
+
+    results: Shape
+    window: Shape
+    offsets: Sequence[int] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.results + self.window if self.offsets is None else self.results
+
+    def offset(self, number: int, dtype: DType) -> Value:
+        if self.offsets is None:
+            return iota(self.shape, len(self.results) + number, dtype)
+        return const(self.offsets[number], dtype)
+
+    def per_result(self, x: Value) -> Value:
+        """A value that is the same all over a window."""
+        return tensor.reshape(x, x.shape + (1,) * (len(self.shape) - len(self.results)))
+
+    def per_tap(self, x: Value) -> Value:
+        """A value whose last axes are the window's."""
+        if self.offsets is None:
+            return x
+        rank = len(x.shape) - len(self.window)
+        fixed = [Coordinate((), offset) for offset in self.offsets]
+        return view(x, x.shape[:rank], [*map(Coordinate.along, range(rank)), *fixed])
+
+    def read(self, padded: Value, slides: Slides) -> Value:
+        coordinates = [Coordinate.along(axis) for axis in range(len(self.results))]
+        for number, (axis, slide) in enumerate(slides.items()):
+            if self.offsets is None:
+                steps = (axis, slide.stride), (len(self.results) + number, slide.dilation)
+                coordinates[axis] = Coordinate(steps)
+            else:
+                start = self.offsets[number] * slide.dilation
+                coordinates[axis] = Coordinate.along(axis, start, slide.stride)
+        return view(padded, self.shape, coordinates)
+
+
+def reduce_taps(
+    results: Shape, window: Shape, combiner: tensor.Combiner, term: Callable[[Tap], Value]
+) -> Value:
+    """For each result, `term` combined over its window in row-major order."""
+    if math.prod(window) and surely_at_most(math.prod(window), _MOST_UNROLLED):
+        taps = [Tap(results, window, at) for at in itertools.product(*map(range, window))]
+        return broadcast(functools.reduce(_MERGES[combiner], map(term, taps)), results)
+    tap = Tap(results, window)
+    axes = tuple(range(len(results), len(tap.shape)))
+    return tensor.reduce(broadcast(term(tap), tap.shape), combiner, axes)

@@ -1,0 +1,169 @@
+"""Convolutions over 1 to 3 spatial axes: a matrix product, one of whose operands is a view."""
+
+import math
+
+from compiler.dtypes import NUMBER
+from compiler.errors import ProgramError
+from compiler.ir.movement import permute, place, reverse
+from compiler.ir.tensor import reshape
+from compiler.ir.value import Value, const
+from compiler.ir.windows import Slide, Slides, Tap, reduce_taps, slid_shape, with_padding
+from compiler.ops.attributes import DataFormat, Numbers, Padding, Pairs, Window
+from compiler.ops.contraction import matmul, product_op
+from compiler.ops.sliding import slides_for, spatial_axes
+from compiler.request import Shape
+
+
+@product_op("Conv2D", NUMBER, aliases=("Conv", "Conv1D", "Conv3D"))
+def conv(
+    input: Value,
+    filter: Value,
+    *,
+    strides: Window = (1,),
+    padding: Padding,
+    explicit_paddings: Pairs = (),
+    dilations: Window = (1,),
+    data_format: DataFormat = "NHWC",
+) -> Value:
+    """Each window's products with a filter of shape [*window, channels in a group, results]."""
+    _groups(input.shape, filter.shape, data_format)
+    window = filter.shape[:-2]
+    slides = slides_for(
+        input.shape, window, strides, dilations, padding, explicit_paddings, data_format
+    )
+    return _convolve(input, filter, slides, data_format)
+
+
+@product_op("DepthwiseConv2dNative", NUMBER, aliases=("depthwise_conv2d",))
+def depthwise_conv(
+    input: Value,
+    filter: Value,
+    *,
+    strides: Window = (1,),
+    padding: Padding,
+    explicit_paddings: Pairs = (),
+    dilations: Window = (1,),
+    data_format: DataFormat = "NHWC",
+) -> Value:
+    """Each channel convolved on its own, with a filter of shape [*window, channels, multiplier]."""
+    if _groups(input.shape, filter.shape, data_format, depthwise=True) != 1:
+        raise ProgramError(
+            f"a depthwise filter needs a row for each channel of {list(input.shape)} in "
+            f"{data_format}, not shape {list(filter.shape)}"
+        )
+    return conv(
+        input,
+        reshape(filter, (*filter.shape[:-2], 1, math.prod(filter.shape[-2:]))),
+        strides=strides,
+        padding=padding,
+        explicit_paddings=explicit_paddings,
+        dilations=dilations,
+        data_format=data_format,
+    )
+
+
+@product_op("Conv2DBackpropInput", NUMBER, aliases=("conv2d_transpose",))
+def conv_backprop_input(
+    filter: Value,
+    out_backprop: Value,
+    *,
+    input_sizes: Numbers,
+    strides: Window = (1,),
+    padding: Padding,
+    explicit_paddings: Pairs = (),
+    dilations: Window = (1,),
+    data_format: DataFormat = "NHWC",
+) -> Value:
+    """The gradient of Conv2D with respect to an input of shape input_sizes."""
+    if any(size < 0 for size in input_sizes):
+        raise ProgramError(f"input_sizes {list(input_sizes)} has a negative size")
+    groups = _groups(input_sizes, filter.shape, data_format)
+    *window, depth, results = filter.shape
+    slides = slides_for(
+        input_sizes, tuple(window), strides, dilations, padding, explicit_paddings, data_format
+    )
+    expected = _with_channels(slid_shape(input_sizes, slides), results, data_format)
+    if out_backprop.shape != expected:
+        raise ProgramError(
+            f"out_backprop must have the convolution's shape {list(expected)}, "
+            f"not {list(out_backprop.shape)}"
+        )
+    if 0 in (*expected, *input_sizes):
+        return const(0, filter.dtype, input_sizes)
+    # Spread out by the strides, it is an ordinary convolution with the filter turned round.
+    rank, shape = len(window), list(expected)
+    starts, steps, back = [0] * len(shape), [1] * len(shape), {}
+    for axis, slide in slides.items():
+        shape[axis] = slide.size + slide.reach - 1
+        starts[axis], steps[axis] = slide.reach - 1 - slide.before, slide.stride
+        back[axis] = Slide(shape[axis], slide.window, 1, slide.dilation)
+    spread = place(out_backprop, starts, steps, const(0, filter.dtype, tuple(shape)))
+    turned = reshape(reverse(filter, range(rank)), (*window, depth, groups, results // groups))
+    turned = permute(turned, [*range(rank), rank + 2, rank + 1, rank])
+    turned = reshape(turned, (*window, results // groups, groups * depth))
+    return _convolve(spread, turned, back, data_format)
+
+
+def _groups(shape: Shape, filter: Shape, data_format: str, depthwise: bool = False) -> int:
+    spatial_axes(shape, data_format)
+    if len(filter) != len(shape) or 0 in filter[:-1]:
+        raise ProgramError(
+            f"the filter for shape {list(shape)} must be [*window, channels in a group, results], "
+            f"of rank {len(shape)} and not empty, not {list(filter)}"
+        )
+    channels = shape[-1 if data_format == "NHWC" else 1]
+    groups = channels // filter[-2]
+    if not depthwise and (groups == 0 or channels % filter[-2] or filter[-1] % groups):
+        raise ProgramError(
+            f"shape {list(shape)} has {channels} channels in {data_format}, and the filter "
+            f"{list(filter)} must divide both those and its {filter[-1]} results into equal groups"
+        )
+    return groups if channels % filter[-2] == 0 else 0
+
+
+def _with_channels(shape: Shape, channels: int, data_format: str) -> Shape:
+    return (*shape[:-1], channels) if data_format == "NHWC" else (shape[0], channels, *shape[2:])
+
+
+def _convolve(x: Value, filter: Value, slides: Slides, data_format: str) -> Value:
+    *window, depth, results = filter.shape
+    groups, slid = _groups(x.shape, filter.shape, data_format), slid_shape(x.shape, slides)
+    shape = _with_channels(slid, results, data_format)
+    if 0 in shape:
+        return const(0, x.dtype, shape)
+    padded = with_padding(x, slides, const(0, x.dtype))
+    if depth == 1 and groups > 1:
+        return reshape(_depthwise(padded, filter, slides, slid, data_format), shape)
+    batch, taps = x.shape[0], math.prod(window)
+    pixels = math.prod(slid) // (batch * groups * depth)
+    patches = Tap(slid, tuple(window)).read(padded, slides)
+    weights = reshape(filter, (taps, depth, groups, results // groups))
+    if data_format == "NHWC":
+        patches = permute(reshape(patches, (batch * pixels, groups, depth, taps)), [1, 0, 3, 2])
+        left = reshape(patches, (groups, batch * pixels, taps * depth))
+        right = reshape(permute(weights, [2, 0, 1, 3]), (groups, taps * depth, results // groups))
+        return reshape(permute(matmul(left, right), [1, 0, 2]), shape)
+    # With the channels first the filter is the left operand, and no axis has to move.
+    patches = permute(reshape(patches, (batch, groups, depth, pixels, taps)), [0, 1, 2, 4, 3])
+    left = reshape(permute(weights, [2, 3, 1, 0]), (groups, results // groups, depth * taps))
+    return reshape(matmul(left, reshape(patches, (batch, groups, depth * taps, pixels))), shape)
+
+
+def _depthwise(
+    padded: Value, filter: Value, slides: Slides, slid: Shape, data_format: str
+) -> Value:
+    """No element is used for two channels, so there is nothing to tile. Adds a multiplier axis."""
+    window, axis = filter.shape[:-2], len(slid) - 1 if data_format == "NHWC" else 1
+    channels, rank = slid[axis], len(window)
+    multiplier = filter.shape[-1] // channels
+    results = (*slid[: axis + 1], multiplier, *slid[axis + 1 :])
+    padded = reshape(padded, (*padded.shape[: axis + 1], 1, *padded.shape[axis + 1 :]))
+    slides = {at + (at > axis): slide for at, slide in slides.items()}
+    weights = permute(reshape(filter, (*window, channels * multiplier)), [rank, *range(rank)])
+    weights = reshape(weights, (channels, multiplier, *[1] * (len(slid) - axis - 1), *window))
+    inputs = (*slid[: axis + 1], 1, *slid[axis + 1 :])
+
+    def product(tap: Tap) -> Value:
+        return tap._replace(results=inputs).read(padded, slides) * tap.per_tap(weights)
+
+    return reduce_taps(results, window, "add", product)

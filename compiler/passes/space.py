@@ -1,0 +1,128 @@
+"""What a kernel iterates over, and which element of each operand a value needs at each point."""
+
+import functools
+from typing import NamedTuple
+
+from compiler.ir.index import Affine, Cuts, Digits, Factor, Gathered, Index, digits_of
+from compiler.ir.loops import NestKind
+from compiler.ir.movement import Coordinate
+from compiler.ir.value import Value, padded
+
+# A value, and the element of it that is wanted.
+Visit = tuple[Value, Index]
+
+
+class IterationSpace(NamedTuple):
+    """`size` points, of which those that differ only in the `reduced` digits make one result.
+
+    Reductions can share a space. Any other anchor has one of its own.
+    """
+
+    kind: NestKind
+    size: int
+    reduced: tuple[Digits, ...] = ()
+    kept: tuple[Digits, ...] = ()
+    splits: int = 1
+    anchor: Value | None = None
+
+    @classmethod
+    def plain(cls, size: int) -> "IterationSpace":
+        return cls("map", size, (), (Digits(1, size),))
+
+    @classmethod
+    def of(cls, anchor: Value) -> "IterationSpace":
+        if anchor.op == "elementwise_for":
+            return cls.plain(anchor.size)._replace(anchor=anchor)
+        if anchor.op == "dot":
+            # Batches and rows, then the depth, then the columns.
+            depth, columns = anchor.args[1].shape[-2:]
+            size, row = anchor.size * depth, depth * columns
+            results = (Digits(row, size), Digits(1, columns))
+            return cls("dot", size, (Digits(columns, row),), results, anchor=anchor)
+        terms = anchor.args[0]
+        flags = [axis in anchor.attr.axes for axis in range(len(terms.shape))]
+        reduced = digits_of(terms.shape, flags)
+        kept = digits_of(terms.shape, [not flag for flag in flags])
+        splits = anchor.attr.splits if anchor.op == "partial" else 1
+        return cls("reduce", terms.size, reduced, kept, splits)
+
+    @property
+    def ends(self) -> list[int]:
+        return [1, self.size, *(end for digits in self.reduced for end in digits)]
+
+
+class Indexer:
+    """The index rules, for the values of one kernel."""
+
+    def __init__(self, space: IterationSpace) -> None:
+        self.space = space
+        self._cuts = Cuts(space.ends)
+        self.per_result = Index.of(space.kept)
+
+    @functools.cached_property
+    def per_term(self) -> Index:
+        return Index.of([Digits(1, self.space.size)])
+
+    def operands(self, value: Value, index: Index) -> list[Visit]:
+        """Raises MisfitError if the kernel's loops cannot express them."""
+        match value.op:
+            case "broadcast":
+                return [(value.args[0], self._of_broadcast(value, index))]
+            case "view":
+                return [(value.args[0], self._of_view(value, index))]
+            case "gather":
+                return self._of_gather(value, index)
+            case "reduce" | "partial":
+                index = self.per_term
+            case "dot":
+                return self._of_dot(value)
+        return [(operand, index) for operand in value.args]
+
+    def _of_broadcast(self, value: Value, index: Index) -> Index:
+        # Neighbouring axes that are all kept, or all repeated, need no cut between them.
+        runs: list[int] = []
+        is_kept: list[bool] = []
+        sizes = padded(value.args[0].shape, len(value.shape))
+        for own, size in zip(sizes, value.shape, strict=True):
+            if size != 1 and is_kept[-1:] == [own != 1]:
+                runs[-1] *= size
+            elif size != 1:
+                runs.append(size)
+                is_kept.append(own != 1)
+        if not any(is_kept):
+            return Index(())
+        axes = zip(self._cuts.axes(index, tuple(runs)), is_kept, strict=True)
+        return Index([x for factors, kept in axes if kept for x in factors], index.padded)
+
+    def _of_view(self, value: Value, index: Index) -> Index:
+        axes = self._cuts.axes(index, value.shape)
+        factors: list[Factor] = []
+        for size, at in zip(value.args[0].shape, value.attr.coordinates, strict=True):
+            first = at.steps[0][0] if at.steps else None
+            if first is not None and at == Coordinate.along(first) and size == value.shape[first]:
+                factors += axes[first]
+            else:
+                steps = [(Factor.joining(axes[axis]).position, step) for axis, step in at.steps]
+                factors.append(Factor(size, Affine.sum(steps, at.start)))
+        return Index(factors, index.padded or value.attr.padded)
+
+    def _of_gather(self, value: Value, index: Index) -> list[Visit]:
+        source, *tensors = value.args
+        follows_some = any(axis is not None for axis in value.attr)
+        axes = self._cuts.axes(index, value.shape) if follows_some else []
+        remaining, factors = iter(tensors), list[Factor]()
+        for size, axis in zip(source.shape, value.attr, strict=True):
+            if axis is None:
+                factors.append(Factor.of(Gathered(next(remaining), index, size)))
+            elif size != 1:
+                factors += axes[axis]
+        return [(source, Index(factors, index.padded)), *((tensor, index) for tensor in tensors)]
+
+    def _of_dot(self, value: Value) -> list[Visit]:
+        (a, b), (depth,) = value.args, self.space.reduced
+        matrix = depth.high * a.shape[-2]
+        self._cuts.add(matrix)
+        return [
+            (a, Index.of([Digits(depth.low, self.space.size)])),
+            (b, Index.of([Digits(matrix, self.space.size), Digits(1, depth.high)])),
+        ]

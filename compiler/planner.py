@@ -1,0 +1,170 @@
+"""From a request to its plan: the stages that depend on shapes, down to `lhlo`.
+
+Sizes may be `Symbolic`, and the plan's numbers are then formulas in them.
+"""
+
+import functools
+import hashlib
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+
+from compiler.backends import backend_for
+from compiler.codegen.kernel import Definition
+from compiler.dtypes import INT32, INT64
+from compiler.errors import LimitError
+from compiler.frontend.graph import Graph, build_graph
+from compiler.ir.kinds import Stage
+from compiler.ir.printing import print_nest
+from compiler.ir.rewrite import walk
+from compiler.ir.value import Value, node
+from compiler.ir.verify import verify
+from compiler.ops.table import OPS
+from compiler.passes.bufferise import STATUS, Call, Calls, bufferise
+from compiler.passes.fuse import MOST_INSTRUCTIONS
+from compiler.passes.legalise import legalise
+from compiler.passes.loops import lower_loops
+from compiler.passes.scalarise import instructions
+from compiler.passes.split import split
+from compiler.plan import Abi, Buffer, Kernel, Launch, Plan, Repeat, Scalar, Tensor
+from compiler.request import HOST, Limits, Request
+
+MOST_LAUNCHES = 1 << 20
+
+
+def make_plan(request: Request, target: str, limits: Limits) -> Plan:
+    backend, graph = backend_for(target), build_graph(request, limits)
+    hlo = legalise(graph.outputs)
+    verify(hlo, Stage.HLO)
+
+    def prepare(outputs: Sequence[Value]) -> Sequence[Value]:
+        return lower_loops(split(outputs, backend.splits_for), prepare)
+
+    # The unranked kernel takes every input, used or not.
+    inputs = None if graph.ranked else input_values(graph)
+    block, name = bufferise(prepare(hlo), backend.alignment, inputs), _name(graph)
+    scheduler = _Scheduler(target, None if graph.ranked else name, len(block.scratch))
+    steps = scheduler.steps(block.steps)
+    _check_size(scheduler, steps, limits, graph.ranked)
+    kernels, abi = tuple(scheduler.kernels.values()), None
+    if not graph.ranked and target != HOST:
+        (definition,) = scheduler.kernels
+        per_block = definition.schedule.elements_per_block  # type: ignore[attr-defined]
+        abi = Abi(name, (definition.block, 1, 1), per_block)
+    has_status = any(definition.nest.has_status for definition in scheduler.kernels)
+    digest = _digest(target, *(kernel.id for kernel in kernels))
+    return Plan(
+        request=request,
+        target=target,
+        limits=limits,
+        id=f"{name.replace('_', '-')}-{target}-{digest}",
+        kernels=kernels,
+        inputs=graph.inputs,
+        outputs=tuple(Tensor(x.dtype, x.shape if graph.ranked else None) for x in graph.outputs),
+        scratch_bytes=(*block.scratch, *[INT32.itemsize] * has_status),
+        steps=steps if graph.ranked else None,
+        abi=abi,
+        status=len(block.scratch) if has_status else None,
+    )
+
+
+class _Scheduler:
+    """Turns calls into launches. Those of one nest under one schedule share a kernel."""
+
+    def __init__(self, target: str, entry: str | None, status: int) -> None:
+        self.target, self.entry, self.status = target, entry, Buffer("scratch", status)
+        self.kernels: dict[Definition, Kernel] = {}
+
+    def steps(self, calls: Sequence[Call | Calls]) -> tuple[Launch | Repeat, ...]:
+        return tuple(
+            self._launch(x) if isinstance(x, Call) else Repeat(x.times, self.steps(x.steps))
+            for x in calls
+        )
+
+    def _launch(self, call: Call) -> Launch:
+        fusion = call.fusion
+        schedule, scalars, grid, block, task_cost = backend_for(self.target).schedule(fusion)
+        scalars |= {f"size{i}": Scalar(INT64, size) for i, size in enumerate(fusion.sizes)}
+        signature = tuple([(argument, scalar.dtype) for argument, scalar in scalars.items()])
+        definition = Definition("", fusion.nest, schedule, signature, block)
+        if definition not in self.kernels:
+            self.kernels[definition] = self._kernel(definition)
+        buffers = [self.status if buffer == STATUS else buffer for buffer in call.buffers]
+        args: tuple[Buffer | Scalar, ...] = (*buffers, *scalars.values())
+        return Launch(
+            self.kernels[definition].entry, grid, (block, 1, 1), args, task_cost=task_cost
+        )
+
+    def _kernel(self, definition: Definition) -> Kernel:
+        """Its name comes from its own text alone, so that any program can share it."""
+        nest = definition.nest
+        verify(nest.results, Stage.LHLO)
+        digest = _digest(self.target, self.entry or "", describe(definition))
+        stem = f"{nest.kind}_{nest.results[0].dtype}"
+        entry = self.entry or f"{stem}_{digest[:12]}"
+        pickled = pickle.dumps(definition._replace(name=entry))
+        return Kernel(
+            f"{stem.replace('_', '-')}-{self.target}-{digest}", entry, self.target, pickled
+        )
+
+
+def _check_size(
+    scheduler: _Scheduler, steps: Sequence[Launch | Repeat], limits: Limits, ranked: bool
+) -> None:
+    """Refuse what would expand past a limit, without expanding it."""
+    size = sum([instructions(x) for one in scheduler.kernels for x in walk(one.nest.results)])
+    most = limits.scalar_instructions
+    if not ranked and _launch_count(steps) != 1:
+        raise LimitError(
+            f"without shapes a program must be one kernel, of at most {MOST_INSTRUCTIONS} scalar "
+            "instructions and with no loop over tensors: give shapes"
+        )
+    if size > most:
+        raise LimitError(
+            f"the program expands to {size} scalar instructions, over the limit of {most}: "
+            "send it in parts"
+        )
+    if _launch_count(steps) > MOST_LAUNCHES:
+        raise LimitError(
+            f"the loops make {_launch_count(steps):,} launches, over the limit of "
+            f"{MOST_LAUNCHES:,}: run fewer steps at a time, and keep the tensors between requests"
+        )
+
+
+def _launch_count(steps: Sequence[Launch | Repeat]) -> int:
+    return sum(1 if isinstance(x, Launch) else x.times * _launch_count(x.steps) for x in steps)
+
+
+def describe(kernel: Definition) -> str:
+    """The kernel's `lhlo`, with all else that its code depends on."""
+    scalars = ", ".join(f"{name}: {dtype}" for name, dtype in kernel.scalars)
+    return f"// {kernel.schedule}\n// scalars: {scalars}\n{print_nest(kernel.nest, kernel.name)}"
+
+
+def input_values(graph: Graph) -> list[Value]:
+    return [
+        node("input", tensor.dtype, (), position, graph.shape_of(tensor))
+        for position, tensor in enumerate(graph.inputs)
+    ]
+
+
+def _name(graph: Graph) -> str:
+    """Such as maximum_uint32. It is made of our own words only, never of the user's."""
+    first = graph.outputs[0]
+    is_one_op = first.op in OPS and all(x.op in ("input", "carry") for x in first.args)
+    if len(graph.outputs) == 1 and is_one_op:
+        return f"{first.op.lower()}_{(first.args or [first])[-1].dtype}"
+    return f"expr_{first.dtype}"
+
+
+def _digest(target: str, *texts: str) -> str:
+    identity = [_source_digest(), target, backend_for(target).toolchain, *texts]
+    return hashlib.sha256("\0".join(identity).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

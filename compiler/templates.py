@@ -1,0 +1,207 @@
+"""Plans as formulas in their sizes, so that a new shape costs an evaluation and not a planning.
+
+A program is planned with symbols for the sizes that the request names or, if it names none, for
+those that have been seen to vary. The plan and its guards are then printed as a Python function.
+"""
+
+import dataclasses
+import itertools
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import cachetools
+
+from compiler.errors import ProgramError, quoted
+from compiler.ir.sizes import LEAST_SYMBOL, Function, Symbolic, Trace, hint_of
+from compiler.plan import Plan
+from compiler.planner import make_plan
+from compiler.request import Limits, Request, Shape
+
+_MOST_TEMPLATES = 32
+_MOST_BYTES = 64 * 2**20
+# A function's code takes about this many times the bytes of its text.
+_CODE_BYTES = 8
+
+_FORMULAS: dict[Function, str] = {
+    "floordiv": "{} // {}",
+    "mod": "{} % {}",
+    "min": "{0} if {0} < {1} else {1}",
+    "max": "{0} if {0} > {1} else {1}",
+    "bit_length": "({}).bit_length()",
+    "power_of_two": "1 << {}",
+}
+
+# From a request and its sizes to its plan, or to None if they fail a guard.
+Template = Callable[[Request, Sequence[int]], Plan | None]
+
+
+class _Family(NamedTuple):
+    """What is known of the requests that differ only in their sizes."""
+
+    # Each size, or None once it has been seen to vary.
+    steady: tuple[int | None, ...]
+    templates: tuple[Template, ...]
+    nbytes: int
+
+
+class Traced(NamedTuple):
+    """A plan whose numbers may be `Symbolic`, as are the shapes in its request."""
+
+    plan: Plan
+    trace: Trace
+
+
+def _forget() -> None:
+    global _families, _lock
+    _families = cachetools.LRUCache(_MOST_BYTES, lambda family: family.nbytes)
+    _lock = threading.Lock()
+
+
+_families: cachetools.LRUCache[Hashable, _Family]
+_lock: threading.Lock
+_forget()
+os.register_at_fork(after_in_child=_forget)
+
+
+def plan_by_template(request: Request, target: str, limits: Limits) -> Plan:
+    sizes = _sizes(request)
+    operands = [(x[:2], x.shape and len(x.shape), x[3:]) for x in request.operands]
+    key = (
+        request.program,
+        request.dtype,
+        request.shape and len(request.shape),
+        target,
+        limits,
+        *operands,
+    )
+    with _lock:
+        family = _families.get(key)
+    for template in family.templates if family else ():
+        if plan := template(request, sizes):
+            return plan
+    family = family or _Family(
+        tuple(sizes), (), len(request.program.expr or "") + 200 * (1 + len(operands))
+    )
+    steady = tuple(x if x == size else None for x, size in zip(family.steady, sizes, strict=True))
+    is_named = any(any(operand.size_names) for operand in request.operands)
+    if is_named or (None in steady and len(family.templates) < _MOST_TEMPLATES):
+        traced = trace_plan(request, target, limits, [] if is_named else steady)
+        template, nbytes = _Printer(traced).template()
+        family = _Family(
+            steady, (template, *family.templates)[:_MOST_TEMPLATES], family.nbytes + nbytes
+        )
+        plan = template(request, sizes)
+        assert plan is not None, "the sizes that were traced pass their own guards"
+    else:
+        plan = make_plan(request, target, limits)
+    with _lock:
+        if family.nbytes <= _MOST_BYTES:
+            _families[key] = family
+    return plan
+
+
+def trace_plan(
+    request: Request, target: str, limits: Limits, steady: Sequence[int | None] = ()
+) -> Traced:
+    """Plan with a symbol for each named size, and for each that is None in `steady`.
+
+    Sizes of 0 and 1 stay plain numbers. Unnamed sizes that are equal share a symbol.
+    """
+    trace, values, places = Trace(), dict[str, int](), itertools.count()
+
+    def symbolic(size: int, name: str | None) -> int:
+        place = next(places)
+        if name is not None and values.setdefault(name, size) != size:
+            raise ProgramError(f"the size {quoted(name)} is both {values[name]} and {size}")
+        varies = name is not None or (place < len(steady) and steady[place] is None)
+        if not varies or size < LEAST_SYMBOL:
+            return size
+        return trace.symbol(name or str(size), size, named=name is not None)
+
+    def shape(sizes: Shape | None, names: Sequence[str | None] = ()) -> Shape | None:
+        named = zip(sizes or (), itertools.chain(names, itertools.repeat(None)), strict=False)
+        return sizes and tuple(itertools.starmap(symbolic, named))
+
+    operands = tuple(x._replace(shape=shape(x.shape, x.size_names)) for x in request.operands)
+    request = request._replace(operands=operands, shape=shape(request.shape))
+    return Traced(make_plan(request, target, limits), trace)
+
+
+def _sizes(request: Request) -> list[int]:
+    return [*[size for x in request.operands for size in x.shape or ()], *(request.shape or ())]
+
+
+class _Printer:
+    """Writes a template's source. Only numbers and our own names go into it."""
+
+    def __init__(self, traced: Traced) -> None:
+        self.plan, self.trace = traced
+        self.lines: list[str] = []
+        self.names: dict[int, str] = {}
+        self.atoms: dict[int, str] = {}
+        self.constants: dict[str, Any] = {"new": tuple.__new__, "Plan": Plan}
+
+    def template(self) -> tuple[Template, int]:
+        for place, size in enumerate(_sizes(self.plan.request)):
+            given = f"sizes[{place}]"
+            if isinstance(size, Symbolic) and id(size) not in self.names:
+                (((number,), _),) = size.terms.items()
+                self.names[id(size)] = self.atoms[number] = self._define(given)
+                self._require(f"{self.atoms[number]} >= {LEAST_SYMBOL}")
+            else:
+                self._require(f"{given} == {self._size(size)}")
+        for size, relation in self.trace.guards:
+            self._require(f"{self._size(size)} {relation} 0")
+        fields = [getattr(self.plan, field.name) for field in dataclasses.fields(Plan)[1:]]
+        arguments = ", ".join(self._formula(field) or self._constant(field) for field in fields)
+        source = "\n    ".join(
+            ["def template(request, sizes):", *self.lines, f"return Plan(request, {arguments})"]
+        )
+        exec(source, self.constants)
+        nbytes = _CODE_BYTES * len(source) + sum(len(x.definition) for x in self.plan.kernels)
+        return self.constants["template"], nbytes
+
+    def _require(self, condition: str) -> None:
+        self.lines.append(f"if not {condition}: return None")
+
+    def _define(self, formula: str) -> str:
+        self.lines.append(f"v{len(self.lines)} = {formula}")
+        return f"v{len(self.lines) - 1}"
+
+    def _constant(self, value: object) -> str:
+        name = f"c{id(value)}"
+        self.constants[name] = value
+        return name
+
+    def _size(self, size: int) -> str:
+        if not isinstance(size, Symbolic):
+            return str(hint_of(size))
+        if id(size) not in self.names:
+            products = [
+                " * ".join(
+                    [*map(self._atom, monomial), *[str(factor)] * (factor != 1 or not monomial)]
+                )
+                for monomial, factor in size.terms.items()
+            ]
+            self.names[id(size)] = self._define(" + ".join(products))
+        return self.names[id(size)]
+
+    def _atom(self, number: int) -> str:
+        if number not in self.atoms:
+            function, operands, _, _ = self.trace.atoms[number]
+            self.atoms[number] = self._define(
+                _FORMULAS[function].format(*map(self._size, operands))
+            )
+        return self.atoms[number]
+
+    def _formula(self, value: object) -> str | None:
+        """What rebuilds a value from the sizes, or None if it holds none of them."""
+        if isinstance(value, Symbolic):
+            return self._size(value)
+        if not isinstance(value, tuple) or not any(formulas := list(map(self._formula, value))):
+            return None
+        pairs = zip(formulas, value, strict=True)
+        items = f"({', '.join(formula or self._constant(item) for formula, item in pairs)},)"
+        return items if type(value) is tuple else f"new({self._constant(type(value))}, {items})"
