@@ -13,6 +13,7 @@ COMMANDS = {
     "wire": ["benchmarks.wire"],
     "sweep": ["benchmarks.cpu", "sweep"],
     "fleet": ["benchmarks.fleet"],
+    "tensors": ["benchmarks.tensors"],
     "interfaces": ["benchmarks.interfaces"],
     "sass": ["benchmarks.sass"],
 }

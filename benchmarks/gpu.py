@@ -75,6 +75,10 @@ class Bench:
         row: Row = {"case": case.name, "dtype": case.dtype, "kind": case.kind}
         row |= {"GB/s": rate / 1e9, "of copy": rate / copy_rate}
         row |= {name: 1e3 * each for name, each in seconds.items()}
+        # From arrays on the host to an array on the host, by the host's clock.
+        request = functools.partial(self._engine.evaluate, case.expr, inputs, "gpu")
+        whole = interleaved({"request": request}, rounds=min(rounds, 3), sample_seconds=0)
+        row["whole request"] = 1e3 * whole["request"]
         for title, peers in [("vs fastest", list(self._peers)), ("vs eager", ["cupy", "torch"])]:
             if seconds.keys() & peers:
                 row[title] = against_fastest(seconds, peers=peers)[1]

@@ -104,7 +104,8 @@ def figures() -> str:
     parts += ["## Hardware", _hardware(load("cpu_headline"))]
     parts += ["## Cold compile", _summary(load("compile")), *_titled(load("compile"))]
     parts += ["## CPU kernels", *_cpu(load("cpu_headline"), load("cpu_sweep"))]
-    for title, name in [("The wire", "wire"), ("Workers", "fleet"), ("Interfaces", "interfaces")]:
+    titles = {"wire": "The wire", "fleet": "Workers", "tensors": "Kept tensors and the GPU path"}
+    for name, title in (titles | {"interfaces": "Interfaces"}).items():
         parts += [f"## {title}", _summary(load(name)), *_titled(load(name))]
     return "\n" + "\n\n".join([*parts, "## GPU kernels", *_gpu()]) + "\n"
 

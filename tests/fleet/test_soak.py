@@ -1,14 +1,18 @@
-"""Memory over 50,000 mixed requests. It is read from /proc, so this needs Linux."""
+"""Memory over tens of thousands of requests. It is read from /proc, so this needs Linux."""
 
+import functools
+import json
 import os
 import random
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from kernelmill import Client
 from tests.fleet.load import add, client_of
 from tests.fleet.rig import Rig, wait_for_workers
 from tests.service.calls import answer, framed, problem, raw_post
@@ -94,3 +98,45 @@ def test_memory_is_flat_and_no_tensor_is_left(tmp_path):
         for name, settled in history[SETTLED_ROUND].items():
             # 8 MiB over the last 30,000 requests would be 280 bytes each.
             assert history[-1][name] < settled + 8, name
+
+
+def one_visit(api, http, number):
+    """A client keeps and replaces tensors, and then frees them or just goes."""
+    size = random.Random(number).choice([10, 5000, 50_000, 300_000])
+    x = np.arange(number, number + size, dtype=np.int32)
+    if number % 4 == 0:
+        upload = framed({"inputs": [{"dtype": "int32", "shape": [size]}]}, x)
+        (kept,) = answer(http.post("/v1/tensors", **upload))["tensors"]
+        step = {"op": "Neg", "inputs": [{"tensor": kept["tensor"]}], "keep": True}
+        answer(http.post("/v1/execute", json=step))
+        with raw_post(api, upload["content"], upload["headers"]):
+            pass
+        with raw_post(api, json.dumps(step).encode(), {}):
+            return
+    with Client(api.url) as mill:
+        t, other = mill.put(x), mill.put(np.int32(1))
+        for _ in range(6):
+            t = mill.run("AddV2", t, other, keep=True)
+        assert np.array_equal(t.numpy(), x + 6)
+
+
+@pytest.mark.sweep
+def test_kept_abandoned_and_replaced_tensors_leave_memory_and_redis_flat(tmp_path):
+    visits = 250
+    with Rig(tmp_path, lease_seconds=20, tensor_idle_seconds=5) as rig:
+        apis, workers = [rig.serve(), rig.serve()], [rig.worker(), rig.worker()]
+        pids = [api.process.pid for api in apis] + [x.wait_for_starts(1)[0][1] for x in workers]
+        history = []
+        with ThreadPoolExecutor(4) as threads:
+            for first in range(0, 8 * visits, visits):
+                wait_for_workers(api := apis[first // visits % 2], 2)
+                visit = functools.partial(one_visit, api, api.http)
+                list(threads.map(visit, range(first, first + visits)))
+                time.sleep(7)  # For what was abandoned to expire.
+                redis_mib = rig.redis.client.info("memory")["used_memory"] / MIB
+                history.append([redis_mib, *(resident_mib(pid)[0] for pid in pids)])
+                print(first + visits, np.round(history[-1], 1), flush=True)
+        rig.wait_until_clean()
+        assert [len(worker.started) for worker in workers] == [1, 1]
+        # One round abandons some 45 MiB. Idle buffers and malloc's arenas vary by less.
+        assert (np.array(history[-1]) < np.max(history[:4], axis=0) + 16).all()
