@@ -59,10 +59,17 @@ def make_engine(
 
 @contextlib.contextmanager
 def pooled_engine(
-    settings: Settings, open_gpu: Callable[[], Device | None] = lambda: None
+    settings: Settings,
+    open_gpu: Callable[[], Device | None] = lambda: None,
+    *,
+    takes_helpers: bool = False,
 ) -> Iterator[Engine]:
     """An engine that compiles in subprocesses, which warm up while the caller goes on."""
-    pool = CompilePool(settings.compile_processes, time_limit_seconds=settings.compile_seconds)
+    pool = CompilePool(
+        settings.compile_processes,
+        time_limit_seconds=settings.compile_seconds,
+        takes_helpers=takes_helpers,
+    )
     with contextlib.closing(pool):
         yield make_engine(settings, gpu=open_gpu(), compiler=pool)
 

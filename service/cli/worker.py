@@ -1,5 +1,6 @@
 """`kernelmill worker`."""
 
+import functools
 from typing import TYPE_CHECKING, Annotated
 
 from service.cli.options import Redis, option
@@ -31,7 +32,8 @@ def worker(
     from service.factory import pooled_engine
     from service.fleet.command import run_workers
 
-    run_workers(settings, "cpu" if device.lower() == "cpu" else "gpu", pooled_engine)
+    open_engine = functools.partial(pooled_engine, takes_helpers=True)
+    run_workers(settings, "cpu" if device.lower() == "cpu" else "gpu", open_engine)
 
 
 def _check(settings: "Settings", device: str) -> None:

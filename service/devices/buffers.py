@@ -52,6 +52,10 @@ class BufferPool:
     def allocate_for(self, tensors: Iterable[Tensor]) -> list[Array]:
         return [self.allocate(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in tensors]
 
+    def release(self, nbytes: int) -> None:
+        """Give the system back about this much idle memory, the oldest first."""
+        self._trim(sum(map(len, self._idle)) - nbytes)
+
     def _take(self, size: int) -> mmap.mmap:
         for block in self._idle[::-1]:
             if len(block) == size:
@@ -62,7 +66,7 @@ class BufferPool:
                 return block
         if size > _LARGE:
             # Idle blocks of other sizes make room, so that they do not add to the peak.
-            self._trim(sum(map(len, self._idle)) - size)
+            self.release(size)
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages to ask for.
             block.madvise(mmap.MADV_HUGEPAGE)

@@ -22,7 +22,7 @@ def output_bytes(plan: Plan) -> int:
 
 
 def check_runnable(plan: Plan, max_output_bytes: int) -> None:
-    if plan.launches is None:
+    if plan.steps is None:
         raise ProgramError("give each input a shape, or its data")
     needed = output_bytes(plan)
     if needed > max_output_bytes:

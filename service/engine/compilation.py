@@ -1,25 +1,17 @@
 """From plans to code, a kernel at a time: through the cache, and on a miss through a compiler."""
 
 import collections
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 from compiler import pipeline
-from compiler.errors import CompilerError
 from compiler.plan import ALIGNMENT, Code, Kernel, Plan
 from compiler.request import HOST
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
-from service.engine.compile_pool import CompilePool, Result, Subject
-from service.system.deadline import Deadline, DeadlineError
-from service.system.resources import usable_cores
-
-# A new process takes as long to start as about this many kernels do to compile.
-_KERNELS_PER_HELPER = 12
-_MOST_HELPERS = 7
+from service.engine.compile_pool import Result, Subject, work_with_helpers
+from service.system.deadline import Deadline
 
 
 class Compiler(Protocol):
@@ -42,29 +34,7 @@ class InProcessCompiler:
         return step(subject)
 
     def share_out(self, work: Callable[[Compiler], None], kernels: int) -> None:
-        """This thread begins at once. Helper processes join in if they start before it ends."""
-        helpers = min(usable_cores() - 1, kernels // _KERNELS_PER_HELPER, _MOST_HELPERS)
-        if not helpers:
-            return work(self)
-        wanted = Deadline()
-
-        def help_out() -> None:
-            with contextlib.ExitStack() as stack:
-                try:
-                    pool = stack.enter_context(contextlib.closing(CompilePool(1)))
-                    pool.wait_until_warm(wanted)
-                except (OSError, CompilerError, DeadlineError):
-                    return
-                work(pool)
-
-        with ThreadPoolExecutor(helpers) as threads:
-            helping = [threads.submit(help_out) for _ in range(helpers)]
-            try:
-                work(self)
-            finally:
-                wanted.cancel()
-        for future in helping:
-            future.result()
+        work_with_helpers(work, self, kernels)
 
 
 class Compiled(NamedTuple):

@@ -1,15 +1,18 @@
 """Code generation in pre-warmed subprocesses, because LLVM may abort, leak or take too long."""
 
 import collections
+import contextlib
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from compiler.errors import CompilerError
 from compiler.plan import Kernel, Plan
 from service.system.compile_child import serve
 from service.system.deadline import Deadline, DeadlineError
+from service.system.resources import usable_cores
 from service.system.supervisor import ChildDiedError, Supervisor
 
 Result = TypeVar("Result")
@@ -20,6 +23,9 @@ _START_SECONDS = 120.0
 _GRACE_SECONDS = 0.5
 # Peak memory can hide a leak, as a process starts with its parent's, so uses are counted too.
 _MOST_USES = 2000
+# A new process takes as long to start as about this many kernels do to compile.
+_KERNELS_PER_HELPER = 12
+_MOST_HELPERS = 7
 
 
 class _Process(Supervisor):
@@ -43,8 +49,15 @@ class CompilePool:
     """Thread-safe. A process that dies, overruns or grows too large is replaced at once."""
 
     def __init__(
-        self, size: int, *, time_limit_seconds: float = 30.0, growth_bytes: int = 128 * 2**20
+        self,
+        size: int,
+        *,
+        time_limit_seconds: float = 30.0,
+        growth_bytes: int = 128 * 2**20,
+        takes_helpers: bool = False,
     ) -> None:
+        """With `takes_helpers`, more processes are started for as long as a large program needs."""
+        self._takes_helpers = takes_helpers
         self.time_limit_seconds = time_limit_seconds
         self._growth_bytes = growth_bytes
         self._all = [_Process() for _ in range(size)]
@@ -78,6 +91,8 @@ class CompilePool:
         return cast(Result, result)
 
     def share_out(self, work: Callable[["CompilePool"], None], kernels: int) -> None:
+        if self._takes_helpers:
+            return work_with_helpers(work, self, kernels, self.time_limit_seconds)
         if (width := min(len(self._all), kernels)) <= 1:
             return work(self)
         with ThreadPoolExecutor(width) as threads:
@@ -85,11 +100,8 @@ class CompilePool:
 
     def wait_until_warm(self, deadline: Deadline) -> None:
         """For a pool that nothing has used yet."""
-        try:
-            for process in self._all:
-                process.wait_until_warm(deadline)
-        except ChildDiedError as error:
-            raise CompilerError(f"the compiler's process ended ({error}) as it started") from None
+        for process in self._all:
+            process.wait_until_warm(deadline)
 
     def close(self) -> None:
         with self._changed:
@@ -137,3 +149,31 @@ class CompilePool:
                 finally:
                     self._idle.appendleft(process)
             self._changed.notify()
+
+
+def work_with_helpers(
+    work: Callable[[Any], None], own: object, kernels: int, time_limit_seconds: float = math.inf
+) -> None:
+    """Call `work(own)` at once, and `work(pool)` for each helper that starts before it ends."""
+    helpers = min(kernels // _KERNELS_PER_HELPER, _MOST_HELPERS)
+    if not (helpers := helpers and min(helpers, usable_cores() - 1)):
+        return work(own)
+    wanted = Deadline()
+
+    def help_out() -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                pool = CompilePool(1, time_limit_seconds=time_limit_seconds)
+                stack.enter_context(contextlib.closing(pool)).wait_until_warm(wanted)
+            except (OSError, ChildDiedError, DeadlineError):
+                return
+            work(pool)
+
+    with ThreadPoolExecutor(helpers) as threads:
+        helping = [threads.submit(help_out) for _ in range(helpers)]
+        try:
+            work(own)
+        finally:
+            wanted.cancel()
+    for future in helping:
+        future.result()

@@ -20,6 +20,7 @@ from kernelmill.arrays import as_array, as_attribute, as_operand
 from kernelmill.tensors import Keep
 from service.devices.base import Device, Executable
 from service.devices.cpu import CpuDevice
+from service.devices.steps import each_launch
 from service.engine.checks import as_planned, check_count, check_runnable, kept_positions
 from service.engine.compilation import Compilation, Compiled, Compiler, InProcessCompiler
 from service.engine.numbers import kind_of, stored
@@ -167,7 +168,7 @@ class Engine:
             timings_ms["compile"] = (time.perf_counter() - started) * 1e3
         outputs = self._run(executable, chosen, values, keep, deadline)
         timings_ms["run"] = (time.perf_counter() - started) * 1e3 - sum(timings_ms.values())
-        kernel = planned.plan.id if chosen is self.gpu and planned.plan.launches else None
+        kernel = planned.plan.id if chosen is self.gpu and planned.plan.steps else None
         return Execution(outputs, chosen.kind, kernel, not stages_ms, timings_ms)
 
     def device(self, kind: str) -> Device:
@@ -291,7 +292,7 @@ class Engine:
 def _plan_bytes(planned: _Planned) -> int:
     """About what a plan takes in memory, with its request and its executable."""
     plan = planned.plan
-    launches = sum(1024 + 256 * len(launch.args) for launch in plan.launches or ())
+    launches = sum(1024 + 256 * len(launch.args) for launch, _ in each_launch(plan.steps))
     tensors = 512 * (len(plan.inputs) + len(plan.outputs))
     kernels = sum(len(kernel.definition) for kernel in plan.kernels)
     return 4096 + launches + tensors + kernels + 4 * len(plan.request.program.expr or "")

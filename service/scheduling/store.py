@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernel_cache.lru import Lru
+from service.devices.buffers import pool
 from service.engine import Engine, Execution
 from service.engine.tensors import DeviceTensor
 from service.errors import UnavailableError
@@ -119,14 +120,22 @@ class TensorStore:
             self._drop(tensor_id, "was lost when its GPU failed; upload or compute it again")
 
     def _sweep(self) -> None:
-        why = f"expired, as it was not used for {self._idle_seconds:g} s"
         while True:
             time.sleep(min(1, self._idle_seconds / 4))
-            before = time.monotonic() - self._idle_seconds
-            with self._lock:
-                while self._tensors and next(iter(self._tensors.values()))[1] < before:
-                    self._drop(next(iter(self._tensors)), why)
+            pool.release(self._expire(time.monotonic() - self._idle_seconds))
             self._collect()
+
+    def _expire(self, before: float) -> int:
+        """Drop the tensors that were last used before then. Gives their bytes."""
+        nbytes = 0
+        with self._lock:
+            while self._tensors:
+                tensor_id, (tensor, last_use) = next(iter(self._tensors.items()))
+                if last_use >= before:
+                    break
+                nbytes += tensor.nbytes
+                self._drop(tensor_id, f"expired, as it was not used for {self._idle_seconds:g} s")
+        return nbytes
 
     def _collect(self) -> None:
         if self.engine.gpu:

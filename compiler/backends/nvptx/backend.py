@@ -83,7 +83,8 @@ class PtxBackend:
         # The headers differ only in the version, and the newest one covers them all.
         header = max((head + last for head, last, _ in texts), key=_ptx_version)
         ptx = header + "".join(body for _, _, body in texts)
-        return Code(cubin.link([kernel.binary for kernel in kernels], self.target), ptx)
+        with llvm.TOOLCHAIN_LOCK:
+            return Code(cubin.link([kernel.binary for kernel in kernels], self.target), ptx)
 
 
 def _ptx_version(header: str) -> list[int]:

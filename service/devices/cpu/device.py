@@ -2,20 +2,29 @@
 
 import ctypes
 import itertools
+import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from compiler.errors import CompilerError
-from compiler.plan import Plan
+from compiler.plan import Launch, Plan
 from compiler.request import HOST
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
 from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, check_status, loaded_modules
 from service.devices.buffers import NUMPY_DTYPES, pool
-from service.devices.cpu.driver import PAUSED, WRONG_SIZE, driver, launch_table, threads_for
+from service.devices.cpu.driver import (
+    PAUSED,
+    WRONG_SIZE,
+    driver,
+    launch_table,
+    progress_words,
+    threads_for,
+)
 from service.devices.cpu.native import Library, load_object
 from service.devices.cpu.threads import team_of
+from service.devices.steps import each_launch
 from service.system.deadline import Deadline
 from service.system.resources import usable_cores, usable_memory
 
@@ -26,12 +35,12 @@ _PAUSE_SECONDS = 0.1
 _KEPT_SHARE = 1 / 4
 
 _BYTE = np.dtype(np.uint8)
-_Progress = ctypes.c_int64 * 2
 
 
 def is_brief(plan: Plan) -> bool:
-    launches = plan.launches or ()
-    return sum(launch.grid[0] * launch.task_cost for launch in launches) <= _BRIEF_INSTRUCTIONS
+    steps = plan.steps or ()
+    costs = [x.grid[0] * x.task_cost if isinstance(x, Launch) else math.inf for x in steps]
+    return sum(costs) <= _BRIEF_INSTRUCTIONS
 
 
 class CpuExecutable:
@@ -44,9 +53,10 @@ class CpuExecutable:
         self._allocations = [(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in plan.outputs]
         self._allocations += [((size,), _BYTE) for size in plan.scratch_bytes]
         self._status = None if plan.status is None else len(plan.outputs) + plan.status
+        self._new_progress = ctypes.c_int64 * progress_words(plan.steps or ())
         self._is_brief = is_brief(plan)
         is_shared = any(
-            threads_for(x.grid[0], x.task_cost, threads) > 1 for x in plan.launches or ()
+            threads_for(x.grid[0], x.task_cost, threads) > 1 for x, _ in each_launch(plan.steps)
         )
         self._team_size = threads if is_shared else 0
 
@@ -61,7 +71,7 @@ class CpuExecutable:
             status = self._drive(self._table, arrays, None, None, 0)
         else:
             team = team_of(self._team_size).words if self._team_size else None
-            progress, status = _Progress(), PAUSED
+            progress, status = self._new_progress(), PAUSED
             while status == PAUSED:
                 deadline.check()
                 nanoseconds = int(min(deadline.seconds_left, _PAUSE_SECONDS) * 1e9)

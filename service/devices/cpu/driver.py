@@ -1,12 +1,12 @@
 """Native code that replays a plan's launches from a table, with no Python between them.
 
 A table is 64-bit words: a `Header`, each buffer's size, and then for each launch a `Launch` and its
-arguments. An argument that is a buffer is given as its position among the arrays.
+arguments. An argument that is a buffer is given as its position among the arrays. A loop's body is
+followed by a `Launch` with no kernel, which jumps back.
 """
 
 import array
 import ctypes
-import itertools
 import time
 from collections.abc import Mapping
 from ctypes import c_char_p, c_int64, c_void_p, py_object
@@ -14,8 +14,9 @@ from typing import Any
 
 from compiler.backends.cpu.processor import detect
 from compiler.codegen import llvm
-from compiler.plan import Buffer, Plan
+from compiler.plan import Buffer, Launch, Plan
 from service.devices.cpu.native import load_object
+from service.devices.steps import Steps, each_launch
 
 FINISHED, PAUSED, WRONG_SIZE = 0, 1, 2
 
@@ -33,9 +34,10 @@ _MODULE = """
 ; The number of buffers, the most arguments of any launch, and the words that the launches take.
 %Header = type {i64, i64, i64}
 ; The kernel, its tasks, the tasks in a slice, the threads, and how many buffers and arguments.
+; With no kernel: a loop's count, its body's length in words, and how deeply it is nested.
 %Launch = type {ptr, i64, i64, i64, i64, i64}
-; Where to go on: a launch's offset in words, and its next task.
-%Progress = type {i64, i64}
+; Where to go on: a launch's offset in words, its next task, and each open loop's count so far.
+%Progress = type {i64, i64, [0 x i64]}
 ; A word that is 1 while a helper sleeps, and the lock that it sleeps on.
 %Bell = type {i64, ptr}
 ; A word that is 1 while the team is busy, its `lead` function, its state, and each seat's bell.
@@ -176,8 +178,8 @@ look:
   %now = call i64 @nanoseconds()
   %elapsed = sub i64 %now, %started
   %is_late = icmp sgt i64 %elapsed, %time
-  br i1 %is_late, label %done, label %slice
-slice:
+  br i1 %is_late, label %done, label %read
+read:
   %launch_at = getelementptr i64, ptr %launches, i64 %offset
   %launch = load %Launch, ptr %launch_at
   %kernel = extractvalue %Launch %launch, 0
@@ -186,6 +188,22 @@ slice:
   %threads = extractvalue %Launch %launch, 3
   %buffers = extractvalue %Launch %launch, 4
   %words = extractvalue %Launch %launch, 5
+  %past_fields = add i64 %offset, 6
+  %following = add i64 %past_fields, %words
+  %ends_loop = icmp eq ptr %kernel, null
+  br i1 %ends_loop, label %repeat, label %slice
+repeat:
+  %count_at = getelementptr %Progress, ptr %progress, i64 0, i32 2, i64 %threads
+  %count = load i64, ptr %count_at
+  %counted = add i64 %count, 1
+  %again = icmp slt i64 %counted, %tasks
+  %next_count = select i1 %again, i64 %counted, i64 0
+  store i64 %next_count, ptr %count_at
+  %body = sub i64 %offset, %step
+  %target = select i1 %again, i64 %body, i64 %following
+  store i64 %target, ptr %progress
+  br label %each
+slice:
   %template = getelementptr %Launch, ptr %launch_at, i64 1
   call void @bind(ptr %template, i64 %buffers, i64 %words, ptr %addresses, ptr %arguments)
   %first = load i64, ptr %task_at
@@ -193,8 +211,6 @@ slice:
   %end = call i64 @llvm.smin.i64(i64 %wanted, i64 %tasks)
   call void @run(ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %threads)
   %is_last = icmp eq i64 %end, %tasks
-  %past_fields = add i64 %offset, 6
-  %following = add i64 %past_fields, %words
   %next_offset = select i1 %is_last, i64 %following, i64 %offset
   %next_task = select i1 %is_last, i64 0, i64 %end
   store i64 %next_offset, ptr %progress
@@ -205,8 +221,8 @@ done:
   ret i64 %status
 }
 
-; Called with the interpreter's lock. With no `progress` the work is brief: it keeps the lock,
-; and does not pause.
+; Called with the interpreter's lock. With no `progress` the work is brief and has no loop:
+; it keeps the lock, and does not pause.
 define i64 @drive(ptr %table, ptr %arrays, ptr %progress, ptr %team, i64 %time) {
 entry:
   %from_the_start = alloca %Progress
@@ -292,16 +308,39 @@ def launch_table(plan: Plan, kernels: Mapping[str, int], most_threads: int) -> b
     sizes = [*(x.nbytes for x in (*plan.inputs, *plan.outputs)), *plan.scratch_bytes]
     starts = {"input": 0, "output": len(plan.inputs)}
     starts["scratch"] = starts["output"] + len(plan.outputs)
-    rows = []
-    for launch in plan.launches or ():
+
+    def words_of(steps: Steps, depth: int) -> list[int]:
+        words: list[int] = []
+        for step in steps:
+            if isinstance(step, Launch):
+                words += row_of(step) if step.grid[0] else []
+            elif step.times:
+                body = words_of(step.steps, depth + 1)
+                words += [*body, 0, step.times, len(body), depth, 0, 0]
+        return words
+
+    def row_of(launch: Launch) -> list[int]:
         buffers = [starts[x.kind] + x.position for x in launch.args if isinstance(x, Buffer)]
         scalars = [x.value for x in launch.args if not isinstance(x, Buffer)]
         arguments = [*buffers, *scalars, *(sizes[position] for position in buffers)]
         tasks, cost = launch.grid[0], max(1, launch.task_cost)
         threads = threads_for(tasks, cost, most_threads)
         step = threads * max(1, _SLICE_WORK // cost)
-        fields = kernels[launch.entry], tasks, step, threads, len(buffers), len(arguments)
-        if tasks:
-            rows.append([*fields, *arguments])
-    header = len(sizes), max(map(len, rows), default=0), sum(map(len, rows))
-    return array.array("q", itertools.chain(header, sizes, *rows)).tobytes()
+        return [
+            kernels[launch.entry],
+            tasks,
+            step,
+            threads,
+            len(buffers),
+            len(arguments),
+            *arguments,
+        ]
+
+    words = words_of(plan.steps or (), 0)
+    widest = max((2 * len(launch.args) for launch, _ in each_launch(plan.steps)), default=0)
+    return array.array("q", [len(sizes), widest, len(words), *sizes, *words]).tobytes()
+
+
+def progress_words(steps: Steps) -> int:
+    """The size of a `Progress`, which starts zeroed."""
+    return max((progress_words(x.steps) + 1 for x in steps if not isinstance(x, Launch)), default=2)

@@ -18,8 +18,9 @@ from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
 from service.devices.buffers import NUMPY_DTYPES
 from service.devices.cuda.commands import HALF_BYTES, Command, Gpu
+from service.devices.steps import Steps, in_segments
 from service.errors import UnavailableError
-from service.system.deadline import Deadline, DeadlineError
+from service.system.deadline import NO_DEADLINE, Deadline, DeadlineError
 
 # A running kernel cannot be stopped. It gets this long past its time limit to finish by itself.
 GRACE_SECONDS = 1.0
@@ -27,7 +28,9 @@ GRACE_SECONDS = 1.0
 # The share of a card's memory that may lie idle in our pool, where no other process can use it.
 IDLE_SHARE = 1 / 16
 
-_GRAPHS_PER_PROGRAM = 8
+_GRAPHS_PER_SEGMENT = 8
+# A loop waits for the GPU after this many, since what is queued can no longer be called off.
+_LAUNCHES_AHEAD = 256
 _SPIN_SECONDS = 0.002
 _NOT_READY = 600  # cudaErrorNotReady
 _OUT_OF_MEMORY = 2  # Both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY.
@@ -70,12 +73,12 @@ def describe_gpu(cuda: Any, ordinal: int) -> Gpu:
 
 
 class _Program(NamedTuple):
-    launches: Sequence[Launch]
+    segments: list[tuple[int, tuple[Launch, ...]]]
     entries: dict[str, Any]
     inputs: int
     outputs: int
-    # By the buffers' addresses. False stands for addresses that have been seen only once.
-    graphs: Lru[tuple[int, ...], Any]
+    # By segment and buffers' addresses. False stands for a pair that has been seen only once.
+    graphs: Lru[tuple[int, tuple[int, ...]], Any]
 
 
 class CudaContext:
@@ -90,6 +93,7 @@ class CudaContext:
         self._cuda_errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
         self._objects: dict[int, Any] = {}
         self._wanted_idle_bytes = math.inf
+        self._deadline = NO_DEADLINE
         try:
             self.gpu = describe_gpu(cuda, ordinal)
             self._device = cuda.Device(ordinal)
@@ -114,17 +118,14 @@ class CudaContext:
             raise GpuLostError(f"GPU {self.gpu.ordinal} has failed in this process")
 
     def start(self, batch: list[Command], deadline: Deadline) -> None:
+        self._deadline = deadline
         with self._recovering(deadline):
             for name, *arguments in batch:
                 getattr(self, name)(*arguments)
 
     def finish(self, deadline: Deadline) -> None:
         with self._recovering(deadline):
-            try:
-                self._wait(deadline)
-            except DeadlineError:
-                self._drain(deadline)
-                raise
+            self._wait(deadline)
             # Only now, as giving memory back waits for the GPU with no time limit.
             allowed = min(self._wanted_idle_bytes, self.gpu.memory_bytes * IDLE_SHARE)
             if self._memory.free_bytes() > allowed:
@@ -161,44 +162,60 @@ class CudaContext:
         self,
         number: int,
         modules: Sequence[int],
-        launches: Sequence[Launch],
+        steps: Steps,
         inputs: int,
         outputs: int,
     ) -> None:
         entries = {name: entry for one in modules for name, entry in self._objects[one].items()}
-        self._objects[number] = _Program(
-            launches, entries, inputs, outputs, Lru(_GRAPHS_PER_PROGRAM)
-        )
+        segments = in_segments(steps, _LAUNCHES_AHEAD)
+        graphs = _GRAPHS_PER_SEGMENT * len({id(launches) for _, launches in segments})
+        self._objects[number] = _Program(segments, entries, inputs, outputs, Lru(graphs))
 
     def launch(self, number: int, buffers: Sequence[int]) -> None:
-        """From its second time on the same addresses, a program of several launches is a graph."""
         program: _Program = self._objects[number]
         addresses = tuple([self._objects[buffer].ptr for buffer in buffers])
-        graph = program.graphs.get(addresses)
+        unwaited = 0
+        for times, launches in program.segments:
+            for _ in range(times):
+                if unwaited >= _LAUNCHES_AHEAD:
+                    self._wait(self._deadline)
+                    self._deadline.check()
+                    unwaited = 0
+                self._replay(program, launches, addresses)
+                unwaited += len(launches)
+
+    def _replay(
+        self, program: _Program, launches: Sequence[Launch], addresses: tuple[int, ...]
+    ) -> None:
+        """From their second time on the same addresses, several launches are one CUDA graph."""
+        key = id(launches), addresses
+        graph = program.graphs.get(key)
         if graph is None:
-            if len(program.launches) > 1:
-                program.graphs.put(addresses, False)
-            return self._launch_each(program, addresses)
+            if len(launches) > 1:
+                program.graphs.put(key, False)
+            return self._launch_each(program, launches, addresses)
         if graph is False:
             self._stream.begin_capture()
             try:
-                self._launch_each(program, addresses)
+                self._launch_each(program, launches, addresses)
             except BaseException:
                 # An error spoils the capture, which still has to be ended, and then fails too.
                 with contextlib.suppress(*self._cuda_errors):
                     self._stream.end_capture()
                 raise
-            graph = program.graphs.put(addresses, self._stream.end_capture())
+            graph = program.graphs.put(key, self._stream.end_capture())
         graph.launch(self._stream)
 
-    def _launch_each(self, program: _Program, addresses: Sequence[int]) -> None:
+    def _launch_each(
+        self, program: _Program, launches: Sequence[Launch], addresses: Sequence[int]
+    ) -> None:
         scratch = program.inputs + program.outputs
         by_kind = {
             "input": addresses[: program.inputs],
             "output": addresses[program.inputs : scratch],
             "scratch": addresses[scratch:],
         }
-        for call in bind_launches(program.launches, program.entries, by_kind):
+        for call in bind_launches(launches, program.entries, by_kind):
             call(self._stream)
 
     def _wait(self, deadline: Deadline) -> None:
@@ -229,6 +246,9 @@ class CudaContext:
             with self._stream:
                 try:
                     yield
+                except DeadlineError:
+                    self._drain(deadline)
+                    raise
                 except (self._cuda.memory.OutOfMemoryError, *self._cuda_errors) as error:
                     # An error is sticky if the calls after it fail too.
                     self._drain(deadline)

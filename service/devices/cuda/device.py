@@ -20,6 +20,7 @@ from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, check_st
 from service.devices.buffers import NUMPY_DTYPES, pool
 from service.devices.cuda.commands import Channel, CommandQueue
 from service.devices.cuda.context import IDLE_SHARE, CudaContext, GpuLostError, GpuMemoryError
+from service.devices.steps import launch_count
 from service.errors import UnavailableError
 from service.system.deadline import Deadline, DeadlineError
 
@@ -93,11 +94,12 @@ class GpuExecutable:
         self._plan = plan
         self._modules = modules
         self._sizes = [*(x.nbytes for x in (*plan.inputs, *plan.outputs)), *plan.scratch_bytes]
+        self._has_several_launches = launch_count(plan.steps) > 1
         self._key = next(device.numbers)
         self._handle: _Handle | None = None
 
     def run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
-        if not (self._plan.launches or keep):
+        if not (self._plan.steps or keep):
             return pool.allocate_for(self._plan.outputs)
         try:
             return self._run(inputs, keep, deadline)
@@ -112,7 +114,7 @@ class GpuExecutable:
         with self._device.turn(deadline) as job:
             # A CUDA graph is replayed on the addresses that it was captured with, so a program
             # that has run before keeps the buffers that nobody else sees.
-            is_warm = job.has(self._handle) and len(plan.launches or ()) > 1
+            is_warm = job.has(self._handle) and self._has_several_launches
             workspace = dict(workspaces.get(self._key) or {})
             numbers: list[int] = []
             outputs: list[Any] = []
@@ -162,7 +164,7 @@ class GpuExecutable:
         if not (self._handle and job.has(self._handle)):
             plan, modules = self._plan, [module.loaded(job) for module in self._modules]
             counts = len(plan.inputs), len(plan.outputs)
-            self._handle = job.create("prepare", modules, plan.launches or (), *counts)
+            self._handle = job.create("prepare", modules, plan.steps or (), *counts)
         return self._handle.number
 
 
