@@ -26,6 +26,7 @@ from compiler.ir.machine import convert, select
 from compiler.ir.sizes import (
     ceil_div,
     largest,
+    power_of_two_for,
     round_up,
     smallest,
     surely_at_most,
@@ -34,24 +35,22 @@ from compiler.ir.value import Value, const
 
 # Rows of fewer registers than this would waste much of their last one.
 _SHORT_ROW = 4
+# A gather loads one element at a time, so more lanes would only make more code.
+_GATHER_WIDTH = 16
 
 
 def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     if crossing := find_crossing(fusion, tiles.MOST_STAGED):
         return tiles.schedule(fusion, crossing, processor)
-    nest, width = fusion.nest, vector_width(fusion.nest, processor)
     *planes, rows, columns = (1, *fusion.extents)
-    # Packed rows gather any operand that is not dense, which pays only for the very shortest.
-    is_dense = all(x.strided is None or not any(x.varies[-2:]) for x in nest.accesses)
-    longest_packed = _SHORT_ROW * width - 1 if is_dense else width // 4
-    packs_rows = nest.rank > 1 and surely_at_most(columns, longest_packed)
-    elements = task_elements(fusion)
+    chosen, elements = _choose(fusion, processor), task_elements(fusion)
     task_rows = largest(1, elements // columns)
-    task_rows = round_up(task_rows, width) if packs_rows else task_rows
-    elements = max(elements, longest_packed) if packs_rows else elements
+    if chosen.packs_rows:
+        task_rows = round_up(task_rows, chosen.width)
+        elements = max(elements, _SHORT_ROW * chosen.width)
     row_blocks, column_blocks = ceil_div(rows, task_rows), ceil_div(columns, elements)
     return launch_config(
-        Map(width, packs_rows, streams(fusion, width, flat_loops=1 + packs_rows)),
+        chosen,
         fusion,
         math.prod(planes) * row_blocks * column_blocks,
         smallest(rows, task_rows) * smallest(columns, elements),
@@ -62,14 +61,32 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     )
 
 
+def _choose(fusion: Fusion, processor: Processor) -> "Map":
+    nest, width, columns = fusion.nest, vector_width(fusion.nest, processor), fusion.extents[-1]
+    steps = [x.step(-1) for x in nest.accesses if x.strided is not None and any(x.varies[-2:])]
+    # Packed rows gather any operand that is not dense, which pays only for the very shortest.
+    longest_packed = _SHORT_ROW * width - 1 if not steps else 4 if None in steps else 2
+    packs_rows = nest.rank > 1 and surely_at_most(columns, longest_packed)
+    unrolls = True
+    if None in steps or (packs_rows and steps):
+        width, unrolls = min(width, _GATHER_WIDTH), False
+    elif steps and nest.rank > 1 and surely_at_most(columns, width):
+        width, unrolls = power_of_two_for(columns, 4, width), False
+    return Map(width, unrolls, packs_rows, streams(fusion, width, flat_loops=1 + packs_rows))
+
+
 class Map(NamedTuple):
     width: int
+    unrolls: bool
     packs_rows: bool
     streaming: bool
 
     def emit(self, body: CpuBody) -> None:
         row_numbers = _row_numbers(body, self.width) if self.packs_rows else None
         each_task(body, lambda task: self._task(body, task, row_numbers), self.streaming)
+
+    def lanes(self, body: CpuBody) -> Lanes:
+        return interleaved(body, self.width) if self.unrolls else Lanes(self.width)
 
     def _task(self, body: CpuBody, task: Value, row_numbers: Pointer | None) -> None:
         out, last = body.out, body.nest.rank - 1
@@ -94,13 +111,13 @@ class Map(NamedTuple):
             Cursor(body, {**at, last: column}, lanes, mask, self.streaming).store(body.nest.stores)
 
         start, stop = block(column_block, body["task_columns"], body.extent(last))
-        body.out.sweep(start, stop, interleaved(body, self.width), visit)
+        body.out.sweep(start, stop, self.lanes(body), visit)
 
 
 def _row_numbers(body: CpuBody, width: int) -> Pointer:
     """Read from a column's place, it gives how many rows further on each lane is."""
     out, columns = body.out, body.extent(body.nest.rank - 1)
-    dtype = sized("unsigned", 8 * out.processor.vector_bytes // width)
+    dtype = sized("unsigned", min(64, 8 * out.processor.vector_bytes // width))
     table = out.stack(dtype, (_SHORT_ROW + 1) * width)
 
     def put(place: Value, row: Value, column: Value) -> State:
@@ -130,7 +147,7 @@ class _PackedRows:
     ) -> None:
         self.body, self.out, self.last = body, body.out, body.nest.rank - 1
         self.at, self.rows = {**plane, self.last - 1: start}, stop - start
-        self.lanes, self.streaming = interleaved(body, schedule.width), schedule.streaming
+        self.lanes, self.streaming = schedule.lanes(body), schedule.streaming
         self.columns, self.row_numbers = body.extent(self.last), row_numbers
         accesses = [access for access in body.nest.accesses if access.strided is None]
         self.repeated = {x: self._repeat(x) for x in accesses if x.varies[-2:] == (False, True)}
