@@ -20,6 +20,15 @@ class LimitError(ProgramError):
     """The request is well formed, but larger than a limit allows."""
 
 
+class ValuesNeeded(ProgramError):
+    """The plan depends on the values of the input at `position`, which the request lacks.
+
+    A caller that has the data puts them in that `Operand`, and plans again.
+    """
+
+    position: int
+
+
 class CompilerError(RuntimeError):
     """A fault of ours or of the toolchain, never of the request."""
 

@@ -13,7 +13,7 @@ from compiler.codegen.kernel import Definition
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.dtypes import DType
 from compiler.float_mode import in_default_float_mode
-from compiler.frontend.graph import build_graph, script_of
+from compiler.frontend.graph import build_graph
 from compiler.frontend.operands import bind
 from compiler.ir.kinds import Stage
 from compiler.ir.printing import print_nest, print_tf
@@ -33,7 +33,7 @@ _DEFAULT_LIMITS = Limits()
 @in_default_float_mode
 def input_dtypes(request: Request, limits: Limits = _DEFAULT_LIMITS) -> tuple[DType | None, ...]:
     """Each operand's dtype, which needs no shapes; None for a bare number."""
-    return tuple(x.dtype for x in bind(script_of(request.program, limits), request, limits))
+    return tuple(x.dtype for x in bind(request, limits))
 
 
 @in_default_float_mode

@@ -64,6 +64,8 @@ class Operand(NamedTuple):
     number: NumberKind | None = None
     # A name for each axis whose size is declared to vary. Kernels then serve all such sizes.
     size_names: tuple[str | None, ...] = ()
+    # Its elements, in row-major order, if they decide a shape or a count: see `ValuesNeeded`.
+    values: tuple[bool | int | float | complex, ...] | None = None
 
 
 class Request(NamedTuple):

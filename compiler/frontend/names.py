@@ -1,6 +1,6 @@
 """Finding an op by any of its spellings."""
 
-import difflib
+from collections.abc import Iterable
 
 import compiler.ops  # noqa: F401  (fills the table)
 from compiler.dtypes import DTYPES
@@ -8,28 +8,17 @@ from compiler.errors import ProgramError, quoted
 from compiler.ops.table import OPS, Op
 
 _PREFIXES = ("tf.raw_ops.", "tf.math.", "tf.nn.", "tf.", "stablehlo.", "chlo.", "np.", "numpy.")
-
-# Functions that people look for, whose nearest op by name would compute something else.
-_FORMULAS = {
-    "log2": "log(x) / log(2)",
-    "log10": "log(x) / log(10)",
-    "exp2": "pow(2, x)",
-    "silu": "x * sigmoid(x)",
-    "swish": "x * sigmoid(x)",
-    "var": "mean((x - mean(x))**2)",
-    "std": "sqrt(mean((x - mean(x))**2))",
-    "transpose": "matmul(a, b, transpose_b=True): only a product's operands can be transposed",
-    "clamp": "clip(x, lo, hi): libraries disagree on the order of clamp's operands",
-}
+# Shorter names that differ by a letter are mostly other functions, as `erfi` and `erfc` are.
+_LONG_NAME = 7
 
 
-def _normalised(spelling: str) -> str:
+def normalised(spelling: str) -> str:
     word = spelling.strip().lower()
     word = next((word.removeprefix(p) for p in _PREFIXES if word.startswith(p)), word)
     return word.replace("_", "")
 
 
-_SPELLINGS = {_normalised(name): op for op in OPS.values() for name in (op.name, *op.aliases)}
+SPELLINGS = {normalised(name): op for op in OPS.values() for name in (op.name, *op.aliases)}
 
 
 def all_ops() -> list[Op]:
@@ -37,26 +26,52 @@ def all_ops() -> list[Op]:
 
 
 def find_op(spelling: str) -> Op:
-    word = _normalised(spelling)
+    word = normalised(spelling)
     # TensorFlow's Mod truncates, where NumPy's and Python's `mod` floors.
     if word == "mod" and spelling.strip().rpartition(".")[2] != "Mod":
         raise ProgramError(
             f"{quoted(spelling)} is ambiguous: use FloorMod (the divisor's sign, as Python's %) "
             "or TruncateMod (the dividend's sign, as C's)"
         )
-    if op := _SPELLINGS.get(word):
+    if op := SPELLINGS.get(word):
         return op
     raise ProgramError(f"unknown op {quoted(spelling)}; {_advice(word[:40])}")
 
 
 def _advice(word: str) -> str:
-    if word in _FORMULAS:
-        return f"write {_FORMULAS[word]}"
+    from compiler.frontend.functions.table import FUNCTIONS  # The functions are built on the ops.
+
+    if word == "clamp":
+        return "write clip(x, lo, hi): libraries disagree on the order of clamp's operands"
     if any(word == dtype.name for dtype in DTYPES):
         return f'write cast(x, to="{word}")'
     if not word.isalnum() and word:
         return 'a formula goes in "expr", not in "op"'
-    # Sorted letters catch the swaps that are most of the slips in a short name.
-    swapped = [name for name in _SPELLINGS if sorted(name) == sorted(word)]
-    nearest = swapped or difflib.get_close_matches(word, _SPELLINGS, n=1, cutoff=0.72)
-    return f"did you mean {_SPELLINGS[nearest[0]].name}?" if nearest else "see the list of ops"
+    for name in FUNCTIONS:
+        if name[0] != "." and normalised(name.rpartition(".")[2]) == word:
+            return f"{name} is a function of expressions, with its own library's rules"
+    nearest = misspelt(word, SPELLINGS)
+    return f"did you mean {SPELLINGS[nearest].name}?" if nearest else "see the list of ops"
+
+
+def misspelt(word: str, names: Iterable[str]) -> str | None:
+    """The name that `word` is a slip of the fingers for.
+
+    A name that is merely similar is never given: `nanmedian` is not `nanmean`.
+    """
+    word = word[:40].lower()
+    swapped = {word[:at] + word[at + 1] + word[at] + word[at + 2 :] for at in range(len(word) - 1)}
+    undoubled = {
+        word[:at] + word[at + 1 :] for at in range(1, len(word)) if word[at] == word[at - 1]
+    }
+    for name in names:
+        is_long = len(name) >= _LONG_NAME
+        lacks_a_letter = any(name[:at] + name[at + 1 :] == word for at in range(2, len(name) - 1))
+        ends_wrong = word[:-1] == name[:-1] and {word[-1:], name[-1:]} == {"m", "n"}
+        if (
+            name in swapped | undoubled
+            or name == word
+            or (is_long and (lacks_a_letter or ends_wrong))
+        ):
+            return name
+    return None

@@ -1,87 +1,107 @@
-"""Matching a request's operands to a script's names, and filling in the defaults."""
+"""Matching a request's operands to a program's names, and filling in the defaults."""
 
-import math
 import unicodedata
-from typing import NamedTuple
 
-from compiler.dtypes import BOOLEAN, DType, parse_dtype
+from compiler.dtypes import BOOLEAN, INT64, DType, parse_dtype
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.builder import check_shape
-from compiler.frontend.expression.script import Call, Name, Script
-from compiler.request import Limits, NumberKind, Operand, Request, Shape
+from compiler.frontend.expression import free_names
+from compiler.frontend.expression.free_names import Role, input_roles
+from compiler.frontend.expression.source import parse
+from compiler.frontend.functions.tensorflow import check_arity
+from compiler.frontend.inputs import Input
+from compiler.frontend.names import find_op
+from compiler.request import Limits, Operand, Program, Request
 
-CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}
-
-
-class Input(NamedTuple):
-    """An operand with its defaults applied. A bare number has a `number` kind and no dtype."""
-
-    name: str
-    dtype: DType | None
-    shape: Shape | None
-    number: NumberKind | None
+# How many operands an op that takes any number has, if the request does not list them.
+_USUAL_COUNT = 2
 
 
-def bind(script: Script, request: Request, limits: Limits) -> list[Input]:
-    operands = _named(script, request)
-    if len(operands) > limits.operands:
-        raise LimitError(f"{len(operands)} operands are over the limit of {limits.operands}")
+def input_names(program: Program, limits: Limits, optional: bool = False) -> list[str]:
+    """The inputs that a program needs, in order. It takes no dtypes or shapes.
+
+    With `optional`, also those that it can do without: constants, and parameters with defaults.
+    """
+    if optional and program.expr is not None:
+        return list(input_roles(parse(program.expr, limits), optional))
+    return list(_roles(program, limits, 0))
+
+
+def output_names(program: Program, limits: Limits) -> tuple[str | None, ...]:
+    """The names in an expression's last line, with None for each part that is no plain name."""
+    return () if program.expr is None else free_names.output_names(parse(program.expr, limits))
+
+
+def bind(request: Request, limits: Limits) -> list[Input]:
+    if len(request.operands) > limits.operands:
+        raise _too_many(len(request.operands), limits)
+    is_complete = request.operands and all(x.dtype for x in request.operands)
+    is_op = request.program.expr is None
+    roles = (
+        {} if is_complete and not is_op else _roles(request.program, limits, len(request.operands))
+    )
+    if len(roles) > limits.operands and not request.operands:
+        raise _too_many(len(roles), limits)
+    if is_op or not request.operands:
+        operands = dict(zip(roles, request.operands or [Operand()] * len(roles), strict=True))
+    else:
+        operands = _by_name(request.operands)
     default = None if request.dtype is None else parse_dtype(request.dtype)
     # Beside a tensor, an expression's bare number is typed as a literal even under a default
     # dtype: stored as float16, an epsilon of 1e-8 would be 0.
     numbers_stay_bare = default is None or (
-        request.program.expr is not None and not all(x.number for x in operands.values())
+        not is_op and not all(x.number for x in operands.values())
     )
-    must_be_bool = script.names_that_must_be_bool()
     inputs = []
-    for name, operand in operands.items():
+    for position, (name, operand) in enumerate(operands.items()):
+        role = roles.get(name, "value")
+        dtype: DType | None
         if operand.dtype is not None:
             dtype = parse_dtype(operand.dtype)
-        elif name in must_be_bool or (operand.number == "bool" and numbers_stay_bare):
+        elif role == "condition" or (operand.number == "bool" and numbers_stay_bare):
             dtype = BOOLEAN
-        elif operand.number and numbers_stay_bare:
-            inputs.append(Input(name, None, (), operand.number))
+        elif operand.number and (numbers_stay_bare or role == "indices"):
+            inputs.append(Input(position, name, None, (), operand.number, operand.values))
             continue
-        elif default is None:
+        elif (dtype := INT64 if role == "indices" else default) is None:
             raise ProgramError(
                 f'operand {quoted(name)} has no dtype: give it one, or set a top-level "dtype"'
             )
-        else:
-            dtype = default
         shape = request.shape if operand.shape is None else operand.shape
         if shape is not None:
             check_shape(shape, limits)
-        inputs.append(Input(name, dtype, shape, None))
+        inputs.append(Input(position, name, dtype, shape, None, operand.values))
     return inputs
 
 
-def _named(script: Script, request: Request) -> dict[str, Operand]:
-    used = {step.name: step for step in reversed(script.steps) if isinstance(step, Name)}
-    in_order = list(dict.fromkeys(step.name for step in script.steps if isinstance(step, Name)))
-    if request.program.op is not None:
-        if request.operands and len(request.operands) != len(in_order):
-            call = script.steps[-1]
-            assert isinstance(call, Call)
-            raise ProgramError(
-                f"{call.op.name} takes the operands ({', '.join(in_order)}), "
-                f"but was given {len(request.operands)}"
-            )
-        return dict(zip(in_order, request.operands or [Operand()] * len(in_order), strict=True))
-    if not request.operands:
-        return {name: Operand() for name in in_order if name not in CONSTANTS}
+def _too_many(count: int, limits: Limits) -> LimitError:
+    return LimitError(f"{count} operands are over the limit of {limits.operands}")
+
+
+def _roles(program: Program, limits: Limits, count: int) -> dict[str, Role]:
+    if program.expr is not None:
+        return input_roles(parse(program.expr, limits))
+    op = find_op(program.op or "")
+    if count:
+        check_arity(op, count)
+    names = (
+        [f"{op.inputs[0]}{at}" for at in range(count or _USUAL_COUNT)] if op.variadic else op.inputs
+    )
+    return {
+        name: "condition" if at in op.conditions else "indices" if at in op.indices else "value"
+        for at, name in enumerate(names)
+    }
+
+
+def _by_name(given: tuple[Operand, ...]) -> dict[str, Operand]:
     operands: dict[str, Operand] = {}
-    for index, operand in enumerate(request.operands):
+    for index, operand in enumerate(given):
         if operand.name is None:
             raise ProgramError(f"input {index} needs a name, as an expression takes inputs by name")
         # Python reads identifiers in this form, so µ and é match however they were typed.
         name = unicodedata.normalize("NFKC", operand.name.strip())
+        name = name if name.isidentifier() else operand.name
         if name in operands:
             raise ProgramError(f"two inputs are named {quoted(name)}")
         operands[name] = operand
-    for name in in_order:
-        if name not in operands and name not in CONSTANTS:
-            raise ProgramError(
-                f"{quoted(name)} is not defined; the inputs are {quoted(list(operands), 200)}",
-                *used[name].position,
-            )
     return operands

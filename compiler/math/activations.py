@@ -50,7 +50,19 @@ def gelu(x: Value) -> Value:
 
     Phi is erfc's polynomial times e^(-x^2 / 2), which is spared the rounding of x / sqrt(2).
     """
+    size, scaled = _scaled_tail(x)
+    return copysign(at_least(x, 0) + gaussian(size, size * -0.5 * scaled), x)
+
+
+@primitive(lambda x: 0.5 * erfc(x * -math.sqrt(0.5)))
+def ndtr(x: Value) -> Value:
+    """Phi(-|x|), as in `gelu`, or 1 less that. Within 4 ulps, far into the negative tail."""
+    size, scaled = _scaled_tail(x)
+    tail = gaussian(size, 0.5 * scaled)
+    return select(x < 0, tail, 1 - tail)
+
+
+def _scaled_tail(x: Value) -> tuple[Value, Value]:
+    """|x|, up to where Phi(-|x|) is 0, and 2 Phi(-|x|) e^(x^2 / 2)."""
     size = at_most(abs(x), min(GELU_UNDERFLOW, math.sqrt(2 * saturation(x.dtype))))
-    scaled = piecewise(size * math.sqrt(0.5), SCALED_ERFC[x.dtype], PIECES_START[x.dtype])
-    tail = gaussian(size, size * -0.5 * scaled)
-    return copysign(at_least(x, 0) + tail, x)
+    return size, piecewise(size * math.sqrt(0.5), SCALED_ERFC[x.dtype], PIECES_START[x.dtype])

@@ -44,6 +44,16 @@ def exp(x: Value) -> Value:
     return _exp_unclamped(_saturated(x))
 
 
+@primitive(lambda x: exp(x * math.log(2)))
+def exp2(x: Value) -> Value:
+    """e^(f ln 2) 2^n, where x = n + f, so that a whole x gives an exact result. Within 1.3 ulp."""
+    bias, (head, tail) = x.dtype.exponent_bias, LN2[x.dtype]
+    x = at_least(at_most(x, 1.5 * bias), -1.5 * bias)
+    n = nearest_whole(x, 1, 2 * bias)
+    r = fma(x - n.value, head, (x - n.value) * tail)
+    return scale(horner(r, [1, 1, polynomial(r, EXP[x.dtype])]), n.bits)
+
+
 def exp_decay(x: Value) -> Value:
     """exp(-|x|), which needs one clamp less."""
     return _exp_unclamped(at_least(-abs(x), -saturation(x.dtype)))

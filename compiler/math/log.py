@@ -1,6 +1,7 @@
 """The logarithms. Each writes its argument as m * 2^e, with m near 1, and adds e ln 2 to log m."""
 
 import math
+from decimal import Decimal
 
 from compiler.dtypes import FLOAT32
 from compiler.ir.control import cond, cond_each
@@ -19,7 +20,7 @@ from compiler.math.coefficients.log import (
 )
 from compiler.math.floats import bits_of, is_positive_normal, split_exponent
 from compiler.math.polynomial import polynomial
-from compiler.math.wide import Wide, fast_fma, fast_two_sum, two_product
+from compiler.math.wide import Wide, fast_fma, fast_two_sum, times_wide, two_product
 
 # With 3/4 <= m < 3/2, log1p finds m - 1 from its argument without rounding.
 _START = 0.75
@@ -120,3 +121,24 @@ def log_wide(x: Value) -> Wide:
     tail = fma(exponent, ln2_tail, lookup(LOG_TAILS[dtype], dtype, index))
     total = fast_two_sum(head, near_one.hi)
     return fast_two_sum(total.hi, total.lo + (tail + near_one.lo))
+
+
+def _log_in(base: int, x: Value) -> Value:
+    """Two words times two words, rounded once: a whole power of the base gives a whole number."""
+    factor = 1 / Decimal(base).ln()
+    head = const(float(factor), x.dtype)
+    tail = const(float(factor - Decimal(head.number)), x.dtype)
+    usual = times_wide(log_wide(x), Wide(head, tail)).rounded()
+    return select((x > 0) & (x < math.inf), usual, _outside_domain(x))
+
+
+@primitive(lambda x: log(x) * (1 / math.log(2)))
+def log2(x: Value) -> Value:
+    """Within 0.51 ulp."""
+    return _log_in(2, x)
+
+
+@primitive(lambda x: log(x) * (1 / math.log(10)))
+def log10(x: Value) -> Value:
+    """Within 0.51 ulp."""
+    return _log_in(10, x)

@@ -1,6 +1,7 @@
 """The smooth activations."""
 
 import math
+from typing import Annotated
 
 from compiler.dtypes import COMPLEX, FLOAT
 from compiler.ir.machine import select
@@ -10,6 +11,13 @@ from compiler.math.exp import expm1
 from compiler.math.floats import at_least, at_most
 from compiler.ops.attributes import Flag
 from compiler.ops.table import op
+
+
+def _slope(value: object) -> float:
+    """a finite number"""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e308:
+        raise TypeError
+    return value + 0.0
 
 
 @op("Sigmoid", FLOAT | COMPLEX, aliases=("logistic", "expit"), max_ulps=2)
@@ -22,6 +30,18 @@ def sigmoid(x: Value) -> Value:
 def elu(features: Value) -> Value:
     """exp(x) - 1 below 0, and x from there up."""
     return select(features < 0, expm1(features), features)
+
+
+@op("LeakyRelu", FLOAT)
+def leaky_relu(features: Value, *, alpha: Annotated[float, _slope] = 0.2) -> Value:
+    """x above 0, and alpha * x elsewhere."""
+    return select(features > 0, features, features * alpha)
+
+
+@op("Silu", FLOAT, aliases=("swish",), max_ulps=None)
+def silu(features: Value) -> Value:
+    """x * sigmoid(x), and 0 at minus infinity."""
+    return at_least(features, -features.dtype.largest) * activations.sigmoid(features)
 
 
 @op("Selu", FLOAT, max_ulps=2)

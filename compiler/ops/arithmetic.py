@@ -5,6 +5,8 @@ from compiler.ir import machine
 from compiler.ir.machine import eq, imag, make_complex, ne, real, select
 from compiler.ir.value import Value
 from compiler.math import exact
+from compiler.math.complex.parts import with_sign_of
+from compiler.math.floats import has_sign_bit
 from compiler.math.remainder import remainder
 from compiler.ops.table import op
 
@@ -78,6 +80,18 @@ def sign(x: Value) -> Value:
     return machine.minimum(x, 1) if x.dtype.kind == "unsigned" else exact.sign(x)
 
 
+@op("SignBit", FLOAT)
+def sign_bit(x: Value) -> Value:
+    """Whether x is negative or -0. A NaN counts as positive."""
+    return has_sign_bit(x) & eq(x, x)
+
+
+@op("CopySign", FLOAT)
+def copy_sign(x: Value, y: Value) -> Value:
+    """The magnitude of x with the sign of y. A NaN counts as positive."""
+    return with_sign_of(y, x)
+
+
 @op("Square", NUMBER)
 def square(x: Value) -> Value:
     """x * x."""
@@ -108,6 +122,17 @@ def floor_div(x: Value, y: Value) -> Value:
     if x.dtype.kind == "unsigned":
         return quotient
     return select(_signs_differ(x - quotient * y, y) & ne(y, 0), quotient - 1, quotient)
+
+
+@op("ExactFloorDiv", FLOAT)
+def exact_floor_div(x: Value, y: Value) -> Value:
+    """Python's x // y: the quotient that goes with FloorMod, so 1.0 // 0.1 is 9."""
+    rest = remainder(x, y)
+    near_whole = (x - rest) / y
+    near_whole = select(_signs_differ(rest, y), near_whole - 1, near_whole)
+    below = machine.floor(near_whole)
+    whole = select(near_whole - below > 0.5, below + 1, below)
+    return select(eq(y, 0), x / y, select(eq(near_whole, 0), with_sign_of(x / y, 0), whole))
 
 
 @op("TruncateMod", REAL, aliases=("Mod", "rem", "fmod"))

@@ -44,6 +44,12 @@ def floor(x: Value) -> Value:
     return machine.floor(x)
 
 
+@op("Trunc", FLOAT)
+def trunc(x: Value) -> Value:
+    """x without its fraction."""
+    return machine.trunc(x)
+
+
 @op("Rint", FLOAT, aliases=("round_nearest_even",))
 def rint(x: Value) -> Value:
     """The nearest whole number, ties to even."""

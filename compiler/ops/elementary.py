@@ -1,12 +1,14 @@
 """Roots, powers, exponentials, logarithms, circular and hyperbolic functions."""
 
+import math
+
 from compiler.dtypes import COMPLEX, FLOAT, NUMBER
 from compiler.ir import machine
 from compiler.ir.machine import eq, select
 from compiler.ir.value import Value
-from compiler.math import hyperbolic, inverse_trig, trig
-from compiler.math.exp import exp, expm1
-from compiler.math.log import log, log1p
+from compiler.math import hyperbolic, inverse_trig, roots, trig
+from compiler.math.exp import exp, exp2, exp_decay, expm1
+from compiler.math.log import log, log1p, log1p_fraction, log2, log10
 from compiler.math.power import power, rsqrt
 from compiler.ops.table import op
 
@@ -23,6 +25,18 @@ def rsqrt_(x: Value) -> Value:
     return rsqrt(x)
 
 
+@op("Cbrt", FLOAT, max_ulps=1)
+def cbrt(x: Value) -> Value:
+    """The real cube root of x, exact where that is representable."""
+    return roots.cbrt(x)
+
+
+@op("Hypot", FLOAT, max_ulps=1)
+def hypot(x: Value, y: Value) -> Value:
+    """sqrt(x^2 + y^2) without overflow or underflow on the way, exact where representable."""
+    return roots.hypot(x, y)
+
+
 @op("Pow", NUMBER, aliases=("power",), max_ulps=1)
 def pow_(x: Value, y: Value) -> Value:
     """x to the power y. Integers wrap, and a negative power is 0 unless x is 1 or -1."""
@@ -33,6 +47,12 @@ def pow_(x: Value, y: Value) -> Value:
 def exp_(x: Value) -> Value:
     """e to the power x."""
     return exp(x)
+
+
+@op("Exp2", FLOAT, max_ulps=1)
+def exp2_(x: Value) -> Value:
+    """2 to the power x, exact for a whole x."""
+    return exp2(x)
 
 
 @op("Expm1", FLOAT | COMPLEX, aliases=("exponential_minus_one",), max_ulps=1)
@@ -51,6 +71,25 @@ def log_(x: Value) -> Value:
 def log1p_(x: Value) -> Value:
     """log(1 + x), accurate near 0."""
     return log1p(x)
+
+
+@op("Log2", FLOAT, max_ulps=1)
+def log2_(x: Value) -> Value:
+    """The logarithm of x to the base 2, exact for a power of 2."""
+    return log2(x)
+
+
+@op("Log10", FLOAT, max_ulps=1)
+def log10_(x: Value) -> Value:
+    """The logarithm of x to the base 10, exact for a power of 10."""
+    return log10(x)
+
+
+@op("LogAddExp", FLOAT, max_ulps=None)
+def log_add_exp(x: Value, y: Value) -> Value:
+    """log(exp(x) + exp(y)), without overflow."""
+    rest = select(eq(x, y), math.log(2), log1p_fraction(exp_decay(x - y)))
+    return select(x < y, y, x) + rest
 
 
 @op("Sin", FLOAT | COMPLEX, aliases=("sine",), max_ulps=1)

@@ -2,6 +2,7 @@
 
 from compiler.dtypes import FLOAT
 from compiler.ir.value import Value
+from compiler.math.activations import ndtr
 from compiler.math.bessel import bessel_i0e, bessel_i1e
 from compiler.math.erf import erf, erfc, erfinv, ndtri
 from compiler.math.gamma import digamma, lgamma
@@ -25,6 +26,12 @@ def _erfc(x: Value) -> Value:
 def _erfinv(x: Value) -> Value:
     """The inverse of the error function; NaN outside [-1, 1]."""
     return erfinv(x)
+
+
+@op("Ndtr", FLOAT, max_ulps=4)
+def _ndtr(x: Value) -> Value:
+    """The standard normal distribution function, accurate far into its lower tail."""
+    return ndtr(x)
 
 
 @op("Ndtri", FLOAT, aliases=("probit",), max_ulps=4)

@@ -2,14 +2,13 @@
 
 import ast
 import os
-import re
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from compiler.errors import quoted
-from compiler.request import Limits, Program, Request
+from compiler.request import Limits, Program
 from kernelmill.bodies import Inputs, is_op, program_fields
 from service.cli import array_files
 from service.errors import UsageError
@@ -48,12 +47,10 @@ def read_call(program: str, texts: list[str], dtype: str | None, read_value: Rea
 
 def check_needs_no_inputs(call: Call) -> None:
     """The service would speak of the fields of a request, which this user never sees."""
-    from compiler.frontend.graph import script_of
-    from compiler.frontend.operands import bind
+    from compiler.frontend.operands import input_names
 
-    request = Request(Program.of(**program_fields(*call)), dtype="float32")
-    if needed := bind(script_of(request.program, Limits()), request, Limits()):
-        wanted = " ".join(f"{operand.name}=VALUE" for operand in needed)
+    if needed := input_names(Program.of(**program_fields(*call)), Limits()):
+        wanted = " ".join(f"{name}=VALUE" for name in needed)
         raise UsageError(f"there are no inputs: write {wanted}, with files, numbers or [lists]")
 
 
@@ -136,7 +133,7 @@ def _expression_inputs(
     expr: str, words: list[_Word], files: array_files.Reader, read_value: ReadValue
 ) -> dict[str, object]:
     """An archive gives the arrays that the expression mentions, and x.npy may stand for x=x.npy."""
-    mentioned = set(re.findall(r"\w+", _identifier(expr)))
+    mentioned = _mentioned(expr) if any(word.name is None for word in words) else set()
     inputs: dict[str, object] = {}
     for word in words:
         path, chosen = array_files.split_member(word.value)
@@ -154,6 +151,13 @@ def _expression_inputs(
             )
         _add(inputs, name, _read(word, files, read_value))
     return inputs
+
+
+def _mentioned(expr: str) -> set[str]:
+    """A file's array may also hide a constant, such as `e`, or a parameter's default."""
+    from compiler.frontend.operands import input_names
+
+    return set(input_names(Program(None, expr), Limits(), optional=True))
 
 
 def _add(values: dict[str, object], name: str, value: object) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from compiler import pipeline
 from compiler.dtypes import parse_dtype
-from compiler.errors import ProgramError, quoted
+from compiler.errors import ProgramError, ValuesNeeded, quoted
 from compiler.plan import Plan
 from compiler.request import Limits, NumberKind, Operand, Program, Request, Shape
 from compiler.targets import parse_target
@@ -23,6 +23,7 @@ from service.devices.cpu import CpuDevice
 from service.devices.steps import each_launch
 from service.engine.checks import as_planned, check_count, check_runnable, kept_positions
 from service.engine.compilation import Compilation, Compiled, Compiler, InProcessCompiler
+from service.engine.deciding import Undecided, decided
 from service.engine.numbers import kind_of, stored
 from service.engine.tensors import DeviceTensor, Weight, WeightCache, copy_of
 from service.errors import UnavailableError
@@ -32,6 +33,7 @@ DEFAULT_TARGET = "sm_80"
 DEFAULT_OUTPUT_BYTES = 4 * 2**30
 
 _PLAN_CACHE_BYTES = 32 * 2**20
+_NO_INPUTS: Mapping[int, object] = {}
 
 # What a plan depends on in one operand: its name, and its dtype and shape or its kind of number.
 _Signature = tuple[str | None, np.dtype[Any] | NumberKind, Shape]
@@ -79,7 +81,9 @@ class Engine:
         self.limits = limits
         self.max_output_bytes = max_output_bytes
         self.weights = {x.kind: WeightCache(x, max_kept_bytes) for x in (self.cpu, gpu) if x}
-        self._plans = Lru[tuple[Request, str, Limits], _Planned](_PLAN_CACHE_BYTES, _plan_bytes)
+        self._plans = Lru[tuple[Request, str, Limits], _Planned | Undecided](
+            _PLAN_CACHE_BYTES, _plan_bytes
+        )
         # A quicker way to the same plans, for as long as `_plans` keeps them.
         self._by_signature = weakref.WeakValueDictionary[tuple[object, ...], _Planned]()
 
@@ -114,9 +118,14 @@ class Engine:
         """The kernel's id and launches, for "host" or a canonical GPU target. Compiles nothing."""
         return self._planned(request, target, limits).plan
 
-    def plan_execution(self, request: Request, target: str) -> Plan:
-        """As `plan`, but refuses what could not be run within the limits."""
-        return self._runnable(request, target).plan
+    def plan_execution(
+        self, request: Request, target: str, inputs: Mapping[int, object] = _NO_INPUTS
+    ) -> Plan:
+        """As `plan`, but refuses what could not be run within the limits.
+
+        The plan's request gains the values of those `inputs`, by position, that decide it.
+        """
+        return self._runnable(request, target, inputs=inputs).plan
 
     def compile(self, request: Request, target: str | None = None) -> Compiled:
         """The GPU kernel for a request. The target may have any spelling, or be left out."""
@@ -135,7 +144,7 @@ class Engine:
     def is_loaded(self, request: Request, device: str) -> bool:
         """Whether `execute` would go straight to the device."""
         planned = self._plans.get((request, self.device(device).target, self.limits))
-        return planned is not None and planned.executable is not None
+        return isinstance(planned, _Planned) and planned.executable is not None
 
     def prepare(
         self, request: Request, device: str, deadline: Deadline = NO_DEADLINE
@@ -158,7 +167,7 @@ class Engine:
         An input is a dense array in native byte order, a number, a kept tensor or a weight.
         """
         chosen = self._device_for(inputs, device)
-        planned = self._runnable(request, chosen.target, limits)
+        planned = self._runnable(request, chosen.target, limits, dict(enumerate(inputs)))
         values = as_planned(planned.plan, inputs)
         deadline.check()
         started, timings_ms = time.perf_counter(), {}
@@ -197,12 +206,33 @@ class Engine:
             return parse_target(spelling)
         return self.gpu.target if self.gpu else DEFAULT_TARGET
 
-    def _planned(self, request: Request, target: str, limits: Limits | None = None) -> _Planned:
-        key = request, target, limits or self.limits
-        return self._plans.get(key) or self._plans.put(key, _Planned(pipeline.plan(*key)))
+    def _planned(
+        self,
+        request: Request,
+        target: str,
+        limits: Limits | None = None,
+        inputs: Mapping[int, object] = _NO_INPUTS,
+    ) -> _Planned:
+        while True:
+            key = request, target, limits or self.limits
+            if (planned := self._plans.get(key)) is None:
+                try:
+                    planned = _Planned(pipeline.plan(*key))
+                except ValuesNeeded as needed:
+                    planned = Undecided.of(request, needed)
+                planned = self._plans.put(key, planned)
+            if isinstance(planned, _Planned):
+                return planned
+            request = decided(planned, inputs)
 
-    def _runnable(self, request: Request, target: str, limits: Limits | None = None) -> _Planned:
-        planned = self._planned(request, target, limits)
+    def _runnable(
+        self,
+        request: Request,
+        target: str,
+        limits: Limits | None = None,
+        inputs: Mapping[int, object] = _NO_INPUTS,
+    ) -> _Planned:
+        planned = self._planned(request, target, limits, inputs)
         if not planned.is_runnable:
             check_runnable(planned.plan, self.max_output_bytes)
             planned.is_runnable = True
@@ -266,7 +296,9 @@ class Engine:
         chosen = self.device(device) if are_arrays else self._device_for(values, device)
         key = program, chosen.target, *signatures
         if (planned := self._by_signature.get(key)) is None:
-            planned = self._by_signature[key] = self._plan_call(program, chosen.target, signatures)
+            planned = self._plan_call(program, chosen.target, signatures, values)
+            if all(operand.values is None for operand in planned.plan.request.operands):
+                self._by_signature[key] = planned
         for position in numbers:
             values[position] = stored(values[position], planned.plan.inputs[position], position)
         executable = planned.executable or self._load(planned, chosen, NO_DEADLINE)[0]
@@ -277,20 +309,25 @@ class Engine:
             outputs = self._run(executable, chosen, values, kept, NO_DEADLINE)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _plan_call(self, program: Program, target: str, signatures: list[_Signature]) -> _Planned:
+    def _plan_call(
+        self, program: Program, target: str, signatures: list[_Signature], values: list[Any]
+    ) -> _Planned:
         operands = tuple(
             Operand(name, None, (), kind)
             if isinstance(kind, str)
             else Operand(name, kind.name, shape)
             for name, kind, shape in signatures
         )
-        planned = self._runnable(Request(program, operands), target)
+        planned = self._runnable(Request(program, operands), target, inputs=dict(enumerate(values)))
         check_count(planned.plan, signatures)
         return planned
 
 
-def _plan_bytes(planned: _Planned) -> int:
+def _plan_bytes(planned: _Planned | Undecided) -> int:
     """About what a plan takes in memory, with its request and its executable."""
+    if isinstance(planned, Undecided):
+        request = planned.request
+        return 1024 + 512 * len(request.operands) + 4 * len(request.program.expr or "")
     plan = planned.plan
     launches = sum(1024 + 256 * len(launch.args) for launch, _ in each_launch(plan.steps))
     tensors = 512 * (len(plan.inputs) + len(plan.outputs))

@@ -43,6 +43,11 @@ def power(x, y):
     return np.where((x == 1) | (y == 0), 1, np.power(x, y))
 
 
+def hypot(x, y):
+    """As for `power`, whether a NaN is quiet or not."""
+    return np.where(np.isinf(x) | np.isinf(y), np.inf, np.hypot(x, y))
+
+
 def sigmoid(x):
     decay = np.exp(-abs(x))
     return np.where(x < 0, decay, 1) / (1 + decay)
@@ -75,6 +80,11 @@ approximate("Exp", "F", np.exp, mp.exp, 1, span=WHOLE_RANGE)
 approximate("Expm1", "F", np.expm1, mp.expm1, 1, span=(-40, 40))
 approximate("Log", "F", np.log, mp.log, 1, span=(0, 3))
 approximate("Log1p", "F", np.log1p, mp.log1p, 1, span=(-1, 2), landmarks=(2**0.5 - 1, 0.5**0.5 - 1))
+approximate("Exp2", "F", np.exp2, lambda x: mp.power(2, x), 1, span=(-1100, 1100))
+approximate("Log2", "F", np.log2, lambda x: mp.log(x, 2), 1, span=(0, 3))
+approximate("Log10", "F", np.log10, mp.log10, 1, span=(0, 3))
+approximate("Cbrt", "F", np.cbrt, lambda x: mp.sign(x) * mp.cbrt(abs(x)), 1, parity=-1)
+approximate("Hypot", "F", hypot, mp.hypot, 1, arity=2, draw=comparable_sides)
 approximate("Sin", "F", np.sin, mp.sin, 1, parity=-1, draw=near_quarter_turns)
 approximate("Cos", "F", np.cos, mp.cos, 1, parity=1, draw=near_quarter_turns)
 approximate("Tanh", "F", np.tanh, mp.tanh, 1, parity=-1, span=(-20, 20))

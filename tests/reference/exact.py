@@ -85,6 +85,10 @@ def population_count(x):
     return on_integers(int.bit_count)(x.view(f"u{x.itemsize}")).astype(np.uint8)
 
 
+def leaky_relu(x, alpha=0.2):
+    return on_floats(lambda x: np.where(x > 0, x, x * alpha))(x)
+
+
 def on_both(name, on_integer, on_float=None, arity=1, **options):
     exact(name, "I", on_integers(on_integer), arity, **options)
     exact(name, "F", on_floats(on_float or on_integer), arity, **options)
@@ -139,6 +143,11 @@ on_both("Round", lambda x: x, np.rint)
 exact("Rint", "F", on_floats(np.rint))
 exact("Ceil", "F", on_floats(np.ceil))
 exact("Floor", "F", on_floats(np.floor))
+exact("Trunc", "F", on_floats(np.trunc))
+exact("SignBit", "F", on_floats(lambda x: np.signbit(x) & ~np.isnan(x)))
+exact("CopySign", "F", on_floats(lambda x, y: np.copysign(x, np.where(np.isnan(y), 1, y))), 2)
+exact("ExactFloorDiv", "F", on_floats(np.floor_divide), 2, draw=near_multiples)
+exact("LeakyRelu", "F", leaky_relu, variants=({}, {"alpha": -3}))
 exact("IsFinite", "F", on_floats(np.isfinite))
 exact("IsInf", "F", on_floats(np.isinf))
 exact("IsNan", "F", on_floats(np.isnan))

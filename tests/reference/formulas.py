@@ -90,3 +90,25 @@ approximate(
     # x/2 + x/2 tanh(...) cancels for negative x.
     scale=lambda x, approximate=False: np.where((x < 0) & approximate, -x / 2, 0),
 )
+
+
+approximate(
+    "Silu",
+    "F",
+    lambda x: np.where(x == -np.inf, -0.0, x * sigmoid(x)),
+    lambda x: x / (1 + mp.exp(-x)) if x > -1000 else -(mp.mpf(2) ** -9999),
+    6,
+    span=(-80, 40),
+    # Further down, sigmoid(x) is subnormal and has few digits.
+    promised=lambda dtype, x: ~(x < np.log(finfo(carrier_of(dtype)).smallest_normal)),
+)
+approximate(
+    "LogAddExp",
+    "F",
+    np.logaddexp,
+    lambda x, y: max(x, y) + mp.log1p(mp.exp(max(-abs(x - y), -9999))),
+    4,
+    arity=2,
+    # The sum cancels where the larger operand is near -log(2), and x - y is rounded.
+    scale=lambda x, y: np.maximum(abs(np.maximum(x, y)), 1),
+)

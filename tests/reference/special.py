@@ -18,6 +18,10 @@ def odd(function):
     return lambda x: np.copysign(function(x), x)
 
 
+def precise_ndtr(x):
+    return precise_erfc(-x / mp.sqrt(2)) / 2
+
+
 def precise_erfc(x):
     return mp.erfc(min(max(x, -200), 200))
 
@@ -190,6 +194,7 @@ def scaled_bessel(order):
 
 declare("Erf", "F", special.erf, lambda x: mp.erf(min(max(x, -9), 9)), 1, parity=-1, span=(-6, 6))
 declare("Erfc", "F", special.erfc, precise_erfc, 4, span=(-6, 28), landmarks=(9.2, 10, 26.5, 27.2))
+declare("Ndtr", "F", special.ndtr, precise_ndtr, 4, span=(-40, 9), landmarks=(-13, -14, -38.4))
 declare(
     "Erfinv",
     "F",

@@ -1,9 +1,12 @@
 """Programs and values in, values out."""
 
+from collections.abc import Mapping
+
 from fastapi import APIRouter, Request, Response
 
-from compiler.errors import ProgramError
-from compiler.plan import Plan
+from compiler.errors import ProgramError, ValuesNeeded
+from compiler.frontend.operands import bind
+from compiler.plan import Plan, Tensor
 from compiler.request import HOST
 from compiler.request import Request as CompilerRequest
 from service.api import schemas, spec
@@ -42,7 +45,16 @@ async def execute(request: Request) -> Response:
     call, values = await exchange.convert(
         body.is_long, lambda deadline: read_operands(asked, engine.limits, deadline)
     )
-    plan = await exchange.plan(call.program, lambda: _plan(engine, call))
+    is_read = False
+    try:
+        plan = await exchange.plan(call.program, lambda: _plan(engine, call, values))
+    except ValuesNeeded:
+        # An input that follows as bytes decides the plan, so those must be read first.
+        unread = [x for x in bind(call, engine.limits) if x.position not in values]
+        arrays = await body.read_tensors([Tensor(x.dtype, x.shape) for x in unread if x.dtype])
+        values.update(zip((x.position for x in unread), arrays, strict=True))
+        plan = await exchange.plan(call.program, lambda: _plan(engine, call, values))
+        is_read = True
 
     # Whatever can refuse the request does so before its tensors are read or allocated.
     keep, free = kept_positions(asked.keep, len(plan.outputs)), asked.ids_to_free()
@@ -51,8 +63,9 @@ async def execute(request: Request) -> Response:
     runtime.placement.check_size(plan, device, values, keep)
     answer_bytes = output_bytes(plan) + answer.json_bytes
     exchange.reservation.check(answer_bytes)
-    raw = [position for position in range(len(plan.inputs)) if position not in values]
-    values.update(zip(raw, await body.read_tensors([plan.inputs[i] for i in raw]), strict=True))
+    if not is_read:
+        raw = [position for position in range(len(plan.inputs)) if position not in values]
+        values.update(zip(raw, await body.read_tensors([plan.inputs[i] for i in raw]), strict=True))
     inputs = as_planned(plan, [values.pop(position) for position in range(len(plan.inputs))])
 
     exchange.reservation.add(answer_bytes)
@@ -63,7 +76,7 @@ async def execute(request: Request) -> Response:
     return await answer.of(execution)
 
 
-def _plan(engine: Engine, request: CompilerRequest) -> Plan:
+def _plan(engine: Engine, request: CompilerRequest, values: Mapping[int, object]) -> Plan:
     if not request.operands and request.shape is None and engine.plan(request, HOST).inputs:
         raise ProgramError('"inputs" is missing: list each operand with its "data"')
-    return engine.plan_execution(request, HOST)
+    return engine.plan_execution(request, HOST, values)

@@ -3,9 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from compiler import request as compiler
-from compiler.frontend.graph import script_of
-from compiler.frontend.operands import bind
+from compiler.frontend.operands import input_names
 from service.api import spec
 from service.api.body import Body
 from service.api.exchange import Exchange
@@ -29,10 +27,6 @@ async def inputs(request: Request) -> Response:
     body = Body(exchange)
     program = (await body.parse(CompileRequest)).program
     await body.read_tensors([])
-    names = await exchange.run(runtime.planning, lambda _: _names(program, runtime.engine.limits))
+    limits = runtime.engine.limits
+    names = await exchange.run(runtime.planning, lambda _: input_names(program, limits))
     return json_response({"inputs": names})
-
-
-def _names(program: compiler.Program, limits: compiler.Limits) -> list[str]:
-    untyped = compiler.Request(program, dtype="float32")
-    return [operand.name for operand in bind(script_of(program, limits), untyped, limits)]

@@ -1,0 +1,105 @@
+"""The kinds of argument that functions take. Each annotation carries its converter."""
+
+from typing import Annotated, Any
+
+from compiler.dtypes import DType, parse_dtype
+from compiler.errors import LimitError, ProgramError, quoted
+from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
+from compiler.frontend.arrays.known import value_of
+from compiler.frontend.arrays.tracing import current
+from compiler.frontend.arrays.untyped import Operand, Untyped, is_number
+from compiler.ir.sizes import is_size
+from compiler.ir.value import Number, Value
+from compiler.ops.attributes import resolve_axes
+from compiler.request import Shape
+
+_MOST_ITEMS = 64
+
+
+def known(x: object, what: str) -> Number:
+    """A number's value when planning. `what` names it in an error."""
+    if is_number(x):
+        return x
+    if isinstance(x, Untyped | Value):
+        return value_of(x.formula if isinstance(x, Untyped) else x, what)
+    raise ProgramError(f"{what} must be a number, not {describe(x)}")
+
+
+def whole(x: object, what: str) -> int:
+    number: Any = known(x, what)
+    if isinstance(number, float) and number.is_integer():
+        number = int(number)
+    if not is_size(number):
+        raise ProgramError(f"{what} must be a whole number, not {quoted(number)}")
+    if isinstance(number, int) and abs(number) >= 2**63:
+        raise ProgramError(f"{what} is too large: {quoted(number)}")
+    return int(number) if isinstance(number, bool) else number
+
+
+def wholes(x: object, what: str) -> Shape:
+    """One whole number or a list of them, which may be a small input."""
+    if isinstance(x, Value) and x.op == "input" and len(x.shape) == 1 and x.shape[0] <= _MOST_ITEMS:
+        x = current().inputs[x.attr].known()
+    items = x if isinstance(x, list | tuple) else [x]
+    if len(items) > _MOST_ITEMS:
+        raise LimitError(f"{what} has {len(items)} items, over the limit of {_MOST_ITEMS}")
+    return tuple(whole(item, what) for item in items)
+
+
+def _axis(x: object, what: str) -> int:
+    return int(whole(x, what))
+
+
+def _axes(x: object, what: str) -> Shape:
+    return tuple(map(int, wholes(x, what)))
+
+
+def _flag(x: object, what: str) -> bool:
+    if isinstance(x, str) and x.lower() in ("true", "false"):
+        return x.lower() == "true"
+    return bool(known(x, what))
+
+
+def dtype_of(x: object, what: str) -> DType:
+    """Python's `float` and `int` are NumPy's float64 and int64; as text they are ambiguous."""
+    found = parse_dtype(x) if isinstance(x, str) else getattr(x, "as_dtype", x)
+    if not isinstance(found, DType):
+        raise ProgramError(f"{what} must be a dtype, not {describe(x)}")
+    return found
+
+
+def _word(x: object, what: str) -> str:
+    if not isinstance(x, str):
+        raise ProgramError(f"{what} must be text, not {describe(x)}")
+    return x
+
+
+def _tensors(x: object, what: str) -> list[Value]:
+    if not isinstance(x, list | tuple) or not x:
+        raise ProgramError(f"{what} must be a list of arrays with at least one, such as [a, b]")
+    current().spend(len(x))
+    return [as_tensor(item) for item in x]
+
+
+def resolve_axis(axis: int, rank: int) -> int:
+    return resolve_axes((axis,), rank)[0]
+
+
+def choice(word: str, what: str, *choices: str) -> str:
+    if word not in choices:
+        raise ProgramError(f"{what} must be one of {', '.join(choices)}, not {quoted(word)}")
+    return word
+
+
+Array = Annotated[Value, lambda x, what: as_tensor(x)]
+Arrays = Annotated[list[Value], _tensors]
+# An array or a number that keeps its lack of a dtype.
+Loose = Annotated[Operand, lambda x, what: as_operand(x)]
+Known = Annotated[Any, known]
+Size = Annotated[int, whole]
+Sizes = Annotated[Shape, wholes]
+Axis = Annotated[int, _axis]
+Axes = Annotated[Shape, _axes]
+Flag = Annotated[bool, _flag]
+Type = Annotated[DType, dtype_of]
+Word = Annotated[str, _word]

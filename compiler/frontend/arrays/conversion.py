@@ -1,0 +1,138 @@
+"""Making tensors of what a text can write: numbers, lists of them, and tensors of other dtypes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from compiler.dtypes import BOOLEAN, INT64, UINT64, DType
+from compiler.errors import LimitError, ProgramError
+from compiler.frontend.arrays.promotion import promoted, result_type
+from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.arrays.untyped import (
+    Operand,
+    Untyped,
+    dtype_alone,
+    is_number,
+    is_operand,
+    kind_of,
+    typed,
+    widest,
+)
+from compiler.ir.sizes import Symbolic
+from compiler.ir.value import Value
+from compiler.request import Shape
+
+MASK_ADVICE = (
+    "its shape depends on the values, which is not supported: keep the shape with "
+    "where(mask, x, 0), or reduce with sum(x, where=mask) or mean(x, where=mask)"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Masked:
+    """`x[mask]`, kept at the shape of `x`. It can go through elementwise ops to `y[mask] = ...`."""
+
+    value: Operand
+    # With an axis of size 1 for each axis of `x` that follows it.
+    mask: Value
+    # The highest rank of an operand that broadcasts against it without meeting the mask's axis.
+    free_rank: int
+
+
+def describe(x: object) -> str:
+    """For a message. It never prints a value, which may be huge."""
+    if is_operand(x):
+        if isinstance(x, Value) and x.shape:
+            return f"an array of {x.dtype}"
+        return "an array" if isinstance(x, Untyped) and x.shape else f"a number ({kind_of(x)})"
+    words = {str: "text", tuple: "a tuple", list: "a list", DType: "a dtype", slice: "a slice"}
+    return str(x) if x is None or x is ... else words.get(type(x), "a function or a module")
+
+
+def as_operand(x: object) -> Operand:
+    if is_operand(x):
+        return x
+    if isinstance(x, list | tuple):
+        return array(x)
+    if isinstance(x, Masked):
+        raise ProgramError(f"x[mask] can only be computed on and assigned back: {MASK_ADVICE}")
+    raise ProgramError(f"an array or a number is needed here, not {describe(x)}")
+
+
+def as_tensor(x: object) -> Value:
+    if isinstance(x, Value):
+        return x
+    operand = as_operand(x)
+    if isinstance(operand, Untyped) and operand.shape:
+        return typed(operand, dtype_alone(operand))
+    return widest(operand)
+
+
+def array(x: object, dtype: DType | None = None) -> Value:
+    """As NumPy's `array`."""
+    if not isinstance(x, list | tuple):
+        return widest(as_operand(x)) if dtype is None else astype(as_operand(x), dtype)
+    current().need_shapes("a list")
+    leaves, shape = _flattened(x)
+    if all(is_number(leaf) and not isinstance(leaf, Symbolic) for leaf in leaves):
+        natural = result_type(leaves or [0.0])
+        if natural is INT64 and max(leaves) > INT64.max:
+            natural = UINT64
+        dtype = dtype or natural
+        exact = dtype if natural.is_integer and dtype.is_integer else natural
+        for extreme in (min(leaves), max(leaves)) if exact.is_integer else ():
+            typed(extreme, exact)
+        return astype(current().builder.constant(leaves, exact, shape), dtype)
+    items = promoted(*[array(leaf, dtype) for leaf in leaves])
+    if any(item.shape != items[0].shape for item in items):
+        raise ProgramError("the items of a list must have one shape to make an array")
+    return reshaped(op("Pack", *items), shape + items[0].shape)
+
+
+def _flattened(nested: list[Any] | tuple[Any, ...]) -> tuple[list[Any], Shape]:
+    """The items of evenly nested lists, and the lists' lengths."""
+    items: list[Any] = [nested]
+    shape: Shape = ()
+    while items and all(isinstance(item, list | tuple) for item in items):
+        if len(shape) == current().limits.rank:
+            raise LimitError(f"lists are nested past the limit of rank {len(shape)}")
+        if any(len(item) != len(items[0]) for item in items):
+            raise ProgramError("nested lists must have equal lengths to make an array")
+        shape += (len(items[0]),)
+        current().spend(len(items) * shape[-1])
+        items = [inner for item in items for inner in item]
+    return items, shape
+
+
+def astype(x: Operand, dtype: DType) -> Value:
+    """An explicit conversion, which rounds. A whole number must fit an integer dtype."""
+    if not isinstance(x, Value) and kind_of(x) == "int" and dtype.is_integer:
+        return typed(x, dtype)
+    source = x.as_float if isinstance(x, Untyped) and dtype is not BOOLEAN else widest(x)
+    return source if source.dtype is dtype is dtype.carrier else op("Cast", source, to=dtype)
+
+
+def truth(x: Operand) -> Value:
+    return typed(bool(x), BOOLEAN) if is_number(x) else astype(x, BOOLEAN)
+
+
+def reshaped(x: Value, shape: Shape) -> Value:
+    return x if _is_same(x.shape, shape) else op("Reshape", x, shape=shape)
+
+
+def broadcast_to(x: Value, shape: Shape) -> Value:
+    return x if _is_same(x.shape, shape) else op("BroadcastTo", x, shape=shape)
+
+
+def _is_same(shape: Shape, other: Shape) -> bool:
+    """Whatever the symbolic sizes are: comparing their values would tie the plan to the answer."""
+    return len(shape) == len(other) and all(
+        a is b or (type(a) is type(b) is int and a == b) for a, b in zip(shape, other, strict=True)
+    )
+
+
+def permuted(x: Value, perm: list[int]) -> Value:
+    return x if perm == sorted(perm) else op("Transpose", x, perm=perm)
+
+
+def iota(count: int, start: int = 0) -> Value:
+    return op("Range", start=start, limit=start + count, dtype=INT64)

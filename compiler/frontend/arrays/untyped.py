@@ -1,0 +1,206 @@
+"""Numbers that have no dtype yet: literals, sizes, bare inputs, and formulas of those alone.
+
+A literal is a Python number, a size may be `Symbolic`, and the others are `Untyped`.
+"""
+
+import cmath
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+from compiler.dtypes import (
+    BOOLEAN,
+    COMPLEX64,
+    COMPLEX128,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT64,
+    DType,
+)
+from compiler.errors import ProgramError, quoted
+from compiler.frontend.arrays.known import bounds_of, fold
+from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.builder import carry
+from compiler.ir.sizes import Symbolic
+from compiler.ir.value import Number, Value, const, node
+from compiler.request import NumberKind, Shape
+
+KINDS: tuple[NumberKind, ...] = ("bool", "int", "float", "complex")
+WIDEST = {"bool": BOOLEAN, "int": INT64, "float": FLOAT64, "complex": COMPLEX128}
+_NARROW = {"bool": BOOLEAN, "int": INT32, "float": FLOAT32, "complex": COMPLEX64}
+
+# In float64 these lose no more than a rounding, so whole numbers need no integer steps for them.
+_NEVER_CANCEL = frozenset(
+    {"Identity", "Neg", "Abs", "Mul", "Square", "Pow", "Maximum", "Minimum", "SelectV2"}
+)
+_SMALL_LITERAL = 2**32
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Untyped:
+    """A formula in float64 or complex128, and if it is whole, in int64 too."""
+
+    kind: NumberKind
+    as_float: Value
+    as_integer: Value | None = None
+    # The dtype that it takes if it meets none, where the request names one.
+    default: DType | None = None
+
+    @classmethod
+    def bare(cls, position: int, kind: NumberKind) -> "Untyped":
+        as_float = node("number", COMPLEX128 if kind == "complex" else FLOAT64, (), position)
+        as_integer = node("number", INT64, (), position) if kind == "int" else None
+        return cls(kind, as_float, as_integer, current().default)
+
+    @classmethod
+    def whole(cls, value: Value) -> "Untyped":
+        return cls("int", carry(value, FLOAT64), value)
+
+    @property
+    def shape(self) -> Shape:
+        return self.as_float.shape
+
+    @property
+    def formula(self) -> Value:
+        return self.as_float if self.as_integer is None else self.as_integer
+
+
+Weak = Number | Untyped
+Operand = Value | Weak
+
+
+def is_number(x: object) -> TypeGuard[Number]:
+    """Whether it is a literal or a size."""
+    return isinstance(x, int | float | complex | Symbolic)
+
+
+def is_operand(x: object) -> TypeGuard[Operand]:
+    return isinstance(x, Value | Untyped) or is_number(x)
+
+
+def shape_of(x: Operand) -> Shape:
+    return x.shape if isinstance(x, Value | Untyped) else ()
+
+
+def kind_of(x: Operand | DType) -> NumberKind:
+    if isinstance(x, Untyped):
+        return x.kind
+    if isinstance(x, Value | DType):
+        dtype = x.dtype if isinstance(x, Value) else x
+        return "int" if dtype.kind in ("signed", "unsigned") else dtype.kind
+    if isinstance(x, int | Symbolic):
+        return "bool" if isinstance(x, bool) else "int"
+    return "float" if isinstance(x, float) else "complex"
+
+
+def highest_kind(operands: Sequence[Operand]) -> NumberKind:
+    return max(map(kind_of, operands), key=KINDS.index)
+
+
+def dtype_alone(x: Weak) -> DType:
+    """The dtype of a number that never met one."""
+    if (
+        isinstance(x, Untyped)
+        and x.default
+        and KINDS.index(kind_of(x.default)) >= KINDS.index(x.kind)
+    ):
+        return x.default
+    kind = kind_of(x)
+    return (WIDEST if kind != "int" and current().has_doubles else _NARROW)[kind]
+
+
+def settled(x: Operand) -> Value:
+    return x if isinstance(x, Value) else typed(x, dtype_alone(x))
+
+
+def widest(x: Operand) -> Value:
+    """A tensor as it is, and a number as NumPy makes an array of it."""
+    if isinstance(x, Value):
+        return x
+    return typed(x, UINT64 if type(x) is int and x > INT64.max else WIDEST[kind_of(x)])
+
+
+def typed(x: Operand, dtype: DType) -> Value:
+    """A number in a dtype, which it must fit. A tensor is widened to it."""
+    if isinstance(x, Value):
+        return carry(x, dtype)
+    if isinstance(x, Symbolic):
+        if kind_of(dtype) in ("bool", "int") and dtype is not INT64:
+            _check_range(x, x, dtype)
+        return current().builder.size(x, dtype)
+    if not isinstance(x, Untyped):
+        return node("literal", dtype, (), _fitted(x, dtype))
+    if x.kind == "complex" and dtype.kind != "complex":
+        raise ProgramError(f"a complex number does not fit {dtype}: cast the other operand")
+    formula = x.formula
+    if formula.op == "number":
+        return node("number", dtype, (), formula.attr)
+    if formula.op == "SelectV2" and all(
+        y.op == "literal" and not y.attr.args for y in formula.args[1:]
+    ):
+        choices = [typed(y.attr.number, dtype) for y in formula.args[1:]]
+        return op("SelectV2", formula.args[0], *choices)
+    if dtype.kind in ("float", "complex"):
+        return carry(x.as_float, dtype)
+    if x.as_integer is None:
+        why = "outgrows int64" if x.kind == "int" else "may have a fraction"
+        raise ProgramError(f"a number that {why} does not fit {dtype}: use a cast")
+    _check_range(*bounds_of(x.as_integer), dtype)
+    return carry(x.as_integer, dtype)
+
+
+def _check_range(least: int, most: int, dtype: DType) -> None:
+    if least < dtype.min or most > dtype.max:
+        raise _misfit(least if least < dtype.min else most, dtype)
+
+
+def _misfit(number: Number, dtype: DType) -> ProgramError:
+    return ProgramError(
+        f"{quoted(number)} does not fit {dtype}: cast the other operand to a type that holds it"
+    )
+
+
+def _fitted(number: Any, dtype: DType) -> Value:
+    """The constant that stands for a literal: in float32, if `dtype` is a half."""
+    if dtype.kind in ("float", "complex"):
+        wide = complex(number)
+        is_large = max(abs(wide.real), abs(wide.imag)) > FLOAT32.largest and cmath.isfinite(wide)
+        parts = (const(part, dtype.carrier.part).number for part in (wide.real, wide.imag))
+        overflows = is_large and not cmath.isfinite(complex(*parts))
+        if not overflows and (dtype.kind == "complex" or not isinstance(number, complex)):
+            return const(wide if dtype.kind == "complex" else wide.real, dtype.carrier)
+    elif not isinstance(number, complex) and dtype.min <= number <= dtype.max and number % 1 == 0:
+        return const(number, dtype)
+    raise _misfit(number, dtype)
+
+
+def on_numbers(
+    name: str, compute: Callable[..., Value], dtype: DType, numbers: Sequence[Weak]
+) -> Operand:
+    """The op `name`, which `compute` builds, on numbers alone: in a widest `dtype`, and untyped."""
+    literals = [x for x in numbers if is_number(x)]
+    if len(literals) == len(numbers) and (folded := fold(name, literals)) is not None:
+        return folded
+    default = next((x.default for x in numbers if isinstance(x, Untyped) and x.default), None)
+    is_shifted = name in ("AddV2", "Sub") and any(
+        isinstance(x, int) and abs(x) < _SMALL_LITERAL for x in literals
+    )
+    if dtype is INT64 and (name in _NEVER_CANCEL or is_shifted):
+        integers = [unchecked_integer(x) for x in numbers]
+        as_integer = None if any(x is None for x in integers) else compute(*integers)
+        return Untyped("int", compute(*[typed(x, FLOAT64) for x in numbers]), as_integer, default)
+    result = compute(*[typed(x, dtype) for x in numbers])
+    if result.dtype is BOOLEAN:
+        return result
+    if result.dtype.is_integer:
+        return Untyped("int", carry(result, FLOAT64), carry(result, INT64), default)
+    return Untyped(kind_of(result), result, None, default)
+
+
+def unchecked_integer(x: Weak) -> Value | None:
+    """A whole number in int64, whose range is checked only if it is ever used as an integer."""
+    if isinstance(x, Untyped):
+        return x.as_integer
+    return None if isinstance(x, int) and not INT64.min <= x <= INT64.max else typed(x, INT64)

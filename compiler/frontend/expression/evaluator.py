@@ -1,0 +1,338 @@
+"""Interpreting expressions when planning. Each op on arrays adds to the graph."""
+
+import ast
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from compiler.dtypes import DType
+from compiler.errors import LimitError, ProgramError, quoted
+from compiler.frontend.arrays.arguments import whole
+from compiler.frontend.arrays.cells import Cell, held
+from compiler.frontend.arrays.conversion import Masked, describe
+from compiler.frontend.arrays.sequences import (
+    DatedList,
+    Generated,
+    Range,
+    contents,
+    indexed,
+    items_of,
+)
+from compiler.frontend.arrays.tracing import MustUnroll, Tracing
+from compiler.frontend.arrays.untyped import Untyped, is_operand, shape_of
+from compiler.frontend.expression import members, operators
+from compiler.frontend.expression.free_names import WEIGHTS, defaults_of, words_of
+from compiler.frontend.expression.members import Method, Place
+from compiler.frontend.expression.namespaces import PREDEFINED, callee
+from compiler.frontend.expression.operators import LONGEST_TEXT, decided, is_elementwise_truth
+from compiler.frontend.expression.scopes import UNBOUND, Closure, Scope
+from compiler.frontend.expression.source import Source
+from compiler.frontend.functions.table import FUNCTIONS, Function
+from compiler.ir.value import Value
+
+_NOT_FORMULAS = "is not supported: an expression holds arrays, numbers, lists, operators and calls"
+_UNSUPPORTED = {
+    ast.Dict: "a dict",
+    ast.Set: "a set",
+    ast.NamedExpr: "`:=`",
+    ast.Starred: "`*` here",
+}
+
+
+class Weights:
+    """Every input by its name, which need not be an identifier."""
+
+
+class Evaluator:
+    def __init__(self, source: Source, tracing: Tracing, inputs: dict[str, object]) -> None:
+        self.source, self.tracing, self.inputs = source, tracing, inputs
+        self.scope = Scope({}, Scope(inputs))
+        # The loops that are being traced, each with the serial number at which it began.
+        self.counting: list[tuple[ast.For, int]] = []
+        self._calling: list[ast.AST] = []
+
+    def assign(self, target: ast.expr, value: object) -> None:
+        raise NotImplementedError
+
+    def run_function(self, body: list[ast.stmt]) -> object:
+        raise NotImplementedError
+
+    def evaluate(self, tree: ast.expr) -> object:
+        self.tracing.spend(1)
+        try:
+            if (rule := _RULES.get(type(tree))) is None:
+                raise ProgramError(f"{_UNSUPPORTED.get(type(tree), 'this')} {_NOT_FORMULAS}")
+            return rule(self, tree)
+        except ProgramError as error:
+            raise self.source.locate(error, tree) from None
+
+    def _constant(self, tree: ast.Constant) -> object:
+        if isinstance(tree.value, bytes):
+            raise ProgramError(f"bytes {_NOT_FORMULAS}")
+        if isinstance(tree.value, int | float) and tree.value > sys.float_info.max:
+            raise ProgramError("this number is too large for any dtype")
+        return tree.value
+
+    def _name(self, tree: ast.Name) -> object:
+        if (found := self.scope.find(tree.id)) is not UNBOUND:
+            return found
+        if tree.id in PREDEFINED:
+            return PREDEFINED[tree.id]
+        raise self.undefined(tree.id)
+
+    def undefined(self, name: str) -> ProgramError:
+        return ProgramError(
+            f"{quoted(name)} is not defined; the inputs are {quoted(list(self.inputs), 200)}"
+        )
+
+    def _binary(self, tree: ast.BinOp) -> object:
+        """A long sum leans left, so that side is walked with no recursion."""
+        chain = [tree]
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        result = self.evaluate(chain[-1].left)
+        for step in reversed(chain):
+            right = self.evaluate(step.right)
+            try:
+                result = self.operate(step.op, result, right)
+            except ProgramError as error:
+                raise self.source.locate(error, step) from None
+        return result
+
+    def operate(self, symbol: ast.AST, *operands: object) -> object:
+        return self._counted(operators.apply(symbol, *operands))
+
+    def _counted(self, result: object) -> object:
+        """What is worked out when planning is no op."""
+        self.tracing.spend(2)
+        if isinstance(result, Value | Untyped | Cell | Masked):
+            self.tracing.count_op()
+        return result
+
+    def _unary(self, tree: ast.UnaryOp) -> object:
+        operand = self.evaluate(tree.operand)
+        if isinstance(tree.op, ast.Not) and not is_elementwise_truth(operand, "not"):
+            return not decided(operand)
+        return self.operate(tree.op, operand)
+
+    def _compare(self, tree: ast.Compare) -> object:
+        left = self.evaluate(tree.left)
+        result: object = True
+        for symbol, comparator in zip(tree.ops, tree.comparators, strict=True):
+            right = self.evaluate(comparator)
+            holds = self.operate(symbol, left, right)
+            result = holds if result is True else self.operate(ast.And(), result, holds)
+            left = right
+        return result
+
+    def _logical(self, tree: ast.BoolOp) -> object:
+        word = "and" if isinstance(tree.op, ast.And) else "or"
+        result = self.evaluate(tree.values[0])
+        for following in tree.values[1:]:
+            if is_elementwise_truth(result, word):
+                other = self.evaluate(following)
+                if not is_elementwise_truth(other, word) and not isinstance(other, bool):
+                    raise ProgramError(f"`{word}` takes bools: write where(condition, a, b)")
+                result = self.operate(tree.op, result, other)
+            elif decided(result) == (word == "and"):
+                result = self.evaluate(following)
+        return result
+
+    def _choice(self, tree: ast.IfExp) -> object:
+        condition = self.evaluate(tree.test)
+        if is_elementwise_truth(condition, "if"):
+            choices = [self.evaluate(tree.body), self.evaluate(tree.orelse)]
+            is_scalar = isinstance(condition, Value) and not condition.shape
+            if is_scalar and not _are_alike(*map(contents, choices)):
+                return choices[not decided(condition)]
+            return self._counted(members.call(FUNCTIONS["np.where"], [condition, *choices], {}))
+        return self.evaluate(tree.body if decided(condition) else tree.orelse)
+
+    def _items(self, trees: Sequence[ast.expr]) -> list[object]:
+        items: list[object] = []
+        for tree in trees:
+            if isinstance(tree, ast.Starred):
+                items += items_of(self.evaluate(tree.value))
+            else:
+                items.append(held(self.evaluate(tree)))
+        return items
+
+    def _comprehension(self, tree: ast.ListComp | ast.GeneratorExp) -> object:
+        def expand(clauses: list[ast.comprehension]) -> Iterator[object]:
+            if not clauses:
+                yield held(self.evaluate(tree.elt))
+                return
+            for item in items_of(self.evaluate(clauses[0].iter)):
+                self.assign(clauses[0].target, item)
+                if all(decided(self.evaluate(test)) for test in clauses[0].ifs):
+                    yield from expand(clauses[1:])
+
+        items = self._within(Scope({}, self.scope), lambda: list(expand(tree.generators)))
+        return DatedList(items) if isinstance(tree, ast.ListComp) else Generated(items)
+
+    def _within(self, scope: Scope, work: Callable[[], Any]) -> Any:
+        outer, self.scope = self.scope, scope
+        try:
+            return work()
+        finally:
+            self.scope = outer
+
+    def _text(self, tree: ast.JoinedStr) -> str:
+        text = ""
+        for part in tree.values:
+            if isinstance(part, ast.FormattedValue) and (part.format_spec or part.conversion != -1):
+                raise ProgramError("an f-string takes no format here")
+            value = self.evaluate(part.value if isinstance(part, ast.FormattedValue) else part)
+            text += (
+                value
+                if isinstance(value, str)
+                else str(whole(contents(value), "a part of an f-string"))
+            )
+            if len(text) > LONGEST_TEXT:
+                raise LimitError(f"a text is over the limit of {LONGEST_TEXT} characters")
+        return text
+
+    def _slice(self, tree: ast.Slice) -> slice:
+        return slice(*[x and self.evaluate(x) for x in (tree.lower, tree.upper, tree.step)])
+
+    def owner_and_key(self, tree: ast.Subscript) -> tuple[object, object]:
+        key = contents(self.evaluate(tree.slice))
+        if isinstance(key, str) and isinstance(tree.value, ast.Name) and tree.value.id == WEIGHTS:
+            return Weights(), key
+        return self.evaluate(tree.value), key
+
+    def subscript(self, owner: object, key: object) -> object:
+        if isinstance(owner, Weights) and isinstance(key, str):
+            if key not in self.inputs:
+                raise self.undefined(key)
+            return self.inputs[key]
+        if isinstance(owner, Place):
+            return Place(owner.array, key)
+        if isinstance(owner, list | tuple | Range):
+            items = items_of(owner) if isinstance(owner, Range) else owner
+            found = items[position(key, len(items))]
+            self.tracing.spend(len(items) if isinstance(key, slice) else 0)
+            return DatedList(found) if isinstance(key, slice) and isinstance(found, list) else found
+        if not (isinstance(owner, Cell | Masked) or is_operand(owner)):
+            raise ProgramError(f"{describe(owner)} cannot be indexed")
+        if not _is_one_mask(key):
+            self.tracing.need_shapes("indexing")
+        return self._counted(indexed(owner, key))
+
+    def changing(self, items: list[object]) -> None:
+        """A loop that is traced once cannot change a list from before it."""
+        if self.counting and getattr(items, "serial", -1) < self.counting[-1][1]:
+            raise MustUnroll(self.counting[-1][0], "it changes a list")
+
+    def _attribute(self, tree: ast.Attribute) -> object:
+        owner = self.evaluate(tree.value)
+        if not (isinstance(owner, list) and tree.attr == "append"):
+            return members.attribute(owner, tree.attr)
+
+        def append(item: object) -> None:
+            self.changing(owner)
+            owner.append(item)
+
+        return Function("append", append, elementwise=True, keeps_cells=True)
+
+    def closure(self, tree: ast.FunctionDef | ast.Lambda) -> Closure:
+        if tree.args.kwarg:
+            raise ProgramError("a function takes no ** here: name its keyword arguments")
+        defaults = {name: held(self.evaluate(x)) for name, x in defaults_of(tree.args).items()}
+        return Closure(getattr(tree, "name", "lambda"), tree, defaults, self.scope)
+
+    def _call(self, tree: ast.Call) -> object:
+        if isinstance(tree.func, ast.Name):
+            # A value may be called `max` or `mean`, and the function still be used.
+            function = self.scope.find(tree.func.id)
+            if not isinstance(function, Closure | Function | Method | DType):
+                function = callee(tree.func.id)
+        else:
+            function = self.evaluate(tree.func)
+        args = self._items(tree.args)
+        words = [] if isinstance(function, Closure) or not tree.keywords else words_of(tree)
+        keywords: dict[str, object] = {}
+        for keyword in tree.keywords:
+            if keyword.arg is None or keyword.arg in keywords:
+                raise ProgramError("each keyword argument must be written out, and once")
+            keywords[keyword.arg] = (
+                self._word(keyword.value)
+                if keyword.value in words
+                else held(self.evaluate(keyword.value))
+            )
+        if isinstance(function, Closure):
+            return self.call_closure(function, args, keywords)
+        return self._counted(members.call(function, args, keywords))
+
+    def _word(self, tree: Any) -> object:
+        found = self.scope.find(tree.id)
+        if found is UNBOUND:
+            return FUNCTIONS[tree.id] if tree.id in ("float", "int", "complex") else tree.id
+        return (
+            found
+            if found is not self.inputs.get(tree.id, UNBOUND) or is_operand(found)
+            else tree.id
+        )
+
+    def call_closure(
+        self, function: Closure, args: Sequence[object], keywords: dict[str, object]
+    ) -> object:
+        tree = function.tree
+        if tree in self._calling:
+            raise ProgramError(
+                f"{function.name} calls itself, and recursion is not supported: write a for loop"
+            )
+        self.tracing.spend(len(tree.args.args) + len(tree.args.kwonlyargs))
+        scope = function.bound(args, keywords)
+        self._calling.append(tree)
+        try:
+            if isinstance(tree, ast.Lambda):
+                return self._within(scope, lambda: self.evaluate(tree.body))
+            return self._within(scope, lambda: self.run_function(tree.body))
+        finally:
+            self._calling.pop()
+
+
+def position(key: object, length: int) -> Any:
+    """The index or the slice of a list."""
+    what = "the index of a list"
+    if isinstance(key, slice):
+        bounds = [x if x is None else int(whole(x, what)) for x in (key.start, key.stop, key.step)]
+        if bounds[2] == 0:
+            raise ProgramError("a slice's step cannot be 0")
+        return slice(*bounds)
+    if not -length <= (at := int(whole(key, what))) < length:
+        raise ProgramError(f"index {at} is out of range for {length} items")
+    return at
+
+
+def _is_one_mask(key: object) -> bool:
+    return isinstance(key, Value) and key.dtype.kind == "bool"
+
+
+def _are_alike(x: object, y: object) -> bool:
+    """Whether `where` gives what Python's `if` would, for a condition that is one bool."""
+    if isinstance(x, Value) and isinstance(y, Value):
+        return x.dtype is y.dtype and x.shape == y.shape
+    return is_operand(x) and is_operand(y) and not shape_of(x) and not shape_of(y)
+
+
+_RULES: dict[type, Callable[[Evaluator, Any], object]] = {
+    ast.Constant: Evaluator._constant,
+    ast.Name: Evaluator._name,
+    ast.BinOp: Evaluator._binary,
+    ast.UnaryOp: Evaluator._unary,
+    ast.Compare: Evaluator._compare,
+    ast.BoolOp: Evaluator._logical,
+    ast.IfExp: Evaluator._choice,
+    ast.Tuple: lambda self, tree: tuple(self._items(tree.elts)),
+    ast.List: lambda self, tree: DatedList(self._items(tree.elts)),
+    ast.ListComp: Evaluator._comprehension,
+    ast.GeneratorExp: Evaluator._comprehension,
+    ast.JoinedStr: Evaluator._text,
+    ast.Slice: Evaluator._slice,
+    ast.Subscript: lambda self, tree: self.subscript(*self.owner_and_key(tree)),
+    ast.Attribute: Evaluator._attribute,
+    ast.Lambda: Evaluator.closure,
+    ast.Call: Evaluator._call,
+}

@@ -1,0 +1,177 @@
+"""Attributes and methods, and calls of the language's own functions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from compiler.dtypes import DType
+from compiler.errors import ProgramError, quoted
+from compiler.frontend.arrays.cells import Cell, held
+from compiler.frontend.arrays.conversion import (
+    MASK_ADVICE,
+    Masked,
+    as_operand,
+    as_tensor,
+    broadcast_to,
+    describe,
+)
+from compiler.frontend.arrays.indexing import set_item
+from compiler.frontend.arrays.sequences import contents
+from compiler.frontend.arrays.tracing import current
+from compiler.frontend.arrays.untyped import Operand, Untyped, is_operand, shape_of
+from compiler.frontend.expression.namespaces import Module, member
+from compiler.frontend.functions.by_index import combine_at
+from compiler.frontend.functions.elementwise import in_place, where
+from compiler.frontend.functions.python import Record, as_python
+from compiler.frontend.functions.table import FUNCTIONS, Function
+from compiler.frontend.functions.ufuncs import UFUNCS
+from compiler.ir.value import Value
+
+_PROPERTIES = {"T": "transpose", "mT": "matrix_transpose"}
+_PROPERTIES |= {name: name for name in ("real", "imag", "shape", "ndim", "size")}
+_METHODS = frozenset(
+    "all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum diagonal dot max "
+    "mean min prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var".split()
+)
+# JAX's `x.at[key].add(value)` and its kin.
+_UPDATES = {"set": None, "add": "add", "multiply": "multiply", "mul": "multiply"}
+_UPDATES |= {"subtract": "subtract", "min": "minimum", "max": "maximum"}
+
+
+@dataclass(frozen=True)
+class Method:
+    function: Function
+    owner: object
+
+
+@dataclass(frozen=True)
+class Place:
+    """JAX's `x.at`, and with a key `x.at[key]`."""
+
+    array: Value
+    key: object = ...
+
+
+def _spread(name: str) -> Function:
+    """As a method it also takes its sizes one by one, as in `x.reshape(5, 4)`."""
+
+    def method(a: object, *sizes: object, **keywords: object) -> object:
+        return FUNCTIONS[f"np.{name}"]([a, sizes] if len(sizes) > 1 else [a, *sizes], keywords)
+
+    return Function(name, method, view=True)
+
+
+def _item(a: object) -> Operand:
+    return as_python(FUNCTIONS["np.reshape"]([a, ()], {}))
+
+
+_OWN_METHODS = {name: _spread(name) for name in ("reshape", "transpose")} | {
+    "item": Function("item", _item)
+}
+
+
+def attribute(owner: object, name: str) -> object:
+    if isinstance(owner, Module):
+        return member(owner, name)
+    if isinstance(owner, Cell | Masked) or is_operand(owner):
+        return _of_array(owner, name)
+    members: Mapping[str, object] = {}
+    match owner:
+        case Function():
+            members = owner.members
+        case Record():
+            members = owner.fields
+        case DType():
+            members = {"type": owner, "itemsize": owner.itemsize, "name": owner.name}
+        case Place() if name in _UPDATES:
+            return _update(owner, name)
+    if name not in members:
+        what = owner.name if isinstance(owner, Function) else describe(owner)
+        raise ProgramError(f"{what} has no attribute {quoted(name)} here")
+    return members[name]
+
+
+def _of_array(owner: object, name: str) -> object:
+    if name in _PROPERTIES:
+        return call(FUNCTIONS[f"np.{_PROPERTIES[name]}"], [owner], {})
+    if name == "dtype":
+        return as_tensor(owner.value if isinstance(owner, Masked) else contents(owner)).dtype
+    if name == "at":
+        current().need_shapes("indexing")
+        return Place(as_tensor(contents(owner)))
+    function = FUNCTIONS[f"np.{name}"] if name in _METHODS else FUNCTIONS.get(f".{name}")
+    if function := function or _OWN_METHODS.get(name):
+        return Method(function, owner)
+    if name in ("nonzero", "compress"):
+        raise ProgramError(f"{name} is refused, as {MASK_ADVICE}")
+    raise ProgramError(f"arrays have no attribute or method {quoted(name)} here")
+
+
+def _update(place: Place, name: str) -> Function:
+    def update(values: object) -> Value:
+        combine = _UPDATES[name]
+        if combine is None:
+            return set_item(place.array, place.key, values)
+        return combine_at(combine, place.array, place.key, as_operand(values))
+
+    return Function(name, update)
+
+
+def call(callee: object, args: Sequence[object], keywords: Mapping[str, object]) -> object:
+    if isinstance(callee, Method):
+        return call(callee.function, [callee.owner, *args], keywords)
+    if isinstance(callee, DType) and len(args) == 1 and not keywords:
+        callee, args = FUNCTIONS["np.array"], [args[0], callee]
+    if not isinstance(callee, Function):
+        raise ProgramError(f"{describe(contents(callee))} cannot be called like this")
+    if callee.keeps_cells:
+        return callee(args, keywords)
+    options = {name: contents(x) for name, x in keywords.items() if name != "out"}
+    if keywords.get("out") is not None:
+        return _into(keywords["out"], callee, [contents(x) for x in args], options)
+    result = callee([contents(x) for x in args], options)
+    first = args[0] if args else None
+    if callee.in_place:
+        store(first, result)
+        return None
+    if (
+        callee.view
+        and isinstance(first, Cell)
+        and not (callee.elementwise and _is_converted(result, first, callee))
+    ):
+        return (
+            tuple(_view(x, first) for x in result)
+            if isinstance(result, tuple)
+            else _view(result, first)
+        )
+    return tuple(map(held, result)) if type(result) is tuple else result
+
+
+def _is_converted(result: object, source: Cell, callee: Function) -> bool:
+    """`asarray` copies only to change the dtype."""
+    return callee.name.startswith("as") and result is not source.get()
+
+
+def _view(content: Any, base: Cell) -> object:
+    return Cell(content, base) if shape_of(content) else content
+
+
+def _into(out: object, callee: Function, args: list[object], options: dict[str, object]) -> object:
+    old = as_tensor(contents(out))
+    mask = options.pop("where", None) if callee.name in UFUNCS else None
+    result = as_operand(callee(args, options))
+    if callee.name in UFUNCS:
+        result = broadcast_to(in_place(result, old, "out=", any_shape=True), old.shape)
+    result = in_place(result, old, "out=")
+    store(
+        out, result if mask is None else in_place(where(as_operand(mask), result, old), old, "out=")
+    )
+    return out
+
+
+def store(target: object, content: Value | Untyped) -> None:
+    if not isinstance(target, Cell):
+        raise ProgramError(
+            f"only an array that has a name can be written to, not {describe(target)}"
+        )
+    target.set(content)

@@ -1,0 +1,147 @@
+"""Python's operators: on arrays and numbers they are NumPy's functions."""
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from compiler.dtypes import DType
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.arguments import dtype_of, known, whole
+from compiler.frontend.arrays.cells import Cell
+from compiler.frontend.arrays.conversion import Masked, as_operand, as_tensor, describe
+from compiler.frontend.arrays.indexing import unmasked
+from compiler.frontend.arrays.sequences import DatedList, contents
+from compiler.frontend.arrays.tracing import current
+from compiler.frontend.arrays.untyped import (
+    Operand,
+    Untyped,
+    is_operand,
+    kind_of,
+    shape_of,
+)
+from compiler.frontend.functions import ufuncs
+from compiler.frontend.functions.products import matmul
+from compiler.ir.value import Value
+
+LONGEST_TEXT = 1024
+
+
+def _matmul(x: Operand, y: Operand) -> Value:
+    current().need_shapes("@")
+    return matmul(as_tensor(x), as_tensor(y))
+
+
+_FUNCTIONS: dict[type, Callable[..., Operand]] = {
+    ast.Add: ufuncs.add,
+    ast.Sub: ufuncs.subtract,
+    ast.Mult: ufuncs.multiply,
+    ast.Div: ufuncs.divide,
+    ast.FloorDiv: ufuncs.floor_divide,
+    ast.Mod: ufuncs.remainder,
+    ast.Pow: ufuncs.power_operator,
+    ast.MatMult: _matmul,
+    ast.BitAnd: ufuncs.bitwise_and,
+    ast.BitOr: ufuncs.bitwise_or,
+    ast.BitXor: ufuncs.bitwise_xor,
+    ast.LShift: ufuncs.left_shift,
+    ast.RShift: ufuncs.right_shift,
+    ast.USub: ufuncs.negative,
+    ast.UAdd: ufuncs.positive,
+    ast.Invert: ufuncs.invert,
+    ast.Not: ufuncs.logical_not,
+    ast.And: ufuncs.logical_and,
+    ast.Or: ufuncs.logical_or,
+    ast.Eq: ufuncs.equal,
+    ast.NotEq: ufuncs.not_equal,
+    ast.Lt: ufuncs.less,
+    ast.LtE: ufuncs.less_equal,
+    ast.Gt: ufuncs.greater,
+    ast.GtE: ufuncs.greater_equal,
+}
+_ON_PYTHON_VALUES = (ast.Is, ast.IsNot, ast.In, ast.NotIn)
+
+
+def apply(symbol: ast.AST, *given: object) -> object:
+    operands = [x.get() if type(x) is Cell else x for x in given]
+    if isinstance(symbol, _ON_PYTHON_VALUES) or not all(map(is_operand, operands)):
+        if masked := next((x for x in operands if isinstance(x, Masked)), None):
+            if isinstance(symbol, ast.MatMult):
+                as_operand(masked)
+            result = apply(symbol, *[unmasked(contents(x), masked) for x in operands])
+            return Masked(as_operand(result), masked.mask, masked.free_rank)
+        if len(operands) == 2 and (result := _on_python_values(symbol, *operands)) is not None:
+            return result
+        operands = [as_operand(contents(x)) for x in operands]
+    return _FUNCTIONS[type(symbol)](*operands)
+
+
+def _on_python_values(symbol: ast.AST, x: Any, y: Any) -> object:
+    """What Python does to lists, tuples, text and dtypes; None if it is NumPy's to do."""
+    has_array = any(
+        isinstance(side, Value) or (isinstance(side, Untyped) and side.shape) for side in (x, y)
+    )
+    match symbol:
+        case ast.Is() | ast.IsNot():
+            if x is not None and y is not None:
+                raise ProgramError("`is` only compares with None: write ==")
+            return (x is y) == isinstance(symbol, ast.Is)
+        case ast.In() | ast.NotIn():
+            if not isinstance(y, list | tuple):
+                raise ProgramError("`in` needs a list or a tuple: for an array write any(x == y)")
+            current().spend(len(y))
+            return any(_are_equal(x, item) for item in y) == isinstance(symbol, ast.In)
+        case ast.Eq() | ast.NotEq() if not has_array:
+            return _are_equal(x, y) == isinstance(symbol, ast.Eq)
+        case ast.Add() if any(
+            isinstance(x, kind) and isinstance(y, kind) for kind in (list, tuple, str)
+        ):
+            return _sized(len(x) + len(y), lambda: x + y)
+        case ast.Mult() if not has_array:
+            items, count = (x, y) if isinstance(x, list | tuple | str) else (y, x)
+            if isinstance(items, list | tuple | str):
+                times = int(whole(count, "the number of times that a list is repeated"))
+                return _sized(len(items) * max(0, times), lambda: items * times)
+    if not has_array:
+        raise ProgramError(f"this operator does not take {describe(x)} and {describe(y)}")
+    return None
+
+
+def _sized(length: int, make: Callable[[], Any]) -> object:
+    current().spend(length)
+    made = make()
+    return DatedList(made) if isinstance(made, list) else made
+
+
+def _are_equal(x: Any, y: Any) -> bool:
+    if isinstance(x, DType) or isinstance(y, DType):
+        return dtype_of(x, "what a dtype is compared with") is dtype_of(
+            y, "what a dtype is compared with"
+        )
+    if any(isinstance(x, kind) and isinstance(y, kind) for kind in (list, tuple)):
+        current().spend(len(x))
+        return len(x) == len(y) and all(map(_are_equal, x, y))
+    x, y = (side.get() if isinstance(side, Cell) else side for side in (x, y))
+    if is_operand(x) and is_operand(y):
+        return known(x, "what a list is compared by") == known(y, "what a list is compared by")
+    return x is y or (isinstance(x, str) and x == y)
+
+
+def decided(condition: object) -> bool:
+    """The truth of a condition that must be known when planning."""
+    x = condition.get() if isinstance(condition, Cell) else condition
+    if isinstance(x, Masked) or (is_operand(x) and shape_of(x)):
+        raise ProgramError("`if` cannot branch on an array: write where(condition, a, b)")
+    if isinstance(x, Value | Untyped):
+        return bool(known(x, "the condition of an `if`, unlike that of where(condition, a, b),"))
+    return bool(x)
+
+
+def is_elementwise_truth(condition: object, word: str) -> bool:
+    """Whether it is a tensor of bools. `word` is what applies to it, for an error."""
+    x = condition.get() if isinstance(condition, Cell) else condition
+    x = x.value if isinstance(x, Masked) else x
+    if not isinstance(x, Value | Untyped):
+        return False
+    if kind_of(x) != "bool" and x.shape:
+        raise ProgramError(f"`{word}` takes bools, not {describe(x)}: compare it, as in x != 0")
+    return kind_of(x) == "bool"

@@ -1,0 +1,98 @@
+"""Reading and writing through arrays of indices, and the methods of universal functions."""
+
+from compiler.dtypes import BOOLEAN, FLOAT64, INT64
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, Size, Word, choice
+from compiler.frontend.arrays.conversion import Masked, broadcast_to, reshaped
+from compiler.frontend.arrays.indexing import as_int64, get_item, is_view, set_item
+from compiler.frontend.arrays.promotion import accumulating, is_same_kind, result_type
+from compiler.frontend.arrays.tracing import op
+from compiler.frontend.arrays.untyped import Operand, typed
+from compiler.frontend.builder import carry
+from compiler.frontend.functions.moving import flat_or_along
+from compiler.frontend.functions.ordering import scan
+from compiler.frontend.functions.table import FUNCTIONS, Function, function
+from compiler.frontend.functions.ufuncs import UFUNCS, Ufunc, negative
+from compiler.ir.value import Value
+
+_SCATTERS = {"add": "Add", "subtract": "Add", "multiply": "Mul", "maximum": "Max", "minimum": "Min"}
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
+_SCANS = {"add": "Cumsum", "multiply": "Cumprod", "maximum": "Cummax", "minimum": "Cummin"}
+
+
+@function("np.take")
+def take(a: Array, indices: Array, axis: Axis | None = None, *, mode: Word = "raise") -> Value:
+    a, axis = flat_or_along(a, axis)
+    if choice(mode, "take's mode", "raise", "wrap", "clip") == "wrap" and indices.dtype.is_integer:
+        indices = op("FloorMod", carry(indices, INT64), a.shape[axis])
+    return op("GatherV2", a, indices, axis=axis, mode="clip" if mode == "clip" else "error")
+
+
+@function("np.take_along_axis")
+def take_along_axis(arr: Array, indices: Array, axis: Axis | None = -1) -> Value:
+    arr, axis = flat_or_along(arr, axis)
+    return op("TakeAlongAxis", arr, indices, axis=axis)
+
+
+@function("np.bincount")
+def bincount(x: Array, weights: Array | None = None, minlength: Size = 0) -> Value:
+    """The length is `minlength`, and a value past it is an index out of range."""
+    if minlength <= 0:
+        raise ProgramError(
+            "bincount's length depends on the values: give minlength=, above the largest of them"
+        )
+    if len(x.shape) != 1 or not (x.dtype.is_integer or x.dtype is BOOLEAN):
+        raise ProgramError("bincount takes a vector of integers")
+    if weights is not None and (weights.shape != x.shape or weights.dtype.kind == "complex"):
+        raise ProgramError("bincount's weights must be real, and have the shape of x")
+    bins = as_int64(x)
+    bins = op("SelectV2", op("Less", bins, 0), minlength, bins)
+    terms = typed(1, INT64) if weights is None else carry(weights, FLOAT64)
+    zeros = broadcast_to(typed(0, terms.dtype), (minlength,))
+    return set_item(zeros, bins, terms, "TensorScatterAdd")
+
+
+def combine_at(name: str, a: Value, key: object, b: Operand) -> Value:
+    """A universal function's `at`: unlike `a[key] += b`, a repeated index counts each time."""
+    dtype = result_type([a, b])
+    if not is_same_kind(dtype, a.dtype):
+        raise ProgramError(f"{name}.at cannot store {dtype} in an array of {a.dtype}")
+    old = get_item(a, key)
+    if isinstance(old, Masked):
+        return set_item(a, key, FUNCTIONS[f"np.{name}"]([old, b], {}))
+    if is_view(key):
+        return set_item(a, key, UFUNCS[name](old, b))
+    b = negative(typed(b, a.dtype)) if name == "subtract" else b
+    return set_item(a, key, b, f"TensorScatter{_SCATTERS[name]}")
+
+
+def _add_methods(name: str, ufunc: Ufunc) -> None:
+    members = FUNCTIONS[f"np.{name}"].members
+
+    def outer(A: Array, B: Array) -> Operand:
+        return ufunc(reshaped(A, A.shape + (1,) * len(B.shape)), B)
+
+    def at(a: Array, indices: object, b: Loose) -> Value:
+        return combine_at(name, a, indices, b)
+
+    def reduce(array: Array, axis: Axes | None = (0,), *, keepdims: Flag = False) -> object:
+        return FUNCTIONS[f"np.{_REDUCTIONS[name]}"]([array, axis], {"keepdims": keepdims})
+
+    def accumulate(array: Array, axis: Axis = 0) -> Value:
+        return scan(
+            _SCANS[name], accumulating(array) if name in ("add", "multiply") else array, axis
+        )
+
+    members["outer"] = Function(f"{name}.outer", outer)
+    if name in _SCATTERS:
+        members["at"] = Function(f"{name}.at", at, in_place=True)
+    if name in _REDUCTIONS:
+        members["reduce"] = Function(f"{name}.reduce", reduce)
+    if name in _SCANS:
+        members["accumulate"] = Function(f"{name}.accumulate", accumulate)
+
+
+for _name, _ufunc in UFUNCS.items():
+    if _ufunc.operands == 2:
+        _add_methods(_ufunc.name, _ufunc)

@@ -1,0 +1,202 @@
+"""NumPy's elementwise functions that are not universal functions."""
+
+import functools
+import math
+from typing import Any
+
+from compiler.dtypes import BOOLEAN
+from compiler.errors import ProgramError
+from compiler.frontend.arrays import conversion
+from compiler.frontend.arrays.arguments import Array, Arrays, Axis, Flag, Loose, Type, Word
+from compiler.frontend.arrays.conversion import MASK_ADVICE, as_operand, truth
+from compiler.frontend.arrays.indexing import get_item
+from compiler.frontend.arrays.promotion import inexact, is_inexact, is_same_kind, result_type
+from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.arrays.untyped import Operand, kind_of, on_numbers, typed, widest
+from compiler.frontend.builder import carry
+from compiler.frontend.functions import ufuncs
+from compiler.frontend.functions.table import function
+from compiler.frontend.functions.ufuncs import (
+    UFUNCS,
+    absolute,
+    add,
+    divide,
+    equal,
+    logical_and,
+    logical_or,
+    multiply,
+    subtract,
+)
+from compiler.ir.value import Value
+
+
+@function("np.where", elementwise=True)
+def _where(condition: Loose, x: Loose | None = None, y: Loose | None = None) -> Operand:
+    if x is None or y is None:
+        raise ProgramError(f"where with no x and y lists positions, so {MASK_ADVICE}")
+    return where(condition, x, y)
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Operand:
+    choose, dtype = functools.partial(op, "SelectV2", truth(condition)), result_type([x, y])
+    if isinstance(x, Value) or isinstance(y, Value) or dtype is BOOLEAN:
+        return choose(typed(x, dtype), typed(y, dtype))
+    return on_numbers("SelectV2", choose, dtype, [x, y])
+
+
+@function("np.select")
+def select(condlist: Arrays, choicelist: list[Any], default: Loose = 0) -> Operand:
+    if not isinstance(choicelist, list | tuple) or len(choicelist) != len(condlist):
+        raise ProgramError("select needs a list with one choice for each condition")
+    choices = [*map(as_operand, choicelist)]
+    dtype = result_type([*choices, default])
+    result = typed(default, dtype)
+    for condition, chosen in zip(condlist[::-1], choices[::-1], strict=True):
+        result = op("SelectV2", condition, typed(chosen, dtype), result)
+    return result
+
+
+@function("np.clip", elementwise=True)
+def clip(
+    a: Loose,
+    a_min: Loose | None = None,
+    a_max: Loose | None = None,
+    *,
+    min: Loose | None = None,
+    max: Loose | None = None,
+) -> Operand:
+    """With crossed limits the upper one wins, where ClipByValue takes the lower."""
+    least, most = a_min if min is None else min, a_max if max is None else max
+    if isinstance(a, Value):
+        if a.dtype.is_integer:
+            least = None if type(least) is int and least <= a.dtype.min else least
+            most = None if type(most) is int and most >= a.dtype.max else most
+        a = carry(a, result_type([x for x in (a, least, most) if x is not None]))
+    a = a if least is None else ufuncs.maximum(a, least)
+    return a if most is None else ufuncs.minimum(a, most)
+
+
+@function("np.round np.around", elementwise=True)
+def round_to(a: Loose, decimals: Axis = 0) -> Operand:
+    if kind_of(a) == "int" and decimals >= 0:
+        return a
+    if decimals == 0:
+        return ufuncs.rint(a)
+    if abs(decimals) > 308:
+        raise ProgramError("round's decimals must be from -308 to 308")
+    forth, back = (multiply, divide) if decimals > 0 else (divide, multiply)
+    factor = 10.0 ** abs(decimals)
+    result = back(ufuncs.rint(forth(a, factor)), factor)
+    return conversion.astype(result, widest(a).dtype) if kind_of(a) == "int" else result
+
+
+@function("np.astype", elementwise=True)
+def astype(x: Loose, dtype: Type, *, copy: Flag = True) -> Value:
+    return conversion.astype(x, dtype)
+
+
+@function("np.copy", elementwise=True)
+def copy(a: Loose, order: Word = "K") -> Operand:
+    return a
+
+
+@function("np.real", elementwise=True, view=True)
+def real(val: Loose) -> Operand:
+    return _part("Real", val) if kind_of(val) == "complex" else val
+
+
+@function("np.imag", elementwise=True, view=True)
+def imag(val: Loose) -> Operand:
+    if kind_of(val) == "complex":
+        return _part("Imag", val)
+    return op("ZerosLike", val) if isinstance(val, Value) else 0.0
+
+
+def _part(name: str, z: Operand) -> Operand:
+    if isinstance(z, Value):
+        return op(name, z)
+    return on_numbers(name, functools.partial(op, name), result_type([z]), [z])
+
+
+@function("np.angle", elementwise=True)
+def angle(z: Loose, deg: Flag = False) -> Operand:
+    radians = _part("Angle", z) if kind_of(z) == "complex" else UFUNCS["arctan2"](0, z)
+    return multiply(radians, 180 / math.pi) if deg else radians
+
+
+@function("np.sinc", elementwise=True)
+def sinc(x: Loose) -> Operand:
+    turned = multiply(math.pi, x)
+    return where(equal(x, 0), 1.0, divide(UFUNCS["sin"](turned), turned))
+
+
+@function("np.isposinf", elementwise=True)
+def isposinf(x: Loose) -> Operand:
+    return equal(x, math.inf)
+
+
+@function("np.isneginf", elementwise=True)
+def isneginf(x: Loose) -> Operand:
+    return equal(x, -math.inf)
+
+
+@function("np.isclose", elementwise=True)
+def isclose(
+    a: Loose, b: Loose, rtol: Loose = 1e-5, atol: Loose = 1e-8, equal_nan: Flag = False
+) -> Operand:
+    b = inexact(b) if isinstance(b, Value) else multiply(b, 1.0)
+    near = ufuncs.less_equal(absolute(subtract(a, b)), add(atol, multiply(rtol, absolute(b))))
+    close = logical_or(logical_and(near, ufuncs.isfinite(b)), equal(a, b))
+    return logical_or(close, logical_and(ufuncs.isnan(a), ufuncs.isnan(b))) if equal_nan else close
+
+
+@function("np.nan_to_num", elementwise=True)
+def nan_to_num(
+    x: Array, *, nan: Loose = 0.0, posinf: Loose | None = None, neginf: Loose | None = None
+) -> Value:
+    if not is_inexact(x.dtype):
+        return x
+    if x.dtype.kind == "complex":
+        parts = [op(part, x) for part in ("Real", "Imag")]
+        return op("Complex", *[nan_to_num(y, nan=nan, posinf=posinf, neginf=neginf) for y in parts])
+    x = conversion.astype(x, x.dtype)  # A half that is carried may be finite only until it rounds.
+    highest = x.dtype.largest if posinf is None else posinf
+    lowest = -x.dtype.largest if neginf is None else neginf
+    result = op("SelectV2", op("IsNan", x), conversion.astype(nan, x.dtype), x)
+    for infinity, instead in ((math.inf, highest), (-math.inf, lowest)):
+        result = op(
+            "SelectV2", op("Equal", x, infinity), conversion.astype(instead, x.dtype), result
+        )
+    return result
+
+
+@function("np.divmod divmod", elementwise=True)
+def divide_with_remainder(x1: Loose, x2: Loose) -> tuple[Operand, Operand]:
+    return ufuncs.floor_divide(x1, x2), ufuncs.remainder(x1, x2)
+
+
+@function("np.polyval")
+def polyval(p: Array, x: Loose) -> Operand:
+    if len(p.shape) != 1:
+        raise ProgramError(f"polyval's p must be a vector, not of shape {list(p.shape)}")
+    current().spend(20 * p.shape[0])
+    total: Operand = op("ZerosLike", widest(x))
+    for at in range(p.shape[0]):
+        total = add(multiply(total, x), as_operand(get_item(p, at)))
+    return total
+
+
+def in_place(result: Operand, like: Value, what: str, any_shape: bool = False) -> Value:
+    """A result as `like += ...` or `out=like` stores it."""
+    value = result if isinstance(result, Value) else typed(result, result_type([like, result]))
+    if not is_same_kind(value.dtype, like.dtype):
+        raise ProgramError(
+            f"{what} cannot store {value.dtype} in an array of {like.dtype}: "
+            "give the result a name of its own, as in x = x + y"
+        )
+    if not any_shape and value.shape != like.shape:
+        raise ProgramError(
+            f"{what} cannot store shape {list(value.shape)} in an array of {list(like.shape)}: "
+            "give the result a name of its own, as in x = x + y"
+        )
+    return value if value.dtype is like.dtype else conversion.astype(value, like.dtype)

@@ -1,0 +1,189 @@
+"""Functions that make arrays."""
+
+import math
+from typing import Any
+
+from compiler.dtypes import FLOAT32, FLOAT64, INT64
+from compiler.errors import ProgramError
+from compiler.frontend.arrays import conversion
+from compiler.frontend.arrays.arguments import (
+    Array,
+    Flag,
+    Loose,
+    Size,
+    Sizes,
+    Type,
+    Word,
+    choice,
+    known,
+    whole,
+)
+from compiler.frontend.arrays.conversion import astype, broadcast_to, iota, reshaped
+from compiler.frontend.arrays.promotion import result_type
+from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.arrays.untyped import highest_kind, shape_of, typed, widest
+from compiler.frontend.builder import carry
+from compiler.frontend.functions import ufuncs
+from compiler.frontend.functions.moving import band, broadcast_arrays, stack
+from compiler.frontend.functions.table import function
+from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
+from compiler.ir.sizes import largest
+from compiler.ir.value import Value
+
+
+@function("np.array", elementwise=True)
+@function("np.asarray np.asanyarray np.ascontiguousarray", elementwise=True, view=True)
+def array(object: object, dtype: Type | None = None, *, copy: Flag = True) -> Value:
+    if not copy:
+        raise ProgramError("copy=False is not supported: write asarray(x)")
+    return conversion.array(object, dtype)
+
+
+@function("np.full")
+def full(shape: Sizes, fill_value: Loose, dtype: Type | None = None) -> Value:
+    return broadcast_to(conversion.array(fill_value, dtype), shape)
+
+
+@function("np.full_like", elementwise=True)
+def full_like(
+    a: Array, fill_value: Loose, dtype: Type | None = None, *, shape: Sizes | None = None
+) -> Value:
+    if shape is None and not shape_of(fill_value):
+        blank = op("ZerosLike", a)
+        # An elementwise op, so that the unranked kernel can have it.
+        return op(
+            "SelectV2", op("Equal", blank, blank), *[astype(fill_value, dtype or a.dtype)] * 2
+        )
+    current().need_shapes("a shape")
+    return full(a.shape if shape is None else shape, fill_value, dtype or a.dtype)
+
+
+def _constants(names: str, number: int, like: str) -> None:
+    @function(" ".join(f"np.{name}" for name in names.split()))
+    def filled(shape: Sizes, dtype: Type | None = None) -> Value:
+        return broadcast_to(typed(number, dtype or FLOAT64), shape)
+
+    @function(" ".join(f"np.{name}_like" for name in names.split()), elementwise=True)
+    def filled_like(a: Array, dtype: Type | None = None, *, shape: Sizes | None = None) -> Value:
+        if shape is None:
+            return carry(op(like, a), dtype or a.dtype)
+        current().need_shapes("a shape")
+        return filled(shape, dtype or a.dtype)
+
+
+_constants("zeros empty", 0, "ZerosLike")
+_constants("ones", 1, "OnesLike")
+
+
+@function(".fill", in_place=True)
+def fill(a: Array, value: Loose) -> Value:
+    return full(a.shape, value, a.dtype)
+
+
+@function("np.arange")
+def arange(
+    start: Loose, stop: Loose | None = None, step: Loose | None = None, dtype: Type | None = None
+) -> Value:
+    start, stop, step = (0, start, step) if stop is None else (start, stop, step)
+    ends = [start, stop, 1 if step is None else step]
+    if highest_kind(ends) == "complex":
+        raise ProgramError("arange takes real numbers")
+    first, limit, delta = numbers = [known(x, "each of arange's arguments") for x in ends]
+    if delta == 0:
+        raise ProgramError("arange's step cannot be 0")
+    if highest_kind(ends) != "float":
+        first, limit, delta = (whole(x, "each of arange's arguments") for x in numbers)
+        return astype(
+            op("Range", start=first, limit=limit, delta=delta, dtype=INT64), dtype or INT64
+        )
+    if dtype is not None and dtype.kind != "float":
+        raise ProgramError(f"arange cannot step through {dtype} by floats: convert it with astype")
+    span: Any = (limit - first) / delta
+    if not abs(span) < 2**62:
+        raise ProgramError("arange would have too many elements")
+    origin = typed(start, FLOAT64)
+    # NumPy steps by the distance between its first two elements.
+    stride = subtract(add(origin, ends[2]), origin)
+    return astype(add(origin, multiply(iota(max(0, math.ceil(span))), stride)), dtype or FLOAT64)
+
+
+@function("np.linspace")
+def linspace(
+    start: Loose, stop: Loose, num: Size = 50, endpoint: Flag = True, *, dtype: Type | None = None
+) -> Value:
+    if num < 0:
+        raise ProgramError("linspace's num cannot be negative")
+    working = result_type([start, stop, 0.0])
+    first, last = broadcast_arrays(typed(start, working), typed(stop, working))
+    count = reshaped(iota(num), (num, *[1] * len(first.shape)))
+    step = divide(subtract(last, first), largest(num - endpoint, 1))
+    points = widest(add(multiply(carry(count, working), step), first))
+    if endpoint and num > 1:
+        points = op("SelectV2", op("Equal", count, num - 1), last, points)
+    if dtype is None:
+        return points
+    return astype(ufuncs.floor(points) if dtype.is_integer else points, dtype)
+
+
+@function("np.logspace")
+def logspace(
+    start: Loose,
+    stop: Loose,
+    num: Size = 50,
+    endpoint: Flag = True,
+    base: Loose = 10.0,
+    dtype: Type | None = None,
+) -> Value:
+    if shape_of(base):
+        raise ProgramError("logspace's base must be one number")
+    return conversion.array(ufuncs.power(base, linspace(start, stop, num, endpoint)), dtype)
+
+
+@function("np.eye")
+def eye(N: Size, M: Size | None = None, k: Size = 0, dtype: Type | None = None) -> Value:
+    return carry(band("Equal", *_sizes(N, N if M is None else M), k), dtype or FLOAT64)
+
+
+@function("np.tri")
+def tri(N: Size, M: Size | None = None, k: Size = 0, dtype: Type | None = None) -> Value:
+    return carry(band("LessEqual", *_sizes(N, N if M is None else M), k), dtype or FLOAT64)
+
+
+def _sizes(rows: int, columns: int) -> tuple[int, int]:
+    if rows < 0 or columns < 0:
+        raise ProgramError("a size cannot be negative")
+    return rows, columns
+
+
+@function("np.identity")
+def identity(n: Size, dtype: Type | None = None) -> Value:
+    return eye(n, dtype=dtype)
+
+
+@function("np.meshgrid")
+def meshgrid(*xi: Array, sparse: Flag = False, indexing: Word = "xy") -> tuple[Value, ...]:
+    axes = list(range(len(xi)))
+    if choice(indexing, "meshgrid's indexing", "xy", "ij") == "xy":
+        axes[:2] = axes[:2][::-1]
+    lines = tuple(
+        reshaped(x, tuple(x.size if at == axis else 1 for at in range(len(xi))))
+        for x, axis in zip(xi, axes, strict=True)
+    )
+    return lines if sparse else broadcast_arrays(*lines)
+
+
+@function("np.indices")
+def indices(dimensions: Sizes, dtype: Type = INT64) -> Value:
+    if not dimensions or any(size < 0 for size in dimensions):
+        raise ProgramError("indices needs a shape with at least one axis, and no negative size")
+    return astype(stack(list(meshgrid(*map(iota, dimensions), indexing="ij"))), dtype)
+
+
+def _random(name: str, primitive: str) -> None:
+    @function(name)
+    def random(seed: Array, shape: Sizes, dtype: Type = FLOAT32) -> Value:
+        return op(primitive, seed, shape=shape, dtype=dtype)
+
+
+_random("random_uniform", "StatelessRandomUniform")
+_random("random_normal", "StatelessRandomNormal")

@@ -1,0 +1,173 @@
+"""Scans, sorts, searches, and the statistics that need an order."""
+
+import math
+from typing import Any
+
+from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT8
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.arguments import (
+    Array,
+    Axes,
+    Axis,
+    Flag,
+    Loose,
+    Type,
+    Word,
+    choice,
+    known,
+)
+from compiler.frontend.arrays.conversion import as_operand, astype, permuted, reshaped
+from compiler.frontend.arrays.indexing import along, get_item
+from compiler.frontend.arrays.promotion import accumulating, inexact, promoted, result_type
+from compiler.frontend.arrays.tracing import op
+from compiler.frontend.arrays.untyped import typed, widest
+from compiler.frontend.builder import carry
+from compiler.frontend.functions import ufuncs
+from compiler.frontend.functions.elementwise import where
+from compiler.frontend.functions.moving import flat_or_along, moveaxis
+from compiler.frontend.functions.table import function
+from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
+from compiler.ir.value import Value
+from compiler.ops.attributes import resolve_axes
+from compiler.request import Shape
+
+
+def scan(name: str, a: Value, axis: int | None) -> Value:
+    a, axis = flat_or_along(a, axis)
+    if a.dtype is BOOLEAN:
+        name = {"Cumsum": "Cummax", "Cumprod": "Cummin"}.get(name, name)
+        return carry(op(name, carry(a, UINT8), axis=axis), BOOLEAN)
+    return op(name, a, axis=axis)
+
+
+@function("np.cumsum")
+def cumsum(a: Array, axis: Axis | None = None, dtype: Type | None = None) -> Value:
+    return scan("Cumsum", accumulating(a) if dtype is None else astype(a, dtype), axis)
+
+
+@function("np.cumprod")
+def cumprod(a: Array, axis: Axis | None = None, dtype: Type | None = None) -> Value:
+    return scan("Cumprod", accumulating(a) if dtype is None else astype(a, dtype), axis)
+
+
+def _ordered(a: Value) -> Value:
+    return carry(a, UINT8) if a.dtype is BOOLEAN else a
+
+
+@function("np.sort")
+@function(".sort", in_place=True)
+def sort(
+    a: Array, axis: Axis | None = -1, kind: Word | None = None, *, stable: Flag = True
+) -> Value:
+    a, axis = flat_or_along(a, axis)
+    return carry(op("Sort", _ordered(a), axis=axis), a.dtype)
+
+
+@function("np.argsort")
+def argsort(
+    a: Array, axis: Axis | None = -1, kind: Word | None = None, *, stable: Flag = True
+) -> Value:
+    a, axis = flat_or_along(a, axis)
+    return op("ArgSort", _ordered(a), axis=axis)
+
+
+@function("np.searchsorted")
+def searchsorted(a: Array, v: Array, side: Word = "left") -> Value:
+    return op(
+        "SearchSorted", *map(_ordered, promoted(a, v)), side=choice(side, "side", "left", "right")
+    )
+
+
+@function("np.digitize")
+def digitize(x: Array, bins: Array, right: Flag = False) -> Value:
+    """Bins may also decrease."""
+    side = "left" if right else "right"
+    if len(bins.shape) != 1 or bins.size < 2:
+        return searchsorted(bins, x, side)
+    falls = widest(ufuncs.greater(along(bins, 0, None, 1), along(bins, 0, -1, None)))
+    found = searchsorted(op("SelectV2", falls, along(bins, 0, None, None, -1), bins), x, side)
+    return op("SelectV2", reshaped(falls, ()), op("Sub", bins.size, found), found)
+
+
+def _sorted_last(a: Value, axis: Shape | None) -> tuple[Value, Shape]:
+    """The axes as one sorted last axis, and the result's shape under `keepdims`."""
+    axes = resolve_axes(axis, len(a.shape))
+    others = [at for at in range(len(a.shape)) if at not in axes]
+    count = math.prod(a.shape[at] for at in axes)
+    if count == 0:
+        raise ProgramError(f"there is no median or quantile of nothing: shape {list(a.shape)}")
+    rows = reshaped(permuted(a, [*others, *axes]), (*[a.shape[at] for at in others], count))
+    return sort(rows), tuple(1 if at in axes else size for at, size in enumerate(a.shape))
+
+
+def _unless_nan(rows: Value, result: Value) -> Value:
+    """NaN sorts last, and spreads to the result."""
+    last = widest(as_operand(get_item(rows, (..., -1))))
+    return (
+        op("SelectV2", op("IsNan", last), math.nan, result)
+        if rows.dtype.kind == "float"
+        else result
+    )
+
+
+@function("np.median")
+def median(a: Array, axis: Axes | None = None, *, keepdims: Flag = False) -> Value:
+    rows, kept = _sorted_last(a, axis)
+    count = rows.shape[-1]
+    middle = along(rows, len(rows.shape) - 1, (count - 1) // 2, count // 2 + 1)
+    result = _unless_nan(rows, op("Mean", inexact(middle), axis=-1))
+    return reshaped(result, kept) if keepdims else result
+
+
+def _quantiles(name: str, top: int) -> None:
+    @function(name)
+    def quantile(a: Array, q: object, axis: Axes | None = None, *, keepdims: Flag = False) -> Value:
+        """By linear interpolation."""
+        levels: list[Any] = [known(x, "q") for x in (q if isinstance(q, list | tuple) else [q])]
+        if not all(not isinstance(x, complex) and 0 <= x <= top for x in levels):
+            raise ProgramError(f"q must be from 0 to {top}")
+        rows, kept = _sorted_last(a, axis)
+        level, last = as_operand(q), rows.shape[-1] - 1
+        dtype = result_type([inexact(rows), level])
+        position = op("Mul", op("RealDiv", typed(level, FLOAT64), top), last)
+        below = op("Floor", position)
+        low, high = (
+            carry(
+                op("GatherV2", rows, op("AddV2", carry(below, INT64), step), axis=-1, mode="clip"),
+                dtype,
+            )
+            for step in (0, 1)
+        )
+        part, gap = carry(op("Sub", position, below), dtype), op("Sub", high, low)
+        from_above = subtract(high, multiply(gap, subtract(1, part)))
+        result = widest(where(op("Less", part, 0.5), add(low, multiply(gap, part)), from_above))
+        result = _unless_nan(rows, moveaxis(result, (-1,), (0,)) if position.shape else result)
+        return reshaped(result, position.shape + kept) if keepdims else result
+
+
+_quantiles("np.quantile", 1)
+_quantiles("np.percentile", 100)
+
+
+@function("np.interp")
+def interp(
+    x: Array, xp: Array, fp: Array, left: Loose | None = None, right: Loose | None = None
+) -> Value:
+    if len(xp.shape) != 1 or xp.shape != fp.shape or xp.size == 0:
+        raise ProgramError("interp's xp and fp must be vectors of one length, and not empty")
+    if "complex" in (x.dtype.kind, xp.dtype.kind):
+        raise ProgramError("interp's x and xp must be real")
+    x, xp, fp = carry(x, FLOAT64), carry(xp, FLOAT64), promoted(fp, widest(0.0))[0]
+
+    def at(table: Value, index: Value | int) -> Value:
+        return op("GatherV2", table, typed(index, INT64), mode="clip")
+
+    after = searchsorted(xp, x, "right")
+    before = op("Sub", after, 1)
+    x0, y0 = at(xp, before), at(fp, before)
+    slope = divide(subtract(at(fp, after), y0), subtract(at(xp, after), x0))
+    result = where(op("Equal", x, x0), y0, add(multiply(slope, subtract(x, x0)), y0))
+    last = xp.size - 1
+    result = where(op("Less", x, at(xp, 0)), at(fp, 0) if left is None else left, result)
+    result = where(op("Greater", x, at(xp, last)), at(fp, last) if right is None else right, result)
+    return widest(result)

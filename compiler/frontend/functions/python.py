@@ -1,0 +1,229 @@
+"""Python's built-in functions, and NumPy's questions about shapes and dtypes."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, DType
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.arguments import Array, Axis, Loose, Size, Type, dtype_of
+from compiler.frontend.arrays.conversion import as_operand, truth
+from compiler.frontend.arrays.promotion import promote, result_type
+from compiler.frontend.arrays.sequences import (
+    DatedList,
+    Generated,
+    Range,
+    contents,
+    items_of,
+    length,
+)
+from compiler.frontend.arrays.tracing import current
+from compiler.frontend.arrays.untyped import (
+    Operand,
+    Untyped,
+    is_number,
+    is_operand,
+    kind_of,
+    shape_of,
+    typed,
+)
+from compiler.frontend.functions import ufuncs
+from compiler.frontend.functions.special import to_integer
+from compiler.frontend.functions.table import FUNCTIONS, function
+from compiler.frontend.functions.tensorflow import op_function
+from compiler.ir.sizes import largest
+from compiler.ir.value import Value
+from compiler.request import Shape
+
+
+@dataclass(frozen=True)
+class Record:
+    """Named values, such as `finfo` gives."""
+
+    fields: dict[str, object]
+
+
+@function("range", elementwise=True)
+def make_range(start: Size, stop: Size | None = None, step: Axis = 1) -> Range:
+    first, limit = (0, start) if stop is None else (start, stop)
+    if step == 0:
+        raise ProgramError("range's step cannot be 0")
+    return Range(first, step, largest(0, (limit - first + step - (1 if step > 0 else -1)) // step))
+
+
+function("len", elementwise=True, keeps_cells=True)(length)
+
+
+@function("tuple", elementwise=True, keeps_cells=True)
+def make_tuple(iterable: object = ()) -> tuple[object, ...]:
+    return tuple(items_of(iterable))
+
+
+@function("list", elementwise=True, keeps_cells=True)
+def make_list(iterable: object = ()) -> DatedList:
+    return DatedList(items_of(iterable))
+
+
+@function("reversed", elementwise=True, keeps_cells=True)
+def reverse(sequence: object) -> object:
+    if isinstance(sequence, Range):
+        last = sequence.start + (sequence.count - 1) * sequence.step
+        return Range(last, -sequence.step, sequence.count)
+    return Generated(items_of(sequence)[::-1])
+
+
+@function("enumerate", elementwise=True, keeps_cells=True)
+def number_items(iterable: object, start: Axis = 0) -> Generated:
+    return Generated(enumerate(items_of(iterable), start))
+
+
+@function("zip", elementwise=True, keeps_cells=True)
+def pair_items(*iterables: object) -> Generated:
+    return Generated(zip(*map(items_of, iterables), strict=False))
+
+
+@function("slice", elementwise=True)
+def make_slice(*bounds: object) -> slice:
+    if not 1 <= len(bounds) <= 3:
+        raise ProgramError("slice takes (stop) or (start, stop, step)")
+    return slice(*bounds)
+
+
+def _scalar(x: Operand, name: str) -> Operand:
+    if shape_of(x):
+        raise ProgramError(f"{name}() takes one number: for an array write x.astype({name})")
+    return x
+
+
+def as_python(x: Operand) -> Operand:
+    """A scalar as the Python number that it equals, which has no dtype."""
+    if not isinstance(x, Value) or x.dtype is BOOLEAN:
+        return x
+    if x.dtype.is_integer:
+        return Untyped.whole(typed(x, INT64)) if x.dtype.max <= INT64.max else x
+    return Untyped(kind_of(x), typed(x, promote(x.dtype, FLOAT64)))
+
+
+@function("int", elementwise=True, as_dtype=INT64)
+def make_int(x: Loose) -> Operand:
+    return as_python(to_integer(_scalar(x, "int"), "trunc"))
+
+
+@function("float", elementwise=True, as_dtype=FLOAT64)
+def make_float(x: object) -> Operand:
+    if isinstance(x, str) and x.strip().lower().lstrip("+-") in ("inf", "infinity", "nan"):
+        return float(x)
+    number = _scalar(as_operand(x), "float")
+    if kind_of(number) == "complex":
+        raise ProgramError("float() does not take a complex number: write z.real")
+    return (
+        float(number)
+        if isinstance(number, int | float)
+        else Untyped("float", typed(number, FLOAT64))
+    )
+
+
+@function("bool", elementwise=True, as_dtype=BOOLEAN)
+def make_bool(x: Loose) -> Operand:
+    return bool(x) if is_number(x) else truth(_scalar(x, "bool"))
+
+
+@function("complex", elementwise=True, as_dtype=COMPLEX128)
+def make_complex(real: Loose, imag: Loose = 0) -> object:
+    if isinstance(real, int | float | complex) and isinstance(imag, int | float):
+        return complex(real, imag)
+    return op_function("Complex")([real, imag], {})
+
+
+@function("round", elementwise=True)
+def round_number(x: Loose, decimals: Axis | None = None) -> object:
+    """Python's for a literal, and otherwise NumPy's."""
+    if isinstance(x, int | float) and math.isfinite(x) and abs(decimals or 0) <= 308:
+        return round(x, decimals)
+    return FUNCTIONS["np.round"]([x, decimals or 0], {})
+
+
+def _folding(name: str, pairwise: ufuncs.Ufunc, twin: str = "") -> None:
+    """With no prefix, these are NumPy's wherever Python's own could not be meant."""
+
+    @function(name, elementwise=True)
+    def fold(*args: Any, **keywords: object) -> object:
+        if twin and len(args) > 1:
+            if keywords or not all(is_operand(x) and not shape_of(x) for x in args):
+                raise ProgramError(
+                    f"Python and NumPy disagree on {name}(x, y): to compare two values write "
+                    f"{twin}(x, y), and for an axis {name}(x, axis=...)"
+                )
+            args = (args,)
+        items = args[0] if len(args) == 1 and not keywords else None
+        if isinstance(items, list | tuple) and items:
+            operands = [as_operand(x) for x in items]
+            if isinstance(items, Generated) or not any(map(shape_of, operands)):
+                current().spend(8 * len(items))
+                return functools.reduce(pairwise, operands, *([0] if name == "sum" else []))
+            raise ProgramError(
+                f"Python and NumPy disagree on {name} of a list of arrays: for Python's write "
+                f"np.{name}(arrays, axis=0), and for NumPy's np.{name}(arrays)"
+            )
+        return FUNCTIONS[f"np.{name}"](args, keywords)
+
+
+_folding("sum", ufuncs.add)
+_folding("max", ufuncs.maximum, "maximum")
+_folding("min", ufuncs.minimum, "minimum")
+
+
+@function("math.prod", elementwise=True)
+def product(iterable: object) -> Operand:
+    operands = [as_operand(contents(x)) for x in items_of(iterable)]
+    current().spend(8 * len(operands))
+    return functools.reduce(ufuncs.multiply, [1, *operands])
+
+
+@function("np.shape")
+def shape(a: Array) -> Shape:
+    return a.shape
+
+
+@function("np.ndim")
+def ndim(a: Array) -> int:
+    return len(a.shape)
+
+
+@function("np.size")
+def size(a: Array) -> int:
+    return a.size
+
+
+@function("np.dtype", elementwise=True)
+def make_dtype(dtype: Type) -> DType:
+    return dtype
+
+
+@function("np.result_type np.promote_types", elementwise=True)
+def common_dtype(first: object, *others: object) -> DType:
+    return result_type(
+        [x if is_operand(x) else typed(0, dtype_of(x, "each argument")) for x in (first, *others)]
+    )
+
+
+@function("np.iscomplexobj", elementwise=True)
+def is_complex(x: Loose) -> bool:
+    return kind_of(x) == "complex"
+
+
+@function("np.finfo", elementwise=True)
+def finfo(dtype: Type) -> Record:
+    if (part := dtype.part).kind != "float":
+        raise ProgramError(f"finfo takes a float dtype, not {dtype}")
+    numbers = {"eps": part.epsilon, "max": part.largest, "min": -part.largest}
+    numbers |= dict.fromkeys(["tiny", "smallest_normal"], part.smallest_normal)
+    return Record({"bits": part.bits} | {name: typed(x, part) for name, x in numbers.items()})
+
+
+@function("np.iinfo", elementwise=True)
+def iinfo(dtype: Type) -> Record:
+    if not dtype.is_integer:
+        raise ProgramError(f"iinfo takes an integer dtype, not {dtype}")
+    return Record({"bits": dtype.bits, "min": dtype.min, "max": dtype.max})

@@ -1,0 +1,127 @@
+"""The table of functions, by the dotted names that a text calls them by."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from compiler.dtypes import DType
+from compiler.errors import ProgramError, quoted
+from compiler.frontend.arrays.conversion import Masked, as_operand
+from compiler.frontend.arrays.indexing import unmasked
+from compiler.frontend.arrays.tracing import current
+from compiler.frontend.arrays.untyped import is_operand
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+Converter = Callable[[object, str], object]
+
+# TensorFlow's and PyTorch's spellings, which op attributes have too.
+_KEYWORD_ALIASES = {"dim": "axis", "axes": "axis", "keepdim": "keepdims", "newshape": "shape"}
+_KEYWORD_ALIASES |= dict.fromkeys(["to", "dstt", "type", "outputtype"], "dtype")
+
+
+@dataclass(eq=False)
+class Function:
+    name: str
+    define: Callable[..., Any]
+    elementwise: bool = False
+    # Whether NumPy's result may share the memory of the first argument.
+    view: bool = False
+    # Whether the result is stored in the first argument, and nothing is returned.
+    in_place: bool = False
+    # Whether it takes arrays in their cells, as a function that only passes them on does.
+    keeps_cells: bool = False
+    # What it means as a dtype, as `float` does.
+    as_dtype: DType | None = None
+    # Such as the `at` of `add.at`.
+    members: dict[str, "Function"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._signature = inspect.signature(self.define)
+        parameters = self._signature.parameters.values()
+        self._converters = {p.name: _converter(p) for p in parameters}
+        self._ordered = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self._keywords = {_plain(p.name): p.name for p in named}
+        self._required = [p.name for p in named if p.default is p.empty]
+
+    def __call__(self, args: Sequence[object], keywords: Mapping[str, object]) -> Any:
+        if not self.elementwise:
+            current().need_shapes(self.name)
+        elif masked := next((x for x in (*args, *keywords.values()) if type(x) is Masked), None):
+            return self._on_masked(masked, args, keywords)
+        count = len(self._ordered)
+        if len(args) > count and not self._rest:
+            raise self._misuse(f"was given {len(args)} arguments by position")
+        given = dict(zip(self._ordered, args, strict=False))
+        for spelling, value in keywords.items():
+            if (name := self._keyword(spelling)) in given:
+                raise ProgramError(f"{self.name} was given {name} twice")
+            given[name] = value
+        for name in self._required:
+            if name not in given:
+                raise self._misuse(f"needs its argument {name}")
+        given = {name: self._converted(name, value) for name, value in given.items()}
+        rest = [self._converted(self._rest or "", value) for value in args[count:]]
+        return self.define(*map(given.pop, self._ordered[: len(args)]), *rest, **given)
+
+    def _keyword(self, spelling: str) -> str:
+        word = _plain(spelling)
+        name = self._keywords.get(word) or self._keywords.get(_KEYWORD_ALIASES.get(word, ""))
+        if name is None and not self._takes_any:
+            raise self._misuse(f"has no argument {quoted(spelling)}")
+        return name or spelling
+
+    def _converted(self, name: str, value: object) -> object:
+        convert = self._converters.get(name)
+        return convert(value, f"{self.name}'s {name}") if convert else value
+
+    def _misuse(self, what: str) -> ProgramError:
+        names = [
+            f"{name}=" if name not in self._ordered else name for name in self._keywords.values()
+        ]
+        names.insert(len(self._ordered), f"*{self._rest}" if self._rest else "")
+        return ProgramError(f"{self.name} {what}; it takes ({', '.join(filter(None, names))})")
+
+    def _on_masked(
+        self, masked: Masked, args: Sequence[object], keywords: Mapping[str, object]
+    ) -> Masked:
+        def plain(x: object) -> object:
+            is_array = is_operand(x) or isinstance(x, Masked | list | tuple)
+            return unmasked(x, masked) if is_array else x
+
+        result = self([*map(plain, args)], {name: plain(x) for name, x in keywords.items()})
+        return Masked(as_operand(result), masked.mask, masked.free_rank)
+
+
+def _plain(keyword: str) -> str:
+    return keyword.replace("_", "").lower()
+
+
+def _converter(parameter: inspect.Parameter) -> Converter | None:
+    """From an annotation in `arguments`, alone or with `| None`."""
+    options = typing.get_args(parameter.annotation)
+    if typing.get_origin(parameter.annotation) is typing.Annotated:
+        return typing.cast(Converter, options[1])
+    if options[1:] == (type(None),) and typing.get_origin(options[0]) is typing.Annotated:
+        convert = typing.get_args(options[0])[1]
+        return lambda value, what: None if value is None else convert(value, what)
+    return None
+
+
+# A name with no dot is one that is only written with no prefix.
+FUNCTIONS: dict[str, Function] = {}
+
+
+def function(names: str, **properties: Any) -> Callable[[Definition], Definition]:
+    """Add a function under each of the names. Its annotations say how arguments are converted."""
+
+    def declare(define: Definition) -> Definition:
+        for name in names.split():
+            FUNCTIONS[name] = Function(name.removeprefix("np.").lstrip("."), define, **properties)
+        return define
+
+    return declare

@@ -1,0 +1,30 @@
+"""An operand of a request, with the request's defaults applied."""
+
+from typing import NamedTuple
+
+from compiler.dtypes import DType
+from compiler.errors import ValuesNeeded, quoted
+from compiler.ir.value import Number
+from compiler.request import NumberKind, Shape
+
+
+class Input(NamedTuple):
+    """A bare number has a `number` kind and no dtype."""
+
+    position: int
+    name: str
+    dtype: DType | None
+    shape: Shape | None
+    number: NumberKind | None = None
+    values: tuple[Number, ...] | None = None
+
+    def known(self) -> tuple[Number, ...]:
+        """The elements, for a shape or a count. Asking ties the plan to them."""
+        if self.values is None:
+            error = ValuesNeeded(
+                f"input {quoted(self.name)} decides a shape, a count or a branch, so its value "
+                "must be known when planning: to compile without data, write it into the program"
+            )
+            error.position = self.position
+            raise error
+        return self.values
