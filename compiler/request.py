@@ -12,18 +12,34 @@ NumberKind = Literal["bool", "int", "float", "complex"]
 
 HOST = "host"
 
+_MODEL_OPS = 50_000
+_MODEL_EXPRESSION_BYTES = 4 * 2**20
+
 
 def as_shape(sizes: list[int] | None) -> Shape | None:
     return None if sizes is None else tuple(sizes)
 
 
 class Program(NamedTuple):
-    """An op with its attributes, or an expression. Build one with `Program.of`."""
+    """An op with its attributes or an expression, from `Program.of`; or `Program.imported`."""
 
     op: str | None = None
     expr: str | None = None
     # Each value's repr rides along: 1, 1.0 and True are equal as keys but not as attributes.
     attrs: tuple[tuple[str, Hashable, str], ...] = ()
+    # A model is checked once, when it is loaded, and so may be far larger than a request's text.
+    is_model: bool = False
+    # An imported model's format, and what that format's importer wrote for its tracer.
+    format: str | None = None
+    source: str = ""
+
+    @classmethod
+    def imported(cls, format: str, source: str) -> Program:
+        return cls(is_model=True, format=format, source=source)
+
+    @property
+    def text_length(self) -> int:
+        return len(self.expr or self.source)
 
     @classmethod
     def of(
@@ -81,3 +97,11 @@ class Limits(NamedTuple):
     expression_bytes: int = 16 * 1024
     expression_ops: int = 1000
     scalar_instructions: int = 200_000
+
+    def for_models(self) -> Limits:
+        return self._replace(
+            operands=max(self.operands, _MODEL_OPS),
+            expression_bytes=max(self.expression_bytes, _MODEL_EXPRESSION_BYTES),
+            expression_ops=max(self.expression_ops, _MODEL_OPS),
+            scalar_instructions=max(self.scalar_instructions, 20 * _MODEL_OPS),
+        )

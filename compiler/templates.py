@@ -82,7 +82,7 @@ def plan_by_template(request: Request, target: str, limits: Limits) -> Plan:
         if plan := template(request, sizes):
             return plan
     family = family or _Family(
-        tuple(sizes), (), len(request.program.expr or "") + 200 * (1 + len(operands))
+        tuple(sizes), (), request.program.text_length + 200 * (1 + len(operands))
     )
     steady = tuple(x if x == size else None for x, size in zip(family.steady, sizes, strict=True))
     is_named = any(any(operand.size_names) for operand in request.operands)

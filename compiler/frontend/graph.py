@@ -11,6 +11,7 @@ from compiler.frontend.builder import carry
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.source import parse
 from compiler.frontend.functions.tensorflow import apply_op
+from compiler.frontend.imported import trace_imported
 from compiler.frontend.inputs import Input
 from compiler.frontend.names import find_op
 from compiler.frontend.operands import bind
@@ -43,6 +44,8 @@ def build_graph(request: Request, limits: Limits) -> Graph:
             f"operand {missing} has no shape: give every operand one, "
             "or none for the unranked kernel"
         )
+    if request.program.format:
+        return _store_numbers(inputs, [*trace_imported(request.program, inputs, limits)], ranked)
     tracing = Tracing(
         limits, inputs, None if request.dtype is None else parse_dtype(request.dtype), ranked
     )

@@ -35,6 +35,8 @@ def output_names(program: Program, limits: Limits) -> tuple[str | None, ...]:
 def bind(request: Request, limits: Limits) -> list[Input]:
     if len(request.operands) > limits.operands:
         raise _too_many(len(request.operands), limits)
+    if request.program.format:
+        return [_declared(at, operand, limits) for at, operand in enumerate(request.operands)]
     is_complete = request.operands and all(x.dtype for x in request.operands)
     is_op = request.program.expr is None
     roles = (
@@ -72,6 +74,13 @@ def bind(request: Request, limits: Limits) -> list[Input]:
             check_shape(shape, limits)
         inputs.append(Input(position, name, dtype, shape, None, operand.values))
     return inputs
+
+
+def _declared(position: int, operand: Operand, limits: Limits) -> Input:
+    """An imported model's operands come in its own order, each with its dtype and shape."""
+    check_shape(shape := operand.shape or (), limits)
+    dtype = parse_dtype(operand.dtype or "")
+    return Input(position, operand.name or "", dtype, shape, None, operand.values)
 
 
 def _too_many(count: int, limits: Limits) -> LimitError:

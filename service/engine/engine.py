@@ -332,4 +332,4 @@ def _plan_bytes(planned: _Planned | Undecided) -> int:
     launches = sum(1024 + 256 * len(launch.args) for launch, _ in each_launch(plan.steps))
     tensors = 512 * (len(plan.inputs) + len(plan.outputs))
     kernels = sum(len(kernel.definition) for kernel in plan.kernels)
-    return 4096 + launches + tensors + kernels + 4 * len(plan.request.program.expr or "")
+    return 4096 + launches + tensors + kernels + 4 * plan.request.program.text_length

@@ -1,0 +1,19 @@
+"""Tracing a program that an importer has read from a model's file."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+
+from compiler.frontend.inputs import Input
+from compiler.ir.value import Value
+from compiler.request import Limits, Program
+
+# From a program's `source` and its operands, the inputs and then the weights, to its outputs.
+Tracer = Callable[[str, Sequence[Input], Limits], Sequence[Value]]
+
+# Each format's Tracer, by name so that only the one in use is loaded.
+TRACERS: dict[str, str] = {}
+
+
+def trace_imported(program: Program, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:
+    tracer: Tracer = pkgutil.resolve_name(TRACERS[program.format or ""])
+    return tracer(program.source, inputs, limits)
