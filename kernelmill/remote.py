@@ -1,5 +1,6 @@
 """A client's handles on the tensors that a service keeps for it."""
 
+import atexit
 import collections
 import contextlib
 import os
@@ -47,15 +48,15 @@ class RemoteTensors:
         self._collected: collections.deque[str] = collections.deque()
         # Unlike an Event, it is safe to use from a finalizer, which may interrupt any code.
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._has_thread = False
+        self._tending = threading.Lock()  # Held while there is a thread for `_free_lingering`.
 
     def adopt(self, described: Json) -> RemoteTensor:
         self._leave_parents_tensors()
         tensor = RemoteTensor(self, described)
         self._live.add(tensor.id)
         weakref.finalize(tensor, self._collect, tensor.id).atexit = False
-        if not self._has_thread:
-            self._has_thread = True
+        if self._tending.acquire(blocking=False):
+            atexit.register(self.close)
             threading.Thread(target=self._free_lingering, name="kernelmill", daemon=True).start()
         return tensor
 
@@ -78,10 +79,12 @@ class RemoteTensors:
         with contextlib.suppress(RequestError):  # It is gone already.
             self.connection.read("DELETE", f"v1/tensors/{tensor_id}")
         self._live.discard(tensor_id)
+        self._wake.put(True)
 
     def close(self) -> None:
         """Free them all. Those that the service cannot be told of expire there."""
         self._leave_parents_tensors()
+        atexit.unregister(self.close)
         self._wake.put(False)
         for tensor_id in list(self._live):
             self._collect(tensor_id)
@@ -95,6 +98,7 @@ class RemoteTensors:
                 self._wake.put(True)
 
     def _free_lingering(self) -> None:
+        """Runs for as long as there are tensors, so that an idle client holds no thread."""
         while self._wake.get():
             oldest = None
             with contextlib.suppress(IndexError):
@@ -102,8 +106,12 @@ class RemoteTensors:
                     time.sleep(_LINGER_SECONDS)
                 self._free_collected()
             if not (self._live or self._collected):
-                break
-        self._has_thread = False
+                atexit.unregister(self.close)
+                self._tending.release()
+                # A tensor may have come just now, and found the lock still held.
+                if not (self._live and self._tending.acquire(blocking=False)):
+                    return
+                atexit.register(self.close)
 
     def _free_collected(self) -> None:
         # A RuntimeError is httpx's for a client that another thread has closed.
@@ -114,6 +122,6 @@ class RemoteTensors:
     def _leave_parents_tensors(self) -> None:
         """A forked child may use its parent's tensors, but must not free them."""
         if self._pid != os.getpid():
-            self._pid, self._has_thread = os.getpid(), False
+            self._pid, self._tending = os.getpid(), threading.Lock()
             self._live.clear()
             self._collected.clear()

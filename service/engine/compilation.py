@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, NamedTuple, Protocol
 
 from compiler import pipeline
@@ -22,8 +22,8 @@ class Compiler(Protocol):
     ) -> Result:
         """The result of `pipeline.build` or `pipeline.explain`."""
 
-    def share_out(self, work: Callable[[Any], None], kernels: int) -> None:
-        """Call `work(compiler)` on as many threads as pay for this many kernels, and wait."""
+    def share_out(self, work: Callable[[Any], None], waiting: Sized) -> None:
+        """Call `work(compiler)` on as many threads as pay for the waiting kernels, and wait."""
 
 
 class InProcessCompiler:
@@ -33,8 +33,8 @@ class InProcessCompiler:
         deadline.check()
         return step(subject)
 
-    def share_out(self, work: Callable[[Compiler], None], kernels: int) -> None:
-        work_with_helpers(work, self, kernels)
+    def share_out(self, work: Callable[[Compiler], None], waiting: Sized) -> None:
+        work_with_helpers(work, self, waiting)
 
 
 class Compiled(NamedTuple):
@@ -88,7 +88,7 @@ class Compilation:
             finally:
                 waiting.clear()  # After a failure, the other threads stop too.
 
-        self._compiler.share_out(work, len(waiting))
+        self._compiler.share_out(work, waiting)
         return [entries[kernel.id] for kernel in kernels]
 
     def _get_or_build(self, kernel: Kernel, compiler: Compiler) -> Entry:

@@ -4,7 +4,8 @@ import collections
 import contextlib
 import math
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -23,8 +24,8 @@ _START_SECONDS = 120.0
 _GRACE_SECONDS = 0.5
 # Peak memory can hide a leak, as a process starts with its parent's, so uses are counted too.
 _MOST_USES = 2000
-# A new process takes as long to start as about this many kernels do to compile.
-_KERNELS_PER_HELPER = 12
+# A new process takes about half of this to start, and slows the others meanwhile.
+_SECONDS_PER_HELPER = 1.0
 _MOST_HELPERS = 7
 
 
@@ -90,10 +91,10 @@ class CompilePool:
             raise result
         return cast(Result, result)
 
-    def share_out(self, work: Callable[["CompilePool"], None], kernels: int) -> None:
+    def share_out(self, work: Callable[["CompilePool"], None], waiting: Sized) -> None:
         if self._takes_helpers:
-            return work_with_helpers(work, self, kernels, self.time_limit_seconds)
-        if (width := min(len(self._all), kernels)) <= 1:
+            return work_with_helpers(work, self, waiting, self.time_limit_seconds)
+        if (width := min(len(self._all), len(waiting))) <= 1:
             return work(self)
         with ThreadPoolExecutor(width) as threads:
             list(threads.map(work, [self] * width))
@@ -152,15 +153,22 @@ class CompilePool:
 
 
 def work_with_helpers(
-    work: Callable[[Any], None], own: object, kernels: int, time_limit_seconds: float = math.inf
+    work: Callable[[Any], None], own: object, waiting: Sized, time_limit_seconds: float = math.inf
 ) -> None:
-    """Call `work(own)` at once, and `work(pool)` for each helper that starts before it ends."""
-    helpers = min(kernels // _KERNELS_PER_HELPER, _MOST_HELPERS)
-    if not (helpers := helpers and min(helpers, usable_cores() - 1)):
+    """Call `work(own)`. If that is slow to empty `waiting`, also `work(pool)` on new ones."""
+    kernels, started = len(waiting), time.monotonic()
+    if kernels < 3 or not (helpers := min(usable_cores() - 1, _MOST_HELPERS)):
         return work(own)
-    wanted = Deadline()
+    wanted, finished = Deadline(), threading.Event()
 
-    def help_out() -> None:
+    def seconds_to_go() -> float:
+        return len(waiting) * (time.monotonic() - started) / max(1, kernels - len(waiting))
+
+    def help_out(number: int) -> None:
+        while not finished.wait(0.1) and seconds_to_go() < number * _SECONDS_PER_HELPER:
+            pass
+        if finished.is_set():
+            return
         with contextlib.ExitStack() as stack:
             try:
                 pool = CompilePool(1, time_limit_seconds=time_limit_seconds)
@@ -170,10 +178,11 @@ def work_with_helpers(
             work(pool)
 
     with ThreadPoolExecutor(helpers) as threads:
-        helping = [threads.submit(help_out) for _ in range(helpers)]
+        helping = [threads.submit(help_out, number + 1) for number in range(helpers)]
         try:
             work(own)
         finally:
+            finished.set()
             wanted.cancel()
     for future in helping:
         future.result()

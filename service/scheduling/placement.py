@@ -88,9 +88,8 @@ class Placement:
         reservation = Reservation(self._budget)
         try:
             job = await self._with_values(job, {x for x in kept if x.holder != holder}, reservation)
-            own = [name for name in job.free if holder and name.startswith(holder)]
-            self.free_tensors(set(job.free).difference(own))
-            job = job._replace(free=own)
+            # The job still carries them all, so that its own process has freed its share first.
+            self.free_tensors(x for x in job.free if not (holder and x.startswith(holder)))
             return await (self._execute_at(job, holder) if holder else self._execute_anywhere(job))
         finally:
             reservation.release()

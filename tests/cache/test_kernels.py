@@ -79,7 +79,7 @@ def test_a_plain_engine_starts_a_helper_for_many_kernels(monkeypatch):
         return pipeline.build(subject)
 
     monkeypatch.setattr(compile_pool, "usable_cores", lambda: 2)
-    monkeypatch.setattr(compile_pool, "_KERNELS_PER_HELPER", 3)
+    monkeypatch.setattr(compile_pool, "_SECONDS_PER_HELPER", 0.1)
     monkeypatch.setattr(CompilePool, "call", call_and_tell)
     monkeypatch.setattr(InProcessCompiler, "call", once_the_helper_is_there)
     run_layers(Engine(), 1, 2, 3, 4)

@@ -5,6 +5,8 @@ import copy
 import gc
 import inspect
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +17,7 @@ from kernelmill import Client, KeptTensor, Mill
 from kernelmill.wire import numpy_dtype
 from service.engine import Engine
 from tests.ptx import interpreted_engine
-from tests.servers import wait_until
+from tests.servers import ROOT, wait_until
 from tests.service.calls import answer, problem
 
 X = np.arange(6, dtype=np.int32).reshape(2, 3)
@@ -182,3 +184,16 @@ def test_collected_tensors_are_freed_with_the_next_call_or_else_soon(server):
         del t
         gc.collect()
         wait_until(lambda: not any(map(exists, ids)))
+
+
+def test_a_program_frees_its_tensors_as_it_ends_and_a_forked_child_leaves_them(server):
+    script = f"""
+import os, sys, kernelmill
+t = kernelmill.Client({server.url!r}).put([7])
+if os.fork() == 0:
+    sys.exit(int(t.numpy()[0]))
+assert os.waitstatus_to_exitcode(os.wait()[1]) == t.numpy()[0] == 7
+print(t.id, end="")
+"""
+    tensor_id = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert "was deleted" in problem(server.http.get(f"/v1/tensors/{tensor_id}"), 404)

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import signal
 
 import numpy as np
 import pytest
@@ -50,17 +51,16 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
+async def run(runtime, device, *inputs):
+    operands = tuple(Operand(name, "int32", x.shape) for name, x in zip("vw", inputs, strict=True))
+    plan = runtime.engine.plan(Request(Program.of(expr="max(v) + max(w)"), operands), HOST)
+    execution = await runtime.execute(Job(plan, inputs, device, Deadline(120)))
+    assert execution.worker != "local"
+    return int(execution.outputs[0])
+
+
 def test_weights_cross_to_each_worker_once_however_small_redis_is(tmp_path):
     weights = Weights()
-
-    async def run(runtime, device, *inputs):
-        operands = tuple(
-            Operand(name, "int32", x.shape) for name, x in zip("vw", inputs, strict=True)
-        )
-        plan = runtime.engine.plan(Request(Program.of(expr="max(v) + max(w)"), operands), HOST)
-        execution = await runtime.execute(Job(plan, inputs, device, Deadline(120)))
-        assert execution.worker != "local"
-        return execution.outputs[0]
 
     async def scenario(first, second):
         async with first.running(), second.running():
@@ -84,4 +84,34 @@ def test_weights_cross_to_each_worker_once_however_small_redis_is(tmp_path):
         rig.worker("gpu", env=StandInGpus(tmp_path / "gpus").environment)
         settings = Settings.load(redis=rig.redis.url, compile_processes=1)
         asyncio.run(scenario(*(stack.enter_context(open_runtime(settings)) for _ in range(2))))
+        rig.wait_until_clean()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("moment", ["while weights cross", "under load"])
+def test_when_a_worker_is_killed_every_request_succeeds_elsewhere(tmp_path, moment):
+    weights = Weights()
+    small, large = weights.of("small", 5, 1), weights.of("large", 2**25, 20)
+
+    async def keep_asking(runtime, answers):
+        while len(answers) < 300:
+            answers.append(await run(runtime, "cpu", small, large))
+
+    async def scenario(runtime):
+        answers = []
+        async with runtime.running(), asyncio.TaskGroup() as tasks:
+            await until(lambda: len(runtime.workers) == 2)
+            for _ in range(4):
+                tasks.create_task(keep_asking(runtime, answers))
+            await until(
+                lambda: weights.reads["large"] == 2 and ("cross" in moment or len(answers) > 50)
+            )
+            victim.signal_all(signal.SIGKILL)
+        assert set(answers) == {21}
+        assert weights.reads == {"small": 2, "large": 2}
+
+    with Rig(tmp_path, "--maxmemory", "64mb") as rig:
+        victim, _ = rig.worker(), rig.worker()
+        with open_runtime(Settings.load(redis=rig.redis.url, compile_processes=1)) as runtime:
+            asyncio.run(scenario(runtime))
         rig.wait_until_clean()
