@@ -1,6 +1,7 @@
 """The engine, which routes, workers, the command line and the benchmarks all go through."""
 
 import collections
+import functools
 import time
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -32,7 +33,7 @@ from service.system.deadline import NO_DEADLINE, Deadline
 DEFAULT_TARGET = "sm_80"
 DEFAULT_OUTPUT_BYTES = 4 * 2**30
 
-_PLAN_CACHE_BYTES = 32 * 2**20
+_PLAN_CACHE_BYTES = 64 * 2**20
 _NO_INPUTS: Mapping[int, object] = {}
 
 # What a plan depends on in one operand: its name, and its dtype and shape or its kind of number.
@@ -315,12 +316,18 @@ class Engine:
         operands = tuple(
             Operand(name, None, (), kind)
             if isinstance(kind, str)
-            else Operand(name, kind.name, shape)
+            else Operand(name, _name_of(kind), shape)
             for name, kind, shape in signatures
         )
         planned = self._runnable(Request(program, operands), target, inputs=dict(enumerate(values)))
         check_count(planned.plan, signatures)
         return planned
+
+
+@functools.lru_cache(64)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works a dtype's name out each time, which a model's hundreds of inputs would feel."""
+    return dtype.name
 
 
 def _plan_bytes(planned: _Planned | Undecided) -> int:
@@ -329,7 +336,7 @@ def _plan_bytes(planned: _Planned | Undecided) -> int:
         request = planned.request
         return 1024 + 512 * len(request.operands) + 4 * len(request.program.expr or "")
     plan = planned.plan
-    launches = sum(1024 + 256 * len(launch.args) for launch, _ in each_launch(plan.steps))
-    tensors = 512 * (len(plan.inputs) + len(plan.outputs))
+    launches = sum(512 + 128 * len(launch.args) for launch, _ in each_launch(plan.steps))
+    tensors = 384 * (len(plan.inputs) + len(plan.outputs))
     kernels = sum(len(kernel.definition) for kernel in plan.kernels)
     return 4096 + launches + tensors + kernels + 4 * plan.request.program.text_length
