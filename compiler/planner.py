@@ -20,10 +20,12 @@ from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, node
 from compiler.ir.verify import verify
 from compiler.ops.table import OPS
+from compiler.passes.attention import fuse_attention
 from compiler.passes.bufferise import STATUS, Call, Calls, bufferise
 from compiler.passes.fuse import MOST_INSTRUCTIONS
 from compiler.passes.legalise import legalise
 from compiler.passes.loops import lower_loops
+from compiler.passes.products import lower_products
 from compiler.passes.scalarise import instructions
 from compiler.passes.split import split
 from compiler.plan import Abi, Buffer, Kernel, Launch, Plan, Repeat, Scalar, Tensor
@@ -38,6 +40,7 @@ def make_plan(request: Request, target: str, limits: Limits) -> Plan:
     verify(hlo, Stage.HLO)
 
     def prepare(outputs: Sequence[Value]) -> Sequence[Value]:
+        outputs = lower_products(fuse_attention(outputs, backend.attention))
         return lower_loops(split(outputs, backend.splits_for), prepare)
 
     # The unranked kernel takes every input, used or not.

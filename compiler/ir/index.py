@@ -135,11 +135,14 @@ class Index:
 class Cuts:
     """The places where a kernel's flat index may be cut into loops. Each divides the next."""
 
-    def __init__(self, places: Iterable[int]) -> None:
-        self._places = set(places)
+    def __init__(self, places: Iterable[int], uncut: int = 1) -> None:
+        """No further cut may be made below `uncut`."""
+        self._places, self._uncut = set(places), uncut
 
     def add(self, place: int) -> None:
         if place not in self._places:
+            if not surely_multiple(place, self._uncut):
+                raise MisfitError
             for other in self._places:
                 low, high = sorted((place, other), key=hint_of)
                 if not surely_multiple(high, low):

@@ -51,7 +51,7 @@ KINDS: dict[str, Kind] = {
         (Family.ELEMENTWISE, _TENSORS, "pad copy"),
         (Family.ELEMENTWISE, _NESTS, "lookup"),
         (Family.MOVEMENT, _TENSORS, "reshape broadcast view gather"),
-        (Family.ANCHOR, _ALL, "reduce dot"),
+        (Family.ANCHOR, _ALL, "reduce dot attention"),
         (Family.ANCHOR, _TENSORS, "partial elementwise_for"),
         (Family.CONTROL, _ALL, "result"),
         (Family.CONTROL, _TENSORS, "for"),

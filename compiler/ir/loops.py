@@ -17,7 +17,7 @@ from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, node
 from compiler.request import Shape
 
-NestKind = Literal["map", "reduce", "dot"]
+NestKind = Literal["map", "reduce", "dot", "attention"]
 
 # In elements: a small constant, or the name of an argument.
 Stride = int | str

@@ -57,6 +57,25 @@ def permute(x: Value, order: Sequence[int]) -> Value:
     return view(x, shape, [Coordinate.along(order.index(axis)) for axis in range(len(order))])
 
 
+def swapped(x: Value) -> Value:
+    """`x` with its last two axes exchanged."""
+    return x.args[0] if is_swapped(x) else permute(x, _swapping(len(x.shape)))
+
+
+def is_swapped(x: Value) -> bool:
+    order = _swapping(len(x.shape))
+    return (
+        x.op == "view"
+        and len(x.shape) >= 2
+        and x.attr.coordinates == tuple(map(Coordinate.along, order))
+        and x.shape == tuple(x.args[0].shape[axis] for axis in order)
+    )
+
+
+def _swapping(rank: int) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
+
+
 class Span(NamedTuple):
     """`length` positions along one axis, `step` apart."""
 

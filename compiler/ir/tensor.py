@@ -18,6 +18,21 @@ class Reduction(NamedTuple):
     axes: Shape
 
 
+class Scoring(NamedTuple):
+    """The attribute of `attention`, whose operands are q, k, v and then the formula's tensors.
+
+    A score is `formula` of input 0, an element of q @ k.T, and of those tensors' elements.
+    """
+
+    formula: Value
+    # Whether a row whose softmax is NaN has weights of 0 instead, as in PyTorch.
+    zeroes_nan: bool
+
+
+# The most elements in a query, a key or a value of an `attention` node.
+WIDEST_HEAD = 256
+
+
 def cast(x: Value, dtype: DType) -> Value:
     """The Cast op's conversion: defined for every pair of types and every value."""
     return x if x.dtype is dtype else combine("cast", dtype, (x,))
@@ -63,7 +78,13 @@ def mean(x: Value, axes: Shape) -> Value:
 
 
 def dot(a: Value, b: Value) -> Value:
-    """Products of the matrices in the last two axes, each at least 2 by 2; batches broadcast."""
+    """Products of the matrices in the last two axes; batches broadcast."""
     batch = common_shape([a.shape[:-2], b.shape[:-2]])
     operands = tuple(broadcast(x, batch + x.shape[-2:]) for x in (a, b))
     return node("dot", a.dtype, operands, None, (*batch, a.shape[-2], b.shape[-1]))
+
+
+def matrices(operand: Value) -> Value:
+    """An operand of `dot`, before its batches were broadcast."""
+    is_batched = operand.op == "broadcast" and operand.args[0].shape[-2:] == operand.shape[-2:]
+    return operand.args[0] if is_batched else operand

@@ -7,7 +7,15 @@ from compiler.ir.machine import fma, select
 from compiler.ir.primitive import primitive
 from compiler.ir.value import Value
 from compiler.math.coefficients.exp import EXP, EXPM1, LN2
-from compiler.math.floats import Whole, at_least, at_most, nearest_whole, power_of_two, scale
+from compiler.math.floats import (
+    Whole,
+    at_least,
+    at_most,
+    bits_of,
+    nearest_whole,
+    power_of_two,
+    scale,
+)
 from compiler.math.polynomial import horner, polynomial
 from compiler.math.wide import Wide, fast_two_sum
 
@@ -57,6 +65,17 @@ def exp2(x: Value) -> Value:
 def exp_decay(x: Value) -> Value:
     """exp(-|x|), which needs one clamp less."""
     return _exp_unclamped(at_least(-abs(x), -saturation(x.dtype)))
+
+
+def exp_weight(x: Value, halvings: Value) -> Value:
+    """exp(x) / 2^halvings within 1 ulp, for x <= 0. What would be nearly subnormal is 0."""
+    dtype = x.dtype
+    shifter = (1.5 / dtype.epsilon + dtype.exponent_bias) - halvings
+    shifted = fma(x, 1 / math.log(2), shifter)
+    n = Whole(shifted - shifter, bits_of(shifted))
+    r = remainder(x, n)
+    power = horner(r, [1, 1, polynomial(r, EXP[dtype])]) * power_of_two(n.bits, dtype)
+    return select(x < (halvings + (2 - dtype.exponent_bias)) * math.log(2), 0, power)
 
 
 def gaussian(x: Value, factor: Value) -> Value:

@@ -94,6 +94,11 @@ def _real(value: object) -> int | float:
     return value if isinstance(value, float) and not value.is_integer() else _whole_or_huge(value)
 
 
+def _optional_real(value: object) -> int | float | None:
+    """a number, or null"""
+    return None if value is None else _real(value)
+
+
 def _whole_or_huge(value: object) -> int | float:
     return value if isinstance(value, float) and abs(value) >= 2**63 else _whole(value)
 
@@ -143,6 +148,7 @@ ResultType = Annotated[DType, _dtype]
 Whole = Annotated[int, _whole]
 OptionalWhole = Annotated[int | None, _optional_whole]
 Real = Annotated[Any, _real]
+OptionalReal = Annotated[Any, _optional_real]
 Text = Annotated[str, _text]
 Axis = Annotated[int, _axis]
 Axes = Annotated[Shape | None, _axes]

@@ -101,9 +101,9 @@ class _Fuser:
                 found.add(value)
             elif value.op == "for":
                 found.update(value.args)
-            elif value.op == "dot":
+            elif value.op in ("dot", "attention"):
                 # A product reads each element of its operands many times.
-                for source in value.args:
+                for source in value.args[:3]:
                     while (inner := _addressed(source)) is not None:
                         source = inner
                     found.add(source)

@@ -153,11 +153,27 @@ class _NestBuilder:
             return self._repeat(value, args)
         if op == "result":
             return args[0].args[int(value.attr)]
+        if op == "attention":
+            return self._attention(value, args)
         if op in ANCHORS:
             combiner = None if op == "dot" else value.attr.combiner
             return node("dot" if op == "dot" else "reduce", value.dtype, args, Part(combiner))
         self.has_check |= op == "check"
         return node("select" if op == "pad" else op, value.dtype, args, value.attr)
+
+    def _attention(self, value: Value, args: tuple[Value, ...]) -> Value:
+        """A node whose operands are a score, which is made from a `dot`, and a value."""
+        (q, k, v, *extras), (formula, zeroes_nan) = args, value.attr
+        inputs = [node("dot", value.dtype, (q, k), Part(None)), *extras]
+        (score,) = self._applied([formula], inputs)
+        return node("attention", value.dtype, (score, v), Part(zeroes_nan))
+
+    def _applied(self, formulas: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+        built: dict[Value, Value] = {}
+        for x in walk(formulas):
+            operands = tuple(built[arg] for arg in x.args)
+            built[x] = inputs[x.attr] if x.op == "input" else self._scalar(x, operands)
+        return [built[x] for x in formulas]
 
     def _repeat(self, loop: Value, args: tuple[Value, ...]) -> Value:
         """A node whose operands are the loop's results."""
@@ -166,12 +182,7 @@ class _NestBuilder:
         label, outside, self.trips = self.labels, self.trips, 1
 
         def step(*state: Value) -> list[Value]:
-            inputs, built = (*state, *args[len(state) :]), dict[Value, Value]()
-            for x in walk(following):
-                is_input = x.op == "input"
-                operands = tuple(built[arg] for arg in x.args)
-                built[x] = inputs[x.attr] if is_input else self._scalar(x, operands)
-            return [built[x] for x in following]
+            return self._applied(following, (*state, *args[len(state) :]))
 
         count = convert(self._argument(("trips", label), trips), INT32)
         results = counted_repeat(count, args[: len(following)], step, label)

@@ -39,6 +39,13 @@ class IterationSpace(NamedTuple):
             size, row = anchor.size * depth, depth * columns
             results = (Digits(row, size), Digits(1, columns))
             return cls("dot", size, (Digits(columns, row),), results, anchor=anchor)
+        if anchor.op == "attention":
+            # Batches and queries, then the keys, the depth and the columns.
+            (keys, depth), columns = anchor.args[1].shape[-2:], anchor.shape[-1]
+            size, key, row = anchor.size * keys * depth, depth * columns, keys * depth * columns
+            summed = (Digits(key, row), Digits(columns, key))
+            results = (Digits(row, size), Digits(1, columns))
+            return cls("attention", size, summed, results, anchor=anchor)
         terms = anchor.args[0]
         flags = [axis in anchor.attr.axes for axis in range(len(terms.shape))]
         reduced = digits_of(terms.shape, flags)
@@ -48,7 +55,14 @@ class IterationSpace(NamedTuple):
 
     @property
     def ends(self) -> list[int]:
-        return [1, self.size, *(end for digits in self.reduced for end in digits)]
+        return [1, self.size, self.uncut, *(end for digits in self.reduced for end in digits)]
+
+    @property
+    def uncut(self) -> int:
+        """Attention has just one loop for each axis but its batches, and those end here."""
+        if self.kind == "attention" and self.anchor is not None:
+            return self.reduced[0].high * self.anchor.shape[-2]
+        return 1
 
 
 class Indexer:
@@ -56,7 +70,7 @@ class Indexer:
 
     def __init__(self, space: IterationSpace) -> None:
         self.space = space
-        self._cuts = Cuts(space.ends)
+        self._cuts = Cuts(space.ends, space.uncut)
         self.per_result = Index.of(space.kept)
 
     @functools.cached_property
@@ -76,6 +90,8 @@ class Indexer:
                 index = self.per_term
             case "dot":
                 return self._of_dot(value)
+            case "attention":
+                return self._of_attention(value)
         return [(operand, index) for operand in value.args]
 
     def _of_broadcast(self, value: Value, index: Index) -> Index:
@@ -117,6 +133,13 @@ class Indexer:
             elif size != 1:
                 factors += axes[axis]
         return [(source, Index(factors, index.padded)), *((tensor, index) for tensor in tensors)]
+
+    def _of_attention(self, value: Value) -> list[Visit]:
+        (rows, columns), (keys, depth) = self.space.kept, self.space.reduced
+        batches = Digits(self.space.uncut, self.space.size)
+        digits = [[rows, depth], [batches, keys, depth], [batches, keys, columns]]
+        digits += [[rows, keys]] * len(value.args[3:])
+        return list(zip(value.args, map(Index.of, digits), strict=True))
 
     def _of_dot(self, value: Value) -> list[Visit]:
         (a, b), (depth,) = value.args, self.space.reduced

@@ -205,3 +205,22 @@ def max_pool_grad(x, pooled, grad, ksize, strides, padding, data_format="NHWC"):
 @structured("MatMul", "I F C")
 def matmul(a, b, transpose_a=False, transpose_b=False):
     return summed(np.matmul, a.mT if transpose_a else a, b.mT if transpose_b else b)
+
+
+@structured("Attention", "F")
+@structured("MaskedAttention", "F")
+def attention(q, k, v, bias=None, causal=False, scale=None):
+    """An error in a score is a relative error in its weight, and in the sum of the weights."""
+    dtype, (q, k, v) = q.dtype, map(widened, (q, k, v))
+    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
+    bias = 0 if bias is None else widened(bias)
+    scores = q @ k.mT * scale + bias
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+    weights = powers / powers.sum(-1, keepdims=True)
+    errors = np.where(weights > 0, SUM_EPSILONS * abs(q * scale) @ abs(k).mT + 2 * abs(scores), 0)
+    errors = errors + (weights * errors).sum(-1, keepdims=True) + 2 * SUM_EPSILONS
+    # Tensor cores round the weights to the half.
+    errors += float(finfo(dtype).eps) / float(finfo(carrier_of(dtype)).eps)
+    return Accumulated(dtype, weights @ v, weights * errors @ abs(v))

@@ -5,7 +5,7 @@ The arguments are the buffers' addresses, the launch's scalars, and the buffers'
 
 from collections.abc import Sequence
 
-from compiler.backends.cpu import elementwise, matmul, reduction
+from compiler.backends.cpu import attention, elementwise, matmul, reduction
 from compiler.backends.cpu.emitter import CpuEmitter
 from compiler.backends.cpu.entry import PARAMETERS, entry_point
 from compiler.backends.cpu.processor import Processor
@@ -21,6 +21,7 @@ _SCHEDULES = {
     "map": elementwise.schedule,
     "reduce": reduction.schedule,
     "dot": matmul.schedule,
+    "attention": attention.schedule,
 }
 
 
@@ -32,6 +33,7 @@ class CpuBackend:
     # Unaligned loads cost no more.
     alignment = 0
     splits_for = staticmethod(reduction.splits_for)
+    attention = staticmethod(attention.prepared)
 
     def schedule(self, fusion: Fusion) -> LaunchConfig:
         return _SCHEDULES[fusion.nest.kind](fusion, self.processor)

@@ -12,6 +12,7 @@ from compiler.codegen.memory import Pointer
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.errors import LimitError
 from compiler.ir.loops import Fusion
+from compiler.ir.value import Value
 from compiler.plan import ALIGNMENT, Code
 from compiler.targets import capability
 
@@ -32,6 +33,9 @@ class PtxBackend:
 
     alignment = ALIGNMENT
     splits_for = staticmethod(reduction.splits_for)
+
+    def attention(self, node: Value) -> Value | None:
+        return None
 
     def schedule(self, fusion: Fusion) -> LaunchConfig:
         config = _SCHEDULES[fusion.nest.kind](fusion)
