@@ -25,6 +25,7 @@ from compiler.passes.bufferise import STATUS, Call, Calls, bufferise
 from compiler.passes.fuse import MOST_INSTRUCTIONS
 from compiler.passes.legalise import legalise
 from compiler.passes.loops import lower_loops
+from compiler.passes.ordering import lower_ordering
 from compiler.passes.products import lower_products
 from compiler.passes.scalarise import instructions
 from compiler.passes.split import split
@@ -41,6 +42,7 @@ def make_plan(request: Request, target: str, limits: Limits) -> Plan:
 
     def prepare(outputs: Sequence[Value]) -> Sequence[Value]:
         outputs = lower_products(fuse_attention(outputs, backend.attention))
+        outputs = lower_ordering(outputs, backend.ordering)
         return lower_loops(split(outputs, backend.splits_for), prepare)
 
     # The unranked kernel takes every input, used or not.

@@ -8,6 +8,7 @@ from compiler.codegen.kernel import Definition, LaunchConfig
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.ir.loops import Fusion
 from compiler.ir.value import Value
+from compiler.passes.ordering import OrderingRules
 from compiler.plan import Code
 from compiler.request import HOST
 
@@ -16,6 +17,7 @@ class Backend(Protocol):
     toolchain: str
     # Loads of this many bytes from a multiple of it are the quickest; 0 if that does not matter.
     alignment: int
+    ordering: OrderingRules
 
     def splits_for(self, results: int, terms: int, along_rows: bool, work: int) -> int: ...
     def attention(self, node: Value) -> Value | None: ...

@@ -52,6 +52,7 @@ KINDS: dict[str, Kind] = {
         (Family.ELEMENTWISE, _NESTS, "lookup"),
         (Family.MOVEMENT, _TENSORS, "reshape broadcast view gather"),
         (Family.ANCHOR, _ALL, "reduce dot attention"),
+        (Family.ANCHOR, _ALL, "scan sort merge scatter fold"),
         (Family.ANCHOR, _TENSORS, "partial elementwise_for"),
         (Family.CONTROL, _ALL, "result"),
         (Family.CONTROL, _TENSORS, "for"),
@@ -69,6 +70,8 @@ def ops_of(*families: Family) -> frozenset[str]:
 SOURCES = ops_of(Family.SOURCE)
 MOVEMENTS = ops_of(Family.MOVEMENT)
 ANCHORS = ops_of(Family.ANCHOR)
+# The anchors of `ir/ordering.py`, each of which names its kernel's kind.
+ORDERINGS = frozenset({"scan", "sort", "merge", "scatter", "fold"})
 _NOT_ELEMENTWISE = ops_of(Family.MEMORY, Family.CONTROL) | SOURCES | MOVEMENTS | ANCHORS
 
 

@@ -17,7 +17,7 @@ from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, node
 from compiler.request import Shape
 
-NestKind = Literal["map", "reduce", "dot", "attention"]
+NestKind = Literal["map", "reduce", "scan", "sort", "merge", "scatter", "fold", "dot", "attention"]
 
 # In elements: a small constant, or the name of an argument.
 Stride = int | str
@@ -171,6 +171,9 @@ class Fusion(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.extents)
+
+    def size_named(self, argument: str) -> int:
+        return self.sizes[int(argument.removeprefix("size"))]
 
     def extent(self, reduced: bool) -> int:
         return math.prod(self.extents[loop] for loop in self.nest.loops(reduced))

@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT64, DType
+from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT64
 from compiler.ir import tensor
 from compiler.ir.control import Branch
 from compiler.ir.counted import parameter
@@ -13,7 +13,7 @@ from compiler.ir.primitive import PRIMITIVES
 from compiler.ir.printing import tensor_type
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.stablehlo_movement import restated_gather, restated_view
-from compiler.ir.tensor import Combiner
+from compiler.ir.stablehlo_ordering import combining, ordering_operation
 from compiler.ir.value import Value, combine, const, node
 
 _RENAMED = {
@@ -118,7 +118,7 @@ def _in_stablehlo_terms(value: Value) -> Value | None:
             if x.dtype.kind == "complex":
                 return make_complex(real(total) / count, imag(total) / count)
             return total / count
-        case Value("reduce", (x,)):
+        case Value("reduce" | "scan", (x,)):
             return value.with_args((x, tensor.identity(value.attr.combiner, x.dtype)))
         case Value("copy" | "check", (x, *_)):
             return x
@@ -162,8 +162,10 @@ def _operation(value: Value) -> tuple[str, str]:
         case op if op.startswith("stablehlo."):
             return op, f" {{{', '.join(_attribute(*pair) for pair in value.attr)}}}"
         case "reduce":
-            region = _combining(value.attr.combiner, value.dtype)
+            region = combining(value.attr.combiner, value.dtype)
             return "stablehlo.reduce", f" ({region}) {{dimensions = {_array(value.attr.axes)}}}"
+        case "scan" | "sort" | "scatter":
+            return ordering_operation(value)
         case "dot":
             return "stablehlo.dot_general", _dot_attributes(rank)
         case op if op in PRIMITIVES:
@@ -195,16 +197,6 @@ def _nested(truths: Sequence[int], shape: Sequence[int]) -> str:
     step = len(truths) // shape[0]
     rows = (_nested(truths[at : at + step], shape[1:]) for at in range(0, len(truths), step))
     return f"[{', '.join(rows)}]"
-
-
-def _combining(combiner: Combiner, dtype: DType) -> str:
-    scalar = tensor_type(dtype, ())
-    lines = [
-        f"^bb0(%a: {scalar}, %b: {scalar}):",
-        f"%result = stablehlo.{_RENAMED.get(combiner, combiner)} %a, %b : {scalar}",
-        f"stablehlo.return %result : {scalar}",
-    ]
-    return "{" + "".join(f"\n  {line}" for line in lines) + "\n}"
 
 
 def _dot_attributes(rank: int) -> str:

@@ -46,6 +46,6 @@ def _fault(value: Value, stage: Stage) -> str | None:
         return "is complex"
     if stage is Stage.SCALAR and HALF & {value.dtype, *types}:
         converts = op == "convert" and FLOAT32 in (value.dtype, *types)
-        if not converts and op not in ("load", "bitcast", "check"):
+        if not converts and op not in ("load", "bitcast", "check", "scatter", "fold"):
             return "computes in a half"
     return None

@@ -23,11 +23,14 @@ def normalised(parts: Sequence[Value]) -> tuple[list[Value], Value]:
 
 def ldexp(x: Value, exponent: Value) -> Value:
     """x * 2^exponent, rounded once, where the exponent is usually 0."""
+    return cond(ne(exponent, 0), times_power_of_two(x, exponent), x)
+
+
+def times_power_of_two(x: Value, exponent: Value) -> Value:
     (significand,), own = normalised([x])
     twice_bias = 2 * x.dtype.exponent_bias
     total = clamped(own + clamped(exponent, 2 * twice_bias), twice_bias - 2)
-    scaled = scale(significand, convert(total + twice_bias, x.dtype.unsigned))
-    return cond(ne(exponent, 0), scaled, x)
+    return scale(significand, convert(total + twice_bias, x.dtype.unsigned))
 
 
 def clamped(integer: Value, magnitude: int) -> Value:

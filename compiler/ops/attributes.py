@@ -137,6 +137,16 @@ def _gather_mode(value: object) -> str:
     return _word(value, "ERROR", "CLIP").lower()
 
 
+def _scatter_mode(value: object) -> str:
+    """error, where a negative index counts from the end, or drop, which skips any off the axis"""
+    return _word(value, "ERROR", "DROP").lower()
+
+
+def _side(value: object) -> str:
+    """left or right"""
+    return _word(value, "LEFT", "RIGHT").lower()
+
+
 def _data_format(value: object) -> str:
     """NHWC or NCHW"""
     word = _word(value, "NHWC", "NCHW", "NWC", "NCW", "NDHWC", "NCDHW")
@@ -159,6 +169,8 @@ Mask = Annotated[int, _mask]
 Pairs = Annotated[tuple[tuple[int, int], ...], _pairs]
 MirrorMode = Annotated[str, _mirror_mode]
 GatherMode = Annotated[str, _gather_mode]
+ScatterMode = Annotated[str, _scatter_mode]
+Side = Annotated[str, _side]
 Window = Annotated[Shape, _window]
 Padding = Annotated[str | int, _padding]
 DataFormat = Annotated[str, _data_format]

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from compiler.dtypes import HALF
 from compiler.ir.index import Index, MisfitError, digits_of
-from compiler.ir.kinds import ANCHORS, SOURCES, is_elementwise
+from compiler.ir.kinds import ANCHORS, ORDERINGS, SOURCES, is_elementwise
+from compiler.ir.ordering import stored_around
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, padded
 from compiler.passes.scalarise import instructions
@@ -101,6 +102,8 @@ class _Fuser:
                 found.add(value)
             elif value.op == "for":
                 found.update(value.args)
+            elif value.op in ORDERINGS:
+                found.update(stored_around(value))
             elif value.op in ("dot", "attention"):
                 # A product reads each element of its operands many times.
                 for source in value.args[:3]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from compiler.dtypes import BOOLEAN, INT32, INT64, DType
 from compiler.ir.control import counted_repeat
 from compiler.ir.index import Affine, Digits, Gathered, Index, loops_for
-from compiler.ir.kinds import ANCHORS, MOVEMENTS
+from compiler.ir.kinds import ANCHORS, MOVEMENTS, ORDERINGS
 from compiler.ir.loops import Access, Fusion, Nest, Part, Store, Stride, Strided, loops_under
 from compiler.ir.machine import bitcast, convert, minimum
 from compiler.ir.rewrite import walk
@@ -155,6 +155,8 @@ class _NestBuilder:
             return args[0].args[int(value.attr)]
         if op == "attention":
             return self._attention(value, args)
+        if op in ORDERINGS:
+            return node(op, value.dtype, args, Part(value.attr.rule))
         if op in ANCHORS:
             combiner = None if op == "dot" else value.attr.combiner
             return node("dot" if op == "dot" else "reduce", value.dtype, args, Part(combiner))

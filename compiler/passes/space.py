@@ -1,9 +1,10 @@
 """What a kernel iterates over, and which element of each operand a value needs at each point."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from compiler.ir.index import Affine, Cuts, Digits, Factor, Gathered, Index, digits_of
+from compiler.ir.kinds import ORDERINGS
 from compiler.ir.loops import NestKind
 from compiler.ir.movement import Coordinate
 from compiler.ir.value import Value, padded
@@ -15,7 +16,7 @@ Visit = tuple[Value, Index]
 class IterationSpace(NamedTuple):
     """`size` points, of which those that differ only in the `reduced` digits make one result.
 
-    Reductions can share a space. Any other anchor has one of its own.
+    Reductions can share a space, as can scans. Any other anchor has one of its own.
     """
 
     kind: NestKind
@@ -33,6 +34,12 @@ class IterationSpace(NamedTuple):
     def of(cls, anchor: Value) -> "IterationSpace":
         if anchor.op == "elementwise_for":
             return cls.plain(anchor.size)._replace(anchor=anchor)
+        if anchor.op in ORDERINGS:
+            # There is a result for each term, so what comes before and after fuses alike.
+            shape, size = anchor.args[-1].shape, anchor.args[-1].size
+            along = digits_of(shape, [axis == anchor.attr.axis for axis in range(len(shape))])
+            kind, own = cast(NestKind, anchor.op), None if anchor.op == "scan" else anchor
+            return cls(kind, size, along, (Digits(1, size),), anchor.attr.splits, own)
         if anchor.op == "dot":
             # Batches and rows, then the depth, then the columns.
             depth, columns = anchor.args[1].shape[-2:]
@@ -88,6 +95,9 @@ class Indexer:
                 return self._of_gather(value, index)
             case "reduce" | "partial":
                 index = self.per_term
+            case op if op in ORDERINGS:
+                whole = value.attr.whole
+                return [(x, Index(()) if at < whole else index) for at, x in enumerate(value.args)]
             case "dot":
                 return self._of_dot(value)
             case "attention":

@@ -9,6 +9,7 @@ from tests.reference import (
     exact,
     formulas,
     movement,
+    ordering,
     special,
     structured,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "exact",
     "formulas",
     "movement",
+    "ordering",
     "special",
     "structured",
 ]

@@ -5,7 +5,7 @@ The arguments are the buffers' addresses, the launch's scalars, and the buffers'
 
 from collections.abc import Sequence
 
-from compiler.backends.cpu import attention, elementwise, matmul, reduction
+from compiler.backends.cpu import attention, elementwise, matmul, reduction, scan, scatter, sort
 from compiler.backends.cpu.emitter import CpuEmitter
 from compiler.backends.cpu.entry import PARAMETERS, entry_point
 from compiler.backends.cpu.processor import Processor
@@ -15,11 +15,16 @@ from compiler.codegen.memory import Pointer
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Fusion
+from compiler.passes.ordering import OrderingRules
 from compiler.plan import Code
 
 _SCHEDULES = {
     "map": elementwise.schedule,
     "reduce": reduction.schedule,
+    "scan": scan.schedule,
+    "sort": sort.schedule,
+    "merge": sort.schedule,
+    "scatter": scatter.schedule,
     "dot": matmul.schedule,
     "attention": attention.schedule,
 }
@@ -34,6 +39,7 @@ class CpuBackend:
     alignment = 0
     splits_for = staticmethod(reduction.splits_for)
     attention = staticmethod(attention.prepared)
+    ordering = OrderingRules(scan.splits_for, sort.RUN_BYTES, scatters_in_order=True)
 
     def schedule(self, fusion: Fusion) -> LaunchConfig:
         return _SCHEDULES[fusion.nest.kind](fusion, self.processor)

@@ -8,11 +8,12 @@ import functools
 from collections.abc import Callable
 
 from compiler.backends.cpu.processor import Processor
+from compiler.codegen.accumulators import pairwise
 from compiler.codegen.emitter import Emitter, State
 from compiler.codegen.function import Bundle, Lanes, llvm_type
 from compiler.codegen.memory import Parts, Pointer, address, read
 from compiler.dtypes import INT64, UINT64, DType, sized
-from compiler.ir.machine import bitcast, convert, maximum, minimum, ne
+from compiler.ir.machine import bitcast, convert, maximum, minimum, ne, popcount
 from compiler.ir.value import Value, node
 
 
@@ -46,6 +47,17 @@ class MaskingEmitter(Emitter):
         mask = self.lane_numbers(lanes, dtype) < bounded
         self.mask_counts[mask] = count
         return mask
+
+    def count(self, mask: Value, lanes: Lanes) -> Value:
+        """How many lanes are true."""
+        counts = []
+        for name in self.names(mask, lanes):
+            bits = self.assign(
+                f"bitcast {llvm_type(mask.dtype, lanes.width)} {name} to i{lanes.width}"
+            )
+            word = bits if lanes.width == 64 else self.assign(f"zext i{lanes.width} {bits} to i64")
+            counts.append(popcount(self.register(INT64, [word])))
+        return pairwise(counts, Value.__add__)
 
     def masked_load(
         self, pointer: Pointer, index: Value, lanes: Lanes, mask: Value, copy: int

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from compiler.backends.nvptx import cubin, elementwise, matmul, reduction
+from compiler.backends.nvptx import cubin, elementwise, matmul, reduction, scan, scatter, sort
 from compiler.backends.nvptx.emitter import GLOBAL, PtxEmitter
 from compiler.codegen import llvm
 from compiler.codegen.function import llvm_type
@@ -13,6 +13,7 @@ from compiler.codegen.stopwatch import Stopwatch
 from compiler.errors import LimitError
 from compiler.ir.loops import Fusion
 from compiler.ir.value import Value
+from compiler.passes.ordering import OrderingRules
 from compiler.plan import ALIGNMENT, Code
 from compiler.targets import capability
 
@@ -22,6 +23,10 @@ _MOST_BLOCKS = 2**31 - 1
 _SCHEDULES = {
     "map": elementwise.schedule,
     "reduce": reduction.schedule,
+    "scan": scan.schedule,
+    "sort": sort.schedule,
+    "merge": sort.schedule,
+    "fold": scatter.schedule,
     "dot": matmul.schedule,
 }
 
@@ -33,6 +38,7 @@ class PtxBackend:
 
     alignment = ALIGNMENT
     splits_for = staticmethod(reduction.splits_for)
+    ordering = OrderingRules(scan.splits_for, sort.RUN_BYTES, scatters_in_order=False)
 
     def attention(self, node: Value) -> Value | None:
         return None

@@ -1,0 +1,172 @@
+"""Scatters on the host. A task owns a block of the result, and goes through all the updates.
+
+So updates meet an element in their order, with any number of threads. Every task reads all the
+positions, so there are only as many as the rest of the work pays for.
+"""
+
+from typing import NamedTuple
+
+from compiler.backends.cpu.cursor import CpuBody, Cursor
+from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.tasks import (
+    MOST_TASK_COST,
+    block,
+    each_run,
+    each_task,
+    interleaved,
+    launch_config,
+    vector_width,
+)
+from compiler.backends.cpu.terms import LEAST_WIDTH
+from compiler.codegen.function import UNIFORM, Lanes
+from compiler.codegen.kernel import Coordinates, LaunchConfig
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.updates import updated
+from compiler.dtypes import INT64
+from compiler.ir.loops import Fusion, Nest
+from compiler.ir.machine import convert, eq, minimum
+from compiler.ir.sizes import ceil_div, largest, power_of_two_for, round_up, smallest
+from compiler.ir.value import Value, const
+from compiler.passes.scalarise import work_per_element
+
+_TASK_ELEMENTS = 1 << 15
+_NARROWEST, _WIDEST = 16, 8192
+# Passing over an update that is another task's costs about as much as copying this many elements.
+_SKIPPING_COST = 32
+# Updates of single elements are computed a vector at a time, and wait on the stack.
+_BATCH = 256
+
+
+class _Operands(NamedTuple):
+    tensor: Parts
+    rows: Value
+    position: Value
+    update: Parts
+
+    @classmethod
+    def of(cls, nest: Nest) -> "_Operands":
+        anchor = nest.find("scatter")[0]
+        args, parts = anchor.args, anchor.attr.parts
+        return cls(args[:parts], args[parts], args[parts + 1], args[parts + 2 :])
+
+
+def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
+    nest, work = fusion.nest, work_per_element(fusion.nest)
+    updates, columns = fusion.extent(reduced=True), fusion.extent(reduced=False)
+    rows = fusion.size_named(_Operands.of(nest).rows.attr)
+    affordable = smallest(MOST_TASK_COST // (updates * work), _WIDEST)
+    task_columns = smallest(columns, round_up(largest(1, affordable), _NARROWEST))
+    column_blocks, elements = ceil_div(columns, task_columns), (rows + updates) * task_columns
+    wanted = largest(1, elements // largest(_TASK_ELEMENTS, updates * _SKIPPING_COST))
+    task_rows = ceil_div(rows, wanted)
+    row_blocks = ceil_div(rows, task_rows)
+    config = launch_config(
+        Scatter(power_of_two_for(fusion.extents[-1], LEAST_WIDTH, vector_width(nest, processor))),
+        fusion,
+        row_blocks * column_blocks,
+        0,
+        updates=updates,
+        columns=columns,
+        task_rows=task_rows,
+        task_columns=task_columns,
+        column_blocks=column_blocks,
+    )
+    applied = ceil_div(updates, row_blocks) * task_columns
+    return config._replace(task_cost=2 * task_rows * task_columns + (updates + applied) * work)
+
+
+class Scatter(NamedTuple):
+    width: int
+
+    def emit(self, body: CpuBody) -> None:
+        each_task(body, lambda task: _Task(body, self.width, task).emit())
+
+
+class _Task:
+    def __init__(self, body: CpuBody, width: int, task: Value) -> None:
+        self.body, self.out, self.lanes = body, body.out, interleaved(body, width)
+        self.operands, self.rule = _Operands.of(body.nest), body.nest.find("scatter")[0].attr.of
+        self.results = [body.pointers[store.access.slot] for store in body.nest.stores]
+        self.along, self.across = body.nest.loops(reduced=True), body.nest.loops(reduced=False)
+        row_block, column_block = self.out.divide(task, "column_blocks")
+        self.rows = block(row_block, body["task_rows"], body[self.operands.rows.attr])
+        self.columns = block(column_block, body["task_columns"], body["columns"])
+
+    def emit(self) -> None:
+        self._copy_tensor()
+        if self.across:
+            self.out.loop(0, self.body["updates"], 1, self._row_of_updates)
+        else:
+            each_run(self.body, self.along, const(0, INT64), self.body["updates"], self._elements)
+
+    def _copy_tensor(self) -> None:
+        """Whole rows are copied as one range."""
+        body, out, tensor = self.body, self.out, self.operands.tensor
+        (top, bottom), (left, right), columns = self.rows, self.columns, body["columns"]
+        origin = Cursor(body, dict.fromkeys(range(body.nest.rank), const(0, INT64)))
+        fill = body.instantiate(tensor, origin) if self.rule.is_filled else None
+
+        def copy(index: Value, lanes: Lanes, mask: Value | None) -> None:
+            values = fill or read(out, body.pointers[tensor[0].attr.of.slot], index, lanes, mask)
+            for result in self.results:
+                write(out, result, index, values, lanes, mask)
+
+        def rows_from(row: Value) -> None:
+            last = row + (together - 1)
+            out.sweep(row * columns + left, last * columns + right, widest, copy)
+
+        widest = Lanes(out.processor.vector_bytes // self.results[0].part.itemsize, 2)
+        together = convert(eq(right - left, columns), INT64) * (bottom - top - 1) + 1
+        out.loop(top, bottom, together, rows_from)
+
+    def _is_own(self, position: Value) -> Value:
+        top, bottom = (convert(x, position.dtype) for x in self.rows)
+        return position - top < bottom - top
+
+    def _apply(self, index: Value, update: Parts, lanes: Lanes, mask: Value | None = None) -> None:
+        before = read(self.out, self.results[0], index, lanes, mask)
+        after = updated(self.out, self.rule.update, before, update)
+        for result in self.results:
+            write(self.out, result, index, after, lanes, mask)
+
+    def _row_of_updates(self, number: Value) -> None:
+        body, inner = self.body, self.across[-1]
+        row = body.coordinates(number, self.along)
+        first = Cursor(body, row | dict.fromkeys(self.across, const(0, INT64)))
+        (position,) = body.instantiate([self.operands.position], first)
+        start = convert(position, INT64) * body["columns"] + self.columns[0]
+
+        def run(at: Coordinates, distance: Value, length: Value) -> None:
+            def visit(step: Value, lanes: Lanes, mask: Value | None) -> None:
+                cursor = Cursor(body, {**row, **at, inner: at[inner] + step}, lanes, mask)
+                update = self.out.compute(body.instantiate(self.operands.update, cursor))
+                self._apply(start + distance + step, update, lanes, mask)
+
+            self.out.sweep(const(0, INT64), length, self.lanes, visit)
+
+        self.out.when(
+            self._is_own(position), lambda: each_run(body, self.across, *self.columns, run)
+        )
+
+    def _elements(self, at: Coordinates, _distance: Value, length: Value) -> None:
+        body, out, inner = self.body, self.out, self.along[-1]
+        wanted = [self.operands.position, *self.operands.update]
+        waiting = [out.stack(x.dtype, _BATCH) for x in wanted]
+
+        def batch(first: Value) -> None:
+            def compute(step: Value, lanes: Lanes, mask: Value | None) -> None:
+                cursor = Cursor(body, {**at, inner: at[inner] + first + step}, lanes, mask)
+                values = out.compute(body.instantiate(wanted, cursor))
+                for stack, value in zip(waiting, values, strict=True):
+                    write(out, stack, step, [value], lanes)
+
+            def apply(step: Value) -> None:
+                position, *update = (read(out, stack, step)[0] for stack in waiting)
+                index = convert(position, INT64)
+                out.when(self._is_own(position), lambda: self._apply(index, update, UNIFORM))
+
+            count = minimum(length - first, _BATCH)
+            out.sweep(const(0, INT64), count, self.lanes, compute)
+            out.loop(0, count, 1, apply)
+
+        out.loop(0, length, _BATCH, batch)

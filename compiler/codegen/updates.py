@@ -1,0 +1,18 @@
+"""How a scatter's update meets an element, the same way on both targets."""
+
+from compiler.codegen.emitter import Emitter
+from compiler.codegen.memory import Parts
+from compiler.codegen.reductions import Plain
+from compiler.ir.machine import convert
+from compiler.ir.ordering import Update
+from compiler.ir.rewrite import rewrite
+
+
+def updated(out: Emitter, update: Update, element: Parts, term: Parts) -> Parts:
+    """A half is rounded after every update, as it is in NumPy."""
+    if update == "replace":
+        return term
+    dtype = element[0].dtype
+    x, y = ([convert(part, dtype.carrier) for part in parts] for parts in (element, term))
+    results = [convert(part, dtype) for part in Plain(update, tuple(y)).merge(x, y)]
+    return results if dtype is dtype.carrier else rewrite(results, out.legal)

@@ -1,0 +1,194 @@
+"""Scans, sorts and scatters become the launches that a target makes of them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from compiler.dtypes import INT64, DType
+from compiler.ir.kinds import ORDERINGS
+from compiler.ir.machine import convert, make_complex, parts_of, select
+from compiler.ir.movement import Span, gather, iota, pad, stored, take_span
+from compiler.ir.ordering import (
+    Scatter,
+    Scheduled,
+    partition_point,
+    range_length,
+    sorting_order,
+    take,
+)
+from compiler.ir.rewrite import rewrite, walk
+from compiler.ir.sizes import ceil_div, largest, smallest
+from compiler.ir.tensor import Combiner, cast, count, identity, reshape
+from compiler.ir.value import Value, broadcast, const, node
+from compiler.math.scaling import times_power_of_two
+from compiler.passes.rescale import results_of
+from compiler.passes.scalarise import work_per_term
+from compiler.passes.split import Partial, SplitRule
+
+# A sort's run and a scatter's updates cannot be cut into smaller tasks to suit costly elements.
+# So past these many instructions, the work around them goes in kernels of its own.
+_MOST_WORK_IN_A_SORT, _MOST_WORK_IN_A_SCATTER = 2048, 128
+# One task may have to apply all of a launch's updates, to a register's worth of their columns.
+_MOST_UPDATES, _COLUMNS_TOGETHER = 1 << 23, 16
+
+
+class OrderingRules(NamedTuple):
+    """What a target's schedules ask of this pass."""
+
+    scan_splits: SplitRule
+    # The bytes of keys that one launch can sort, which are a power of two.
+    run_bytes: int
+    # Whether a task can go through all of a scatter's updates. Otherwise they are sorted by row.
+    scatters_in_order: bool
+
+
+def lower_ordering(outputs: Sequence[Value], rules: OrderingRules) -> Sequence[Value]:
+    if all(value.op not in ORDERINGS for value in walk(outputs)):
+        return outputs
+    work = functools.cache(functools.partial(work_per_term, outputs))
+
+    def rule(value: Value) -> Value | None:
+        if value.op not in ORDERINGS or isinstance(value.attr, Scheduled):
+            return None
+        cost = work(value.args[-1].size)
+        if value.op == "scan":
+            return _scan(value, lambda *sizes: rules.scan_splits(*sizes, cost))  # type: ignore[call-arg]
+        if value.op == "sort":
+            return _sort(value.args[0], rules.run_bytes, cost > _MOST_WORK_IN_A_SORT)
+        if rules.scatters_in_order:
+            return _scatter_in_order(value, cost > _MOST_WORK_IN_A_SCATTER)
+        return _scatter_by_sorting(value)
+
+    return rewrite(outputs, rule)
+
+
+def _scan(scan: Value, splits_for: Callable[[int, int, bool], int]) -> Value:
+    """A float product keeps its exponent apart, as a range's own product may be out of range."""
+    (x,), (combiner, axis) = scan.args, scan.attr
+    if combiner != "mul" or x.dtype.is_integer:
+        return _running({combiner: x.dtype}, (x,), axis, splits_for)[0]
+    results = results_of("mul", x)
+    exponents = const(0, results["mul.scale"], x.shape)
+    scaled, scale = _running(results, (x, exponents), axis, splits_for)
+    return _joined([times_power_of_two(part, scale) for part in parts_of(scaled)])
+
+
+def _running(
+    results: dict[Combiner, DType],
+    terms: tuple[Value, ...],
+    axis: int,
+    splits_for: Callable[[int, int, bool], int],
+) -> tuple[Value, ...]:
+    """A long scan takes its ranges' totals, scans those, and starts each range from one of them."""
+    shape, length = terms[0].shape, terms[0].shape[axis]
+    starts = [_start(name, dtype) for name, dtype in results.items()]
+    splits = splits_for(terms[0].size // length, length, math.prod(shape[axis + 1 :]) == 1)
+    if splits > 1:
+        splits = ceil_div(length, range_length(length, splits))  # No range is empty.
+    if splits > 1:
+        chunk = range_length(length, splits)
+        all_but_last = tuple(take_span(x, axis, Span(0, (splits - 1) * chunk)) for x in terms)
+        totals = _totals(results, all_but_last, axis, splits - 1)
+        paddings = [(1, 0), *[(0, 0)] * (len(shape) - 1)]
+        before = tuple(pad(x, paddings, first) for x, first in zip(totals, starts, strict=True))
+        positions = iota(shape, axis)
+        ranges = positions / count(chunk, positions.dtype)
+        others = [at for at in range(len(shape)) if at != axis]
+        running = _running(results, before, 0, splits_for)
+        starts = [gather(x, [ranges, *others], shape) for x in running]
+    else:
+        splits = 1
+    operands = (*(broadcast(x, shape) for x in starts), *terms)
+    return tuple(
+        node("scan", dtype, operands, Scheduled(name, axis, splits), shape)
+        for name, dtype in results.items()
+    )
+
+
+def _start(name: Combiner, dtype: DType) -> Value:
+    """-0 is what leaves every float unchanged."""
+    if name == "add" and not dtype.is_integer:
+        return const(complex(-0.0, -0.0) if dtype.kind == "complex" else -0.0, dtype)
+    return const(name == "mul.scaled", dtype) if "." in name else identity(name, dtype)
+
+
+def _totals(
+    results: dict[Combiner, DType], terms: tuple[Value, ...], axis: int, splits: int
+) -> list[Value]:
+    shape = (splits, *terms[0].shape[:axis], *terms[0].shape[axis + 1 :])
+    taken = results_of("add", terms[0]) if "add" in results else results
+    totals = [
+        node("partial", dtype, terms, Partial(name, (axis,), splits), shape)
+        for name, dtype in taken.items()
+    ]
+    if "add.scale" in taken:
+        return [_joined([x * scale for x, scale in zip(*map(parts_of, totals), strict=True)])]
+    return totals
+
+
+def _joined(parts: Sequence[Value]) -> Value:
+    return make_complex(*parts) if len(parts) == 2 else parts[0]
+
+
+def _sort(keys: Value, run_bytes: int, stands_alone: bool) -> Value:
+    """A merge sort: one launch sorts runs, and each of the others doubles their length."""
+    dtype, shape, last = keys.dtype, keys.shape, len(keys.shape) - 1
+    run = run_bytes // dtype.itemsize
+    operands = (stored(keys) if stands_alone else keys,)
+    runs = node("sort", dtype, operands, Scheduled(None, last), shape)
+    while shape[last] > run:
+        runs = node("merge", dtype, (count(run), runs), Scheduled(None, last, whole=2), shape)
+        run *= 2
+    return stored(runs) if stands_alone else runs
+
+
+def _scatter_in_order(scatter: Value, stands_alone: bool) -> Value:
+    tensor, positions, updates = scatter.args
+    (rows, columns), length = scatter.shape, positions.size
+    if stands_alone:
+        positions, updates = stored(positions), stored(updates)
+    # Each launch copies the tensor, so it takes at least as many updates as that has rows.
+    most = largest(rows, _MOST_UPDATES // smallest(columns, _COLUMNS_TOGETHER))
+    launches = int(ceil_div(length, most)) if length > most else 1
+    for number in range(launches):
+        start = number * most
+        span = Span(start, most if number < launches - 1 else length - start)
+        own = take_span(updates, 0, span)
+        places = broadcast(reshape(take_span(positions, 0, span), (span.length, 1)), own.shape)
+        element = _only_element(tensor)
+        attr = Scheduled(scatter.attr._replace(is_filled=element is not None), 0, whole=2)
+        operands = (_unshaped(tensor) if element is None else element, count(rows), places, own)
+        tensor = node("scatter", scatter.dtype, operands, attr, scatter.shape)
+    return tensor
+
+
+def _unshaped(x: Value) -> Value:
+    return x.args[0] if x.op == "reshape" else x
+
+
+def _only_element(x: Value) -> Value | None:
+    """The scalar that fills a tensor, if it is plain that one does."""
+    while x.op in ("reshape", "broadcast"):
+        x = x.args[0]
+    if x.op == "const":
+        return node("const", x.dtype, (), x.attr)
+    return x if x.size == 1 else None
+
+
+def _scatter_by_sorting(scatter: Value) -> Value:
+    """Once the updates are sorted by row, each element can find its own and apply them."""
+    tensor, positions, updates = scatter.args
+    (rows, columns), shape, positions = scatter.shape, scatter.shape, stored(positions)
+    order = stored(sorting_order(positions))
+    numbers = iota((rows + 1,), 0, positions.dtype)
+    bounds = partition_point(stored(take(positions, order)), (rows + 1,), lambda x: x < numbers)
+    first, end = (reshape(take_span(stored(bounds), 0, Span(at, rows)), (rows, 1)) for at in (0, 1))
+    if scatter.attr.update == "replace":
+        latest = gather(updates, [gather(order, [end - 1], (rows, 1)), 1], shape)
+        wide = scatter.dtype.carrier
+        return cast(select(first < end, cast(latest, wide), cast(tensor, wide)), scatter.dtype)
+    terms = gather(updates, [reshape(order, (order.size, 1)), 1], updates.shape)
+    first, end = (convert(x, INT64) * count(columns) + iota(shape, 1, INT64) for x in (first, end))
+    attr = Scheduled(Scatter(scatter.attr.update), None, whole=2)
+    return node("fold", scatter.dtype, (terms, count(columns), first, end, tensor), attr, shape)
