@@ -13,7 +13,8 @@ RUN python -m venv /opt/kernelmill \
 
 FROM python:3.12-slim
 COPY --from=build /opt/kernelmill /opt/kernelmill
-RUN useradd --uid 10001 --create-home kernelmill
+RUN useradd --uid 10001 --create-home kernelmill \
+    && install -d -o 10001 -g 10001 /var/lib/kernelmill
 USER 10001
 WORKDIR /home/kernelmill
 ENV PATH=/opt/kernelmill/bin:$PATH

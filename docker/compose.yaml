@@ -86,6 +86,12 @@ services:
     environment:
       <<: *environment
       KERNELMILL_API_KEYS: ${KERNELMILL_API_KEYS:?run docker/new-secrets.sh first}
+      KERNELMILL_STORE: ${KERNELMILL_STORE:-/var/lib/kernelmill}
+      # Models pass through here on their way to and from S3. /tmp would hold them in memory.
+      KERNELMILL_CACHE_DIR: /var/lib/kernelmill/cache
+      KERNELMILL_IMPORT_SECONDS:
+      KERNELMILL_MAX_MODEL_BYTES:
+    volumes: [models:/var/lib/kernelmill]
     ports: ["${PUBLISH_ON:-127.0.0.1:8000}:8000"]
     healthcheck:
       <<: *health
@@ -131,3 +137,6 @@ services:
       - --target=${WARM_TARGETS:-sm_80,sm_90}
       - --dtype=float16,bfloat16,float32
       - --op=AddV2,Sub,Mul,Div,Maximum,Minimum,Neg,Abs,Sqrt,Rsqrt,Exp,Log,Tanh,Sigmoid,Relu,Cast
+
+volumes:
+  models:

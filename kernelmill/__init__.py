@@ -14,7 +14,7 @@ from kernelmill.errors import (
 )
 
 if TYPE_CHECKING:
-    from kernelmill.client import Client, Execution, KeptTensor, Kernel, Mill, TensorType
+    from kernelmill.client import Client, Execution, KeptTensor, Kernel, Mill, Model, TensorType
 
 __all__ = [
     "AccessError",
@@ -26,6 +26,7 @@ __all__ = [
     "Kernel",
     "KernelmillError",
     "Mill",
+    "Model",
     "RequestError",
     "ServiceError",
     "TensorType",

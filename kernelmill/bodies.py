@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, Protocol, SupportsIndex
 
 from kernelmill.arrays import Array, Number, as_attribute, as_operand
 from kernelmill.tensors import Keep, KeptTensor
@@ -21,7 +21,16 @@ class TensorType(NamedTuple):
     """An operand or a result, without its values. In a request, None is the request's default."""
 
     dtype: Any = None
-    shape: tuple[int, ...] | None = None
+    shape: tuple[Any, ...] | None = None
+
+
+class StoredProgram(Protocol):
+    @property
+    def reference(self) -> str: ...
+
+
+# An op's name, an expression, or a model.
+Program = str | StoredProgram
 
 
 def is_op(program: str, inputs: Inputs) -> bool:
@@ -30,7 +39,7 @@ def is_op(program: str, inputs: Inputs) -> bool:
 
 
 def compile_body(
-    program: str,
+    program: Program,
     inputs: Inputs = (),
     *,
     dtype: object = None,
@@ -49,7 +58,7 @@ def compile_body(
 
 
 def execute_body(
-    program: str,
+    program: Program,
     inputs: Inputs,
     *,
     dtype: object = None,
@@ -80,7 +89,9 @@ def execute_body(
     return _given(**fields, inputs=described, dtype=as_attribute(dtype)), arrays
 
 
-def program_fields(program: str, inputs: Inputs, attrs: Attrs | None) -> Json:
+def program_fields(program: Program, inputs: Inputs, attrs: Attrs | None) -> Json:
+    if not isinstance(program, str):
+        return {"model": program.reference, "attrs": attrs or None}
     return {
         "op" if is_op(program, inputs) else "expr": program,
         "attrs": {name: as_attribute(value) for name, value in attrs.items()} if attrs else None,

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import urllib.parse
 from typing import Any, Self
 
 from kernelmill import wire
@@ -10,6 +11,7 @@ from kernelmill.bodies import (
     Attrs,
     Inputs,
     Json,
+    Program,
     ShapeLike,
     TensorType,
     compile_body,
@@ -17,11 +19,20 @@ from kernelmill.bodies import (
 )
 from kernelmill.connection import Connection
 from kernelmill.mill import Mill
+from kernelmill.model_files import (
+    DeclaredInputs,
+    ModelFiles,
+    Progress,
+    Weights,
+    as_form,
+    model_files,
+)
+from kernelmill.models import Model
 from kernelmill.remote import RemoteTensors
 from kernelmill.results import Execution, Kernel, OpInfo
 from kernelmill.tensors import Keep, KeptTensor
 
-__all__ = ["Client", "Execution", "KeptTensor", "Kernel", "Mill", "TensorType"]
+__all__ = ["Client", "Execution", "KeptTensor", "Kernel", "Mill", "Model", "TensorType"]
 
 _REMEMBERED_KERNELS = 64
 
@@ -72,7 +83,7 @@ class Client:
 
     def execute(
         self,
-        program: str,
+        program: Program,
         inputs: Inputs,
         *,
         dtype: object = None,
@@ -102,7 +113,7 @@ class Client:
 
     def compile(
         self,
-        program: str,
+        program: Program,
         inputs: Inputs = (),
         *,
         dtype: object = None,
@@ -121,7 +132,7 @@ class Client:
 
     def explain(
         self,
-        program: str,
+        program: Program,
         inputs: Inputs = (),
         *,
         dtype: object = None,
@@ -132,6 +143,38 @@ class Client:
         """For the arguments of `compile`, the text of each stage, from `tf` to `ptx`."""
         body = compile_body(program, inputs, dtype=dtype, shape=shape, attrs=attrs, target=target)
         return dict(self._ask("v1/explain", body)["stages"])
+
+    def load(
+        self,
+        program: object,
+        *,
+        name: str | None = None,
+        weights: Weights | None = None,
+        inputs: DeclaredInputs | None = None,
+    ) -> Model:
+        """Upload a model's files, as the next version of `name`: by default, the file's name."""
+        with model_files(program, name, weights, inputs) as files:
+            return self.upload(files)
+
+    def upload(self, files: ModelFiles, progress: Progress | None = None) -> Model:
+        """The second half of `load`, for a caller that shows its progress."""
+        with as_form(files, progress) as form:
+            # Checking a large model takes minutes, which the service itself limits.
+            patient = self._connection.timeout_with_no_read_limit
+            answer = self._connection.json("PUT", _model_path(files.name), timeout=patient, **form)
+        return self._model(answer)
+
+    def model(self, name: str) -> Model:
+        """A stored model: the version that is now the latest, or "name:version"."""
+        return self._model(self._ask(_model_path(name)))
+
+    def models(self) -> list[Model]:
+        """The latest version of each stored model."""
+        return [self._model(one) for one in self._ask("v1/models")["models"]]
+
+    def delete_model(self, name: str) -> None:
+        """Every version of a model, or "name:version"."""
+        self._connection.read("DELETE", _model_path(name))
 
     def ops(self) -> list[OpInfo]:
         """Every op, with its inputs, attributes, dtypes and error bound."""
@@ -154,9 +197,21 @@ class Client:
         headers = {"Content-Type": "application/json"}
         return self._connection.json("POST", path, content=json.dumps(body), headers=headers)
 
+    def _model(self, description: Json) -> Model:
+        def run(model: Model, inputs: Inputs, **options: Any) -> list[Any]:
+            return self.execute(model, inputs, **options).outputs
+
+        return Model(description, run, self.delete_model)
+
     def _fetch_code(self, kernel_id: str) -> tuple[str, bytes]:
         ptx = self._connection.read("GET", f"v1/kernels/{kernel_id}/ptx")
         return ptx.text, self._connection.read("GET", f"v1/kernels/{kernel_id}/cubin").content
+
+
+def _model_path(name: str) -> str:
+    """Quoted twice where a slash or a dot could lead to another route, so the name is refused."""
+    escaped = urllib.parse.quote(name.replace("/", "%2F"), safe=":")
+    return "v1/models/" + (escaped if name.strip(".") else f"%22{escaped}%22")
 
 
 def _unpacked(execution: Execution) -> Any:

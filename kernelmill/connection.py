@@ -54,6 +54,10 @@ class Connection:
         pid = os.getpid()
         return self._clients.get(pid) or self._clients.setdefault(pid, self._connect())
 
+    @property
+    def timeout_with_no_read_limit(self) -> httpx.Timeout:
+        return httpx.Timeout(**self._http.timeout.as_dict() | {"read": None})
+
     def close(self) -> None:
         self._http.close()
 

@@ -33,7 +33,7 @@ class BusyError(KernelmillError):
 
 
 class UnavailableError(KernelmillError):
-    """502 or 503: no suitable device is live, or it failed or ran out of memory."""
+    """502, 503 or 507: a device or the model store is missing, has failed or is full."""
 
 
 class DeadlineError(KernelmillError):
@@ -56,6 +56,7 @@ _BY_STATUS = {
     502: UnavailableError,
     503: UnavailableError,
     504: DeadlineError,
+    507: UnavailableError,
 }
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from kernelmill.model_files import DeclaredInputs, Weights
+from kernelmill.models import Model
 from kernelmill.tensors import Keep, KeptTensor
 
 
@@ -19,3 +21,16 @@ class Mill(Protocol):
 
     def put(self, array: object, device: str = "auto") -> KeptTensor:
         """A copy of an array that stays on the device."""
+
+    def load(
+        self,
+        program: object,
+        *,
+        name: str | None = None,
+        weights: Weights | None = None,
+        inputs: DeclaredInputs | None = None,
+    ) -> Model:
+        """A model from its files, as the next version of `name`: by default, the file's name."""
+
+    def model(self, name: str) -> Model:
+        """The version of a model that is now the latest, or "name:version"."""

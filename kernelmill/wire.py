@@ -39,8 +39,9 @@ def chunks_of(data: memoryview, size: int = CHUNK_BYTES) -> Iterator[memoryview]
 class Frame:
     """A body to send. It refers to the arrays, which must be dense, and copies no large one."""
 
-    def __init__(self, header: Mapping[str, Any], arrays: Sequence[Array]) -> None:
-        self._parts = [memoryview(json.dumps(header).encode()), *map(raw_bytes, arrays)]
+    def __init__(self, header: Mapping[str, Any] | bytearray, arrays: Sequence[Array]) -> None:
+        text = header if isinstance(header, bytearray) else json.dumps(header).encode()
+        self._parts = [memoryview(text), *map(raw_bytes, arrays)]
         self.nbytes = sum(map(len, self._parts))
         self.http_headers = {
             "Content-Type": MEDIA_TYPE,

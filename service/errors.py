@@ -21,5 +21,9 @@ class TooLargeError(ValueError):
     """413: a body is larger than a limit allows."""
 
 
+class StoreFullError(RuntimeError):
+    """507: the model store's disk has no room."""
+
+
 class UsageError(ValueError):
     """A command was given a setting or an argument that it cannot work with."""

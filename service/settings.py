@@ -48,6 +48,10 @@ class Settings(BaseSettings):
     cache_disk_bytes: Bytes = ByteSize(_GIB)
     cache_ttl_seconds: Seconds = 30 * 24 * 3600
 
+    store: str = Field(default_factory=lambda: platformdirs.user_data_dir("kernelmill"))
+    max_model_bytes: Bytes = ByteSize(16 * _GIB)
+    import_seconds: Annotated[float, Field(gt=0, le=10**4)] = 600
+
     lease_seconds: Annotated[float, Field(ge=1, le=600)] = 5
 
     compile_processes: Count = Field(default_factory=lambda: min(usable_cores(), 4))
@@ -111,6 +115,13 @@ class Settings(BaseSettings):
     @classmethod
     def _expanded(cls, folder: Path) -> Path:
         return Path(os.path.expanduser(folder))
+
+    @field_validator("store")
+    @classmethod
+    def _folder_or_bucket(cls, store: str) -> str:
+        if not store.strip() or ("://" in store and not re.fullmatch(r"s3://[\w.-]+(/.*)?", store)):
+            raise ValueError("give a folder, or a URL as s3://BUCKET or s3://BUCKET/PREFIX")
+        return os.path.expanduser(store)
 
     @field_validator("api_keys")
     @classmethod

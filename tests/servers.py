@@ -83,7 +83,7 @@ class RedisServer:
 
 
 class Server:
-    """`kernelmill serve`, with its own cache folder and one compile process unless told more.
+    """`kernelmill serve`, with its own cache and store, and one compile process unless told more.
 
     It starts in the background: `url` and `http` wait for it to be ready.
     """
@@ -91,6 +91,7 @@ class Server:
     def __init__(self, folder, *arguments, env=None, command=KERNELMILL, **settings):
         self.log_path = Path(folder) / "server.log"
         defaults = {"port": 0, "cache_dir": Path(folder) / "cache", "compile_processes": 1}
+        defaults["store"] = Path(folder) / "store"
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, "serve", *arguments],

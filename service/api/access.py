@@ -10,7 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 # Every other path needs a key, whether or not a route has it.
-_OPEN_PATHS = re.compile(r"/(docs|openapi\.json|assets/[^/]+|healthz|readyz|metrics)?")
+_OPEN_PATHS = re.compile(
+    r"/(docs|openapi\.json|assets/[^/]+|healthz|readyz|metrics|v2/health/(live|ready))?"
+)
 _HOST = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([a-z0-9.]+))(?::[0-9]+)?")
 _FORWARDING_HEADERS = frozenset(
     b"forwarded via x-forwarded-for x-forwarded-host x-forwarded-port x-forwarded-prefix "

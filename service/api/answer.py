@@ -6,42 +6,43 @@ from starlette.responses import Response
 
 from compiler.plan import Tensor
 from kernelmill import wire
-from service.api import json_output, spec
+from service.api import json_output
 from service.api.exchange import Exchange
 from service.api.responses import ChunksResponse, json_text_response
 from service.engine import Execution
-from service.engine.answers import Json, describe_tensor, rounded
+from service.engine.answers import describe_outputs, rounded
+from service.models.model import Model
 from service.scheduling.references import TensorRef
 
-BINARY = spec.content(wire.MEDIA_TYPE)
-_FRAMING = {"description": "In a binary body, its JSON's size.", "schema": {"type": "integer"}}
-FRAMING_PARAMETER = {"name": wire.HEADER_LENGTH, "in": "header", **_FRAMING}
-BINARY_ANSWER: dict[int | str, Json] = {
-    200: {"content": BINARY, "headers": {wire.HEADER_LENGTH: _FRAMING}}
-}
-
-_INLINE_ANSWER_BYTES = 2**16
+_ASK_FOR_BINARY = f"the header Accept: {wire.MEDIA_TYPE}"
 
 
 class Answer:
     def __init__(
-        self, exchange: Exchange, outputs: Sequence[Tensor], keep: Collection[int] = ()
+        self,
+        exchange: Exchange,
+        outputs: Sequence[Tensor],
+        keep: Collection[int] = (),
+        model: Model | None = None,
     ) -> None:
         """It is made before any work, and refuses outputs that would be too long as JSON."""
         self._exchange = exchange
-        self._outputs = outputs
+        self._outputs = describe_outputs(outputs, model.output_names if model else ())
+        self._model = {"model": model.reference} if model else {}
         self._limit_bytes = exchange.runtime.settings.max_json_bytes
         self._as_json = not _accepts_binary(exchange.headers.get(b"accept", b""))
         sent = [output for position, output in enumerate(outputs) if position not in keep]
-        self.json_bytes = json_output.admit(sent, self._limit_bytes) if self._as_json else 0
+        self.json_bytes = (
+            json_output.admit(sent, self._limit_bytes, _ASK_FOR_BINARY) if self._as_json else 0
+        )
 
     async def of(self, execution: Execution) -> Response:
-        described = [
-            describe_tensor(output) | ({"tensor": value.id} if type(value) is TensorRef else {})
-            for output, value in zip(self._outputs, execution.outputs, strict=True)
+        outputs = [
+            (fields | {"tensor": value.id}, None) if type(value) is TensorRef else (fields, value)
+            for fields, value in zip(self._outputs, execution.outputs, strict=True)
         ]
-        arrays = [value for value in execution.outputs if type(value) is not TensorRef]
         summary = {
+            **self._model,
             "device": execution.device,
             "worker": execution.worker,
             "kernel": execution.kernel,
@@ -49,13 +50,12 @@ class Answer:
             "timings_ms": {**rounded(execution.timings_ms), "total": self._exchange.elapsed_ms},
         }
         if not self._as_json:
-            frame = wire.Frame({"outputs": described, **summary}, arrays)
+            header = {"outputs": [fields for fields, _ in outputs], **summary}
+            frame = wire.Frame(header, [array for _, array in outputs if array is not None])
             return ChunksResponse(frame, frame.http_headers)
         text = await self._exchange.convert(
-            self.json_bytes > _INLINE_ANSWER_BYTES,
-            lambda end: json_output.encode_answer(
-                described, arrays, summary, self._limit_bytes, end
-            ),
+            self.json_bytes > json_output.INLINE_BYTES,
+            lambda end: json_output.encode_answer(outputs, summary, self._limit_bytes, end),
         )
         return json_text_response(text)
 

@@ -8,13 +8,26 @@ from starlette.exceptions import HTTPException
 from service.api import spec
 from service.api.gateway import Gateway
 from service.api.problems import problem_for
-from service.api.routes import catalog, compile, execute, health, inputs, kernels, pages, tensors
+from service.api.routes import (
+    catalog,
+    compile,
+    execute,
+    health,
+    inference,
+    inputs,
+    kernels,
+    models,
+    pages,
+    tensors,
+)
 from service.scheduling.runtime import Runtime
 
 ROUTERS: list[APIRouter] = [
     execute.router,
     compile.router,
     tensors.router,
+    inference.router,
+    models.router,
     inputs.router,
     kernels.router,
     catalog.router,
@@ -46,4 +59,4 @@ def create_app(runtime: Runtime) -> FastAPI:
 
 async def _answer_http_error(request: Request, error: HTTPException) -> Response:
     error.detail = _ROUTING_FAILURES.get(error.detail, error.detail)
-    return problem_for(error)
+    return problem_for(error, request.scope["path"])

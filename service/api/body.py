@@ -34,12 +34,11 @@ class Body:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._settings = exchange.runtime.settings
-        headers = exchange.headers
-        if headers.get(b"content-encoding", b"identity").lower() != b"identity":
-            raise HTTPException(415, "compressed bodies are not accepted; send it as it is")
+        exchange.refuse_compression()
         self._length = exchange.content_length()
         self._json_length = _json_length(exchange)
         self._unread: bytes | memoryview = b""
+        self.has_ended = False  # Whether the tensors have been read.
         self.is_long = False  # Whether the JSON is too long to work through on the event loop.
 
     async def parse(self, model: type[Asked]) -> Asked:
@@ -68,6 +67,7 @@ class Body:
 
     async def read_tensors(self, tensors: Sequence[Tensor]) -> list[Array]:
         """The rest of the body, which must be exactly these. A short one never reaches a kernel."""
+        self.has_ended = True
         if not tensors and self._json_length is None:
             return []
         needed = sum(tensor.nbytes for tensor in tensors)

@@ -13,6 +13,8 @@ from starlette.types import Message, Receive, Scope
 from compiler.request import Program
 from kernelmill.wire import Filler
 from service.api.protocol import ARRIVED_KEY, FILLER_KEY
+from service.models.model import Model
+from service.models.names import Reference
 from service.scheduling.admission import Reservation, WorkQueue
 from service.scheduling.runtime import Runtime
 from service.system.deadline import Deadline, DeadlineError
@@ -48,6 +50,10 @@ class Exchange:
     @property
     def elapsed_ms(self) -> float:
         return round((time.perf_counter() - self.started) * 1e3, 3)
+
+    def refuse_compression(self) -> None:
+        if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
+            raise HTTPException(415, "compressed bodies are not accepted; send it as it is")
 
     def content_length(self) -> int | None:
         stated = self.headers.get(b"content-length")
@@ -106,6 +112,12 @@ class Exchange:
     async def convert(self, is_long: bool, call: Callable[[Deadline], Result]) -> Result:
         """Parse or print JSON: on a thread if it is long, so that the event loop stays free."""
         return await self.run(self.runtime.parsing, call) if is_long else call(_NO_DEADLINE)
+
+    async def model(self, reference: Reference) -> Model:
+        if model := self.runtime.models.peek(reference):
+            return model
+        async with self.with_deadline():
+            return await self.runtime.models.get(reference)
 
     async def plan(self, program: Program, call: Callable[[], Result]) -> Result:
         """Plan a request for this program: on a thread, unless that is known to be quick."""

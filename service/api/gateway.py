@@ -56,7 +56,7 @@ class Gateway:
         except Exception as error:
             if status != CLIENT_GONE:  # Part of an answer has gone out.
                 raise
-            await problem_for(error)(scope, receive, send_marked)
+            await problem_for(error, scope["path"])(scope, receive, send_marked)
         finally:
             exchange.reservation.release()
             del scope["exchange"]  # A cycle, which only the collector would free.

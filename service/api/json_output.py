@@ -14,14 +14,20 @@ from kernelmill.arrays import Array
 from service.engine.answers import Json
 from service.system.deadline import Deadline
 
+# An answer of up to this size is printed on the event loop.
+INLINE_BYTES = 2**16
+
 _BLOCK_ITEMS = 2**15
 # The bytes that one value and its comma can take.
 _FEWEST_BYTES = {"bool": 5, "signed": 2, "unsigned": 2, "float": 4, "complex": 10}
 _MOST_BYTES = 26
 
 
-def admit(outputs: Sequence[Tensor], limit_bytes: int) -> int:
-    """Refuse an answer that cannot fit, before any work. Returns the most bytes it may take."""
+def admit(outputs: Sequence[Tensor], limit_bytes: int, fix: str) -> int:
+    """Refuse an answer that cannot fit, before any work. Returns the most bytes it may take.
+
+    `fix` is what a client sends to get the outputs as bytes.
+    """
     fewest = most = 0
     for output in outputs:
         shape = output.shape or ()
@@ -31,31 +37,26 @@ def admit(outputs: Sequence[Tensor], limit_bytes: int) -> int:
             1 + (output.dtype.kind == "complex")
         )
     if fewest > limit_bytes:
-        raise _too_long(limit_bytes)
+        raise _too_long(limit_bytes, f" with {fix}")
     return min(most, limit_bytes)
 
 
 def encode_answer(
-    outputs: Sequence[Json],
-    arrays: Sequence[Array],
-    rest: Json,
-    limit_bytes: int,
-    deadline: Deadline,
+    outputs: Sequence[tuple[Json, Array | None]], rest: Json, limit_bytes: int, deadline: Deadline
 ) -> bytearray:
-    """The arrays are the data of the outputs that are not kept tensors."""
-    text, data = bytearray(b'{"outputs":['), iter(arrays)
-    for output in outputs:
-        if "tensor" in output:
-            text += to_json(output) + b","
-            continue
-        text += to_json(output)[:-1] + b',"data":'
-        for piece in _pieces(next(data)):
-            deadline.check()
-            text += piece
-            if len(text) > limit_bytes:
-                raise _too_long(limit_bytes)
-        text += b"},"
-    text[-1:] = b"]," + to_json(rest)[1:]
+    """Each output is its fields, and the array for its `data` if it has that."""
+    text = bytearray(b'{"outputs":[')
+    for position, (fields, array) in enumerate(outputs):
+        text += b"," * bool(position) + to_json(fields)[:-1]
+        if array is not None:
+            text += b',"data":'
+            for piece in _pieces(array):
+                deadline.check()
+                text += piece
+                if len(text) > limit_bytes:
+                    raise _too_long(limit_bytes, f", as {wire.MEDIA_TYPE}")
+        text += b"}"
+    text += b"]," + to_json(rest)[1:]
     return text
 
 
@@ -82,8 +83,7 @@ def _block(array: Array) -> bytes:
     return text.replace(b"NaN", b"nan").replace(b"Infinity", b"inf")
 
 
-def _too_long(limit_bytes: int) -> LimitError:
+def _too_long(limit_bytes: int, how: str) -> LimitError:
     return LimitError(
-        f"as JSON the answer would be over the limit of {limit_bytes:,} bytes; "
-        f"ask for binary with the header Accept: {wire.MEDIA_TYPE}"
+        f"as JSON the answer would be over the limit of {limit_bytes:,} bytes; ask for binary{how}"
     )

@@ -1,15 +1,16 @@
 """From an execute body's inputs to the compiler's operands and their values."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from compiler import pipeline
-from compiler.dtypes import parse_dtype
+from compiler.dtypes import DType, parse_dtype
 from compiler.errors import ProgramError
 from compiler.request import Limits, Operand, Request, as_shape
-from kernelmill.arrays import Array, Number
 from service.api.json_input import is_list, read_array, read_number
 from service.api.requests import ExecuteRequest, InputWithData
 from service.engine.numbers import kind_of
+from service.models.model import Model
 from service.scheduling.jobs import type_of
 from service.scheduling.references import TensorRef
 from service.system.deadline import Deadline
@@ -17,31 +18,39 @@ from service.system.deadline import Deadline
 
 class Operands(NamedTuple):
     request: Request
-    # By position. The inputs that are missing here follow the JSON as bytes.
-    values: dict[int, Array | Number | TensorRef]
+    # By position in the request: what the JSON holds or names, and a model's weights.
+    values: dict[int, Any]
+    # The positions of the inputs whose bytes follow the JSON, in the order that they do.
+    raw: list[int]
 
 
-def read_operands(body: ExecuteRequest, limits: Limits, deadline: Deadline) -> Operands:
-    values: dict[int, Array | Number | TensorRef] = {}
+def read_operands(
+    body: ExecuteRequest, model: Model | None, limits: Limits, deadline: Deadline
+) -> Operands:
+    values: dict[int, Any] = {}
     operands = [given.operand() for given in body.inputs]
-    with_lists = []
+    with_lists, raw = [], []
     for position, given in enumerate(body.inputs):
         if given.tensor is not None:
             values[position] = kept = TensorRef.parse(given.tensor)
             operands[position] = _kept_operand(given, kept, position)
-        elif _is_bare_number(given):
+        elif model is None and _is_bare_number(given):
             values[position] = number = read_number(given.data, _place(position))
             operands[position] = Operand(given.name, None, (), kind_of(number))
         elif given.has_data:
             with_lists.append(position)
-        elif given.shape is None and body.shape is None:
+        elif given.shape is None and body.shape is None and model is None:
             raise ProgramError(f'inputs[{position}] needs "data", or a "shape" in a binary request')
-    request = body.request_for(tuple(operands))
-    if not with_lists:
-        return Operands(request, values)
+        else:
+            raw.append(position)
+    places = model.positions([one.name for one in operands]) if model else range(len(operands))
 
     # A complex number is a list too, so a shape can be told from the data only by its dtype.
-    dtypes = pipeline.input_dtypes(request, limits)
+    dtypes: Sequence[DType | None] = ()
+    if with_lists and model:
+        dtypes = [parse_dtype(model.signature.inputs[place].dtype or "") for place in places]
+    elif with_lists:
+        dtypes = pipeline.input_dtypes(body.request_for(operands, None), limits)
     for position in with_lists:
         given, dtype = body.inputs[position], dtypes[position]
         assert dtype is not None
@@ -52,7 +61,12 @@ def read_operands(body: ExecuteRequest, limits: Limits, deadline: Deadline) -> O
         )
         operands[position] = operands[position]._replace(shape=array.shape)
         given.data = None  # Its text or lists are larger than the array.
-    return Operands(request._replace(operands=tuple(operands)), values)
+    request = body.request_for(operands, model)
+    if model is None:
+        return Operands(request, values, raw)
+    placed = {places[position]: value for position, value in values.items()}
+    placed.update(enumerate(model.weights, len(places)))
+    return Operands(request, placed, [places[position] for position in raw])
 
 
 def _kept_operand(given: InputWithData, kept: TensorRef, position: int) -> Operand:

@@ -1,6 +1,7 @@
 """The bodies that the API accepts, and their meaning to the compiler."""
 
 import difflib
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
@@ -9,6 +10,8 @@ from pydantic_core import ErrorDetails
 from compiler.errors import ProgramError, quoted
 from compiler.request import Limits, Operand, Program, Request, as_shape
 from service.api.json_text import parse_json
+from service.models.model import Model
+from service.models.names import Reference
 from service.scheduling.references import TensorRef
 from service.system.deadline import Deadline
 
@@ -70,7 +73,7 @@ class ExecuteInput(InputWithData):
     """An operand and its values, or a kept tensor."""
 
     tensor: Annotated[str, Field(max_length=1024)] | None = Field(
-        None, description="A kept tensor's id, in place of `data`."
+        default=None, description="A kept tensor's id, in place of `data`."
     )
 
 
@@ -88,10 +91,12 @@ class JsonBody(_Strict):
     def _explain(cls, error: ErrorDetails) -> str:
         steps = error["loc"]
         if error["type"] == "extra_forbidden":
-            fields = list(cls._input_fields() if len(steps) > 1 else cls.model_fields)
+            fields = cls.fields_at(steps[:-1])
             near = difflib.get_close_matches(str(steps[-1])[:60].lower(), fields, n=1)
             fix = f"did you mean {near[0]!r}?" if near else f"the fields are {', '.join(fields)}"
             return f"{_place(steps[:-1])} has an unknown field {quoted(steps[-1])}: {fix}"
+        if error["type"] == "missing":
+            return f"{_place(steps)} is missing"
         if error["type"] == "model_type":
             return f"{_place(steps)} must be a JSON object, not {quoted(error['input'])}"
         if error["type"] == "too_long":
@@ -100,16 +105,22 @@ class JsonBody(_Strict):
         return f"{_place(steps)} is {quoted(error['input'])}, but {reason[0].lower()}{reason[1:]}"
 
     @classmethod
-    def _input_fields(cls) -> dict[str, Any]:
-        return Input.model_fields
+    def fields_at(cls, steps: tuple[int | str, ...]) -> list[str]:
+        """Those of the body, or of the object at this place in it."""
+        return list((Input if steps else cls).model_fields)
 
 
 class _ProgramBody(JsonBody):
-    op: Word | None = Field(None, description="An op's name. Give this or `expr`.")
-    attrs: dict[Word, Any] | None = Field(None, description="The op's attributes.")
-    expr: str | None = Field(None, description="An expression in Python's syntax.")
-    dtype: Word | None = Field(None, description="The dtype of each input that gives none.")
-    shape: Sizes | None = Field(None, description="The shape of each input that gives none.")
+    op: Word | None = Field(default=None, description="An op's name. Give this, `expr` or `model`.")
+    attrs: dict[Word, Any] | None = Field(default=None, description="The op's attributes.")
+    expr: str | None = Field(default=None, description="An expression in Python's syntax.")
+    model: Word | None = Field(
+        default=None, description="A stored model: `NAME` or `NAME:VERSION`."
+    )
+    dtype: Word | None = Field(default=None, description="The dtype of each input that gives none.")
+    shape: Sizes | None = Field(
+        default=None, description="The shape of each input that gives none."
+    )
 
     @property
     def program(self) -> Program:
@@ -117,8 +128,18 @@ class _ProgramBody(JsonBody):
             raise ProgramError(f"attrs is longer than {_MOST_ATTRIBUTE_CHARACTERS} characters")
         return Program.of(self.op, self.expr, self.attrs)
 
-    def request_for(self, operands: tuple[Operand, ...]) -> Request:
-        return Request(self.program, operands, self.dtype, as_shape(self.shape))
+    @property
+    def reference(self) -> Reference | None:
+        if self.model is None:
+            return None
+        if (self.op, self.expr, self.attrs or None) != (None, None, None):
+            raise ProgramError('"model" takes the place of "op", "attrs" and "expr": give it alone')
+        return Reference.parse(self.model)
+
+    def request_for(self, operands: Sequence[Operand], model: Model | None) -> Request:
+        if model:
+            return model.request(operands, as_shape(self.shape))
+        return Request(self.program, tuple(operands), self.dtype, as_shape(self.shape))
 
 
 class CompileRequest(_ProgramBody):
@@ -134,14 +155,16 @@ class CompileRequest(_ProgramBody):
     )
 
     inputs: list[Input] = Field(default_factory=list, max_length=_MOST_INPUTS)
-    target: Word | None = Field(None, description="A GPU architecture, such as `sm_90`.")
+    target: Word | None = Field(default=None, description="A GPU architecture, such as `sm_90`.")
 
-    def request(self) -> Request:
-        return self.request_for(tuple(one.operand() for one in self.inputs))
+    def request(self, model: Model | None) -> Request:
+        return self.request_for([one.operand() for one in self.inputs], model)
 
 
 class _DeviceBody(JsonBody):
-    device: Literal["auto", "cpu", "gpu"] = Field("auto", description="`gpu` never falls back.")
+    device: Literal["auto", "cpu", "gpu"] = Field(
+        default="auto", description="`gpu` never falls back."
+    )
     free: list[Annotated[str, Field(max_length=1024)]] = Field(
         default_factory=list,
         max_length=_MOST_INPUTS,
@@ -160,12 +183,14 @@ class TensorsRequest(_DeviceBody):
     )
 
     inputs: list[InputWithData] = Field(min_length=1, max_length=_MOST_INPUTS)
-    dtype: Word | None = Field(None, description="The dtype of each input that gives none.")
-    shape: Sizes | None = Field(None, description="The shape of each input that gives none.")
+    dtype: Word | None = Field(default=None, description="The dtype of each input that gives none.")
+    shape: Sizes | None = Field(
+        default=None, description="The shape of each input that gives none."
+    )
 
     @classmethod
-    def _input_fields(cls) -> dict[str, Any]:
-        return InputWithData.model_fields
+    def fields_at(cls, steps: tuple[int | str, ...]) -> list[str]:
+        return list((InputWithData if steps else cls).model_fields)
 
 
 class ExecuteRequest(_DeviceBody, _ProgramBody):
@@ -182,12 +207,12 @@ class ExecuteRequest(_DeviceBody, _ProgramBody):
 
     inputs: list[ExecuteInput] = Field(default_factory=list, max_length=_MOST_INPUTS)
     keep: Keep = Field(
-        False, description="The outputs that stay on the device: all, or by position."
+        default=False, description="The outputs that stay on the device: all, or by position."
     )
 
     @classmethod
-    def _input_fields(cls) -> dict[str, Any]:
-        return ExecuteInput.model_fields
+    def fields_at(cls, steps: tuple[int | str, ...]) -> list[str]:
+        return list((ExecuteInput if steps else cls).model_fields)
 
 
 def _place(steps: tuple[int | str, ...]) -> str:

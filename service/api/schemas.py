@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kernelmill.launches import Abi, Launch
 
+OutputName = Annotated[str | None, Field(description="Only a model's outputs have names.")]
+ModelVersion = Annotated[str | None, Field(description="For a model, the `NAME:VERSION` used.")]
 Timings = Annotated[dict[str, float], Field(description="Milliseconds in each stage that ran.")]
 
 
@@ -34,13 +36,19 @@ class InputType(TensorType):
     name: str | None
 
 
+class OutputType(TensorType):
+    name: OutputName = None
+
+
 class Output(_Closed):
+    name: OutputName = None
     dtype: str
     shape: list[int]
     data: Any = Field(description="Nested lists. In a binary answer the bytes follow the JSON.")
 
 
 class KeptOutput(_Closed):
+    name: OutputName = None
     dtype: str
     shape: list[int]
     tensor: str = Field(description="The id that later requests name it by.")
@@ -61,11 +69,12 @@ class Artifacts(_Closed):
 
 
 class CompileAnswer(_Closed):
+    model: ModelVersion = None
     id: str
     cached: bool = Field(description="False only for the request that did the compiling.")
     target: str
     inputs: list[InputType]
-    outputs: list[TensorType]
+    outputs: list[OutputType]
     artifacts: Artifacts
     alignment: int = Field(description="Every buffer's address must be a multiple of this.")
     scratch_bytes: list[int]
@@ -79,6 +88,7 @@ class CompileAnswer(_Closed):
 
 
 class ExecuteAnswer(_Closed):
+    model: ModelVersion = None
     outputs: list[Output | KeptOutput]
     device: Literal["cpu", "gpu"]
     worker: str
@@ -145,6 +155,23 @@ class Worker(_Closed):
 
 class Workers(_Closed):
     workers: list[Worker]
+
+
+class TensorSpec(_Closed):
+    name: str
+    dtype: str
+    shape: list[int | str | None] = Field(description="A size that varies is a name, or null.")
+
+
+class Model(_Closed):
+    name: str
+    version: int
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+
+
+class Models(_Closed):
+    models: list[Model]
 
 
 class Health(_Closed):

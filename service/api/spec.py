@@ -11,26 +11,28 @@ from starlette.routing import BaseRoute
 from kernelmill import wire
 from service.api import problems, schemas
 from service.api.access import is_open
+from service.api.open_inference import InferenceError, InferRequest
 from service.api.requests import CompileRequest, ExecuteRequest, TensorsRequest
 
 Json = dict[str, Any]
 
 _REFERENCE = "#/components/schemas/{model}"
 _MEANINGS = {
-    400: "The body is not JSON, or its framing is wrong",
+    400: "The body or its framing is malformed",
     401: "The service has API keys, and the request has none of them",
     403: "The service has no API keys, and the request is foreign or came through a proxy",
     404: "What the request names does not exist, or no longer does",
     408: "The body arrived too slowly",
     413: "The body is over a limit",
-    415: "The body is compressed",
+    415: "The body is compressed, or of another type",
     422: "The program or its inputs are wrong, or over a limit",
     429: "The service is full; try again after Retry-After seconds",
     500: "A fault in Kernelmill",
-    503: "No suitable device is live, or it is full or ran out of memory",
+    503: "No suitable device is live, it is full or ran out of memory, or the model store failed",
     504: "The work ran past its time limit and was stopped",
+    507: "The model store's disk is full",
 }
-POST_FAILURES = (400, 408, 413, 415, 422, 429, 500, 504)
+POST_FAILURES = (400, 404, 408, 413, 415, 422, 429, 500, 503, 504)
 
 
 def content(media_type: str, model: type | None = None) -> Json:
@@ -51,6 +53,18 @@ def request_body(model: type, **other_content: Json) -> Json:
     return {"requestBody": {"required": True, "content": accepted}}
 
 
+_FRAMING = {"description": "In a binary body, its JSON's size.", "schema": {"type": "integer"}}
+BINARY_ANSWER: dict[int | str, Json] = {
+    200: {"content": content(wire.MEDIA_TYPE), "headers": {wire.HEADER_LENGTH: _FRAMING}}
+}
+
+
+def binary_request_body(model: type) -> Json:
+    """JSON, which tensors' bytes may follow."""
+    framing = {"name": wire.HEADER_LENGTH, "in": "header", **_FRAMING}
+    return {**request_body(model, **content(wire.MEDIA_TYPE)), "parameters": [framing]}
+
+
 def describe(routes: Sequence[BaseRoute], root_path: str) -> Json:
     for route in routes:
         if isinstance(route, APIRoute):
@@ -62,7 +76,14 @@ def describe(routes: Sequence[BaseRoute], root_path: str) -> Json:
         routes=routes,
         servers=[{"url": root_path}] if root_path else None,
     )
-    models = (CompileRequest, ExecuteRequest, TensorsRequest, schemas.Problem)
+    models = (
+        CompileRequest,
+        ExecuteRequest,
+        TensorsRequest,
+        schemas.Problem,
+        InferRequest,
+        InferenceError,
+    )
     _, extra = models_json_schema([(one, "validation") for one in models], ref_template=_REFERENCE)
     spec["components"]["schemas"] |= extra["$defs"]
     spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
@@ -72,5 +93,8 @@ def describe(routes: Sequence[BaseRoute], root_path: str) -> Json:
                 operation["security"] = [{"key": []}, {}]
             refusals = failures(403) if is_open(path) else failures(401, 403)
             answers = operation["responses"] | {str(code): one for code, one in refusals.items()}
+            if problems.is_open_inference(path):
+                error = {"content": content("application/json", InferenceError)}
+                answers |= {code: one | error for code, one in answers.items() if code >= "400"}
             operation["responses"] = dict(sorted(answers.items()))
     return spec

@@ -7,14 +7,15 @@ import typer
 
 from compiler.errors import CompilerError, ProgramError
 from kernelmill.errors import KernelmillError
-from service.cli import compile, ops, run, serve, warm, worker
+from service.cli import compile, models, ops, run, serve, warm, worker
 from service.cli.command import Command
-from service.errors import UnavailableError, UsageError
+from service.errors import NotFoundError, UnavailableError, UsageError
 
 COMMANDS: list[Callable[..., None]] = [
     run.run,
     compile.compile,
     compile.explain,
+    models.models,
     ops.ops,
     serve.serve,
     worker.worker,
@@ -22,7 +23,14 @@ COMMANDS: list[Callable[..., None]] = [
 ]
 
 # What a user can act on, and so gets one line and no traceback.
-_EXPECTED = (ProgramError, UsageError, UnavailableError, CompilerError, KernelmillError)
+_EXPECTED = (
+    ProgramError,
+    NotFoundError,
+    UsageError,
+    UnavailableError,
+    CompilerError,
+    KernelmillError,
+)
 
 
 def main() -> None:

@@ -2,15 +2,22 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from service.cli.mill import ApiKey, Url, open_mill
-from service.cli.options import CacheDir, Program, Redis, option
+from service.cli.options import CacheDir, Program, Redis, Weights, option
 from service.cli.output_files import replacing
 from service.errors import UsageError
+
+if TYPE_CHECKING:
+    from kernelmill import Client
+    from service.cli.in_process import LocalMill
+
+Answer = TypeVar("Answer")
 
 Types = Annotated[
     list[str] | None,
@@ -44,23 +51,23 @@ def compile(
             "output", f"A folder for {', '.join(_FILES)}. Default: print the plan.", "DIR", "-o"
         ),
     ] = None,
+    weights: Weights = None,
     url: Url = None,
     api_key: ApiKey = None,
     redis: Redis = None,
     cache_dir: CacheDir = None,
 ) -> None:
-    """Compile an op or an expression for a GPU. This needs no GPU.
+    """Compile an op, an expression or a model for a GPU. This needs no GPU.
 
     \b
     kernelmill compile Maximum --dtype uint32 --target sm_90 -o DIR
     kernelmill compile "tanh(x * w)" x=1024x512 w=512 --dtype float16
     """
-    text, operands, options = _request(program, inputs, dtype, shape, target)
     folder = output and Path(os.path.expanduser(output))
     if folder and folder.exists() and not folder.is_dir():
         raise UsageError(f"-o names a folder for {', '.join(_FILES)}, but {folder} is a file")
     with open_mill(url, api_key, redis, cache_dir) as mill:
-        kernel = mill.compile(text, operands, **options)
+        kernel = _ask(mill, mill.compile, program, inputs, weights, dtype, shape, target)
     # The paths of the artifacts mean something only to the service that made them.
     plan = _as_json({key: value for key, value in kernel.plan.items() if key != "artifacts"})
     if folder is None:
@@ -83,6 +90,7 @@ def explain(
     stage: Annotated[
         str | None, option("stage", "Of tf,hlo,lhlo,scalar,llvm,ptx. Default: all.", "S1,S2")
     ] = None,
+    weights: Weights = None,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
@@ -92,9 +100,8 @@ def explain(
     kernelmill explain Exp --dtype float32
     kernelmill explain "sum(x * x, axis=1)" x=float32:64x1024 --stage hlo
     """
-    text, operands, options = _request(program, inputs, dtype, shape, target)
     with open_mill(url, api_key) as mill:
-        stages = mill.explain(text, operands, **options)
+        stages = _ask(mill, mill.explain, program, inputs, weights, dtype, shape, target)
     chosen = (stage or "").lower().replace(",", " ").split() or list(stages)
     if unknown := [name for name in chosen if name not in stages]:
         raise UsageError(f"there is no stage {unknown[0]!r}; the stages are {', '.join(stages)}")
@@ -103,20 +110,32 @@ def explain(
     print("\n\n".join(heading.format(name) + stages[name].rstrip() for name in chosen))
 
 
-def _request(
-    program: str, words: list[str] | None, dtype: str | None, shape: str | None, target: str | None
-) -> tuple[str, Any, dict[str, Any]]:
-    from kernelmill.bodies import named
-    from service.cli.programs import read_call
+def _ask(
+    mill: "Client | LocalMill",
+    method: Callable[..., Answer],
+    program: str,
+    words: list[str] | None,
+    weights: list[Path] | None,
+    dtype: str | None,
+    shape: str | None,
+    target: str | None,
+) -> Answer:
+    from kernelmill.bodies import TensorType, named
+    from service.cli.model_files import open_call
     from service.cli.values import check_dtype_applies, read_shape, read_type
 
-    call = read_call(program, words or [], dtype, lambda text, _: read_type(text))
-    check_dtype_applies(dtype, call.inputs)
-    if dtype is None and all(one.dtype is None for _, one in named(call.inputs)):
-        raise UsageError("no input has a dtype: add --dtype, such as --dtype float32")
     sizes = None if shape is None else read_shape(shape)
-    options = {"dtype": dtype, "shape": sizes, "attrs": call.attrs, "target": target}
-    return call.program, call.inputs, options
+    defaults = TensorType(dtype, sizes)
+    with open_call(
+        mill, program, words or [], weights or [], defaults, lambda text, *_: read_type(text)
+    ) as (subject, inputs, attrs):
+        if isinstance(subject, str):
+            check_dtype_applies(dtype, inputs)
+            if dtype is None and all(one.dtype is None for _, one in named(inputs)):
+                raise UsageError("no input has a dtype: add --dtype, such as --dtype float32")
+        else:
+            inputs = dict.fromkeys(subject.inputs, TensorType()) | inputs
+        return method(subject, inputs, dtype=dtype, shape=sizes, attrs=attrs, target=target)
 
 
 def _as_json(plan: dict[str, Any]) -> str:

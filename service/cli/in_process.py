@@ -1,6 +1,7 @@
 """The client's calls, answered by an engine in this process."""
 
 import contextlib
+import functools
 import time
 from typing import Any
 
@@ -8,11 +9,13 @@ from compiler.frontend.names import all_ops
 from compiler.request import Operand, Program, Request, as_shape
 from kernelmill.arrays import Array, Number, as_operand
 from kernelmill.bodies import Attrs, Inputs, Json, compile_body, named, program_fields
+from kernelmill.models import Model
 from kernelmill.results import Execution, Kernel
 from service.devices.cuda.process import open_gpu
 from service.engine import Engine
 from service.engine.answers import describe_compiled, describe_op
 from service.engine.numbers import kind_of
+from service.errors import UsageError
 from service.factory import make_engine
 from service.settings import Settings
 
@@ -26,26 +29,46 @@ class LocalMill:
         self._resources.close()
 
     def execute(
-        self, program: str, inputs: Inputs, *, dtype: str | None, attrs: Attrs, device: str
+        self, program: str | Model, inputs: Inputs, *, dtype: str | None, attrs: Attrs, device: str
     ) -> Execution:
         engine = self._engine(wants_gpu=device != "cpu")
         values = [(name, as_operand(value)) for name, value in named(inputs)]
         operands = tuple(_operand(name, value) for name, value in values)
-        request = Request(Program.of(**program_fields(program, inputs, attrs)), operands, dtype)
-        done = engine.execute(request, [value for _, value in values], device)
+        arrays: list[Any] = [value for _, value in values]
+        if isinstance(program, str):
+            request = Request(Program.of(**program_fields(program, inputs, attrs)), operands, dtype)
+        else:
+            model = self._loader.loaded_models.find(program.reference)
+            request, arrays = model.request(operands), [*arrays, *model.weights]
+        done = engine.execute(request, arrays, device)
         return Execution(**done._asdict())
 
-    def compile(self, program: str, inputs: Inputs, **options: Any) -> Kernel:
+    def compile(self, program: str | Model, inputs: Inputs, **options: Any) -> Kernel:
         request, target = self._request(compile_body(program, inputs, **options))
         engine = self._engine(wants_gpu=target is None)
         started = time.perf_counter()
         compiled = engine.compile(request, target)
         compiled.timings_ms["total"] = (time.perf_counter() - started) * 1e3
-        return Kernel.of(describe_compiled(compiled), compiled.entry.ptx, compiled.entry.binary)
+        names = [] if isinstance(program, str) else list(program.outputs)
+        return Kernel.of(
+            describe_compiled(compiled, output_names=names),
+            compiled.entry.ptx,
+            compiled.entry.binary,
+        )
 
-    def explain(self, program: str, inputs: Inputs, **options: Any) -> dict[str, str]:
+    def explain(self, program: str | Model, inputs: Inputs, **options: Any) -> dict[str, str]:
         request, target = self._request(compile_body(program, inputs, **options))
         return self._engine(wants_gpu=target is None).explain(request, target)
+
+    def load(self, program: str, **options: Any) -> Model:
+        return self._loader.load(program, **options)
+
+    def model(self, name: str) -> Model:
+        raise UsageError("stored models are a service's: name it with --url")
+
+    @functools.cached_property
+    def _loader(self) -> Engine:
+        return self._engine(wants_gpu=False)
 
     def ops(self) -> list[Json]:
         return [describe_op(op) for op in all_ops()]
@@ -57,6 +80,9 @@ class LocalMill:
             Operand(one.get("name"), one.get("dtype"), as_shape(one.get("shape")))
             for one in body["inputs"]
         )
+        if "model" in body:
+            model = self._loader.loaded_models.find(body["model"])
+            return model.request(operands, as_shape(body.get("shape"))), target
         program = Program.of(body.get("op"), body.get("expr"), body.get("attrs"))
         return Request(program, operands, body.get("dtype"), as_shape(body.get("shape"))), target
 

@@ -18,12 +18,16 @@ ApiKey = Annotated[str | None, option("api-key", "That service's key, if it has 
 
 def open_mill(
     url: str | None, api_key: str | None, redis: str | None = None, cache_dir: Path | None = None
-) -> "contextlib.closing[Client | LocalMill]":
+) -> "contextlib.closing[Client] | contextlib.closing[LocalMill]":
     if url is None:
         from service.cli.in_process import LocalMill
         from service.settings import Settings
 
         return contextlib.closing(LocalMill(Settings.load(redis=redis, cache_dir=cache_dir)))
+    return open_client(url, api_key)
+
+
+def open_client(url: str, api_key: str | None) -> "contextlib.closing[Client]":
     # httpx can do without its own command line, whose imports would be a fifth of our time.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     from kernelmill import Client

@@ -18,10 +18,12 @@ Program = Annotated[
     str,
     typer.Argument(
         metavar="PROGRAM",
-        help="An op's name, an expression in quotes, or @FILE that holds one.",
+        help="An op's name, an expression in quotes, @FILE that holds one, a model's file, "
+        "or model:NAME for a stored model.",
         show_default=False,
     ),
 ]
+Weights = Annotated[list[Path] | None, option("weights", "Of a model. May repeat.", "FILE")]
 Redis = Annotated[str | None, option("redis", "The Redis that a fleet shares.", "URL")]
 CacheDir = Annotated[
     Path | None,

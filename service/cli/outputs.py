@@ -2,6 +2,7 @@
 
 import os
 import sys
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,7 +30,8 @@ def check_paths(paths: Sequence[Path]) -> None:
         raise UsageError("two outputs would go to the same file")
 
 
-def save(arrays: Sequence[Array], paths: Sequence[Path]) -> None:
+def save(arrays: Sequence[Array], paths: Sequence[Path], names: Sequence[str] = ()) -> None:
+    named = dict(zip(names or [f"arr_{at}" for at in range(len(arrays))], arrays, strict=True))
     if not _is_archive(paths[0]) and len(paths) != len(arrays):
         raise UsageError(
             f"the program has {len(arrays)} output{'s' * (len(arrays) > 1)}, and -o names "
@@ -37,25 +39,28 @@ def save(arrays: Sequence[Array], paths: Sequence[Path]) -> None:
         )
     with replacing(paths) as files:
         if paths[0].suffix.lower() == ".safetensors":
-            files[0].write(_as_safetensors(arrays))
+            files[0].write(_as_safetensors(named))
         elif _is_archive(paths[0]):
-            np.savez(files[0], *arrays)
+            with zipfile.ZipFile(files[0], "w") as archive:  # savez could not name one "file".
+                for name, array in named.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array, allow_pickle=False)
         else:
             for file, array in zip(files, arrays, strict=True):
                 np.save(file, array, allow_pickle=False)
 
 
-def _as_safetensors(arrays: Sequence[Array]) -> bytes:
-    if any(array.dtype == np.complex128 for array in arrays):
+def _as_safetensors(named: dict[str, Array]) -> bytes:
+    if any(array.dtype == np.complex128 for array in named.values()):
         raise UsageError("safetensors has no complex128: save to a .npz file")
     # The library copies an array's memory as it lies, whatever its strides.
-    named = {f"arr_{index}": np.asarray(array, order="C") for index, array in enumerate(arrays)}
-    return safetensors.numpy.save(named)
+    return safetensors.numpy.save({name: np.asarray(x, order="C") for name, x in named.items()})
 
 
-def show(arrays: Sequence[Array]) -> None:
-    for array in arrays:
-        print(f"{array.dtype.name} {list(array.shape)}")
+def show(arrays: Sequence[Array], names: Sequence[str] = ()) -> None:
+    for position, array in enumerate(arrays):
+        label = f"{names[position]}: " if names else ""
+        print(f"{label}{array.dtype.name} {list(array.shape)}")
         # Each value's own text is the shortest that reads back the same, and has no shared scale.
         print(
             np.array2string(

@@ -157,7 +157,7 @@ def _mentioned(expr: str) -> set[str]:
     """A file's array may also hide a constant, such as `e`, or a parameter's default."""
     from compiler.frontend.operands import input_names
 
-    return set(input_names(Program(None, expr), Limits(), optional=True))
+    return set(input_names(Program(None, expr), Limits().for_models(), optional=True))
 
 
 def _add(values: dict[str, object], name: str, value: object) -> None:

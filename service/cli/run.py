@@ -1,6 +1,5 @@
 """`kernelmill run`."""
 
-import functools
 import os
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import typer
 
 from service.cli.mill import ApiKey, Url, open_mill
-from service.cli.options import CacheDir, Program, Redis, option
+from service.cli.options import CacheDir, Program, Redis, Weights, option
 
 
 def run(
@@ -38,33 +37,44 @@ def run(
     device: Annotated[
         str, option("device", "auto (the default: a GPU if there is one), cpu or gpu.", "DEVICE")
     ] = "auto",
+    weights: Weights = None,
     url: Url = None,
     api_key: ApiKey = None,
     redis: Redis = None,
     cache_dir: CacheDir = None,
 ) -> None:
-    """Run an op or an expression.
+    """Run an op, an expression or a model.
 
     \b
     kernelmill run "exp(x) * y" x=a.npy y=2.5 -o out.npy
     kernelmill run Maximum a.npy b.npy
     kernelmill run Sum a.npy axis=0
+    kernelmill run dense.py x=a.npy --weights dense.safetensors
     """
+    from kernelmill.bodies import TensorType
     from service.cli import outputs
-    from service.cli.programs import check_needs_no_inputs, read_call
+    from service.cli.model_files import arranged, open_call
+    from service.cli.programs import Call, check_needs_no_inputs
     from service.cli.values import check_dtype_applies, read_value
 
     paths = [Path(os.path.expanduser(path)) for path in output or ()]
     outputs.check_paths(paths)
-    call = read_call(program, inputs or [], dtype, functools.partial(read_value, dtype=dtype))
-    if not call.inputs:
-        check_needs_no_inputs(call)
-    check_dtype_applies(dtype, call.inputs)
-    with open_mill(url, api_key, redis, cache_dir) as mill:
-        done = mill.execute(
-            call.program, call.inputs, dtype=dtype, attrs=call.attrs, device=device.lower()
-        )
+    with (
+        open_mill(url, api_key, redis, cache_dir) as mill,
+        open_call(
+            mill, program, inputs or [], weights or [], TensorType(dtype), read_value
+        ) as call,
+    ):
+        subject, values, attrs = call
+        if isinstance(subject, str):
+            if not values:
+                check_needs_no_inputs(Call(subject, values, attrs))
+            check_dtype_applies(dtype, values)
+        else:
+            values = arranged(subject, values)
+        done = mill.execute(subject, values, dtype=dtype, attrs=attrs, device=device.lower())
+    names = [] if isinstance(subject, str) else list(subject.outputs)
     if paths:
-        outputs.save(done.outputs, paths)
+        outputs.save(done.outputs, paths, names)
     else:
-        outputs.show(done.outputs)
+        outputs.show(done.outputs, names)

@@ -22,6 +22,10 @@ def serve(
     ] = None,
     redis: Redis = None,
     cache_dir: CacheDir = None,
+    store: Annotated[
+        str | None,
+        option("store", "A folder or s3:// URL for models. Default: the user's data.", "PLACE"),
+    ] = None,
     api_keys: Annotated[
         str | None, option("api-keys", "Bearer keys, one of which the API then needs.", "K1,K2")
     ] = None,
@@ -45,6 +49,7 @@ def serve(
         port=port,
         redis=redis,
         cache_dir=cache_dir,
+        store=store,
         api_keys=_keys_in_environment() if api_keys is None else api_keys,
         root_path=root_path,
         target=target,

@@ -1,6 +1,6 @@
 """Results as plain data, in the form that the API gives them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compiler.dtypes import in_order
@@ -17,7 +17,9 @@ Json = dict[str, Any]
 _MOST_LISTED = 10_000
 
 
-def describe_compiled(compiled: Compiled, root_path: str = "") -> Json:
+def describe_compiled(
+    compiled: Compiled, root_path: str = "", output_names: Sequence[str] = ()
+) -> Json:
     plan = compiled.plan
     if (count := launch_count(plan.steps)) > max(_MOST_LISTED, len(plan.steps or ())):
         raise LimitError(
@@ -29,7 +31,7 @@ def describe_compiled(compiled: Compiled, root_path: str = "") -> Json:
         "cached": compiled.cached,
         "target": plan.target,
         "inputs": [{"name": tensor.name, **describe_tensor(tensor)} for tensor in plan.inputs],
-        "outputs": [describe_tensor(tensor) for tensor in plan.outputs],
+        "outputs": describe_outputs(plan.outputs, output_names),
         "artifacts": _artifacts(plan.id, root_path),
         "alignment": ALIGNMENT,
         "scratch_bytes": plan.scratch_bytes,
@@ -61,6 +63,13 @@ def describe_op(op: Op) -> Json:
         "family": op.family,
         "elementwise": op.elementwise,
     }
+
+
+def describe_outputs(outputs: Sequence[Tensor], names: Sequence[str]) -> list[Json]:
+    """Only a model's outputs have names."""
+    if not names:
+        return [describe_tensor(tensor) for tensor in outputs]
+    return [{"name": name, **describe_tensor(x)} for name, x in zip(names, outputs, strict=True)]
 
 
 def describe_tensor(tensor: Tensor) -> Json:

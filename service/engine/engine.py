@@ -5,7 +5,7 @@ import functools
 import time
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from compiler.targets import parse_target
 from kernel_cache.cache import KernelCache
 from kernel_cache.lru import Lru
 from kernelmill.arrays import as_array, as_attribute, as_operand
+from kernelmill.model_files import DeclaredInputs, Weights, model_files
+from kernelmill.models import Model
 from kernelmill.tensors import Keep
 from service.devices.base import Device, Executable
 from service.devices.cpu import CpuDevice
@@ -29,6 +31,9 @@ from service.engine.numbers import kind_of, stored
 from service.engine.tensors import DeviceTensor, Weight, WeightCache, copy_of
 from service.errors import UnavailableError
 from service.system.deadline import NO_DEADLINE, Deadline
+
+if TYPE_CHECKING:
+    from service.models.memory import MemoryModels
 
 DEFAULT_TARGET = "sm_80"
 DEFAULT_OUTPUT_BYTES = 4 * 2**30
@@ -80,6 +85,7 @@ class Engine:
         self.cache = cache or KernelCache()
         self.compiler = compiler or InProcessCompiler()
         self.limits = limits
+        self._model_limits = limits.for_models()
         self.max_output_bytes = max_output_bytes
         self.weights = {x.kind: WeightCache(x, max_kept_bytes) for x in (self.cpu, gpu) if x}
         self._plans = Lru[tuple[Request, str, Limits], _Planned | Undecided](
@@ -115,6 +121,29 @@ class Engine:
         buffers = chosen.upload(arrays, deadline)
         return [DeviceTensor(chosen, buffer, chosen.generation) for buffer in buffers]
 
+    def load(
+        self,
+        program: object,
+        *,
+        name: str | None = None,
+        weights: Weights | None = None,
+        inputs: DeclaredInputs | None = None,
+    ) -> Model:
+        """Read a model's files into this engine's memory, as the next version of `name`."""
+        with model_files(program, name, weights, inputs) as files:
+            return self.loaded_models.load(files)
+
+    def model(self, name: str) -> Model:
+        """A model that this engine has loaded: its latest version, or "name:version"."""
+        return self.loaded_models.model(name)
+
+    @functools.cached_property
+    def loaded_models(self) -> "MemoryModels":
+        from service.models.memory import MemoryModels  # Slow to import, and often not needed.
+
+        # Threads that race here must all get the same one.
+        return cast(MemoryModels, vars(self).setdefault("loaded_models", MemoryModels(self)))
+
     def plan(self, request: Request, target: str, limits: Limits | None = None) -> Plan:
         """The kernel's id and launches, for "host" or a canonical GPU target. Compiles nothing."""
         return self._planned(request, target, limits).plan
@@ -144,7 +173,7 @@ class Engine:
 
     def is_loaded(self, request: Request, device: str) -> bool:
         """Whether `execute` would go straight to the device."""
-        planned = self._plans.get((request, self.device(device).target, self.limits))
+        planned = self._plans.get((request, self.device(device).target, self.limits_for(request)))
         return isinstance(planned, _Planned) and planned.executable is not None
 
     def prepare(
@@ -207,6 +236,9 @@ class Engine:
             return parse_target(spelling)
         return self.gpu.target if self.gpu else DEFAULT_TARGET
 
+    def limits_for(self, request: Request) -> Limits:
+        return self._model_limits if request.program.is_model else self.limits
+
     def _planned(
         self,
         request: Request,
@@ -215,7 +247,7 @@ class Engine:
         inputs: Mapping[int, object] = _NO_INPUTS,
     ) -> _Planned:
         while True:
-            key = request, target, limits or self.limits
+            key = request, target, limits or self.limits_for(request)
             if (planned := self._plans.get(key)) is None:
                 try:
                     planned = _Planned(pipeline.plan(*key))

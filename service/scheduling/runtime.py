@@ -2,10 +2,13 @@
 
 import collections
 import contextlib
+import threading
 from collections.abc import AsyncIterator, Sequence
 
 from service.engine import DEFAULT_TARGET, Execution
+from service.models.store import ModelStore
 from service.scheduling.admission import ByteBudget, PlanningTimes, WorkQueue
+from service.scheduling.catalog import Catalog
 from service.scheduling.jobs import Fleet, Job, Worker
 from service.scheduling.local import LocalExecutor
 from service.scheduling.placement import Placement
@@ -30,6 +33,8 @@ class Runtime:
         self.planning = WorkQueue("plan", 2, settings.max_queue_depth)
         self.parsing = WorkQueue("parse", 2, settings.max_queue_depth)
         self.queues = [*self.local.queues, self.parsing, self.planning]
+        self.models = Catalog(ModelStore(settings), settings.max_queue_depth, self.free)
+        self.queues += [self.models.lookups, self.models.opens, self.models.imports]
         self.queues += fleet.queues if fleet else []
         self._watch()
 
@@ -41,6 +46,8 @@ class Runtime:
             if self.fleet:
                 await self.fleet.start()
                 stack.push_async_callback(self.fleet.close)
+            # What an earlier crash left in the store is freed meanwhile.
+            threading.Thread(target=self.models.store.collect, daemon=True).start()
             yield
 
     @property

@@ -46,7 +46,7 @@ class Reader:
         for name, script in _COMMANDS.items():
             (commands / name).write_text(f"#!/bin/sh\n{script}\n")
             (commands / name).chmod(0o755)
-        env = environment(cache_dir=scratch / "cache", compile_processes=1)
+        env = environment(cache_dir=scratch / "cache", store=scratch / "store", compile_processes=1)
         self._env = env | {
             "PATH": f"{commands}:{env['PATH']}",
             "PYTHONPATH": str(ROOT),

@@ -18,6 +18,7 @@ import yaml
 from kernel_cache.redis_store import key_of
 from service.settings import PREFIX, Settings
 from tests.fleet.load import add
+from tests.models.dense import check_runs, upload
 from tests.ptx import StandInGpus
 from tests.servers import ROOT, environment, free_port, wait_until
 from tests.service.calls import answer
@@ -132,6 +133,7 @@ class LocalCompose(contextlib.ExitStack):
 
     def _moved(self, text):
         text = re.sub(r"\b8000\b", self.port, text).replace("0.0.0.0", "127.0.0.1")
+        text = text.replace("/var/lib/kernelmill", str(self._folder / "volume"))
         return text.replace("@redis:6379", f"@127.0.0.1:{self.redis_port}")
 
 
@@ -169,6 +171,9 @@ def test_a_plain_install_serves_from_its_workers_and_its_warmed_cache(tmp_path, 
             compiled = answer(http.post("/v1/compile", json={"op": "Erf", "dtype": "float64"}))
             cubin = http.get(compiled["artifacts"]["cubin"]).content
             assert (cubin[:4], compiled["cached"]) == (b"\x7fELF", False)
+            upload(http, "dense")
+            assert (tmp_path / "volume/model-store/models/dense/1.json").exists()
+            check_runs(http, "dense")
             store = redis.Redis(port=compose.redis_port, password=secrets["REDIS_PASSWORD"])
             assert store.get(key_of(compiled["id"])).endswith(cubin)
 

@@ -52,11 +52,12 @@ def test_anything_else_is_a_401(keyed, authorization):
 def test_every_path_needs_a_key_unless_it_is_listed_as_open(keyed):
     for path in ("/", "/docs", "/assets/icon.svg"):
         assert keyed.http.get(path).status_code == 200
-    for path in ("/v2", "/admin", "//v1/ops", "/healthz/x", "/assets/%2e%2e/v1/ops", "/metrics%0a"):
+    for path in ("/v3", "/admin", "//v1/ops", "/healthz/x", "/assets/%2e%2e/v1/ops", "/metrics%0a"):
         problem(keyed.http.get(keyed.url + path), 401)
     for path, operations in answer(keyed.http.get("/openapi.json"))["paths"].items():
         for method in operations:
-            expected = 401 if path.startswith("/v1") else 200
+            is_open = not path.startswith("/v") or path.startswith("/v2/health/")
+            expected = 200 if is_open else 401
             assert keyed.http.request(method, path).status_code == expected, path
     problem(keyed.http.get("/%761/ops"), 401)
 

@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
+from compiler.errors import LimitError
 from compiler.plan import Plan
 from compiler.targets import parse_target
 from service.api import schemas, spec
@@ -10,8 +11,13 @@ from service.api.exchange import Exchange
 from service.api.requests import CompileRequest
 from service.api.responses import json_response
 from service.engine.answers import describe_compiled
+from service.models.model import Model
 
 router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
+
+_MOST_LAUNCHES = 100_000
+# Up to this many are described on the event loop.
+_INLINE_LAUNCHES = 100
 
 
 @router.post(
@@ -23,15 +29,27 @@ async def compile(request: Request) -> Response:
     """Compile a program for a GPU, or find it in the cache, and give the plan that launches it."""
     exchange = Exchange.of(request)
     runtime = exchange.runtime
-    plan = await _read_plan(exchange)
+    plan, model = await _read_plan(exchange)
+    if (count := len(plan.launches or ())) > _MOST_LAUNCHES:
+        raise LimitError(
+            f"with its loops written out the plan has {count:,} launches, and an answer lists at "
+            f"most {_MOST_LAUNCHES:,}; compile the loop's body, and repeat its launches yourself"
+        )
     compiled = runtime.local.compiled_already(plan)
     if compiled is None:
         async with exchange.with_deadline() as deadline:
             compiled = await runtime.local.compile(plan, deadline)
         runtime.metrics.observe_stages(compiled.timings_ms)
-    answer = describe_compiled(compiled, runtime.settings.root_path)
-    answer["timings_ms"]["total"] = exchange.elapsed_ms
-    return json_response(answer)
+
+    def respond(_: object) -> Response:
+        names = model.output_names if model else ()
+        answer = describe_compiled(compiled, runtime.settings.root_path, names)
+        if model:
+            answer["model"] = model.reference
+        answer["timings_ms"]["total"] = exchange.elapsed_ms
+        return json_response(answer)
+
+    return await exchange.convert(count > _INLINE_LAUNCHES, respond)
 
 
 @router.post(
@@ -43,19 +61,20 @@ async def explain(request: Request) -> Response:
     """Show each stage of a compile request's lowering, as text."""
     exchange = Exchange.of(request)
     runtime = exchange.runtime
-    plan = await _read_plan(exchange)
+    plan, _ = await _read_plan(exchange)
     async with exchange.with_deadline() as deadline:
         explain = runtime.engine.explain
         stages = await runtime.local.compiles.run(explain, plan.request, plan.target, deadline)
     return json_response({"stages": stages})
 
 
-async def _read_plan(exchange: Exchange) -> Plan:
+async def _read_plan(exchange: Exchange) -> tuple[Plan, Model | None]:
     runtime = exchange.runtime
     exchange.limit_seconds = 2 * runtime.settings.compile_seconds
     body = Body(exchange)
     asked = await body.parse(CompileRequest)
     await body.read_tensors([])
     target = runtime.default_target if asked.target is None else parse_target(asked.target)
-    request = asked.request()
-    return await exchange.plan(request.program, lambda: runtime.engine.plan(request, target))
+    model = await exchange.model(reference) if (reference := asked.reference) else None
+    request = asked.request(model)
+    return await exchange.plan(request.program, lambda: runtime.engine.plan(request, target)), model

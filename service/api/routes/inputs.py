@@ -21,12 +21,15 @@ class InputNames(BaseModel):
     "/v1/inputs", response_model=InputNames, openapi_extra=spec.request_body(CompileRequest)
 )
 async def inputs(request: Request) -> Response:
-    """The names of a program's inputs, in order. Only `op` and `attrs`, or `expr`, matter."""
+    """The names of a program's inputs, in order. Only the fields that give it matter."""
     exchange = Exchange.of(request)
     runtime = exchange.runtime
     body = Body(exchange)
-    program = (await body.parse(CompileRequest)).program
+    asked = await body.parse(CompileRequest)
     await body.read_tensors([])
-    limits = runtime.engine.limits
+    if reference := asked.reference:
+        declared = (await exchange.model(reference)).signature.inputs
+        return json_response({"inputs": [one.name for one in declared]})
+    program, limits = asked.program, runtime.engine.limits
     names = await exchange.run(runtime.planning, lambda _: input_names(program, limits))
     return json_response({"inputs": names})

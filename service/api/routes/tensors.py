@@ -8,7 +8,7 @@ from compiler.plan import Tensor
 from compiler.request import as_shape
 from kernelmill.arrays import Array
 from service.api import schemas, spec
-from service.api.answer import BINARY, BINARY_ANSWER, FRAMING_PARAMETER, Answer
+from service.api.answer import Answer
 from service.api.body import Body
 from service.api.exchange import Exchange
 from service.api.json_input import is_list, read_array
@@ -29,11 +29,8 @@ _ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"
 @router.post(
     "/v1/tensors",
     response_model=schemas.TensorsAnswer,
-    responses=spec.failures(*spec.POST_FAILURES, 404, 503),
-    openapi_extra={
-        **spec.request_body(TensorsRequest, **BINARY),
-        "parameters": [FRAMING_PARAMETER],
-    },
+    responses=spec.failures(*spec.POST_FAILURES),
+    openapi_extra=spec.binary_request_body(TensorsRequest),
 )
 async def put_tensors(request: Request) -> Response:
     """Keep tensors on a device, for later requests to name. The body is framed as for execute."""
@@ -59,7 +56,7 @@ async def put_tensors(request: Request) -> Response:
 @router.get(
     _PATH,
     response_model=schemas.ExecuteAnswer,
-    responses={**BINARY_ANSWER, **spec.failures(404, 413, 422, 429, 500, 503, 504)},
+    responses={**spec.BINARY_ANSWER, **spec.failures(404, 413, 422, 429, 500, 503, 504)},
     openapi_extra={"parameters": [_ID]},
 )
 async def get_tensor(request: Request) -> Response:

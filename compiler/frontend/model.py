@@ -1,0 +1,50 @@
+"""What a front end makes of a model's files: a program, its signature and its weights."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from compiler.request import Limits, Program
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+
+Array: TypeAlias = "npt.NDArray[Any]"
+
+# A fixed size; a name, which stands for the same size wherever it occurs; or None for any size.
+Size = int | str | None
+
+
+class TensorSpec(NamedTuple):
+    """A model's input or output. An output's dtype and shape may be left to be inferred."""
+
+    name: str
+    dtype: str | None = None
+    shape: tuple[Size, ...] | None = None
+
+
+class WeightFiles(NamedTuple):
+    """What came with a program. It is all read-only memory: a front end is given no paths."""
+
+    # The members of the safetensors and NumPy files, by name.
+    arrays: Mapping[str, Array]
+    # The bytes of every other file, such as ONNX's external data, by the name it was sent under.
+    others: Mapping[str, memoryview]
+
+
+class ModelDefinition(NamedTuple):
+    """A request for the program has the inputs, then the weights, as named operands in order."""
+
+    # Small, with no weight's data in it, and with `is_model` set.
+    program: Program
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    # Each is read once, in order, so a lazy mapping need hold only one at a time. A dense view of
+    # the program's bytes or of the weight files is mapped from there; anything else is copied.
+    weights: Mapping[str, Array]
+
+
+# From a program file's bytes, the weight files, and the inputs if the caller declared them. It
+# runs at upload and again whenever a stored model is opened, and raises ProgramError.
+Importer = Callable[
+    [memoryview, WeightFiles, tuple[TensorSpec, ...] | None, Limits], ModelDefinition
+]

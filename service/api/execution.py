@@ -1,0 +1,64 @@
+"""From a parsed request to its outputs: the steps that /v1/execute and /v2's infer share."""
+
+from collections.abc import Mapping, Sequence
+
+from compiler.errors import ProgramError, ValuesNeeded
+from compiler.frontend.operands import bind
+from compiler.plan import Plan, Tensor
+from compiler.request import HOST, Request
+from service.api.body import Body
+from service.api.exchange import Exchange
+from service.api.operands import Operands
+from service.engine import Engine, Execution, as_planned, output_bytes
+from service.scheduling.jobs import Job
+from service.scheduling.references import TensorRef
+
+
+async def plan_execution(exchange: Exchange, body: Body, operands: Operands) -> Plan:
+    engine, (request, values, raw) = exchange.runtime.engine, operands
+    try:
+        return await exchange.plan(request.program, lambda: _plan(engine, request, values))
+    except ValuesNeeded:
+        # An input that follows as bytes decides the plan, so those must be read first.
+        bound = bind(request, engine.limits_for(request))
+        types = [Tensor(dtype, bound[at].shape) for at in raw if (dtype := bound[at].dtype)]
+        values.update(zip(raw, await body.read_tensors(types), strict=True))
+        return await exchange.plan(request.program, lambda: _plan(engine, request, values))
+
+
+async def run_plan(
+    exchange: Exchange,
+    body: Body,
+    plan: Plan,
+    operands: Operands,
+    asked_device: str,
+    json_bytes: int,
+    keep: frozenset[int] = frozenset(),
+    free: Sequence[str] = (),
+) -> Execution:
+    """Read the tensors that follow the JSON, and run. `json_bytes` is for the answer's text."""
+    runtime = exchange.runtime
+    request, values, raw = operands
+    # Whatever can refuse the request does so before its tensors are read or allocated.
+    device = runtime.placement.choose_device(asked_device, values.values())
+    runtime.placement.check_size(plan, device, values, keep)
+    answer_bytes = output_bytes(plan) + json_bytes
+    exchange.reservation.check(answer_bytes)
+
+    if not request.operands:  # The top-level shape and dtype describe them all.
+        raw = list(range(len(plan.inputs)))
+    if not body.has_ended:
+        values.update(zip(raw, await body.read_tensors([plan.inputs[i] for i in raw]), strict=True))
+    inputs = as_planned(plan, [values.pop(position) for position in range(len(plan.inputs))])
+    exchange.reservation.add(answer_bytes)
+    async with exchange.with_deadline() as deadline:
+        execution = await runtime.execute(Job(plan, inputs, device, deadline, keep, free))
+    if (asked_device, device) == ("auto", "cpu") and TensorRef not in map(type, inputs):
+        runtime.metrics.cpu_fallbacks.inc()
+    return execution
+
+
+def _plan(engine: Engine, request: Request, values: Mapping[int, object]) -> Plan:
+    if not request.operands and request.shape is None and engine.plan(request, HOST).inputs:
+        raise ProgramError('"inputs" is missing: list each operand with its "data"')
+    return engine.plan_execution(request, HOST, values)

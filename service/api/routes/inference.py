@@ -1,0 +1,175 @@
+"""Stored models over the Open Inference Protocol."""
+
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from kernelmill import wire
+from service.api import json_output, spec
+from service.api import open_inference as protocol
+from service.api.body import Body
+from service.api.exchange import Exchange
+from service.api.execution import plan_execution, run_plan
+from service.api.operands import read_operands
+from service.api.responses import ChunksResponse, json_response, json_text_response
+from service.api.routes.health import readyz
+from service.engine.answers import Json
+from service.models.names import Reference
+
+router = APIRouter(tags=["Open Inference Protocol"])
+
+_PLATFORM = "kernelmill"
+_LOOKUP_FAILURES = (400, 404, 429, 503, 504)
+
+
+def _model_route(method: str, suffix: str, **options: Any) -> Callable[[Any], Any]:
+    """Each of a model's routes has two paths: for its latest version, and for any."""
+    responses = {**spec.failures(*_LOOKUP_FAILURES), **options.pop("responses", {})}
+    extra = options.pop("openapi_extra", {})
+
+    def add(endpoint: Any) -> Any:
+        for middle, names in (("", ["name"]), ("/versions/{version}", ["name", "version"])):
+            in_path = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in names
+            ]
+            router.add_api_route(
+                f"/v2/models/{{name}}{middle}{suffix}",
+                endpoint,
+                methods=[method],
+                name=endpoint.__name__ + "_by_version" * bool(middle),
+                responses=responses,
+                openapi_extra={**extra, "parameters": [*in_path, *extra.get("parameters", ())]},
+                **options,
+            )
+        return endpoint
+
+    return add
+
+
+@_model_route(
+    "POST",
+    "/infer",
+    response_model=protocol.InferAnswer,
+    responses={**spec.BINARY_ANSWER, **spec.failures(408, 413, 415, 500)},
+    openapi_extra=spec.binary_request_body(protocol.InferRequest),
+)
+async def infer(request: Request) -> Response:
+    """Run a model. Tensors go as JSON or, with the binary extension, as bytes after it."""
+    exchange = Exchange.of(request)
+    runtime = exchange.runtime
+    body = Body(exchange)
+    asked = await body.parse(protocol.InferRequest)
+    model = await exchange.model(_reference(request))
+    wanted = asked.wanted(model)
+    operands = await exchange.convert(
+        body.is_long, lambda end: read_operands(asked.as_ours(), model, runtime.engine.limits, end)
+    )
+    plan = await plan_execution(exchange, body, operands)
+    limit_bytes = runtime.settings.max_json_bytes
+    as_json = [plan.outputs[at] for at, is_binary in wanted.items() if not is_binary]
+    json_bytes = json_output.admit(as_json, limit_bytes, "the parameter binary_data_output")
+    execution = await run_plan(exchange, body, plan, operands, asked.parameters.device, json_bytes)
+
+    outputs, raw = [], []
+    for at, is_binary in wanted.items():
+        array, dtype = execution.outputs[at], plan.outputs[at].dtype
+        name, datatype = model.signature.outputs[at].name, protocol.DATATYPES[dtype.name]
+        fields: Json = {"name": name, "datatype": datatype, "shape": array.shape}
+        if is_binary:
+            fields["parameters"] = {"binary_data_size": array.nbytes}
+            raw.append(array)
+        outputs.append((fields, None if is_binary else array.reshape(-1)))
+    rest = {"model_name": model.name, "model_version": str(model.version)}
+    rest |= {} if asked.id is None else {"id": asked.id}
+    text = await exchange.convert(
+        json_bytes > json_output.INLINE_BYTES,
+        lambda end: json_output.encode_answer(outputs, rest, limit_bytes, end),
+    )
+    if not raw:
+        return json_text_response(text)
+    frame = wire.Frame(text, raw)
+    return ChunksResponse(frame, frame.http_headers)
+
+
+@router.get("/v2", response_model=protocol.ServerMetadata)
+async def server_metadata() -> Response:
+    """The server's name, version and extensions."""
+    extensions = ["binary_tensor_data", "model_configuration"]
+    version = importlib.metadata.version("kernelmill")
+    return json_response({"name": _PLATFORM, "version": version, "extensions": extensions})
+
+
+@router.get("/v2/health/live")
+async def server_live() -> Response:
+    """As /healthz."""
+    return json_response({"live": True})
+
+
+@router.get("/v2/health/ready", responses=spec.failures(503))
+async def server_ready(request: Request) -> Response:
+    """As /readyz."""
+    await readyz(request)
+    return json_response({"ready": True})
+
+
+@_model_route("GET", "", response_model=protocol.ModelMetadata)
+async def model_metadata(request: Request) -> Response:
+    """A model's versions, inputs and outputs. A size that varies is -1."""
+    model = await _describe(request)
+    exchange = Exchange.of(request)
+    catalog, reference = exchange.runtime.models, _reference(request)
+    versions = await exchange.run(catalog.lookups, lambda _: catalog.store.versions(reference))
+    tensors = {key: [*map(protocol.tensor_metadata, model[key])] for key in ("inputs", "outputs")}
+    return json_response(
+        {"name": model["name"], "versions": [*map(str, versions)], "platform": _PLATFORM, **tensors}
+    )
+
+
+@_model_route("GET", "/config", response_model=protocol.ModelConfig)
+async def model_config(request: Request) -> Response:
+    """The same, as Triton's configuration has it."""
+    model = await _describe(request)
+    tensors = {key: [*map(protocol.tensor_config, model[f"{key}s"])] for key in ("input", "output")}
+    fixed = {"platform": _PLATFORM, "backend": _PLATFORM, "max_batch_size": 0}
+    return json_response({"name": model["name"], **fixed, **tensors})
+
+
+@_model_route("GET", "/ready")
+async def model_ready(request: Request) -> Response:
+    """The model has been opened, and there is a device to run it on."""
+    exchange = Exchange.of(request)
+    model = await exchange.model(_reference(request))
+    exchange.runtime.placement.choose_device("auto")
+    return json_response({"name": model.name, "ready": True})
+
+
+@router.post(
+    "/v2/repository/index",
+    response_model=list[protocol.IndexEntry],
+    responses=spec.failures(429, 503, 504),
+)
+async def repository_index(request: Request) -> Response:
+    """Every version of every model. None needs loading, so all are ready."""
+    exchange = Exchange.of(request)
+    catalog = exchange.runtime.models
+    found = await exchange.run(catalog.lookups, lambda _: catalog.store.all_versions())
+    return json_response(
+        [
+            {"name": name, "version": str(version), "state": "READY"}
+            for name, versions in found.items()
+            for version in versions
+        ]
+    )
+
+
+def _reference(request: Request) -> Reference:
+    return Reference.parse(":".join(request.path_params.values()))
+
+
+async def _describe(request: Request) -> Json:
+    exchange = Exchange.of(request)
+    catalog, reference = exchange.runtime.models, _reference(request)
+    return await exchange.run(catalog.lookups, lambda _: catalog.store.describe(reference))

@@ -1,0 +1,89 @@
+"""Stored models."""
+
+import asyncio
+import contextlib
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Request, Response
+
+from service.api import schemas, spec
+from service.api.exchange import Exchange
+from service.api.responses import json_response
+from service.api.upload import FormReader
+from service.models.names import Reference, checked_name
+from service.models.store import explaining_disk_errors
+
+router = APIRouter(tags=["Models"], responses=spec.failures(429, 503, 504))
+
+Name = Annotated[str, Path(description="A model's name.", examples=["minilm"])]
+NameAndVersion = Annotated[str, Path(description="`NAME`, or `NAME:VERSION`.", examples=["minilm"])]
+
+_FILE = {"type": "string", "format": "binary"}
+_FORM = {
+    "type": "object",
+    "required": ["program"],
+    "additionalProperties": False,
+    "properties": {
+        "program": {**_FILE, "description": "Its file name's ending gives its format."},
+        "weights": {"type": "array", "items": _FILE},
+        "inputs": {
+            "type": "string",
+            "description": 'JSON, such as [{"name": "x", "dtype": "float32", "shape": ["N", 512]}]',
+        },
+    },
+}
+
+
+@router.get("/v1/models", response_model=schemas.Models)
+async def models(request: Request) -> Response:
+    """The latest version of each model."""
+    exchange = Exchange.of(request)
+    catalog = exchange.runtime.models
+    described = await exchange.run(catalog.lookups, lambda _: catalog.store.describe_all())
+    return json_response({"models": described})
+
+
+@router.get("/v1/models/{name}", response_model=schemas.Model, responses=spec.failures(404, 422))
+async def model(request: Request, name: NameAndVersion) -> Response:
+    """The inputs and outputs of a model's latest version, or of the one named."""
+    exchange = Exchange.of(request)
+    catalog, reference = exchange.runtime.models, Reference.parse(name)
+    described = await exchange.run(catalog.lookups, lambda _: catalog.store.describe(reference))
+    return json_response(described)
+
+
+@router.put(
+    "/v1/models/{name}",
+    response_model=schemas.Model,
+    responses=spec.failures(*spec.POST_FAILURES, 507),
+    openapi_extra={
+        "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}
+    },
+)
+async def upload_model(request: Request, name: Name) -> Response:
+    """Check a program and its weights, and store them as the model's next version."""
+    exchange = Exchange.of(request)
+    catalog = exchange.runtime.models
+    exchange.limit_seconds = exchange.runtime.settings.import_seconds
+    checked_name(name)
+    form = FormReader(exchange)
+    scratch = contextlib.ExitStack()
+    try:
+        with explaining_disk_errors():
+            folder = await asyncio.to_thread(scratch.enter_context, catalog.store.scratch.folder())
+            upload = await form.read_into(folder)
+        async with exchange.with_deadline() as deadline:
+            added = await catalog.add(name, upload, folder, deadline)
+    finally:
+        await asyncio.to_thread(scratch.close)  # Removing gigabytes takes a while.
+    return json_response(added.describe())
+
+
+@router.delete("/v1/models/{name}", status_code=204, responses=spec.failures(404, 422))
+async def delete_model(request: Request, name: NameAndVersion) -> Response:
+    """Remove every version of a model, or the one named. Requests in flight finish."""
+    exchange = Exchange.of(request)
+    exchange.limit_seconds = exchange.runtime.settings.import_seconds
+    async with exchange.with_deadline():
+        await exchange.runtime.models.delete(Reference.parse(name))
+    return Response(status_code=204)

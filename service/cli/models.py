@@ -1,0 +1,99 @@
+"""`kernelmill models`."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from service.cli.mill import ApiKey, open_client
+from service.cli.options import Weights, option
+from service.errors import UsageError
+
+if TYPE_CHECKING:
+    from kernelmill import Client, Model, TensorType
+
+
+def models(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="ACTION",
+            help="list (the default); upload NAME FILE [INPUT=DTYPE:SHAPE ...]; "
+            "or delete NAME[:VERSION].",
+            show_default=False,
+        ),
+    ] = None,
+    weights: Weights = None,
+    url: Annotated[
+        str, option("url", "The service. Default: http://127.0.0.1:8000.", "URL")
+    ] = "http://127.0.0.1:8000",
+    api_key: ApiKey = None,
+) -> None:
+    """List, upload and delete a service's models.
+
+    \b
+    kernelmill models
+    kernelmill models upload dense dense.py x=float32:Nx512 --weights dense.safetensors
+    kernelmill models delete dense
+    """
+    with open_client(url, api_key) as mill:
+        match words or ["list"]:
+            case ["list"]:
+                for model in mill.models():
+                    print(_line(model))
+            case ["upload", name, program, *inputs]:
+                print(_line(_upload(mill, name, program, weights or [], inputs)))
+            case ["delete", reference]:
+                mill.delete_model(reference)
+            case _:
+                raise UsageError(
+                    "write `models list`, `models upload NAME FILE` or `models delete NAME`"
+                )
+
+
+def _upload(
+    mill: "Client", name: str, program: str, weights: list[Path], inputs: list[str]
+) -> "Model":
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+    from kernelmill.model_files import model_files
+
+    console = Console(stderr=True)
+    columns = "{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("uploading")
+
+        def show(sent: int, total: int) -> None:
+            stage = "uploading" if sent < total else "checking"
+            bar.update(task, completed=sent, total=total, description=stage)
+
+        declared = [read_declared(text) for text in inputs] or None
+        with model_files(program, name, weights, declared) as files:
+            return mill.upload(files, show)
+
+
+def read_declared(text: str) -> dict[str, object]:
+    """NAME=DTYPE:SHAPE, where a size may be a name. Commas part names that have an x in them."""
+    found = re.fullmatch(r"(.+)=([\w.]+):([\w,?-]+)", text)
+    if not found:
+        raise UsageError(f"declare an input as in x=float32:Nx512 or s=int32:scalar, not {text!r}")
+    name, dtype, shape = found.groups()
+    sizes = [] if shape == "scalar" else shape.rstrip(",").split("," if "," in shape else "x")
+    as_json = [None if x in ("?", "-1") else int(x) if x.isdecimal() else x for x in sizes]
+    return {"name": name, "dtype": dtype, "shape": as_json}
+
+
+def _line(model: "Model") -> str:
+    return f"{model.reference}  {_types(model.inputs)} -> {_types(model.outputs)}"
+
+
+def _types(tensors: dict[str, "TensorType"]) -> str:
+    def shape(tensor: "TensorType") -> str:
+        sizes = ["?" if size is None else str(size) for size in tensor.shape or ()]
+        return ("," if any("x" in size for size in sizes) else "x").join(sizes) or "scalar"
+
+    return " ".join(f"{name}={one.dtype}:{shape(one)}" for name, one in tensors.items())

@@ -1,0 +1,30 @@
+"""The formats that a model's program may have."""
+
+import pkgutil
+from pathlib import PurePath
+
+from compiler.errors import ProgramError, quoted
+from compiler.frontend.model import Importer
+
+# Each file ending's Importer, by name so that only the library of the format in use is loaded.
+IMPORTERS = {
+    ".py": "service.models.expression:import_expression",
+}
+
+
+def is_program_file(file_name: str) -> bool:
+    return PurePath(file_name).suffix.lower() in IMPORTERS
+
+
+def check_program_file(file_name: str) -> None:
+    if not is_program_file(file_name):
+        raise ProgramError(
+            f"a program's file name gives its format, and {quoted(file_name)} ends with none of "
+            f"{', '.join(IMPORTERS)}"
+        )
+
+
+def importer_for(file_name: str) -> Importer:
+    check_program_file(file_name)
+    importer: Importer = pkgutil.resolve_name(IMPORTERS[PurePath(file_name).suffix.lower()])
+    return importer

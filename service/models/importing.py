@@ -1,0 +1,226 @@
+"""Reading a model's files in a child process, which may crash, hang or run out of memory alone."""
+
+import bisect
+import contextlib
+import hashlib
+import math
+import os
+import resource
+import tempfile
+import traceback
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from compiler.errors import CompilerError, LimitError, ProgramError
+from compiler.frontend.model import TensorSpec, WeightFiles
+from compiler.plan import ALIGNMENT
+from compiler.request import Limits, Operand, Program
+from kernelmill import wire
+from kernelmill.arrays import Array, as_operand
+from service.errors import TooLargeError, UnavailableError
+from service.models import manifest
+from service.models.blobs import digest_of, map_file, move_to_blob, write_blob
+from service.models.formats import importer_for
+from service.models.manifest import Sources, StoredArray, StoredFile
+from service.models.model import Model, Signature, as_weight
+from service.models.signature import checked_outputs
+from service.models.weight_files import NamedFile, arrays_in
+from service.system.deadline import Deadline
+from service.system.supervisor import ChildDiedError, Supervisor
+
+# The child may allocate this much, and a multiple of its largest file, which parsers copy.
+_BASE_MEMORY_BYTES = 2 * 2**30
+_MEMORY_FACTOR = 4
+
+
+class Upload(NamedTuple):
+    program: NamedFile
+    weights: list[NamedFile]
+    declared_inputs: tuple[TensorSpec, ...] | None
+
+
+class ImportJob(NamedTuple):
+    # An upload is split into blobs and checked by planning. Stored blobs are checked by digest.
+    model: Upload | manifest.Manifest
+    blobs: Path
+    # For the weights that an importer computes or decodes, which go into one nameless file.
+    scratch: Path
+    limits: Limits
+    max_bytes: int
+
+
+class _Place(NamedTuple):
+    """Where a weight's bytes are: in a blob or, with none, in the nameless file."""
+
+    blob: str | None
+    offset: int
+    identity: str  # The same wherever the bytes are, so that a worker holds them once.
+
+
+class Imported(NamedTuple):
+    sources: Sources
+    program: Program
+    signature: Signature
+    weights: tuple[Operand, ...]
+    places: tuple[_Place, ...]
+    decoded: Array | None = None  # The nameless file.
+
+    def as_model(self, name: str, version: int, blobs: Path) -> Model:
+        used = {place.blob for place in self.places}
+        mapped = {blob: map_file(blobs / blob) if blob else self.decoded for blob in used}
+        weights = tuple(
+            as_weight(identity, _view(mapped[blob], offset, one.dtype or "", one.shape or ()))
+            for one, (blob, offset, identity) in zip(self.weights, self.places, strict=True)
+        )
+        return Model(name, version, self.program, self.signature, self.weights, weights)
+
+
+def import_model(job: ImportJob, deadline: Deadline) -> Imported:
+    child = Supervisor("a model's import", _serve)
+    try:
+        child.send((job, deadline.seconds_left))
+        result = child.receive(deadline)
+        if isinstance(result, Exception):
+            raise result
+        imported: Imported = result
+        if any(place.blob is None for place in imported.places):
+            return imported._replace(decoded=map_file(recv_handle(child.connection)))
+        return imported
+    except ChildDiedError as error:
+        kind = ProgramError if isinstance(job.model, Upload) else UnavailableError
+        raise kind(
+            f"the process that read the model ended ({error}): a file is damaged, or needs too "
+            "much memory"
+        ) from None
+    finally:
+        child.end()
+
+
+def _serve(connection: Connection) -> None:
+    job, seconds = connection.recv()
+    copies = _Copies(job.scratch)
+    try:
+        _limit_resources(job, seconds)
+        connection.send(_import(job, copies))
+    except MemoryError:
+        connection.send(LimitError("reading the model takes too much memory for its files' size"))
+    except (ProgramError, TooLargeError, UnavailableError, OSError) as error:
+        connection.send(error)
+    except Exception as error:
+        failure = CompilerError("reading the model failed")
+        failure.add_note("".join(traceback.format_exception(error)))
+        connection.send(failure)
+    else:
+        if copies.file:
+            send_handle(connection, copies.file.fileno(), os.getppid())
+            connection.recv()  # Some systems drop a descriptor whose sender has gone.
+
+
+def _limit_resources(job: ImportJob, seconds: float) -> None:
+    if isinstance(job.model, Upload):
+        paths = [file.path for file in (job.model.program, *job.model.weights)]
+    else:
+        paths = [job.blobs / blob for blob in job.model.sources.blobs]
+    largest = max(path.stat().st_size for path in paths)
+    for kind, most in (
+        (resource.RLIMIT_DATA, _BASE_MEMORY_BYTES + _MEMORY_FACTOR * largest),
+        (resource.RLIMIT_CPU, math.ceil(seconds) + 1),  # Which holds even if the parent dies.
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with contextlib.suppress(ValueError):  # There is a lower limit already.
+            resource.setrlimit(kind, (most, most))
+
+
+def _import(job: ImportJob, copies: "_Copies") -> Imported:
+    if isinstance(job.model, Upload):
+        sources = _split(job.model, job.blobs, job.max_bytes)
+    else:
+        sources = job.model.sources
+        if damaged := [blob for blob in sources.blobs if digest_of(job.blobs / blob) != blob]:
+            raise UnavailableError(
+                f"the store's blob {damaged[0]} is damaged; upload the model again"
+            )
+    mapped = {blob: map_file(job.blobs / blob) for blob in sources.blobs}
+    files = WeightFiles(
+        {x.name: _view(mapped[x.blob], 0, x.dtype, x.shape) for x in sources.arrays},
+        {x.name: mapped[x.blob].data for x in sources.files},
+    )
+    declared = sources.declared_inputs
+    definition = importer_for(sources.program.name)(
+        mapped[sources.program.blob].data,
+        files,
+        None if declared is None else manifest.as_specs(declared),
+        job.limits,
+    )
+    finder = _Finder(mapped)
+    weights, places = [], []
+    for name, weight in definition.weights.items():
+        array = np.asarray(as_operand(weight))
+        weights.append(Operand(name, array.dtype.name, array.shape))
+        places.append(finder.find(array) or copies.add(array))
+    if isinstance(job.model, Upload):
+        outputs = checked_outputs(definition, weights, job.limits)
+    else:
+        outputs = job.model.signature.outputs
+    signature = Signature(definition.inputs, outputs)
+    return Imported(sources, definition.program, signature, tuple(weights), tuple(places))
+
+
+def _split(upload: Upload, blobs: Path, max_bytes: int) -> Sources:
+    """Each array becomes a blob, so that versions and models share those that are equal."""
+    blobs.mkdir()
+    arrays = []
+    unpacked_bytes = 0
+    for array in arrays_in(upload.weights):
+        unpacked_bytes += array.nbytes
+        if unpacked_bytes > max_bytes:
+            raise TooLargeError(f"unpacked, the weights are over the limit of {max_bytes:,} bytes")
+        blob = write_blob(array.chunks, blobs)
+        arrays.append(StoredArray(name=array.name, dtype=array.dtype, shape=array.shape, blob=blob))
+    program, *files = [
+        StoredFile(name=file.name, blob=move_to_blob(file.path, blobs))
+        for file in (upload.program, *(one for one in upload.weights if not one.holds_arrays))
+    ]
+    declared = None if upload.declared_inputs is None else manifest.stored(upload.declared_inputs)
+    return Sources(program=program, declared_inputs=declared, arrays=arrays, files=files)
+
+
+def _view(memory: Array | None, offset: int, dtype: str, shape: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, wire.numpy_dtype(dtype), memory, offset)
+
+
+class _Finder:
+    """Finds the blob that an array is a view of, by its address."""
+
+    def __init__(self, mapped: Mapping[str, Array]) -> None:
+        self._spans = sorted((x.ctypes.data, x.nbytes, blob) for blob, x in mapped.items())
+
+    def find(self, array: Array) -> _Place | None:
+        index = bisect.bisect_right(self._spans, array.ctypes.data, key=lambda span: span[0])
+        start, size, blob = self._spans[index - 1]
+        offset = array.ctypes.data - start
+        is_usable = index and offset + array.nbytes <= size and offset % ALIGNMENT == 0
+        return _Place(blob, offset, f"{blob}+{offset}") if is_usable else None
+
+
+class _Copies:
+    """A file with no name, made on first use, which no crash can leave behind."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.file: IO[bytes] | None = None
+
+    def add(self, array: Array) -> _Place:
+        if self.file is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self.file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (the parent gets it)
+        self.file.write(bytes(-self.file.tell() % ALIGNMENT))
+        offset = self.file.tell()
+        self.file.write(wire.raw_bytes(array))
+        self.file.flush()
+        return _Place(None, offset, hashlib.sha256(wire.raw_bytes(array)).hexdigest())

@@ -1,0 +1,105 @@
+"""An engine's models, which live in its process and nowhere else."""
+
+import secrets
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import kernelmill.models
+from compiler.frontend.model import WeightFiles
+from compiler.request import Operand
+from kernelmill import wire
+from kernelmill.arrays import Array, as_operand
+from kernelmill.model_files import ModelFiles
+from kernelmill.tensors import Keep
+from service.engine import Engine
+from service.engine.checks import kept_positions
+from service.errors import NotFoundError
+from service.models.formats import importer_for
+from service.models.model import Model, Signature, as_weight
+from service.models.names import Reference, checked_name
+from service.models.signature import checked_outputs, parse_declared
+from service.models.weight_files import ArrayStream, NamedFile, arrays_in
+
+
+class MemoryModels:
+    """Thread-safe. A version that a later one has replaced stays only while a handle has it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._last_versions: dict[str, int] = {}
+        self._versions = weakref.WeakValueDictionary[tuple[str, int], Model]()
+        self._latest: dict[str, Model] = {}
+
+    def load(self, files: ModelFiles) -> kernelmill.models.Model:
+        name, limits = checked_name(files.name), self._engine.limits.for_models()
+        importer = importer_for(files.program.name)
+        named = [NamedFile(path.name, path) for path in files.weights]
+        weight_files = WeightFiles(
+            {stream.name: _collected(stream) for stream in arrays_in(named)},
+            {file.name: _read(file.path) for file in named if not file.holds_arrays},
+        )
+        declared = None if files.inputs is None else parse_declared(files.inputs)
+        definition = importer(_read(files.program), weight_files, declared, limits)
+        arrays = {key: np.asarray(as_operand(x)) for key, x in definition.weights.items()}
+        operands = tuple(Operand(key, x.dtype.name, x.shape) for key, x in arrays.items())
+        signature = Signature(definition.inputs, checked_outputs(definition, operands, limits))
+        weights = tuple(as_weight(secrets.token_hex(), array) for array in arrays.values())
+        with self._lock:
+            version = self._last_versions[name] = self._last_versions.get(name, 0) + 1
+            model = Model(name, version, definition.program, signature, operands, weights)
+            self._latest[name] = self._versions[name, version] = model
+        for cache in self._engine.weights.values():
+            weakref.finalize(model, cache.forget, [weight.digest for weight in weights])
+        return self._handle(model)
+
+    def model(self, reference: str) -> kernelmill.models.Model:
+        return self._handle(self.find(reference))
+
+    def find(self, text: str) -> Model:
+        reference = Reference.parse(text)
+        with self._lock:
+            versions = self._versions_of(reference.name)
+        if not versions or reference.version not in (None, *versions):
+            raise reference.not_found(sorted(versions))
+        return versions[reference.version or max(versions)]
+
+    def _handle(self, model: Model) -> kernelmill.models.Model:
+        def run(_: object, inputs: Mapping[str, Any], device: str, keep: Keep) -> Sequence[Any]:
+            """The inputs are arrays or kept tensors, in the model's order."""
+            if self._versions.get((model.name, model.version)) is None:
+                raise NotFoundError(f"{model.reference} has been deleted")
+            operands = [Operand(name, x.dtype.name, x.shape) for name, x in inputs.items()]
+            values = [*inputs.values(), *model.weights]
+            kept = kept_positions(keep, len(model.signature.outputs))
+            return self._engine.execute(model.request(operands), values, device, keep=kept).outputs
+
+        return kernelmill.models.Model(model.describe(), run, lambda _: self._delete(model))
+
+    def _delete(self, model: Model) -> None:
+        with self._lock:
+            self._versions.pop((model.name, model.version), None)
+            self._latest.pop(model.name, None)
+            if versions := self._versions_of(model.name):
+                self._latest[model.name] = versions[max(versions)]
+
+    def _versions_of(self, name: str) -> dict[int, Model]:
+        return {key[1]: model for key, model in self._versions.items() if key[0] == name}
+
+
+def _read(path: Path) -> memoryview:
+    """Not mapped, as the user may save over the file while the model is in use."""
+    return memoryview(path.read_bytes())
+
+
+def _collected(stream: ArrayStream) -> Array:
+    array = np.empty(stream.shape, wire.numpy_dtype(stream.dtype))
+    filler = wire.Filler([wire.raw_bytes(array)])
+    for chunk in stream.chunks:
+        filler.feed(chunk)
+    return array

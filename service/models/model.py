@@ -1,0 +1,109 @@
+"""A version of a model that is ready to run, and the matching of a call's inputs to its own."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from compiler.dtypes import parse_dtype
+from compiler.errors import ProgramError, quoted
+from compiler.frontend.model import TensorSpec
+from compiler.request import Operand, Program, Request, Shape
+from kernelmill.arrays import Array
+from service.engine import Weight
+from service.models.signature import operand_for
+
+
+def as_weight(identity: str, array: Array) -> Weight:
+    """`identity` must differ wherever the bytes do."""
+    digest = hashlib.sha256(f"{identity} {array.dtype} {array.shape}".encode()).hexdigest()
+    return Weight(digest, array.dtype, array.shape, lambda: array)
+
+
+class Signature(NamedTuple):
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    def describe(self, name: str, version: int) -> dict[str, Any]:
+        return {
+            "name": name,
+            "version": version,
+            "inputs": [spec._asdict() for spec in self.inputs],
+            "outputs": [spec._asdict() for spec in self.outputs],
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """It holds its weights, so a call finishes on it even if the version is deleted meanwhile."""
+
+    name: str
+    version: int
+    program: Program
+    signature: Signature
+    weight_operands: tuple[Operand, ...]
+    weights: tuple[Weight, ...]
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name}:{self.version}"
+
+    @property
+    def output_names(self) -> list[str]:
+        return [spec.name for spec in self.signature.outputs]
+
+    def describe(self) -> dict[str, Any]:
+        return self.signature.describe(self.name, self.version)
+
+    def positions(self, names: Sequence[str | None]) -> list[int]:
+        """Which of the model's inputs each of a call's is: by name, or else by position."""
+        ours = [spec.name for spec in self.signature.inputs]
+        if len(names) == len(ours):
+            given = [own if name is None else name for name, own in zip(names, ours, strict=True)]
+            if given == ours or sorted(given) == sorted(ours):
+                return [ours.index(name) for name in given]
+        found = [name for name in names if name is not None] or len(names)
+        raise ProgramError(
+            f"the model {self.name!r} takes the inputs {quoted(ours, 200)}, each once, "
+            f"but was given {quoted(found, 200)}"
+        )
+
+    def request(self, operands: Sequence[Operand], shape: Shape | None = None) -> Request:
+        """For a call's operands, in any order. What they leave out comes from the signature."""
+        specs = self.signature.inputs
+        operands = operands or [Operand()] * len(specs)
+        given = dict(zip(self.positions([one.name for one in operands]), operands, strict=True))
+        sizes: dict[str, tuple[int, str]] = {}
+        inputs = [_checked(spec, given[at], shape, sizes) for at, spec in enumerate(specs)]
+        return Request(self.program, (*inputs, *self.weight_operands))
+
+
+def _checked(
+    spec: TensorSpec, given: Operand, default: Shape | None, sizes: dict[str, tuple[int, str]]
+) -> Operand:
+    """`sizes` collects each named size, and the input that set it."""
+    declared = spec.shape or ()
+    if given.dtype not in (None, spec.dtype) and parse_dtype(given.dtype).name != spec.dtype:
+        raise ProgramError(
+            f"input {quoted(spec.name)} must be {spec.dtype}, not {parse_dtype(given.dtype)}"
+        )
+    shape = given.shape
+    if shape is None:
+        fixed = tuple(size for size in declared if isinstance(size, int))
+        shape = fixed if fixed == declared else default
+    if shape is None:
+        raise ProgramError(f"input {quoted(spec.name)} needs a shape, of the form {list(declared)}")
+    pairs = list(zip(declared, shape, strict=False))
+    if len(shape) != len(declared) or any(isinstance(a, int) and a != b for a, b in pairs):
+        raise ProgramError(
+            f"input {quoted(spec.name)} must have the shape {list(declared)}, not {list(shape)}"
+        )
+    for name, size in pairs:
+        if isinstance(name, str):
+            first, where = sizes.setdefault(name, (size, spec.name))
+            if first != size:
+                raise ProgramError(
+                    f"the size {quoted(name)} is {first} in input {quoted(where)}, "
+                    f"but {size} in {quoted(spec.name)}"
+                )
+    return operand_for(spec, shape)

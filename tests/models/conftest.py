@@ -1,0 +1,11 @@
+import pytest
+
+from tests.cli.conftest import cli, either_cli  # noqa: F401
+from tests.models.dense import upload
+
+
+@pytest.fixture(scope="session")
+def dense(http):
+    """The name of a model on the shared server, whose versions 1 and 2 have the seeds 0 and 1."""
+    assert [upload(http, "shared-dense", seed) for seed in (0, 1)] == [1, 2]
+    return "shared-dense"
