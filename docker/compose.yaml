@@ -91,6 +91,8 @@ services:
       KERNELMILL_CACHE_DIR: /var/lib/kernelmill/cache
       KERNELMILL_IMPORT_SECONDS:
       KERNELMILL_MAX_MODEL_BYTES:
+      KERNELMILL_MIN_BYTES_PER_SECOND:
+      KERNELMILL_ROOT_PATH:
     volumes: [models:/var/lib/kernelmill]
     ports: ["${PUBLISH_ON:-127.0.0.1:8000}:8000"]
     healthcheck:
