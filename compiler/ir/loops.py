@@ -13,6 +13,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from compiler.dtypes import DType
+from compiler.ir.kinds import ORDERINGS
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, node
 from compiler.request import Shape
@@ -149,7 +150,10 @@ def accesses_under(values: Sequence[Value]) -> list[Access]:
 
 def loops_under(values: Sequence[Value], rank: int) -> tuple[bool, ...]:
     """Which loops the values vary along."""
-    found = {value.attr for value in walk(values) if value.op == "coordinate"}
+    order = walk(values)
+    if any(value.op in ORDERINGS for value in order):
+        return (True,) * rank
+    found = {value.attr for value in order if value.op == "coordinate"}
     accesses = accesses_under(values)
     return tuple(loop in found or any(x.varies[loop] for x in accesses) for loop in range(rank))
 

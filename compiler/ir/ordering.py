@@ -11,7 +11,7 @@ from compiler.dtypes import INT32, UINT32, UINT64
 from compiler.ir.machine import bitcast, convert, select
 from compiler.ir.movement import gather, index_dtype, iota
 from compiler.ir.sizes import ceil_div, round_up, surely_at_most
-from compiler.ir.tensor import Combiner, count
+from compiler.ir.tensor import Combiner, count, reshape
 from compiler.ir.value import Value, broadcast, const, node
 from compiler.request import Shape
 
@@ -64,7 +64,7 @@ def scan(x: Value, combiner: Combiner, axis: int) -> Value:
 
 
 def range_length(length: int, splits: int) -> int:
-    """The terms in each range of a scan but the last: whole vectors, as in a split reduction."""
+    """The terms in each range of a scan but the last, which make whole vectors."""
     return round_up(ceil_div(length, splits), 16)
 
 
@@ -118,11 +118,12 @@ def partition_point(sequence: Value, shape: Shape, is_before: Callable[[Value], 
 
 
 def scatter(tensor: Value, positions: Value, updates: Value, update: Update) -> Value:
-    """A matrix whose row at each of a vector of positions meets a row of updates, in their order.
+    """The tensor once each row of a matrix of updates has met its row at a vector's position.
 
-    A position may be the number of rows, which drops its update.
+    The tensor's rows are as long as the updates'. A position one past the last drops its update.
     """
     if updates.size == 0 or tensor.size == 0:
         return tensor
-    operands = (tensor, positions, updates)
+    columns = updates.shape[1]
+    operands = (reshape(tensor, (tensor.size // columns, columns)), positions, updates)
     return node("scatter", tensor.dtype, operands, Scatter(update), tensor.shape)

@@ -120,6 +120,9 @@ def _in_stablehlo_terms(value: Value) -> Value | None:
             return total / count
         case Value("reduce" | "scan", (x,)):
             return value.with_args((x, tensor.identity(value.attr.combiner, x.dtype)))
+        case Value("scatter", (x, *_)) if value.shape != x.shape:
+            rows = node("scatter", value.dtype, value.args, value.attr, x.shape)
+            return tensor.reshape(rows, value.shape)
         case Value("copy" | "check", (x, *_)):
             return x
         case Value("pad", operands):

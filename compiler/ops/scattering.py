@@ -125,12 +125,12 @@ def _scatter_rows(
     tensor: Value, depth: int, positions: Value, updates: Value, update: Update
 ) -> Value:
     """The first `depth` axes number the rows."""
-    rows, columns = math.prod(tensor.shape[:depth]), math.prod(tensor.shape[depth:])
+    columns = math.prod(tensor.shape[depth:])
     dtype = UINT8 if tensor.dtype in BOOL else tensor.dtype
     result = scatter(
-        reshape(cast(tensor, dtype), (rows, columns)),
+        cast(tensor, dtype),
         reshape(bitcast(positions, positions.dtype.unsigned), (positions.size,)),
         reshape(cast(updates, dtype), (positions.size, columns)),
         _ON_BOOL.get(update, update) if tensor.dtype in BOOL else update,
     )
-    return reshape(cast(result, tensor.dtype), tensor.shape)
+    return cast(result, tensor.dtype)

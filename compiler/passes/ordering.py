@@ -58,7 +58,7 @@ def lower_ordering(outputs: Sequence[Value], rules: OrderingRules) -> Sequence[V
             return _sort(value.args[0], rules.run_bytes, cost > _MOST_WORK_IN_A_SORT)
         if rules.scatters_in_order:
             return _scatter_in_order(value, cost > _MOST_WORK_IN_A_SCATTER)
-        return _scatter_by_sorting(value)
+        return reshape(_scatter_by_sorting(value), value.shape)
 
     return rewrite(outputs, rule)
 
@@ -88,15 +88,13 @@ def _running(
         splits = ceil_div(length, range_length(length, splits))  # No range is empty.
     if splits > 1:
         chunk = range_length(length, splits)
-        all_but_last = tuple(take_span(x, axis, Span(0, (splits - 1) * chunk)) for x in terms)
-        totals = _totals(results, all_but_last, axis, splits - 1)
-        paddings = [(1, 0), *[(0, 0)] * (len(shape) - 1)]
+        totals = _totals(results, terms, axis, splits - 1, chunk)
+        paddings = [(int(at == axis), 0) for at in range(len(shape))]
         before = tuple(pad(x, paddings, first) for x, first in zip(totals, starts, strict=True))
         positions = iota(shape, axis)
         ranges = positions / count(chunk, positions.dtype)
-        others = [at for at in range(len(shape)) if at != axis]
-        running = _running(results, before, 0, splits_for)
-        starts = [gather(x, [ranges, *others], shape) for x in running]
+        places = [ranges if at == axis else at for at in range(len(shape))]
+        starts = [gather(x, places, shape) for x in _running(results, before, axis, splits_for)]
     else:
         splits = 1
     operands = (*(broadcast(x, shape) for x in starts), *terms)
@@ -114,12 +112,15 @@ def _start(name: Combiner, dtype: DType) -> Value:
 
 
 def _totals(
-    results: dict[Combiner, DType], terms: tuple[Value, ...], axis: int, splits: int
+    results: dict[Combiner, DType], terms: tuple[Value, ...], axis: int, ranges: int, chunk: int
 ) -> list[Value]:
-    shape = (splits, *terms[0].shape[:axis], *terms[0].shape[axis + 1 :])
+    """Those of the first ranges, each of which has `chunk` terms."""
+    outer, inner = terms[0].shape[:axis], terms[0].shape[axis + 1 :]
     taken = results_of("add", terms[0]) if "add" in results else results
+    whole = [take_span(x, axis, Span(0, ranges * chunk)) for x in terms]
+    terms = tuple(reshape(x, (*outer, ranges, chunk, *inner)) for x in whole)
     totals = [
-        node("partial", dtype, terms, Partial(name, (axis,), splits), shape)
+        node("partial", dtype, terms, Partial(name, (axis + 1,), 1), (*outer, ranges, *inner))
         for name, dtype in taken.items()
     ]
     if "add.scale" in taken:
@@ -145,7 +146,7 @@ def _sort(keys: Value, run_bytes: int, stands_alone: bool) -> Value:
 
 def _scatter_in_order(scatter: Value, stands_alone: bool) -> Value:
     tensor, positions, updates = scatter.args
-    (rows, columns), length = scatter.shape, positions.size
+    (rows, columns), length = tensor.shape, positions.size
     if stands_alone:
         positions, updates = stored(positions), stored(updates)
     # Each launch copies the tensor, so it takes at least as many updates as that has rows.
@@ -179,7 +180,7 @@ def _only_element(x: Value) -> Value | None:
 def _scatter_by_sorting(scatter: Value) -> Value:
     """Once the updates are sorted by row, each element can find its own and apply them."""
     tensor, positions, updates = scatter.args
-    (rows, columns), shape, positions = scatter.shape, scatter.shape, stored(positions)
+    (rows, columns), shape, positions = tensor.shape, tensor.shape, stored(positions)
     order = stored(sorting_order(positions))
     numbers = iota((rows + 1,), 0, positions.dtype)
     bounds = partition_point(stored(take(positions, order)), (rows + 1,), lambda x: x < numbers)

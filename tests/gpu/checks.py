@@ -85,12 +85,25 @@ def _pools(dtype):
             yield Check(expr, dtype, (shape, shape), _WHOLE)
 
 
+def _orderings(dtype):
+    """Each size of team and of tile, columns, splits and merges."""
+    for shape, axis in [((70, 3), 1), ((9, 200), 1), ((67, 33), 0), ((300, 5), 0), ((9001,), 0)]:
+        yield Check(f"Cumsum(x, axis={axis})", dtype, (shape,), _WHOLE)
+    yield Check("Cumprod(x)", dtype, (_LENGTH,), _SIGNS)
+    yield from (Check("Sort(x)", dtype, (shape,)) for shape in [(700, 5), (3, 1000), _LENGTH])
+    yield Check("ArgSort(x)", dtype, (_LENGTH,))
+    rows = 'Cast(y, to="int32")[:, :1]'
+    for name in ("TensorScatterAdd", "TensorScatterUpdate"):
+        yield Check(f"{name}(x, {rows}, y)", dtype, ((5, 33), (300, 33)), (-3, -1, 0, 1, 4))
+
+
 def schedule_checks():
     """Every schedule on typical dtypes, and every reduction, product and pool on every dtype."""
     for dtype in _TYPICAL:
         yield from (Check("x - y", dtype, shapes) for shapes in _BROADCASTS)
         yield from _reductions(dtype, ["Sum"], _LAYOUTS)
         yield from _products(dtype, _FLIPS[1:])
+        yield from _orderings(dtype)
         yield Check("sum(x * y, axis=0)", dtype, ((1025, 37), (37,)), _WHOLE)
     yield from _reductions(FLOAT32, ["Softmax"], _LAYOUTS)
     for dtype in in_order(NUMBER):

@@ -8,6 +8,7 @@ from service.devices.buffers import pool
 from service.engine import Engine
 from tests.both_devices import as_tuple
 from tests.programs.fences import fenced
+from tests.programs.ordering_cases import MAKERS, case
 from tests.programs.random_programs import random_program
 from tests.programs.tensors import tensor
 from tests.reference.errors import assert_same_bits
@@ -58,6 +59,21 @@ def test_pooling(check, attrs, dtype):
     text = f"p = max_pool(x, {attrs})\np, max_pool_grad(x, p, p, {attrs})"
     for shape in [(1, 1, 1, 1), (2, 5, 7, 3), (1, 3, 6, 35)]:
         check(text, {"x": tensor(shape, dtype)})
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(s, marks=pytest.mark.sweep) for s in range(3, 9))]
+)
+@pytest.mark.parametrize("op", MAKERS)
+def test_an_ordering_op(check, op, seed):
+    operands, attrs = case(op, seed)
+    inputs = dict(zip("xyz", operands, strict=False))
+    arguments = [*inputs, *(f"{name}={value!r}" for name, value in attrs.items())]
+    check(f"{op}({', '.join(arguments)})", inputs)
+
+
+def test_long_scans_and_merges(check):
+    check("cumsum(x), sort(x)", {"x": tensor((600_011,), "float32")})
 
 
 @pytest.mark.parametrize(

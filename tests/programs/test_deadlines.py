@@ -38,6 +38,12 @@ def slow(*values):
         slow(f"sum({costly('x * y')}, axis=1)", {"x": huge(8, 1), "y": huge(2**20)}),
         slow(f"sum({costly('x * y')}, axis=0)", {"x": huge(2**14, 1), "y": huge(2**16)}),
         slow(costly("x * y", 200), {"x": huge(2**10, 1), "y": huge(2**14)}),
+        slow(f"cumsum({costly('x * y')})", {"x": huge(2**4, 1), "y": huge(2**20)}),
+        slow(f"sort({costly('x * y', 200)})", {"x": huge(2**8, 1), "y": huge(2**16)}),
+        slow(
+            f"UnsortedSegmentSum({costly('x * y')}, i, num_segments=1)",
+            {"x": huge(2**20, 1), "y": huge(16), "i": np.zeros(2**20, np.int8)},
+        ),
         slow(costly("x @ y", 200), {"x": huge(2**12, 2), "y": huge(2, 2**12)}),
         slow(costly(POOL, 100), {"x": huge(1, 4, 4, 1), "y": huge(2**19)}),
         slow(
@@ -45,7 +51,7 @@ def slow(*values):
             {k: v * 1e-305 * 1e-160 for k, v in CUBE.items()},
         ),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_costly_elements(expr, inputs):
     """Measured in this thread's CPU time, which a busy machine does not stretch."""

@@ -6,6 +6,7 @@ import pytest
 from compiler.request import Program
 from service.engine import Engine
 from tests.both_devices import request_for
+from tests.programs import ordering_cases
 from tests.programs.random_programs import random_program
 from tests.programs.tensors import few_values, tensor
 from tests.reference import REFERENCES
@@ -77,6 +78,7 @@ _POOL = "ksize=3, strides=2, padding='SAME'"
 _NCHW_POOL = "ksize=[2, 3], strides=1, padding=1, data_format='NCHW'"
 
 PROGRAMS = [
+    ("Cumsum(x, axis=1, reverse=True), Cumprod(x), Sort(x), ArgSort(x, axis=0)", {"x": (5, 9)}),
     ("where(x > 0, x, 0.1 * expm1(x))", {"x": (5, 7)}),
     ("0.5 * x * (1 + erf(x / sqrt(2.0)))", {"x": (33,)}),
     ("x * y + 1, x - y, cast(y, to='int8')", {"x": (4, 1, 3), "y": (5, 1)}),
@@ -108,6 +110,14 @@ def test_a_program(agree, text, shapes, dtype):
 def test_the_gradient_of_a_tie_goes_to_the_same_place(agree):
     x, g = few_values([0, 1], (1, 7, 7, 2), "float32"), tensor((1, 4, 4, 2), "float32")
     agree(Program.of(expr=f"max_pool_grad(x, g, g, {_POOL})"), {"x": x, "g": g})
+
+
+@pytest.mark.parametrize("op", ordering_cases.MAKERS)
+def test_an_ordering_op(agree, op):
+    """On integers, since XLA leaves the order of a scatter's updates open."""
+    cases = ordering_cases.OrderingCases(np.random.default_rng(3), "int32")
+    operands, attrs = ordering_cases.MAKERS[op](cases, cases.tensor((5, 300)))
+    agree(Program.of(op, attrs=attrs), operands)
 
 
 @pytest.mark.parametrize("seed", range(15))
