@@ -54,13 +54,13 @@ def endless_work():
 
 
 @contextlib.contextmanager
-def raw_post(server, content, headers, path="/v1/execute"):
+def raw_post(server, content, headers, path="/v1/execute", method="POST"):
     """A socket that has sent a request, or the start of one, and has read nothing."""
     address = server.http.base_url
     headers = {"Host": "localhost", "Content-Length": len(content), **headers}
     head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     with socket.create_connection((address.host, address.port), timeout=60) as connection:
-        connection.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + content)
+        connection.sendall(f"{method} {path} HTTP/1.1\r\n{head}\r\n".encode() + content)
         yield connection
 
 

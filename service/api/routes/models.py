@@ -15,8 +15,10 @@ from service.models.store import explaining_disk_errors
 
 router = APIRouter(tags=["Models"], responses=spec.failures(429, 503, 504))
 
-Name = Annotated[str, Path(description="A model's name.", examples=["minilm"])]
-NameAndVersion = Annotated[str, Path(description="`NAME`, or `NAME:VERSION`.", examples=["minilm"])]
+Name = Annotated[str, Path(description="A model's name.", examples=["my-model"])]
+NameAndVersion = Annotated[
+    str, Path(description="`NAME`, or `NAME:VERSION`.", examples=["my-model"])
+]
 
 _FILE = {"type": "string", "format": "binary"}
 _FORM = {
