@@ -53,8 +53,11 @@ class S3Backend:
         try:
             self._bucket = S3Store.from_url(
                 f"{url.rstrip('/')}/{ROOT}",
-                # The usual limit is on a whole request, which a large blob would outlast.
-                client_options={"timeout": "1d", "read_timeout": "30s"},
+                client_options={
+                    "allow_http": True,  # Only an endpoint that was given as http:// uses it.
+                    "timeout": "1d",  # It is for a whole request, and a blob may be large.
+                    "read_timeout": "30s",
+                },
                 retry_config={"max_retries": 3, "retry_timeout": _RETRY_SECONDS},
             )
         except (BaseError, ValueError):

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import cachetools
@@ -22,7 +22,7 @@ _MOST_OPEN = 256
 
 
 class Catalog:
-    """`free` is given the digests of weights that no open model has any longer."""
+    """`free` is given the digests of weights that no model in use has any longer."""
 
     def __init__(
         self,
@@ -39,6 +39,8 @@ class Catalog:
         self.imports = WorkQueue("import", 2, max_queue_depth)
         # A version's number is never used again, so what is open can go stale only by deletion.
         self._open = cachetools.TTLCache[tuple[str, int], Model](_MOST_OPEN, _IDLE_SECONDS)
+        # Devices may still hold the weights of a model that has been idle too long to be open.
+        self._digests: dict[tuple[str, int], set[str]] = {}
         self._fresh = cachetools.TTLCache[Reference, Model](_MOST_OPEN, _FRESH_SECONDS)
         self._searches: dict[Reference, asyncio.Task[Model]] = {}
 
@@ -89,13 +91,18 @@ class Catalog:
 
     def _keep(self, model: Model, *, is_latest: bool) -> None:
         self._open[model.name, model.version] = model
+        if (model.name, model.version) not in self._digests:
+            self._digests[model.name, model.version] = {weight.digest for weight in model.weights}
         if is_latest:  # Clients may still be using the one before it.
             self._close(model.name, lambda version: version < model.version - 1)
 
     def _close(self, name: str, is_unwanted: Callable[[int], bool]) -> None:
-        keys = [key for key in self._open if key[0] == name and is_unwanted(key[1])]
-        if unused := _digests(self._open.pop(key, None) for key in keys):
-            self._free(list(unused - _digests(map(self._open.get, list(self._open)))))
+        unused: set[str] = set()
+        for key in [key for key in self._digests if key[0] == name and is_unwanted(key[1])]:
+            self._open.pop(key, None)
+            unused |= self._digests.pop(key)
+        if unused and (unused := unused.difference(*self._digests.values())):
+            self._free(list(unused))
 
     def _forget_searches(self, name: str) -> None:
         """What was found before this service changed the model must not be used after it."""
@@ -103,7 +110,3 @@ class Catalog:
             for reference in [one for one in found if one.name == name]:
                 with contextlib.suppress(KeyError):
                     del found[reference]
-
-
-def _digests(models: Iterable[Model | None]) -> set[str]:
-    return {weight.digest for model in models if model for weight in model.weights}

@@ -35,13 +35,11 @@ class Seaweed:
         self._filer = f"http://127.0.0.1:{ports['filer.port']}"
         self.env = {
             "AWS_ENDPOINT": f"http://127.0.0.1:{ports['s3.port']}",
-            "AWS_ALLOW_HTTP": "true",
             "AWS_REGION": "us-east-1",
             "AWS_ACCESS_KEY_ID": KEY,
             "AWS_SECRET_ACCESS_KEY": SECRET,
         }
         config = {name.lower(): value for name, value in self.env.items()}
-        del config["aws_allow_http"]
         self.bucket = S3Store.from_url(
             f"{URL}/model-store",
             config=config,
@@ -60,7 +58,7 @@ class Seaweed:
 
         wait_until(takes_an_object, seconds=120)
 
-    def keys(self):
+    def sizes(self):
         return {one["path"]: one["size"] for one in self.bucket.list().collect()}
 
     def stop(self):

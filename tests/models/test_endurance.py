@@ -164,9 +164,7 @@ def test_a_2_gib_upload_adds_under_256_mib(start_server, tmp_path, request, plac
             with contextlib.suppress(OSError, TypeError):  # A process or thread that has ended.
                 child_peak = max([child_peak, *map(peak_mib, children_of(pid) - compilers)])
         added = peak_mib(pid) - idle
-        print(
-            f"{time.monotonic() - started:.1f} s; MiB: {added:.0f}, and {child_peak:.0f} in the child"
-        )
+        print(f"{time.monotonic() - started:.1f} s, {added:.0f} MiB + child {child_peak:.0f}")
         assert 0 < added + child_peak < 256
         assert loading.result()() == 12
         with Client(
@@ -208,7 +206,7 @@ def test_replacing_models_leaves_memory_disk_and_redis_flat(tmp_path):
                     print(seed + 1, np.round(history[-1], 1), flush=True)
         rig.wait_until_clean()
         # A round uploads 61 MiB, and abandons as much.
-        assert (np.array(history[-1]) < np.max(history[:4], axis=0) + [1, 1, 4, 1, 24, 24]).all()
+        assert (history[-1] - np.max(history[:4], axis=0) < [1, 1, 4, 1, 24, 24]).all()
 
 
 def test_model_requests_all_succeed_when_a_worker_is_killed(tmp_path):

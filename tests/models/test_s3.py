@@ -27,13 +27,13 @@ def test_services_share_versions_and_weights(seaweed, services):
     for seed, version in enumerate(versions):
         check_runs(services[1 - seed % 2].http, f"M:{version}", seed)
     assert upload(one.http, "twin", 0) == 1
-    assert sum(key.startswith("blobs/") for key in seaweed.keys()) == 1 + 2 * 6
+    assert sum(key.startswith("blobs/") for key in seaweed.sizes()) == 1 + 2 * 6
     assert [x["name"] for x in answer(other.http.get("/v1/models"))["models"]] == ["M", "twin"]
     assert one.http.delete("/v1/models/M").status_code == 204
     wait_until(lambda: run(other.http, "M").status_code == 404)
     check_runs(other.http, "twin", 0)
     assert other.http.delete("/v1/models/twin").status_code == 204
-    assert seaweed.keys() == {"models/!m/6.json": 0, "models/twin/1.json": 0}
+    assert seaweed.sizes() == {"models/!m/6.json": 0, "models/twin/1.json": 0}
     for server in services:
         assert files_in(server.log_path.parent / "cache/model-scratch") == {}
 
@@ -52,7 +52,7 @@ def test_deleting_never_takes_the_blobs_of_an_upload_elsewhere(seaweed, services
     def churn(server, name):
         for _ in range(12):
             upload(server.http, name)
-            assert sum(key.startswith("blobs/") for key in seaweed.keys()) == 3
+            assert sum(key.startswith("blobs/") for key in seaweed.sizes()) == 3
             assert server.http.delete(f"/v1/models/{name}").status_code == 204
 
     with ThreadPoolExecutor() as threads:
@@ -62,16 +62,16 @@ def test_deleting_never_takes_the_blobs_of_an_upload_elsewhere(seaweed, services
 def test_each_side_honours_the_others_marker(seaweed, services):
     http = services[0].http
     upload(http, "m")
-    blobs = {key for key in seaweed.keys() if key.startswith("blobs/")}  # noqa: SIM118
+    blobs = {key for key in seaweed.sizes() if key.startswith("blobs/")}
     spared = min(blobs)
     seaweed.bucket.put("uploads/elsewhere", spared.removeprefix("blobs/").encode())
     http.delete("/v1/models/m")
-    assert blobs & set(seaweed.keys()) == {spared}
+    assert blobs & set(seaweed.sizes()) == {spared}
 
     seaweed.bucket.put("collections/elsewhere", b"")
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(upload, http, "m")
-        wait_until(lambda: sum(key.startswith("uploads/") for key in seaweed.keys()) == 2)  # noqa: SIM118
+        wait_until(lambda: sum(key.startswith("uploads/") for key in seaweed.sizes()) == 2)
         time.sleep(1)
         assert not waiting.done()
         seaweed.bucket.delete("collections/elsewhere")
