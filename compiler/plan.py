@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass, field
@@ -65,6 +66,20 @@ class Repeat(NamedTuple):
     steps: tuple[Launch | Repeat, ...]
 
 
+class Setup(NamedTuple):
+    """Launches that make one tensor from constant inputs alone, such as a packed weight.
+
+    Their input `i` is the plan's input `sources[i]`. Equal keys and sources give equal results.
+    """
+
+    key: str
+    sources: tuple[int, ...]
+    result: Tensor
+    scratch_bytes: tuple[int, ...]
+    steps: tuple[Launch | Repeat, ...]
+    status: int | None
+
+
 class Kernel(NamedTuple):
     """One entry point, which is compiled and cached on its own. Programs share equal ones."""
 
@@ -100,6 +115,30 @@ class Plan:
     abi: Abi | None
     # The scratch buffer that holds the status word, if an index can be out of range.
     status: int | None
+    setups: tuple[Setup, ...] = ()
+    # The inputs that only set-ups read.
+    replaced: tuple[int, ...] = ()
+
+    @functools.cached_property
+    def operands(self) -> tuple[Tensor, ...]:
+        """The "input" buffers: the inputs, empty where replaced, and then set-ups' results."""
+        tensors = [*self.inputs, *(setup.result for setup in self.setups)]
+        for position in self.replaced:
+            tensors[position] = tensors[position]._replace(shape=(0,))
+        return tuple(tensors)
+
+    def of_setup(self, setup: Setup) -> Plan:
+        """A set-up as a plan of its own, with the same kernels."""
+        return dataclasses.replace(
+            self,
+            inputs=tuple(self.inputs[position] for position in setup.sources),
+            outputs=(setup.result,),
+            scratch_bytes=setup.scratch_bytes,
+            steps=setup.steps,
+            status=setup.status,
+            setups=(),
+            replaced=(),
+        )
 
     @property
     def entries(self) -> tuple[str, ...]:

@@ -8,8 +8,9 @@ import hashlib
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from compiler.backends import backend_for
+from compiler.backends import Backend, backend_for
 from compiler.codegen.kernel import Definition
 from compiler.dtypes import INT32, INT64
 from compiler.errors import LimitError
@@ -23,13 +24,15 @@ from compiler.ops.table import OPS
 from compiler.passes.attention import fuse_attention
 from compiler.passes.bufferise import STATUS, Call, Calls, bufferise
 from compiler.passes.fuse import MOST_INSTRUCTIONS
+from compiler.passes.layout import channels_last
 from compiler.passes.legalise import legalise
 from compiler.passes.loops import lower_loops
 from compiler.passes.ordering import lower_ordering
 from compiler.passes.products import lower_products
 from compiler.passes.scalarise import instructions
+from compiler.passes.setups import Constants, Hoisted, Packable, hoist
 from compiler.passes.split import split
-from compiler.plan import Abi, Buffer, Kernel, Launch, Plan, Repeat, Scalar, Tensor
+from compiler.plan import Abi, Buffer, Kernel, Launch, Plan, Repeat, Scalar, Setup, Tensor
 from compiler.request import HOST, Limits, Request
 
 MOST_LAUNCHES = 1 << 20
@@ -37,26 +40,25 @@ MOST_LAUNCHES = 1 << 20
 
 def make_plan(request: Request, target: str, limits: Limits) -> Plan:
     backend, graph = backend_for(target), build_graph(request, limits)
-    hlo = legalise(graph.outputs)
+    hlo: Sequence[Value] = legalise(channels_last(graph.outputs))
     verify(hlo, Stage.HLO)
 
-    def prepare(outputs: Sequence[Value]) -> Sequence[Value]:
-        outputs = lower_products(fuse_attention(outputs, backend.attention))
-        outputs = lower_ordering(outputs, backend.ordering)
-        return lower_loops(split(outputs, backend.splits_for), prepare)
-
+    constants = Constants({at for at, operand in enumerate(request.operands) if operand.constant})
+    hlo, hoisted = hoist(_with_products(hlo, backend, constants), constants, len(graph.inputs))
     # The unranked kernel takes every input, used or not.
     inputs = None if graph.ranked else input_values(graph)
-    block, name = bufferise(prepare(hlo), backend.alignment, inputs), _name(graph)
-    scheduler = _Scheduler(target, None if graph.ranked else name, len(block.scratch))
-    steps = scheduler.steps(block.steps)
+    name = _name(graph)
+    scheduler = _Scheduler(target, None if graph.ranked else name)
+    scratch_bytes, steps, status = scheduler.launches(hlo, inputs)
+    setups = tuple(map(scheduler.setup, hoisted))
+    replaced = {position for setup in setups for position in setup.sources}
+    replaced -= {x.attr for x in walk(hlo) if x.op == "input"} if replaced else set()
     _check_size(scheduler, steps, limits, graph.ranked)
     kernels, abi = tuple(scheduler.kernels.values()), None
     if not graph.ranked and target != HOST:
         (definition,) = scheduler.kernels
         per_block = definition.schedule.elements_per_block  # type: ignore[attr-defined]
         abi = Abi(name, (definition.block, 1, 1), per_block)
-    has_status = any(definition.nest.has_status for definition in scheduler.kernels)
     digest = _digest(target, *(kernel.id for kernel in kernels))
     return Plan(
         request=request,
@@ -66,23 +68,68 @@ def make_plan(request: Request, target: str, limits: Limits) -> Plan:
         kernels=kernels,
         inputs=graph.inputs,
         outputs=tuple(Tensor(x.dtype, x.shape if graph.ranked else None) for x in graph.outputs),
-        scratch_bytes=(*block.scratch, *[INT32.itemsize] * has_status),
+        scratch_bytes=scratch_bytes,
         steps=steps if graph.ranked else None,
         abi=abi,
-        status=len(block.scratch) if has_status else None,
+        status=status,
+        setups=setups,
+        replaced=tuple(sorted(replaced)),
     )
+
+
+def _with_products(
+    outputs: Sequence[Value], backend: Backend, constants: Constants
+) -> Sequence[Value]:
+    outputs = fuse_attention(outputs, backend.attention)
+    return lower_products(outputs, backend.product, Packable(outputs, constants))
+
+
+def _prepared(outputs: Sequence[Value], backend: Backend) -> Sequence[Value]:
+    """The passes that are left before fusion. A loop's body goes through them all."""
+
+    def prepare_body(body: Sequence[Value]) -> Sequence[Value]:
+        return _prepared(_with_products(body, backend, Constants(())), backend)
+
+    outputs = lower_ordering(outputs, backend.ordering)
+    return lower_loops(split(outputs, backend.splits_for), prepare_body)
+
+
+class _Launches(NamedTuple):
+    scratch_bytes: tuple[int, ...]
+    steps: tuple[Launch | Repeat, ...]
+    status: int | None
 
 
 class _Scheduler:
     """Turns calls into launches. Those of one nest under one schedule share a kernel."""
 
-    def __init__(self, target: str, entry: str | None, status: int) -> None:
-        self.target, self.entry, self.status = target, entry, Buffer("scratch", status)
+    def __init__(self, target: str, entry: str | None) -> None:
+        self.target, self.entry = target, entry
         self.kernels: dict[Definition, Kernel] = {}
+        self._setups: dict[Value, Setup] = {}
 
-    def steps(self, calls: Sequence[Call | Calls]) -> tuple[Launch | Repeat, ...]:
+    def launches(
+        self, outputs: Sequence[Value], inputs: Sequence[Value] | None = None
+    ) -> _Launches:
+        backend = backend_for(self.target)
+        block = bufferise(_prepared(outputs, backend), backend.alignment, inputs)
+        self._status, self._has_status = Buffer("scratch", len(block.scratch)), False
+        steps = self._steps(block.steps)
+        if self._has_status:
+            return _Launches((*block.scratch, INT32.itemsize), steps, len(block.scratch))
+        return _Launches(tuple(block.scratch), steps, None)
+
+    def setup(self, hoisted: Hoisted) -> Setup:
+        formula, sources = hoisted
+        if formula not in self._setups:
+            launches, result = self.launches([formula]), Tensor(formula.dtype, formula.shape)
+            key = _digest(self.target, repr(result), repr(launches))
+            self._setups[formula] = Setup(key, (), result, *launches)
+        return self._setups[formula]._replace(sources=sources)
+
+    def _steps(self, calls: Sequence[Call | Calls]) -> tuple[Launch | Repeat, ...]:
         return tuple(
-            self._launch(x) if isinstance(x, Call) else Repeat(x.times, self.steps(x.steps))
+            self._launch(x) if isinstance(x, Call) else Repeat(x.times, self._steps(x.steps))
             for x in calls
         )
 
@@ -94,7 +141,8 @@ class _Scheduler:
         definition = Definition("", fusion.nest, schedule, signature, block)
         if definition not in self.kernels:
             self.kernels[definition] = self._kernel(definition)
-        buffers = [self.status if buffer == STATUS else buffer for buffer in call.buffers]
+        self._has_status |= fusion.nest.has_status
+        buffers = [self._status if buffer == STATUS else buffer for buffer in call.buffers]
         args: tuple[Buffer | Scalar, ...] = (*buffers, *scalars.values())
         return Launch(
             self.kernels[definition].entry, grid, (block, 1, 1), args, task_cost=task_cost

@@ -82,6 +82,8 @@ class Operand(NamedTuple):
     size_names: tuple[str | None, ...] = ()
     # Its elements, in row-major order, if they decide a shape or a count: see `ValuesNeeded`.
     values: tuple[bool | int | float | complex, ...] | None = None
+    # Whether it is the same in every call, as a weight is. A plan may then have set-ups.
+    constant: bool = False
 
 
 class Request(NamedTuple):
@@ -89,6 +91,10 @@ class Request(NamedTuple):
     operands: tuple[Operand, ...] = ()
     dtype: str | None = None
     shape: Shape | None = None
+
+    def without_constants(self) -> Request:
+        """Its plan has no set-ups, and so is one flat list of launches."""
+        return self._replace(operands=tuple(x._replace(constant=False) for x in self.operands))
 
 
 class Limits(NamedTuple):

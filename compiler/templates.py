@@ -17,7 +17,7 @@ from compiler.errors import ProgramError, quoted
 from compiler.ir.sizes import LEAST_SYMBOL, Function, Symbolic, Trace, hint_of
 from compiler.plan import Plan
 from compiler.planner import make_plan
-from compiler.request import Limits, Request, Shape
+from compiler.request import Limits, Operand, Request, Shape
 
 _MOST_TEMPLATES = 32
 _MOST_BYTES = 64 * 2**20
@@ -111,21 +111,22 @@ def trace_plan(
     """
     trace, values, places = Trace(), dict[str, int](), itertools.count()
 
-    def symbolic(size: int, name: str | None) -> int:
+    def symbolic(size: int, name: str | None, is_constant: bool) -> int:
         place = next(places)
         if name is not None and values.setdefault(name, size) != size:
             raise ProgramError(f"the size {quoted(name)} is both {values[name]} and {size}")
         varies = name is not None or (place < len(steady) and steady[place] is None)
-        if not varies or size < LEAST_SYMBOL:
+        if not varies or is_constant or size < LEAST_SYMBOL:
             return size
         return trace.symbol(name or str(size), size, named=name is not None)
 
-    def shape(sizes: Shape | None, names: Sequence[str | None] = ()) -> Shape | None:
-        named = zip(sizes or (), itertools.chain(names, itertools.repeat(None)), strict=False)
-        return sizes and tuple(itertools.starmap(symbolic, named))
+    def shape(x: Operand) -> Shape | None:
+        names = itertools.chain(x.size_names, itertools.repeat(None))
+        named = zip(x.shape or (), names, strict=False)
+        return x.shape and tuple([symbolic(size, name, x.constant) for size, name in named])
 
-    operands = tuple(x._replace(shape=shape(x.shape, x.size_names)) for x in request.operands)
-    request = request._replace(operands=operands, shape=shape(request.shape))
+    operands = tuple(x._replace(shape=shape(x)) for x in request.operands)
+    request = request._replace(operands=operands, shape=shape(Operand(shape=request.shape)))
     return Traced(make_plan(request, target, limits), trace)
 
 

@@ -1,7 +1,7 @@
 """Each target's schedules, and its way from LLVM's text to code."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Protocol
 
 from compiler.codegen.kernel import Definition, LaunchConfig
@@ -20,6 +20,7 @@ class Backend(Protocol):
     ordering: OrderingRules
 
     def splits_for(self, results: int, terms: int, along_rows: bool, work: int) -> int: ...
+    def product(self, node: Value, packable: Container[Value]) -> Value | None: ...
     def attention(self, node: Value) -> Value | None: ...
     def schedule(self, fusion: Fusion) -> LaunchConfig: ...
     def emit(self, kernels: Sequence[Definition]) -> str: ...

@@ -75,24 +75,31 @@ class Matrices:
     """The two operands and the result of the tile with this number."""
 
     def __init__(
-        self, body: KernelBody[Out], tile: Value, loops: ProductLoops, least_bits: int
+        self,
+        body: KernelBody[Out],
+        tile: Value,
+        loops: ProductLoops,
+        least_bits: int,
+        is_tiled: bool = True,
     ) -> None:
+        """Without tiles, the number is a batch's."""
         self.body, self.loops = body, loops
         self._results = body.nest.find("dot")
         operands = self._results[0].args
         self.parts = len(operands) // 2
         self._a, self._b = operands[: self.parts], operands[self.parts :]
         self.b_accesses = accesses_under(self._b)
-        part = operands[0].dtype
+        part = self._results[0].dtype
         # Narrow integers wrap alike in any wider type, and multiply faster there.
         self.dtype = sized(part.kind, max(part.bits, least_bits))
         self.converts_a = self._a[0].op != "load" or self.dtype is not part
         self.compensates = part.kind == "float"
         # A complex product adds twice to each part.
         self.longest_run = LONGEST_RUN // self.parts
-        rest, self.column_tile = body.out.divide(tile, "column_tiles")
-        batch, self.row_tile = body.out.divide(rest, "row_tiles")
-        self._batch = body.coordinates(batch, loops.batches)
+        if is_tiled:
+            tile, self.column_tile = body.out.divide(tile, "column_tiles")
+            tile, self.row_tile = body.out.divide(tile, "row_tiles")
+        self._batch = body.coordinates(tile, loops.batches)
 
     def at(
         self, row: Value | None = None, k: Value | None = None, column: Value | None = None

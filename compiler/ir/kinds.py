@@ -53,7 +53,7 @@ KINDS: dict[str, Kind] = {
         (Family.MOVEMENT, _TENSORS, "reshape broadcast view gather"),
         (Family.ANCHOR, _ALL, "reduce dot attention"),
         (Family.ANCHOR, _ALL, "scan sort merge scatter fold"),
-        (Family.ANCHOR, _TENSORS, "partial elementwise_for"),
+        (Family.ANCHOR, _TENSORS, "partial packed_dot elementwise_for"),
         (Family.CONTROL, _ALL, "result"),
         (Family.CONTROL, _TENSORS, "for"),
         (Family.CONTROL, _NESTS, "loop carried"),

@@ -4,10 +4,10 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from compiler.dtypes import INT32, INT64, UINT64, DType
+from compiler.dtypes import INT8, INT32, INT64, UINT8, UINT64, DType
 from compiler.ir.machine import bitcast, convert, eq, maximum, minimum, select
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.tensor import count, reshape
@@ -165,6 +165,23 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
         moved = view(piece, tuple(shape), coordinates, padded=True)
         whole = select(positions < count(start, positions.dtype), whole, moved)
     return whole
+
+
+def narrowed(x: Value, dtypes: Container[DType]) -> Value | None:
+    """`x` in one of these dtypes, if it is only a tensor of that dtype, widened and moved."""
+    if x.op == "cast":
+        return x.args[0] if x.args[0].dtype in dtypes else None
+    if x.op == "const":
+        fitting = [d for d in (UINT8, INT8) if d in dtypes and d.min <= x.number <= d.max]
+        return const(x.number, fitting[0], x.shape) if fitting and x.dtype.is_integer else None
+    if x.op not in ("reshape", "broadcast", "view", "pad"):
+        return None
+    args = list(x.args)
+    for at in (1, 2) if x.op == "pad" else (0,):
+        if (narrow := narrowed(args[at], dtypes)) is None:
+            return None
+        args[at], dtypes = narrow, (narrow.dtype,)
+    return node(x.op, args[-1].dtype, tuple(args), x.attr, x.shape)
 
 
 def stored(x: Value, label: int | None = None) -> Value:

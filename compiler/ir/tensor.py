@@ -29,6 +29,18 @@ class Scoring(NamedTuple):
     zeroes_nan: bool
 
 
+class Panels(NamedTuple):
+    """The attribute of `packed_dot`, whose right operand is laid out as a backend wants it.
+
+    Its shape is [panels, depth / group, columns in a panel, group].
+    """
+
+    # The steps of the depth that one instruction multiplies and adds.
+    group: int
+
+
+# One tile this deep is too long a task, where a reduction can be split.
+DEEPEST_TILED = 1 << 24
 # The most elements in a query, a key or a value of an `attention` node.
 WIDEST_HEAD = 256
 

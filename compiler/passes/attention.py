@@ -13,9 +13,8 @@ from compiler.ir.kinds import is_elementwise
 from compiler.ir.movement import is_swapped, swapped
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import surely_at_most, surely_equal
-from compiler.ir.tensor import WIDEST_HEAD, Scoring, matrices, reshape
+from compiler.ir.tensor import DEEPEST_TILED, WIDEST_HEAD, Scoring, matrices, reshape
 from compiler.ir.value import Value, broadcast, node
-from compiler.passes.products import DEEPEST_TILED
 
 # The backend's form of an `attention` node, or None if it has no kernel for it.
 AttentionRule = Callable[[Value], Value | None]

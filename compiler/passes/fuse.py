@@ -78,6 +78,13 @@ def _addressed(value: Value) -> Value | None:
     return None
 
 
+def source_of(operand: Value) -> Value:
+    """The stored value that a product loads for this operand."""
+    while (inner := _addressed(operand)) is not None:
+        operand = inner
+    return operand
+
+
 class _Fuser:
     def __init__(self, outputs: Sequence[Value]) -> None:
         self.order = walk(outputs)
@@ -104,7 +111,7 @@ class _Fuser:
                 found.update(value.args)
             elif value.op in ORDERINGS:
                 found.update(stored_around(value))
-            elif value.op in ("dot", "attention"):
+            elif value.op in ("dot", "packed_dot", "attention"):
                 # A product reads each element of its operands many times.
                 for source in value.args[:3]:
                     while (inner := _addressed(source)) is not None:

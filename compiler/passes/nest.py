@@ -155,6 +155,8 @@ class _NestBuilder:
             return args[0].args[int(value.attr)]
         if op == "attention":
             return self._attention(value, args)
+        if op == "packed_dot":
+            return node("dot", value.dtype, args, Part(value.attr))
         if op in ORDERINGS:
             return node(op, value.dtype, args, Part(value.attr.rule))
         if op in ANCHORS:

@@ -1,18 +1,92 @@
 """Rewrites of matrix products, before fusion."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Container, Sequence
 
-from compiler.ir.movement import is_swapped, swapped
+from compiler.dtypes import INT8, INT32, UINT8
+from compiler.ir.movement import is_swapped, narrowed, swapped
 from compiler.ir.rewrite import rewrite
-from compiler.ir.tensor import matrices, reduce, reshape
-from compiler.ir.value import Value, broadcast, common_shape
+from compiler.ir.tensor import DEEPEST_TILED, cast, count, dot, matrices, reduce, reshape
+from compiler.ir.value import Value, broadcast, common_shape, const, node, padded
 
-# One tile this deep is too long a task, where a reduction can be split.
-DEEPEST_TILED = 1 << 24
+# The backend's form of a `dot`, given the tensors that need be laid out only once.
+ProductRule = Callable[[Value, Container[Value]], Value | None]
+
+_BYTES = (INT8, UINT8)
 
 
-def lower_products(outputs: Sequence[Value]) -> Sequence[Value]:
-    return rewrite(outputs, lambda value: _untiled(value) if value.op == "dot" else None)
+def lower_products(
+    outputs: Sequence[Value], for_backend: ProductRule, packable: Container[Value]
+) -> Sequence[Value]:
+    def rule(value: Value) -> Value | None:
+        if value.op != "dot":
+            return None
+        if (exact := _without_zero_points(value)) is not None:
+            return exact
+        own = for_backend(value, () if value in packable else packable)
+        return _untiled(value) if own is None else own
+
+    return rewrite(outputs, rule)
+
+
+def _without_zero_points(product: Value) -> Value | None:
+    """(a - x) @ (b - y) for bytes a and b, as a @ b and two sums. It is exact, as integers wrap."""
+    if product.dtype is not INT32:
+        return None
+    left, right = _shifted_bytes(product.args[0], -1), _shifted_bytes(product.args[1], -2)
+    if left is None or right is None or (left[1] is None and right[1] is None):
+        return None
+    (a, x), (b, y) = left, right
+    result, depth = dot(a, b), a.shape[-1]
+    if x is not None:
+        result -= x * _sums(matrices(b), -2)
+    if y is not None:
+        sums = _sums(matrices(a), -1)
+        result -= y * (sums if x is None else sums - x * count(depth, INT32))
+    return result
+
+
+def _sums(x: Value, axis: int) -> Value:
+    shape = list(x.shape)
+    shape[axis] = 1
+    return reshape(reduce(x, "add", (axis % len(shape),)), tuple(shape))
+
+
+def _shifted_bytes(x: Value, depth_axis: int) -> tuple[Value, Value | None] | None:
+    """`x` as widened bytes, less a zero point that is the same all along the depth."""
+    if narrowed(x, _BYTES) is not None:
+        return x, None
+    moves = []
+    while x.op in ("reshape", "broadcast", "view", "pad"):
+        moves.append(x)
+        x = x.args[x.op == "pad"]
+    if x.op != "sub" or (data := narrowed(x.args[0], _BYTES)) is None:
+        return None
+    zero = x.args[1].args[0] if x.args[1].op == "broadcast" else x.args[1]
+    if zero.op == "const" or zero.size == 1:
+        zero = const(zero.number, INT32) if zero.op == "const" else reshape(zero, ())
+    elif (
+        any(
+            move.op not in ("reshape", "broadcast") or move.shape[-2:] != x.shape[-2:]
+            for move in moves
+        )
+        or padded(zero.shape, 2)[depth_axis] != 1
+        or math.prod(zero.shape[:-2]) != 1
+    ):
+        return None
+    else:
+        zero = reshape(zero, zero.shape[-2:])
+    for move in reversed(moves):
+        args = [data]
+        if move.op == "pad":
+            # Padding is 0 once the zero point is taken off, so it is the zero point before.
+            inside, _, background = move.args
+            fill = narrowed(zero, (data.dtype,))
+            if fill is None or background.op != "const" or background.number != 0:
+                return None
+            args = [inside, data, broadcast(fill, move.shape)]
+        data = node(move.op, data.dtype, tuple(args), move.attr, move.shape)
+    return cast(data, INT32), zero
 
 
 def _untiled(product: Value) -> Value | None:

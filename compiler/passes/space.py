@@ -46,6 +46,11 @@ class IterationSpace(NamedTuple):
             size, row = anchor.size * depth, depth * columns
             results = (Digits(row, size), Digits(1, columns))
             return cls("dot", size, (Digits(columns, row),), results, anchor=anchor)
+        if anchor.op == "packed_dot":
+            depth, columns = anchor.args[1].shape[1], anchor.shape[-1]
+            size, row = anchor.size * depth, depth * columns
+            results = (Digits(row, size), Digits(1, columns))
+            return cls("dot", size, (Digits(columns, row),), results, anchor=anchor)
         if anchor.op == "attention":
             # Batches and queries, then the keys, the depth and the columns.
             (keys, depth), columns = anchor.args[1].shape[-2:], anchor.shape[-1]
@@ -100,6 +105,11 @@ class Indexer:
                 return [(x, Index(()) if at < whole else index) for at, x in enumerate(value.args)]
             case "dot":
                 return self._of_dot(value)
+            case "packed_dot":
+                # A group's first element stands for it, and the kernel finds its way in the panels.
+                (a, panels), groups = value.args, Digits(self.space.reduced[0].low, self.space.size)
+                firsts = Factor(a.size, Affine(0, ((groups, value.attr.group),)))
+                return [(a, Index([firsts])), (panels, Index(()))]
             case "attention":
                 return self._of_attention(value)
         return [(operand, index) for operand in value.args]

@@ -82,7 +82,7 @@ class LocalMill:
         )
         if "model" in body:
             model = self._loader.loaded_models.find(body["model"])
-            return model.request(operands, as_shape(body.get("shape"))), target
+            return model.request(operands, as_shape(body.get("shape"))).without_constants(), target
         program = Program.of(body.get("op"), body.get("expr"), body.get("attrs"))
         return Request(program, operands, body.get("dtype"), as_shape(body.get("shape"))), target
 

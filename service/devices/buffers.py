@@ -20,6 +20,7 @@ NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {dtype: numpy_dtype(dtype.name) for dty
 
 # Below this size malloc reuses memory by itself. From it up, arrays start on a page boundary.
 POOLED_BYTES = 128 * 1024
+_CACHE_LINE = 64
 _HUGE_PAGE = 2 * 1024 * 1024
 _LARGE = 64 * 1024 * 1024
 _MOST_IDLE = 128
@@ -81,6 +82,16 @@ class BufferPool:
     def _trim(self, keep_bytes: int) -> None:
         while len(self._idle) > _MOST_IDLE or sum(map(len, self._idle)) > max(0, keep_bytes):
             del self._idle[:1]
+
+
+def aligned(array: Array) -> Array:
+    """The array, or a copy that starts on a cache line: a load across two takes twice as long."""
+    if array.ctypes.data % _CACHE_LINE == 0:
+        return array
+    memory = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+    copy[...] = array
+    return copy
 
 
 def _rounded_up(size: int) -> int:

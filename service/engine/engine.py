@@ -28,7 +28,8 @@ from service.engine.checks import as_planned, check_count, check_runnable, kept_
 from service.engine.compilation import Compilation, Compiled, Compiler, InProcessCompiler
 from service.engine.deciding import Undecided, decided
 from service.engine.numbers import kind_of, stored
-from service.engine.tensors import DeviceTensor, Weight, WeightCache, copy_of
+from service.engine.setups import with_setups
+from service.engine.tensors import Derived, DeviceTensor, Weight, WeightCache, copy_of
 from service.errors import UnavailableError
 from service.system.deadline import NO_DEADLINE, Deadline
 
@@ -205,7 +206,7 @@ class Engine:
         if executable is None:
             executable, stages_ms = self._load(planned, chosen, deadline)
             timings_ms["compile"] = (time.perf_counter() - started) * 1e3
-        outputs = self._run(executable, chosen, values, keep, deadline)
+        outputs = self._run(planned.plan, executable, chosen, values, keep, deadline)
         timings_ms["run"] = (time.perf_counter() - started) * 1e3 - sum(timings_ms.values())
         kernel = planned.plan.id if chosen is self.gpu and planned.plan.steps else None
         return Execution(outputs, chosen.kind, kernel, not stages_ms, timings_ms)
@@ -280,6 +281,7 @@ class Engine:
 
     def _run(
         self,
+        plan: Plan,
         executable: Executable,
         device: Device,
         values: list[Any],
@@ -287,13 +289,16 @@ class Engine:
         deadline: Deadline,
     ) -> list[Any]:
         """Puts buffers in place of the kept tensors and weights among `values`."""
-        weighted = []
         for position, value in enumerate(values):
             if type(value) is DeviceTensor:
                 values[position] = value.buffer if value.home is device else value.read(deadline)
-            elif type(value) is Weight:
-                weighted.append(position)
-        if weighted:
+        if plan.setups:
+
+            def load(setup: Plan) -> Executable:
+                return self._load(_Planned(setup), device, deadline)[0]
+
+            values = with_setups(plan, values, device, load, deadline)
+        if weighted := [i for i, value in enumerate(values) if type(value) in (Weight, Derived)]:
             buffers = self.weights[device.kind].buffers([values[i] for i in weighted], deadline)
             for position, buffer in zip(weighted, buffers, strict=True):
                 values[position] = buffer
@@ -339,7 +344,7 @@ class Engine:
             outputs = executable.run(values, (), NO_DEADLINE)
         else:
             kept = kept_positions(keep, len(planned.plan.outputs))
-            outputs = self._run(executable, chosen, values, kept, NO_DEADLINE)
+            outputs = self._run(planned.plan, executable, chosen, values, kept, NO_DEADLINE)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _plan_call(

@@ -69,6 +69,16 @@ class Weight(NamedTuple):
         return array
 
 
+class Derived(NamedTuple):
+    """A set-up's result, which is made only on a device that lacks it."""
+
+    # The set-up's key, and its weights' digests.
+    digests: tuple[str, ...]
+    dtype: np.dtype[Any]
+    shape: Shape
+    make: Callable[[], DeviceBuffer]
+
+
 class _Held:
     __slots__ = ("buffer", "last_use")
 
@@ -98,7 +108,9 @@ class WeightCache:
     def nbytes(self) -> int:
         return sum(held.buffer.nbytes for held in list(self._held.values()))
 
-    def buffers(self, weights: Sequence[Weight], deadline: Deadline) -> list[DeviceBuffer]:
+    def buffers(
+        self, weights: Sequence[Weight | Derived], deadline: Deadline
+    ) -> list[DeviceBuffer]:
         if self._generation != (generation := self._device.generation):
             self._held, self._generation = {}, generation
         use = next(self._uses)
@@ -123,13 +135,16 @@ class WeightCache:
     def forget(self, digests: Iterable[str]) -> None:
         unwanted = set(digests)
         for key in list(self._held):
-            if key[0] in unwanted:
+            if not unwanted.isdisjoint(key[0] if isinstance(key[0], tuple) else key[:1]):
                 self._held.pop(key, None)
 
-    def _hold(self, weight: Weight, use: int, deadline: Deadline) -> _Held:
+    def _hold(self, weight: Weight | Derived, use: int, deadline: Deadline) -> _Held:
         if (held := self._held.get(weight[:3])) is None:  # A model may use one weight twice.
             deadline.check()
-            (buffer,) = self._device.upload([weight.value()], deadline)
+            if isinstance(weight, Derived):
+                buffer = weight.make()
+            else:
+                (buffer,) = self._device.upload([weight.value()], deadline)
             held = self._held.setdefault(weight[:3], _Held(buffer))
         held.last_use = use
         return held

@@ -1,5 +1,6 @@
 """A version of a model that is ready to run, and the matching of a call's inputs to its own."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,7 +76,11 @@ class Model:
         given = dict(zip(self.positions([one.name for one in operands]), operands, strict=True))
         sizes: dict[str, tuple[int, str]] = {}
         inputs = [_checked(spec, given[at], shape, sizes) for at, spec in enumerate(specs)]
-        return Request(self.program, (*inputs, *self.weight_operands))
+        return Request(self.program, (*inputs, *self._constant_operands))
+
+    @functools.cached_property
+    def _constant_operands(self) -> tuple[Operand, ...]:
+        return tuple(operand._replace(constant=True) for operand in self.weight_operands)
 
 
 def _checked(

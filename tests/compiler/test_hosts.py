@@ -27,6 +27,8 @@ PROGRAMS = [
     ("x // b, x << b, popcount(x), sum(x, axis=3), matmul(x, x, transpose_b=True)", np.int8),
     ("exp(x) / b", np.complex64),
     ("p = cast(matmul(x, x, transpose_a=True), to=float32)\nmaximum(p, -p), erfc(p)", np.int8),
+    ("Attention(x / 9, x / 9, x, causal=True), x @ Transpose(x, perm=[0, 1, 3, 2])", np.float32),
+    ("m = cast(x[0, 0], to=int32)\n(cast(x, to=int32) - 3) @ m.T, m.T @ (m + 1)", np.uint8),
     (f"y = maxpool(x, {POOL})\ny, maxpoolgrad(x, y, y, {POOL})", np.float32),
 ]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from compiler.backends.cpu.cursor import CpuBody, Cursor
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.register_tiles import outer_products
+from compiler.backends.cpu.register_tiles import outer_products, stepped
 from compiler.backends.cpu.tasks import each_task, launch_config
 from compiler.codegen.accumulators import LONGEST_RUN, compensate
 from compiler.codegen.emitter import State
@@ -178,15 +178,16 @@ class _Queries:
     def _multiply_keys(self, start: Value, first: Value, length: Value) -> None:
         rows, depth = self.schedule.rows, self.body.extent(self.depth)
 
-        def run(skip: int) -> list[Parts]:
+        def run(skip: int) -> State:
             def k(row: int, step: Value) -> Parts:
                 key = start + minimum(first + row, length - 1)
-                at = {**self.batch, self.key: key, self.depth: step + skip}
-                return self.body.instantiate(self.product.args[1:], Cursor(self.body, at))
+                at = {**self.batch, self.key: key, self.depth: const(skip, INT64)}
+                return stepped(self.body, self.product.args[1:], at, self.depth, step)
 
             return outer_products(
                 self.out,
-                [[const(0, self.dtype)]] * rows,
+                [const(0, self.dtype)] * rows,
+                rows,
                 self.lanes,
                 minimum(depth - skip, _DEEPEST_RUN),
                 k,
@@ -194,7 +195,7 @@ class _Queries:
             )
 
         for number in range(self.schedule.depth_runs):
-            for row, (sums,) in enumerate(run(number * _DEEPEST_RUN)):
+            for row, sums in enumerate(run(number * _DEEPEST_RUN)):
                 place = first + row
                 self._put(
                     self.scores, place, sums + self._get(self.scores, place) if number else sums
@@ -218,14 +219,20 @@ class _Queries:
 
         def v(row: int, key: Value) -> Parts:
             column = minimum(columns[row], self.body.extent(self.column) - 1)
-            at = {**self.batch, self.key: start + key, self.column: column}
-            return self.body.instantiate(self.result.args[1:], Cursor(self.body, at))
+            at = {**self.batch, self.key: start, self.column: column}
+            return stepped(self.body, self.result.args[1:], at, self.key, key)
 
-        before: list[Parts] = [[self._get(self.lost, column) * shrink] for column in columns]
+        before = [self._get(self.lost, column) * shrink for column in columns]
         sums = outer_products(
-            self.out, before, self.lanes, length, v, lambda key: [self._get(self.scores, key)]
+            self.out,
+            before,
+            len(before),
+            self.lanes,
+            length,
+            v,
+            lambda key: [self._get(self.scores, key)],
         )
-        for column, (running,) in zip(columns, sums, strict=True):
+        for column, running in zip(columns, sums, strict=True):
             total, lost = compensate(self._get(self.totals, column) * shrink, running)
             self._put(self.totals, column, total)
             self._put(self.lost, column, lost)

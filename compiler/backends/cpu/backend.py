@@ -3,9 +3,18 @@
 The arguments are the buffers' addresses, the launch's scalars, and the buffers' sizes in bytes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from compiler.backends.cpu import attention, elementwise, matmul, reduction, scan, scatter, sort
+from compiler.backends.cpu import (
+    attention,
+    elementwise,
+    matmul,
+    packing,
+    reduction,
+    scan,
+    scatter,
+    sort,
+)
 from compiler.backends.cpu.emitter import CpuEmitter
 from compiler.backends.cpu.entry import PARAMETERS, entry_point
 from compiler.backends.cpu.processor import Processor
@@ -15,6 +24,7 @@ from compiler.codegen.memory import Pointer
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Fusion
+from compiler.ir.value import Value
 from compiler.passes.ordering import OrderingRules
 from compiler.plan import Code
 
@@ -40,6 +50,9 @@ class CpuBackend:
     splits_for = staticmethod(reduction.splits_for)
     attention = staticmethod(attention.prepared)
     ordering = OrderingRules(scan.splits_for, sort.RUN_BYTES, scatters_in_order=True)
+
+    def product(self, node: Value, packable: Container[Value]) -> Value | None:
+        return packing.prepared(node, packable, self.processor)
 
     def schedule(self, fusion: Fusion) -> LaunchConfig:
         return _SCHEDULES[fusion.nest.kind](fusion, self.processor)

@@ -36,6 +36,11 @@ class Processor(NamedTuple):
         return self.triple.startswith("x86_64")
 
     @property
+    def has_vnni(self) -> bool:
+        wanted = "+avx512vnni" if self.has_avx512 else "+avxvnni"
+        return wanted in self.features.split(",")
+
+    @property
     def machine(self) -> Any:
         return target_machine(self.triple, self.name, self.features)
 

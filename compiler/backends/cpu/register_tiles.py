@@ -2,37 +2,98 @@
 
 from collections.abc import Callable
 
+from compiler.backends.cpu.cursor import CpuBody, Cursor
 from compiler.backends.cpu.emitter import CpuEmitter
 from compiler.codegen.accumulators import multiply_add
 from compiler.codegen.emitter import State
-from compiler.codegen.function import Lanes
-from compiler.codegen.memory import Parts
-from compiler.ir.value import Value
-
-MultiplyAdd = Callable[[Parts, Parts, Parts], Parts]
+from compiler.codegen.function import Lanes, llvm_type
+from compiler.codegen.kernel import Coordinates
+from compiler.codegen.memory import Parts, Pointer, address, read
+from compiler.dtypes import INT32, INT64, DType
+from compiler.ir.loops import Access
+from compiler.ir.value import Value, const
 
 
 def outer_products(
     out: CpuEmitter,
-    sums: list[Parts],
+    sums: State,
+    rows: int,
     lanes: Lanes,
-    length: Value,
+    length: Value | int,
     a: Callable[[int, Value], Parts],
     b: Callable[[Value], Parts],
-    add: MultiplyAdd = multiply_add,
-) -> list[Parts]:
-    """`sums[row] += a(row, k) * b(k)` for each k below `length`: `a` is a scalar, `b` has lanes."""
-    parts = len(sums[0])
+    add: Callable[[Parts, Parts, Parts], Parts] | None = None,
+    after_step: Callable[[Value], None] | None = None,
+) -> State:
+    """Each row's parts of `sums`, plus `a(row, k) * b(k)` for each k below `length`.
 
-    def rows(state: State) -> list[Parts]:
-        return [state[at : at + parts] for at in range(0, len(state), parts)]
+    `a` gives a scalar, and `b` has lanes. With an int for `length` there is no loop.
+    """
+    parts = len(sums) // rows
 
     def step(k: Value, *state: Value) -> State:
         vector = b(k)
         after: list[Value] = []
-        for row, before in enumerate(rows(state)):
-            after += add(before, a(row, k), vector)
+        for row in range(rows):
+            after += (add or multiply_add)(state[row * parts :][:parts], a(row, k), vector)
             out.emit(after)  # Row by row, so that one element of `a` is live at a time.
+        if after_step:
+            after_step(k)
         return after
 
-    return rows(out.loop(0, length, 1, step, [part for row in sums for part in row], lanes))
+    if isinstance(length, int):
+        for k in range(length):
+            sums = step(const(k, INT64), *sums)
+        return sums
+    return out.loop(0, length, 1, step, sums, lanes)
+
+
+def pointer_to(out: CpuEmitter, array: Pointer, index: Value) -> Pointer:
+    """For use inside a loop, with indices that vary in it.
+
+    LLVM cannot see through it, and so keeps it in a register and adds only the loop's own index.
+    """
+    start = address(out, array, index)
+    with out.hoisted(out.depth_of(index)):
+        return array._replace(name=out.assign(f'call ptr asm "", "=r,0"(ptr {start}) memory(none)'))
+
+
+def stepped(
+    body: CpuBody, values: Parts, at: Coordinates, loop: int, k: Value, word: DType | None = None
+) -> Parts:
+    """`values` at one point, `k` steps along a loop from `at`. With `word`, read as that type."""
+    cursor = Cursor(body, {**at, loop: at[loop] + k})
+
+    def load(access: Access, displacement: Value | None) -> Parts:
+        if displacement is not None or (access.strided and access.strided.limit):
+            return cursor.read(access, displacement)
+        first = pointer_to(body.out, body.pointers[access.slot], body.offset(access, at, INT64))
+        if word is not None:
+            return read(body.out, first._replace(dtype=word), k)
+        if access.step(loop) == 0:
+            return cursor.read(access)
+        zero, one = (
+            body.offset(access, dict.fromkeys(at, const(0, INT64)) | {loop: const(x, INT64)}, INT64)
+            for x in (0, 1)
+        )
+        return read(body.out, first, k if access.step(loop) == 1 else k * (one - zero))
+
+    return body.instantiate(values, cursor, read=load)
+
+
+def multiply_add_groups(out: CpuEmitter, group: int, total: Parts, a: Parts, b: Parts) -> Parts:
+    """Each 32-bit word of `a` and `b` is a group: two int16s, or four uint8s and four int8s."""
+    lanes = out.lanes_of(*b)
+    words, bits = llvm_type(INT32, lanes.width), 32 * lanes.width
+    narrow = f"<{group * lanes.width} x i{32 // group}>"
+    family = {512: "avx512.pmaddw.d.512", 256: "avx2.pmadd.wd", 128: "sse2.pmadd.wd"}[bits]
+    names = []
+    for before, *pair in zip(*(out.names(x[0], lanes) for x in (total, a, b)), strict=True):
+        x, y = (f"{narrow} {out.assign(f'bitcast {words} {name} to {narrow}')}" for name in pair)
+        if group == 4:
+            call = f"call {words} @llvm.x86.avx512.vpdpbusd.{bits}({words} {before}, {x}, {y})"
+            names.append(out.assign(call))
+        else:
+            products = out.assign(f"call {words} @llvm.x86.{family}({x}, {y})")
+            names.append(out.assign(f"add {words} {before}, {products}"))
+    return [out.register(INT32, names, lanes.width)]

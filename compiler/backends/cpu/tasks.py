@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from compiler.backends.cpu.cursor import CpuBody
 from compiler.backends.cpu.processor import Processor
+from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import (
-    Coordinates,
     LaunchConfig,
     Schedule,
     widest_element,
@@ -92,20 +92,20 @@ def each_run(
     loops: Sequence[int],
     start: Value,
     stop: Value,
-    visit: Callable[[Coordinates, Value, Value], None],
-) -> None:
+    visit: Callable[..., State | None],
+    state: State = (),
+    lanes: Lanes = UNIFORM,
+) -> State:
     """A range of a flat index over `loops`, in runs along the last of them.
 
-    `visit` gets a run's first point, its distance from `start`, and its length.
+    `visit` gets a run's first point, its distance from `start`, its length, and the state.
     """
     if len(loops) == 1:
-        visit({loops[0]: start}, const(0, INT64), stop - start)
-        return
+        return visit({loops[0]: start}, const(0, INT64), stop - start, *state) or ()
 
-    def run(position: Value) -> list[Value]:
+    def run(position: Value, *state: Value) -> list[Value]:
         at = body.coordinates(position, loops)
         length = minimum(body.extent(loops[-1]) - at[loops[-1]], stop - position)
-        visit(at, position - start, length)
-        return [position + length]
+        return [position + length, *(visit(at, position - start, length, *state) or ())]
 
-    body.out.repeat(start, lambda position: position < stop, run, (), UNIFORM)
+    return body.out.repeat(start, lambda position, *_: position < stop, run, state, lanes)

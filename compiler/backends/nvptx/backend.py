@@ -1,7 +1,7 @@
 """The GPU backend, for one architecture."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from compiler.backends.nvptx import cubin, elementwise, matmul, reduction, scan, scatter, sort
 from compiler.backends.nvptx.emitter import GLOBAL, PtxEmitter
@@ -39,6 +39,9 @@ class PtxBackend:
     alignment = ALIGNMENT
     splits_for = staticmethod(reduction.splits_for)
     ordering = OrderingRules(scan.splits_for, sort.RUN_BYTES, scatters_in_order=False)
+
+    def product(self, node: Value, packable: Container[Value]) -> Value | None:
+        return None
 
     def attention(self, node: Value) -> Value | None:
         return None

@@ -76,5 +76,5 @@ async def _read_plan(exchange: Exchange) -> tuple[Plan, Model | None]:
     await body.read_tensors([])
     target = runtime.default_target if asked.target is None else parse_target(asked.target)
     model = await exchange.model(reference) if (reference := asked.reference) else None
-    request = asked.request(model)
+    request = asked.request(model).without_constants() if model else asked.request(None)
     return await exchange.plan(request.program, lambda: runtime.engine.plan(request, target)), model

@@ -305,8 +305,8 @@ def threads_for(tasks: int, task_cost: int, most: int) -> int:
 
 def launch_table(plan: Plan, kernels: Mapping[str, int], most_threads: int) -> bytes:
     """For arrays in the order inputs, outputs, scratch. `kernels` has each entry's address."""
-    sizes = [*(x.nbytes for x in (*plan.inputs, *plan.outputs)), *plan.scratch_bytes]
-    starts = {"input": 0, "output": len(plan.inputs)}
+    sizes = [*(x.nbytes for x in (*plan.operands, *plan.outputs)), *plan.scratch_bytes]
+    starts = {"input": 0, "output": len(plan.operands)}
     starts["scratch"] = starts["output"] + len(plan.outputs)
 
     def words_of(steps: Steps, depth: int) -> list[int]:

@@ -93,7 +93,7 @@ class GpuExecutable:
         self._device = device
         self._plan = plan
         self._modules = modules
-        self._sizes = [*(x.nbytes for x in (*plan.inputs, *plan.outputs)), *plan.scratch_bytes]
+        self._sizes = [*(x.nbytes for x in (*plan.operands, *plan.outputs)), *plan.scratch_bytes]
         self._has_several_launches = launch_count(plan.steps) > 1
         self._key = next(device.numbers)
         self._handle: _Handle | None = None
@@ -163,7 +163,7 @@ class GpuExecutable:
     def _prepared(self, job: _Job) -> int:
         if not (self._handle and job.has(self._handle)):
             plan, modules = self._plan, [module.loaded(job) for module in self._modules]
-            counts = len(plan.inputs), len(plan.outputs)
+            counts = len(plan.operands), len(plan.outputs)
             self._handle = job.create("prepare", modules, plan.steps or (), *counts)
         return self._handle.number
 

@@ -1,0 +1,102 @@
+"""Laying a product's operands out for the host's kernel, as tensors and before fusion."""
+
+from collections.abc import Container
+
+from compiler.backends.cpu.processor import Processor
+from compiler.codegen.function import Lanes
+from compiler.dtypes import HALF, INT8, INT16, INT32, UINT8, DType
+from compiler.ir.machine import bitcast
+from compiler.ir.movement import narrowed, pad, permute, stored
+from compiler.ir.sizes import (
+    ceil_div,
+    power_of_two_for,
+    round_up,
+    surely_at_most,
+    surely_equal,
+    surely_multiple,
+)
+from compiler.ir.tensor import DEEPEST_TILED, Panels, cast, dot, matrices, reshape
+from compiler.ir.value import Value, const, node
+from compiler.passes.fuse import source_of
+
+# Narrow integers wrap alike in any wider type, and multiply faster there.
+LEAST_BITS = 16
+# Padding is written out where that makes at most this many elements for each one read.
+_MOST_PADDING = 2
+
+
+def strip_lanes(columns: int, dtype: DType, processor: Processor, is_packed: bool) -> Lanes:
+    """The columns whose sums are in registers together."""
+    full_width = 8 * processor.vector_bytes // max(LEAST_BITS, dtype.part.bits)
+    width = power_of_two_for(columns, 4, full_width)
+    most = processor.vector_registers // (16 if dtype.kind == "complex" else 8)
+    registers = ceil_div(columns, width)
+    if is_packed and most == 4 and surely_multiple(registers, 3):
+        return Lanes(width, 4 if surely_multiple(registers, 4) else 3)
+    return Lanes(width, power_of_two_for(registers, 1, most))
+
+
+def prepared(product: Value, packable: Container[Value], processor: Processor) -> Value | None:
+    """A rewrite rule for `dot`. `packable` has the tensors that need be laid out only once."""
+    a, b = product.args[0], matrices(product.args[1])
+    depth, columns = b.shape[-2:]
+    if 1 in (depth, columns) or depth > DEEPEST_TILED:
+        return None
+    is_packable = False
+    if surely_equal(b.size, depth * columns):
+        b = reshape(b, (depth, columns))
+        is_packable = b in packable
+        if (is_packable or a.size != depth) and (words := _of_bytes(a, b, processor)) is not None:
+            return reshape(words, product.shape)
+    a = _with_padding_stored(a, a.size)
+    if not is_packable:
+        return None if a is product.args[0] else product.with_args((a, product.args[1]))
+    panels, half = _panels(b, strip_lanes(columns, b.dtype, processor, True), 1), narrowed(b, HALF)
+    panels = stored(
+        panels if half is None or b.dtype is not half.dtype.carrier else cast(panels, half.dtype)
+    )
+    return node("packed_dot", b.dtype, (a, cast(panels, b.dtype)), Panels(1), product.shape)
+
+
+def _with_padding_stored(x: Value, reads: int) -> Value:
+    """A convolution's windows can then be read in place, with no test of where they are."""
+    if x.op in ("reshape", "broadcast", "view") and not (x.op == "view" and x.attr.padded):
+        return x.with_args((_with_padding_stored(x.args[0], reads),))
+    is_worth_it = x.op == "pad" and not surely_at_most(_MOST_PADDING * reads, x.size)
+    return stored(x) if is_worth_it else x
+
+
+def _of_bytes(a: Value, b: Value, processor: Processor) -> Value | None:
+    """A product of widened bytes, by the instructions that multiply several pairs and add them."""
+    left, right = (narrowed(x, (INT8, UINT8)) for x in (a, b))
+    if a.dtype is not INT32 or left is None or right is None or not processor.is_x86:
+        return None
+    lanes = strip_lanes(b.shape[1], INT32, processor, is_packed=True)
+    if b.shape[0] <= 4 or (lanes.width > 8 and not processor.has_avx512):
+        return None
+    if not processor.has_vnni:
+        left, right = cast(left, INT16), cast(right, INT16)
+    elif left.dtype is INT8:
+        # VNNI has an unsigned left and a signed right operand. The 128s become zero points.
+        return dot(cast(bitcast(left, UINT8) ^ 128, INT32) - 128, b)
+    elif right.dtype is UINT8:
+        return dot(a, cast(bitcast(right ^ 128, INT8), INT32) - (-128))
+    group, depth = 4 // left.dtype.itemsize, b.shape[0]
+    left = _padded(reshape(left, (left.size // depth, depth)), 1, group)
+    if source_of(left) is not (left.args[0] if left.op == "reshape" else left):
+        left = stored(left)  # A group must lie side by side.
+    operands = left, stored(_panels(right, lanes, group))
+    return node("packed_dot", INT32, operands, Panels(group), (left.shape[0], b.shape[1]))
+
+
+def _panels(b: Value, lanes: Lanes, group: int) -> Value:
+    b = _padded(_padded(b, 0, group), 1, lanes.total)
+    shape = (b.shape[0] // group, group, b.shape[1] // lanes.total, lanes.total)
+    return permute(reshape(b, shape), [2, 0, 3, 1])
+
+
+def _padded(x: Value, axis: int, multiple: int) -> Value:
+    if surely_multiple(x.shape[axis], multiple):
+        return x
+    extra = round_up(x.shape[axis], multiple) - x.shape[axis]
+    return pad(x, [(0, extra * (at == axis)) for at in range(2)], const(0, x.dtype))

@@ -1,0 +1,92 @@
+"""Many small products on the host, which are read where they lie: a copy would cost more."""
+
+from typing import NamedTuple
+
+from compiler.backends.cpu.cursor import CpuBody, Cursor
+from compiler.backends.cpu.packing import LEAST_BITS, strip_lanes
+from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.register_tiles import outer_products
+from compiler.backends.cpu.tasks import block, each_task, launch_config, task_elements
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import LaunchConfig
+from compiler.codegen.products import Matrices, ProductLoops, element_type
+from compiler.dtypes import INT64
+from compiler.ir.loops import Fusion
+from compiler.ir.machine import minimum
+from compiler.ir.sizes import ceil_div, largest, surely_at_most
+from compiler.ir.value import Value, const
+
+_LARGEST_SIDE = 16
+_MOST_ROWS = 4
+
+
+def schedule(fusion: Fusion, processor: Processor, loops: ProductLoops) -> LaunchConfig | None:
+    batches, rows, depth, columns = loops.sizes(fusion)
+    if not loops.batches or len(loops.depth + loops.columns) > 2:
+        return None
+    if not all(surely_at_most(size, _LARGEST_SIDE) for size in (rows, depth, columns)):
+        return None
+    lanes = strip_lanes(columns, element_type(fusion.nest), processor, is_packed=False)
+    # Gathering a transposed B is slower than turning it, but for the smallest.
+    if columns > lanes.total or (loops.b_along_depth and columns > _MOST_ROWS):
+        return None
+    task_batches = largest(1, task_elements(fusion) // (rows * lanes.total))
+    is_tiny = rows <= _MOST_ROWS and depth <= _MOST_ROWS
+    return launch_config(
+        Small(lanes, loops, (int(rows), int(depth)) if is_tiny else None),
+        fusion,
+        ceil_div(batches, task_batches),
+        task_batches * rows * lanes.total,
+        depth,
+        batches=batches,
+        task_batches=task_batches,
+        rows=rows,
+        depth=depth,
+        columns=columns,
+    )
+
+
+class Small(NamedTuple):
+    lanes: Lanes
+    loops: ProductLoops
+    # The rows and the depth, where they are few enough to be written out.
+    unrolled: tuple[int, int] | None
+
+    def emit(self, body: CpuBody) -> None:
+        def task(number: Value) -> None:
+            first, end = block(number, body["task_batches"], body["batches"])
+            body.out.loop(first, end, 1, lambda batch: self._multiply(body, batch))
+
+        each_task(body, task)
+
+    def _multiply(self, body: CpuBody, batch: Value) -> None:
+        out, zero = body.out, const(0, INT64)
+        matrices = Matrices(body, batch, self.loops, LEAST_BITS, is_tiled=False)
+        mask, parts = out.first_lanes(body["columns"], self.lanes), matrices.parts
+
+        def along_row(row: Value | None = None, k: Value | None = None) -> Cursor:
+            return Cursor(body, matrices.at(row, k, zero), self.lanes, mask)
+
+        def multiply(rows: list[Value], depth: Value | int) -> None:
+            sums = outer_products(
+                out,
+                [const(0, matrices.dtype)] * (len(rows) * parts),
+                len(rows),
+                self.lanes,
+                depth,
+                lambda row, k: matrices.a(Cursor(body, matrices.at(rows[row], k))),
+                lambda k: matrices.b(along_row(k=k)),
+            )
+            for number, row in enumerate(rows):
+                own = sums[number * parts :][:parts]
+                along_row(row).store(body.nest.stores, matrices.anchors(own))
+
+        def some_rows(first: Value) -> None:
+            """Rows past the last repeat it, and store the same again."""
+            rows = [minimum(first + row, body["rows"] - 1) for row in range(_MOST_ROWS)]
+            multiply(rows, body["depth"])
+
+        if self.unrolled:
+            multiply([const(row, INT64) for row in range(self.unrolled[0])], self.unrolled[1])
+        else:
+            out.loop(0, body["rows"], _MOST_ROWS, some_rows)

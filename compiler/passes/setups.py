@@ -1,0 +1,90 @@
+"""What depends on a model's weights alone is computed once, by set-ups, and then is an input."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from compiler.ir.rewrite import substitute, walk
+from compiler.ir.sizes import Symbolic
+from compiler.ir.value import Value, node
+from compiler.passes.fuse import source_of
+
+# A result may be this much larger than its sources, unless it is a product's operand.
+_MOST_GROWTH = 1.25
+_SMALL_BYTES = 64 * 1024
+
+
+class Hoisted(NamedTuple):
+    """A formula whose input `i` is the program's input `sources[i]`."""
+
+    formula: Value
+    sources: tuple[int, ...]
+
+
+class Constants:
+    """The values that are the same in every call, whatever its sizes."""
+
+    def __init__(self, positions: Collection[int]) -> None:
+        self.positions = positions
+        self._known: dict[Value, bool] = {}
+
+    def __contains__(self, value: object) -> bool:
+        if not (self.positions and isinstance(value, Value)):
+            return False
+        for x in walk([value], self._known):
+            is_fixed = not (x.op == "for" or _has_symbols(x.shape) or _has_symbols(x.attr))
+            is_given = x.op != "input" or x.attr in self.positions
+            self._known[x] = is_fixed and is_given and all(self._known[arg] for arg in x.args)
+        return self._known[value]
+
+
+class Packable:
+    """The constants that a copy in another layout would replace, and not double."""
+
+    def __init__(self, outputs: Sequence[Value], constants: Constants) -> None:
+        self._constants = constants
+        gathers = [
+            x
+            for x in walk(outputs if constants.positions else ())
+            if x.op == "gather" and x not in constants
+        ]
+        self._tables = {source_of(x.args[0]) for x in gathers}
+
+    def __contains__(self, value: object) -> bool:
+        is_table = isinstance(value, Value) and source_of(value) in self._tables
+        return value in self._constants and not is_table
+
+
+def hoist(
+    outputs: Sequence[Value], constants: Constants, first_position: int
+) -> tuple[Sequence[Value], list[Hoisted]]:
+    """The outputs, reading each set-up's result as a further input, and those set-ups."""
+    if not constants.positions:
+        return outputs, []
+    hoisted: dict[Value, Hoisted] = {}
+
+    def operands(value: Value) -> Sequence[Value]:
+        if value not in constants or not value.args or source_of(value) is not value:
+            return value.args
+        sources = [x for x in walk([value]) if x.op == "input"]
+        most_bytes = _MOST_GROWTH * sum(map(_nbytes, sources)) + _SMALL_BYTES
+        if not sources or (value.op != "copy" and _nbytes(value) > most_bytes):
+            return value.args if sources and value.op != "result" else ()
+        (formula,) = substitute([value], {x: _input(at, x) for at, x in enumerate(sources)})
+        hoisted[value] = Hoisted(formula, tuple(x.attr for x in sources))
+        return ()
+
+    walk(outputs, children=operands)
+    inputs = {value: _input(at, value) for at, value in enumerate(hoisted, first_position)}
+    return substitute(outputs, inputs), list(hoisted.values())
+
+
+def _input(position: int, like: Value) -> Value:
+    return node("input", like.dtype, (), position, like.shape)
+
+
+def _nbytes(value: Value) -> int:
+    return value.size * value.dtype.itemsize
+
+
+def _has_symbols(item: object) -> bool:
+    return isinstance(item, Symbolic) or (isinstance(item, tuple) and any(map(_has_symbols, item)))
