@@ -17,7 +17,7 @@ from compiler.errors import LimitError
 from compiler.frontend.graph import Graph, build_graph
 from compiler.ir.kinds import Stage
 from compiler.ir.printing import print_nest
-from compiler.ir.rewrite import walk
+from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.value import Value, node
 from compiler.ir.verify import verify
 from compiler.ops.table import OPS
@@ -91,6 +91,7 @@ def _prepared(outputs: Sequence[Value], backend: Backend) -> Sequence[Value]:
         return _prepared(_with_products(body, backend, Constants(())), backend)
 
     outputs = lower_ordering(outputs, backend.ordering)
+    outputs = rewrite(outputs, backend.rewrite)
     return lower_loops(split(outputs, backend.splits_for), prepare_body)
 
 

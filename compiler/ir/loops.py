@@ -181,3 +181,16 @@ class Fusion(NamedTuple):
 
     def extent(self, reduced: bool) -> int:
         return math.prod(self.extents[loop] for loop in self.nest.loops(reduced))
+
+    def addressing(self, access: Access) -> tuple[int, list[int]]:
+        """An access's offset and its stride along each loop, leaving out any displacement."""
+        if access.strided is None:
+            spans = [
+                x if varies else 1 for x, varies in zip(self.extents, access.varies, strict=True)
+            ]
+            return 0, [math.prod(spans[i + 1 :]) * varies for i, varies in enumerate(access.varies)]
+        offset, *strides = (
+            self.sizes[int(x.removeprefix("size"))] if isinstance(x, str) else x
+            for x in (access.strided.offset or 0, *access.strided.strides)
+        )
+        return offset, strides

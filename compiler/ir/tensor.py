@@ -7,9 +7,18 @@ from compiler.dtypes import INT64, DType
 from compiler.ir.value import Value, broadcast, combine, common_shape, const, node
 from compiler.request import Shape
 
-# Those with a dot arise after `hlo`: see `passes/rescale.py`.
+# Those with a dot arise after `hlo`: see `passes/rescale.py` and `passes/split.py`.
 Combiner = Literal[
-    "add", "mul", "max", "min", "mean", "add.scaled", "add.scale", "mul.scaled", "mul.scale"
+    "add",
+    "mul",
+    "max",
+    "min",
+    "mean",
+    "add.scaled",
+    "add.scale",
+    "mul.scaled",
+    "mul.scale",
+    "add.exp",
 ]
 
 
@@ -43,6 +52,15 @@ class Panels(NamedTuple):
 DEEPEST_TILED = 1 << 24
 # The most elements in a query, a key or a value of an `attention` node.
 WIDEST_HEAD = 256
+
+
+# The attribute of a cast that widens an operand for a product of halves, and not one of float32s.
+HALF_FACTOR = "factor"
+
+
+def is_zero(x: Value) -> bool:
+    """Whether it is the constant 0, with no sign."""
+    return x.op == "const" and not x.attr
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -94,6 +112,11 @@ def dot(a: Value, b: Value) -> Value:
     batch = common_shape([a.shape[:-2], b.shape[:-2]])
     operands = tuple(broadcast(x, batch + x.shape[-2:]) for x in (a, b))
     return node("dot", a.dtype, operands, None, (*batch, a.shape[-2], b.shape[-1]))
+
+
+def is_partial(x: Value) -> bool:
+    """Whether its first axis counts the splits of a sum. A `dot` has their number as attribute."""
+    return x.op == "partial" or (x.op == "dot" and x.attr is not None)
 
 
 def matrices(operand: Value) -> Value:

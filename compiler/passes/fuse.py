@@ -9,11 +9,12 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compiler.dtypes import HALF
+from compiler.dtypes import HALF, INT8, UINT8, DType
 from compiler.ir.index import Index, MisfitError, digits_of
 from compiler.ir.kinds import ANCHORS, ORDERINGS, SOURCES, is_elementwise
 from compiler.ir.ordering import stored_around
 from compiler.ir.rewrite import walk
+from compiler.ir.tensor import is_partial
 from compiler.ir.value import Value, padded
 from compiler.passes.scalarise import instructions
 from compiler.passes.space import Indexer, IterationSpace, Visit
@@ -70,12 +71,14 @@ def _addressed(value: Value) -> Value | None:
     """The operand that `value` only moves, pads or widens, which a load can do as it goes."""
     if value.op == "pad":
         return value.args[1]
-    widens = value.op == "cast" and value.args[0].dtype in HALF
-    if value.op in ("reshape", "broadcast", "view") or (
-        widens and value.dtype is value.args[0].dtype.carrier
-    ):
-        return value.args[0]
-    return None
+    widens = value.op == "cast" and _widens(value.args[0].dtype, value.dtype)
+    return value.args[0] if widens or value.op in ("reshape", "broadcast", "view") else None
+
+
+def _widens(narrow: DType, wide: DType) -> bool:
+    if narrow in (INT8, UINT8):
+        return wide.is_integer and wide.bits == 32
+    return narrow in HALF and wide is narrow.carrier
 
 
 def source_of(operand: Value) -> Value:
@@ -105,18 +108,15 @@ class _Fuser:
     def _must_store(self) -> set[Value]:
         found = set()
         for value in self.order:
-            if value.op in ("copy", "partial"):
+            if value.op == "copy" or is_partial(value):
                 found.add(value)
-            elif value.op == "for":
+            if value.op == "for":
                 found.update(value.args)
             elif value.op in ORDERINGS:
                 found.update(stored_around(value))
             elif value.op in ("dot", "packed_dot", "attention"):
                 # A product reads each element of its operands many times.
-                for source in value.args[:3]:
-                    while (inner := _addressed(source)) is not None:
-                        source = inner
-                    found.add(source)
+                found.update(map(source_of, value.args[:3]))
         return found
 
     def _survey(self, place: int, value: Value) -> None:

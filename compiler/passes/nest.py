@@ -9,11 +9,12 @@ from compiler.ir.control import counted_repeat
 from compiler.ir.index import Affine, Digits, Gathered, Index, loops_for
 from compiler.ir.kinds import ANCHORS, MOVEMENTS, ORDERINGS
 from compiler.ir.loops import Access, Fusion, Nest, Part, Store, Stride, Strided, loops_under
-from compiler.ir.machine import bitcast, convert, minimum
+from compiler.ir.machine import bitcast, convert, maximum, minimum
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import largest, surely_at_most, surely_equal, surely_multiple
 from compiler.ir.tensor import cast
 from compiler.ir.value import Value, const, node
+from compiler.math.exp import exp
 from compiler.passes.fuse import FusionGroup
 from compiler.passes.space import Visit
 
@@ -159,6 +160,10 @@ class _NestBuilder:
             return node("dot", value.dtype, args, Part(value.attr))
         if op in ORDERINGS:
             return node(op, value.dtype, args, Part(value.attr.rule))
+        if op == "partial" and value.attr.combiner == "add.exp":
+            # From -inf, a split that is wholly masked would give NaN.
+            peak = maximum(node("reduce", value.dtype, args, Part("max")), -value.dtype.largest)
+            return node("reduce", value.dtype, (exp(args[0] - peak),), Part("add"))
         if op in ANCHORS:
             combiner = None if op == "dot" else value.attr.combiner
             return node("dot" if op == "dot" else "reduce", value.dtype, args, Part(combiner))

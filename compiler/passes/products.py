@@ -100,14 +100,19 @@ def _untiled(product: Value) -> Value | None:
     elif rows == 1:
         result = _times_vector(right, left, is_left=False)
     elif depth > DEEPEST_TILED:
-        terms = reshape(left, (*left.shape, 1)) * reshape(
-            right, (*right.shape[:-2], 1, depth, columns)
-        )
-        result = reduce(terms, "add", (len(terms.shape) - 2,))
+        return as_reduction(product)
     else:
         return None
     batch = common_shape([left.shape[:-2], right.shape[:-2]])
     return broadcast(reshape(result, (*batch, rows, columns)), product.shape)
+
+
+def as_reduction(product: Value) -> Value:
+    left, right = product.args
+    terms = reshape(left, (*left.shape, 1)) * reshape(
+        right, (*right.shape[:-2], 1, *right.shape[-2:])
+    )
+    return reduce(terms, "add", (len(terms.shape) - 2,))
 
 
 def _times_vector(matrix: Value, vector: Value, is_left: bool) -> Value:

@@ -43,9 +43,10 @@ class IterationSpace(NamedTuple):
         if anchor.op == "dot":
             # Batches and rows, then the depth, then the columns.
             depth, columns = anchor.args[1].shape[-2:]
-            size, row = anchor.size * depth, depth * columns
-            results = (Digits(row, size), Digits(1, columns))
-            return cls("dot", size, (Digits(columns, row),), results, anchor=anchor)
+            size, row = anchor.args[0].size * columns, depth * columns
+            results, splits = (Digits(row, size), Digits(1, columns)), anchor.attr
+            summed: tuple[Digits, ...] = (Digits(columns, row),)
+            return cls("dot", size, summed, results, 1 if splits is None else splits, anchor)
         if anchor.op == "packed_dot":
             depth, columns = anchor.args[1].shape[1], anchor.shape[-1]
             size, row = anchor.size * depth, depth * columns

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from compiler.ir.rewrite import rewrite, walk
-from compiler.ir.tensor import Combiner, Reduction
-from compiler.ir.value import Value, broadcast, node
+from compiler.ir.tensor import Combiner, Reduction, is_partial, reduce
+from compiler.ir.value import Value, broadcast, node, padded
+from compiler.math.exp import exp
 from compiler.passes.rescale import results_of
 from compiler.passes.scalarise import work_per_term
 from compiler.request import Shape
@@ -33,15 +34,48 @@ def split(outputs: Sequence[Value], splits_for: SplitRule) -> tuple[Value, ...]:
 
     def rule(value: Value) -> Value | None:
         match value:
-            case Value("reduce", (x, *_)) if x.op != "partial" or x.shape[0] > _MOST_PARTIALS:
-                innermost = max(axis for axis, size in enumerate(x.shape) if size > 1)
-                along_rows = innermost in value.attr.axes
-                splits = splits_for(value.size, x.size // value.size, along_rows, work(x.size))
-                if splits > 1:
+            case Value("reduce", (x, *_)) if not is_partial(x) or x.shape[0] > _MOST_PARTIALS:
+                if (splits := _splits(value, splits_for, work(x.size))) > 1:
                     return _in_two_launches(value, splits)
         return None
 
     return rewrite(outputs, rule)
+
+
+def _splits(reduction: Value, splits_for: SplitRule, work: int) -> int:
+    x = reduction.args[0]
+    innermost = max(axis for axis, size in enumerate(x.shape) if size > 1)
+    along_rows = innermost in reduction.attr.axes
+    return splits_for(reduction.size, x.size // reduction.size, along_rows, work)
+
+
+def split_softmax(total: Value, splits_for: SplitRule) -> Value | None:
+    """A long sum of exp(x - max(x)) need not wait for the maximum, which saves two launches.
+
+    Each split subtracts its own maximum, and its sum is scaled to the common one afterwards.
+    """
+    match total:
+        case Value("reduce", (Value("exp", (Value("sub", (x, Value("broadcast", (kept,)))),)),)):
+            axes, peak = total.attr.axes, kept.args[0] if kept.op == "reshape" else kept
+        case _:
+            return None
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    if total.attr.combiner != "add" or x.dtype.kind != "float" or peak.op != "reduce":
+        return None
+    if (peak.args, peak.attr, padded(kept.shape, len(shape))) != ((x,), ("max", axes), shape):
+        return None
+    if (splits := _splits(total, splits_for, 1)) == 1:
+        return None
+    peak = _in_two_launches(peak, splits)
+    (peaks,) = peak.args
+    totals = node("partial", x.dtype, (x,), Partial("add.exp", axes, splits), peaks.shape)
+    return reduce(totals * exp(peaks - peak), "add", (0,))
+
+
+def split_product(product: Value, splits: int) -> Value:
+    """The product over each of `splits` ranges of the depth, and then the sum of those."""
+    partials = node("dot", product.dtype, product.args, splits, (splits, *product.shape))
+    return reduce(partials, "add", (0,))
 
 
 def _in_two_launches(reduction: Value, splits: int) -> Value:

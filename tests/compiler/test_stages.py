@@ -20,7 +20,7 @@ PROGRAMS = {
     "centre": ("(x - mean(x, axis=1, keepdims=True)) * s", {"x": ("float16", (8, 64)), "s": 0.5}),
     "dense": (
         "relu(x @ w + b)",
-        {"x": ("float32", (8, 16)), "w": ("float32", (16, 4)), "b": ("float32", (4,))},
+        {"x": ("float32", (8, 16)), "w": ("float32", (16, 20)), "b": ("float32", (20,))},
     ),
     "complex": ("conj(z) + z", {"z": ("complex64", (5,))}),
 }

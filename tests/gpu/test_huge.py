@@ -52,7 +52,7 @@ def test_a_broadcast_output_of_small_inputs():
 
 
 def test_row_sums():
-    end = run_ends("sum(x, axis=1)", (2**26 + 3, 67))
+    end = run_ends("Sum(x, axis=1)", (2**26 + 3, 67))
     np.testing.assert_array_equal(end(5), last(5, 67).sum(1, np.int8))
 
 
@@ -73,4 +73,4 @@ def test_pooling():
 
 def test_a_grid_that_no_gpu_can_launch_is_refused():
     with pytest.raises(LimitError, match="blocks in one launch"):
-        planned("x @ y", (2**32, 2, 2), (2**32, 2, 2))
+        planned("x @ y", (2**32, 2, 2), (2**32, 2, 17))

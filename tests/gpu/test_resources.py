@@ -54,6 +54,6 @@ def test_nothing_spills(expr, dtype, shape, target):
 def test_accumulators_of_several_types_share_the_shared_memory(devices):
     x = np.random.default_rng(0).integers(0, 256, (200, 256), np.uint8)
     types = ["float64", "int64", "float32", "uint16", "complex128"]
-    text = ", ".join(f"sum(cast(x, to={dtype}), axis=0)" for dtype in types)
+    text = ", ".join(f"Sum(cast(x, to={dtype}), axis=0)" for dtype in types)
     for got, dtype in zip(devices.evaluate(text, {"x": x}), types, strict=True):
         np.testing.assert_array_equal(got, x.sum(0, dtype), strict=True)

@@ -54,6 +54,9 @@ class CpuBackend:
     def product(self, node: Value, packable: Container[Value]) -> Value | None:
         return packing.prepared(node, packable, self.processor)
 
+    def rewrite(self, value: Value) -> Value | None:
+        return None
+
     def schedule(self, fusion: Fusion) -> LaunchConfig:
         return _SCHEDULES[fusion.nest.kind](fusion, self.processor)
 

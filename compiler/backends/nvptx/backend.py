@@ -3,7 +3,16 @@
 import re
 from collections.abc import Container, Sequence
 
-from compiler.backends.nvptx import cubin, elementwise, matmul, reduction, scan, scatter, sort
+from compiler.backends.nvptx import (
+    attention,
+    cubin,
+    elementwise,
+    products,
+    reduction,
+    scan,
+    scatter,
+    sort,
+)
 from compiler.backends.nvptx.emitter import GLOBAL, PtxEmitter
 from compiler.codegen import llvm
 from compiler.codegen.function import llvm_type
@@ -14,6 +23,7 @@ from compiler.errors import LimitError
 from compiler.ir.loops import Fusion
 from compiler.ir.value import Value
 from compiler.passes.ordering import OrderingRules
+from compiler.passes.split import split_softmax
 from compiler.plan import ALIGNMENT, Code
 from compiler.targets import capability
 
@@ -27,13 +37,12 @@ _SCHEDULES = {
     "sort": sort.schedule,
     "merge": sort.schedule,
     "fold": scatter.schedule,
-    "dot": matmul.schedule,
 }
 
 
 class PtxBackend:
     def __init__(self, target: str) -> None:
-        self.target = target
+        self.target, self.capability = target, capability(target)
         self.toolchain = f"LLVM {llvm.VERSION} nvJitLink {cubin.version()}"
 
     alignment = ALIGNMENT
@@ -44,10 +53,20 @@ class PtxBackend:
         return None
 
     def attention(self, node: Value) -> Value | None:
-        return None
+        return node
+
+    def rewrite(self, value: Value) -> Value | None:
+        if value.op == "dot":
+            return products.rewrite(value, self.capability)
+        return split_softmax(value, self.splits_for)
 
     def schedule(self, fusion: Fusion) -> LaunchConfig:
-        config = _SCHEDULES[fusion.nest.kind](fusion)
+        if fusion.nest.kind == "dot":
+            config = products.schedule(fusion, self.capability)
+        elif fusion.nest.kind == "attention":
+            config = attention.schedule(fusion, self.capability)
+        else:
+            config = _SCHEDULES[fusion.nest.kind](fusion)
         if config.grid[0] > _MOST_BLOCKS:
             raise LimitError(
                 f"these shapes need {config.grid[0]:,} blocks in one launch, and a GPU runs at "
@@ -59,7 +78,7 @@ class PtxBackend:
         return llvm.module_text(_TRIPLE, map(self._function, kernels))
 
     def _function(self, kernel: Definition) -> tuple[str, dict[str, str]]:
-        out = PtxEmitter(kernel.name, capability(self.target))
+        out = PtxEmitter(kernel.name, self.capability)
         pointers = [
             Pointer(f"%buffer{slot}", dtype, GLOBAL, kernel.is_read_only(slot), aligned=True)
             for slot, dtype in enumerate(kernel.nest.buffers)
@@ -78,7 +97,10 @@ class PtxBackend:
 
     def ptx(self, module: str) -> str:
         # With no features named, LLVM picks the oldest PTX version, which old drivers can load.
-        text: str = llvm.generate(module, llvm.target_machine(_TRIPLE, self.target), assembly=True)
+        # Only on sm_75 is that older than the target's own matrix instructions.
+        features = "+ptx65" if self.capability < 80 and "mma.sync" in module else ""
+        machine = llvm.target_machine(_TRIPLE, self.target, features)
+        text: str = llvm.generate(module, machine, assembly=True)
         return text
 
     def assemble(self, module: str, stopwatch: Stopwatch) -> Code:

@@ -1,11 +1,13 @@
 """The GPU's side of emission: thread numbers, shared memory, shuffles and index division."""
 
+from collections.abc import Sequence
+
 from compiler.backends.nvptx.fast_path import fast_path
 from compiler.codegen.emitter import Emitter, State
 from compiler.codegen.function import UNIFORM, Lanes, llvm_type
 from compiler.codegen.instructions import constant
 from compiler.codegen.memory import Pointer
-from compiler.dtypes import BFLOAT16, BOOLEAN, UINT32, UINT64, DType
+from compiler.dtypes import BFLOAT16, BOOLEAN, FLOAT32, UINT32, UINT64, DType
 from compiler.ir.machine import bitcast, convert, mul_high
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value
@@ -18,6 +20,8 @@ SHARED = "addrspace(3)"
 # Past this many instructions over all lanes, a body is written once, in a loop over the lanes.
 # Assembling takes time in proportion to the PTX, and a long body hides the loop's own cost.
 _LONGEST_UNROLLED = 900
+# The kinds of register in inline assembly, where that is not a word's.
+_CONSTRAINTS = {BOOLEAN: "b", FLOAT32: "f", UINT64: "l"}
 
 
 class PtxEmitter(Emitter):
@@ -103,6 +107,43 @@ class PtxEmitter(Emitter):
 
     def barrier(self) -> None:
         self.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+
+    def warp_barrier(self) -> None:
+        self.do("call void @llvm.nvvm.bar.warp.sync(i32 -1)")
+
+    def address_of(self, pointer: Pointer) -> Value:
+        dtype, key = UINT32 if pointer.space == SHARED else UINT64, ("address", pointer.name)
+        with self.hoisted(0):
+            if key not in self.bound:
+                text = f"ptrtoint ptr {pointer.space} {pointer.name} to {llvm_type(dtype)}"
+                self.bind(key, [self.assign(text)], 1)
+            return self.register(dtype, list(self.bound[key].names))
+
+    def assembly(
+        self, text: str, results: Sequence[DType] = (), operands: Sequence[Value] = ()
+    ) -> list[Value]:
+        """PTX that stays where it is written. `$0` is the first result, and the operands follow.
+
+        LLVM aborts on an intrinsic that the target lacks, where the assembler reports an error.
+        """
+        kinds = [f"=&{_CONSTRAINTS.get(dtype, 'r')}" for dtype in results]
+        kinds += [*(_CONSTRAINTS.get(x.dtype, "r") for x in operands), "~{memory}"]
+        types = ", ".join(map(llvm_type, results))
+        returned = f"{{{types}}}" if len(results) > 1 else types or "void"
+        arguments = ", ".join(map(self.typed, operands))
+        call = (
+            f'call {returned} asm sideeffect "{text}", "{",".join(kinds)}"({arguments}) convergent'
+        )
+        if not results:
+            self.do(call)
+            return []
+        names = [self.assign(call)]
+        if len(results) > 1:
+            names = [
+                self.assign(f"extractvalue {returned} {names[0]}, {at}")
+                for at in range(len(results))
+            ]
+        return [self.register(dtype, [name]) for dtype, name in zip(results, names, strict=True)]
 
     def pin(self, values: State) -> None:
         """Compute uniform values here. LLVM would move the work to where they are used."""

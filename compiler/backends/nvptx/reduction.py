@@ -3,6 +3,9 @@
 A team of threads shares the terms of a result, and neighbouring threads always read neighbouring
 memory: along rows a team is adjacent threads, and down columns it is one from each group of them.
 Teams combine by shuffles within a warp, then through shared memory, with no atomics.
+
+A row of an odd length starts anywhere in a vector. The team takes the aligned vectors in it, and
+then the few terms at its two ends, one to a thread.
 """
 
 import itertools
@@ -10,6 +13,7 @@ from typing import NamedTuple
 
 from compiler.backends.nvptx.threads import (
     BLOCK,
+    MULTIPROCESSORS,
     WARP,
     PtxBody,
     Vectors,
@@ -29,7 +33,7 @@ from compiler.codegen.memory import Parts, read, write
 from compiler.codegen.reductions import Plain
 from compiler.dtypes import UINT64, DType
 from compiler.ir.loops import Access, Fusion
-from compiler.ir.machine import minimum, select
+from compiler.ir.machine import maximum, minimum, select
 from compiler.ir.sizes import (
     ceil_div,
     largest,
@@ -39,8 +43,7 @@ from compiler.ir.sizes import (
 )
 from compiler.ir.value import Value
 
-# About eight blocks for each multiprocessor of the largest GPUs.
-_BLOCKS_TO_FILL = 1024
+_BLOCKS_TO_FILL = 8 * MULTIPROCESSORS
 # Values that each thread passes through shared memory at once: 8 KiB for a block.
 _SHARED_SLOTS = 4
 # The fewest terms that are worth a block of their own.
@@ -52,9 +55,15 @@ def splits_for(results: int, terms: int, along_rows: bool, work: int) -> int:
     """Reductions too few to fill the GPU are split, as long as each block keeps enough to do."""
     if terms <= 4 * (_SHORTEST_ROW if along_rows else _SHORTEST_COLUMN):
         return 1
-    blocks = results if along_rows else ceil_div(results, 4 * WARP)
-    shortest = _SHORTEST_ROW if along_rows else largest(_SHORTEST_COLUMN, _SHORTEST_ROW // results)
-    if 8 * blocks > _BLOCKS_TO_FILL or terms <= 4 * shortest:
+    if along_rows:
+        if results >= MULTIPROCESSORS:
+            return 1
+        worthwhile = smallest(terms // _SHORTEST_ROW, _BLOCKS_TO_FILL // results)
+        return largest(worthwhile, ceil_div(MULTIPROCESSORS, results))
+    # A block takes this many columns of float32, and up to four times as many of narrower types.
+    blocks = ceil_div(results, 4 * WARP)
+    shortest = largest(_SHORTEST_COLUMN, _SHORTEST_ROW // results)
+    if 2 * blocks > _BLOCKS_TO_FILL or terms <= 4 * shortest:
         return 1
     return smallest(terms // shortest, _BLOCKS_TO_FILL // blocks)
 
@@ -73,21 +82,42 @@ def _team_down_column(teams: int, terms: int) -> int:
     return BLOCK // _SMALL_TEAM if surely_at_most(teams, 2 * _SMALL_TEAM) else BLOCK // WARP
 
 
+def _loads_in_flight(team: int, length: int, along_rows: bool) -> int:
+    if team == _SMALL_TEAM:
+        return 1
+    if length == 1 and team > 1 and not along_rows:
+        return 8  # Columns of an odd width are read an element at a time.
+    return 4 if length < 8 else 2
+
+
 def schedule(fusion: Fusion) -> LaunchConfig:
     nest, length = fusion.nest, vector_length(fusion.nest)
-    length = length if surely_multiple(fusion.extents[-1], length) else 1
     results, terms = fusion.extent(reduced=False), fusion.extent(reduced=True)
+    is_whole = surely_multiple(fusion.extents[-1], length)
+    is_ragged = (
+        not is_whole
+        and nest.loops(reduced=True) == [nest.rank - 1]
+        and any(access.is_flat for access in nest.accesses)
+        and not surely_at_most(terms, WARP * length)
+    )
+    length = length if is_whole or is_ragged else 1
     chunk = ceil_div(terms, fusion.splits * length) * length
     teams = results if nest.reduced[-1] else results // length
-    team = _team_along_row(chunk // length) if nest.reduced[-1] else _team_down_column(teams, terms)
-    in_flight = min(
-        1 if team == _SMALL_TEAM else 4 if length < 8 else 2, most_elements(nest) // length
-    )
+    if not nest.reduced[-1]:
+        team = _team_down_column(teams, terms)
+    elif fusion.splits > 1:
+        team = BLOCK  # There are too few rows to give a block several.
+    else:
+        team = _team_along_row(chunk // length)
+    in_flight = min(_loads_in_flight(team, length, nest.reduced[-1]), most_elements(nest) // length)
     dtype = index_type(fusion.size, fusion.reach)
     scalars = sizes(dtype, {"results": results, "terms": terms, "chunk": chunk})
     grid = (ceil_div(teams, BLOCK // team), fusion.splits, 1)
     return LaunchConfig(
-        Reduce(length, team, in_flight), scalars | inner_extents(fusion, dtype), grid, BLOCK
+        Reduce(length, team, in_flight, is_ragged),
+        scalars | inner_extents(fusion, dtype),
+        grid,
+        BLOCK,
     )
 
 
@@ -96,6 +126,8 @@ class Reduce(NamedTuple):
     team: int
     # How many vectors a thread loads before it waits for the first.
     in_flight: int
+    # Whether rows may start and end within a vector.
+    is_ragged: bool
 
     def emit(self, body: PtxBody) -> None:
         _ThreadGroup(body, *self).emit()
@@ -104,7 +136,9 @@ class Reduce(NamedTuple):
 class _ThreadGroup:
     """One thread's view of the team that it is in."""
 
-    def __init__(self, body: PtxBody, length: int, size: int, in_flight: int) -> None:
+    def __init__(
+        self, body: PtxBody, length: int, size: int, in_flight: int, is_ragged: bool
+    ) -> None:
         out, self.dtype = body.out, body["results"].dtype
         self.body, self.length, self.size, self.in_flight = body, length, size, in_flight
         self.along_rows = body.nest.reduced[-1]
@@ -122,9 +156,21 @@ class _ThreadGroup:
         self.at = body.coordinates(self.result, body.nest.loops(reduced=False))
         self.split = out.special("ctaid.y", self.dtype)
         start = self.split * body["chunk"]
-        self.first = start + self.member * self.term_lanes
         self.stop = minimum(start + body["chunk"], body["terms"])
+        self.edge: tuple[Value, Value] | None = None
+        if is_ragged:
+            start, self.stop, self.edge = self._aligned(start, self.stop)
+        self.first = start + self.member * self.term_lanes
         self.stride = size * self.term_lanes
+
+    def _aligned(self, start: Value, stop: Value) -> tuple[Value, Value, tuple[Value, Value]]:
+        """The range of whole vectors; and this thread's term outside it, and whether it has one."""
+        row, length, member = self.result * self.body["terms"], self.length, self.member
+        first = start + -(row + start) % length
+        last = maximum(first, stop - (row + stop) % length)
+        position = select(member < length, start + member, last + (member - length))
+        has_term = (position < stop) & ((member >= length) | (position < first))
+        return first, last, (select(has_term, position, 0), has_term)
 
     def emit(self) -> None:
         body, out = self.body, self.body.out
@@ -146,8 +192,8 @@ class _ThreadGroup:
             results = Vectors(body, [self.at], self.result_lanes, self.dtype)
             body.store(per_result, results, write_result, anchors)
 
-        def store_term(position: Value) -> None:
-            vectors = self._vectors([position])
+        def store_term(position: Value, length: int = self.length) -> None:
+            vectors = self._vectors([position], length)
             body.store(per_term, vectors, vectors.write, anchors)
 
         if per_result:
@@ -155,11 +201,13 @@ class _ThreadGroup:
         if per_term:
             stop = select(self.has_result, self.stop, 0)
             out.loop(self.first, stop, self.stride, store_term, compact=True)
+            if (edge := self.edge) is not None:
+                out.when(self.has_result & edge[1], lambda: store_term(edge[0], 1))
 
-    def _vectors(self, positions: list[Value]) -> Vectors:
+    def _vectors(self, positions: list[Value], length: int) -> Vectors:
         reduced = self.body.nest.loops(reduced=True)
         points = [self.at | self.body.coordinates(position, reduced) for position in positions]
-        return Vectors(self.body, points, self.length, self.dtype)
+        return Vectors(self.body, points, length, self.dtype, self.edge is not None)
 
     def _accumulate(self, accumulator: Accumulator, anchors: dict[Value, Value]) -> Parts:
         out, lanes = self.body.out, Lanes(1, self.result_lanes)
@@ -170,7 +218,7 @@ class _ThreadGroup:
             later = [position + load * self.stride for load in range(1, in_flight)]
             wanted = [None, *(at < self.stop for at in later)]
             vectors = self._vectors(
-                [position, *(select(at < self.stop, at, position) for at in later)]
+                [position, *(select(at < self.stop, at, position) for at in later)], self.length
             )
             known = anchors if self.along_rows else spread
             terms = out.compute(self.body.instantiate(accumulator.terms, vectors, known))
@@ -185,10 +233,13 @@ class _ThreadGroup:
                 accumulator.add(state, pairwise(loads, accumulator.merge))
             )
 
-        stride = in_flight * self.stride
-        return accumulator.finish(
-            out.loop(self.first, self.stop, stride, step, accumulator.start, lanes, compact=True)
-        )
+        stride, start = in_flight * self.stride, accumulator.start
+        state = out.loop(self.first, self.stop, stride, step, start, lanes, compact=True)
+        if self.edge is not None:
+            position, has_term = self.edge
+            terms = self.body.instantiate(accumulator.terms, self._vectors([position], 1), anchors)
+            state = accumulator.add(state, accumulator.masked(out.compute(terms), has_term))
+        return accumulator.finish(state)
 
     def _combine(self, accumulator: Accumulator, values: Parts) -> Parts:
         """Leave the result of the whole team with each of its members."""

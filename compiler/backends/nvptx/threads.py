@@ -12,6 +12,7 @@ from compiler.ir.loops import Access, Fusion, Nest
 from compiler.ir.machine import convert, minimum
 from compiler.ir.sizes import (
     ceil_div,
+    surely_multiple,
 )
 from compiler.ir.value import Value
 from compiler.plan import ALIGNMENT, Scalar
@@ -20,6 +21,9 @@ PtxBody = KernelBody[PtxEmitter]
 
 BLOCK = 256
 WARP = 32
+# An H100's. Launches are cut to fill this many, whatever the card, so that shapes alone decide
+# the order of a sum.
+MULTIPROCESSORS = 132
 
 # Of a thread's 255 registers. The rest are for addresses and the steps of the math.
 _HELD_WORDS = 128
@@ -30,6 +34,12 @@ _VALUES_PER_REDUCTION = 3
 def vector_length(nest: Nest) -> int:
     """How many elements a thread moves at once: 16 bytes of the widest buffer, if they fit."""
     return min(ALIGNMENT // widest_element(nest, stored_only=True), most_elements(nest))
+
+
+def whole_vector(fusion: Fusion) -> int:
+    """`vector_length`, or 1 unless the innermost loop is whole vectors."""
+    length = vector_length(fusion.nest)
+    return length if surely_multiple(fusion.extents[-1], length) else 1
 
 
 def most_elements(nest: Nest) -> int:
@@ -71,6 +81,8 @@ class Vectors(NamedTuple):
     points: Sequence[Coordinates]
     length: int
     dtype: DType
+    # Whether a vector is aligned only in the buffers that have an element for every point.
+    is_skewed: bool = False
 
     @property
     def mask(self) -> None:
@@ -87,7 +99,8 @@ class Vectors(NamedTuple):
     def read(self, access: Access, displacement: Value | None = None) -> Parts:
         out, pointer, strided = self.body.out, self.body.pointers[access.slot], access.strided
         step, last = access.step(-1) if self.length > 1 else 0, self.body.nest.rank - 1
-        is_vector = step == 1 and (strided is None or strided.aligned)
+        is_aligned = access.is_flat if self.is_skewed else strided is None or strided.aligned
+        is_vector = step == 1 and is_aligned
         # How many of a vector's elements each load gives, and how many it reads.
         covered, run = self.length if is_vector or step == 0 else 1, self.length if is_vector else 1
         count = len(self.points) * self.length
