@@ -83,13 +83,25 @@ def _program_file(program: object, temporary: Callable[[str], Path]) -> Path:
     if hasattr(program, "SerializeToString"):  # An onnx.ModelProto.
         (path := temporary("model.onnx")).write_bytes(program.SerializeToString())
     elif hasattr(program, "mlir_module_serialized"):  # A jax.export.Exported.
-        (path := temporary("model.mlirbc")).write_bytes(program.mlir_module_serialized)
+        (path := temporary("model.mlirbc")).write_bytes(_serialised(program))
     else:
         raise TypeError(
             "a model's program is a file's path, an onnx.ModelProto or a jax.export.Exported, "
             f"not {type(program).__name__}"
         )
     return path
+
+
+def _serialised(exported: Any) -> bytes:
+    """JAX leaves unused arguments out of a module, but its callers still pass them."""
+    if len(exported.module_kept_var_idx) < len(exported.in_avals):
+        import jax
+
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in exported.in_avals]
+        args, kwargs = jax.tree.unflatten(exported.in_tree, shapes)
+        whole = jax.jit(exported.call, keep_unused=True)
+        exported = jax.export.export(whole, platforms=exported.platforms)(*args, **kwargs)
+    return bytes(exported.mlir_module_serialized)
 
 
 def _saved(weights: Mapping[str, object], temporary: Callable[[str], Path]) -> list[Path]:

@@ -11,7 +11,9 @@ from compiler.request import Limits, Program
 Tracer = Callable[[str, Sequence[Input], Limits], Sequence[Value]]
 
 # Each format's Tracer, by name so that only the one in use is loaded.
-TRACERS: dict[str, str] = {}
+TRACERS: dict[str, str] = {
+    "stablehlo": "compiler.frontend.stablehlo.tracer:trace",
+}
 
 
 def trace_imported(program: Program, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:

@@ -9,6 +9,8 @@ from compiler.frontend.model import Importer
 # Each file ending's Importer, by name so that only the library of the format in use is loaded.
 IMPORTERS = {
     ".py": "service.models.expression:import_expression",
+    ".mlir": "compiler.frontend.stablehlo.importer:import_stablehlo",
+    ".mlirbc": "compiler.frontend.stablehlo.importer:import_stablehlo",
 }
 
 

@@ -1,16 +1,12 @@
 """The elementwise interpreter tests of openxla/stablehlo, where a copy lies beside the project."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from tests.reference import REFERENCES
 from tests.reference.errors import assert_same_bits
-from tests.reference.formats import numpy_dtype, widened
-
-SOURCE = Path(__file__).parents[3] / "shared" / "stablehlo" / "cases.json"
+from tests.reference.formats import widened
+from tests.stablehlo.corpus import as_array, cases
 
 _RENAMED = {
     "add": "AddV2",
@@ -51,18 +47,11 @@ def our_op(case):
 
 
 def _cases():
-    if not SOURCE.exists():
-        return [pytest.param(None, marks=pytest.mark.skip(reason=f"there is no {SOURCE}"))]
     return [
         pytest.param(case, id=case["id"])
-        for case in json.loads(SOURCE.read_text())
+        for case in cases()
         if case["inputs"][-1]["dtype"] in REFERENCES.get(our_op(case), ())
     ]
-
-
-def as_array(tensor):
-    data = bytes.fromhex(tensor["hex"])
-    return np.frombuffer(data, numpy_dtype(tensor["dtype"])).reshape(tensor["shape"])
 
 
 @pytest.mark.parametrize("case", _cases())

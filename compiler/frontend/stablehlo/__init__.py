@@ -1,0 +1,1 @@
+"""StableHLO and CHLO modules, as JAX, TensorFlow and our own `hlo` stage write them."""

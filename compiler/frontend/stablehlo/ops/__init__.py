@@ -1,0 +1,14 @@
+"""One function for each op, in a file for each family. Importing this fills the table."""
+
+from compiler.frontend.stablehlo.ops import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    linear_algebra,
+    moving,
+    products,
+    random,
+    reductions,
+    sorting,
+    windows,
+)

@@ -1,0 +1,177 @@
+"""Ops that make, reshape, slice, join and pad, with their dynamic forms."""
+
+from collections.abc import Sequence
+
+import ml_dtypes  # noqa: F401  (gives NumPy bfloat16)
+import numpy as np
+
+from compiler.dtypes import BOOLEAN, INT32
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.stablehlo import tensors
+from compiler.frontend.stablehlo.known import known
+from compiler.frontend.stablehlo.module import Type
+from compiler.frontend.stablehlo.table import rule
+from compiler.ir.sizes import hint_of
+from compiler.ir.value import Value
+
+Numbers = Sequence[int]
+
+
+@rule("constant", "chlo.constant", "arith.constant")
+def constant(*, elements: str | int, result: Type) -> Value:
+    if isinstance(elements, int):
+        return tensors.operand(elements)
+    numbers = np.frombuffer(bytes.fromhex(elements), result.name).tolist()
+    if not result.shape:
+        return tensors.scalar(numbers[0], result.dtype)
+    return current().builder.constant(numbers, result.dtype, result.sizes)
+
+
+@rule("iota")
+def iota(*, iota_dimension: int, result: Type) -> Value:
+    return tensors.broadcast(tensors.iota(result.sizes, iota_dimension, result.dtype), result.sizes)
+
+
+@rule("dynamic_iota")
+def dynamic_iota(shape: Value, *, iota_dimension: int, result: Type) -> Value:
+    return iota(iota_dimension=iota_dimension, result=result._replace(shape=_shape(shape)))
+
+
+def _shape(shape: Value) -> tuple[int, ...]:
+    sizes = tuple(known(shape, "a shape"))
+    if any(size < 0 for size in sizes):
+        raise ProgramError(f"the shape {list(map(hint_of, sizes))} has a negative size")
+    return sizes
+
+
+@rule("get_dimension_size")
+def get_dimension_size(x: Value, *, dimension: int) -> Value:
+    if x.shape[dimension] > INT32.max:
+        raise ProgramError(f"the size {hint_of(x.shape[dimension])} does not fit int32")
+    return tensors.scalar(x.shape[dimension], INT32)
+
+
+@rule("set_dimension_size")
+def set_dimension_size(x: Value, size: Value, *, dimension: int) -> Value:
+    return tensors.sliced_along(x, dimension, 0, known(size, "a size"))
+
+
+@rule("reshape")
+def reshape(x: Value, *, result: Type) -> Value:
+    return tensors.reshape(x, result.sizes)
+
+
+@rule("dynamic_reshape")
+def dynamic_reshape(x: Value, shape: Value) -> Value:
+    return tensors.reshape(x, _shape(shape))
+
+
+@rule("broadcast")
+def broadcast(x: Value, *, broadcast_sizes: Numbers) -> Value:
+    return tensors.broadcast(x, [*broadcast_sizes, *x.shape])
+
+
+@rule("broadcast_in_dim")
+def broadcast_in_dim(x: Value, *, broadcast_dimensions: Numbers, result: Type) -> Value:
+    sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    x = tensors.transpose(x, tensors.inverse(broadcast_dimensions))
+    spaced = [sizes.get(axis, 1) for axis in range(len(result.shape))] if x.shape else []
+    return tensors.broadcast(tensors.reshape(x, spaced), result.sizes)
+
+
+@rule("dynamic_broadcast_in_dim")
+def dynamic_broadcast_in_dim(
+    x: Value, shape: Value, *, broadcast_dimensions: Numbers, result: Type
+) -> Value:
+    result = result._replace(shape=_shape(shape))
+    return broadcast_in_dim(x, broadcast_dimensions=broadcast_dimensions, result=result)
+
+
+@rule("transpose")
+def transpose(x: Value, *, permutation: Numbers) -> Value:
+    return tensors.transpose(x, permutation)
+
+
+@rule("reverse")
+def reverse(x: Value, *, dimensions: Numbers) -> Value:
+    return op("ReverseV2", x, axis=dimensions) if dimensions else x
+
+
+@rule("concatenate")
+def concatenate(*inputs: Value, dimension: int) -> Value:
+    return op("ConcatV2", *inputs, axis=dimension)
+
+
+@rule("slice")
+def take(x: Value, *, start_indices: Numbers, limit_indices: Numbers, strides: Numbers) -> Value:
+    spans = zip(start_indices, limit_indices, strides, x.shape, strict=True)
+    if not all(0 <= start <= stop <= size and step > 0 for start, stop, step, size in spans):
+        raise ProgramError(f"the slice does not lie within {list(map(hint_of, x.shape))}")
+    return tensors.sliced(x, start_indices, limit_indices, strides)
+
+
+@rule("real_dynamic_slice")
+def real_dynamic_slice(x: Value, starts: Value, limits: Value, strides: Value) -> Value:
+    """JAX gives a slice of symbolic size a start that may be data, and start + size as limit."""
+    steps = known(strides, "a stride")
+    if limits.op == "AddV2" and starts in limits.args and all(step == 1 for step in steps):
+        sizes = known(limits.args[limits.args[0] is starts], "a slice's size")
+        each = [tensors.sliced_along(starts, 0, axis, axis + 1) for axis in range(len(sizes))]
+        return dynamic_slice(x, *(tensors.reshape(one, ()) for one in each), slice_sizes=sizes)
+    begin, end = known(starts, "a slice's start"), known(limits, "a slice's limit")
+    return take(x, start_indices=begin, limit_indices=end, strides=steps)
+
+
+@rule("dynamic_slice")
+def dynamic_slice(x: Value, *starts: Value, slice_sizes: Numbers) -> Value:
+    for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
+        if size != x.shape[axis]:
+            first = _clamped_start(start, size, x.shape[axis])
+            positions = op("AddV2", tensors.iota([size], 0, first.dtype), first)
+            x = op("GatherV2", x, positions, axis=axis, mode="clip")
+    return x
+
+
+@rule("dynamic_update_slice")
+def dynamic_update_slice(x: Value, update: Value, *starts: Value) -> Value:
+    if 0 in update.shape:
+        return x
+    inside = tensors.scalar(True, BOOLEAN)
+    for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
+        if size != x.shape[axis]:
+            first = _clamped_start(start, size, x.shape[axis])
+            offsets = op("Sub", tensors.iota(x.shape, axis), first)
+            is_within = op("BitwiseAnd", op("GreaterEqual", offsets, 0), op("Less", offsets, size))
+            inside = op("BitwiseAnd", inside, is_within)
+            if size != 1:
+                line = tensors.reshape(offsets, [x.shape[axis]])
+                update = op("GatherV2", update, line, axis=axis, mode="clip")
+    return tensors.select(inside, update, x)
+
+
+def _clamped_start(start: Value, size: int, whole: int) -> Value:
+    if not 0 <= size <= whole:
+        raise ProgramError(f"a slice of {hint_of(size)} does not fit an axis of {hint_of(whole)}")
+    return tensors.clamped(start, 0, whole - size, tensors.index_dtype(whole))
+
+
+@rule("pad")
+def pad(
+    x: Value,
+    fill: Value,
+    *,
+    edge_padding_low: Numbers,
+    edge_padding_high: Numbers,
+    interior_padding: Numbers,
+) -> Value:
+    if any(gap < 0 for gap in interior_padding):
+        raise ProgramError("interior padding cannot be negative")
+    edges = list(zip(edge_padding_low, edge_padding_high, strict=True))
+    return tensors.padded(x, fill, edges, [gap + 1 for gap in interior_padding])
+
+
+@rule("dynamic_pad")
+def dynamic_pad(x: Value, fill: Value, *paddings: Value) -> Value:
+    low, high, interior = (known(one, "padding") for one in paddings)
+    return pad(x, fill, edge_padding_low=low, edge_padding_high=high, interior_padding=interior)

@@ -1,0 +1,97 @@
+"""Counter-based random bits. The specification leaves their layout open, so they are XLA's."""
+
+import math
+from collections.abc import Sequence
+
+from compiler.dtypes import UINT32, UINT64
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.tracing import op
+from compiler.frontend.stablehlo.known import known
+from compiler.frontend.stablehlo.module import Type
+from compiler.frontend.stablehlo.table import rule
+from compiler.frontend.stablehlo.tensors import cast, flat_iota, reshape, sliced_along
+from compiler.ir.sizes import ceil_div
+from compiler.ir.value import Value
+
+Sizes = Sequence[int]
+
+
+@rule("rng_bit_generator", "@stablehlo.dynamic_rng_bit_generator")
+def rng_bit_generator(
+    state: Value, shape: Value | None = None, *, rng_algorithm: str, result: Type
+) -> list[Value]:
+    is_threefry, dtype = rng_algorithm == "THREE_FRY", result.dtype
+    if state.dtype is not UINT64 or state.shape not in ((2,), (2 if is_threefry else 3,)):
+        raise ProgramError("the state must be 2 numbers of uint64, or 3 for Philox")
+    if not dtype.is_integer or (is_threefry and dtype.bits < 32):
+        raise ProgramError(f"{rng_algorithm} is not supported for {dtype}")
+    sizes = result.sizes if shape is None else known(shape, "a shape")
+    key, *counter = (reshape(sliced_along(state, 0, at, at + 1), ()) for at in range(state.size))
+    generate = _threefry_bits if is_threefry else _philox_bits
+    following, bits = generate(key, counter, sizes, dtype.bits == 64)
+    return [op("Pack", key, *following), cast(bits, dtype)]
+
+
+def _split(x: Value) -> list[Value]:
+    return [cast(x, UINT32), cast(op("RightShift", x, 32), UINT32)]
+
+
+def _joined(low: Value, high: Value) -> Value:
+    return op("BitwiseOr", cast(low, UINT64), op("LeftShift", cast(high, UINT64), 32))
+
+
+def _philox_bits(
+    key: Value, counter: list[Value], shape: Sizes, is_wide: bool
+) -> tuple[list[Value], Value]:
+    """With a state of two numbers, the key is also the counter's high half."""
+    low, high = (*counter, key)[:2]
+    size, each = math.prod(shape), 2 if is_wide else 4
+    blocks = ceil_div(size, each)
+
+    def advanced(steps: Value | int) -> list[Value]:
+        total = op("AddV2", low, steps)
+        return [total, op("AddV2", high, cast(op("Less", total, low), UINT64))]
+
+    a, b, c, d = (word for half in advanced(flat_iota([blocks], UINT64)) for word in _split(half))
+    keys = _split(key)
+    for _ in range(10):
+        left_low, left_high = _split(op("Mul", cast(a, UINT64), 0xD2511F53))
+        right_low, right_high = _split(op("Mul", cast(c, UINT64), 0xCD9E8D57))
+        a = op("BitwiseXor", op("BitwiseXor", right_high, b), keys[0])
+        c = op("BitwiseXor", op("BitwiseXor", left_high, d), keys[1])
+        b, d = right_low, left_low
+        keys = [op("AddV2", keys[0], 0x9E3779B9), op("AddV2", keys[1], 0xBB67AE85)]
+    words = [_joined(a, b), _joined(c, d)] if is_wide else [a, b, c, d]
+    bits = sliced_along(reshape(op("Pack", *words, axis=1), [blocks * each]), 0, 0, size)
+    return advanced(blocks)[: len(counter)], reshape(bits, shape)
+
+
+def _threefry_bits(
+    key: Value, counter: list[Value], shape: Sizes, is_wide: bool
+) -> tuple[list[Value], Value]:
+    """A block's two words are neighbours along the first even axis, or else the longest."""
+    sizes = list(shape) or [1]
+    axis = next((i for i, n in enumerate(sizes) if n % 2 == 0), sizes.index(max(sizes)))
+    blocks = sizes if is_wide else [*sizes[:axis], ceil_div(sizes[axis], 2), *sizes[axis + 1 :]]
+    words = _threefry(_split(key), *_split(op("AddV2", counter[0], flat_iota(blocks, UINT64))))
+    if is_wide:
+        bits = _joined(*words)
+    else:
+        paired = [*blocks[:axis], 2 * blocks[axis], *blocks[axis + 1 :]]
+        bits = sliced_along(
+            reshape(op("Pack", *words, axis=axis + 1), paired), axis, 0, sizes[axis]
+        )
+    return [op("AddV2", counter[0], math.prod(blocks))], reshape(bits, shape)
+
+
+def _threefry(key: list[Value], x: Value, y: Value) -> list[Value]:
+    """Threefry 2x32 with 20 rounds."""
+    keys = [*key, op("BitwiseXor", op("BitwiseXor", *key), 0x1BD11BDA)]
+    for group in range(6):
+        x = op("AddV2", x, keys[group % 3])
+        y = op("AddV2", y, op("AddV2", keys[(group + 1) % 3], group))
+        for turn in ((13, 15, 26, 6), (17, 29, 16, 24))[group % 2] if group < 5 else ():
+            x = op("AddV2", x, y)
+            turned = op("BitwiseOr", op("LeftShift", y, turn), op("RightShift", y, 32 - turn))
+            y = op("BitwiseXor", turned, x)
+    return [x, y]

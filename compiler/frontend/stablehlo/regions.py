@@ -1,0 +1,85 @@
+"""An op's regions: traced once on stand-ins, then matched against idioms or applied to tensors."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from compiler.dtypes import DType
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.tracing import current
+from compiler.frontend.builder import carry
+from compiler.frontend.stablehlo.module import Block
+from compiler.frontend.stablehlo.tensors import broadcast, unrounded
+from compiler.ir.rewrite import walk
+from compiler.ir.value import Value, common_shape, node
+from compiler.ops.table import OPS
+from compiler.request import Shape
+
+_labels = itertools.count()
+
+
+class Region(NamedTuple):
+    block: Block
+    run: Callable[..., list[Any]]
+
+
+def stand_in(dtype: DType, shape: Shape = ()) -> Value:
+    """A value like no other, which must be replaced before the graph is done."""
+    return node("state", dtype, (), ("region", next(_labels)), shape)
+
+
+class ScalarFunction:
+    """A function of scalars. Calling it on tensors applies it to each place in them."""
+
+    def __init__(self, parameters: Sequence[Value], results: Sequence[Value]) -> None:
+        self.parameters, self.results = list(parameters), list(results)
+        varying = dict.fromkeys(parameters)
+        for value in walk(results):
+            if any(arg in varying for arg in value.args):
+                varying[value] = None
+        self._steps = list(varying)[len(parameters) :]
+
+    @classmethod
+    def traced(
+        cls, run: Callable[..., Sequence[Value]], dtypes: Sequence[DType]
+    ) -> "ScalarFunction":
+        parameters = [stand_in(dtype) for dtype in dtypes]
+        return cls(parameters, run(*parameters))
+
+    def __call__(self, *tensors: Value) -> list[Value]:
+        current().spend(len(self._steps))
+        new = dict(zip(self.parameters, tensors, strict=True))
+        for step in self._steps:
+            new[step] = _on_tensors(step, [new.get(arg, arg) for arg in step.args])
+        shape = common_shape([x.shape for x in tensors])
+        return [broadcast(new.get(result, result), shape) for result in self.results]
+
+    def combiners(self) -> list[str | None]:
+        """For a function of a state and then as many terms: the op that joins each pair, if one.
+
+        "Replace" gives the term. "Sub" is the only other whose operands' order matters.
+        """
+        count = len(self.results)
+        pairs = zip(self.parameters[:count], self.parameters[count:], strict=True)
+        return [_combiner(unrounded(x), *pair) for x, pair in zip(self.results, pairs, strict=True)]
+
+
+def _combiner(result: Value, state: Value, term: Value) -> str | None:
+    if result is term:
+        return "Replace"
+    is_symmetric = result.op in ("AddV2", "Mul", "Maximum", "Minimum", "BitwiseAnd", "BitwiseOr")
+    if is_symmetric and set(result.args) == {state, term}:
+        return result.op
+    return "Sub" if result.op == "Sub" and result.args == (state, term) else None
+
+
+def _on_tensors(step: Value, operands: list[Value]) -> Value:
+    if step.op == "carry":
+        return carry(operands[0], step.dtype)
+    keeps_places = step.op == "Bitcast" or (step.op in OPS and OPS[step.op].elementwise)
+    if not keeps_places or step.shape or any(arg.shape for arg in step.args):
+        raise ProgramError(
+            "the region of a reduce, reduce_window, scatter, sort or map may hold only "
+            "elementwise ops on scalars"
+        )
+    return current().builder.apply(OPS[step.op], operands, step.attr)[0]

@@ -1,0 +1,92 @@
+"""Running a module's functions on the values of a graph, which inlines every call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import compiler.frontend.stablehlo.ops  # noqa: F401  (fills the table)
+from compiler.dtypes import INT32
+from compiler.errors import LimitError, ProgramError, ValuesNeeded
+from compiler.frontend.arrays.tracing import Tracing, current
+from compiler.frontend.inputs import Input
+from compiler.frontend.stablehlo.module import Block, Module, Operation, Type, from_text
+from compiler.frontend.stablehlo.regions import Region
+from compiler.frontend.stablehlo.table import RULES
+from compiler.frontend.stablehlo.tensors import operand, rounded, scalar
+from compiler.ir.sizes import hint_of
+from compiler.ir.value import Value
+from compiler.request import Limits
+
+MOST_DEPTH = 64
+
+# Each numbered value of a function: a tensor, or a tuple of tensors and tuples.
+Scope = dict[int, Any]
+
+
+def trace(text: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:
+    module = from_text(text)
+    with Tracing(limits, inputs, None).active():
+        arguments = [scalar(0, INT32) if at is None else operand(at) for at in module.arguments]
+        return _flat(_Tracer(module).run(module.functions[module.entry], {}, 0, arguments))
+
+
+class _Tracer:
+    def __init__(self, module: Module) -> None:
+        self._functions = module.functions
+        self._ops_left = current().limits.expression_ops
+
+    def run(self, block: Block, scope: Scope, depth: int, arguments: Sequence[Any]) -> list[Any]:
+        if depth > MOST_DEPTH:
+            raise LimitError(f"calls recurse, or nest deeper than the limit of {MOST_DEPTH}")
+        self._ops_left -= len(block.operations)
+        if self._ops_left < 0:
+            most = current().limits.expression_ops
+            raise LimitError(
+                f"with its calls inlined, the module is over the limit of {most:,} ops"
+            )
+        scope.update(zip(block.parameters, arguments, strict=True))
+        for op in block.operations:
+            scope.update(zip(op.results, self._results(op, scope, depth), strict=True))
+        return [scope[number] for number in block.results]
+
+    def _results(self, op: Operation, scope: Scope, depth: int) -> Sequence[Any]:
+        function, keywords, rounds = RULES[op.name]
+        given = dict(op.attributes)
+        if "result" in keywords:
+            given["result"] = op.types[-1]
+        if "result_dtypes" in keywords:
+            given["result_dtypes"] = [type and type.dtype for type in op.types]
+        if "regions" in keywords:
+            given["regions"] = [self._region(one, scope, depth + 1) for one in op.regions]
+        try:
+            results = function(*[scope[number] for number in op.operands], **given)
+            results = [results] if isinstance(results, Value) else results
+            for result, type in zip(results, op.types, strict=True):
+                _check_type(result, type)
+        except ProgramError as error:
+            if op.regions or isinstance(error, ValuesNeeded):
+                raise
+            raise error.__class__(f"{op.name}: {error.cause}") from None
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            # MLIR checks no custom call's or composite's operands against what its name means.
+            if op.name.startswith(("@", "chlo.")):
+                raise ProgramError(f"{op.name} has the wrong operands or attributes") from error
+            raise
+        return list(map(rounded, results)) if rounds else results
+
+    def _region(self, region: Block | str, scope: Scope, depth: int) -> Region:
+        block, seen = (self._functions[region], {}) if isinstance(region, str) else (region, scope)
+        return Region(block, lambda *arguments: self.run(block, seen, depth, arguments))
+
+
+def _check_type(result: Any, type: Type | None) -> None:
+    """With dynamic sizes, MLIR cannot check that an op gives what it declares."""
+    if type is None:
+        return
+    fits = result.dtype is type.dtype and len(result.shape) == len(type.shape)
+    if not fits or any(n is not None and n != m for n, m in zip(type.shape, result.shape)):  # noqa: B905
+        found = Type(result.dtype.name, tuple(map(hint_of, result.shape)))
+        raise ProgramError(f"the result is {found}, where the module declares {type}")
+
+
+def _flat(results: Sequence[Any]) -> list[Value]:
+    return [x for one in results for x in ([one] if isinstance(one, Value) else _flat(one))]
