@@ -43,6 +43,10 @@ def model_files(
         program_path = _program_file(program, temporary)
         if isinstance(weights, Mapping):
             paths = _saved(weights, temporary)
+        elif not weights and program_path.suffix.lower() == ".onnx":
+            # The names that PyTorch and Hugging Face give a model's external data.
+            beside = [program_path.with_name(program_path.name + x) for x in (".data", "_data")]
+            paths = [path for path in beside if path.is_file()]
         else:
             several = [weights] if isinstance(weights, str | os.PathLike) else weights or ()
             paths = [Path(os.path.expanduser(path)) for path in several]

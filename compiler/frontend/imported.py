@@ -13,6 +13,7 @@ Tracer = Callable[[str, Sequence[Input], Limits], Sequence[Value]]
 # Each format's Tracer, by name so that only the one in use is loaded.
 TRACERS: dict[str, str] = {
     "stablehlo": "compiler.frontend.stablehlo.tracer:trace",
+    "onnx": "compiler.frontend.onnx.tracing:trace",
 }
 
 

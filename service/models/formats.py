@@ -8,6 +8,7 @@ from compiler.frontend.model import Importer
 
 # Each file ending's Importer, by name so that only the library of the format in use is loaded.
 IMPORTERS = {
+    ".onnx": "compiler.frontend.onnx.importer:import_onnx",
     ".py": "service.models.expression:import_expression",
     ".mlir": "compiler.frontend.stablehlo.importer:import_stablehlo",
     ".mlirbc": "compiler.frontend.stablehlo.importer:import_stablehlo",

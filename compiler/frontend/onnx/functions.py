@@ -1,0 +1,108 @@
+"""Replacing functions by their bodies: the model's own, and ONNX's where we have no better op."""
+
+import collections
+import graphlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import onnx
+import onnx.inliner
+
+from compiler.errors import LimitError, ProgramError, quoted
+from compiler.frontend.onnx.ops import ONNX_OPS
+from compiler.frontend.onnx.protobuf import Initializer
+
+# The bodies of ONNX's functions call other functions, but never this deep.
+_MOST_ROUNDS = 4
+_MOST_SHAPE_BYTES = 1024
+
+
+def nodes_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == attribute.GRAPH:
+                yield from nodes_in(attribute.g.node)
+
+
+def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if entry.domain == "ai.onnx" else entry.domain
+
+
+def is_mapped(node: onnx.NodeProto) -> bool:
+    return not domain_of(node) and (node.op_type in ONNX_OPS or node.op_type == "Constant")
+
+
+def has_body(name: str, domain: str) -> bool:
+    if not onnx.defs.has(name, domain):
+        return False
+    schema: Any = onnx.defs.get_schema(name, domain)
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def inline(model: onnx.ModelProto, tensors: Sequence[Initializer], most: int) -> onnx.ModelProto:
+    """What has no body in the model's opset stays as it is."""
+    try:
+        _check_size(model, most)
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model, convert_version=True)
+        for round in range(_MOST_ROUNDS):
+            others = {(x.domain, x.op_type) for x in nodes_in(model.graph.node) if not is_mapped(x)}
+            wanted = [(domain, name) for domain, name in others if has_body(name, domain)]
+            if not wanted:
+                break
+            if round == 0:
+                _declare(model.graph, tensors)
+            # A body may depend on the types of the function's inputs.
+            model = onnx.shape_inference.infer_shapes(model)
+            model = onnx.inliner.inline_selected_functions(model, wanted, False, True)
+            _check_size(model, most)
+    except ProgramError:
+        raise
+    except (
+        RuntimeError,
+        TypeError,
+        ValueError,
+        IndexError,
+        onnx.checker.ValidationError,
+        onnx.defs.SchemaError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        raise ProgramError(f"a function cannot be expanded: {quoted(str(error), 300)}") from None
+    return model
+
+
+def _declare(graph: onnx.GraphProto, tensors: Sequence[Initializer]) -> None:
+    """Shape inference is told each weight's type, and the values that may be a shape."""
+    inputs = {x.name for x in graph.input}
+    for tensor, raw in tensors:
+        if raw is not None and len(raw) <= _MOST_SHAPE_BYTES:
+            graph.initializer.append(tensor)
+            graph.initializer[-1].raw_data = bytes(raw)
+        elif raw is None and tensor.ByteSize() <= _MOST_SHAPE_BYTES and not tensor.external_data:
+            graph.initializer.append(tensor)
+        elif tensor.name not in inputs:
+            typed = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            graph.input.append(typed)
+
+
+def _check_size(model: onnx.ModelProto, most: int) -> None:
+    """Counted before inlining, since a few functions that call each other can make billions."""
+
+    def calls(nodes: Iterable[onnx.NodeProto]) -> collections.Counter[tuple[str, str, str]]:
+        return collections.Counter((x.domain, x.op_type, x.overload) for x in nodes_in(nodes))
+
+    def size(called: collections.Counter[tuple[str, str, str]]) -> int:
+        return min(most + 1, sum(times * sizes.get(key, 1) for key, times in called.items()))
+
+    bodies = {(x.domain, x.name, x.overload): calls(x.node) for x in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(bodies).static_order():
+            sizes[key] = max(1, size(bodies[key])) if key in bodies else int(key[1] != "Constant")
+    except graphlib.CycleError as error:
+        raise ProgramError(f"the function {quoted(error.args[1][0][1])} calls itself") from None
+    sizes["", "Constant", ""] = 0
+    if size(calls(model.graph.node)) > most:
+        raise LimitError(f"the model is over the limit of {most:,} ops")

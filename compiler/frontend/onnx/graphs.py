@@ -1,0 +1,241 @@
+"""Checking ONNX's graphs against its schemas, and turning them into a `program.Graph`."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.defs import OpSchema
+
+from compiler.errors import ProgramError, quoted
+from compiler.frontend.model import Array, WeightFiles
+from compiler.frontend.onnx.functions import domain_of, is_mapped, nodes_in
+from compiler.frontend.onnx.ops import FIRST_OPSET, LAST_OPSET
+from compiler.frontend.onnx.program import Graph, Node, dtype_of
+from compiler.frontend.onnx.protobuf import Initializer
+from compiler.frontend.onnx.tensors import array_of, as_constant
+from compiler.ir.rewrite import walk
+
+# Tensors up to these sizes may be shapes, exponents or scales, so they go into the program.
+_MOST_INLINE_INDICES = 64
+_MOST_INLINE_NUMBERS = 12
+_MOST_LISTED = 200
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+
+_Scope = collections.ChainMap[str, int]
+
+
+class GraphReader:
+    """Reads one model. It goes on past what is not supported, so as to list it all at the end."""
+
+    def __init__(self, opsets: Mapping[str, int], files: WeightFiles) -> None:
+        self.weights: dict[str, Array] = {}
+        self._opsets, self._files = opsets, files.others
+        self._numbers = itertools.count()
+        self._weight_numbers: list[int] = []
+        self._input_names: set[str] = set()
+        self._is_quantised = False
+        self._unsupported_ops: dict[str, None] = {}
+        self._refusals: dict[str, None] = {}
+
+    def read_main(
+        self, graph: onnx.GraphProto, inputs: Sequence[str], initializers: Sequence[Initializer]
+    ) -> Graph:
+        self._input_names = set(inputs)
+        self._is_quantised = any("Quantize" in str(x.op_type) for x in nodes_in(graph.node))
+        main = self._graph(graph, inputs, initializers, _Scope())
+        if self._unsupported_ops or self._refusals:
+            ops = ", ".join(sorted(self._unsupported_ops)[:_MOST_LISTED])
+            causes = [f"these ONNX ops are not supported: {ops}"] * bool(ops)
+            raise ProgramError("; ".join([*causes, *list(self._refusals)[:10]]))
+        return main._replace(inputs=[*main.inputs, *self._weight_numbers])
+
+    @contextlib.contextmanager
+    def listing_refusals(self, prefix: str) -> Iterator[None]:
+        try:
+            yield
+        except ProgramError as error:
+            self._refusals[prefix + error.cause] = None
+
+    def _graph(
+        self,
+        graph: onnx.GraphProto,
+        inputs: Sequence[str],
+        initializers: Sequence[Initializer],
+        outer: _Scope,
+    ) -> Graph:
+        scope, nodes = outer.new_child(), list[Node]()
+        numbers = [self._define(name, scope) for name in inputs]
+        needed = _needed_nodes(graph)
+        read = {*(x.name for x in graph.output), *(x for node in needed for x in _reads(node))}
+        if graph.sparse_initializer:
+            raise ProgramError("sparse initializers are not supported")
+        for initializer in initializers:
+            if (name := initializer.tensor.name) in read and name not in inputs:
+                number = self._define(name, scope)
+                with self.listing_refusals(""):
+                    array = array_of(initializer, self._files)
+                    nodes += self._constant(name, number, array, is_initializer=True)
+        for node in needed:
+            operands = [self._find(name, scope) if name else None for name in node.input]
+            graphs = {
+                x.name: self._subgraph(x.g, scope) for x in node.attribute if x.type == x.GRAPH
+            }
+            results = [self._define(name, scope) if name else None for name in node.output]
+            with self.listing_refusals(f"{str(node.op_type)[:60]}: "):
+                nodes += self._node(node, operands, results, graphs)
+        return Graph(numbers, nodes, [self._find(x.name, scope) for x in graph.output])
+
+    def _subgraph(self, graph: onnx.GraphProto, scope: _Scope) -> Graph:
+        initializers = list(map(Initializer, graph.initializer))
+        return self._graph(graph, [x.name for x in graph.input], initializers, scope)
+
+    def _define(self, name: str, scope: _Scope) -> int:
+        if name in scope.maps[0]:
+            raise ProgramError(f"the graph defines {quoted(name)} twice")
+        scope[name] = next(self._numbers)
+        return scope[name]
+
+    def _find(self, name: str, scope: _Scope) -> int:
+        if name not in scope:
+            raise ProgramError(
+                f"the graph reads {quoted(name)}, which nothing defines or which depends on itself"
+            )
+        return scope[name]
+
+    def _node(
+        self,
+        node: onnx.NodeProto,
+        inputs: list[int | None],
+        outputs: list[int | None],
+        graphs: dict[str, Graph],
+    ) -> list[Node]:
+        if (schema := self._schema(node)) is None:
+            return []
+        _check(node, schema)
+        given = {x.name: x for x in node.attribute if x.type != x.GRAPH}
+        if node.op_type == "Constant":
+            assert outputs[0] is not None
+            return self._constant(node.output[0], outputs[0], self._constant_array(node))
+        defaults = {name: x.default_value for name, x in schema.attributes.items()}
+        attrs = {name: self._attribute(x) for name, x in (defaults | given).items() if x.type}
+        for name in _TYPE_ATTRIBUTES:
+            if attrs.get(name):
+                dtype_of(attrs[name])
+        name = str(node.name)[-80:]
+        return [Node(node.op_type, schema.since_version, name, inputs, outputs, attrs, graphs)]
+
+    def _schema(self, node: onnx.NodeProto) -> OpSchema | None:
+        name, opset = (
+            f"{domain_of(node)!s}.{node.op_type!s}".lstrip(".")[:100],
+            self._opsets.get(""),
+        )
+        if is_mapped(node):
+            if opset is None:
+                raise ProgramError("the model names no opset")
+            # A later opset may have changed any op, unless the onnx package knows that it has not.
+            if opset <= onnx.defs.onnx_opset_version() and opset > 0 and onnx.defs.has(name, opset):
+                schema = onnx.defs.get_schema(name, opset)
+                version = onnx.defs.get_schema(name, max(opset, FIRST_OPSET)).since_version
+                if version == schema.since_version <= LAST_OPSET:
+                    return schema
+            name += f" of opset {opset}"
+        self._unsupported_ops[name] = None
+        return None
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        if attribute.ref_attr_name:
+            raise ProgramError(f"attribute {attribute.name} refers to a function's, outside one")
+        value = onnx.helper.get_attribute_value(attribute)
+        match attribute.type:
+            case attribute.STRING:
+                return value.decode(errors="replace")
+            case attribute.STRINGS:
+                return [text.decode(errors="replace") for text in value]
+            case attribute.TENSOR:
+                return as_constant(array_of(Initializer(value), self._files))
+        return value
+
+    def _constant_array(self, node: onnx.NodeProto) -> Array:
+        match node.attribute:
+            case [x] if x.name == "value":
+                return array_of(Initializer(x.t), self._files)
+            case [x] if x.name.startswith(("value_int", "value_float")):
+                return np.array(self._attribute(x), "int64" if "int" in x.name else "float32")
+        raise ProgramError("it needs one dense value: strings and sparse tensors are not supported")
+
+    def _constant(
+        self, name: str, number: int, array: Array, is_initializer: bool = False
+    ) -> list[Node]:
+        """A node for a small tensor. Any other becomes a weight."""
+        if array.dtype.name in ("int32", "int64", "bool"):
+            is_inline = array.size <= _MOST_INLINE_INDICES
+        else:
+            # Each layer has scales of its own. As weights, they let equal layers share kernels.
+            is_scale = self._is_quantised and is_initializer and array.size == 1
+            is_inline = array.size <= _MOST_INLINE_NUMBERS and not is_scale
+        if is_inline:
+            return [Node("Constant", 0, "", [], [number], {"value": as_constant(array)}, {})]
+        name = str(name)
+        while name in self.weights or name in self._input_names:
+            name += f"_{number}"
+        self.weights[name] = array
+        self._weight_numbers.append(number)
+        return []
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    """The names that a node reads, and those that its subgraphs read from outside themselves."""
+    names = list(node.input)
+    for graph in (x.g for x in node.attribute if x.type == x.GRAPH):
+        own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [
+            *(x.name for x in graph.output),
+            *(x for inner in graph.node for x in _reads(inner)),
+        ]
+        names += [name for name in read if name not in own]
+    return names
+
+
+def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Those that the outputs depend on, each after those that it reads."""
+    nodes = list(graph.node)
+    makers: dict[str, int] = {}
+    for at, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if makers.setdefault(name, at) != at:
+                raise ProgramError(f"the graph defines {quoted(name)} twice")
+
+    def made(names: Sequence[str]) -> list[int]:
+        return [makers[name] for name in names if name in makers]
+
+    roots = made([x.name for x in graph.output])
+    return [nodes[at] for at in walk(roots, children=lambda at: made(_reads(nodes[at])))]
+
+
+def _check(node: onnx.NodeProto, schema: OpSchema) -> None:
+    for role, names, least, most in (
+        ("inputs", node.input, schema.min_input, schema.max_input),
+        ("outputs", node.output, schema.min_output, schema.max_output),
+    ):
+        if not least <= len(names) <= most:
+            raise ProgramError(f"it cannot have {len(names)} {role} in this opset")
+    parameters = itertools.chain(schema.inputs, itertools.cycle(schema.inputs[-1:]))
+    for name, parameter in zip(node.input, parameters, strict=False):
+        # Resize 11's roi and scales are empty when unused, and exporters leave them out.
+        is_optional = parameter.option == OpSchema.FormalParameterOption.Optional
+        if not (name or is_optional or (schema.name == "Resize" and parameter.name != "X")):
+            raise ProgramError(f"it needs its input {parameter.name}")
+    known: dict[str, Any] = schema.attributes
+    for attribute in node.attribute:
+        if attribute.name not in known or attribute.type != known[attribute.name].type.value:
+            raise ProgramError(
+                f"it has no attribute {quoted(attribute.name)} of that type in this opset"
+            )
+    given = {x.name for x in node.attribute}
+    if missing := [name for name, x in known.items() if x.required and name not in given]:
+        raise ProgramError(f"it needs its attribute {missing[0]}")

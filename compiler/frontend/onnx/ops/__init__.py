@@ -1,0 +1,22 @@
+"""ONNX's ops as compositions of ours, a file for each family. Importing them fills the table."""
+
+from compiler.frontend.onnx.ops import (  # noqa: F401
+    activations,
+    control,
+    elementwise,
+    fourier,
+    indexing,
+    making,
+    moving,
+    normalisation,
+    pooling,
+    products,
+    quantisation,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+)
+from compiler.frontend.onnx.ops.table import FIRST_OPSET, LAST_OPSET, ONNX_OPS
+
+__all__ = ["FIRST_OPSET", "LAST_OPSET", "ONNX_OPS"]

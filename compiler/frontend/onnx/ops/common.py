@@ -1,0 +1,124 @@
+"""Short spellings of our ops, and the reading of inputs that must be known when planning."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from compiler.dtypes import FLOAT64, INT64, DType, parse_dtype
+from compiler.errors import ProgramError, quoted
+from compiler.frontend.arrays.conversion import iota, reshaped
+from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.builder import carry
+from compiler.frontend.onnx.known import known, remember
+from compiler.frontend.onnx.program import Constant
+from compiler.ir.sizes import Symbolic, is_size
+from compiler.ir.value import Number, Value
+from compiler.ops.attributes import resolve_axis
+from compiler.request import Shape
+
+# An attribute in some opsets, and an input in others.
+Numbers = Value | Sequence[Any]
+
+add = functools.partial(op, "AddV2")
+sub = functools.partial(op, "Sub")
+mul = functools.partial(op, "Mul")
+div = functools.partial(op, "Div")
+less = functools.partial(op, "Less")
+equal = functools.partial(op, "Equal")
+both = functools.partial(op, "LogicalAnd")
+select = functools.partial(op, "SelectV2")
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype is dtype is dtype.carrier else op("Cast", x, to=dtype)
+
+
+def as_float(x: Value) -> Value:
+    return x if x.dtype.kind == "float" else carry(x, FLOAT64)
+
+
+def scalar(number: Number, dtype: DType) -> Value:
+    return current().builder.scalar(number, dtype)
+
+
+def constant(numbers: Sequence[Any], dtype: DType, shape: Shape) -> Value:
+    """A small tensor, whose numbers may be sizes."""
+    if len(numbers) == 1:
+        value = reshaped(scalar(numbers[0], dtype), shape)
+    elif any(isinstance(x, Symbolic) for x in numbers):
+        value = reshaped(op("Pack", *[scalar(x, dtype) for x in numbers]), shape)
+    else:
+        value = current().builder.constant(numbers, dtype, shape)
+    return remember(value, numbers)
+
+
+def literal(tensor: Constant) -> Value:
+    dtype, numbers = parse_dtype(tensor.dtype), tensor.numbers
+    if dtype.kind == "complex":
+        numbers = list(map(complex, numbers[::2], numbers[1::2]))
+    return constant(numbers, dtype, tuple(tensor.shape))
+
+
+def full(number: Number, dtype: DType, shape: Sequence[int]) -> Value:
+    return op("BroadcastTo", scalar(number, dtype), shape=shape)
+
+
+def lowest(dtype: DType) -> Number:
+    return -math.inf if dtype.kind == "float" else dtype.min
+
+
+def on_axis(vector: Value, axis: int, rank: int) -> Value:
+    """A vector, shaped to broadcast along one axis of a tensor."""
+    return reshaped(vector, (vector.size, *[1] * (rank - 1 - resolve_axis(axis, rank))))
+
+
+def positions(shape: Shape, axis: int, dtype: DType = INT64) -> Value:
+    """Each element's position on an axis, to broadcast to the shape."""
+    return on_axis(cast(iota(shape[axis]), dtype), axis, len(shape))
+
+
+def within(x: Value, least: Value | Number, most: Value | Number) -> Value:
+    return both(op("GreaterEqual", x, least), op("LessEqual", x, most))
+
+
+def clipped(x: Value, least: Value | Number, most: Value | Number) -> Value:
+    return op("Minimum", op("Maximum", x, least), most)
+
+
+def pairs_of(pads: Sequence[int]) -> list[tuple[int, int]]:
+    """ONNX lists the padding before each axis, and then that after each."""
+    return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
+
+
+def numbers_of(given: Numbers, what: str) -> list[Any]:
+    return [*known(given, what).flat] if isinstance(given, Value) else list(given)
+
+
+def sizes_of(given: Numbers, what: str) -> list[int]:
+    numbers = numbers_of(given, what)
+    if not all(map(is_size, numbers)):
+        raise ProgramError(f"{what} must be whole numbers")
+    return numbers
+
+
+def number_of(given: Value | Number, what: str) -> Any:
+    numbers = numbers_of(given, what) if isinstance(given, Value) else [given]
+    if len(numbers) != 1:
+        raise ProgramError(f"{what} must be one number, not {len(numbers)}")
+    return numbers[0]
+
+
+def axes_of(given: Numbers | None, rank: int) -> list[int]:
+    """Distinct axes, counted from the front, in the given order. None is all."""
+    numbers = range(rank) if given is None else sizes_of(given, "the axes")
+    axes = [resolve_axis(int(axis), rank) for axis in numbers]
+    if len(set(axes)) < len(axes):
+        raise ProgramError(f"the axes {quoted(list(numbers))} name an axis twice")
+    return axes
+
+
+def one_of(word: str, what: str, *choices: str) -> str:
+    if word not in choices:
+        raise ProgramError(f"its {what} must be one of {', '.join(choices)}, not {quoted(word)}")
+    return word

@@ -1,0 +1,110 @@
+"""Gathers and scatters. An index that is out of range is an error."""
+
+from collections.abc import Callable
+
+from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT8
+from compiler.frontend.arrays.conversion import broadcast_to, reshaped
+from compiler.frontend.arrays.tracing import op
+from compiler.frontend.builder import carry
+from compiler.frontend.onnx.known import is_known
+from compiler.frontend.onnx.ops.common import (
+    add,
+    cast,
+    constant,
+    full,
+    less,
+    number_of,
+    numbers_of,
+    on_axis,
+    one_of,
+    positions,
+    select,
+    sub,
+)
+from compiler.frontend.onnx.ops.moving import take_slice
+from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.ir.value import Value
+from compiler.ops.attributes import resolve_axis
+
+_SCATTERS = {"none": "Update", "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+
+
+@onnx_op("Gather")
+def gather(x: Value, indices: Value, *, axis: int) -> Value:
+    at = resolve_axis(axis, len(x.shape))
+    if is_known(indices) and indices.size == 1 and indices.dtype.is_integer:
+        # One known position is a slice, which needs no check when it runs.
+        index, size = number_of(indices, ""), x.shape[at]
+        if -size <= index < size:
+            start = index + size if index < 0 else index
+            part = take_slice(x, [start], [start + 1], [at])
+            return reshaped(part, (*x.shape[:at], *indices.shape, *x.shape[at + 1 :]))
+    return op("GatherV2", x, indices, axis=at)
+
+
+@onnx_op("GatherElements")
+def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
+    others = [at for at in range(len(x.shape)) if at != resolve_axis(axis, len(x.shape))]
+    x = take_slice(x, [0] * len(others), [indices.shape[at] for at in others], others)
+    return op("TakeAlongAxis", x, indices, axis=axis)
+
+
+@onnx_op("GatherND")
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return op("GatherNd", x, indices, batch_dims=batch_dims)
+
+
+@onnx_op("Compress")
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    chosen = [at for at, is_kept in enumerate(numbers_of(condition, "the condition")) if is_kept]
+    indices = constant(chosen, INT64, (len(chosen),))
+    return gather(reshaped(x, (x.size,)) if axis is None else x, indices, axis=axis or 0)
+
+
+@onnx_op("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
+    time, lengths = positions(x.shape, time_axis), on_axis(lengths, batch_axis, len(x.shape))
+    source = select(less(time, lengths), sub(sub(lengths, 1), time), time)
+    return op("TakeAlongAxis", x, source, axis=time_axis)
+
+
+@onnx_op("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    def scatter(name: str, x: Value, updates: Value) -> Value:
+        return op(f"TensorScatter{name}", x, indices, updates)
+
+    if one_of(reduction, "reduction", *_SCATTERS, "mean") == "mean":
+        return _scattered_mean(x, updates, scatter)
+    if x.dtype is BOOLEAN and reduction != "none":
+        name = "Max" if reduction in ("add", "max") else "Min"
+        return cast(scatter(name, cast(x, UINT8), cast(updates, UINT8)), BOOLEAN)
+    return scatter(_SCATTERS[reduction], x, updates)
+
+
+def _scattered_mean(x: Value, updates: Value, scatter: Callable[..., Value]) -> Value:
+    """The old value counts as one term. Sums are wide, so that they do not overflow."""
+    wide = x.dtype.carrier if x.dtype.bits == 64 else INT64 if x.dtype.is_integer else FLOAT64
+    totals = scatter("Add", carry(x, wide), carry(updates, wide))
+    counts = scatter("Add", full(1, wide, x.shape), full(1, wide, updates.shape))
+    return carry(op("FloorDiv" if wide.is_integer else "Div", totals, counts), x.dtype)
+
+
+@onnx_op("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+) -> Value:
+    at, shape = resolve_axis(axis, len(x.shape)), indices.shape
+    columns = [cast(indices, INT64) if i == at else positions(shape, i) for i in range(len(shape))]
+    places = op("Pack", *[broadcast_to(column, shape) for column in columns], axis=-1)
+    return scatter_nd(x, places, updates, reduction=reduction)
+
+
+@onnx_op("TensorScatter")
+def write_cache(
+    cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
+) -> Value:
+    places = positions(update.shape, axis)
+    places = places if starts is None else add(places, on_axis(starts, 0, len(cache.shape)))
+    if one_of(mode, "mode", "linear", "circular") == "circular":
+        places = op("FloorMod", places, cache.shape[axis])
+    return scatter_elements(cache, broadcast_to(places, update.shape), update, axis=axis)

@@ -1,0 +1,152 @@
+"""Ops that reshape, reorder, join, cut and pad."""
+
+import itertools
+import math
+
+from compiler.errors import ProgramError, quoted
+from compiler.frontend.arrays.conversion import broadcast_to, permuted, reshaped
+from compiler.frontend.arrays.tracing import op
+from compiler.frontend.functions import windows
+from compiler.frontend.onnx.ops.common import Numbers, axes_of, one_of, pairs_of, sizes_of
+from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.ir.sizes import Symbolic, ceil_div, largest, smallest
+from compiler.ir.value import Value, common_shape
+from compiler.ops.attributes import resolve_axis
+
+# Exporters write the ends of int32 or int64 for an open end. No tensor reaches the second.
+_BEYOND_ANY_SIZE = 2**62
+
+
+@onnx_op("Reshape")
+def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    sizes = sizes_of(shape, "the shape")
+    if not allowzero:
+        sizes = [x.shape[at] if size == 0 else size for at, size in enumerate(sizes)]
+    return op("Reshape", x, shape=sizes)
+
+
+@onnx_op("Flatten")
+def flatten(x: Value, *, axis: int) -> Value:
+    at = axis if axis == len(x.shape) else resolve_axis(axis, len(x.shape))
+    return reshaped(x, (math.prod(x.shape[:at]), math.prod(x.shape[at:])))
+
+
+@onnx_op("Squeeze")
+def squeeze(x: Value, axes: Numbers | None = None) -> Value:
+    return op("Squeeze", x, axis=None if axes is None else axes_of(axes, len(x.shape)))
+
+
+@onnx_op("Unsqueeze")
+def unsqueeze(x: Value, axes: Numbers) -> Value:
+    numbers, sizes = sizes_of(axes, "the axes"), list(x.shape)
+    for axis in sorted(axes_of(numbers, len(sizes) + len(numbers))):
+        sizes.insert(axis, 1)
+    return reshaped(x, tuple(sizes))
+
+
+@onnx_op("Expand")
+def expand(x: Value, shape: Value) -> Value:
+    return broadcast_to(x, common_shape([x.shape, tuple(sizes_of(shape, "the shape"))]))
+
+
+@onnx_op("Tile")
+def tile(x: Value, repeats: Value) -> Value:
+    return op("Tile", x, multiples=sizes_of(repeats, "the repeats"))
+
+
+@onnx_op("Transpose")
+def transpose(x: Value, *, perm: list[int] | None = None) -> Value:
+    return op("Transpose", x, perm=perm)
+
+
+@onnx_op("Concat")
+def concat(*xs: Value, axis: int) -> Value:
+    # PyTorch lets an empty vector join a tensor of any rank, and exports that.
+    return op("ConcatV2", *([x for x in xs if x.shape != (0,)] or xs), axis=axis)
+
+
+@onnx_op("Split")
+def cut(
+    x: Value, split: Numbers | None = None, *, axis: int, outputs: int, num_outputs: int = 0
+) -> list[Value]:
+    at = resolve_axis(axis, len(x.shape))
+    size = x.shape[at]
+    if split is not None:
+        sizes = sizes_of(split, "the split")
+    else:
+        each = ceil_div(size, outputs) if num_outputs else size // outputs
+        sizes = [smallest(each, largest(0, size - each * number)) for number in range(outputs)]
+    if len(sizes) != outputs or sum(sizes) != size or any(part < 0 for part in sizes):
+        raise ProgramError(f"{size} elements do not make {outputs} parts of {quoted(sizes)}")
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [take_slice(x, [start], [end], [at]) for start, end in edges]
+
+
+@onnx_op("Slice")
+def take_slice(
+    x: Value,
+    starts: Numbers,
+    ends: Numbers,
+    axes: Numbers | None = None,
+    steps: Numbers | None = None,
+) -> Value:
+    firsts, lasts, rank = sizes_of(starts, "the starts"), sizes_of(ends, "the ends"), len(x.shape)
+    chosen = axes_of(range(len(firsts)) if axes is None else axes, rank)
+    given = [1] * len(firsts) if steps is None else sizes_of(steps, "the steps")
+    begin, end, strides = (
+        list[int | None]([None] * rank),
+        list[int | None]([None] * rank),
+        [1] * rank,
+    )
+    for axis, first, last, step in zip(chosen, firsts, lasts, given, strict=True):
+        # Going backwards from before the first element, ONNX takes that one and Python none.
+        first = 0 if step < 0 and first < -x.shape[axis] else first
+        begin[axis], end[axis], strides[axis] = map(_bounded, (first, last, step))
+    return op("StridedSlice", x, begin=begin, end=end, strides=strides)
+
+
+def _bounded(number: int) -> int:
+    if isinstance(number, Symbolic):
+        return number
+    return max(-_BEYOND_ANY_SIZE, min(number, _BEYOND_ANY_SIZE))
+
+
+@onnx_op("Pad")
+def pad(
+    x: Value,
+    pads: Numbers,
+    value: Value | float | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str,
+) -> Value:
+    rank = len(x.shape)
+    given = dict(zip(axes_of(axes, rank), pairs_of(sizes_of(pads, "the pads")), strict=True))
+    pairs = [given.get(axis, (0, 0)) for axis in range(rank)]
+    if one_of(mode, "mode", "constant", "reflect", "edge", "wrap") == "constant":
+        is_given = value is not None and not (isinstance(value, Value) and value.size == 0)
+        return op("PadV2", x, value if value is not None and is_given else 0, paddings=pairs)
+    cropped = op("Pad", x, paddings=[[min(n, 0) for n in pair] for pair in pairs])
+    return windows.pad(cropped, [[max(n, 0) for n in pair] for pair in pairs], mode) if rank else x
+
+
+@onnx_op("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
+    depth = channels // blocksize**2
+    if one_of(mode, "mode", "DCR", "CRD") == "DCR":
+        blocks = permuted(reshaped(x, (batch, *block, depth, height, width)), [0, 3, 4, 1, 5, 2])
+    else:
+        blocks = permuted(reshaped(x, (batch, depth, *block, height, width)), [0, 1, 4, 2, 5, 3])
+    return reshaped(blocks, (batch, depth, height * blocksize, width * blocksize))
+
+
+@onnx_op("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    blocks = reshaped(x, (batch, channels, rows, blocksize, columns, blocksize))
+    order = (
+        [0, 3, 5, 1, 2, 4] if one_of(mode, "mode", "DCR", "CRD") == "DCR" else [0, 1, 3, 5, 2, 4]
+    )
+    return reshaped(permuted(blocks, order), (batch, channels * blocksize**2, rows, columns))

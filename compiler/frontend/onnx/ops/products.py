@@ -1,0 +1,107 @@
+"""Matrix products and convolutions."""
+
+from typing import Any
+
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.conversion import permuted
+from compiler.frontend.arrays.tracing import op
+from compiler.frontend.builder import carry
+from compiler.frontend.onnx.ops.common import add, as_float, mul
+from compiler.frontend.onnx.ops.sliding import halves, our_attributes, slides_of
+from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.ir.value import Value
+
+
+@onnx_op("MatMul")
+def matmul(a: Value, b: Value) -> Value:
+    return op("MatMul", a, b)
+
+
+@onnx_op("Gemm")
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+) -> Value:
+    if len(b.shape) != 2:
+        raise ProgramError(f"B must be a matrix, not {list(b.shape)}")
+    terms = [(op("MatMul", a, b, transpose_a=bool(transA), transpose_b=bool(transB)), alpha)]
+    terms += [(c, beta)] if c is not None and beta else []
+    if a.dtype.is_integer and not (alpha.is_integer() and beta.is_integer()):
+        terms = [(as_float(x), factor) for x, factor in terms]
+    first, *others = [x if factor == 1 else mul(x, factor) for x, factor in terms]
+    return carry(add(first, *others) if others else first, a.dtype)
+
+
+@onnx_op("Einsum")
+def einsum(*xs: Value, equation: str) -> Value:
+    return op("Einsum", *xs, equation=equation)
+
+
+def _our_filter(weights: Value) -> Value:
+    return permuted(weights, [*range(2, len(weights.shape)), 1, 0])
+
+
+def _with_bias(y: Value, bias: Value | None) -> Value:
+    return y if bias is None else op("BiasAdd", y, bias, data_format="NCHW")
+
+
+@onnx_op("Conv")
+def conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    group: int,
+    kernel_shape: list[int] | None = None,
+    **sliding: Any,
+) -> Value:
+    if x.shape[1] != group * weights.shape[1]:
+        raise ProgramError(f"{x.shape[1]} channels are not {group} groups of {weights.shape[1]}")
+    slides = slides_of(x.shape[2:], weights.shape[2:], **sliding)
+    attrs = our_attributes(slides) | {"dilations": [slide.dilation for slide in slides]}
+    return _with_bias(op("Conv2D", x, _our_filter(weights), **attrs), bias)
+
+
+@onnx_op("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    group: int,
+    auto_pad: str,
+    kernel_shape: list[int] | None = None,
+    output_padding: list[int] | None = None,
+    output_shape: list[int] | None = None,
+    **sliding: Any,
+) -> Value:
+    """The whole result is made, and the pads then crop it."""
+    slides = slides_of(x.shape[2:], weights.shape[2:], auto_pad=auto_pad, **sliding)
+    whole = [(slide.size - 1) * slide.stride + slide.reach for slide in slides]
+    y = op(
+        "Conv2DBackpropInput",
+        _our_filter(weights),
+        x,
+        input_sizes=(x.shape[0], weights.shape[1] * group, *whole),
+        dilations=[slide.dilation for slide in slides],
+        **our_attributes([slide._replace(before=0, after=0) for slide in slides]),
+    )
+    paddings = [(0, 0), (0, 0)]
+    for at, slide in enumerate(slides):
+        extra, before, after = (
+            output_padding[at] if output_padding else 0,
+            slide.before,
+            slide.after,
+        )
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[at - len(slides)] if output_shape else slide.size * slide.stride
+            excess = whole[at] + extra - wanted
+            before, after = halves(excess, auto_pad) if excess > 0 else (0, excess)
+        paddings.append((-before, extra - after))
+    return _with_bias(op("Pad", y, paddings=paddings), bias)

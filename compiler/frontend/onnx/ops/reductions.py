@@ -1,0 +1,132 @@
+"""Reductions, scans and selection along axes."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from compiler.dtypes import BOOLEAN, INT64
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.indexing import along
+from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.builder import carry
+from compiler.frontend.onnx.ops.common import (
+    Numbers,
+    add,
+    as_float,
+    axes_of,
+    cast,
+    full,
+    lowest,
+    mul,
+    number_of,
+    select,
+    sub,
+)
+from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.ir.value import Value
+from compiler.ops.attributes import resolve_axis
+
+Reduce = Callable[[Value, list[int], bool], Value]
+
+
+def reduction(name: str) -> Callable[[Reduce], Reduce]:
+    def declare(reduce: Reduce) -> Reduce:
+        @onnx_op(name)
+        def define(
+            x: Value, axes: Numbers | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+        ) -> Value:
+            given = [] if axes is None else axes_of(axes, len(x.shape))
+            chosen = given if given or noop_with_empty_axes else list(range(len(x.shape)))
+            return carry(reduce(x, chosen, bool(keepdims)), x.dtype)
+
+        return reduce
+
+    return declare
+
+
+def _plain(name: str, x: Value, axes: list[int], keepdims: bool) -> Value:
+    return op(name, x, axis=axes, keepdims=keepdims)
+
+
+total = reduction("ReduceSum")(functools.partial(_plain, "Sum"))
+reduction("ReduceProd")(functools.partial(_plain, "Prod"))
+reduction("ReduceMean")(functools.partial(_plain, "Mean"))
+
+
+def _extreme(name: str, x: Value, axes: list[int], keepdims: bool) -> Value:
+    if x.dtype is BOOLEAN:
+        return _plain("Any" if name == "Max" else "All", x, axes, keepdims)
+    if all(x.shape[axis] for axis in axes):
+        return _plain(name, x, axes, keepdims)
+    highest = math.inf if x.dtype.kind == "float" else x.dtype.max
+    shape = total(x, axes, keepdims).shape
+    return full(lowest(x.dtype) if name == "Max" else highest, x.dtype, shape)
+
+
+largest = reduction("ReduceMax")(functools.partial(_extreme, "Max"))
+reduction("ReduceMin")(functools.partial(_extreme, "Min"))
+
+
+@reduction("ReduceL1")
+def l1(x: Value, axes: list[int], keepdims: bool) -> Value:
+    return total(op("Abs", x), axes, keepdims)
+
+
+@reduction("ReduceSumSquare")
+def sum_of_squares(x: Value, axes: list[int], keepdims: bool) -> Value:
+    return total(mul(x, x), axes, keepdims)
+
+
+@reduction("ReduceL2")
+def l2(x: Value, axes: list[int], keepdims: bool) -> Value:
+    return op("Sqrt", sum_of_squares(as_float(x), axes, keepdims))
+
+
+@reduction("ReduceLogSum")
+def log_sum(x: Value, axes: list[int], keepdims: bool) -> Value:
+    return op("Log", total(as_float(x), axes, keepdims))
+
+
+@reduction("ReduceLogSumExp")
+def log_sum_exp(x: Value, axes: list[int], keepdims: bool) -> Value:
+    top = largest(x := as_float(x), axes, True)
+    shift = select(op("IsFinite", top), top, 0)
+    # With axes of size 1 left, the sum only drops those.
+    return total(add(log_sum(op("Exp", sub(x, shift)), axes, True), shift), axes, keepdims)
+
+
+def _position(
+    name: str, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0
+) -> Value:
+    if not select_last_index:
+        return op(name, x, axis=axis, keepdims=bool(keepdims))
+    from_end = op(name, op("ReverseV2", x, axis=axis), axis=axis, keepdims=bool(keepdims))
+    return sub(x.shape[axis] - 1, from_end)
+
+
+onnx_op("ArgMax")(functools.partial(_position, "ArgMax"))
+onnx_op("ArgMin")(functools.partial(_position, "ArgMin"))
+
+
+def _cumulative(name: str, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    at = number_of(axis, "the axis")
+    return op(name, x, axis=at, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+onnx_op("CumSum")(functools.partial(_cumulative, "Cumsum"))
+onnx_op("CumProd")(functools.partial(_cumulative, "Cumprod"))
+
+
+@onnx_op("TopK")
+def top_k(
+    x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1
+) -> tuple[Value, Value]:
+    """The results are sorted even where they need not be."""
+    at, count = resolve_axis(axis, len(x.shape)), number_of(k, "k")
+    if not 0 <= count <= x.shape[at]:
+        raise ProgramError(f"k is {count}, on an axis of size {x.shape[at]}")
+    if largest and at == len(x.shape) - 1:
+        values, order = current().builder.call_all("TopKV2", x, k=count)
+        return values, cast(order, INT64)
+    order = along(op("ArgSort", x, axis=at, descending=bool(largest)), at, None, count)
+    return op("TakeAlongAxis", x, order, axis=at, mode="clip"), order

@@ -1,0 +1,49 @@
+"""The table of the ONNX ops that we map ourselves."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from compiler.frontend.onnx.program import Node
+from compiler.ir.value import Value
+
+# The opsets whose specifications the ops were written from.
+FIRST_OPSET, LAST_OPSET = 7, 29
+
+Definition = TypeVar("Definition", bound=Callable[..., Value | Sequence[Value]])
+# An attribute that is a graph: calling it traces the graph on the given inputs.
+Subgraph = Callable[..., list[Value]]
+
+
+class OnnxOp(NamedTuple):
+    define: Callable[..., Any]
+    parameters: frozenset[str]
+
+    def apply(
+        self, node: Node, operands: Sequence[Value | None], graphs: Mapping[str, Subgraph]
+    ) -> Sequence[Value]:
+        keywords = {**node.attrs, **graphs}
+        if "version" in self.parameters:
+            keywords["version"] = node.version
+        if "outputs" in self.parameters:
+            keywords["outputs"] = len(node.outputs)
+        results = self.define(*operands, **keywords)
+        return [results] if isinstance(results, Value) else list(results)
+
+
+ONNX_OPS: dict[str, OnnxOp] = {}
+
+
+def onnx_op(*names: str) -> Callable[[Definition], Definition]:
+    """Add an op. Its function takes inputs by position, and attributes by name with defaults set.
+
+    An attribute that became an input in a later opset is one parameter. The function may also
+    ask for `version`, the opset of this form of the op, and `outputs`, how many the node has.
+    """
+
+    def declare(define: Definition) -> Definition:
+        for name in names:
+            ONNX_OPS[name] = OnnxOp(define, frozenset(inspect.signature(define).parameters))
+        return define
+
+    return declare

@@ -1,0 +1,73 @@
+"""An ONNX graph as the importer leaves it: checked, in order, with numbers for names, as JSON.
+
+Planning reads only this, so it needs neither the `onnx` package nor the weights.
+"""
+
+import functools
+import json
+from typing import Any, NamedTuple
+
+from compiler.dtypes import DType, parse_dtype
+from compiler.errors import ProgramError
+
+# ONNX's element types, by their numbers from 0.
+_ELEMENT_TYPES = (
+    "undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 "
+    "uint64 complex64 complex128 bfloat16 float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz "
+    "uint4 int4 float4e2m1 float8e8m0 uint2 int2 float6e2m3 float6e3m2"
+).split()
+
+
+def dtype_of(number: int) -> DType:
+    name = _ELEMENT_TYPES[number] if 0 <= number < len(_ELEMENT_TYPES) else f"number {number}"
+    try:
+        return parse_dtype(name)
+    except ProgramError:
+        raise ProgramError(f"the element type {name} is not supported") from None
+
+
+class Constant(NamedTuple):
+    """A small tensor. A complex number takes two places in `numbers`."""
+
+    dtype: str
+    shape: list[int]
+    numbers: list[Any]
+
+
+class Node(NamedTuple):
+    op: str
+    # The opset in which this form of the op first appeared.
+    version: int
+    name: str
+    # None is an optional input that is left out, or an output that is not wanted.
+    inputs: list[int | None]
+    outputs: list[int | None]
+    # With the defaults filled in. A tensor is a Constant's fields.
+    attrs: dict[str, Any]
+    graphs: dict[str, "Graph"]
+
+    @property
+    def label(self) -> str:
+        return f"{self.op} node {self.name!r}" if self.name else self.op
+
+
+class Graph(NamedTuple):
+    """A subgraph shares its numbering with the graphs around it, and may read their tensors."""
+
+    inputs: list[int]
+    nodes: list[Node]
+    outputs: list[int]
+
+
+def to_text(graph: Graph) -> str:
+    return json.dumps(graph, separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=8)
+def from_text(text: str) -> Graph:
+    return _graph(*json.loads(text))
+
+
+def _graph(inputs: list[int], nodes: list[Any], outputs: list[int]) -> Graph:
+    typed = [Node._make([*x[:-1], {key: _graph(*y) for key, y in x[-1].items()}]) for x in nodes]
+    return Graph(inputs, typed, outputs)

@@ -1,0 +1,85 @@
+"""Tracing an imported ONNX graph: each node becomes our ops, for the shapes of one plan."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+from compiler.errors import LimitError, ProgramError, ValuesNeeded
+from compiler.frontend.arrays.tracing import Tracing
+from compiler.frontend.inputs import Input
+from compiler.frontend.onnx.known import is_known, known
+from compiler.frontend.onnx.ops import ONNX_OPS
+from compiler.frontend.onnx.ops.common import constant, literal
+from compiler.frontend.onnx.program import Constant, Graph, Node, from_text
+from compiler.ir.value import Value
+from compiler.request import Limits
+
+# Constants count here too, and a loop's body is traced twice or else once for each trip.
+_STEPS_PER_OP = 3
+_MOST_FOLDED = 64
+
+
+def trace(source: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:
+    tracing = Tracing(limits, inputs, None)
+    values = [tracing.builder.input(x.position, x.dtype, x.shape or ()) for x in inputs if x.dtype]
+    with tracing.active():
+        return _Tracer(limits).run(from_text(source), *values)
+
+
+class _Tracer:
+    def __init__(self, limits: Limits) -> None:
+        self._values: dict[int | None, Value] = {}
+        self._most_ops = limits.expression_ops
+        self._steps_left = _STEPS_PER_OP * limits.expression_ops
+        # Whole numbers that come only from constants and shapes.
+        self._shape_values: set[Value] = set()
+
+    def run(self, graph: Graph, *inputs: Value) -> list[Value]:
+        if len(inputs) != len(graph.inputs):
+            raise ProgramError(f"a graph of {len(graph.inputs)} inputs was given {len(inputs)}")
+        self._values.update(zip(graph.inputs, inputs, strict=True))
+        self._steps_left -= 1 + len(graph.nodes)
+        if self._steps_left < 0:
+            raise LimitError(
+                f"with its loops written out, the model is over the limit of {self._most_ops:,} ops"
+            )
+        for node in graph.nodes:
+            results = self._node(node)
+            if any(number is not None for number in node.outputs[len(results) :]):
+                raise ProgramError(f"{node.label} gives only {len(results)} outputs")
+            pairs = zip(node.outputs, results, strict=False)
+            self._values.update(pair for pair in pairs if pair[0] is not None)
+        return [self._values[number] for number in graph.outputs]
+
+    def _node(self, node: Node) -> Sequence[Value]:
+        if node.op == "Constant":
+            value = literal(Constant(*node.attrs["value"]))
+            if value.dtype.is_integer:
+                self._shape_values.add(value)
+            return [value]
+        operands = list(map(self._values.get, node.inputs))
+        graphs = {name: functools.partial(self.run, x) for name, x in node.graphs.items()}
+        try:
+            results = ONNX_OPS[node.op].apply(node, operands, graphs)
+        except ValuesNeeded:
+            raise
+        except ProgramError as error:
+            raise type(error)(f"{node.label}: {error.cause}") from None
+        except (ArithmeticError, LookupError, ValueError) as error:
+            # The schemas say nothing of ranks, or of how long an attribute's list must be.
+            types = ", ".join(f"{x.dtype} {list(x.shape)}" for x in operands if x is not None)
+            raise ProgramError(
+                f"{node.label}: its inputs ({types[:300]}) and attributes do not fit each other"
+            ) from error
+        from_shapes = not graphs and all(x is None or x in self._shape_values for x in operands)
+        if from_shapes or node.op in ("Shape", "Size"):
+            return [self._folded(x) for x in results]
+        return results
+
+    def _folded(self, x: Value) -> Value:
+        """Sizes that are picked from a shape reach kernels as arguments, and not as a gather."""
+        if x.dtype.is_integer and all(type(n) is int for n in x.shape) and x.size <= _MOST_FOLDED:
+            with contextlib.suppress(ProgramError):
+                x = x if is_known(x) else constant([*known(x, "").flat], x.dtype, x.shape)
+                self._shape_values.add(x)
+        return x

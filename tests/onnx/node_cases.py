@@ -1,0 +1,42 @@
+"""ONNX's own node tests, and the judging of an engine's answers to them."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+
+from compiler.errors import ProgramError
+
+
+@functools.cache
+def node_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {case.name.removeprefix("test_"): case for case in load_model_tests(kind="node")}
+
+
+def _array(value):
+    is_proto = isinstance(value, onnx.TensorProto)
+    return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
+
+
+def refusal_of(engine, case, device="cpu"):
+    """Run a case, and check its outputs as ONNX's runner does. None if it was not refused."""
+    try:
+        model = engine.load(case.model)
+        answers = [model(*map(_array, inputs), device=device) for inputs, _ in case.data_sets]
+    except ProgramError as error:
+        return str(error)
+    for answer, (_, outputs) in zip(answers, case.data_sets, strict=True):
+        results = answer if isinstance(answer, tuple) else (answer,)
+        for result, expected in zip(results, map(_array, outputs), strict=True):
+            assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+            if expected.dtype.kind in "biu":
+                np.testing.assert_array_equal(result, expected)
+                continue
+            rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+            wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+            np.testing.assert_allclose(result.astype(wide), expected.astype(wide), rtol, case.atol)
+    return None
