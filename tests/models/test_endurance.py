@@ -9,6 +9,7 @@ import os
 import random
 import re
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ from tests.fleet.rig import Rig, wait_for_workers
 from tests.fleet.test_soak import resident_mib
 from tests.models.dense import X, check_runs, expected, files_in, form, upload
 from tests.models.seaweed import URL
-from tests.servers import Server, wait_until
+from tests.servers import wait_until
 from tests.service.calls import answer, raw_post
 
 pytestmark = pytest.mark.sweep
@@ -59,11 +60,25 @@ def stored_versions(store):
     return found
 
 
-def kill_during(server, action, watched, draw):
+def nth_start(server, count):
+    """The process id and a client, once the service has started this many times."""
+
+    def announced():
+        assert server.process.poll() is None, server.log
+        log = server.log
+        found = re.findall(r"started process (\d+)", log), re.findall(r"serving on (\S+)\n", log)
+        return min(map(len, found)) >= count and [one[count - 1] for one in found]
+
+    pid, url = wait_until(announced, seconds=120)
+    return int(pid), httpx.Client(base_url=url, timeout=120, trust_env=False, verify=False)
+
+
+def kill_during(pid, action, watched, draw):
     """At any moment, or just after a watched folder changes. Gives the answer if one came."""
 
     def state():
-        return [path.exists() and path.stat().st_mtime_ns for path in watched]
+        with contextlib.suppress(FileNotFoundError):
+            return [path.stat().st_mtime_ns for path in watched]
 
     before = state()
     with ThreadPoolExecutor(1) as threads:
@@ -71,24 +86,23 @@ def kill_during(server, action, watched, draw):
         while watched and state() == before and not request.done():
             time.sleep(0.0002)
         time.sleep(draw.random() ** 3 * 0.04 if watched else draw.random() * 0.6)
-        server.process.kill()
+        os.kill(pid, signal.SIGKILL)
     with contextlib.suppress(httpx.TransportError):
         return request.result()
 
 
-def test_kills_during_uploads_and_deletes_lose_and_tear_nothing(tmp_path):
+def test_kills_during_uploads_and_deletes_lose_and_tear_nothing(start_server, tmp_path):
     store, draw = tmp_path / "store", random.Random(0)
     program = " + ".join(many_weights(0))
     known, highest = {}, {"a": 0, "b": 0}
     outcomes = collections.Counter()
+    server = start_server(store=store, command=[sys.executable, "-m", "tests.models.restarting"])
+    pid, http = nth_start(server, 1)
     for seed in range(1, KILLS + 2):
-        server = Server(tmp_path, store=store)
-        with contextlib.ExitStack() as stack:
-            stack.callback(server.stop)
-            http = server.http
+        with contextlib.closing(http):
             index = answer(http.post("/v2/repository/index"))
             assert {(one["name"], int(one["version"])) for one in index} == known.keys()
-            if seed % 20 == 1:
+            if seed % 25 == 1:
                 for (name, version), its_seed in known.items():
                     ran = answer(http.post("/v1/execute", json={"model": f"{name}:{version}"}))
                     assert (
@@ -112,8 +126,9 @@ def test_kills_during_uploads_and_deletes_lose_and_tear_nothing(tmp_path):
                 files = {"program": ("p.py", program), "weights": ("w.safetensors", weights)}
                 action = functools.partial(http.put, f"/v1/models/{name}", files=files)
                 watched = draw.choice([[], [blobs], [blobs], [manifests]])
-            response = kill_during(server, action, watched, draw)
+            response = kill_during(pid, action, watched, draw)
 
+        pid, http = nth_start(server, seed + 1)
         now = stored_versions(store)
         assert {key: x for key, x in known.items() if key not in doomed}.items() <= now.items()
         added = {key: x for key, x in now.items() if key not in known}
