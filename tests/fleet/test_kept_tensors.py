@@ -101,6 +101,7 @@ def test_a_sticky_error_loses_a_gpus_tensors_by_name(rig):
     assert mill.put(X[:9], "gpu").numpy().tolist() == X[:9].tolist()
 
 
+@pytest.mark.sweep
 def test_a_killed_worker_costs_its_tensors_a_404_and_other_requests_nothing(tmp_path):
     with Rig(tmp_path, lease_seconds=2) as rig, Client((api := rig.serve()).url) as mill:
         workers = [rig.worker(), rig.worker()]

@@ -38,6 +38,17 @@ def test_tensors_larger_than_the_staging_buffers(gpu_engine):  # noqa: F811
     np.testing.assert_array_equal(flipped, ~x)
 
 
+def test_graphs_on_kept_and_new_inputs(gpu_engine):  # noqa: F811
+    expected = np.eye(8, dtype=np.int64)
+    t = gpu_engine.put(expected)
+    for step in range(12):
+        x = np.arange(64).reshape(8, 8) % (step + 2)
+        t, total = gpu_engine.evaluate("t @ x @ x % 97, sum(t)", {"t": t, "x": x}, keep=[0])
+        assert total == expected.sum()
+        expected = expected @ x @ x % 97
+    np.testing.assert_array_equal(t.numpy(), expected)
+
+
 def test_empty_tensors(gpu_engine):  # noqa: F811
     assert gpu_engine.run("Neg", np.zeros((0, 3), np.float32), device="gpu").shape == (0, 3)
     sums = gpu_engine.run("Sum", np.zeros((0, 3), np.float32), axis=0, device="gpu")

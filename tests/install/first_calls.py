@@ -6,9 +6,11 @@ Run as `python -m tests.install.first_calls SCENARIO [ARGUMENT]`. It fails on a 
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -76,6 +78,24 @@ def client(url):
     with kernelmill.Client(url) as mill:
         race(lambda number: check_values(mill, number))
         race(lambda _: mill.compile("Exp", dtype="float32"))
+
+
+def models_and_kept_tensors(url=None):
+    import kernelmill
+
+    mill = kernelmill.Client(url) if url else new_engine()
+    w, inputs = np.arange(2**20) % 5, {"x": kernelmill.TensorType("int64", ())}
+
+    def load_and_call(number):
+        model = mill.load(program, name="first", weights={"w": w}, inputs=inputs)
+        assert model(mill.put(number), keep=True).numpy() == w.sum() * number
+        versions.add(model.version)
+
+    with tempfile.TemporaryDirectory() as folder:
+        program, versions = Path(folder, "scaled.py"), set()
+        program.write_text("sum(w * x)")
+        race(load_and_call)
+    assert len(versions) == THREADS
 
 
 def fork_while(busy, in_child, times):

@@ -21,7 +21,14 @@ def in_a_new_process(*arguments):
 
 
 @once_or_twenty_times
-@pytest.mark.parametrize("scenario", ["one_engine", "an_engine_each", "gpu"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "one_engine",
+        "models_and_kept_tensors",
+        *(pytest.param(x, marks=SWEPT) for x in ("an_engine_each", "gpu")),
+    ],
+)
 def test_the_engine(scenario, times):
     for _ in range(times):
         in_a_new_process(scenario)
@@ -32,6 +39,14 @@ def test_the_client_and_the_service(start_server, times):
     for _ in range(times):
         server = start_server(cpu_threads=2)
         in_a_new_process("client", server.url)
+        server.stop()
+
+
+@SWEPT
+def test_a_services_models_and_kept_tensors(start_server):
+    for _ in range(20):
+        server = start_server(cpu_threads=2)
+        in_a_new_process("models_and_kept_tensors", server.url)
         server.stop()
 
 
