@@ -9,23 +9,20 @@ from typing import NamedTuple
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.sizes import surely_at_most
 
-# A thinner tile would be mostly empty.
-_LEAST_SIDE = 8
-
 
 class Crossing(NamedTuple):
     loop: int
     accesses: tuple[Access, ...]
 
 
-def find_crossing(fusion: Fusion, most: int) -> Crossing | None:
-    """The first loop that has any, with at most `most` of its loads."""
+def find_crossing(fusion: Fusion, most: int, least_side: int = 8) -> Crossing | None:
+    """The first loop that has any, with at most `most` of its loads. Thin tiles do not pay."""
     nest = fusion.nest
     plain = [load.attr.of for load in nest.find("load") if not load.args]
     distant = [access for access in dict.fromkeys(plain) if access.step(-1) is None]
     for loop in range(nest.rank - 1):
         found = tuple(access for access in distant if access.step(loop) == 1)[:most]
         sides = (fusion.extents[loop], fusion.extents[-1])
-        if found and not any(surely_at_most(side, _LEAST_SIDE - 1) for side in sides):
+        if found and not any(surely_at_most(side, least_side - 1) for side in sides):
             return Crossing(loop, found)
     return None

@@ -7,7 +7,7 @@ keys and gathers, such as a stable order or a binary search, is composed here.
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from compiler.dtypes import INT32, UINT32, UINT64
+from compiler.dtypes import INT32, UINT16, UINT32, UINT64
 from compiler.ir.machine import bitcast, convert, select
 from compiler.ir.movement import gather, index_dtype, iota
 from compiler.ir.sizes import ceil_div, round_up, surely_at_most
@@ -72,7 +72,7 @@ def sort(keys: Value) -> Value:
     """Unsigned integers, ascending along the last axis."""
     if keys.size == 0 or keys.shape[-1] == 1:
         return keys
-    words = convert(keys, UINT32) if keys.dtype.bits < 32 else keys
+    words = convert(keys, UINT16) if keys.dtype.bits < 16 else keys
     return convert(node("sort", words.dtype, (words,), None, keys.shape), keys.dtype)
 
 

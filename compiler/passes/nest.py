@@ -100,9 +100,11 @@ class _NestBuilder:
         last_kept = [at for at, loop in enumerate(loops) if not self._is_reduced(loop)][-1:]
         movable = [at for at, x in enumerate(loops) if self._is_reduced(x) or at in last_kept]
 
-        def merit(at: int) -> tuple[bool, bool, int]:
+        def merit(at: int) -> tuple[bool, bool, bool, int]:
             is_near = strides[at] != 0 and surely_at_most(abs(strides[at]), _SHORT_STRIDE)
-            return not surely_at_most(loops[at].extent, _LONG_ENOUGH // 2 - 1), is_near, at
+            is_long = not surely_at_most(loops[at].extent, _LONG_ENOUGH // 2 - 1)
+            # Under a sliding window both loops are near, and results need no merging of lanes.
+            return is_long, is_near, is_near and at in last_kept, at
 
         best = max(movable, key=merit)
         return [*loops[:best], *loops[best + 1 :], loops[best]]

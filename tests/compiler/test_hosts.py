@@ -25,6 +25,8 @@ PROGRAMS = [
     ("tanh(x) * b, cast(cast(x, to=float64), to=float16), cast(x, to=uint64)", ml_dtypes.bfloat16),
     ("maximum(x, b) / sqrt(b), max(x, axis=1), min(x, axis=3)", np.float16),
     ("x // b, x << b, popcount(x), sum(x, axis=3), matmul(x, x, transpose_b=True)", np.int8),
+    ("Sort(x), ArgSort(Reshape(x, shape=-1)), Cummax(x, axis=3), Cumsum(Rint(x))", np.float32),
+    ("UnsortedSegmentSum(x[0, 0].T, ArgSort(b) // 2, num_segments=19), b[ArgSort(x)]", np.float16),
     ("exp(x) / b", np.complex64),
     ("p = cast(matmul(x, x, transpose_a=True), to=float32)\nmaximum(p, -p), erfc(p)", np.int8),
     ("Attention(x / 9, x / 9, x, causal=True), x @ Transpose(x, perm=[0, 1, 3, 2])", np.float32),

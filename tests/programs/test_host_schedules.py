@@ -104,3 +104,18 @@ def test_products_around_a_tile(evaluate, dtype):
         assert_same_bits(evaluate("a @ b", a=a, b=b), expected)
         flipped = np.ascontiguousarray(b.T)
         assert_same_bits(evaluate("matmul(a, b, transpose_b=True)", a=a, b=flipped), expected)
+
+
+def test_a_gather_from_a_table_of_any_size(evaluate, dtype):
+    """The smallest are held in registers."""
+    for size in (2, 16, 17, 32, 33, 64, 65, 255, 256, 257):
+        table = whole_numbers((size,), dtype)
+        indices = np.random.default_rng(0).integers(-size, size, 1001)
+        assert_same_bits(evaluate("table[i]", table=table, i=indices), table[indices])
+
+
+@pytest.mark.parametrize(("terms", "axis"), [(3, 2), (24, 2), (3, 1)])
+def test_sums_over_pairs_of_points(evaluate, dtype, terms, axis):
+    a, b = (whole_numbers((points, terms), dtype) for points in (7, 83))
+    total = (wide(a)[:, None] * wide(b)).sum(axis).astype(dtype)
+    assert_same_bits(evaluate(f"Sum(a[:, None] * b, axis={axis})", a=a, b=b), total)

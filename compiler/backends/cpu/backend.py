@@ -9,6 +9,7 @@ from compiler.backends.cpu import (
     attention,
     elementwise,
     matmul,
+    narrow,
     packing,
     reduction,
     scan,
@@ -55,7 +56,7 @@ class CpuBackend:
         return packing.prepared(node, packable, self.processor)
 
     def rewrite(self, value: Value) -> Value | None:
-        return None
+        return narrow.turned(value)
 
     def schedule(self, fusion: Fusion) -> LaunchConfig:
         return _SCHEDULES[fusion.nest.kind](fusion, self.processor)

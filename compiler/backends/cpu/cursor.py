@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler.backends.cpu.emitter import CpuEmitter
+from compiler.backends.cpu.gathers import gather
 from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import Coordinates, KernelBody, Reader
 from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Access, Store
 from compiler.ir.machine import convert
-from compiler.ir.value import Value
+from compiler.ir.value import Value, const
 
 CpuBody = KernelBody[CpuEmitter]
 
@@ -29,7 +30,7 @@ class Cursor(NamedTuple):
     mask: Value | None = None
     streaming: bool = False
     along: int | None = -1
-    # Set where the lanes are rows of this length, along the first of two loops.
+    # Set where the lanes are rows of this length, along the last loop but one.
     row_length: int = 0
 
     def coordinate(self, loop: int, dtype: DType) -> Value:
@@ -43,12 +44,12 @@ class Cursor(NamedTuple):
         out, pointer = self.body.out, self.body.pointers[access.slot]
         step = None if self.along is None else access.step(self.along)
         step = 0 if self.lanes.width == 1 or not any(access.varies) else step
-        if step is None and self.row_length and access.is_flat:
+        if step is None and self.row_length and access.strided is None:
             return self._read_column(access)
         if step is None:
             at = {loop: self.coordinate(loop, INT64) for loop in self.at}
-            return out.gather(
-                pointer, self.body.offset(access, at, INT64, displacement), self.lanes
+            return gather(
+                out, pointer, self.body.offset(access, at, INT64, displacement), self.lanes
             )
         index = self.body.offset(access, self.at, INT64, displacement)
         may_stray = access.strided is not None and access.strided.limit is not None
@@ -87,9 +88,10 @@ class Cursor(NamedTuple):
         out, rows = self.body.out, Lanes(self.lanes.width, self.row_length)
         assert self.mask is not None
         mask = out.first_lanes(out.mask_counts[self.mask] * self.row_length, rows)
-        first, pointer = self.at[0] * self.row_length, self.body.pointers[access.slot]
-        column = int(self.at[1].number)
-        if column == 0:
+        last, pointer = self.body.nest.rank - 1, self.body.pointers[access.slot]
+        first = self.body.offset(access, {**self.at, last: const(0, INT64)}, INT64)
+        column = int(self.at[last].number)
+        if column == 0 and access.is_flat:
             out.prefetch(pointer, first + _PREFETCH_BYTES // pointer.dtype.itemsize, rows.total)
         return [out.column(part, rows, column) for part in read(out, pointer, first, rows, mask)]
 

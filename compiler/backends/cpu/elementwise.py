@@ -40,7 +40,7 @@ _GATHER_WIDTH = 16
 
 
 def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
-    if crossing := find_crossing(fusion, tiles.MOST_STAGED):
+    if crossing := find_crossing(fusion, tiles.MOST_STAGED, tiles.LEAST_SIDE):
         return tiles.schedule(fusion, crossing, processor)
     *planes, rows, columns = (1, *fusion.extents)
     chosen, elements = _choose(fusion, processor), task_elements(fusion)
@@ -69,7 +69,9 @@ def _choose(fusion: Fusion, processor: Processor) -> "Map":
     packs_rows = nest.rank > 1 and surely_at_most(columns, longest_packed)
     unrolls = True
     if None in steps or (packs_rows and steps):
-        width, unrolls = min(width, _GATHER_WIDTH), False
+        # Along a long row, several gathers at once hide each other's waits.
+        width = min(width, _GATHER_WIDTH)
+        unrolls = not packs_rows and not surely_at_most(columns, 8 * width)
     elif steps and nest.rank > 1 and surely_at_most(columns, width):
         width, unrolls = power_of_two_for(columns, 4, width), False
     return Map(width, unrolls, packs_rows, streams(fusion, width, flat_loops=1 + packs_rows))

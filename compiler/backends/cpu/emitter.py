@@ -6,7 +6,7 @@ from compiler.backends.cpu.masks import MaskingEmitter
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tables import Tables
 from compiler.codegen.function import Lanes, llvm_type
-from compiler.codegen.memory import Parts, Pointer, address, shuffle
+from compiler.codegen.memory import Pointer, address, shuffle
 from compiler.dtypes import (
     BFLOAT16,
     FLOAT16,
@@ -143,25 +143,6 @@ class CpuEmitter(MaskingEmitter):
                 for pair in zip(names[::2], names[1::2], strict=True)
             ]
         return [bitcast(self.register(words, [name], width), dtype) for name in names]
-
-    def gather(self, pointer: Pointer, index: Value, lanes: Lanes) -> Parts:
-        """The element at each lane's own index, or any element for one outside the buffer."""
-        width, words = lanes.width, pointer.part.unsigned
-        vector, element = llvm_type(words, width), llvm_type(words)
-        parts = []
-        for part in range(pointer.parts):
-            names = []
-            safe = self.within(pointer, index)
-            for name in self.names(safe * 2 + part if pointer.parts == 2 else safe, lanes):
-                places = self.assign(
-                    f"getelementptr {element}, ptr {pointer.name}, <{width} x i64> {name}"
-                )
-                operands = f"<{width} x ptr> align 1 {places}, <{width} x i1> splat (i1 true)"
-                names.append(
-                    self.assign(f"call {vector} @llvm.masked.gather({operands}, {vector} poison)")
-                )
-            parts.append(bitcast(self.register(words, names, width), pointer.part))
-        return parts
 
     def prefetch(self, pointer: Pointer, index: Value, elements: int) -> None:
         """Start fetching a run of elements. The address need not be valid."""

@@ -13,6 +13,7 @@ from compiler.backends.cpu.row_batch import RowBatch
 from compiler.backends.cpu.tasks import (
     MOST_TASK_COST,
     block,
+    each_run,
     each_task,
     interleaved,
     launch_config,
@@ -22,7 +23,7 @@ from compiler.backends.cpu.tasks import (
 )
 from compiler.backends.cpu.terms import LEAST_WIDTH, ROW_BYTES, RUN, Results, Terms
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import LaunchConfig, widest_element
+from compiler.codegen.kernel import Coordinates, LaunchConfig, widest_element
 from compiler.ir.loops import Fusion
 from compiler.ir.sizes import (
     ceil_div,
@@ -104,13 +105,16 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
 
 def _short_rows(fusion: Fusion, width: int, full_width: int) -> Terms | None:
     """Many short rows are taken a register's worth at a time, with no loop over their terms."""
-    nest, results, terms = fusion.nest, fusion.extents[0], fusion.extents[-1]
+    nest, terms = fusion.nest, fusion.extents[-1]
     most_steps = min(_MOST_STEPS, _MOST_UNROLLED // work_per_element(nest))
-    if nest.reduced != (False, True) or not surely_at_most(terms, most_steps * width):
+    if nest.reduced[-2:] != (False, True) or sum(nest.reduced) > 1 or fusion.splits > 1:
         return None
-    if surely_at_most(results, full_width - 1):
+    if not surely_at_most(terms, most_steps * width):
         return None
-    if terms <= most_steps and not nest.stores_per_term:
+    if surely_at_most(fusion.extents[-2], full_width // 2):
+        return None
+    gathers = nest.rank > 2 and any(x.strided and x.step(-2) is None for x in nest.accesses)
+    if terms <= most_steps and not nest.stores_per_term and not gathers:
         return Terms(full_width, row_length=int(terms))
     return Terms(width, row_vectors=int(ceil_div(terms, width)))
 
@@ -135,15 +139,19 @@ class Reduce(NamedTuple):
             at = body.coordinates(result, body.nest.loops(reduced=False))
             Results(self.terms, Cursor(body, at), split).emit()
 
-        def several(first: Value, lanes: Lanes, mask: Value | None) -> None:
-            results = Cursor(
-                body, {0: first}, lanes, mask, along=0, row_length=self.terms.row_length
-            )
-            (RowBatch if self.terms.row_vectors else Results)(self.terms, results).emit()
+        def run(at: Coordinates, _distance: Value, length: Value) -> None:
+            along, row_length = body.nest.rank - 2, self.terms.row_length
+
+            def several(first: Value, lanes: Lanes, mask: Value | None) -> None:
+                point = {**at, along: first}
+                results = Cursor(body, point, lanes, mask, along=along, row_length=row_length)
+                (RowBatch if self.terms.row_vectors else Results)(self.terms, results).emit()
+
+            body.out.sweep(at[along], at[along] + length, Lanes(self.terms.width), several)
 
         start, stop = block(task, body["task_results"], body["results"])
         if self.terms.row_vectors or self.terms.row_length:
-            body.out.sweep(start, stop, Lanes(self.terms.width), several)
+            each_run(body, body.nest.loops(reduced=False), start, stop, run)
         else:
             body.out.loop(start, stop, 1, one)
 

@@ -44,7 +44,8 @@ class RowBatch:
 
     def _each_row(self, visit: Callable[[Value, Results], None]) -> None:
         def one(number: Value) -> None:
-            row = Results(self.schedule, Cursor(self.body, {0: self.results.at[0] + number}))
+            at, along = self.results.at, self.nest.rank - 2
+            row = Results(self.schedule, Cursor(self.body, {**at, along: at[along] + number}))
             row.anchors = {x: read(self.out, at, number)[0] for x, at in self.by_row.items()}
             row.saved, row.saved_at = self.saved, number * self.pitch
             visit(number, row)

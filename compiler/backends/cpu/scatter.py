@@ -31,10 +31,10 @@ from compiler.passes.scalarise import work_per_element
 
 _TASK_ELEMENTS = 1 << 15
 _NARROWEST, _WIDEST = 16, 8192
-# Passing over an update that is another task's costs about as much as copying this many elements.
-_SKIPPING_COST = 32
-# Updates of single elements are computed a vector at a time, and wait on the stack.
-_BATCH = 256
+# A task passes over the others' updates, so it must have this many elements for each of them.
+_LEAST_PER_UPDATE = 16
+# Updates wait on the stack, this many at a time.
+_BATCH = 64
 
 
 class _Operands(NamedTuple):
@@ -57,7 +57,7 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     affordable = smallest(MOST_TASK_COST // (updates * work), _WIDEST)
     task_columns = smallest(columns, round_up(largest(1, affordable), _NARROWEST))
     column_blocks, elements = ceil_div(columns, task_columns), (rows + updates) * task_columns
-    wanted = largest(1, elements // largest(_TASK_ELEMENTS, updates * _SKIPPING_COST))
+    wanted = largest(1, elements // largest(_TASK_ELEMENTS, updates * _LEAST_PER_UPDATE))
     task_rows = ceil_div(rows, wanted)
     row_blocks = ceil_div(rows, task_rows)
     config = launch_config(
@@ -88,6 +88,7 @@ class _Task:
         self.operands, self.rule = _Operands.of(body.nest), body.nest.find("scatter")[0].attr.of
         self.results = [body.pointers[store.access.slot] for store in body.nest.stores]
         self.along, self.across = body.nest.loops(reduced=True), body.nest.loops(reduced=False)
+        self.origin = Cursor(body, dict.fromkeys(range(body.nest.rank), const(0, INT64)))
         row_block, column_block = self.out.divide(task, "column_blocks")
         self.rows = block(row_block, body["task_rows"], body[self.operands.rows.attr])
         self.columns = block(column_block, body["task_columns"], body["columns"])
@@ -95,7 +96,7 @@ class _Task:
     def emit(self) -> None:
         self._copy_tensor()
         if self.across:
-            self.out.loop(0, self.body["updates"], 1, self._row_of_updates)
+            self.out.loop(0, self.body["updates"], _BATCH, self._batch_of_rows)
         else:
             each_run(self.body, self.along, const(0, INT64), self.body["updates"], self._elements)
 
@@ -103,8 +104,7 @@ class _Task:
         """Whole rows are copied as one range."""
         body, out, tensor = self.body, self.out, self.operands.tensor
         (top, bottom), (left, right), columns = self.rows, self.columns, body["columns"]
-        origin = Cursor(body, dict.fromkeys(range(body.nest.rank), const(0, INT64)))
-        fill = body.instantiate(tensor, origin) if self.rule.is_filled else None
+        fill = body.instantiate(tensor, self.origin) if self.rule.is_filled else None
 
         def copy(index: Value, lanes: Lanes, mask: Value | None) -> None:
             values = fill or read(out, body.pointers[tensor[0].attr.of.slot], index, lanes, mask)
@@ -129,12 +129,28 @@ class _Task:
         for result in self.results:
             write(self.out, result, index, after, lanes, mask)
 
-    def _row_of_updates(self, number: Value) -> None:
+    def _batch_of_rows(self, first: Value) -> None:
+        """The task's own are listed first, as a branch on each would often be mispredicted."""
+        body, out = self.body, self.out
+        lists = [out.stack(INT64, _BATCH) for _ in ("numbers", "positions")]
+
+        def consider(number: Value, listed: Value) -> list[Value]:
+            row = Cursor(body, {**self.origin.at, **body.coordinates(number, self.along)})
+            (position,) = body.instantiate([self.operands.position], row)
+            for stack, value in zip(lists, (number, convert(position, INT64)), strict=True):
+                write(out, stack, listed, [value])
+            return [listed + convert(self._is_own(position), INT64)]
+
+        end = minimum(first + _BATCH, body["updates"])
+        (listed,) = out.loop(first, end, 1, consider, [const(0, INT64)])
+        out.loop(0, listed, 1, lambda at: self._row(*(read(out, x, at)[0] for x in lists)))
+
+    def _row(self, number: Value, position: Value) -> None:
         body, inner = self.body, self.across[-1]
-        row = body.coordinates(number, self.along)
-        first = Cursor(body, row | dict.fromkeys(self.across, const(0, INT64)))
-        (position,) = body.instantiate([self.operands.position], first)
-        start = convert(position, INT64) * body["columns"] + self.columns[0]
+        row, start = (
+            body.coordinates(number, self.along),
+            position * body["columns"] + self.columns[0],
+        )
 
         def run(at: Coordinates, distance: Value, length: Value) -> None:
             def visit(step: Value, lanes: Lanes, mask: Value | None) -> None:
@@ -144,9 +160,7 @@ class _Task:
 
             self.out.sweep(const(0, INT64), length, self.lanes, visit)
 
-        self.out.when(
-            self._is_own(position), lambda: each_run(body, self.across, *self.columns, run)
-        )
+        each_run(body, self.across, *self.columns, run)
 
     def _elements(self, at: Coordinates, _distance: Value, length: Value) -> None:
         body, out, inner = self.body, self.out, self.along[-1]
@@ -156,7 +170,8 @@ class _Task:
         def batch(first: Value) -> None:
             def compute(step: Value, lanes: Lanes, mask: Value | None) -> None:
                 cursor = Cursor(body, {**at, inner: at[inner] + first + step}, lanes, mask)
-                values = out.compute(body.instantiate(wanted, cursor))
+                ahead = cursor.read_ahead(const(8 * _BATCH, INT64))
+                values = out.compute(body.instantiate(wanted, cursor, read=ahead))
                 for stack, value in zip(waiting, values, strict=True):
                     write(out, stack, step, [value], lanes)
 

@@ -12,7 +12,14 @@ from compiler.backends.cpu.cursor import CpuBody, Cursor
 from compiler.backends.cpu.emitter import CpuEmitter
 from compiler.backends.cpu.networks import Network
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.tasks import block, each_run, each_task, launch_config, vector_width
+from compiler.backends.cpu.tasks import (
+    block,
+    each_run,
+    each_task,
+    interleaved,
+    launch_config,
+    vector_width,
+)
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import Coordinates, LaunchConfig
@@ -69,7 +76,7 @@ class Sort(NamedTuple):
     row_length: int = 0
 
     def emit(self, body: CpuBody) -> None:
-        rows = _Rows(body, self.width)
+        rows = _Rows(body, self.width, is_long=not self.row_length)
         # Reads and writes of whole blocks may overhang the keys.
         room = _PIECE if self.row_length else RUN_BYTES // rows.dtype.itemsize
         room += 2 * max(self.keys.total, self.width)
@@ -189,12 +196,17 @@ def _merge(
     as its minimums, and how many of those came from each.
     """
 
-    def remaining(at: Value, end: Value) -> Value:
-        keys = keys_at(at)
-        return select(out.first_lanes(end - at, lanes), keys, keys.dtype.max)
-
     def step(place: Value, left: Value, right: Value) -> State:
-        rising, others = remaining(left, runs.left_end), remaining(right, runs.right_end)
+        blocks, counts = (
+            (keys_at(left), keys_at(right)),
+            (runs.left_end - left, runs.right_end - right),
+        )
+
+        def filled_up() -> State:
+            masks = [out.first_lanes(count, lanes) for count in counts]
+            return [select(mask, x, x.dtype.max) for mask, x in zip(masks, blocks, strict=True)]
+
+        rising, others = out.when(minimum(*counts) < lanes.total, filled_up, lambda: blocks, lanes)
         backwards = range(lanes.width)[::-1]
         turned = [out.pick(x, lanes.width, backwards) for x in reversed(out.pieces(others, lanes))]
         falling = out.join(turned, lanes.single)
@@ -213,8 +225,8 @@ def _merge(
 class _Rows:
     """Moves a span of a row between the stack and the rest of the kernel's body."""
 
-    def __init__(self, body: CpuBody, width: int) -> None:
-        self.body, self.lanes = body, Lanes(width)
+    def __init__(self, body: CpuBody, width: int, is_long: bool = True) -> None:
+        self.body, self.lanes = body, interleaved(body, width) if is_long else Lanes(width)
         (self.anchor,) = body.nest.find(body.nest.kind)
         self.dtype = self.anchor.dtype
         self.highest = const(self.dtype.max, self.dtype)

@@ -27,6 +27,8 @@ from compiler.ir.sizes import ceil_div, smallest
 from compiler.ir.value import Value
 
 MOST_STAGED = 4
+# Thinner operands are read with a short stride, or as packed rows.
+LEAST_SIDE = 5
 _ROWS, _COLUMNS = 64, 64
 # Turning a square of registers takes side * log2(side) shuffles.
 _MOST_SIDE = 16
