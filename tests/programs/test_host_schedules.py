@@ -76,12 +76,12 @@ def test_sums_of_rows(evaluate, dtype, lengths):
         rows = 9000 // length + 67
         x, y, z = (whole_numbers(s, dtype) for s in [(rows, length), (length,), (rows,)])
         expected = ((wide(x) * y).sum(axis=1) + z).astype(dtype)
-        assert_same_bits(evaluate("sum(x * y, axis=1) + z", x=x, y=y, z=z), expected)
+        assert_same_bits(evaluate("Sum(x * y, axis=1) + z", x=x, y=y, z=z), expected)
 
 
 @lengths
 def test_several_passes_over_rows(evaluate, dtype, lengths):
-    text = "d = sum(x, axis=1, keepdims=True) + x\ntotal = sum(d, axis=1, keepdims=True)\ntotal + d"
+    text = "d = Sum(x, axis=1, keepdims=True) + x\ntotal = Sum(d, axis=1, keepdims=True)\ntotal + d"
     for length in lengths:
         x = whole_numbers((131, length), dtype)
         d = wide(x).sum(axis=1, keepdims=True) + x
@@ -94,7 +94,7 @@ def test_sums_down_wide_columns(evaluate, dtype):
     for shape in [(1, 7, 600), (3, 19, 2051), (1, 523, 1029), (1, 3, 140_003)]:
         x, y = whole_numbers(shape, dtype), whole_numbers((shape[1], 1), dtype)
         expected = (wide(x) * y).sum(axis=1).astype(dtype)
-        assert_same_bits(evaluate("sum(x * y, axis=1)", x=x, y=y), expected)
+        assert_same_bits(evaluate("Sum(x * y, axis=1)", x=x, y=y), expected)
 
 
 def test_products_around_a_tile(evaluate, dtype):

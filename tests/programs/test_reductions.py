@@ -207,11 +207,11 @@ def test_softmax_of_large_masked_and_missing_values(devices):
 @pytest.mark.parametrize("axis", [0, 1, None])
 def test_producers_and_consumers_fuse_into_a_reduction(devices, axis):
     inputs = {"x": tensor((35, 131), "int32"), "y": tensor((131,), "int32", 1)}
-    text = f"sum(x * y + 1, axis={axis}) * 3 - 2"
+    text = f"Sum(x * y + 1, axis={axis}) * 3 - 2"
     (got,) = devices.evaluate(text, inputs)
     assert_same_bits(
         got,
         np.asarray((inputs["x"] * inputs["y"] + 1).sum(axis).astype(int) * 3 - 2).astype(np.int32),
     )
-    bare = devices.launch_counts(f"sum(x, axis={axis})", {"x": inputs["x"]})
+    bare = devices.launch_counts(f"Sum(x, axis={axis})", {"x": inputs["x"]})
     assert devices.launch_counts(text, inputs) == bare
