@@ -1,0 +1,8 @@
+import pytest
+
+from service.engine import Engine
+
+
+@pytest.fixture(scope="session")
+def engine():
+    return Engine()
