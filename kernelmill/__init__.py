@@ -1,11 +1,13 @@
 """The Python client and the wire format."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from kernelmill.errors import (
     AccessError,
     BusyError,
     DeadlineError,
+    JitError,
     KernelmillError,
     RequestError,
     ServiceError,
@@ -15,6 +17,7 @@ from kernelmill.errors import (
 
 if TYPE_CHECKING:
     from kernelmill.client import Client, Execution, KeptTensor, Kernel, Mill, Model, TensorType
+    from kernelmill.jit.libraries import ops
 
 __all__ = [
     "AccessError",
@@ -22,6 +25,7 @@ __all__ = [
     "Client",
     "DeadlineError",
     "Execution",
+    "JitError",
     "KeptTensor",
     "Kernel",
     "KernelmillError",
@@ -32,6 +36,7 @@ __all__ = [
     "TensorType",
     "TransportError",
     "UnavailableError",
+    "ops",
 ]
 
 
@@ -39,6 +44,5 @@ def __getattr__(name: str) -> Any:
     """The client loads on first use: the service shares this package, and needs no httpx."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from kernelmill import client
-
-    return getattr(client, name)
+    home = "jit.libraries" if name == "ops" else "client"
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -18,7 +18,7 @@ from kernelmill.bodies import (
     execute_body,
 )
 from kernelmill.connection import Connection
-from kernelmill.mill import Mill
+from kernelmill.mill import Jitting, Mill
 from kernelmill.model_files import (
     DeclaredInputs,
     ModelFiles,
@@ -37,7 +37,7 @@ __all__ = ["Client", "Execution", "KeptTensor", "Kernel", "Mill", "Model", "Tens
 _REMEMBERED_KERNELS = 64
 
 
-class Client:
+class Client(Jitting):
     """A Kernelmill service, as a `Mill`. Threads may share one client.
 
     A request fails after `timeout` seconds of silence. While the service is full, it is sent again

@@ -62,3 +62,7 @@ _BY_STATUS = {
 
 def error_type(status: int) -> type[KernelmillError]:
     return _BY_STATUS.get(status, RequestError if 400 <= status < 500 else ServiceError)
+
+
+class JitError(RequestError):
+    """A function under `jit` does something that cannot be traced. `line` is where."""

@@ -1,6 +1,6 @@
 """The calls that a `Client` and an `Engine` both have, so that code can take either."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from kernelmill.model_files import DeclaredInputs, Weights
@@ -34,3 +34,30 @@ class Mill(Protocol):
 
     def model(self, name: str) -> Model:
         """The version of a model that is now the latest, or "name:version"."""
+
+    def jit(
+        self,
+        function: Callable[..., Any] | None = None,
+        *,
+        device: str = "auto",
+        keep: Keep = False,
+    ) -> Any:
+        """A NumPy function as one program. Use it as `@mill.jit`, or with options."""
+
+
+class Jitting:
+    """The `jit` of a client and of an engine, which needs only their `evaluate`."""
+
+    def jit(
+        self: Any,
+        function: Callable[..., Any] | None = None,
+        *,
+        device: str = "auto",
+        keep: Keep = False,
+    ) -> Any:
+        """A NumPy function as one program. Use it as `@mill.jit`, or with options."""
+        from kernelmill.jit.function import Jitted  # It loads the compiler's front end.
+
+        if function is None:
+            return lambda later: Jitted(self, later, device, keep)
+        return Jitted(self, function, device, keep)

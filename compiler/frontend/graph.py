@@ -73,9 +73,9 @@ def _op_results(request: Request, inputs: list[Input]) -> list[Value]:
     op = find_op(spelling)
     given = {name: value for name, value, _ in request.program.attrs}
     # An op that makes a tensor from nothing has the request's dtype, unless it is told another.
-    makes = len(op.inputs) == len(op.indices) and any(x.name == "dtype" for x in op.attrs)
-    if makes and request.dtype and not any(name.lower() == "dtype" for name in given):
-        given["dtype"] = request.dtype
+    makes = len(op.inputs) == len(op.indices) and any(x.name == "to" for x in op.attrs)
+    if makes and request.dtype and {"to", "dtype", "type"}.isdisjoint(map(str.lower, given)):
+        given["to"] = request.dtype
     results = apply_op(
         op, spelling, [*map(value_of, inputs)], op.parse_attrs(given), in_expression=False
     )

@@ -62,16 +62,15 @@ def misspelt(word: str, names: Iterable[str]) -> str | None:
     word = word[:40].lower()
     swapped = {word[:at] + word[at + 1] + word[at] + word[at + 2 :] for at in range(len(word) - 1)}
     undoubled = {
-        word[:at] + word[at + 1 :] for at in range(1, len(word)) if word[at] == word[at - 1]
+        word[:at] + word[at + 1 :] for at in range(2, len(word)) if word[at] == word[at - 1]
     }
+    slips = {word, *swapped, *undoubled}
     for name in names:
+        if abs(len(name) - len(word)) > 1:
+            continue
         is_long = len(name) >= _LONG_NAME
         lacks_a_letter = any(name[:at] + name[at + 1 :] == word for at in range(2, len(name) - 1))
         ends_wrong = word[:-1] == name[:-1] and {word[-1:], name[-1:]} == {"m", "n"}
-        if (
-            name in swapped | undoubled
-            or name == word
-            or (is_long and (lacks_a_letter or ends_wrong))
-        ):
+        if name in slips or (is_long and (lacks_a_letter or ends_wrong)):
             return name
     return None

@@ -32,6 +32,14 @@ def output_names(program: Program, limits: Limits) -> tuple[str | None, ...]:
     return () if program.expr is None else free_names.output_names(parse(program.expr, limits))
 
 
+def own_dtypes(program: Program, limits: Limits) -> dict[str, str]:
+    """The inputs that are conditions or indices, with what they take in place of a default."""
+    dtypes = {"condition": BOOLEAN.name, "indices": INT64.name}
+    return {
+        name: dtypes[role] for name, role in _roles(program, limits, 0).items() if role in dtypes
+    }
+
+
 def bind(request: Request, limits: Limits) -> list[Input]:
     if len(request.operands) > limits.operands:
         raise _too_many(len(request.operands), limits)
@@ -65,7 +73,7 @@ def bind(request: Request, limits: Limits) -> list[Input]:
         elif operand.number and (numbers_stay_bare or role == "indices"):
             inputs.append(Input(position, name, None, (), operand.number, operand.values))
             continue
-        elif (dtype := INT64 if role == "indices" else default) is None:
+        elif (dtype := INT64 if role == "indices" and default is not BOOLEAN else default) is None:
             raise ProgramError(
                 f'operand {quoted(name)} has no dtype: give it one, or set a top-level "dtype"'
             )

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,9 +25,6 @@ if TYPE_CHECKING:
 
 _STORED = "model:"
 
-# As ReadValue, but it is also given the input's declared dtype.
-ReadTyped = Callable[[str, str, str | None], object]
-
 
 @contextlib.contextmanager
 def open_call(
@@ -36,18 +33,17 @@ def open_call(
     words: list[str],
     weights: Sequence[Path],
     defaults: TensorType,
-    read_typed: ReadTyped,
+    read_value: ReadValue,
 ) -> Iterator[tuple[str | Model, Any, dict[str, object]]]:
     """The program, its inputs and its attributes. A file is a model only for this command."""
     dtype = defaults.dtype
-    read_value: ReadValue = lambda text, place: read_typed(text, place, dtype)  # noqa: E731
     is_file = is_program_file(program) and not program.startswith("@")
     is_expression = is_file and program.lower().endswith(".py")
     if weights and not is_file:
         raise UsageError("--weights goes with a model's file, such as model.py")
     if program.startswith(_STORED):
         model = mill.model(program.removeprefix(_STORED))
-        yield model, _read_inputs(model, words, dtype, read_typed), {}
+        yield model, _read_inputs(model, words, dtype, read_value), {}
     elif not is_file or (is_expression and not weights):
         yield read_call(f"@{program}" if is_file else program, words, dtype, read_value)
     else:
@@ -57,7 +53,7 @@ def open_call(
         name = f"temporary-{secrets.token_hex(8)}"
         model = mill.load(program, name=name, weights=weights, inputs=declared)
         try:
-            yield model, call.inputs if call else _read_inputs(model, words, dtype, read_typed), {}
+            yield model, call.inputs if call else _read_inputs(model, words, dtype, read_value), {}
         finally:
             with contextlib.suppress(KernelmillError):
                 model.delete()
@@ -90,7 +86,7 @@ def _type(name: str, value: Any, defaults: TensorType) -> TensorType:
 
 
 def _read_inputs(
-    model: Model, words: list[str], dtype: str | None, read_typed: ReadTyped
+    model: Model, words: list[str], dtype: str | None, read_value: ReadValue
 ) -> dict[str, object]:
     """NAME=VALUE; an archive, for the inputs that it holds; NAME.npy; or the next in order."""
     files = array_files.Reader(dtype)
@@ -109,7 +105,7 @@ def _read_inputs(
         if array_files.names_a_file(text):
             given.append((name, files.array(text, name)))
         else:
-            given.append((name, read_typed(text, name, model.inputs[name].dtype)))
+            given.append((name, read_value(text, name, model.inputs[name].dtype)))
     if len(dict(given)) < len(given):
         names = [name for name, _ in given]
         raise UsageError(f"{max(names, key=names.count)!r} is given twice")

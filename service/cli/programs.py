@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from compiler.errors import quoted
 from compiler.request import Limits, Program
-from kernelmill.bodies import Inputs, is_op, program_fields
+from kernelmill.bodies import Inputs, is_op, named, program_fields
 from service.cli import array_files
 from service.errors import UsageError
 
-# Turns a word that is no array file into an input. It is also given the word's place, for errors.
-ReadValue = Callable[[str, str], object]
+# Turns a word that is no array file into an input. It is also given the word's place, for errors,
+# and the dtype that a list there has.
+ReadValue = Callable[[str, str, str | None], object]
 
 _JSON_WORDS = {"null": None, "true": True, "false": False}
 
@@ -30,6 +31,10 @@ class _Word(NamedTuple):
     value: str
 
 
+# Reads a word as the input with this name or position.
+_Read = Callable[[_Word, str | int], object]
+
+
 def read_call(program: str, texts: list[str], dtype: str | None, read_value: ReadValue) -> Call:
     if program.startswith("@"):
         program = _read_text(Path(os.path.expanduser(program[1:])))
@@ -40,9 +45,34 @@ def read_call(program: str, texts: list[str], dtype: str | None, read_value: Rea
         )
     words = [_split(text) for text in texts]
     files = array_files.Reader(dtype)
-    if is_op(program, ()) and all(word.name != program.strip() for word in words):
-        return _op_call(program, words, files, read_value)
-    return Call(program, _expression_inputs(program, words, files, read_value), {})
+    as_op = is_op(program, ()) and all(word.name != program.strip() for word in words)
+
+    def read(word: _Word, name: str | int) -> object:
+        if array_files.names_a_file(word.value):
+            return files.array(word.value, word.name)
+        is_list = word.value.lstrip().startswith("[")
+        own = _own_dtypes(program, as_op).get(name) if is_list and dtype != "bool" else None
+        return read_value(word.value, word.name or quoted(word.value), own or dtype)
+
+    if as_op:
+        return _op_call(program, words, files, read)
+    return Call(program, _expression_inputs(program, words, files, read), {})
+
+
+def data_inputs(call: Call) -> list[object]:
+    """The inputs that a default dtype is for: those that are neither conditions nor indices."""
+    own = _own_dtypes(call.program, is_op(call.program, call.inputs))
+    return [x for at, (name, x) in enumerate(named(call.inputs)) if (name or at) not in own]
+
+
+def _own_dtypes(program: str, as_op: bool) -> dict[str | int, str]:
+    """By name, and for an op by position too."""
+    from compiler.frontend.operands import own_dtypes
+
+    text = Program(program) if as_op else Program(None, program)
+    own: dict[str | int, str] = {**own_dtypes(text, Limits().for_models())}  # type: ignore[dict-item]
+    names = _operand_names(program) if as_op else ()
+    return own | {at: own[name] for at, name in enumerate(names) if name in own}
 
 
 def check_needs_no_inputs(call: Call) -> None:
@@ -75,13 +105,7 @@ def _identifier(text: str) -> str:
     return unicodedata.normalize("NFKC", text)
 
 
-def _read(word: _Word, files: array_files.Reader, read_value: ReadValue) -> object:
-    if array_files.names_a_file(word.value):
-        return files.array(word.value, word.name)
-    return read_value(word.value, word.name or quoted(word.value))
-
-
-def _op_call(op: str, words: list[_Word], files: array_files.Reader, read_value: ReadValue) -> Call:
+def _op_call(op: str, words: list[_Word], files: array_files.Reader, read: _Read) -> Call:
     """As in a Python call, an operand may go by its name. Any other name is an attribute's."""
     by_position: list[object] = []
     by_name: dict[str, object] = {}
@@ -95,9 +119,9 @@ def _op_call(op: str, words: list[_Word], files: array_files.Reader, read_value:
                 for name, array in members.items():
                     _add(by_name, name, array)
         elif word.name is None:
-            by_position.append(_read(word, files, read_value))
+            by_position.append(read(word, len(by_position)))
         elif word.name in _operand_names(op):
-            _add(by_name, word.name, _read(word, files, read_value))
+            _add(by_name, word.name, read(word, word.name))
         elif array_files.names_a_file(word.value):
             raise UsageError(f"{op} has no operand {word.name!r}: {_signature(op)}")
         else:
@@ -130,7 +154,7 @@ def _attribute(text: str) -> object:
 
 
 def _expression_inputs(
-    expr: str, words: list[_Word], files: array_files.Reader, read_value: ReadValue
+    expr: str, words: list[_Word], files: array_files.Reader, read: _Read
 ) -> dict[str, object]:
     """An archive gives the arrays that the expression mentions, and x.npy may stand for x=x.npy."""
     mentioned = _mentioned(expr) if any(word.name is None for word in words) else set()
@@ -149,7 +173,7 @@ def _expression_inputs(
                 f"{quoted(word.value)} has no name: an expression is one argument, in quotes, "
                 "and each of its inputs is NAME=VALUE"
             )
-        _add(inputs, name, _read(word, files, read_value))
+        _add(inputs, name, read(word, name))
     return inputs
 
 

@@ -54,7 +54,7 @@ def run(
     from kernelmill.bodies import TensorType
     from service.cli import outputs
     from service.cli.model_files import arranged, open_call
-    from service.cli.programs import Call, check_needs_no_inputs
+    from service.cli.programs import Call, check_needs_no_inputs, data_inputs
     from service.cli.values import check_dtype_applies, read_value
 
     paths = [Path(os.path.expanduser(path)) for path in output or ()]
@@ -69,7 +69,8 @@ def run(
         if isinstance(subject, str):
             if not values:
                 check_needs_no_inputs(Call(subject, values, attrs))
-            check_dtype_applies(dtype, values)
+            if dtype is not None:
+                check_dtype_applies(dtype, data_inputs(Call(subject, values, attrs)))
         else:
             values = arranged(subject, values)
         done = mill.execute(subject, values, dtype=dtype, attrs=attrs, device=device.lower())

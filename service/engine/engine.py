@@ -18,6 +18,7 @@ from compiler.targets import parse_target
 from kernel_cache.cache import KernelCache
 from kernel_cache.lru import Lru
 from kernelmill.arrays import as_array, as_attribute, as_operand
+from kernelmill.mill import Jitting
 from kernelmill.model_files import DeclaredInputs, Weights, model_files
 from kernelmill.models import Model
 from kernelmill.tensors import Keep
@@ -64,7 +65,7 @@ class _Planned:
         self.executable: Executable | None = None
 
 
-class Engine:
+class Engine(Jitting):
     """A `kernelmill.Mill` in this process. Thread-safe.
 
     By default it compiles in this process, caches in memory and has no GPU.

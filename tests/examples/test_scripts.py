@@ -15,6 +15,11 @@ PRINTS = {
     "gelu": "[-0.00405 -0.1587   0.       0.8413   2.996  ]\n",
     "softmax": "[[0.25 0.25 0.25 0.25]\n [0.5  0.5  0.   0.  ]]\n",
     "layer_norm": "[[-1.      1.     -1.      1.    ]\n [-1.342  -0.4473  0.4473  1.342 ]]\n",
+    "black_scholes": "price 10.4506\ndelta 0.6368\ngamma 0.0188\nvega  37.5240\n",
+    "heat": "the centre is at 18.5 degrees\nt0 = plate.copy()\nfor step0 in range(500):\n",
+    "mandelbrot": ("." * 40 + "\n") * 2 + "." * 28 + "#",
+    "monte_carlo": "the price is 10.5, give or take 0.015\n",
+    "kmeans": "[[0.0, 9.0], [4.0, 4.0], [9.0, 1.0]] [1000 1000 1000]\n",
     "adam": "w is [ 1.  -2.   0.5] after 200 learning rates, with 0 compiles after the first\n",
 }
 

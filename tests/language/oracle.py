@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import scipy
 import scipy.special
+import scipy.stats
 
 # A result may miss NumPy's by this many epsilons of the largest value, as sums and functions do.
 EPSILONS = 64

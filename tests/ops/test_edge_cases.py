@@ -31,8 +31,19 @@ def assert_close(got, expected, ulps):
         assert abs(ordinal(part(got)) - ordinal(part(expected))).max() <= ulps
 
 
+def named(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case["id"])
+
+
+@named([case for case in CASES if "expr" in case])
+def test_edge_case_of_an_expression(devices, case):
+    inputs = {x["name"]: as_array(x) for x in case["inputs"]}
+    for (got,) in devices.evaluate_each(case["expr"], inputs):
+        assert_close(got, as_array(case["expected"]), case["ulps"])
+
+
 @pytest.mark.parametrize("copies", [1, 1031], ids=["as-is", "tiled"])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+@named([case for case in CASES if "op" in case])
 def test_edge_case(devices, case, copies):
     *inputs, expected = arrays = [as_array(x) for x in [*case["inputs"], case["expected"]]]
     if copies > 1 and expected.ndim == 1:

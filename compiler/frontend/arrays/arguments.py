@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from compiler.dtypes import DType, parse_dtype
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
+from compiler.frontend.arrays.counts import as_size, is_count
 from compiler.frontend.arrays.known import value_of
 from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import Operand, Untyped, is_number
@@ -19,7 +20,7 @@ _MOST_ITEMS = 64
 def known(x: object, what: str) -> Number:
     """A number's value when planning. `what` names it in an error."""
     if is_number(x):
-        return x
+        return as_size(x) if is_count(x) else x
     if isinstance(x, Untyped | Value):
         return value_of(x.formula if isinstance(x, Untyped) else x, what)
     raise ProgramError(f"{what} must be a number, not {describe(x)}")
@@ -33,7 +34,7 @@ def whole(x: object, what: str) -> int:
         raise ProgramError(f"{what} must be a whole number, not {quoted(number)}")
     if isinstance(number, int) and abs(number) >= 2**63:
         raise ProgramError(f"{what} is too large: {quoted(number)}")
-    return int(number) if isinstance(number, bool) else number
+    return as_size(number)
 
 
 def wholes(x: object, what: str) -> Shape:

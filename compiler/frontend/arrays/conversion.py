@@ -5,7 +5,8 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, INT64, UINT64, DType
 from compiler.errors import LimitError, ProgramError
-from compiler.frontend.arrays.promotion import promoted, result_type
+from compiler.frontend.arrays.counts import is_literal
+from compiler.frontend.arrays.promotion import is_inexact, promoted, result_type
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
     Operand,
@@ -14,10 +15,10 @@ from compiler.frontend.arrays.untyped import (
     is_number,
     is_operand,
     kind_of,
+    shape_of,
     typed,
     widest,
 )
-from compiler.ir.sizes import Symbolic
 from compiler.ir.value import Value
 from compiler.request import Shape
 
@@ -73,7 +74,7 @@ def array(x: object, dtype: DType | None = None) -> Value:
         return widest(as_operand(x)) if dtype is None else astype(as_operand(x), dtype)
     current().need_shapes("a list")
     leaves, shape = _flattened(x)
-    if all(is_number(leaf) and not isinstance(leaf, Symbolic) for leaf in leaves):
+    if all(map(is_literal, leaves)):
         natural = result_type(leaves or [0.0])
         if natural is INT64 and max(leaves) > INT64.max:
             natural = UINT64
@@ -105,9 +106,9 @@ def _flattened(nested: list[Any] | tuple[Any, ...]) -> tuple[list[Any], Shape]:
 
 def astype(x: Operand, dtype: DType) -> Value:
     """An explicit conversion, which rounds. A whole number must fit an integer dtype."""
-    if not isinstance(x, Value) and kind_of(x) == "int" and dtype.is_integer:
+    if not isinstance(x, Value) and kind_of(x) == "int" and dtype.is_integer and not shape_of(x):
         return typed(x, dtype)
-    source = x.as_float if isinstance(x, Untyped) and dtype is not BOOLEAN else widest(x)
+    source = x.as_float if isinstance(x, Untyped) and is_inexact(dtype) else widest(x)
     return source if source.dtype is dtype is dtype.carrier else op("Cast", source, to=dtype)
 
 

@@ -16,6 +16,7 @@ from compiler.frontend.arrays.conversion import (
     permuted,
     reshaped,
 )
+from compiler.frontend.arrays.counts import as_size
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, is_operand, kind_of, shape_of, typed
 from compiler.frontend.builder import carry
@@ -225,8 +226,10 @@ def _axes_taken(item: object) -> int:
 
 def _item(item: Any) -> Any:
     """None, `...`, a slice of whole numbers, a whole number, or a tensor of integers or bools."""
-    if item is None or item is ... or (is_size(item) and not isinstance(item, bool)):
+    if item is None or item is ...:
         return item
+    if is_size(item) and not isinstance(item, bool):
+        return as_size(item)
     if isinstance(item, slice):
         start, stop, step = (
             x if x is None else whole(x, "a slice's bound")

@@ -11,6 +11,7 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, DType
 from compiler.errors import ProgramError
+from compiler.frontend.arrays.counts import as_count, is_count
 from compiler.frontend.arrays.tracing import MustUnroll, current
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import Symbolic, hint_of, is_size, largest, smallest
@@ -20,6 +21,10 @@ Bounds = tuple[int, int]
 
 # Past this many terms and factors, a formula of sizes is replaced by its value.
 _MOST_FACTORS = 32
+
+
+class DependsOnData(ProgramError):
+    """A number that is needed when planning comes from an array's values."""
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -103,11 +108,12 @@ _MONOTONIC = frozenset({"Identity", "Neg", "AddV2", "Sub", "Mul", "Maximum", "Mi
 def fold(op: str, numbers: Sequence[Number]) -> Number | None:
     """An op on literals and sizes, as Python computes it, or None to leave it to the kernel."""
     whole = all(map(is_size, numbers))
-    has_size = any(isinstance(x, Symbolic) for x in numbers)
+    has_size = any(map(is_count, numbers))
     if has_size and (not whole or op == "RealDiv" or (op == "Pow" and numbers[1] < 0)):  # type: ignore[operator]
         return None  # The size stays an argument of the kernel.
     folded: Number | None = _attempt((_WHOLE_NUMBERS if whole else _ANY_NUMBERS).get(op), numbers)
-    return folded
+    is_size_still = has_size and type(folded) is int and abs(folded) < 2**63
+    return as_count(folded) if is_size_still else folded  # type: ignore[arg-type]
 
 
 def _attempt(function: Callable[..., Any] | None, numbers: Sequence[Number]) -> Any:
@@ -128,7 +134,7 @@ def value_of(root: Value, what: str) -> Number:
     tracing = current()
     order = walk([root], children=lambda x: () if x in tracing.loops else x.args)
     tracing.spend(len(order))
-    unknown = ProgramError(f"{what} must be known when planning, but depends on an array's values")
+    unknown = DependsOnData(f"{what} must be known when planning, but depends on an array's values")
     if any(x.shape for x in order):
         raise unknown
     values: dict[Value, Any] = {}
@@ -176,8 +182,11 @@ def _overflow(number: int, dtype: DType) -> ProgramError:
     return ProgramError(f"whole numbers reach {number:.6g} here, which does not fit {dtype}")
 
 
-def bounds_of(root: Value) -> Bounds:
-    """The least and the most that an int64 formula can be. No step of it may overflow."""
+def bounds_of(root: Value) -> Bounds | None:
+    """The least and the most that an int64 formula can be, of which no step may overflow.
+
+    None if it comes from an array's values, as `int(x.sum())` does.
+    """
     tracing = current()
 
     def parts(value: Value) -> Sequence[Value]:
@@ -192,7 +201,10 @@ def bounds_of(root: Value) -> Bounds:
     for value in order:
         found = _bounds(value, [bounds[x] for x in parts(value)])
         if found is None:
-            exact: Any = value_of(value, "the range of this whole number")
+            try:
+                exact: Any = value_of(value, "the range of this whole number")
+            except DependsOnData:
+                return None
             found = exact, exact
         for end in found:
             _in_dtype(end, value.dtype)

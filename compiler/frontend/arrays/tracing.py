@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 from compiler.dtypes import COMPLEX128, FLOAT64, DType
 from compiler.errors import LimitError, ProgramError
+from compiler.frontend.arrays.counts import as_size, is_count
 from compiler.frontend.builder import Builder
 from compiler.frontend.inputs import Input
 from compiler.ir.value import Number, Value
@@ -78,7 +79,7 @@ def op(name: str, *operands: Value | Number, **attrs: object) -> Value:
     """An op with one result. A Python number takes the dtype of the tensors beside it."""
     builder = current().builder
     values = [
-        x if isinstance(x, Value) else builder.scalar(x, _dtype_among(OPS[name], operands))
+        x if isinstance(x, Value) else _scalar(builder, x, _dtype_among(OPS[name], operands))
         for x in operands
     ]
     return builder.call(name, *values, **attrs)
@@ -88,4 +89,10 @@ def _dtype_among(callee: Op, operands: Sequence[Value | Number]) -> DType:
     others = callee.conditions | callee.indices
     return next(
         x.dtype for at, x in enumerate(operands) if isinstance(x, Value) and at not in others
+    )
+
+
+def _scalar(builder: Builder, number: Number, dtype: DType) -> Value:
+    return (
+        builder.size(as_size(number), dtype) if is_count(number) else builder.scalar(number, dtype)
     )

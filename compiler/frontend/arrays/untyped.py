@@ -1,6 +1,6 @@
 """Numbers that have no dtype yet: literals, sizes, bare inputs, and formulas of those alone.
 
-A literal is a Python number, a size may be `Symbolic`, and the others are `Untyped`.
+A literal is a Python number, a size is a count, and the others are `Untyped`.
 """
 
 import cmath
@@ -20,6 +20,7 @@ from compiler.dtypes import (
     DType,
 )
 from compiler.errors import ProgramError, quoted
+from compiler.frontend.arrays.counts import as_size, is_count
 from compiler.frontend.arrays.known import bounds_of, fold
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
@@ -108,6 +109,8 @@ def dtype_alone(x: Weak) -> DType:
     ):
         return x.default
     kind = kind_of(x)
+    if isinstance(x, Untyped) and x.as_integer is not None and not bounds_of(x.as_integer):
+        return INT64
     return (WIDEST if kind != "int" and current().has_doubles else _NARROW)[kind]
 
 
@@ -125,11 +128,13 @@ def widest(x: Operand) -> Value:
 def typed(x: Operand, dtype: DType) -> Value:
     """A number in a dtype, which it must fit. A tensor is widened to it."""
     if isinstance(x, Value):
+        if x.dtype.kind == "complex" and dtype.kind != "complex":
+            raise ProgramError(f"real numbers are needed here, not {x.dtype}")
         return carry(x, dtype)
-    if isinstance(x, Symbolic):
+    if is_count(x):
         if kind_of(dtype) in ("bool", "int") and dtype is not INT64:
             _check_range(x, x, dtype)
-        return current().builder.size(x, dtype)
+        return current().builder.size(as_size(x), dtype)
     if not isinstance(x, Untyped):
         return node("literal", dtype, (), _fitted(x, dtype))
     if x.kind == "complex" and dtype.kind != "complex":
@@ -147,7 +152,13 @@ def typed(x: Operand, dtype: DType) -> Value:
     if x.as_integer is None:
         why = "outgrows int64" if x.kind == "int" else "may have a fraction"
         raise ProgramError(f"a number that {why} does not fit {dtype}: use a cast")
-    _check_range(*bounds_of(x.as_integer), dtype)
+    if bounds := bounds_of(x.as_integer):
+        _check_range(*bounds, dtype)
+    elif dtype is not INT64:
+        raise ProgramError(
+            f"a whole number that comes from an array's values may not fit {dtype}: leave out "
+            "int() or .item(), and convert it with .astype()"
+        )
     return carry(x.as_integer, dtype)
 
 
@@ -185,7 +196,7 @@ def on_numbers(
         return folded
     default = next((x.default for x in numbers if isinstance(x, Untyped) and x.default), None)
     is_shifted = name in ("AddV2", "Sub") and any(
-        isinstance(x, int) and abs(x) < _SMALL_LITERAL for x in literals
+        is_count(x) or (isinstance(x, int) and abs(x) < _SMALL_LITERAL) for x in literals
     )
     if dtype is INT64 and (name in _NEVER_CANCEL or is_shifted):
         integers = [unchecked_integer(x) for x in numbers]

@@ -114,6 +114,9 @@ def free_reads(statements: Sequence[ast.AST]) -> Iterator[tuple[str, Role]]:
                 yield key, "value"
             case ast.Subscript(value=ast.Name(id="weights"), slice=ast.JoinedStr()):
                 parts = [tree.slice]
+            case ast.Subscript(slice=key):
+                roles |= dict.fromkeys(key.elts if isinstance(key, ast.Tuple) else [key], "indices")
+                parts = [tree.value, key]
             case ast.FunctionDef(name=name):
                 unread[name] = tree
                 parts = [*defaults_of(tree.args).values(), ast.Name(name, ast.Store())]
@@ -146,7 +149,10 @@ def free_reads(statements: Sequence[ast.AST]) -> Iterator[tuple[str, Role]]:
 def _roles_in(call: ast.Call) -> dict[ast.AST, Role]:
     name = normalised(getattr(call.func, "id", None) or getattr(call.func, "attr", ""))
     op = SPELLINGS.get(name)
-    places: dict[int, Role] = {1: "indices"} if name in _TAKES else {}
+    places: dict[int, Role] = {}
+    if name in _TAKES:  # As a method, its indices come first.
+        owner = getattr(getattr(call.func, "value", None), "id", None)
+        places[isinstance(call.func, ast.Name) or owner in PREDEFINED] = "indices"
     if op is not None:
         places |= {
             at: "indices" if at in op.indices else "condition" for at in op.conditions | op.indices

@@ -20,6 +20,7 @@ from compiler.frontend.arrays.cells import (
     next_serial,
     undone_on_error,
 )
+from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.sequences import DatedList, Range, indexed, length
 from compiler.frontend.arrays.tracing import MustUnroll, Tracing, current
 from compiler.frontend.arrays.untyped import (
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from compiler.frontend.expression.interpreter import Interpreter
 
 _MOST_PEELED = 2
+_STEPS_PER_ATTEMPT = 60
 
 
 class LoopFacts(NamedTuple):
@@ -56,7 +58,7 @@ class LoopFacts(NamedTuple):
     @classmethod
     def of(cls, loop: ast.For, source: Source, tracing: Tracing) -> "LoopFacts":
         inside = [tree for statement in loop.body for tree in ast.walk(statement)]
-        tracing.spend(len(inside) // 4)
+        tracing.spend(len(inside))
         stores = collections.Counter(stored_names(loop.body))
         updates = collections.Counter(_updated_names(inside))
         reads, in_functions = _reads(source)
@@ -184,7 +186,10 @@ class CountedLoop:
                     return self._attempt(done, before, journal)
             except (LimitError, ValuesNeeded):
                 raise
-            except (_MoreState, _Unsteady, ProgramError) as stop:
+            except (_MoreState, _Unsteady, ProgramError, MustUnroll) as stop:
+                # A number that must be known may be an array once the first trip has run.
+                if isinstance(stop, MustUnroll) and (done or stop.loop is not self.loop):
+                    raise
                 self.tracing.ops = ops
                 for name, value in before.items():
                     names.pop(name, None) if value is UNBOUND else names.update({name: value})
@@ -193,6 +198,7 @@ class CountedLoop:
                     raise _Unsteady(getattr(stop, "cause", str(stop))) from None
 
     def _attempt(self, done: int, before: dict[str, object], journal: Journal) -> None:
+        self.tracing.spend(_STEPS_PER_ATTEMPT + 2 * len(before))
         began, names = next_serial(), self.scope.names
         entering = _leaves([before[name] for name in self.variables])
         first = [_content(x) for x in (*entering, *self.cells)]
@@ -228,7 +234,7 @@ class CountedLoop:
         self._bind_variables(before, _in_cells(finals, leaving, began))
         for name in self.facts.bound - self.facts.read_by_next_trip - self.facts.read_elsewhere:
             names.pop(name, None)
-        self.interpreter.assign(self.loop.target, self._item(self.count - 1))
+        self.interpreter.assign(self.loop.target, self._item(as_count(self.count - 1)))
 
     def _bind_cells(self, contents: list[Content | None], leaves: list[object]) -> list[object]:
         """Give the cells the last of the contents. The others are the leaves', where they vary."""

@@ -22,14 +22,15 @@ from compiler.frontend.arrays.untyped import Operand, Untyped, is_operand, shape
 from compiler.frontend.expression.namespaces import Module, member
 from compiler.frontend.functions.by_index import combine_at
 from compiler.frontend.functions.elementwise import in_place, where
-from compiler.frontend.functions.python import Record, as_python
+from compiler.frontend.functions.python import Record
+from compiler.frontend.functions.special import as_python
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.functions.ufuncs import UFUNCS
 from compiler.ir.value import Value
 
 _PROPERTIES = {"T": "transpose", "mT": "matrix_transpose"}
 _PROPERTIES |= {name: name for name in ("real", "imag", "shape", "ndim", "size")}
-_METHODS = frozenset(
+_ALSO_FUNCTIONS = frozenset(
     "all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum diagonal dot max "
     "mean min prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var".split()
 )
@@ -65,8 +66,11 @@ def _item(a: object) -> Operand:
     return as_python(FUNCTIONS["np.reshape"]([a, ()], {}))
 
 
-_OWN_METHODS = {name: _spread(name) for name in ("reshape", "transpose")} | {
-    "item": Function("item", _item)
+METHODS = {
+    **{name: FUNCTIONS[f"np.{name}"] for name in _ALSO_FUNCTIONS},
+    **{name[1:]: function for name, function in FUNCTIONS.items() if name.startswith(".")},
+    **{name: _spread(name) for name in ("reshape", "transpose")},
+    "item": Function("item", _item),
 }
 
 
@@ -99,9 +103,8 @@ def _of_array(owner: object, name: str) -> object:
     if name == "at":
         current().need_shapes("indexing")
         return Place(as_tensor(contents(owner)))
-    function = FUNCTIONS[f"np.{name}"] if name in _METHODS else FUNCTIONS.get(f".{name}")
-    if function := function or _OWN_METHODS.get(name):
-        return Method(function, owner)
+    if name in METHODS:
+        return Method(METHODS[name], owner)
     if name in ("nonzero", "compress"):
         raise ProgramError(f"{name} is refused, as {MASK_ADVICE}")
     raise ProgramError(f"arrays have no attribute or method {quoted(name)} here")

@@ -24,7 +24,9 @@ _MODULES = {
     **dict.fromkeys(["tf", "tensorflow"], "tf"),
     **dict.fromkeys(["np.linalg", "scipy.linalg"], "np.linalg"),
     **{name: name for name in ("math", "jax", "scipy", "scipy.special", "ml_dtypes")},
-    **{name: name for name in ("np.lib", "np.lib.stride_tricks")},
+    **{
+        name: name for name in ("np.lib", "np.lib.stride_tricks", "scipy.stats", "scipy.stats.norm")
+    },
     **{f"tf.{name}": f"tf.{name}" for name in ("math", "nn", "raw_ops", "linalg", "bitwise")},
     "jax.scipy": "scipy",
 }

@@ -118,7 +118,7 @@ def _are_equal(x: Any, y: Any) -> bool:
             y, "what a dtype is compared with"
         )
     if any(isinstance(x, kind) and isinstance(y, kind) for kind in (list, tuple)):
-        current().spend(len(x))
+        current().spend(4 * len(x))
         return len(x) == len(y) and all(map(_are_equal, x, y))
     x, y = (side.get() if isinstance(side, Cell) else side for side in (x, y))
     if is_operand(x) and is_operand(y):

@@ -4,6 +4,7 @@ from compiler.dtypes import BOOLEAN, FLOAT64, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, Size, Word, choice
 from compiler.frontend.arrays.conversion import Masked, broadcast_to, reshaped
+from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import as_int64, get_item, is_view, set_item
 from compiler.frontend.arrays.promotion import accumulating, is_same_kind, result_type
 from compiler.frontend.arrays.tracing import op
@@ -25,7 +26,7 @@ _SCANS = {"add": "Cumsum", "multiply": "Cumprod", "maximum": "Cummax", "minimum"
 def take(a: Array, indices: Array, axis: Axis | None = None, *, mode: Word = "raise") -> Value:
     a, axis = flat_or_along(a, axis)
     if choice(mode, "take's mode", "raise", "wrap", "clip") == "wrap" and indices.dtype.is_integer:
-        indices = op("FloorMod", carry(indices, INT64), a.shape[axis])
+        indices = op("FloorMod", carry(indices, INT64), as_count(a.shape[axis]))
     return op("GatherV2", a, indices, axis=axis, mode="clip" if mode == "clip" else "error")
 
 
@@ -47,7 +48,7 @@ def bincount(x: Array, weights: Array | None = None, minlength: Size = 0) -> Val
     if weights is not None and (weights.shape != x.shape or weights.dtype.kind == "complex"):
         raise ProgramError("bincount's weights must be real, and have the shape of x")
     bins = as_int64(x)
-    bins = op("SelectV2", op("Less", bins, 0), minlength, bins)
+    bins = op("SelectV2", op("Less", bins, 0), as_count(minlength), bins)
     terms = typed(1, INT64) if weights is None else carry(weights, FLOAT64)
     zeros = broadcast_to(typed(0, terms.dtype), (minlength,))
     return set_item(zeros, bins, terms, "TensorScatterAdd")

@@ -19,6 +19,7 @@ from compiler.frontend.arrays.arguments import (
     whole,
 )
 from compiler.frontend.arrays.conversion import astype, broadcast_to, iota, reshaped
+from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import highest_kind, shape_of, typed, widest
@@ -116,10 +117,10 @@ def linspace(
     working = result_type([start, stop, 0.0])
     first, last = broadcast_arrays(typed(start, working), typed(stop, working))
     count = reshaped(iota(num), (num, *[1] * len(first.shape)))
-    step = divide(subtract(last, first), largest(num - endpoint, 1))
+    step = divide(subtract(last, first), as_count(largest(num - endpoint, 1)))
     points = widest(add(multiply(carry(count, working), step), first))
     if endpoint and num > 1:
-        points = op("SelectV2", op("Equal", count, num - 1), last, points)
+        points = op("SelectV2", op("Equal", count, as_count(num - 1)), last, points)
     if dtype is None:
         return points
     return astype(ufuncs.floor(points) if dtype.is_integer else points, dtype)

@@ -19,6 +19,7 @@ from compiler.frontend.arrays.arguments import (
     wholes,
 )
 from compiler.frontend.arrays.conversion import broadcast_to, iota, permuted, reshaped
+from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along
 from compiler.frontend.arrays.promotion import promoted
 from compiler.frontend.arrays.tracing import current, op
@@ -270,7 +271,7 @@ def _rolled(a: Value, shift: object, axis: int) -> Value:
     if size == 0:
         return a
     if isinstance(shift, Untyped | Value) and kind_of(shift) == "int" and not shape_of(shift):
-        length = typed(size, INT64)
+        length = typed(as_count(size), INT64)
         first = op("FloorMod", op("Neg", typed(shift, INT64)), length)
         # A negative index counts from the end.
         return op("GatherV2", a, op("Sub", op("AddV2", iota(size), first), length), axis=axis)
@@ -289,7 +290,7 @@ def _above(rows: int, columns: int) -> Value:
 
 
 def band(name: str, rows: int, columns: int, k: int) -> Value:
-    return op(name, _above(rows, columns), k)
+    return op(name, _above(rows, columns), as_count(k))
 
 
 def _triangle(name: str, m: Value, k: int) -> Value:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT8
+from compiler.dtypes import BOOLEAN, FLOAT64, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import (
     Array,
@@ -17,10 +17,11 @@ from compiler.frontend.arrays.arguments import (
     known,
 )
 from compiler.frontend.arrays.conversion import as_operand, astype, permuted, reshaped
+from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along, get_item
 from compiler.frontend.arrays.promotion import accumulating, inexact, promoted, result_type
 from compiler.frontend.arrays.tracing import op
-from compiler.frontend.arrays.untyped import typed, widest
+from compiler.frontend.arrays.untyped import kind_of, shape_of, typed, widest
 from compiler.frontend.builder import carry
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import where
@@ -36,7 +37,6 @@ def scan(name: str, a: Value, axis: int | None) -> Value:
     a, axis = flat_or_along(a, axis)
     if a.dtype is BOOLEAN:
         name = {"Cumsum": "Cummax", "Cumprod": "Cummin"}.get(name, name)
-        return carry(op(name, carry(a, UINT8), axis=axis), BOOLEAN)
     return op(name, a, axis=axis)
 
 
@@ -50,17 +50,13 @@ def cumprod(a: Array, axis: Axis | None = None, dtype: Type | None = None) -> Va
     return scan("Cumprod", accumulating(a) if dtype is None else astype(a, dtype), axis)
 
 
-def _ordered(a: Value) -> Value:
-    return carry(a, UINT8) if a.dtype is BOOLEAN else a
-
-
 @function("np.sort")
 @function(".sort", in_place=True)
 def sort(
     a: Array, axis: Axis | None = -1, kind: Word | None = None, *, stable: Flag = True
 ) -> Value:
     a, axis = flat_or_along(a, axis)
-    return carry(op("Sort", _ordered(a), axis=axis), a.dtype)
+    return op("Sort", a, axis=axis)
 
 
 @function("np.argsort")
@@ -68,14 +64,12 @@ def argsort(
     a: Array, axis: Axis | None = -1, kind: Word | None = None, *, stable: Flag = True
 ) -> Value:
     a, axis = flat_or_along(a, axis)
-    return op("ArgSort", _ordered(a), axis=axis)
+    return op("ArgSort", a, axis=axis)
 
 
 @function("np.searchsorted")
 def searchsorted(a: Array, v: Array, side: Word = "left") -> Value:
-    return op(
-        "SearchSorted", *map(_ordered, promoted(a, v)), side=choice(side, "side", "left", "right")
-    )
+    return op("SearchSorted", *promoted(a, v), side=choice(side, "side", "left", "right"))
 
 
 @function("np.digitize")
@@ -86,7 +80,7 @@ def digitize(x: Array, bins: Array, right: Flag = False) -> Value:
         return searchsorted(bins, x, side)
     falls = widest(ufuncs.greater(along(bins, 0, None, 1), along(bins, 0, -1, None)))
     found = searchsorted(op("SelectV2", falls, along(bins, 0, None, None, -1), bins), x, side)
-    return op("SelectV2", reshaped(falls, ()), op("Sub", bins.size, found), found)
+    return op("SelectV2", reshaped(falls, ()), op("Sub", as_count(bins.size), found), found)
 
 
 def _sorted_last(a: Value, axis: Shape | None) -> tuple[Value, Shape]:
@@ -127,7 +121,10 @@ def _quantiles(name: str, top: int) -> None:
         if not all(not isinstance(x, complex) and 0 <= x <= top for x in levels):
             raise ProgramError(f"q must be from 0 to {top}")
         rows, kept = _sorted_last(a, axis)
-        level, last = as_operand(q), rows.shape[-1] - 1
+        level, last = as_operand(q), as_count(rows.shape[-1] - 1)
+        if top == 1 and kind_of(level) == "int":  # NumPy takes the ends as they are.
+            ends = op("GatherV2", rows, op("Mul", typed(level, INT64), last), axis=-1, mode="clip")
+            return _by_level(rows, ends, shape_of(level), kept if keepdims else None)
         dtype = result_type([inexact(rows), level])
         position = op("Mul", op("RealDiv", typed(level, FLOAT64), top), last)
         below = op("Floor", position)
@@ -141,8 +138,13 @@ def _quantiles(name: str, top: int) -> None:
         part, gap = carry(op("Sub", position, below), dtype), op("Sub", high, low)
         from_above = subtract(high, multiply(gap, subtract(1, part)))
         result = widest(where(op("Less", part, 0.5), add(low, multiply(gap, part)), from_above))
-        result = _unless_nan(rows, moveaxis(result, (-1,), (0,)) if position.shape else result)
-        return reshaped(result, position.shape + kept) if keepdims else result
+        return _by_level(rows, result, position.shape, kept if keepdims else None)
+
+
+def _by_level(rows: Value, result: Value, levels: Shape, kept: Shape | None) -> Value:
+    """Several quantiles lie along the first axis."""
+    result = _unless_nan(rows, moveaxis(result, (-1,), (0,)) if levels else result)
+    return result if kept is None else reshaped(result, levels + kept)
 
 
 _quantiles("np.quantile", 1)
@@ -167,7 +169,7 @@ def interp(
     x0, y0 = at(xp, before), at(fp, before)
     slope = divide(subtract(at(fp, after), y0), subtract(at(xp, after), x0))
     result = where(op("Equal", x, x0), y0, add(multiply(slope, subtract(x, x0)), y0))
-    last = xp.size - 1
+    last = as_count(xp.size - 1)
     result = where(op("Less", x, at(xp, 0)), at(fp, 0) if left is None else left, result)
     result = where(op("Greater", x, at(xp, last)), at(fp, last) if right is None else right, result)
     return widest(result)

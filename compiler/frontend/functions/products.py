@@ -16,6 +16,7 @@ from compiler.frontend.arrays.arguments import (
     wholes,
 )
 from compiler.frontend.arrays.conversion import reshaped
+from compiler.frontend.arrays.counts import as_count, is_literal
 from compiler.frontend.arrays.promotion import inexact, promoted
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.arrays.untyped import typed, widest
@@ -167,7 +168,7 @@ def cov(
     rows = moving.concatenate([variables(x) for x in (m, y) if x is not None])
     rows = promoted(rows, widest(0.0))[0]
     centred = op("Sub", rows, mean(rows, (1,), keepdims=True))
-    freedom = maximum(subtract(rows.shape[1], int(not bias) if ddof is None else ddof), 0)
+    freedom = maximum(subtract(as_count(rows.shape[1]), int(not bias) if ddof is None else ddof), 0)
     products = matmul(centred, _conjugated(centred), transpose_b=True)
     return moving.squeeze(widest(divide(products, freedom)))
 
@@ -192,7 +193,7 @@ def attention(
 ) -> Value:
     """softmax(q @ k.mT * scale + mask) @ v. A mask of bools is true where a key counts."""
     q, k, v = promoted(inexact(q), k, v)
-    if scale is not None and not isinstance(scale, int | float):
+    if scale is not None and not is_literal(scale):
         q, scale = op("Mul", q, typed(scale, q.dtype)), 1.0
     if mask is None:
         return op("Attention", q, k, v, causal=causal, scale=scale)

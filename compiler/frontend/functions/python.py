@@ -7,9 +7,10 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.arguments import Array, Axis, Loose, Size, Type, dtype_of
+from compiler.frontend.arrays.arguments import Array, Axis, Loose, Size, Type, dtype_of, whole
 from compiler.frontend.arrays.conversion import as_operand, truth
-from compiler.frontend.arrays.promotion import promote, result_type
+from compiler.frontend.arrays.counts import as_count, is_literal
+from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.sequences import (
     DatedList,
     Generated,
@@ -29,11 +30,10 @@ from compiler.frontend.arrays.untyped import (
     typed,
 )
 from compiler.frontend.functions import ufuncs
-from compiler.frontend.functions.special import to_integer
+from compiler.frontend.functions.special import as_python, to_integer
 from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.tensorflow import op_function
 from compiler.ir.sizes import largest
-from compiler.ir.value import Value
 from compiler.request import Shape
 
 
@@ -45,14 +45,19 @@ class Record:
 
 
 @function("range", elementwise=True)
-def make_range(start: Size, stop: Size | None = None, step: Axis = 1) -> Range:
-    first, limit = (0, start) if stop is None else (start, stop)
+def make_range(start: Loose, stop: Size | None = None, step: Axis = 1) -> Range:
+    first = whole(start, "range's start")
+    first, limit = (
+        (0, first) if stop is None else (first if is_literal(start) else as_count(first), stop)
+    )
     if step == 0:
         raise ProgramError("range's step cannot be 0")
     return Range(first, step, largest(0, (limit - first + step - (1 if step > 0 else -1)) // step))
 
 
-function("len", elementwise=True, keeps_cells=True)(length)
+@function("len", elementwise=True, keeps_cells=True)
+def measure(obj: object) -> int:
+    return length(obj) if isinstance(obj, list | tuple | str) else as_count(length(obj))
 
 
 @function("tuple", elementwise=True, keeps_cells=True)
@@ -69,7 +74,7 @@ def make_list(iterable: object = ()) -> DatedList:
 def reverse(sequence: object) -> object:
     if isinstance(sequence, Range):
         last = sequence.start + (sequence.count - 1) * sequence.step
-        return Range(last, -sequence.step, sequence.count)
+        return Range(as_count(last), -sequence.step, sequence.count)
     return Generated(items_of(sequence)[::-1])
 
 
@@ -96,15 +101,6 @@ def _scalar(x: Operand, name: str) -> Operand:
     return x
 
 
-def as_python(x: Operand) -> Operand:
-    """A scalar as the Python number that it equals, which has no dtype."""
-    if not isinstance(x, Value) or x.dtype is BOOLEAN:
-        return x
-    if x.dtype.is_integer:
-        return Untyped.whole(typed(x, INT64)) if x.dtype.max <= INT64.max else x
-    return Untyped(kind_of(x), typed(x, promote(x.dtype, FLOAT64)))
-
-
 @function("int", elementwise=True, as_dtype=INT64)
 def make_int(x: Loose) -> Operand:
     return as_python(to_integer(_scalar(x, "int"), "trunc"))
@@ -119,7 +115,7 @@ def make_float(x: object) -> Operand:
         raise ProgramError("float() does not take a complex number: write z.real")
     return (
         float(number)
-        if isinstance(number, int | float)
+        if is_literal(number) and isinstance(number, int | float)
         else Untyped("float", typed(number, FLOAT64))
     )
 
@@ -183,7 +179,7 @@ def product(iterable: object) -> Operand:
 
 @function("np.shape")
 def shape(a: Array) -> Shape:
-    return a.shape
+    return tuple(map(as_count, a.shape))
 
 
 @function("np.ndim")
@@ -193,7 +189,7 @@ def ndim(a: Array) -> int:
 
 @function("np.size")
 def size(a: Array) -> int:
-    return a.size
+    return as_count(a.size)
 
 
 @function("np.dtype", elementwise=True)

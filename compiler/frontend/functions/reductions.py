@@ -7,6 +7,7 @@ from compiler.dtypes import BOOLEAN, UINT8, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, Type, known
 from compiler.frontend.arrays.conversion import astype, broadcast_to, reshaped, truth
+from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.promotion import accumulating, inexact, is_inexact, promoted
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.arrays.untyped import Operand, typed, widest
@@ -59,7 +60,7 @@ def product(
 
 def _count(a: Value, axis: Shape | None, keepdims: bool, where: Value | None) -> Operand:
     if where is None:
-        return math.prod(a.shape[at] for at in resolve_axes(axis, len(a.shape)))
+        return as_count(math.prod(a.shape[at] for at in resolve_axes(axis, len(a.shape))))
     return total(broadcast_to(where, a.shape), axis, keepdims=keepdims)
 
 

@@ -1,15 +1,16 @@
 """SciPy's special functions and Python's `math`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from compiler.dtypes import FLOAT64, INT64, DType
+from compiler.dtypes import BOOLEAN, FLOAT32, FLOAT64, INT64, DType
 from compiler.frontend.arrays.arguments import Loose
-from compiler.frontend.arrays.promotion import is_inexact, result_type
+from compiler.frontend.arrays.promotion import is_inexact, promote, result_type
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.arrays.untyped import Operand, Untyped, kind_of, typed
 from compiler.frontend.functions import ufuncs
-from compiler.frontend.functions.table import FUNCTIONS, function
+from compiler.frontend.functions.table import FUNCTIONS, Function, function
 from compiler.frontend.functions.ufuncs import UFUNCS, Compute, Ufunc, dividing
 from compiler.ir.value import Value
 
@@ -18,6 +19,11 @@ def _in_scipy(operands: Sequence[Operand]) -> DType:
     """SciPy computes in float32 or complex64 only if it is given those."""
     dtype = result_type(operands)
     return dtype if is_inexact(dtype) and dtype.bits > 16 else FLOAT64
+
+
+def _from_float32(operands: Sequence[Operand]) -> DType:
+    """A few of its functions take narrow dtypes as float32 instead."""
+    return promote(result_type(operands), FLOAT32)
 
 
 def _logit(p: Value) -> Value:
@@ -56,25 +62,70 @@ _SPECIAL: dict[str, tuple[str | Compute, int]] = {
     "xlog1py": (_keeping_nan("Xlog1py"), 2),
 }
 for _name, (_compute, _arity) in _SPECIAL.items():
-    FUNCTIONS[f"scipy.special.{_name}"] = Ufunc(_name, _compute, _in_scipy, _arity).function()
+    _rule = _from_float32 if _name in ("erfinv", "ndtri", "zeta") else _in_scipy
+    FUNCTIONS[f"scipy.special.{_name}"] = Ufunc(_name, _compute, _rule, _arity).function()
     # With no prefix, a half stays a half, and a name that TensorFlow has too keeps its rules.
     if f"np.{_name}" not in FUNCTIONS and not _name.startswith("xlog"):
         FUNCTIONS[_name] = Ufunc(_name, _compute, dividing, _arity).function()
+
+
+def as_python(x: Operand) -> Operand:
+    """A scalar as the Python number that it equals, which has no dtype."""
+    if not isinstance(x, Value) or x.shape or x.dtype is BOOLEAN:
+        return x
+    if x.dtype.is_integer:
+        return Untyped.whole(typed(x, INT64)) if x.dtype.max <= INT64.max else x
+    return Untyped(kind_of(x), typed(x, promote(x.dtype, FLOAT64)))
+
+
+def _in_math(name: str, inner: Function) -> None:
+    """`math` makes a Python number of a scalar first. Unlike Python's, it also takes arrays."""
+
+    @function(f"math.{name}", elementwise=True)
+    def call(*x: Loose) -> Any:
+        return inner([*map(as_python, x)], {})
+
 
 for _name in (
     "sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh "
     "asinh acosh atanh hypot fabs copysign radians degrees isnan isinf isfinite"
 ).split():
-    FUNCTIONS[f"math.{_name}"] = FUNCTIONS[f"np.{_name}"]
-FUNCTIONS["math.erf"], FUNCTIONS["math.erfc"] = FUNCTIONS["erf"], FUNCTIONS["erfc"]
-FUNCTIONS["math.lgamma"] = FUNCTIONS["gammaln"]
-FUNCTIONS["math.pow"] = Ufunc("pow", "Pow", dividing).function()
-FUNCTIONS["math.fmod"] = Ufunc("fmod", "TruncateMod", dividing).function()
+    _in_math(_name, FUNCTIONS[f"np.{_name}"])
+for _name, _twin in {"erf": "erf", "erfc": "erfc", "lgamma": "gammaln"}.items():
+    _in_math(_name, FUNCTIONS[_twin])
+_in_math("pow", Ufunc("pow", "Pow", dividing).function())
+_in_math("fmod", Ufunc("fmod", "TruncateMod", dividing).function())
+
+
+def _normal(name: str, formula: Callable[[Value, Value, Value], Value]) -> None:
+    """A method of SciPy's normal distribution."""
+
+    @function(f"scipy.stats.norm.{name}", elementwise=True)
+    def method(x: Loose, loc: Loose = 0, scale: Loose = 1) -> Value:
+        point, centre, spread = (typed(y, FLOAT64) for y in (x, loc, scale))
+        return op("SelectV2", op("Greater", spread, 0), formula(point, centre, spread), math.nan)
+
+
+def _score(x: Value, loc: Value, scale: Value) -> Value:
+    return op("RealDiv", op("Sub", x, loc), scale)
+
+
+def _log_density(x: Value, loc: Value, scale: Value) -> Value:
+    exponent = op("Mul", op("Square", _score(x, loc, scale)), -0.5)
+    return op("Sub", exponent, op("Log", op("Mul", scale, math.sqrt(2 * math.pi))))
+
+
+_normal("cdf", lambda x, loc, scale: op("Ndtr", _score(x, loc, scale)))
+_normal("sf", lambda x, loc, scale: op("Ndtr", _score(loc, x, scale)))
+_normal("pdf", lambda x, loc, scale: op("Exp", _log_density(x, loc, scale)))
+_normal("logpdf", _log_density)
+_normal("ppf", lambda q, loc, scale: op("AddV2", op("Mul", op("Ndtri", q), scale), loc))
 
 
 @function("math.log", elementwise=True)
 def log(x: Loose, base: Loose | None = None) -> Operand:
-    return ufuncs.log(x) if base is None else ufuncs.divide(ufuncs.log(x), ufuncs.log(base))
+    natural = ufuncs.log(as_python(x))
+    return natural if base is None else ufuncs.divide(natural, ufuncs.log(as_python(base)))
 
 
 def to_integer(x: Operand, rounding: str) -> Operand:
@@ -90,7 +141,7 @@ def to_integer(x: Operand, rounding: str) -> Operand:
 def _rounding(name: str) -> None:
     @function(f"math.{name}", elementwise=True)
     def rounded(x: Loose) -> Operand:
-        return to_integer(x, name)
+        return as_python(to_integer(x, name))
 
 
 for _name in ("floor", "ceil", "trunc"):

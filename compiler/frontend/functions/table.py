@@ -79,12 +79,13 @@ class Function:
         convert = self._converters.get(name)
         return convert(value, f"{self.name}'s {name}") if convert else value
 
+    @property
+    def parameters(self) -> str:
+        names = [*self._ordered, *([f"*{self._rest}"] if self._rest else [])]
+        return ", ".join(names + [f"{x}=" for x in self._keywords.values() if x not in names])
+
     def _misuse(self, what: str) -> ProgramError:
-        names = [
-            f"{name}=" if name not in self._ordered else name for name in self._keywords.values()
-        ]
-        names.insert(len(self._ordered), f"*{self._rest}" if self._rest else "")
-        return ProgramError(f"{self.name} {what}; it takes ({', '.join(filter(None, names))})")
+        return ProgramError(f"{self.name} {what}; it takes ({self.parameters})")
 
     def _on_masked(
         self, masked: Masked, args: Sequence[object], keywords: Mapping[str, object]

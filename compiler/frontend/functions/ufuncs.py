@@ -20,6 +20,7 @@ from compiler.dtypes import (
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import Loose, Type
 from compiler.frontend.arrays.conversion import astype, truth
+from compiler.frontend.arrays.counts import is_count, is_literal
 from compiler.frontend.arrays.promotion import (
     is_inexact,
     is_same_kind,
@@ -40,7 +41,6 @@ from compiler.frontend.arrays.untyped import (
 )
 from compiler.frontend.builder import carry
 from compiler.frontend.functions.table import FUNCTIONS, Function
-from compiler.ir.sizes import Symbolic
 from compiler.ir.value import Value
 from compiler.ops.table import OPS
 
@@ -149,7 +149,7 @@ def _rounded_to_half(number: float, dtype: DType) -> float:
 def _beside_half(x: Operand, dtype: DType) -> Value:
     if isinstance(x, Value):
         return carry(x, dtype)
-    if isinstance(x, int | float):
+    if is_literal(x) and isinstance(x, int | float):
         return typed(_rounded_to_half(x, dtype), dtype)
     rounded = op("Cast", typed(x, FLOAT64), to=dtype)
     is_lost = op("LogicalOr", op("Equal", rounded, 0), op("IsInf", rounded))
@@ -183,7 +183,7 @@ class Comparison(Ufunc):
                 beyond = math.copysign(math.inf, number)
                 sides = [beyond if side is number else carry(tensor, FLOAT32) for side in operands]
                 return super().__call__(*sides)
-            if isinstance(number, Untyped | Symbolic) and dtype.bits < 32:
+            if (isinstance(number, Untyped) or is_count(number)) and dtype.bits < 32:
                 return super().__call__(typed(x, INT64), typed(y, INT64))
         return super().__call__(x, y)
 
@@ -196,7 +196,7 @@ class Comparison(Ufunc):
             rounded = op("Cast", half, to=dtype)
             half = (
                 rounded
-                if isinstance(number, int | float)
+                if is_literal(number)
                 else op("SelectV2", op("Equal", limit, exact), half, rounded)
             )
         return op(str(self.compute), *((half, limit) if number is y else (limit, half)))

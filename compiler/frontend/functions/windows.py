@@ -16,6 +16,7 @@ from compiler.frontend.arrays.arguments import (
     whole,
 )
 from compiler.frontend.arrays.conversion import as_operand, astype, broadcast_to, iota, reshaped
+from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along
 from compiler.frontend.arrays.promotion import inexact, promoted
 from compiler.frontend.arrays.tracing import current, op
@@ -92,7 +93,7 @@ def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
     if mode != "wrap":
         mirrored = flip(x, (axis,))
         x = concatenate([x, along(mirrored, axis, 1, -1) if mode == "reflect" else mirrored], axis)
-    indices = op("FloorMod", iota(before + size + after, -before), x.shape[axis])
+    indices = op("FloorMod", iota(before + size + after, -before), as_count(x.shape[axis]))
     return op("GatherV2", x, indices, axis=axis, mode="clip")
 
 

@@ -1,0 +1,1 @@
+"""`jit`: a NumPy function, traced into the expression language and run by a client or an engine."""

@@ -1,0 +1,106 @@
+"""A call's arguments and a function's results, as flat lists and what is needed to rebuild them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kernelmill.arrays import as_operand
+from kernelmill.jit.tracer import Tracer
+from kernelmill.tensors import KeptTensor
+
+
+class _Identity:
+    """An object as a key. Holding it keeps its id from passing to another."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def is_array(x: object) -> bool:
+    return isinstance(x, KeptTensor) or (hasattr(x, "__array__") and not isinstance(x, type))
+
+
+def _is_container(x: object) -> bool:
+    return type(x) in (list, tuple, dict) or (isinstance(x, tuple) and hasattr(x, "_make"))
+
+
+def _items(x: Any) -> Any:
+    return x.values() if isinstance(x, dict) else x
+
+
+def _holds_array(x: object) -> bool:
+    return any(map(_holds_array, _items(x))) if _is_container(x) else is_array(x)
+
+
+def _is_input(x: object) -> bool:
+    return type(x) in (int, float, complex) or is_array(x)
+
+
+def signature(x: Any, inputs: list[Any]) -> object:
+    """All that a trace depends on in an argument. Its arrays and numbers are added to `inputs`."""
+    if type(x) in (int, float, complex):
+        inputs.append(x)
+        return type(x)
+    if is_array(x):
+        if isinstance(x, np.matrix):
+            raise TypeError("a matrix has operators of its own: pass np.asarray(x) instead")
+        inputs.append(x := x if isinstance(x, KeptTensor | np.generic) else as_operand(x))
+        return x.dtype, x.shape, isinstance(x, np.generic)
+    if _is_container(x) and _holds_array(x):
+        return (
+            type(x),
+            tuple(x) if isinstance(x, dict) else (),
+            *[signature(item, inputs) for item in _items(x)],
+        )
+    return _fixed(x)
+
+
+def _fixed(x: Any) -> object:
+    """A list of numbers, such as a shape, is part of the program."""
+    if _is_container(x):
+        return type(x), tuple(x) if isinstance(x, dict) else (), *map(_fixed, _items(x))
+    return (
+        (type(x), repr(x))
+        if isinstance(x, int | float | complex | str | None | np.dtype)
+        else _Identity(x)
+    )
+
+
+def with_tracers(
+    x: Any, name: str, tracer: Callable[[str], Any], other: Callable[[Any, str], Any]
+) -> Any:
+    """An argument with a tracer for each input, in the order of `signature`."""
+    if _is_input(x):
+        return tracer(name)
+    if not _is_container(x):
+        return other(x, name)
+    keys = x if isinstance(x, dict) else range(len(x))
+    if _holds_array(x):
+        return rebuilt(
+            x,
+            [
+                with_tracers(item, f"{name}_{key}", tracer, other)
+                for key, item in zip(keys, _items(x), strict=True)
+            ],
+        )
+    return mapped(x, lambda item: other(item, name))
+
+
+def rebuilt(like: Any, items: list[Any]) -> Any:
+    if isinstance(like, dict):
+        return dict(zip(like, items, strict=True))
+    return like._make(items) if hasattr(like, "_make") else type(like)(items)
+
+
+def mapped(x: Any, function: Callable[[Any], Any]) -> Any:
+    """The same lists, tuples and dicts, with the function of each item in them."""
+    if type(x) is Tracer or not _is_container(x):
+        return function(x)
+    return rebuilt(x, [mapped(item, function) for item in _items(x)])

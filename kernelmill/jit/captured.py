@@ -1,0 +1,297 @@
+"""What a function reads besides its arguments: globals, closures, defaults and what they hold.
+
+A copy of the function is traced, in which captured arrays are tracers, and so are read afresh at
+each call. Everything else gets a guard. If something cannot be guarded, every call is traced.
+"""
+
+import builtins
+import copy
+import dis
+import enum
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from kernelmill.jit.libraries import Ops, is_library, stand_in
+from kernelmill.jit.trace import Trace
+from kernelmill.tensors import KeptTensor
+
+Guard = Callable[[], bool]
+
+_MOST_OBJECTS = 2000
+# Past this, comparing an array with its copy would cost more than tracing does.
+_MOST_COMPARED_BYTES = 2**20
+_MISSING = object()
+_UNCHANGING = (
+    *(int, float, complex, str, bytes, range, slice, frozenset, enum.Enum, Ops),
+    *(type(None), type(...), np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo),
+)
+# What these give depends on their arguments alone, unless one of the names below is used.
+_PURE_MODULES = frozenset(
+    "numpy scipy math cmath operator _operator functools _functools itertools collections typing "
+    "builtins dataclasses copy ml_dtypes kernelmill abc enum".split()
+)
+_IMPURE_NAMES = frozenset(
+    "random rvs load loadtxt genfromtxt fromfile memmap loadmat io open input globals vars eval "
+    "exec getattr __import__ datetime64".split()
+)
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from _codes(constant) if isinstance(constant, types.CodeType) else ()
+
+
+@functools.lru_cache(maxsize=1024)
+def _scan(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], bool, bool]:
+    """Its globals, all its names, whether it assigns outside itself, and whether it is pure."""
+    steps = [step for inner in _codes(code) for step in dis.get_instructions(inner)]
+    names = frozenset(name for inner in _codes(code) for name in inner.co_names)
+    read = frozenset(x.argval for x in steps if x.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    assigns = any(
+        x.opname == "STORE_GLOBAL" or (x.opname == "STORE_DEREF" and x.argval in code.co_freevars)
+        for x in steps
+    )
+    imports = [x.argval for x in steps if x.opname == "IMPORT_NAME"]
+    return read, names, assigns, names.isdisjoint(_IMPURE_NAMES) and all(map(_is_pure, imports))
+
+
+def _is_pure(module: str) -> bool:
+    parts = module.split(".")
+    return parts[0] in _PURE_MODULES and _IMPURE_NAMES.isdisjoint(parts)
+
+
+def _is_foreign(module: str) -> bool:
+    """Whether it is a standard or a known library, and so is not looked into."""
+    first = module.partition(".")[0]
+    return first in _PURE_MODULES or (first in sys.stdlib_module_names and first != "__main__")
+
+
+def _import(*args: Any, **keywords: Any) -> Any:
+    return stand_in(builtins.__import__(*args, **keywords))
+
+
+_BUILTINS = vars(builtins) | {"__import__": _import}
+
+
+class Captured:
+    def __init__(self, trace: Trace) -> None:
+        self.guards: list[Guard] = []
+        # Whether the guards cover all that the function's result may depend on.
+        self.is_guarded = True
+        self._trace = trace
+        self._seen: dict[tuple[int, bool], tuple[object, Any]] = {}
+        self._copies: list[tuple[str, Guard]] = []
+
+    def forbid_changes(self, arguments: Iterable[tuple[str, Any]]) -> None:
+        """The lists and dicts among the arguments are copies too."""
+        for name, x in arguments:
+            if type(x) in (list, dict):
+                self._copies.append((name, _unchanged(x)))
+            if type(x) in (list, dict, tuple):
+                self.forbid_changes((name, item) for item in (x.values() if type(x) is dict else x))
+
+    def check_unchanged(self) -> None:
+        """A write to one of our copies would be lost."""
+        for name, is_unchanged in self._copies:
+            if not is_unchanged():
+                raise self._trace.error(
+                    f"the function changes {name}, which it did not make: return the new value"
+                )
+
+    def visit(
+        self, x: Any, name: str, replace: bool = True, names: frozenset[str] = frozenset()
+    ) -> Any:
+        """Guard x. With `replace`, give what stands for it; else its arrays' contents are guarded.
+
+        `names` are the attributes that the code in question may read of a module.
+        """
+        if isinstance(x, _UNCHANGING):
+            return x
+        if isinstance(x, types.ModuleType):
+            return self._module(x, names)
+        key = id(x), replace
+        if key not in self._seen:
+            self._seen[key] = x, x
+            self.is_guarded &= len(self._seen) <= _MOST_OBJECTS
+            if len(self._seen) <= _MOST_OBJECTS:
+                self._seen[key] = x, self._visit(x, name, replace, names)
+        return self._seen[key][1]
+
+    def _visit(self, x: Any, name: str, replace: bool, names: frozenset[str]) -> Any:
+        if isinstance(x, np.ndarray | KeptTensor):
+            return self._array(x, name, replace)
+        if hasattr(type(x), "traced_function"):
+            return self.visit(x.traced_function, name, replace)
+        if isinstance(x, types.MethodType) and not is_library(x):
+            return types.MethodType(
+                self.visit(x.__func__, name, replace), self.visit(x.__self__, name, replace)
+            )
+        if isinstance(x, functools.partial):
+            function, args, keywords = self.visit((x.func, x.args, x.keywords), name, replace)
+            return functools.partial(function, *args, **keywords)
+        if isinstance(x, list | tuple | dict | set):
+            return self._container(x, name, replace, names)
+        if isinstance(x, property | staticmethod | classmethod | functools.cached_property):
+            inner = getattr(x, "fget", None) or getattr(x, "func", None) or x.__func__  # type: ignore[union-attr]
+            self.visit(inner, name, False)
+            return x
+        is_code = isinstance(x, type | types.FunctionType | types.BuiltinFunctionType) or (
+            callable(x) and is_library(x)
+        )
+        module = getattr(x if is_code else type(x), "__module__", None) or "unknown"
+        if _is_foreign(module) and not isinstance(x, types.SimpleNamespace):
+            has_owner = not isinstance(getattr(x, "__self__", None), types.ModuleType | type(None))
+            is_pure = (
+                is_code
+                and not has_owner
+                and _is_pure(module)
+                and getattr(x, "__name__", "") not in _IMPURE_NAMES
+            )
+            self.is_guarded &= is_pure and (
+                not isinstance(x, types.FunctionType) or not x.__closure__ or is_library(x)
+            )
+            return stand_in(x)
+        if isinstance(x, types.FunctionType):
+            return self._function(x, replace)
+        if isinstance(x, type):
+            return self._class(x)
+        return self._instance(x, name, replace)
+
+    def _array(self, x: Any, name: str, replace: bool) -> Any:
+        dtype, shape = x.dtype, x.shape
+        self.guards.append(lambda: x.shape == shape and x.dtype is dtype)
+        if (
+            replace
+            and dtype.kind in "biufcV"
+            and not dtype.names
+            and type(x) not in (np.ma.MaskedArray, np.matrix)
+        ):
+            return self._trace.constant(x, name)
+        if isinstance(x, np.ndarray):
+            self.is_guarded &= x.nbytes <= _MOST_COMPARED_BYTES and not dtype.hasobject
+            data = x.tobytes() if self.is_guarded else b""
+            self.guards.append(lambda: x.tobytes() == data)
+        return x
+
+    def _module(self, module: types.ModuleType, names: frozenset[str]) -> Any:
+        if _is_foreign(module.__name__):
+            self.is_guarded &= _is_pure(module.__name__)
+            return stand_in(module)
+        if (id(module), False) not in self._seen or not names <= self._seen[id(module), False][1]:
+            self._seen[id(module), False] = module, names
+            for name in names & vars(module).keys():
+                self._named(vars(module), name, False, names)
+        # What is reached in other ways may be anything.
+        self.is_guarded &= "__getattr__" not in vars(module) and bool(names)
+        return module
+
+    def _named(self, scope: Any, name: str, replace: bool, names: frozenset[str]) -> Any:
+        value = scope.get(name, _MISSING)
+        self.guards.append(lambda: scope.get(name, _MISSING) is value)
+        return value if value is _MISSING else self.visit(value, name, replace, names)
+
+    def _function(self, function: types.FunctionType, replace: bool) -> Any:
+        code, scope = function.__code__, function.__globals__
+        read, names, assigns, is_pure = _scan(code)
+        self.is_guarded &= is_pure and not assigns
+        replace &= not assigns
+        cells = tuple(types.CellType() for _ in code.co_freevars)
+        twin = types.FunctionType(
+            code, scope | {"__builtins__": _BUILTINS}, function.__name__, None, cells
+        )
+        self._seen[id(function), replace] = function, twin if replace else function
+        for name in sorted(read):
+            if (value := self._named(scope, name, replace, names)) is not _MISSING:
+                twin.__globals__[name] = value
+        for name, real, cell in zip(
+            code.co_freevars, function.__closure__ or (), cells, strict=True
+        ):
+            if (value := _content(real)) is not _MISSING:
+                cell.cell_contents = self.visit(value, name, replace, names)
+            self.guards.append(functools.partial(_holds, real, value))
+        twin.__defaults__ = self.visit(function.__defaults__, "default", replace, names)
+        twin.__kwdefaults__ = self.visit(function.__kwdefaults__, "default", replace, names)
+        if vars(function).keys() - {"__wrapped__"}:
+            vars(twin).update(self.visit(vars(function), function.__name__, replace, names))
+        return twin if replace else function
+
+    def _container(self, x: Any, name: str, replace: bool, names: frozenset[str]) -> Any:
+        if not isinstance(x, tuple):
+            self.guards.append(_unchanged(x))
+        keys = list(x) if isinstance(x, dict) else range(len(x))
+        items = list(x.values() if isinstance(x, dict) else x)
+        new = [
+            self.visit(item, f"{name}_{key}", replace and not isinstance(x, set), names)
+            for key, item in zip(keys, items, strict=True)
+        ]
+        if not replace or isinstance(x, set) or all(map(operator.is_, new, items)):
+            return x
+        if isinstance(x, tuple):
+            return x._make(new) if hasattr(x, "_make") else tuple(new)
+        twin = copy.copy(x)
+        for key, item in zip(keys, new, strict=True):
+            twin[key] = item
+        self._copies.append((name, _unchanged(twin)))
+        return twin
+
+    def _class(self, kind: type) -> type:
+        for owner in kind.__mro__:
+            if _is_foreign(owner.__module__):
+                continue
+            for name in [
+                x
+                for x in vars(owner)
+                if x == "__call__"
+                or not x.startswith(("__", "_abc", "_field", "_make", "_replace", "_asdict"))
+            ]:
+                self._named(vars(owner), name, False, frozenset())
+        return kind
+
+    def _instance(self, x: Any, name: str, replace: bool) -> Any:
+        kind = type(x)
+        self.visit(kind, name, False)
+        is_plain = all(
+            base in (object, types.SimpleNamespace) or not _is_foreign(base.__module__)
+            for base in kind.__mro__
+        )
+        if (
+            not is_plain
+            or not hasattr(x, "__dict__")
+            or hasattr(kind, "__slots__")
+            or hasattr(kind, "__getattr__")
+        ):
+            self.is_guarded = False
+            return x
+        fields = self.visit(vars(x), name, replace)
+        if fields is vars(x):
+            return x
+        twin = copy.copy(x)
+        vars(twin).update(fields)
+        self._copies.append((name, _unchanged(vars(twin))))
+        return twin
+
+
+def _content(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+def _holds(cell: types.CellType, value: object) -> bool:
+    return _content(cell) is value
+
+
+def _unchanged(container: Any) -> Guard:
+    def items() -> list[object]:
+        return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+    before = items()
+    return lambda: len(now := items()) == len(before) and all(map(operator.is_, now, before))

@@ -1,0 +1,107 @@
+"""A function under `jit`."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernelmill.jit.arguments import mapped, signature
+from kernelmill.jit.program import Literals, Output, Program, trace_function
+from kernelmill.jit.trace import active
+from kernelmill.tensors import Keep
+
+if TYPE_CHECKING:
+    from kernelmill.mill import Mill
+
+_MOST_PROGRAMS = 256
+
+
+class Jitted:
+    """Call it as the function itself. It is traced once for each set of dtypes and shapes."""
+
+    def __init__(self, mill: "Mill", function: Callable[..., Any], device: str, keep: Keep) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._mill, self._device, self._keep = function, mill, device, keep
+        self._literals = Literals()
+        # By signature: the arguments whose values a trace has seen.
+        self._seen: dict[object, tuple[int, ...]] = {}
+        # By signature, with those values where there are any.
+        self._programs: dict[object, Program] = {}
+
+    @property
+    def traced_function(self) -> Callable[..., Any]:
+        return self._function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if active.get() is not None:
+            return self._function(*args, **keywords)
+        program, values = self._program(args, keywords)
+        inputs = {name: values[at] for name, at in program.arguments} | program.constants
+        outputs = program.text and self._mill.evaluate(
+            program.text, inputs, self._device, self._keep
+        )
+        if type(program.result) is Output:
+            return _result(program.result, outputs)
+        several = outputs if isinstance(outputs, tuple) else (outputs,)
+        return mapped(
+            program.result, lambda x: _result(x, several[x.position] if type(x) is Output else None)
+        )
+
+    def expr(self, /, *args: Any, **keywords: Any) -> str:
+        """The text that a call with these arguments evaluates."""
+        return self._program(args, keywords)[0].text
+
+    def _program(
+        self, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[Program, list[Any]]:
+        values: list[Any] = []
+        parts: list[object] = [*keywords]
+        for x in (*args, *keywords.values()) if keywords else args:
+            if type(x) is np.ndarray:
+                values.append(x)
+                parts.append((x.dtype, x.shape, False))
+            else:
+                parts.append(signature(x, values))
+        key = tuple(parts)
+        program = self._programs.get(key)
+        if program is None and key in self._seen:
+            program = self._programs.get(_with_values(key, self._seen.get(key, ()), values))
+        if program is not None:
+            for guard in program.guards or ():
+                if not guard():
+                    break
+            else:
+                return program, values
+        program = trace_function(self._function, args, keywords, values, self._literals)
+        self._remember(key, program, values)
+        return program, values
+
+    def _remember(self, key: object, program: Program, values: list[Any]) -> None:
+        """Each step is one operation on a dict, so threads need no lock."""
+        self._programs.pop(key, None)
+        if program.guards is None:
+            return
+        if len(self._programs) >= _MOST_PROGRAMS:
+            self._programs, self._seen = {}, {}
+        if program.seen:
+            seen = self._seen[key] = tuple(sorted(program.seen.union(self._seen.get(key, ()))))
+            key = _with_values(key, seen, values)
+        self._programs[key] = program
+
+
+def _with_values(key: object, seen: tuple[int, ...], values: list[Any]) -> object:
+    known = [values[at] for at in seen]
+    return key, seen, *[x if type(x) is int else np.asarray(x).tobytes() for x in known]
+
+
+def _result(x: Any, output: Any) -> Any:
+    if type(x) is not Output:
+        return x.copy() if isinstance(x, np.ndarray) else x
+    if type(output) is not np.ndarray or output.ndim:
+        return output
+    return output.item() if x.is_python else output[()]

@@ -1,0 +1,305 @@
+"""One run of a function on tracers. The front end interprets each line as it is recorded.
+
+That gives every result its dtype and shape, and any error the user's own line.
+"""
+
+import ast
+import functools
+import keyword
+import sys
+import unicodedata
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compiler.dtypes import DTYPES, DType, parse_dtype
+from compiler.errors import ProgramError, ValuesNeeded
+from compiler.frontend.arrays.cells import Cell, held
+from compiler.frontend.arrays.conversion import Masked
+from compiler.frontend.arrays.known import DependsOnData
+from compiler.frontend.arrays.tracing import Tracing
+from compiler.frontend.arrays.untyped import Untyped, kind_of
+from compiler.frontend.expression.interpreter import Interpreter
+from compiler.frontend.expression.namespaces import PREDEFINED
+from compiler.frontend.expression.source import Source
+from compiler.frontend.graph import value_of
+from compiler.frontend.inputs import Input
+from compiler.ir.value import Value
+from compiler.request import Limits
+from kernelmill import wire
+from kernelmill.arrays import Number
+from kernelmill.errors import JitError
+from kernelmill.jit.lines import Line, Slot
+from kernelmill.jit.rendering import Rendering, dtype_name
+from kernelmill.jit.tracer import UNKNOWN, Tracer
+from kernelmill.tensors import KeptTensor
+
+_MOST_LINES = 200_000
+# Up to this size, an array that depends on no array argument also has its value worked out, for
+# Python to branch on or to pass to a function that we lack.
+_MOST_MIRRORED = 4096
+_NOT_THE_USERS = (str(Path(__file__).parent), str(Path(np.__file__).parent))
+
+active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
+
+
+def users_line() -> tuple[str, int]:
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+@functools.lru_cache(maxsize=4096)
+def _source_of(template: str, count: int) -> Source:
+    return Source(template.format(*[f"_{at}" for at in range(count)]))
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.lines: list[Line] = []
+        self.inputs: list[Input] = []
+        self.data: list[Any] = []
+        # The inputs whose values Python, or a shape, has seen: other values need another trace.
+        self.seen: set[int] = set()
+        self.failure: JitError | None = None
+        # Where each `x[mask]` was written, which is an error only if its shape is ever needed.
+        self.masked_at: dict[str, tuple[str, int]] = {}
+        limits = Limits(expression_ops=10 * _MOST_LINES)
+        self.tracing = Tracing(limits, self.inputs, None)
+        self._interpreter = Interpreter(Source("0"), self.tracing, {})
+        self._constants: dict[int, Tracer] = {}
+        self._names: set[str] = set()
+        # The memory that has been assigned something of which we have no value.
+        self._unmirrored: set[Cell] = set()
+
+    def error(self, cause: str, place: tuple[str, int] | None = None) -> JitError:
+        file, line = place or users_line()
+        self.failure = JitError(f"{file}, line {line}: {cause}", line=line)
+        return self.failure
+
+    def new_name(self, wish: str) -> str:
+        """Names with digits are the trace's own, and those of the language cannot be hidden."""
+        name = unicodedata.normalize("NFKC", wish)[:40]
+        name = name if name.isidentifier() and not keyword.iskeyword(name) else "input"
+        is_ours = name.rstrip("0123456789_") in ("t", "step") and name not in ("t", "step")
+        name = f"in_{name}" if is_ours or name in PREDEFINED or name == "weights" else name
+        name = (
+            next(
+                x
+                for x in (name, *(f"in_{name}_{n}" for n in range(len(self._names) + 1)))
+                if x not in self._names
+            )
+            if name in self._names
+            else name
+        )
+        self._names.add(name)
+        return name
+
+    def input(self, wish: str, data: Any, refusal: str | None, is_constant: bool) -> Tracer:
+        """`refusal` says why it may not be written to. Python may see the value of a constant."""
+        position, name = len(self.inputs), self.new_name(wish)
+        is_bare = isinstance(data, Number) and not isinstance(data, np.generic)
+        if is_bare:
+            described = Input(position, name, None, (), kind_of(data))
+        else:
+            described = Input(position, name, parse_dtype(dtype_name(data.dtype, self)), data.shape)
+        self.inputs.append(described)
+        self.data.append(data)
+        content = held(value_of(described))
+        if isinstance(content, Cell):
+            content.refusal = refusal
+        is_known = is_constant or isinstance(data, Number | np.generic)
+        value = (
+            UNKNOWN
+            if not is_known or isinstance(data, KeptTensor)
+            else data
+            if refusal or is_bare
+            else data.copy()
+        )
+        return Tracer(self, name, content, value, frozenset([position]), is_bare)
+
+    def constant(self, array: Any, name: str = "constant", is_owned: bool = False) -> Tracer:
+        """An array that is no argument. Unless the function `is_owned` by it, it is read-only."""
+        if isinstance(array, np.ma.MaskedArray | np.matrix):
+            raise self.error(f"a {type(array).__name__} has rules of its own, which jit lacks")
+        if is_owned:
+            return self.input(name, array.copy(), None, is_constant=True)
+        if name == "constant" and not isinstance(array, KeptTensor):
+            # The function may go on to change it, in ways that we cannot see.
+            known = self._constants.get(id(array))
+            if known is None or not _is_equal(known.value, array):
+                known = self.input(name, array.copy(), _READ_ONLY.format(name), is_constant=True)
+            self._constants[id(array)] = known
+            return known
+        return self.input(name, array, _READ_ONLY.format(name), is_constant=True)
+
+    def check_writable(self, target: Any) -> None:
+        if type(target) is not Tracer:
+            raise self.error(
+                "this writes a traced value into an array that jit did not make: make it with "
+                "np.zeros or np.array in the function itself, or write a = a + b for a += b"
+            )
+
+    def value(self, tracer: Tracer, need: str) -> Any:
+        """Its value, for Python to use. The trace then holds only for its sources' values."""
+        if not self.has_value(tracer):
+            raise self.error(need)
+        self.seen |= tracer.sources
+        return tracer.value
+
+    def has_value(self, tracer: Tracer) -> bool:
+        content = tracer.content
+        is_stale = isinstance(content, Cell) and content.root in self._unmirrored
+        return tracer.value is not UNKNOWN and not is_stale
+
+    def record(
+        self,
+        write: Callable[[Rendering], str],
+        mirror: Callable[[Callable[[Any], Any]], Any] | None,
+        changed: Tracer | None = None,
+        is_python: bool = False,
+        writes_values: bool = False,
+    ) -> Any:
+        """Add a line, and give its result. `changed` is the array that it writes to, if any.
+
+        `mirror` does the same in NumPy, given what turns tracers into their values. `is_python`
+        says that on Python's numbers it gives one of those, and not one of NumPy's.
+        """
+        rendering = Rendering(self, writes_values)
+        template = write(rendering)
+        if active.get() is not self:
+            raise self.error("this array was left over from another call of a jit function")
+        if len(self.lines) >= _MOST_LINES:
+            raise self.error(
+                f"the function runs over {_MOST_LINES:,} operations: call it for fewer steps "
+                "at a time, or write its loop as an expression's `for`"
+            )
+        tracers = [x for x in rendering.slots if isinstance(x, Tracer) and type(x) is Tracer]
+        contents = [x.content if type(x) is Tracer else x.value for x in rendering.slots]
+        are_known = mirror is not None and all(map(self.has_value, tracers))
+        is_python = is_python and (
+            template.endswith(".item()")
+            or template.startswith("math.")
+            or all(x.is_python for x in tracers)
+        )
+        sources = frozenset().union(*[x.sources for x in tracers]) if are_known else frozenset()
+        written = (
+            changed.content.root
+            if changed is not None and isinstance(changed.content, Cell)
+            else None
+        )
+        try:
+            result = self._interpreted(template, contents)
+            if isinstance(result, Untyped) and not is_python:
+                template = f"np.array({template})"
+                result = self._interpreted("np.array({0})", [result])
+        except ProgramError as error:
+            if isinstance(error, DependsOnData) and not writes_values:
+                return self.record(write, mirror, changed, is_python, writes_values=True)
+            if not (mirror and are_known) or changed is not None:
+                raise self.error(error.cause) from None
+            self.seen |= sources
+            return self.adopted(mirror(_values_of))
+        is_traced = changed is not None or any(map(_is_traced, _parts(result)))
+        if (
+            is_python and mirror and are_known and isinstance(result, Value)
+        ):  # Python's bools are not NumPy's.
+            self.seen |= sources
+            return mirror(_values_of)
+        if not is_traced:
+            return mirror(_values_of) if mirror and not tracers else _as_python(result)
+        is_small = all(x.size <= _MOST_MIRRORED for x in _tensors([*contents, *_parts(result)]))
+        value = UNKNOWN
+        if mirror and are_known and is_small:
+            with np.errstate(all="ignore"):
+                value = mirror(_values_of)
+        if (
+            is_python
+            and value is not UNKNOWN
+            and isinstance(result, Untyped)
+            and kind_of(value) != result.kind
+        ):
+            self.seen |= sources
+            return value
+        slots: tuple[Slot, ...] = tuple(x.name if type(x) is Tracer else x for x in rendering.slots)  # type: ignore[misc]
+        if changed is not None:
+            self.lines.append(Line((), template, slots, changes=True))
+            if written is not None and (value is UNKNOWN or not sources <= changed.sources):
+                self._unmirrored |= {written, changed.content.root}
+            if isinstance(changed.content, Masked):
+                changed.content, changed.value = self._interpreter.scope.names["_0"], UNKNOWN
+            return changed
+        values = _parts(value) if value is not UNKNOWN else [UNKNOWN] * len(_parts(result))
+        number = len(self.lines)
+        made = [
+            Tracer(
+                self, f"t{number}" + f"_{at}" * (at > 0), held(content), known, sources, is_python
+            )
+            for at, (content, known) in enumerate(zip(_parts(result), values, strict=True))
+        ]
+        if isinstance(result, Masked):
+            self.masked_at[made[0].name] = users_line()
+        unpacks = isinstance(result, tuple)
+        self.lines.append(Line(tuple(x.name for x in made), template, slots, unpacks=unpacks))
+        return tuple(made) if unpacks else made[0]
+
+    def adopted(self, result: Any) -> Any:
+        """What a real NumPy function gave, in a form that traced values can be assigned to."""
+        if type(result) is np.ndarray and any(result.dtype.name == x.name for x in DTYPES):
+            return self.constant(result, is_owned=True)
+        return type(result)(map(self.adopted, result)) if type(result) in (tuple, list) else result
+
+    def _interpreted(self, template: str, contents: list[Any]) -> Any:
+        interpreter = self._interpreter
+        interpreter.source = source = _source_of(template, len(contents))
+        while True:
+            interpreter.scope.names = {f"_{at}": x for at, x in enumerate(contents)}
+            try:
+                (statement,) = source.statements
+                if isinstance(statement, ast.Expr):
+                    return interpreter.evaluate(statement.value)
+                return interpreter.run([statement])
+            except ValuesNeeded as needed:
+                values = tuple(np.asarray(self.data[needed.position]).ravel().tolist())
+                self.inputs[needed.position] = self.inputs[needed.position]._replace(values=values)
+                self.seen.add(needed.position)
+
+
+_READ_ONLY = "this writes to {}, which the function did not make: write to a .copy() of it"
+
+
+def _is_equal(array: Any, other: Any) -> bool:
+    return bool(
+        (array.dtype, array.shape, array.tobytes()) == (other.dtype, other.shape, other.tobytes())
+    )
+
+
+def _parts(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _is_traced(content: object) -> bool:
+    return isinstance(content, Cell | Masked | Value | Untyped)
+
+
+def _tensors(contents: list[Any]) -> list[Value]:
+    values = [x.content if isinstance(x, Cell) else x for x in contents]
+    return [x for x in values if isinstance(x, Value)]
+
+
+def _as_python(result: Any) -> Any:
+    return wire.numpy_dtype(result.name) if isinstance(result, DType) else result
+
+
+def _values_of(x: Any) -> Any:
+    if type(x) is Tracer:
+        return x.value
+    if isinstance(x, slice):
+        return slice(*map(_values_of, (x.start, x.stop, x.step)))
+    if isinstance(x, dict):
+        return {name: _values_of(item) for name, item in x.items()}
+    return type(x)(map(_values_of, x)) if type(x) in (tuple, list) else x

@@ -1,0 +1,297 @@
+"""What a function is given in place of an array or a number. It records what is done to it."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.conversion import Masked, as_operand
+from compiler.frontend.arrays.sequences import contents
+from compiler.frontend.arrays.untyped import kind_of, shape_of
+from compiler.frontend.functions.table import FUNCTIONS
+
+if TYPE_CHECKING:
+    from kernelmill.jit.trace import Trace
+
+UNKNOWN: Any = object()
+
+_BRANCH = (
+    "this branches on an array's value, which is not known while the function is traced: "
+    "write np.where(condition, a, b), and run a loop for a fixed number of steps"
+)
+_AS_NUMBER = (
+    "this needs an array's value as a Python number, which is not known while the function is "
+    "traced: compute with the array itself, through NumPy's functions"
+)
+_AS_ARRAY = (
+    "this passes a traced array to code that jit cannot follow. For np.float32(x) write "
+    "x.astype(np.float32), and for table[i], np.take(table, i, axis=0)"
+)
+_BINARY = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
+_BINARY |= {"pow": "**", "matmul": "@", "and": "&", "or": "|", "xor": "^"}
+_BINARY |= {"lshift": "<<", "rshift": ">>"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_UNARY = {"neg": "-{}", "pos": "+{}", "invert": "~{}", "abs": "abs({})"}
+_PYTHON_TYPES = {"bool": bool, "int": int, "float": float, "complex": complex}
+_PROPERTIES = ("T", "mT", "real", "imag")
+_IN_PLACE_METHODS = ("sort", "fill")
+
+
+class Tracer:
+    __slots__ = ("content", "is_python", "name", "origin", "owner", "sources", "value")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        trace: "Trace",
+        name: str,
+        content: Any,
+        value: Any,
+        sources: frozenset[int],
+        is_python: bool,
+    ) -> None:
+        self.owner, self.name = trace, name
+        # What the front end has for it.
+        self.content = content
+        # Its value, where that follows from the `sources`, which are numbers and constants alone.
+        self.value, self.sources = value, sources
+        # Whether it stands for one of Python's numbers, which have no dtype.
+        self.is_python = is_python
+        # For a slice, the array and the key that it was taken by.
+        self.origin: tuple[Tracer, Any] | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` takes the branch that it would take for the real thing."""
+        if self.is_python:
+            return _PYTHON_TYPES[kind_of(self.content)]
+        return np.ndarray if isinstance(self.content, Masked) or self.shape else self.dtype.type
+
+    def __repr__(self) -> str:
+        return f"<traced {self.name}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self._known(_AS_NUMBER), spec) if self.is_python or spec else repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        try:
+            return shape_of(as_operand(contents(self.content)))
+        except ProgramError as error:
+            raise self.owner.error(error.cause, self.owner.masked_at.get(self.name)) from None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.is_python:
+            raise AttributeError("a Python number has no dtype")
+        dtype: np.dtype[Any] = self.owner.record(
+            lambda text: f"{text(self)}.dtype", lambda of: of(self).dtype
+        )
+        return dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a scalar")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tracer"]:
+        return (self[at] for at in range(len(self)))
+
+    def __contains__(self, item: object) -> bool:
+        return bool(np.any(self == item))
+
+    def _known(self, need: str) -> Any:
+        return self.owner.value(self, need)
+
+    def __bool__(self) -> bool:
+        return bool(self._known(_BRANCH))
+
+    def __index__(self) -> int:
+        return operator.index(self._known(_AS_NUMBER))
+
+    def __int__(self) -> int:
+        return int(self._known(_AS_NUMBER))
+
+    def __float__(self) -> float:
+        return float(self._known(_AS_NUMBER))
+
+    def __complex__(self) -> complex:
+        return complex(self._known(_AS_NUMBER))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._known(_AS_NUMBER), digits)
+
+    def __floor__(self) -> Any:
+        return math.floor(self._known(_AS_NUMBER))
+
+    def __ceil__(self) -> Any:
+        return math.ceil(self._known(_AS_NUMBER))
+
+    def __trunc__(self) -> Any:
+        return math.trunc(self._known(_AS_NUMBER))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        array = np.array(self._known(_AS_ARRAY), dtype)
+        array.flags.writeable = bool(copy)  # A write to it would not reach the tracer.
+        return array
+
+    def __copy__(self) -> Any:
+        return self if self.is_python else self.copy()
+
+    def __deepcopy__(self, _: object) -> Any:
+        return self.__copy__()
+
+    def __getitem__(self, key: Any) -> Any:
+        part = self.owner.record(
+            lambda text: f"{text(self)}[{text.key(key)}]", lambda of: of(self)[of(key)]
+        )
+        if type(part) is Tracer and getattr(part.content, "base", None) is self.content:
+            part.origin = self, key
+        return part
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        origin = value.origin if type(value) is Tracer else None
+        if origin and origin[0] is self and origin[1] is key and value.content.base is self.content:
+            return  # The last step of `x[key] += y`, whose slice has changed x already.
+        self.owner.record(
+            lambda text: f"{text(self)}[{text.key(key)}] = {text.operand(value)}",
+            lambda of: operator.setitem(of(self), of(key), of(value)),
+            changed=self,
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(
+            self.__class__ if self.is_python else np.ndarray, name
+        ):
+            raise AttributeError(f"an array has no attribute {name!r}")
+        if name in _PROPERTIES:
+            return self.owner.record(
+                lambda text: f"{text(self)}.{name}",
+                lambda of: getattr(of(self), name),
+                is_python=True,
+            )
+        if not callable(getattr(np.ndarray, name, None)) or self.is_python:
+            return getattr(self._known(f"an array's .{name} is not supported under jit"), name)
+
+        def method(*args: Any, **keywords: Any) -> Any:
+            result = self.owner.record(
+                lambda text: f"{text(self)}.{name}({text.arguments(args, keywords)})",
+                lambda of: getattr(of(self), name)(*of(args), **of(keywords)),
+                changed=self if name in _IN_PLACE_METHODS else keywords.get("out"),
+                is_python=name == "item",
+            )
+            return None if name in _IN_PLACE_METHODS else result
+
+        return method
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **keywords: Any) -> Any:
+        owner = "np" if getattr(np, ufunc.__name__, None) is ufunc else "scipy.special"
+        name = f"{owner}.{ufunc.__name__}" + f".{method}" * (method != "__call__")
+        return traced_call(
+            self.owner, name, getattr(ufunc, method), args, keywords, method == "__call__"
+        )
+
+    def __array_function__(self, function: Any, _types: object, args: Any, keywords: Any) -> Any:
+        name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
+        return traced_call(self.owner, name, function, args, keywords)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+
+def traced_call(
+    trace: "Trace",
+    name: str,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    keywords: dict[str, Any],
+    are_operands: bool = False,
+) -> Any:
+    """A call of the language's function `name`, which `function` is in NumPy."""
+    in_place = name.endswith(".at") or (name in FUNCTIONS and FUNCTIONS[name].in_place)
+    out = keywords.get("out")
+    changed = args[0] if in_place else out[0] if isinstance(out, tuple) else out
+    if changed is not None:
+        trace.check_writable(changed)
+    result = trace.record(
+        lambda text: f"{name}({text.arguments(args, keywords, are_operands)})",
+        lambda of: function(*of(tuple(args)), **of(keywords)),
+        changed=changed,
+        is_python=name.startswith("math."),
+    )
+    return None if in_place else result
+
+
+def _add_operator(name: str, symbol: str) -> None:
+    compute, update = getattr(operator, f"__{name}__"), getattr(operator, f"__i{name}__", None)
+
+    def apply(trace: "Trace", x: Any, y: Any) -> Any:
+        if any(
+            side is None or (type(side) is not Tracer and isinstance(side, str)) for side in (x, y)
+        ):
+            return NotImplemented
+        if any(type(side) in (list, tuple) for side in (x, y)) and any(
+            getattr(side, "is_python", False) for side in (x, y)
+        ):
+            return compute(*[side._known("") if type(side) is Tracer else side for side in (x, y)])
+        # A literal power compiles to products, so it stays one.
+        return trace.record(
+            lambda text: (
+                f"{text.operand(x)} {symbol} {(text if name == 'pow' else text.operand)(y)}"
+            ),
+            lambda of: compute(of(x), of(y)),
+            is_python=not any(
+                type(side) is not Tracer and isinstance(side, np.generic) for side in (x, y)
+            ),
+        )
+
+    def in_place(self: Tracer, other: Any) -> Any:
+        if not isinstance(self.content, Masked) and not self.shape:
+            return NotImplemented
+        return self.owner.record(
+            lambda text: f"{text(self)} {symbol}= {text.operand(other)}",
+            lambda of: update(of(self), of(other)),  # type: ignore[misc]
+            changed=self,
+        )
+
+    setattr(Tracer, f"__{name}__", lambda self, other: apply(self.owner, self, other))
+    if update:
+        setattr(Tracer, f"__r{name}__", lambda self, other: apply(self.owner, other, self))
+        setattr(Tracer, f"__i{name}__", in_place)
+
+
+def _add_unary(name: str, form: str) -> None:
+    def apply(self: Tracer) -> Any:
+        compute = getattr(operator, name)
+        return self.owner.record(
+            lambda text: form.format(text(self)), lambda of: compute(of(self)), is_python=True
+        )
+
+    setattr(Tracer, f"__{name}__", apply)
+
+
+for _name, _symbol in (_BINARY | _COMPARISONS).items():
+    _add_operator(_name, _symbol)
+for _name, _form in _UNARY.items():
+    _add_unary(_name, _form)
