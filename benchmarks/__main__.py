@@ -10,6 +10,7 @@ from benchmarks.publish import publish
 COMMANDS = {
     "compile": ["benchmarks.compile"],
     "cpu": ["benchmarks.cpu", "headline"],
+    "programs": ["benchmarks.programs"],
     "wire": ["benchmarks.wire"],
     "sweep": ["benchmarks.cpu", "sweep"],
     "fleet": ["benchmarks.fleet"],
@@ -17,7 +18,7 @@ COMMANDS = {
     "interfaces": ["benchmarks.interfaces"],
     "sass": ["benchmarks.sass"],
 }
-DEFAULT = ["compile", "cpu", "wire"]
+DEFAULT = ["compile", "cpu", "programs", "wire"]
 
 
 def main() -> None:

@@ -104,6 +104,8 @@ def figures() -> str:
     parts += ["## Hardware", _hardware(load("cpu_headline"))]
     parts += ["## Cold compile", _summary(load("compile")), *_titled(load("compile"))]
     parts += ["## CPU kernels", *_cpu(load("cpu_headline"), load("cpu_sweep"))]
+    if (RESULTS / "programs.json").exists():
+        parts += ["## NumPy programs", _summary(load("programs")), *_titled(load("programs"))]
     titles = {"wire": "The wire", "fleet": "Workers", "tensors": "Kept tensors and the GPU path"}
     for name, title in (titles | {"interfaces": "Interfaces"}).items():
         parts += [f"## {title}", _summary(load(name)), *_titled(load(name))]
