@@ -45,7 +45,7 @@ def plan(request: Request, target: str, limits: Limits = _DEFAULT_LIMITS) -> Pla
 def build(kernel: Kernel) -> Code:
     """An object file, or a cubin for `link`. A fault in LLVM aborts, so a server uses a child."""
     stopwatch, backend = Stopwatch(), backend_for(kernel.target)
-    module = backend.emit([_scalarised(pickle.loads(kernel.definition))])
+    module = backend.emit([scalarised(kernel)])
     stopwatch.lap("lower")
     return backend.assemble(module, stopwatch)
 
@@ -61,7 +61,7 @@ def explain(plan: Plan) -> dict[str, str]:
     """Each stage as text. The host has no `ptx`."""
     backend, graph = backend_for(plan.target), build_graph(plan.request, plan.limits)
     definitions = [pickle.loads(kernel.definition) for kernel in plan.kernels]
-    scalar = list(map(_scalarised, definitions))
+    scalar = list(map(scalarised, plan.kernels))
     note = "" if graph.ranked else "// Unranked: the size shown stands for any.\n"
     stages = {
         "tf": note + print_tf(graph.outputs, [tensor.name or "" for tensor in graph.inputs]),
@@ -82,7 +82,8 @@ def warm_up() -> None:
         build(plan(request, target).kernels[0])
 
 
-def _scalarised(kernel: Definition) -> Definition:
-    nest = scalarise(kernel.nest)
+def scalarised(kernel: Kernel) -> Definition:
+    definition: Definition = pickle.loads(kernel.definition)
+    nest = scalarise(definition.nest)
     verify(nest.results, Stage.SCALAR)
-    return kernel._replace(nest=nest)
+    return definition._replace(nest=nest)

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import cachetools
 
 from compiler.errors import ProgramError, quoted
-from compiler.ir.sizes import LEAST_SYMBOL, Function, Symbolic, Trace, hint_of
+from compiler.ir.size_printing import SizePrinter
+from compiler.ir.sizes import LEAST_SYMBOL, Function, Symbolic, Trace
 from compiler.plan import Plan
 from compiler.planner import make_plan
 from compiler.request import Limits, Operand, Request, Shape
@@ -44,13 +45,6 @@ class _Family(NamedTuple):
     steady: tuple[int | None, ...]
     templates: tuple[Template, ...]
     nbytes: int
-
-
-class Traced(NamedTuple):
-    """A plan whose numbers may be `Symbolic`, as are the shapes in its request."""
-
-    plan: Plan
-    trace: Trace
 
 
 def _forget() -> None:
@@ -87,8 +81,9 @@ def plan_by_template(request: Request, target: str, limits: Limits) -> Plan:
     steady = tuple(x if x == size else None for x, size in zip(family.steady, sizes, strict=True))
     is_named = any(any(operand.size_names) for operand in request.operands)
     if is_named or (None in steady and len(family.templates) < _MOST_TEMPLATES):
-        traced = trace_plan(request, target, limits, [] if is_named else steady)
-        template, nbytes = _Printer(traced).template()
+        trace = Trace()
+        traced = trace_plan(request, target, limits, trace, [] if is_named else steady)
+        template, nbytes = _Printer(trace).template(traced)
         family = _Family(
             steady, (template, *family.templates)[:_MOST_TEMPLATES], family.nbytes + nbytes
         )
@@ -103,13 +98,14 @@ def plan_by_template(request: Request, target: str, limits: Limits) -> Plan:
 
 
 def trace_plan(
-    request: Request, target: str, limits: Limits, steady: Sequence[int | None] = ()
-) -> Traced:
+    request: Request, target: str, limits: Limits, trace: Trace, steady: Sequence[int | None] = ()
+) -> Plan:
     """Plan with a symbol for each named size, and for each that is None in `steady`.
 
-    Sizes of 0 and 1 stay plain numbers. Unnamed sizes that are equal share a symbol.
+    Sizes of 0 and 1 stay plain numbers. Unnamed sizes that are equal share a symbol. The plan's
+    numbers may be `Symbolic`, as may the shapes in its request.
     """
-    trace, values, places = Trace(), dict[str, int](), itertools.count()
+    values, places = dict[str, int](), itertools.count()
 
     def symbolic(size: int, name: str | None, is_constant: bool) -> int:
         place = next(places)
@@ -127,80 +123,48 @@ def trace_plan(
 
     operands = tuple(x._replace(shape=shape(x)) for x in request.operands)
     request = request._replace(operands=operands, shape=shape(Operand(shape=request.shape)))
-    return Traced(make_plan(request, target, limits), trace)
+    return make_plan(request, target, limits)
 
 
 def _sizes(request: Request) -> list[int]:
     return [*[size for x in request.operands for size in x.shape or ()], *(request.shape or ())]
 
 
-class _Printer:
+class _Printer(SizePrinter):
     """Writes a template's source. Only numbers and our own names go into it."""
 
-    def __init__(self, traced: Traced) -> None:
-        self.plan, self.trace = traced
-        self.lines: list[str] = []
-        self.names: dict[int, str] = {}
-        self.atoms: dict[int, str] = {}
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self.constants: dict[str, Any] = {"new": tuple.__new__, "Plan": Plan}
 
-    def template(self) -> tuple[Template, int]:
-        for place, size in enumerate(_sizes(self.plan.request)):
-            given = f"sizes[{place}]"
-            if isinstance(size, Symbolic) and id(size) not in self.names:
-                (((number,), _),) = size.terms.items()
-                self.names[id(size)] = self.atoms[number] = self._define(given)
-                self._require(f"{self.atoms[number]} >= {LEAST_SYMBOL}")
-            else:
-                self._require(f"{given} == {self._size(size)}")
-        for size, relation in self.trace.guards:
-            self._require(f"{self._size(size)} {relation} 0")
-        fields = [getattr(self.plan, field.name) for field in dataclasses.fields(Plan)[1:]]
+    def definition(self, name: str, formula: str) -> str:
+        return f"{name} = {formula}"
+
+    def refusal(self, condition: str) -> str:
+        return f"if not {condition}: return None"
+
+    def function(self, function: Function, operands: Sequence[str]) -> str:
+        return _FORMULAS[function].format(*operands)
+
+    def template(self, plan: Plan) -> tuple[Template, int]:
+        self.check(_sizes(plan.request))
+        fields = [getattr(plan, field.name) for field in dataclasses.fields(Plan)[1:]]
         arguments = ", ".join(self._formula(field) or self._constant(field) for field in fields)
-        source = "\n    ".join(
-            ["def template(request, sizes):", *self.lines, f"return Plan(request, {arguments})"]
-        )
+        lines = ["def template(request, sizes):", *self.lines, f"return Plan(request, {arguments})"]
+        source = "\n    ".join(lines)
         exec(source, self.constants)
-        nbytes = _CODE_BYTES * len(source) + sum(len(x.definition) for x in self.plan.kernels)
+        nbytes = _CODE_BYTES * len(source) + sum(len(x.definition) for x in plan.kernels)
         return self.constants["template"], nbytes
-
-    def _require(self, condition: str) -> None:
-        self.lines.append(f"if not {condition}: return None")
-
-    def _define(self, formula: str) -> str:
-        self.lines.append(f"v{len(self.lines)} = {formula}")
-        return f"v{len(self.lines) - 1}"
 
     def _constant(self, value: object) -> str:
         name = f"c{id(value)}"
         self.constants[name] = value
         return name
 
-    def _size(self, size: int) -> str:
-        if not isinstance(size, Symbolic):
-            return str(hint_of(size))
-        if id(size) not in self.names:
-            products = [
-                " * ".join(
-                    [*map(self._atom, monomial), *[str(factor)] * (factor != 1 or not monomial)]
-                )
-                for monomial, factor in size.terms.items()
-            ]
-            self.names[id(size)] = self._define(" + ".join(products))
-        return self.names[id(size)]
-
-    def _atom(self, number: int) -> str:
-        if number not in self.atoms:
-            function, operands, _, _ = self.trace.atoms[number]
-            self.atoms[number] = self._define(
-                _FORMULAS[function].format(*map(self._size, operands))
-            )
-        return self.atoms[number]
-
     def _formula(self, value: object) -> str | None:
         """What rebuilds a value from the sizes, or None if it holds none of them."""
         if isinstance(value, Symbolic):
-            return self._size(value)
+            return self.size(value)
         if not isinstance(value, tuple) or not any(formulas := list(map(self._formula, value))):
             return None
         pairs = zip(formulas, value, strict=True)

@@ -10,11 +10,12 @@ size: they give False unless the answer is always True, so that the general kern
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 # Sizes of 0 and 1 change a program's structure, so they are planned as plain ints.
 LEAST_SYMBOL = 2
@@ -50,6 +51,11 @@ class Guard(NamedTuple):
 
     size: Symbolic
     relation: Relation
+    # Whether it ties the plan to one value of a size, because that value itself was used.
+    pins: bool = False
+
+    def holds(self, value: int) -> bool:
+        return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
 
 class Trace:
@@ -104,6 +110,21 @@ class Trace:
         least = total.pop((), 0)
         return least if all(factor >= 0 for factor in total.values()) else None
 
+    def evaluator(self, symbols: Mapping[str, int]) -> Callable[[int], int]:
+        """Gives a size's value for other values of the symbols."""
+
+        @functools.cache
+        def atom(number: int) -> int:
+            function, operands, _, _ = self.atoms[number]
+            if function == "symbol":
+                return symbols[operands[0]]
+            return _FUNCTIONS[function](*map(value_of, operands))
+
+        def value_of(size: int) -> int:
+            return sum(x * math.prod(map(atom, monomial)) for monomial, x in _terms(size).items())
+
+        return value_of
+
     def proves(self, size: Symbolic, relation: Relation) -> bool:
         if (id(size), relation) in self._known:
             return True
@@ -111,9 +132,9 @@ class Trace:
             return _at_least(self.lowest(size), 0)
         return relation == "!=" and any(_at_least(self.lowest(x), 1) for x in (size, -size))
 
-    def assume(self, size: Symbolic, relation: Relation) -> None:
+    def assume(self, size: Symbolic, relation: Relation, pins: bool = False) -> None:
         if not self.proves(size, relation):
-            self.guards.append(Guard(size, relation))
+            self.guards.append(Guard(size, relation, pins))
             match [(monomial, factor) for monomial, factor in size.terms.items() if monomial]:
                 case [((number,), factor)] if relation == ">=" and factor > 0:
                     self._lowest[number] = -(size.terms.get((), 0) // factor)
@@ -146,7 +167,7 @@ class Symbolic(_Int):
 
     def __index__(self) -> int:
         """Using the value itself ties the plan to it."""
-        _compare(self - self.hint, "==")
+        self.trace.assume(cast(Symbolic, self - self.hint), "==", pins=True)
         return self.hint
 
     def __repr__(self) -> str:

@@ -42,6 +42,35 @@ def test_what_shares_a_launch(target, expr, launches):
     assert len(plan_for(expr, target, x=ROWS, g=ROW).launches) == launches
 
 
+STENCIL = """
+v = x.copy()
+v[1:-1, 1:-1] += 0.1 * (x[2:, 1:-1] + x[:-2, 1:-1] + x[1:-1, 2:] + x[1:-1, :-2] - 4 * x[1:-1, 1:-1])
+v
+"""
+
+
+@BOTH_TARGETS
+@pytest.mark.parametrize("expr", [STENCIL, "tanh(x.T) * 2", "x = x[ids] + g" + LAYER_NORM])
+def test_moving_elements_copies_nothing(target, expr):
+    plan = plan_for(expr, target, x=ROWS, g=ROW, ids=("int64", (8, 30)))
+    assert len(plan.launches) == 1
+    assert plan.scratch_bytes == ((4,) if "ids" in expr else ())  # The status word.
+
+
+@BOTH_TARGETS
+def test_programs_share_kernels_whatever_their_names_and_orders(target):
+    square = ("float32", (64, 64))
+    parts = [plan_for(text, target, b=square, a=square) for text in ("tanh(a @ b)", "softmax(b)")]
+    whole = plan_for("softmax(tanh(tanh(x @ w) @ x))", target, w=square, x=square)
+    assert set(whole.kernels) == {kernel for plan in parts for kernel in plan.kernels}
+
+
+@BOTH_TARGETS
+def test_a_body_past_the_budget_is_cut_into_kernels(target):
+    text = "".join(f"x = sin(tan(x) + {n})\n" for n in range(300))
+    assert 1 < len(plan_for(text, target, x=ROW).launches) < 6
+
+
 @BOTH_TARGETS
 def test_a_chain_of_products_reuses_two_scratch_buffers_and_one_entry(target):
     square = ("float32", (64, 64))

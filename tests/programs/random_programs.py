@@ -1,4 +1,4 @@
-"""Random programs of reshapes, broadcasts, reductions and products, with several outputs.
+"""Random programs that move, gather, broadcast, reduce and multiply, with several outputs.
 
 Integer arithmetic wraps the same way in any order, and float arithmetic on small whole numbers is
 exact, so each device must give the reference's values whatever it fuses or splits.
@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from tests.programs.structured_cases import LEAST_RANK, Cases
 from tests.programs.tensors import tensor
 from tests.reference import REFERENCES, STRUCTURED
 from tests.reference.structured import Accumulated
@@ -17,10 +18,16 @@ SMALL = (1, 2, 3, 4, 6, 7, 16, 33), 30_000
 LARGE = (1, 2, 3, 5, 64, 130, 257, 1024, 4099, 70_001), 1_500_000
 # A million products of two such values still sum exactly in float64.
 _LARGEST_FLOAT = 2**16
+_MOVES = [
+    *("Transpose", "Transpose", "StridedSlice", "StridedSlice", "TensorStridedSliceUpdate", "Pad"),
+    *("PadV2", "MirrorPad", "ConcatV2", "Pack", "Tile", "ReverseV2", "BroadcastTo", "Diagonal"),
+    *("ExtractWindows", "GatherV2", "GatherNd", "TakeAlongAxis"),
+]
 
 
 class RandomProgram:
-    def __init__(self, rng, dtype, scale):
+    def __init__(self, rng, dtype, scale, moves):
+        self.moves = moves
         self.rng, self.dtype, (self.sizes, self.most) = rng, dtype, scale
         self.lines, self.inputs, self.values = [], {}, {}
         shape = rng.choice(self.sizes, rng.integers(1, 4)).tolist()
@@ -114,8 +121,33 @@ class RandomProgram:
         attrs = {"ksize": self._pick([2, 3]), "strides": self._pick([1, 2]), "padding": "SAME"}
         return "MaxPool", [x], attrs | {"data_format": self._pick(["NHWC", "NCHW"])}
 
+    def _move(self, x):
+        """One of the structural ops, with operands and attributes drawn as for its own test."""
+        value, op = self.values[x], self._pick(_MOVES)
+        if value.ndim < LEAST_RANK.get(op, 1) or value.ndim > 4 or value.size > self.most // 20:
+            return
+        cases = Cases(self.rng, self.dtype)
+        cases.tensor = lambda shape: self.inputs[self._input(tuple(shape))]
+        operands, attrs = getattr(cases, op)(value)
+        result = np.asarray(STRUCTURED[op].compute(*operands, **attrs))
+        names = [self._name_of(operand) for operand in operands]
+        self.values = {name: x for name, x in self.values.items() if x.size}
+        if 0 < result.size <= self.most:
+            call = f"{op}({', '.join([*names, *(f'{key}={x!r}' for key, x in attrs.items())])})"
+            self._assign(f"cast({call}, to={self.dtype})", result.astype(self.dtype))
+
+    def _name_of(self, array):
+        known = [name for name, x in self.values.items() if x is array]
+        if not known:  # Indices, which no later line takes as a value.
+            known = [f"x{len(self.inputs)}"]
+            self.inputs[known[0]] = array
+        return known[0]
+
     def add_line(self):
         x = self.latest if self.rng.random() < 0.75 else self._pick(list(self.values))
+        if self.moves and self.rng.random() < 0.5:
+            self._move(x)
+            return
         if self.rng.random() < 0.15:
             self._pick([self._fold_away, self._fold_away, self._mix_accumulators])(x)
             return
@@ -142,7 +174,9 @@ class RandomProgram:
 def random_program(seed, scale=SMALL):
     """A program's text, its inputs and its outputs."""
     rng = np.random.default_rng(seed)
-    program = RandomProgram(rng, ["int32", "float64", "int64", "uint8", "int16"][seed % 5], scale)
+    program = RandomProgram(
+        rng, ["int32", "float64", "int64", "uint8", "int16"][seed % 5], scale, moves=seed % 4 > 0
+    )
     while len(program.lines) < 3 + seed % 8:
         program.add_line()
     outputs = [program.latest, *rng.choice(list(program.values), seed % 3).tolist()]

@@ -39,3 +39,17 @@ def test_a_random_program_compiles_for_every_target(seed):
     target = TARGETS[seed % len(TARGETS)]
     compiled = Engine().compile(request_for(Program.of(expr=text), inputs), target)
     assert not any(spilled_bytes(compiled.entry.ptx, target))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(20), *(pytest.param(s, marks=pytest.mark.sweep) for s in range(20, 600))]
+)
+def test_a_random_program_with_every_size_named(devices, seed):
+    """Such sizes get the general kernels, and every pass then works on formulas."""
+    text, inputs, expected = random_program(seed)
+    request = request_for(Program.of(expr=text), inputs)
+    named = [x._replace(size_names=tuple(f"n{size}" for size in x.shape)) for x in request.operands]
+    request, device = request._replace(operands=tuple(named)), ["cpu", "gpu"][seed // 4 % 2]
+    outputs = devices.engine.execute(request, list(inputs.values()), device).outputs
+    for got, value in zip(outputs, expected, strict=True):
+        np.testing.assert_array_equal(got, value, strict=True)
