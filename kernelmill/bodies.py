@@ -9,7 +9,8 @@ from kernelmill.arrays import Array, Number, as_attribute, as_operand
 from kernelmill.tensors import Keep, KeptTensor
 
 Json = dict[str, Any]
-ShapeLike = SupportsIndex | Iterable[SupportsIndex]
+# In an export, a size that varies is a name.
+ShapeLike = SupportsIndex | Iterable[SupportsIndex | str]
 # By position for an op, by name for an expression.
 Inputs = Sequence[object] | Mapping[str, object]
 Attrs = Mapping[str, object]
@@ -55,6 +56,21 @@ def compile_body(
         shape=_sizes(shape),
         target=target,
     )
+
+
+def export_body(
+    program: Program,
+    inputs: Inputs = (),
+    *,
+    name: str | None = None,
+    targets: str | Sequence[str] | None = None,
+    dtype: object = None,
+    shape: ShapeLike | None = None,
+    attrs: Attrs | None = None,
+) -> Json:
+    targets = [targets] if isinstance(targets, str) else targets and list(targets)
+    body = compile_body(program, inputs, dtype=dtype, shape=shape, attrs=attrs)
+    return body | _given(name=name, targets=targets)
 
 
 def execute_body(
@@ -118,10 +134,11 @@ def _type_of(value: Any) -> Json:
     return {"dtype": as_attribute(value.dtype), "shape": _sizes(value.shape)}
 
 
-def _sizes(shape: ShapeLike | None) -> list[int] | None:
+def _sizes(shape: ShapeLike | None) -> list[int | str] | None:
     if shape is None:
         return None
-    return [operator.index(size) for size in (shape if isinstance(shape, Iterable) else [shape])]
+    sizes = shape if isinstance(shape, Iterable) and not isinstance(shape, str) else [shape]
+    return [size if isinstance(size, str) else operator.index(size) for size in sizes]
 
 
 def _given(**fields: object) -> Json:

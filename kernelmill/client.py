@@ -16,6 +16,7 @@ from kernelmill.bodies import (
     TensorType,
     compile_body,
     execute_body,
+    export_body,
 )
 from kernelmill.connection import Connection
 from kernelmill.mill import Jitting, Mill
@@ -143,6 +144,15 @@ class Client(Jitting):
         """For the arguments of `compile`, the text of each stage, from `tf` to `ptx`."""
         body = compile_body(program, inputs, dtype=dtype, shape=shape, attrs=attrs, target=target)
         return dict(self._ask("v1/explain", body)["stages"])
+
+    def export(self, program: Program, inputs: Inputs = (), **options: Any) -> bytes:
+        """A C library's folder, as a zip. A size that varies is a name, as in ("N", 512).
+
+        The options are `name`, `targets`, and `compile`'s `dtype`, `shape` and `attrs`.
+        """
+        request = {"json": export_body(program, inputs, **options)}
+        patient = self._connection.timeout_with_no_read_limit
+        return self._connection.read("POST", "v1/export", timeout=patient, **request).content
 
     def load(
         self,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from kernelmill.bodies import Inputs, Program
 from kernelmill.model_files import DeclaredInputs, Weights
 from kernelmill.models import Model
 from kernelmill.tensors import Keep, KeptTensor
@@ -34,6 +35,9 @@ class Mill(Protocol):
 
     def model(self, name: str) -> Model:
         """The version of a model that is now the latest, or "name:version"."""
+
+    def export(self, program: Program, inputs: Inputs = (), **options: Any) -> bytes:
+        """A C library's folder, as a zip."""
 
     def jit(
         self,

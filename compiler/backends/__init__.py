@@ -37,11 +37,11 @@ def backend_for(target: str) -> Backend:
     from compiler.codegen.llvm import TOOLCHAIN_LOCK
 
     with TOOLCHAIN_LOCK:  # A child forked during an import would wait for ever for its end.
-        if target == HOST:
+        if not target.startswith("sm_"):
             from compiler.backends.cpu.backend import CpuBackend
-            from compiler.backends.cpu.processor import detect
+            from compiler.backends.cpu.processor import detect, portable
 
-            return CpuBackend(detect())
+            return CpuBackend(detect() if target == HOST else portable(target))
         from compiler.backends.nvptx.backend import PtxBackend
 
         return PtxBackend(target)

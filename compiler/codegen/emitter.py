@@ -338,6 +338,10 @@ class Emitter(Function):
     ) -> None:
         raise NotImplementedError
 
+    def stream(self, pointer: "Pointer", store: str, size: int) -> None:
+        """Finish a store of `size` bytes, at a multiple of that, so that it bypasses the cache."""
+        raise NotImplementedError
+
     def compute(self, values: State) -> State:
         """Write a body's results together, so that none is computed twice on a rare path."""
         self.emit(values)

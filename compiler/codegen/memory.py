@@ -129,8 +129,9 @@ def write(
             continue
         start = address(out, pointer, index, copy * run)
         if streaming:
-            align = min(64, run * pointer.dtype.itemsize)
-            out.do(f"store {vector} {packed}, ptr {start}, align {align}, !nontemporal !{{i32 1}}")
+            out.stream(
+                pointer, f"store {vector} {packed}, ptr {start}", run * pointer.dtype.itemsize
+            )
         else:
             align = pointer.alignment(run)
             out.do(f"store {vector} {packed}, ptr {pointer.space} {start}, align {align}")

@@ -12,6 +12,7 @@ from service.api.routes import (
     catalog,
     compile,
     execute,
+    export,
     health,
     inference,
     inputs,
@@ -25,6 +26,7 @@ from service.scheduling.runtime import Runtime
 ROUTERS: list[APIRouter] = [
     execute.router,
     compile.router,
+    export.router,
     tensors.router,
     inference.router,
     models.router,

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from compiler.errors import ProgramError, quoted
 from compiler.request import Limits, Operand, Program, Request, as_shape
 from service.api.json_text import parse_json
+from service.models.exporting import DEFAULT_NAME
 from service.models.model import Model
 from service.models.names import Reference
 from service.scheduling.references import TensorRef
@@ -25,6 +26,7 @@ def _whole(size: object) -> object:
 Word = Annotated[str, Field(max_length=256)]
 Size = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Sizes = Annotated[list[Size], Field(max_length=64)]
+NamedSizes = Annotated[list[Size | Word], Field(max_length=64)]
 _MOST_INPUTS = 256
 _MOST_ATTRIBUTE_CHARACTERS = 4096
 _MOST_OTHER_CHARACTERS = 2**20
@@ -159,6 +161,33 @@ class CompileRequest(_ProgramBody):
 
     def request(self, model: Model | None) -> Request:
         return self.request_for([one.operand() for one in self.inputs], model)
+
+
+class ExportInput(_Strict):
+    """An operand, in whose shape a size that varies is a name."""
+
+    name: Word | None = None
+    dtype: Word | None = None
+    shape: NamedSizes | None = None
+
+
+class ExportRequest(_ProgramBody):
+    """A program and its operands' types. A model's inputs default to its own."""
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"op": "Softmax", "dtype": "float32", "shape": ["N", 512], "name": "rows"}]
+        }
+    )
+
+    inputs: list[ExportInput] = Field(default_factory=list, max_length=_MOST_INPUTS)
+    shape: NamedSizes | None = Field(  # type: ignore[assignment]
+        default=None, description="The shape of each input that gives none."
+    )
+    name: Word = Field(default=DEFAULT_NAME, description="The start of the library's C names.")
+    targets: list[Word] = Field(
+        default=["cpu"], max_length=32, description="`cpu`, or GPU architectures such as `sm_90`."
+    )
 
 
 class _DeviceBody(JsonBody):

@@ -7,7 +7,7 @@ import typer
 
 from compiler.errors import CompilerError, ProgramError
 from kernelmill.errors import KernelmillError
-from service.cli import compile, models, ops, run, serve, warm, worker
+from service.cli import compile, export, models, ops, run, serve, warm, worker
 from service.cli.command import Command
 from service.errors import NotFoundError, UnavailableError, UsageError
 
@@ -15,6 +15,7 @@ COMMANDS: list[Callable[..., None]] = [
     run.run,
     compile.compile,
     compile.explain,
+    export.export,
     models.models,
     ops.ops,
     serve.serve,

@@ -60,6 +60,9 @@ class LocalMill:
         request, target = self._request(compile_body(program, inputs, **options))
         return self._engine(wants_gpu=target is None).explain(request, target)
 
+    def export(self, program: str | Model, inputs: Inputs, **options: Any) -> bytes:
+        return self._loader.export(program, inputs, **options)
+
     def load(self, program: str, **options: Any) -> Model:
         return self._loader.load(program, **options)
 

@@ -7,17 +7,24 @@ import threading
 import time
 from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from compiler.errors import CompilerError
-from compiler.plan import Kernel, Plan
 from service.system.compile_child import serve
 from service.system.deadline import Deadline, DeadlineError
 from service.system.resources import usable_cores
 from service.system.supervisor import ChildDiedError, Supervisor
 
 Result = TypeVar("Result")
-Subject = TypeVar("Subject", Plan, Kernel)
+
+
+class Named(Protocol):
+    @property
+    def id(self) -> str:
+        """For a message about a failure."""
+
+
+Subject = TypeVar("Subject", bound=Named)
 
 _START_SECONDS = 120.0
 # A cancelled compile may run this long: finishing it is cheaper than replacing the process.

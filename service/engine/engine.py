@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import io
 import time
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ from compiler.request import Limits, NumberKind, Operand, Program, Request, Shap
 from compiler.targets import parse_target
 from kernel_cache.cache import KernelCache
 from kernel_cache.lru import Lru
+from kernelmill import bodies
 from kernelmill.arrays import as_array, as_attribute, as_operand
 from kernelmill.mill import Jitting
 from kernelmill.model_files import DeclaredInputs, Weights, model_files
@@ -172,6 +174,15 @@ class Engine(Jitting):
         """Each stage of the lowering, as text."""
         plan = self.plan(request, self._gpu_target(target))
         return self.compiler.call(pipeline.explain, plan, deadline)
+
+    def export(self, program: bodies.Program, inputs: bodies.Inputs = (), **options: Any) -> bytes:
+        """As `Client.export`: a C library's folder, as a zip."""
+        from service.models.exporting import write_export
+
+        body, file = bodies.export_body(program, inputs, **options), io.BytesIO()
+        model = self.loaded_models.find(body["model"]) if "model" in body else None
+        write_export(body, model, file, self.compiler, self.limits, NO_DEADLINE)
+        return file.getvalue()
 
     def is_loaded(self, request: Request, device: str) -> bool:
         """Whether `execute` would go straight to the device."""

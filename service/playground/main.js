@@ -8,6 +8,7 @@ import { EXAMPLES } from "./examples.js";
 import { isShown, offer, opOf, shownInputs, showShapes, showState, withDefaults } from "./form.js";
 import { compileBodies, compileFirst, inputNames } from "./program.js";
 import { hideProgress, showProgress } from "./progress.js";
+import { openExport } from "./export.js";
 import { executeBody } from "./requests.js";
 import { showResult } from "./result.js";
 import { inFormTerms, sampleInputs } from "./samples.js";
@@ -193,6 +194,7 @@ addEventListener("keydown", (event) => {
 onClick("run", () => attempt(run, { reveal: true }));
 onClick("stop", () => attempt(async () => byId("run").focus()));
 onClick("download", async () => downloadCubin((await currentKernel()).plan));
+onClick("export", async () => openExport(await currentKernel()));
 onClick("curl", async () => copy(curlCommand("v1/compile", (await currentKernel()).body), "command"));
 onClick("run-curl", () => copy(curlCommand("v1/execute", lastRun), "command"));
 onClick("share", async () => {

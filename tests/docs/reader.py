@@ -23,8 +23,13 @@ _COMMANDS = {
         worker*) exec python -m tests.docs.daemon python -m service "$@";;
         *) exec python -m service "$@";;
         esac""",
-    # One target is this very test run, and others take many minutes.
-    "make": f'PATH="${{PATH#*:}}" exec make --dry-run -C {shlex.quote(str(ROOT))} "$@"',
+    # Of the project's own targets, one is this very test run, and others take many minutes.
+    "make": f"""
+        PATH="${{PATH#*:}}"
+        case "$*" in
+        *-C*) exec make "$@";;
+        *) exec make --dry-run -C {shlex.quote(str(ROOT))} "$@";;
+        esac""",
 }
 
 

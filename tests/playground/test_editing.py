@@ -7,6 +7,8 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
+from kernelmill import TensorType
+
 
 def test_settings_survive_edits_other_ops_and_the_other_kind(visit):
     mill = visit(fields={"expr": "x", "dtype": "int8", "x.shape": "2", "x.values": "-3, 4"})
@@ -50,6 +52,19 @@ def test_a_download_is_of_what_the_form_shows(visit, http):
     plan = http.post("/v1/compile", json={"expr": "x + y", "dtype": "float32", "target": "sm_90"})
     download = mill.downloaded_by("Download cubin")
     assert download.path().read_bytes() == http.get(plan.json()["artifacts"]["cubin"]).content
+
+
+def test_an_export_is_the_zip_that_the_client_gets(visit, client):
+    mill = visit(fields={"expr": "softmax(x * g)", "shape": "8x16", "g.shape": "16"})
+    mill.page.get_by_role("button", name="Export C library").click()
+    expect(mill.page.get_by_label("Shape of x", exact=True)).to_have_value("N, 16")
+    mill.page.get_by_label("Library name").fill("not a name")
+    mill.page.get_by_role("button", name="Download zip").click()
+    expect(mill.page.locator("#export-message")).to_contain_text("must be a C name")
+    mill.page.get_by_label("Library name").fill("rows")
+    inputs = {"x": TensorType("float32", ("N", 16)), "g": TensorType("float32", (16,))}
+    archive = client.export("softmax(x * g)", inputs, name="rows")
+    assert mill.downloaded_by("Download zip").path().read_bytes() == archive
 
 
 def test_the_service_says_which_names_are_inputs(visit, http):

@@ -16,7 +16,7 @@ ELEMENTWISE = {
     "swap": "y = x + 1\nfor i in range({n}):\n    x, y = y, x + y\nx, y",
     "invariant row": "r = x[0] * 5\nfor i in range({n}):\n    x = x * r + 1\nx",
     "scalar state": "s = x[0, 0]\nfor i in range({n}):\n    s = s * 3 + 1\n    x = x ^ s\nx, s",
-    "nested": "for i in range({n}):\n    for j in range(3):\n        x = x * 5 + j\n    x = x - i\nx",
+    "nested": "for i in range({n}):\n    for j in range(3):\n        x = x * i + j + 1\nx",
     "bool state": "m = x > 0\nfor i in range({n}):\n    m = m ^ (x % 3 == 0)\n    x = x + 1\nm",
     "two loops": "for i in range({n}):\n    x = x * 3\nfor i in range({n}):\n    x = x + 7\nx",
 }
@@ -26,8 +26,8 @@ LAUNCHED = {
     "product": "w = x.T @ x\nfor i in range({n}):\n    x = x @ w + 1\nx",
     "swap": "y = x[::-1]\nfor i in range({n}):\n    x, y = y[:, ::-1], x + y\ny, x",
     "rows": "s = x[0] * 0\nfor i in range({n}):\n    s = s * 3 + x[i % 5]\ns",
-    "nested": "for i in range({n}):\n    for j in range(3):\n        x = x + x[::-1] * j\n    x = x + 1\nx",
-    "in a row": "for i in range({n}):\n    x = x[::-1] * 3\nfor i in range(3):\n    x = x[:, ::-1] + 1\nx",
+    "nested": "for i in range({n}):\n    for j in range(3):\n        x = x[::-1] * j + x\nx",
+    "two": "for i in range({n}):\n    x = x[::-1] * 3\nfor i in range(3):\n    x = -x[::-1]\nx",
 }
 
 

@@ -18,7 +18,7 @@ from compiler.dtypes import (
     UINT64,
 )
 from compiler.ir.loops import Nest
-from compiler.ir.machine import bitcast, convert
+from compiler.ir.machine import bitcast, convert, eq
 from compiler.ir.value import Value
 from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
 
@@ -143,6 +143,17 @@ class CpuEmitter(MaskingEmitter):
                 for pair in zip(names[::2], names[1::2], strict=True)
             ]
         return [bitcast(self.register(words, [name], width), dtype) for name in names]
+
+    def stream(self, pointer: Pointer, store: str, size: int) -> None:
+        def bypass(alignment: int) -> None:
+            self.do(f"{store}, align {min(alignment, size)}, !nontemporal !{{i32 1}}")
+
+        if self.processor.has_aligned_buffers:
+            bypass(_CACHE_LINE)
+            return
+        # malloc aligns to 16 bytes, which is the narrowest vector that can bypass the cache.
+        start = self.register(INT64, [self.assign(f"ptrtoint ptr {pointer.name} to i64")])
+        self.when(eq(start & 15, 0), lambda: bypass(16), lambda: self.do(f"{store}, align 1"))
 
     def prefetch(self, pointer: Pointer, index: Value, elements: int) -> None:
         """Start fetching a run of elements. The address need not be valid."""

@@ -19,6 +19,8 @@ class Processor(NamedTuple):
     has_avx512: bool
     vector_bytes: int
     vector_registers: int
+    # Our own buffers start at a cache line. An exported library is given its callers'.
+    has_aligned_buffers: bool = True
 
     @classmethod
     def of(cls, triple: str, name: str, features: str) -> "Processor":
@@ -51,3 +53,10 @@ def detect() -> Processor:
     # LLVM cannot list the features of every AArch64 system, and its baseline is all we use.
     features = binding.get_host_cpu_features().flatten() if triple.startswith("x86_64") else ""
     return Processor.of(triple, binding.get_host_cpu_name(), features)
+
+
+def portable(level: str) -> Processor:
+    """Any processor of an x86-64 level, such as x86-64-v3, under Linux."""
+    features = _X86_64_V3 | (_AVX_512 if level == "x86-64-v4" else set())
+    processor = Processor.of("x86_64-unknown-linux-gnu", level, ",".join(sorted(features)))
+    return processor._replace(has_aligned_buffers=False)

@@ -15,7 +15,7 @@ from compiler.codegen.kernel import (
 from compiler.dtypes import INT64
 from compiler.ir.loops import Fusion, Nest
 from compiler.ir.machine import minimum
-from compiler.ir.sizes import surely_at_most, surely_multiple
+from compiler.ir.sizes import surely_multiple
 from compiler.ir.value import Value, const
 from compiler.passes.scalarise import work_per_element
 from compiler.plan import Scalar
@@ -35,10 +35,11 @@ _STREAMING_BYTES = 32 * 1024 * 1024
 
 def task_elements(fusion: Fusion) -> int:
     """How many elements a task should have: a power of two, so that tasks start aligned."""
-    trips = int(fusion.trips)
-    cost = MOST_TASK_COST if trips == 1 else _LOOP_TASK_COST
-    affordable = max(_LEAST_TASK_ELEMENTS, cost // (work_per_element(fusion.nest) * trips))
-    return min(_TASK_ELEMENTS, 1 << affordable.bit_length() - 1)
+    cost = MOST_TASK_COST if fusion.trips == 1 else _LOOP_TASK_COST
+    work, elements = work_per_element(fusion.nest) * fusion.trips, _TASK_ELEMENTS
+    while elements > _LEAST_TASK_ELEMENTS and elements * work > cost:
+        elements //= 2
+    return elements
 
 
 def streams(fusion: Fusion, width: int, flat_loops: int = 1) -> bool:
@@ -49,8 +50,8 @@ def streams(fusion: Fusion, width: int, flat_loops: int = 1) -> bool:
     nest = fusion.nest
     sizes = [nest.buffers[access.slot].itemsize for access, _ in nest.stores if all(access.varies)]
     run = math.prod(fusion.extents[-flat_loops:])
-    is_large = surely_at_most(_STREAMING_BYTES, fusion.size * sum(sizes))
-    return is_large and (nest.rank == flat_loops or surely_multiple(run, width))
+    is_aligned = nest.rank == flat_loops or surely_multiple(run, width)
+    return is_aligned and fusion.size * sum(sizes) >= _STREAMING_BYTES
 
 
 def vector_width(nest: Nest, processor: Processor) -> int:

@@ -9,6 +9,13 @@ share claims from the others, so a late helper does no harm.
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen import llvm
 
+# In estimated instructions: the least that pays for waking a thread.
+THREAD_WORK = 1 << 19
+# A helper looks this many times for more work, about 0.2 ms in all, before it sleeps.
+PATIENCE = 1000
+# A thread claims its share in this many parts, so that the others can take what it has left.
+CLAIMS_PER_THREAD = 16
+
 # Words 0 to 3 hold the job. Each seat has two cache lines: its next task, and the end of its share.
 _MODULE = """
 declare i32 @sched_yield()
@@ -137,8 +144,9 @@ def team_words(seats: int) -> int:
     return 32 + 16 * seats
 
 
-def team_object(processor: Processor) -> bytes:
-    """An object file that exports `lead` and `help`."""
-    text = llvm.module_text(processor.triple, [(_MODULE, {})])
+def team_object(processor: Processor, prefix: str = "") -> bytes:
+    """An object file that exports `lead` and `help`, each after the prefix."""
+    module = _MODULE.replace("define void @", f"define {'hidden ' * bool(prefix)}void @{prefix}")
+    text = llvm.module_text(processor.triple, [(module, {})])
     binary: bytes = llvm.generate(text, processor.machine, assembly=False)
     return binary

@@ -13,6 +13,7 @@ from ctypes import c_char_p, c_int64, c_void_p, py_object
 from typing import Any
 
 from compiler.backends.cpu.processor import detect
+from compiler.backends.cpu.team import CLAIMS_PER_THREAD, THREAD_WORK
 from compiler.codegen import llvm
 from compiler.plan import Buffer, Launch, Plan
 from service.devices.cpu.native import load_object
@@ -20,9 +21,7 @@ from service.devices.steps import Steps, each_launch
 
 FINISHED, PAUSED, WRONG_SIZE = 0, 1, 2
 
-# In estimated instructions: the least that pays for waking a thread, and what a thread runs
-# between looks at the clock, which is some tens of milliseconds.
-_THREAD_WORK = 1 << 19
+# In estimated instructions: what a thread runs between looks at the clock, some tens of ms.
 _SLICE_WORK = 1 << 27
 
 _PYTHON_FUNCTIONS = """
@@ -150,7 +149,7 @@ share:
   %state = extractvalue {i64, ptr, ptr} %fields, 2
   ; Sixteen claims for each thread keep them even.
   %tasks = sub i64 %end, %first
-  %claims = mul i64 %threads, 16
+  %claims = mul i64 %threads, CLAIMS_PER_THREAD
   %part = udiv i64 %tasks, %claims
   %grain = call i64 @llvm.smax.i64(i64 %part, i64 1)
   call void %lead(
@@ -274,7 +273,8 @@ wait:
 class Driver:
     def __init__(self) -> None:
         processor = detect()
-        text = llvm.module_text(processor.triple, [(_MODULE, {})])
+        module = _MODULE.replace("CLAIMS_PER_THREAD", str(CLAIMS_PER_THREAD))
+        text = llvm.module_text(processor.triple, [(module, {})])
         imports = {
             name: ctypes.cast(ctypes.pythonapi[name], c_void_p).value or 0
             for name in _PYTHON_FUNCTIONS
@@ -300,7 +300,7 @@ def driver() -> Driver:
 
 
 def threads_for(tasks: int, task_cost: int, most: int) -> int:
-    return max(1, min(most, tasks, tasks * task_cost // _THREAD_WORK))
+    return max(1, min(most, tasks, tasks * task_cost // THREAD_WORK))
 
 
 def launch_table(plan: Plan, kernels: Mapping[str, int], most_threads: int) -> bytes:

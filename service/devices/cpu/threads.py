@@ -7,13 +7,11 @@ from collections.abc import Callable
 from ctypes import addressof, c_int64, c_void_p
 
 from compiler.backends.cpu.processor import detect
-from compiler.backends.cpu.team import team_object, team_words
+from compiler.backends.cpu.team import PATIENCE, team_object, team_words
 from compiler.codegen.llvm import TOOLCHAIN_LOCK
 from service.devices.cpu.driver import driver
 from service.devices.cpu.native import load_object
 
-# A helper looks this many times for more work, about 0.2 ms in all, before it sleeps.
-_PATIENCE = 1000
 _FIELDS, _BELL_WORDS = 3, 2
 
 _new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -36,7 +34,7 @@ class ThreadTeam:
 
     def _help(self, serve: Callable[..., None], seat: int) -> None:
         bell = addressof(self.words) + 8 * (_FIELDS + _BELL_WORDS * seat)
-        serve(self._library["help"], self._state, seat, bell, _PATIENCE)
+        serve(self._library["help"], self._state, seat, bell, PATIENCE)
 
 
 _teams: dict[int, ThreadTeam] = {}

@@ -1,0 +1,1 @@
+"""A program as a C library for any size, with no Python and no service."""

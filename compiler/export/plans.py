@@ -1,0 +1,100 @@
+"""A plan as a C function, which tests its guards, works out its sizes and makes its launches."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from compiler.export.variants import Variant
+from compiler.ir.size_printing import SizePrinter
+from compiler.ir.sizes import Function, Symbolic
+from compiler.plan import Buffer, Launch, Repeat
+
+
+class Slots(NamedTuple):
+    """Where a plan's buffers are in the handle's table of them."""
+
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    # The scratch buffers start here. Those before are placed by others, and the plan may skip some.
+    scratch: int
+
+    def of(self, buffer: Buffer) -> int:
+        if buffer.kind == "scratch":
+            return self.scratch + buffer.position
+        return (self.inputs if buffer.kind == "input" else self.outputs)[buffer.position]
+
+
+class PlanPrinter(SizePrinter):
+    """`kernels` has the C expression for each entry point."""
+
+    def __init__(
+        self, variant: Variant, slots: Slots, kernels: Mapping[str, str], is_gpu: bool
+    ) -> None:
+        super().__init__(variant.trace)
+        self.variant, self.slots, self.kernels, self.is_gpu = variant, slots, kernels, is_gpu
+
+    def definition(self, name: str, formula: str) -> str:
+        return f"KM_MAYBE_UNUSED const km_wide {name} = {formula};"
+
+    def refusal(self, condition: str) -> str:
+        return f"if (overflow || !({condition})) return KM_OTHER_SIZES;"
+
+    def function(self, function: Function, operands: Sequence[str]) -> str:
+        return f"km_{function}({', '.join(operands)}, &overflow)"
+
+    def product(self, factors: Sequence[str]) -> str:
+        *others, last = factors
+        return f"km_mul({self.product(others)}, {last}, &overflow)" if others else last
+
+    def number(self, number: int) -> str:
+        if abs(number) < 2**63:
+            return str(number)
+        high, low = divmod(number, 2**62)
+        return f"((km_wide){self.number(high)} * {2**62} + {low})"
+
+    def function_text(self, name: str, library: str) -> str:
+        plan, given = self.variant.plan, self.slots.scratch
+        self.check(self.variant.sizes)
+        places = [*self.slots.inputs, *self.slots.outputs]
+        tensors = dict(zip(places, (*plan.operands, *plan.outputs), strict=True))
+        nbytes = [tensors[at].nbytes if at in tensors else 0 for at in range(given)]
+        nbytes += plan.scratch_bytes
+        status = -1 if plan.status is None else given + plan.status
+        work = [
+            f"KM_TRY(km_begin(self, {self._array(nbytes)}, {given}, {len(nbytes)}, {status}));",
+            *self._steps(plan.steps or (), depth=0),
+            f"return km_end(self, {status});",
+        ]
+        lines = ["int overflow = 0;", "(void)sizes;", *self.lines, self.refusal("1"), *work]
+        body = "".join(f"    {line}\n" for line in lines)
+        return f"static int {name}({library}_t *self, const int64_t *sizes) {{\n{body}}}\n"
+
+    def _steps(self, steps: Sequence[Launch | Repeat], depth: int) -> list[str]:
+        lines = []
+        for step in steps:
+            if isinstance(step, Launch):
+                lines.append(f"KM_TRY(km_launch(self, {self._launch(step)}));")
+                continue
+            trip = f"trip{depth}"
+            lines.append(
+                f"for (int64_t {trip} = 0; {trip} < {self._word(step.times)}; {trip}++) {{"
+            )
+            lines += [*(f"    {line}" for line in self._steps(step.steps, depth + 1)), "}"]
+        return lines
+
+    def _launch(self, launch: Launch) -> str:
+        buffers = [self.slots.of(x) for x in launch.args if isinstance(x, Buffer)]
+        values = [*buffers, *(x.value for x in launch.args if not isinstance(x, Buffer))]
+        if self.is_gpu:
+            geometry = self._array([*launch.grid, *launch.block, launch.shared_bytes])
+        else:
+            geometry = f"{self._word(launch.grid[0])}, {self._word(launch.task_cost)}"
+        counts = f"{len(buffers)}, {len(values)}"
+        return f"{self.kernels[launch.entry]}, {geometry}, {counts}, {self._array(values)}"
+
+    def _word(self, size: int) -> str:
+        """The low 64 bits, which is all that a scalar has."""
+        is_plain = not isinstance(size, Symbolic) and abs(size) < 2**63
+        return self.size(size) if is_plain else f"(int64_t){self.size(size)}"
+
+    def _array(self, sizes: Sequence[int]) -> str:
+        return f"(const int64_t[]){{{', '.join(map(self._word, sizes))}}}"

@@ -1,0 +1,45 @@
+/* $name, exported by Kernelmill for $targets. */
+#ifndef ${NAME}_H_INCLUDED
+#define ${NAME}_H_INCLUDED
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* What the functions return. None of them aborts or prints. */
+enum {
+    ${NAME}_OK = 0,
+    ${NAME}_BAD_SIZE = 1,     /* A size is negative or too large, or contradicts the program. */
+    ${NAME}_BAD_INDEX = 2,    /* An index is out of range. The outputs then hold anything. */
+    ${NAME}_NO_MEMORY = 3,    /* Memory or a thread could not be had. The handle still works. */
+    ${NAME}_BAD_ARGUMENT = 4, /* A pointer is null or misaligned, or an option is out of range. */
+    ${NAME}_BAD_DEVICE = 5    /* There is no code for this hardware, or its driver failed. */
+};
+
+/* A handle owns the threads, the weights and the scratch space. It makes one run at a time, and
+ * any number of handles may run at once. */
+typedef struct $name ${name}_t;
+
+/* Makes a handle. $create_notes */
+int ${name}_create(${name}_t **self, int $option);
+
+/* Runs the program. Tensors are dense and row-major, and no output may overlap another buffer.
+ *
+$arguments
+ *
+ * $run_notes */
+$run;
+
+/* Frees a handle, which may be null. */
+void ${name}_destroy(${name}_t *self);
+
+/* A status in words. The text is never freed. */
+const char *${name}_error(int status);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

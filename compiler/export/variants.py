@@ -1,0 +1,160 @@
+"""The plans that together serve every value of a program's named sizes.
+
+One plan holds for the sizes that pass its guards. The search plans again at points just outside
+each region that it has, and at points drawn from all over, until none of those is left uncovered.
+"""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from compiler.errors import LimitError, ProgramError
+from compiler.frontend.builder import MOST_ELEMENTS
+from compiler.ir.sizes import LEAST_SYMBOL, Guard, Symbolic, Trace
+from compiler.plan import Plan
+from compiler.request import Limits, Request
+from compiler.templates import trace_plan
+
+MOST_NAMES = 5
+_MOST_REGIONS = 1000
+# Unrelated to each other, and unlike the sizes that programs fix.
+_FIRST_VALUES = (37, 41, 43, 47, 53)
+# A remainder's guard is seen among this many neighbours.
+_NEIGHBOURS = 17
+_DRAWN_POINTS = 1000
+
+Point = tuple[int, ...]
+
+
+class Variant(NamedTuple):
+    plan: Plan
+    trace: Trace
+    # Each named size, as a symbol or as the 0 or 1 that this plan is for.
+    sizes: list[int]
+
+
+class _Region(NamedTuple):
+    """Sizes for which planning goes the same way, whether to a plan or to an error."""
+
+    names: Sequence[str]
+    point: Point
+    trace: Trace
+    guards: Sequence[Guard]
+
+    def contains(self, point: Point) -> bool:
+        pairs = zip(self.point, point, strict=True)
+        if any(a != b and min(a, b) < LEAST_SYMBOL for a, b in pairs):
+            return False
+        value_of = self.trace.evaluator(dict(zip(self.names, point, strict=True)))
+        return all(guard.holds(value_of(guard.size)) for guard in self.guards)
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether planning used the very value of a size, so that there is no end of regions."""
+        pins = self._replace(guards=[guard for guard in self.guards if guard.pins])
+        return any(
+            not any(pins.contains(_moved(self.point, axis, size + step)) for step in (1, -1))
+            for axis, size in enumerate(self.point)
+            if size > _NEIGHBOURS
+        )
+
+    def surroundings(self) -> Iterator[Point]:
+        """Points that may lie just outside, going out from this one and from its lowest corner."""
+        axes = [axis for axis, size in enumerate(self.point) if size >= LEAST_SYMBOL]
+        corner = self.point
+        for axis in axes:
+            corner = self._edge(corner, axis, LEAST_SYMBOL - 1)[0]
+        for start, axis in itertools.product(dict.fromkeys([self.point, corner]), axes):
+            yield from (self._edge(start, axis, end)[1] for end in (1, 2 * MOST_ELEMENTS))
+            near = range(start[axis] + 1, start[axis] + _NEIGHBOURS)
+            yield from (_moved(start, axis, size) for size in [*near, *self._roots(start, axis)])
+
+    def _edge(self, start: Point, axis: int, outside: int) -> tuple[Point, Point]:
+        """Neighbours inside and outside, on the way from `start` to a size that is outside."""
+        inside = start[axis]
+        while abs(outside - inside) > 1:
+            middle = (inside + outside) // 2
+            is_inside = self.contains(_moved(start, axis, middle))
+            inside, outside = (middle, outside) if is_inside else (inside, middle)
+        return _moved(start, axis, inside), _moved(start, axis, outside)
+
+    def _roots(self, start: Point, axis: int) -> Iterator[int]:
+        """Where a size that must not be 0 would be, if it is linear along this axis."""
+        here, there = (
+            self.trace.evaluator(dict(zip(self.names, point, strict=True)))
+            for point in (start, _moved(start, axis, start[axis] + 1))
+        )
+        for size in (guard.size for guard in self.guards if guard.relation == "!="):
+            try:
+                root = start[axis] - here(size) // (there(size) - here(size))
+            except ArithmeticError:
+                continue
+            yield from [root] * (0 <= root <= MOST_ELEMENTS)
+
+
+def size_names(request: Request) -> list[str]:
+    """In order of first appearance."""
+    return list(dict.fromkeys(name for x in request.operands for name in x.size_names if name))
+
+
+def find_variants(request: Request, target: str, limits: Limits) -> list[Variant]:
+    """The most general comes first. Raises the program's own error if no sizes suit it."""
+    names = size_names(request)
+    if len(names) > MOST_NAMES:
+        raise LimitError(f"{len(names)} named sizes are over the limit of {MOST_NAMES}")
+    pending = list(_first_points(len(names)))[::-1]
+    regions: list[_Region] = []
+    variants: list[Variant] = []
+    errors: list[ProgramError] = []
+    while pending:
+        point = pending.pop()
+        if any(region.contains(point) for region in regions):
+            continue
+        trace, values = Trace(), dict(zip(names, point, strict=True))
+        try:
+            plan = trace_plan(with_sizes(request, values), target, limits, trace)
+            variants.append(Variant(plan, trace, _named_sizes(plan.request, names)))
+            guards = trace.guards
+        except ProgramError as error:
+            errors.append(error)
+            # The message ties the trace to the sizes that it shows, which the fault does not.
+            guards = list(itertools.takewhile(lambda guard: not guard.pins, trace.guards))
+        regions.append(_Region(names, point, trace, guards))
+        pending += regions[-1].surroundings()
+        if len(regions) > _MOST_REGIONS or regions[-1].is_pinned:
+            raise ProgramError(
+                f"the program needs other kernels for nearly every value of {', '.join(names)}, "
+                "as when a size bounds a loop that is unrolled: give that size as a number"
+            )
+    general = [x for x in variants if all(isinstance(size, Symbolic) for size in x.sizes)]
+    if not general:
+        raise errors[0]
+    return [*general, *(x for x in variants if all(x is not other for other in general))]
+
+
+def with_sizes(request: Request, values: Mapping[str, int]) -> Request:
+    def sized(shape: Sequence[int], names: Sequence[str | None]) -> tuple[int, ...]:
+        return tuple(values[name] if name else n for n, name in zip(shape, names, strict=True))
+
+    operands = [
+        x._replace(shape=sized(x.shape or (), x.size_names)) if x.size_names else x
+        for x in request.operands
+    ]
+    return request._replace(operands=tuple(operands))
+
+
+def _named_sizes(request: Request, names: Sequence[str]) -> list[int]:
+    pairs = [zip(x.size_names, x.shape or (), strict=False) for x in request.operands]
+    return list(map(dict(itertools.chain(*pairs)).__getitem__, names))
+
+
+def _first_points(count: int) -> Iterator[Point]:
+    yield from itertools.product(*((size, 1, 0) for size in _FIRST_VALUES[:count]))
+    generator, bits = random.Random(0), MOST_ELEMENTS.bit_length()
+    for _ in range(_DRAWN_POINTS * bool(count)):
+        yield tuple(int(2 ** (bits * generator.random() ** 2)) for _ in range(count))
+
+
+def _moved(point: Point, axis: int, size: int) -> Point:
+    return (*point[:axis], size, *point[axis + 1 :])

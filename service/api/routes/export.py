@@ -1,0 +1,54 @@
+"""Programs to C libraries."""
+
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+
+from service.api import spec
+from service.api.body import Body
+from service.api.exchange import Exchange
+from service.api.requests import ExportRequest
+from service.models.exporting import write_export
+
+router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
+
+_MEDIA_TYPE = "application/zip"
+_CHUNK_BYTES = 2**20
+
+
+@router.post(
+    "/v1/export",
+    response_class=Response,
+    responses={200: {"content": {_MEDIA_TYPE: {}}, "description": "The library's folder."}},
+    openapi_extra=spec.request_body(ExportRequest),
+)
+async def export(request: Request) -> Response:
+    """Give a program as a C library that serves every value of its named sizes."""
+    exchange = Exchange.of(request)
+    runtime, body = exchange.runtime, Body(exchange)
+    exchange.limit_seconds = 2 * runtime.settings.compile_seconds
+    asked = await body.parse(ExportRequest)
+    await body.read_tensors([])
+    model = await exchange.model(reference) if (reference := asked.reference) else None
+    fields, engine = asked.model_dump(exclude_none=True, exclude={"attrs"}), runtime.engine
+    fields["attrs"] = asked.attrs if model is None and asked.program else None
+    # A model's weights may be too large for memory. The file goes when it is closed or collected.
+    file = tempfile.SpooledTemporaryFile(_CHUNK_BYTES)  # noqa: SIM115
+    async with exchange.with_deadline() as deadline:
+        arguments = fields, model, file, engine.compiler, engine.limits, deadline
+        await runtime.local.compiles.run(write_export, *arguments)
+    headers = {
+        "Content-Length": str(file.tell()),
+        # The exporter has refused any name but a C identifier.
+        "Content-Disposition": f'attachment; filename="{asked.name}.zip"',
+    }
+    return StreamingResponse(_chunks(file), headers=headers, media_type=_MEDIA_TYPE)
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        file.seek(0)
+        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
