@@ -1,11 +1,28 @@
 """How a scatter's update meets an element, the same way on both targets."""
 
+from typing import NamedTuple
+
 from compiler.codegen.emitter import Emitter
 from compiler.codegen.memory import Parts
 from compiler.codegen.reductions import Plain
+from compiler.ir.loops import Nest
 from compiler.ir.machine import convert
 from compiler.ir.ordering import Update
 from compiler.ir.rewrite import rewrite
+from compiler.ir.value import Value
+
+
+class ScatterOperands(NamedTuple):
+    tensor: Parts
+    rows: Value
+    position: Value
+    update: Parts
+
+    @classmethod
+    def of(cls, nest: Nest) -> "ScatterOperands":
+        anchor = nest.find("scatter")[0]
+        args, parts = anchor.args, anchor.attr.parts
+        return cls(args[:parts], args[parts], args[parts + 1], args[parts + 2 :])
 
 
 def updated(out: Emitter, update: Update, element: Parts, term: Parts) -> Parts:

@@ -9,6 +9,7 @@ from compiler.ir.movement import stored
 from compiler.ir.sizes import hint_of, largest
 from compiler.ir.value import Value
 from compiler.passes.fuse import fuse, is_in_memory
+from compiler.passes.in_place import is_in_place
 from compiler.passes.nest import Lowered, lower_group
 from compiler.plan import Buffer
 
@@ -114,7 +115,10 @@ class _Allocator:
         trips, following = loop.attr
         body, operands = bufferise(following, self.alignment), list(map(self._buffer_of, loop.args))
         first, invariants = operands[: len(following)], operands[len(following) :]
-        second = [Buffer("scratch", self._take(x.size * x.dtype.itemsize)) for x in following]
+        second = [
+            own if is_in_place(x) else Buffer("scratch", self._take(x.size * x.dtype.itemsize))
+            for x, own in zip(following, first, strict=True)
+        ]
         scratch = [Buffer("scratch", self._take(size)) for size in body.scratch]
 
         def trip(source: list[Buffer], target: list[Buffer]) -> list[Call | Calls]:
@@ -123,7 +127,9 @@ class _Allocator:
 
         there, is_odd = trip(first, second), trips % 2 == 1
         self.block.steps.extend([Calls(trips // 2, there + trip(second, first)), *there * is_odd])
-        self.freed_after[number] += [buffer.position for buffer in (*second, *scratch)]
+        self.freed_after[number] += [
+            buffer.position for buffer in (*second, *scratch) if buffer not in first
+        ]
         for position, buffer in enumerate(second if is_odd else first):
             self.results[loop, position] = buffer
             self.freed_after[number].remove(buffer.position)

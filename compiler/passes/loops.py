@@ -12,6 +12,7 @@ from compiler.ir.movement import Span, stored, take_spans
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.tensor import reshape
 from compiler.ir.value import Value, broadcast, common_shape, node, padded
+from compiler.passes.in_place import Body, is_in_place, like, with_updates_in_place
 from compiler.passes.scalarise import instructions
 
 # A kernel cannot be stopped within one element, so this bounds the instructions that one runs.
@@ -50,10 +51,12 @@ def _lowered(
     live = _live(following, wanted)
     inputs = [parameter(position, x) for position, x in enumerate(operands)]
     kept = [inputs[position] for position in live]
-    body = prepare([following[position] for position in live])
-    known = dict(zip(inputs, operands, strict=True))
-    results = _elementwise(trips, body, kept, known) or _launched(trips, body, kept, known)
-    return dict(zip(live, results, strict=True))
+    state, following = with_updates_in_place(Body(kept, [following[at] for at in live]))
+    body, known = prepare(following), dict(zip(inputs, operands, strict=True))
+    known |= {new: like(known[old], new) for old, new in zip(kept, state, strict=True)}
+    fused = None if any(map(is_in_place, body)) else _elementwise(trips, body, state, known)
+    results = fused or _launched(trips, body, state, known)
+    return dict(zip(live, map(like, results, kept), strict=True))
 
 
 def _live(following: Sequence[Value], wanted: set[int]) -> list[int]:

@@ -21,9 +21,9 @@ from compiler.backends.cpu.terms import LEAST_WIDTH
 from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import Coordinates, LaunchConfig
 from compiler.codegen.memory import Parts, read, write
-from compiler.codegen.updates import updated
+from compiler.codegen.updates import ScatterOperands, updated
 from compiler.dtypes import INT64
-from compiler.ir.loops import Fusion, Nest
+from compiler.ir.loops import Fusion
 from compiler.ir.machine import convert, eq, minimum
 from compiler.ir.sizes import ceil_div, largest, power_of_two_for, round_up, smallest
 from compiler.ir.value import Value, const
@@ -37,26 +37,15 @@ _LEAST_PER_UPDATE = 16
 _BATCH = 64
 
 
-class _Operands(NamedTuple):
-    tensor: Parts
-    rows: Value
-    position: Value
-    update: Parts
-
-    @classmethod
-    def of(cls, nest: Nest) -> "_Operands":
-        anchor = nest.find("scatter")[0]
-        args, parts = anchor.args, anchor.attr.parts
-        return cls(args[:parts], args[parts], args[parts + 1], args[parts + 2 :])
-
-
 def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     nest, work = fusion.nest, work_per_element(fusion.nest)
     updates, columns = fusion.extent(reduced=True), fusion.extent(reduced=False)
-    rows = fusion.size_named(_Operands.of(nest).rows.attr)
+    rows = fusion.size_named(ScatterOperands.of(nest).rows.attr)
     affordable = smallest(MOST_TASK_COST // (updates * work), _WIDEST)
     task_columns = smallest(columns, round_up(largest(1, affordable), _NARROWEST))
-    column_blocks, elements = ceil_div(columns, task_columns), (rows + updates) * task_columns
+    is_copied = nest.find("scatter")[0].attr.of.state is None
+    column_blocks = ceil_div(columns, task_columns)
+    elements = ((rows if is_copied else 0) + updates) * task_columns
     wanted = largest(1, elements // largest(_TASK_ELEMENTS, updates * _LEAST_PER_UPDATE))
     task_rows = ceil_div(rows, wanted)
     row_blocks = ceil_div(rows, task_rows)
@@ -72,7 +61,8 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
         column_blocks=column_blocks,
     )
     applied = ceil_div(updates, row_blocks) * task_columns
-    return config._replace(task_cost=2 * task_rows * task_columns + (updates + applied) * work)
+    copying = 2 * task_rows * task_columns if is_copied else 0
+    return config._replace(task_cost=copying + (updates + applied) * work)
 
 
 class Scatter(NamedTuple):
@@ -85,7 +75,8 @@ class Scatter(NamedTuple):
 class _Task:
     def __init__(self, body: CpuBody, width: int, task: Value) -> None:
         self.body, self.out, self.lanes = body, body.out, interleaved(body, width)
-        self.operands, self.rule = _Operands.of(body.nest), body.nest.find("scatter")[0].attr.of
+        self.operands = ScatterOperands.of(body.nest)
+        self.rule = body.nest.find("scatter")[0].attr.of
         self.results = [body.pointers[store.access.slot] for store in body.nest.stores]
         self.along, self.across = body.nest.loops(reduced=True), body.nest.loops(reduced=False)
         self.origin = Cursor(body, dict.fromkeys(range(body.nest.rank), const(0, INT64)))
@@ -94,7 +85,8 @@ class _Task:
         self.columns = block(column_block, body["task_columns"], body["columns"])
 
     def emit(self) -> None:
-        self._copy_tensor()
+        if self.rule.state is None:
+            self._copy_tensor()
         if self.across:
             self.out.loop(0, self.body["updates"], _BATCH, self._batch_of_rows)
         else:

@@ -37,6 +37,7 @@ _SCHEDULES = {
     "sort": sort.schedule,
     "merge": sort.schedule,
     "fold": scatter.schedule,
+    "scatter": scatter.schedule_in_place,
 }
 
 
