@@ -29,6 +29,10 @@ class ValuesNeeded(ProgramError):
     position: int
 
 
+class SizesRefused(ProgramError):
+    """The inputs' sizes break a constraint that the program itself states."""
+
+
 class CompilerError(RuntimeError):
     """A fault of ours or of the toolchain, never of the request."""
 

@@ -29,6 +29,8 @@ class ModelFiles(NamedTuple):
     program: Path
     weights: list[Path]
     inputs: str | None  # As JSON.
+    # Whether the program was just written from an object in memory, and so cannot be damaged.
+    is_fresh: bool = False
 
 
 @contextlib.contextmanager
@@ -52,7 +54,8 @@ def model_files(
             paths = [Path(os.path.expanduser(path)) for path in several]
         if name is None:
             name = re.sub(r"[^\w.-]+", "-", program_path.stem, flags=re.A).strip("_.-")[:100]
-        yield ModelFiles(name or "model", program_path, paths, _as_json(inputs))
+        is_fresh = not isinstance(program, str | os.PathLike)
+        yield ModelFiles(name or "model", program_path, paths, _as_json(inputs), is_fresh)
 
 
 @contextlib.contextmanager

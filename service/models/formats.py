@@ -19,6 +19,11 @@ def is_program_file(file_name: str) -> bool:
     return PurePath(file_name).suffix.lower() in IMPORTERS
 
 
+def may_crash(file_name: str) -> bool:
+    """MLIR's reader can crash on damaged bytecode, which may be saved under either ending."""
+    return PurePath(file_name).suffix.lower() in (".mlir", ".mlirbc")
+
+
 def check_program_file(file_name: str) -> None:
     if not is_program_file(file_name):
         raise ProgramError(

@@ -1,5 +1,6 @@
 """An engine's models, which live in its process and nowhere else."""
 
+import functools
 import secrets
 import threading
 import weakref
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import kernelmill.models
-from compiler.frontend.model import WeightFiles
+from compiler.frontend.model import Importer, WeightFiles
 from compiler.request import Operand
 from kernelmill import wire
 from kernelmill.arrays import Array, as_operand
@@ -19,7 +20,8 @@ from kernelmill.tensors import Keep
 from service.engine import Engine
 from service.engine.checks import kept_positions
 from service.errors import NotFoundError
-from service.models.formats import importer_for
+from service.models.formats import importer_for, may_crash
+from service.models.isolated import import_in_child
 from service.models.model import Model, Signature, as_weight
 from service.models.names import Reference, checked_name
 from service.models.signature import checked_outputs, parse_declared
@@ -38,7 +40,10 @@ class MemoryModels:
 
     def load(self, files: ModelFiles) -> kernelmill.models.Model:
         name, limits = checked_name(files.name), self._engine.limits.for_models()
-        importer = importer_for(files.program.name)
+        if may_crash(files.program.name) and not files.is_fresh:
+            importer: Importer = functools.partial(import_in_child, files.program.name)
+        else:
+            importer = importer_for(files.program.name)
         named = [NamedFile(path.name, path) for path in files.weights]
         weight_files = WeightFiles(
             {stream.name: _collected(stream) for stream in arrays_in(named)},

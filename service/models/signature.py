@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from compiler import pipeline
 from compiler.dtypes import parse_dtype
-from compiler.errors import ProgramError, ValuesNeeded, quoted
+from compiler.errors import ProgramError, SizesRefused, ValuesNeeded, quoted
 from compiler.frontend.model import ModelDefinition, Size, TensorSpec
 from compiler.plan import Plan, Tensor
 from compiler.request import HOST, Limits, Operand, Request, Shape
@@ -94,9 +94,11 @@ def checked_outputs(
     outputs = definition.outputs
     if not planned:
         # The failure may lie in a guessed value alone, such as the shape for a reshape.
-        if has_guessed and all(spec.dtype and spec.shape is not None for spec in outputs):
+        # Or the program takes only sizes that we did not try.
+        is_unlucky = has_guessed or all(isinstance(error, SizesRefused) for error in failures)
+        if is_unlucky and all(spec.dtype and spec.shape is not None for spec in outputs):
             return outputs
-        raise failures[0]
+        raise min(failures, key=lambda error: isinstance(error, SizesRefused))
     if len(outputs) != (count := len(planned[0][1])):  # One name or call stood for a tuple.
         outputs = tuple(TensorSpec(f"output{position}") for position in range(count))
     return tuple(_inferred(spec, at, planned) for at, spec in enumerate(outputs))

@@ -31,6 +31,15 @@ def test_a_python_example(name, server, monkeypatch, capsys):
     assert capsys.readouterr().out.startswith(PRINTS[name])
 
 
+@pytest.mark.xla
+@pytest.mark.sweep
+def test_the_jax_example(server, monkeypatch, capsys):
+    pytest.importorskip("jax")
+    monkeypatch.setenv("KERNELMILL_URL", server.url)
+    runpy.run_path(str(ROOT / "examples" / "jax_training.py"), run_name="__main__")
+    assert capsys.readouterr().out == "w is [ 1.  -2.   0.5] and b is 3.000\n"
+
+
 def test_the_curl_example(server, tmp_path):
     env = environment(url=server.url) | {"no_proxy": "127.0.0.1"}
     printed = subprocess.check_output([ROOT / "examples/curl.sh"], cwd=tmp_path, env=env, text=True)

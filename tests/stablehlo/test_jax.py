@@ -122,6 +122,7 @@ ANY_ROWS = {
         lax.switch(indices(x[1, 1]), [jnp.abs, jnp.tanh, jnp.sign], x),
     ),
     "random": lambda x: (jax.random.bits(keyed(x), x.shape), jax.random.uniform(keyed(x), x.shape)),
+    "solve": lambda x: jnp.linalg.solve(positive_definite(x) + x[:, None] / 9, x[..., None]),
     "weights": lambda x: x @ np.cos(np.arange(600, dtype=np.float32)).reshape(6, 100),
 }
 FIXED = {
@@ -160,10 +161,32 @@ FIXED = {
         jnp.fft.ifft(jnp.resize(x, (2, size)), norm="ortho") for size in (67, 360, 2048)
     ],
     "triangular": solved,
+    "lapack": lambda x: [
+        f(a)
+        for a in (positive_definite(x), jnp.stack([x[:6], 1j * x[3:]]) / 4 + jnp.eye(6)[::-1])
+        for f in (
+            jnp.linalg.inv,
+            jnp.linalg.slogdet,
+            lambda a: jnp.linalg.cholesky(a @ a.mT.conj()),
+        )
+    ],
+    "singular": lambda x: (
+        lax.linalg.lu(x.at[:, 2].set(0)),
+        lax.linalg.lu(x.T),
+        jnp.linalg.cholesky(-x.T @ x),
+    ),
+    "approximate top k": lambda x: (lax.approx_max_k(x, 2), lax.approx_min_k(x, 3, 0)),
+    "high product": lambda x: lax.mulhi(indices(x, 1e8), indices(x[::-1], 1e8)),
+    "scan's gradient": jax.grad(lambda x: (ANY_ROWS["scan"](x)[1] ** 2).sum()),
+    "cache": lambda x: lax.scan(
+        lambda c, i: (c := lax.dynamic_update_slice(c, x[:4, :2, None], (3, i, 0)), c.sum(0)),
+        x[:, :, None],
+        indices(x[:, 0]),
+    ),
     "cholesky": lambda x: jnp.linalg.cholesky(positive_definite(x)),
 }
 _QUICK = {"size as data", "scans", "argmax", "sort", "gather", "scatter", "scan", "early stop"}
-# For a CPU, JAX calls LAPACK.
+# For a CPU, JAX would call LAPACK.
 _PLATFORMS = {"triangular": ["tpu"], "cholesky": ["tpu"]}
 
 

@@ -147,6 +147,22 @@ def test_tuples_maps_and_branches():
         agree(module([vector, I1], [vector], body), tensor((4,), "float32"), np.bool_(truth))
 
 
+def test_a_loop_keeps_its_shapes():
+    vector = "tensor<?xf32>"
+    body = f"""%zero = stablehlo.constant dense<0> : {I32}
+      %one = stablehlo.constant dense<1> : {I32}
+      %y:2 = stablehlo.while(%x = %x0, %i = %zero) : {vector}, {I32} cond {{
+        %more = stablehlo.compare LE, %i, %one : ({I32}, {I32}) -> {I1}
+        stablehlo.return %more : {I1}
+      }} do {{
+        %next = stablehlo.add %i, %one : {I32}
+        %longer = stablehlo.concatenate %x, %x, dim = 0 : ({vector}, {vector}) -> {vector}
+        stablehlo.return %longer, %next : {vector}, {I32}
+      }}"""
+    with pytest.raises(ProgramError, match="must keep its shapes"):
+        run(module([vector], [vector], body), tensor((3,), "float32"))
+
+
 def test_dynamic_sizes_do_not_broadcast():
     text = one_op("add", ["tensor<?xf32>"] * 2, ["tensor<?xf32>"], "")
     with pytest.raises(ProgramError, match=r"stablehlo.add: the shapes \[3\] and \[1\]"):

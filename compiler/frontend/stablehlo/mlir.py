@@ -101,6 +101,10 @@ def name_of(value: Any) -> str | None:
     return match[1] if match else None
 
 
+def is_dictionary(attribute: Any) -> bool:
+    return isinstance(attribute, ir.DictAttr)
+
+
 def plain(attribute: Any) -> Any:
     """Numbers, words and lists of them. A struct of dimension numbers is a dict."""
     match attribute:

@@ -18,7 +18,7 @@ from compiler.request import Limits
 _MOST_LISTED = 100
 _CALLEES = ("callee", "decomposition", "called_computations")
 # These carry the attributes of an op that StableHLO lacks.
-_WRAPPED_ATTRIBUTES = ("composite_attributes", "mhlo.attributes")
+_WRAPPED_ATTRIBUTES = ("composite_attributes", "mhlo.attributes", "mhlo.backend_config")
 
 
 class Reader:
@@ -95,7 +95,8 @@ class Reader:
     def _attributes(self, op: Any, name: str, types: list[Type | None]) -> dict[str, Any]:
         if "elements" in RULES[name].keywords and types[0]:
             return {"elements": self._elements(op, types[0])}
-        holders = [op.attributes[key] for key in _WRAPPED_ATTRIBUTES if key in op.attributes]
+        wrapped = [op.attributes[key] for key in _WRAPPED_ATTRIBUTES if key in op.attributes]
+        holders = filter(mlir.is_dictionary, wrapped)
         return {
             key: mlir.plain(holder[key])
             for holder in (op.attributes, *holders)
@@ -121,5 +122,6 @@ def _name(op: Any) -> str:
         return f"@{mlir.plain(op.attributes['call_target_name'])}"
     if op.name == "stablehlo.composite":
         wrapped: str = mlir.plain(op.attributes["name"])
-        return wrapped if wrapped.startswith("chlo.") and wrapped in RULES else op.name
+        is_function = wrapped.startswith("chlo.") and "constant" not in wrapped
+        return wrapped if is_function and wrapped in RULES else op.name
     return str(op.name)

@@ -45,6 +45,12 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
     return x if list(order) == sorted(order) else op("Transpose", x, perm=tuple(order))
 
 
+def swapped(x: Value) -> Value:
+    """With its last two axes exchanged."""
+    rank = len(x.shape)
+    return transpose(x, [*range(rank - 2), rank - 1, rank - 2])
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 

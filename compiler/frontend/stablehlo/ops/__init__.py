@@ -3,7 +3,9 @@
 from compiler.frontend.stablehlo.ops import (  # noqa: F401
     control,
     elementwise,
+    fourier,
     indexing,
+    lapack,
     linear_algebra,
     moving,
     products,

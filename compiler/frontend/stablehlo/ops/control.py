@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from compiler.dtypes import INT32
-from compiler.errors import ProgramError, quoted
+from compiler.errors import ProgramError, SizesRefused, quoted
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.stablehlo.known import constant, known
 from compiler.frontend.stablehlo.regions import Region, stand_in
@@ -45,7 +45,7 @@ def shape_assertion(holds: Value, *sizes: Value, error_message: str = "") -> lis
     if not known(holds, "an assertion on shapes"):
         found = {str(at): str(hint_of(known(size, "a size"))) for at, size in enumerate(sizes)}
         message = re.sub(r"\{(\d+)\}", lambda match: found.get(match[1], "?"), error_message)
-        raise ProgramError(quoted(message.partition(" Please see")[0], 600))
+        raise SizesRefused(quoted(message.partition(" Please see")[0], 600))
     return []
 
 
@@ -81,6 +81,8 @@ def while_loop(*initial: Value, regions: list[Region]) -> list[Value]:
     traced = [*condition.run(*state), *body.run(*state)]
     fixed = {x: first for x, first, y in zip(state, initial, traced[1:], strict=True) if x is y}
     goes_on, *following = substitute(traced, fixed)
+    if [x.shape for x in following] != [x.shape for x in state]:
+        raise ProgramError("the state of a stablehlo.while must keep its shapes from trip to trip")
     first = {x: start for x, start in zip(state, initial, strict=True) if x not in fixed}
     steps = {x: y for x, y in zip(state, following, strict=True) if x not in fixed}
     trips, may_stop = trip_count(goes_on, first, steps)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from compiler.dtypes import BOOLEAN
+from compiler.dtypes import BOOLEAN, sized
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.stablehlo.module import Type
@@ -167,6 +167,14 @@ def imag(x: Value) -> Value:
 @rule("chlo.conj")
 def conj(x: Value) -> Value:
     return op("Conj", x) if x.dtype.kind == "complex" else x
+
+
+@rule("chlo.mulhi")
+def mulhi(x: Value, y: Value) -> Value:
+    if x.dtype.bits == 64:
+        raise ProgramError("it is supported up to 32 bits")
+    wide = sized(x.dtype.kind, 2 * x.dtype.bits)
+    return cast(op("RightShift", op("Mul", cast(x, wide), cast(y, wide)), x.dtype.bits), x.dtype)
 
 
 @rule("chlo.is_pos_inf")

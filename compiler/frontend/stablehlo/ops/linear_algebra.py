@@ -1,34 +1,20 @@
-"""Triangular systems and Cholesky factors, as loops over rows, and Fourier transforms."""
+"""Triangular systems and Cholesky factors, as loops over rows."""
 
-import math
-from collections.abc import Sequence
-
-from compiler.dtypes import FLOAT64, INT64, sized
+from compiler.dtypes import INT64
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.stablehlo.ops.elementwise import conj, real
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (
     cast,
     iota,
-    padded_along,
     reshape,
-    scalar,
     select,
-    sliced_along,
-    transpose,
+    swapped,
 )
 from compiler.ir.value import Value
 
-# A transform up to this long is one matrix product. Longer ones split into such factors.
-_LONGEST_DIRECT = 64
 
-
-def _swapped(x: Value) -> Value:
-    rank = len(x.shape)
-    return transpose(x, [*range(rank - 2), rank - 1, rank - 2])
-
-
-def _line(x: Value, at: Value, axis: int) -> Value:
+def line(x: Value, at: Value, axis: int) -> Value:
     return op("GatherV2", x, reshape(at, [1]), axis=axis, mode="clip")
 
 
@@ -38,91 +24,34 @@ def triangular_solve(
 ) -> Value:
     a = conj(a) if transpose_a == "ADJOINT" else a
     if (transpose_a != "NO_TRANSPOSE") == left_side:
-        a, lower = _swapped(a), not lower
-    b, size = b if left_side else _swapped(b), a.shape[-1]
+        a, lower = swapped(a), not lower
+    b, size = b if left_side else swapped(b), a.shape[-1]
     rows, columns = iota([size, 1], 0, INT64), iota([size], 0, INT64)
 
     def substitute(trip: Value, x: Value) -> list[Value]:
         at = trip if lower else op("Sub", size - 1, trip)
-        row = _line(a, at, -2)
+        row = line(a, at, -2)
         solved = select(op("Less" if lower else "Greater", columns, at), row, 0)
-        rest = op("Sub", _line(b, at, -2), op("MatMul", solved, x))
-        new = rest if unit_diagonal else op("Div", rest, _line(row, at, -1))
+        rest = op("Sub", line(b, at, -2), op("MatMul", solved, x))
+        new = rest if unit_diagonal else op("Div", rest, line(row, at, -1))
         return [select(op("Equal", rows, at), new, x)]
 
     (x,) = current().builder.loop(size, [op("ZerosLike", b)], substitute)
-    return x if left_side else _swapped(x)
+    return x if left_side else swapped(x)
 
 
 @rule("cholesky", rounds=True)
 def cholesky(a: Value, *, lower: bool = False) -> Value:
     """The other triangle is 0. From a pivot that is not positive on, the factor is NaN."""
-    a, size = a if lower else _swapped(a), a.shape[-1]
+    a, size = a if lower else swapped(a), a.shape[-1]
     rows, columns = iota([size, 1], 0, INT64), iota([size], 0, INT64)
 
     def add_column(at: Value, factor: Value) -> list[Value]:
-        done = op("MatMul", factor, _swapped(conj(_line(factor, at, -2))))
-        column = op("Sub", _line(a, at, -1), done)
-        column = op("Div", column, cast(op("Sqrt", real(_line(column, at, -2))), a.dtype))
+        done = op("MatMul", factor, swapped(conj(line(factor, at, -2))))
+        column = op("Sub", line(a, at, -1), done)
+        column = op("Div", column, cast(op("Sqrt", real(line(column, at, -2))), a.dtype))
         is_new = op("BitwiseAnd", op("Equal", columns, at), op("GreaterEqual", rows, at))
         return [select(is_new, column, factor)]
 
     (factor,) = current().builder.loop(size, [op("ZerosLike", a)], add_column)
-    return factor if lower else _swapped(factor)
-
-
-@rule("fft")
-def fft(x: Value, *, fft_type: str, fft_length: Sequence[int]) -> Value:
-    rank, sign = len(x.shape), 1 if fft_type.startswith("I") else -1
-    last, length = rank - 1, fft_length[-1]
-    x = cast(x, sized("complex", 2 * x.dtype.part.bits))
-    if fft_type == "RFFT":
-        x = sliced_along(_transform(x, sign), last, 0, length // 2 + 1)
-    for axis in range(rank - len(fft_length), rank - fft_type.endswith("RFFT")):
-        order = [{axis: last, last: axis}.get(at, at) for at in range(rank)]
-        x = transpose(_transform(transpose(x, order), sign), order)
-    if fft_type == "IRFFT":
-        mirror = op("ReverseV2", conj(sliced_along(x, last, 1, (length + 1) // 2)), axis=last)
-        x = real(_transform(op("ConcatV2", x, mirror, axis=last), sign))
-    return op("Mul", x, 1 / max(1, math.prod(fft_length))) if sign > 0 else x
-
-
-def _transform(x: Value, sign: int) -> Value:
-    """Along the last axis, unscaled, by Cooley and Tukey's splitting."""
-    *batch, size = x.shape
-    if size <= _LONGEST_DIRECT:
-        return op("MatMul", x, _twiddles(x, size, size, sign, size)) if size > 1 else x
-    factors = (n for n in range(_LONGEST_DIRECT // 4, 1, -1) if size % n == 0)
-    if (first := next(factors, None)) is None:
-        return _by_convolution(x, sign)
-    rest = size // first
-    grid = reshape(x, [math.prod(batch), first, rest])
-    grid = op("MatMul", _twiddles(x, first, first, sign, first), grid)
-    grid = _transform(op("Mul", grid, _twiddles(x, first, rest, sign, size)), sign)
-    return reshape(_swapped(grid), x.shape)
-
-
-def _by_convolution(x: Value, sign: int) -> Value:
-    """Bluestein's form, for a length with no small factor: a convolution at a power of two."""
-    size, last = x.shape[-1], len(x.shape) - 1
-    longer = 1 << (2 * size - 2).bit_length()
-    places = iota([longer], 0, INT64)
-    distances = op("Minimum", places, op("Sub", longer, places))
-    chirp = _turned(x, op("Square", distances), sign, 2 * size)
-    near = sliced_along(chirp, 0, 0, size)
-    signal = padded_along(op("Mul", x, near), scalar(0, x.dtype), last, 0, longer - size)
-    spectrum = op("Mul", _transform(signal, -1), _transform(conj(chirp), -1))
-    convolved = sliced_along(_transform(spectrum, 1), last, 0, size)
-    return op("Mul", op("Mul", convolved, near), 1 / longer)
-
-
-def _twiddles(like: Value, rows: int, columns: int, sign: int, period: int) -> Value:
-    steps = op("Mul", iota([rows, 1], 0, INT64), iota([columns], 0, INT64))
-    return _turned(like, steps, sign, period)
-
-
-def _turned(like: Value, steps: Value, sign: int, period: int) -> Value:
-    """exp(2 pi i sign steps / period), from angles in float64."""
-    turns = cast(op("TruncateMod", steps, period), FLOAT64)
-    angles = op("Mul", turns, sign * 2 * math.pi / period)
-    return cast(op("Complex", op("Cos", angles), op("Sin", angles)), like.dtype)
+    return factor if lower else swapped(factor)

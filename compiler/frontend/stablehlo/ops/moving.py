@@ -1,19 +1,21 @@
 """Ops that make, reshape, slice, join and pad, with their dynamic forms."""
 
+import math
 from collections.abc import Sequence
 
 import ml_dtypes  # noqa: F401  (gives NumPy bfloat16)
 import numpy as np
 
-from compiler.dtypes import BOOLEAN, INT32
+from compiler.dtypes import BOOLEAN, INT32, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.stablehlo import tensors
 from compiler.frontend.stablehlo.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
-from compiler.ir.sizes import hint_of
+from compiler.ir.sizes import hint_of, surely_at_most
 from compiler.ir.value import Value
+from compiler.passes.in_place import MOST_UPDATES
 
 Numbers = Sequence[int]
 
@@ -137,6 +139,9 @@ def dynamic_slice(x: Value, *starts: Value, slice_sizes: Numbers) -> Value:
 def dynamic_update_slice(x: Value, update: Value, *starts: Value) -> Value:
     if 0 in update.shape:
         return x
+    depth = max((i + 1 for i, n in enumerate(update.shape) if n != x.shape[i]), default=0)
+    if x.op == "state" and depth and surely_at_most(math.prod(update.shape[:depth]), MOST_UPDATES):
+        return _with_rows(x, update, starts[:depth])
     inside = tensors.scalar(True, BOOLEAN)
     for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
         if size != x.shape[axis]:
@@ -148,6 +153,17 @@ def dynamic_update_slice(x: Value, update: Value, *starts: Value) -> Value:
                 line = tensors.reshape(offsets, [x.shape[axis]])
                 update = op("GatherV2", update, line, axis=axis, mode="clip")
     return tensors.select(inside, update, x)
+
+
+def _with_rows(x: Value, update: Value, starts: Sequence[Value]) -> Value:
+    """A scatter into a loop's state changes it in place, where a select would copy it all."""
+    shape, columns = update.shape[: len(starts)], []
+    for axis, start in enumerate(starts):
+        first = tensors.cast(_clamped_start(start, shape[axis], x.shape[axis]), INT64)
+        columns.append(
+            tensors.broadcast(op("AddV2", tensors.iota(shape, axis, INT64), first), shape)
+        )
+    return op("TensorScatterUpdate", x, op("Pack", *columns, axis=-1), update, mode="drop")
 
 
 def _clamped_start(start: Value, size: int, whole: int) -> Value:

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Sequence
 
 from compiler.dtypes import INT32
+from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.stablehlo.known import known
+from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (
@@ -16,6 +18,7 @@ from compiler.frontend.stablehlo.tensors import (
     reshape,
     select,
     select_each,
+    sliced_along,
 )
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Value
@@ -103,6 +106,17 @@ def top_k(x: Value, *, k: int, largest: bool = True) -> list[Value]:
     keys = ordered(x) if largest else op("Invert", ordered(x))
     _, indices = current().builder.call_all("TopKV2", keys, k=k)
     return [op("TakeAlongAxis", x, indices, axis=-1, mode="clip"), cast(indices, INT32)]
+
+
+@rule("@ApproxTopK")
+def approx_top_k(
+    x: Value, positions: Value, *_: Value, reduction_dim: int, regions: list[Region], result: Type
+) -> list[Value]:
+    """The exact answer."""
+    if (count := result.shape[reduction_dim]) is None:
+        raise ProgramError("k must be a constant")
+    whole = sort(x, positions, dimension=reduction_dim, regions=regions)
+    return [sliced_along(one, reduction_dim, 0, count) for one in whole]
 
 
 @rule("@stablehlo.dynamic_top_k")
