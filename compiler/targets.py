@@ -1,5 +1,6 @@
 """The GPU architectures that both LLVM 22 and CUDA 13 know."""
 
+import functools
 import re
 
 from compiler.errors import ProgramError, quoted
@@ -16,6 +17,7 @@ def gpu_targets() -> tuple[str, ...]:
     return _TARGETS
 
 
+@functools.lru_cache(64)
 def parse_target(spelling: str) -> str:
     """The canonical name for sm_90, SM90, compute_90, 9.0 or 90."""
     target = "sm_" + re.sub(r"^(sm|compute)[_-]?|\.(?=\d[af]?$)", "", spelling.strip().lower())

@@ -4,7 +4,6 @@ One call to the C decoder holds the interpreter's lock throughout, and lists tak
 the memory of their text. So in a long body each `data` stays text, to be decoded in blocks.
 """
 
-import contextlib
 import json
 import json.decoder
 import json.scanner
@@ -33,11 +32,13 @@ _Scanner = Callable[[str, int], tuple[Any, int]]
 
 def parse_json(body: bytes | bytearray, most_besides_data: int, deadline: Deadline) -> Any:
     """In a body longer than a block, the list under each key `data` is a ListText."""
-    with _as_bad_request():
+    try:
         text = body.decode(json.detect_encoding(body))
         if len(text) <= BLOCK_CHARACTERS:
             return _decode(text)
         return _OutlineDecoder(most_besides_data, deadline).decode(text)
+    except (ValueError, RecursionError) as error:
+        raise _refusal(error) from None
 
 
 class ListText:
@@ -54,7 +55,7 @@ class ListText:
     def blocks(self, deadline: Deadline) -> Iterator["list[Any] | ListText"]:
         """Lists of consecutive items, and on its own each item that is longer than a block."""
         text, position, last = self._text, self._start + 1, self.end - 1
-        with _as_bad_request():
+        try:
             while position <= last:
                 deadline.check()
                 first = _after_space(text, position)
@@ -73,6 +74,8 @@ class ListText:
                         raise json.JSONDecodeError(error.msg, text, first + error.pos - 1) from None
                     yield items
                 position = cut + 1
+        except (ValueError, RecursionError) as error:
+            raise _refusal(error) from None
 
     def _end_of_block(self, start: int) -> int | None:
         """The comma or bracket after a block's last item; None if its first is a long list."""
@@ -174,21 +177,18 @@ def _decode(text: str) -> Any:
     return (_KEEPING_MINUS_ZERO if _WHOLE_MINUS_ZERO.search(text) else _PLAIN).decode(text)
 
 
-@contextlib.contextmanager
-def _as_bad_request() -> Iterator[None]:
-    try:
-        yield
-        return
-    except json.JSONDecodeError as error:
-        near = error.doc[error.pos : error.pos + 20]
-        found = quoted(near) if near else "the end"
-        cause = f"{error.msg}: line {error.lineno}, column {error.colno}, at {found}"
-    except UnicodeDecodeError as error:
-        cause = f"byte {error.start} is not {error.encoding.upper()}; save the file as UTF-8"
-    except RecursionError:
-        cause = "it is nested too deeply"
-    except LimitError:
-        raise
-    except ValueError:
-        cause = "an integer has thousands of digits"
-    raise HTTPException(400, f"the body is not valid JSON: {cause}")
+def _refusal(error: Exception) -> Exception:
+    match error:
+        case LimitError():
+            return error
+        case json.JSONDecodeError():
+            near = error.doc[error.pos : error.pos + 20]
+            found = quoted(near) if near else "the end"
+            cause = f"{error.msg}: line {error.lineno}, column {error.colno}, at {found}"
+        case UnicodeDecodeError():
+            cause = f"byte {error.start} is not {error.encoding.upper()}; save the file as UTF-8"
+        case RecursionError():
+            cause = "it is nested too deeply"
+        case _:
+            cause = "an integer has thousands of digits"
+    return HTTPException(400, f"the body is not valid JSON: {cause}")
