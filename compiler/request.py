@@ -13,7 +13,8 @@ NumberKind = Literal["bool", "int", "float", "complex"]
 HOST = "host"
 
 _MODEL_OPS = 50_000
-_MODEL_EXPRESSION_BYTES = 4 * 2**20
+# Python's parser holds the interpreter's lock throughout, which stops a service's other work.
+_MODEL_EXPRESSION_BYTES = 256 * 1024
 
 
 def as_shape(sizes: list[int] | None) -> Shape | None:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 
 from tests.models.dense import PROGRAM, X, expected, weights
@@ -23,6 +24,16 @@ def test_a_models_file_is_a_program(either_cli, files, client):
     plan = json.loads(either_cli("compile dense.py x=7x4 s=scalar --dtype f32 --weights w.npz"))
     assert plan["outputs"][1] == {"name": "total", "dtype": "float32", "shape": [7]}
     assert not [model for model in client.models() if model.name.startswith("temporary")]
+
+
+def test_a_file_that_states_its_inputs_needs_only_their_values(either_cli):
+    text = """<ir_version: 9, opset_import: ["" : 17]>
+    m (int32[N] first, int32[N] second) => (int32[N] difference) { difference = Sub(first, second) }
+    """
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    np.savez("second.npz", second=np.int32([1, 2]), unused=X)
+    assert either_cli("run m.onnx second.npz [5,7]") == "difference: int32 [2]\n[4, 5]\n"
+    assert json.loads(either_cli("compile m.onnx --shape 9"))["outputs"][0]["shape"] == [9]
 
 
 def test_mistakes_with_a_models_file_are_explained(cli, files):
