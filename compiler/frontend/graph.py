@@ -5,7 +5,7 @@ from typing import NamedTuple
 from compiler.dtypes import COMPLEX128, FLOAT64, INT64, UINT64, DType, parse_dtype
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.cells import held
-from compiler.frontend.arrays.tracing import Tracing
+from compiler.frontend.arrays.tracing import Tracing, current
 from compiler.frontend.arrays.untyped import WIDEST, Untyped, settled
 from compiler.frontend.builder import carry
 from compiler.frontend.expression.interpreter import Interpreter
@@ -65,7 +65,9 @@ def value_of(operand: Input) -> Value | Untyped:
     if operand.dtype is None:
         return Untyped.bare(operand.position, operand.number or "float")
     shape = STAND_IN_SHAPE if operand.shape is None else operand.shape
-    return node("input", operand.dtype, (), operand.position, shape)
+    value = node("input", operand.dtype, (), operand.position, shape)
+    current().plain_bools.update([value] * (operand.number == "bool"))
+    return value
 
 
 def _op_results(request: Request, inputs: list[Input]) -> list[Value]:

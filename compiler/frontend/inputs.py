@@ -9,7 +9,7 @@ from compiler.request import NumberKind, Shape
 
 
 class Input(NamedTuple):
-    """A bare number has a `number` kind and no dtype."""
+    """A bare number has a `number` kind and, unless it is a bool, no dtype."""
 
     position: int
     name: str

@@ -80,7 +80,8 @@ def bind(request: Request, limits: Limits) -> list[Input]:
         shape = request.shape if operand.shape is None else operand.shape
         if shape is not None:
             check_shape(shape, limits)
-        inputs.append(Input(position, name, dtype, shape, None, operand.values))
+        number = operand.number if operand.number == "bool" and dtype is BOOLEAN else None
+        inputs.append(Input(position, name, dtype, shape, number, operand.values))
     return inputs
 
 

@@ -9,6 +9,7 @@ import copy
 import dis
 import enum
 import functools
+import inspect
 import operator
 import sys
 import types
@@ -87,6 +88,7 @@ class Captured:
         self.is_guarded = True
         self._trace = trace
         self._seen: dict[tuple[int, bool], tuple[object, Any]] = {}
+        self._modules: dict[tuple[int, bool, frozenset[str]], types.ModuleType] = {}
         self._copies: list[tuple[str, Guard]] = []
 
     def forbid_changes(self, arguments: Iterable[tuple[str, Any]]) -> None:
@@ -115,7 +117,7 @@ class Captured:
         if isinstance(x, _UNCHANGING):
             return x
         if isinstance(x, types.ModuleType):
-            return self._module(x, names)
+            return self._module(x, replace, names)
         key = id(x), replace
         if key not in self._seen:
             self._seen[key] = x, x
@@ -180,17 +182,20 @@ class Captured:
             self.guards.append(lambda: x.tobytes() == data)
         return x
 
-    def _module(self, module: types.ModuleType, names: frozenset[str]) -> Any:
+    def _module(self, module: types.ModuleType, replace: bool, names: frozenset[str]) -> Any:
         if _is_foreign(module.__name__):
             self.is_guarded &= _is_pure(module.__name__)
             return stand_in(module)
-        if (id(module), False) not in self._seen or not names <= self._seen[id(module), False][1]:
-            self._seen[id(module), False] = module, names
-            for name in names & vars(module).keys():
-                self._named(vars(module), name, False, names)
-        # What is reached in other ways may be anything.
+        # What is reached in other ways than by these names may be anything.
         self.is_guarded &= "__getattr__" not in vars(module) and bool(names)
-        return module
+        key = id(module), replace, names
+        if key not in self._modules:
+            self._modules[key] = twin = types.ModuleType(module.__name__)
+            vars(twin).update(vars(module))
+            for name in sorted(names & vars(module).keys()):
+                vars(twin)[name] = self._named(vars(module), name, replace, names)
+            self._copies.append((module.__name__, _unchanged(vars(twin))))
+        return self._modules[key] if replace else module
 
     def _named(self, scope: Any, name: str, replace: bool, names: frozenset[str]) -> Any:
         value = scope.get(name, _MISSING)
@@ -216,6 +221,8 @@ class Captured:
             if (value := _content(real)) is not _MISSING:
                 cell.cell_contents = self.visit(value, name, replace, names)
             self.guards.append(functools.partial(_holds, real, value))
+        defaults = function.__defaults__
+        self.guards.append(lambda: function.__code__ is code and function.__defaults__ is defaults)
         twin.__defaults__ = self.visit(function.__defaults__, "default", replace, names)
         twin.__kwdefaults__ = self.visit(function.__kwdefaults__, "default", replace, names)
         if vars(function).keys() - {"__wrapped__"}:
@@ -245,13 +252,16 @@ class Captured:
         for owner in kind.__mro__:
             if _is_foreign(owner.__module__):
                 continue
-            for name in [
-                x
-                for x in vars(owner)
-                if x == "__call__"
-                or not x.startswith(("__", "_abc", "_field", "_make", "_replace", "_asdict"))
-            ]:
-                self._named(vars(owner), name, False, frozenset())
+            for name, member in list(vars(owner).items()):
+                # Python's own entries are left out, and so are the methods that dataclasses write.
+                code = (
+                    getattr(inspect.unwrap(member), "__code__", None)
+                    if isinstance(member, types.FunctionType)
+                    else None
+                )
+                is_users = code is not None and not code.co_filename.startswith("<string")
+                if is_users or not name.startswith(("__", "_abc")):
+                    self._named(vars(owner), name, False, frozenset())
         return kind
 
     def _instance(self, x: Any, name: str, replace: bool) -> Any:

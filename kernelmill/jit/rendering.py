@@ -1,14 +1,14 @@
 """Python's values as the text of a line."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError
 from kernelmill.arrays import as_operand
-from kernelmill.jit.lines import Literal
+from kernelmill.jit.lines import Literal, Slot
 from kernelmill.jit.tracer import Tracer
 from kernelmill.tensors import KeptTensor
 
@@ -53,6 +53,9 @@ class Rendering:
         """A line's first slot is the array that it works on, whose dtype must stay."""
         is_known = self.trace.has_value(x) and np.asarray(x.value).dtype.kind in "iu"
         return is_known and not self._are_operands and (bool(self.slots) or not x.shape)
+
+    def line_slots(self) -> tuple[Slot, ...]:
+        return tuple(x if type(x) is Literal else cast(Tracer, x).name for x in self.slots)
 
     def operand(self, x: Any) -> str:
         """As a call, for what is only computed with, and never decides a shape or an axis."""

@@ -7,6 +7,7 @@ import ast
 import functools
 import keyword
 import sys
+import typing
 import unicodedata
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -32,7 +33,7 @@ from compiler.request import Limits
 from kernelmill import wire
 from kernelmill.arrays import Number
 from kernelmill.errors import JitError
-from kernelmill.jit.lines import Line, Slot
+from kernelmill.jit.lines import Line
 from kernelmill.jit.rendering import Rendering, dtype_name
 from kernelmill.jit.tracer import UNKNOWN, Tracer
 from kernelmill.tensors import KeptTensor
@@ -42,6 +43,11 @@ _MOST_LINES = 200_000
 # Python to branch on or to pass to a function that we lack.
 _MOST_MIRRORED = 4096
 _NOT_THE_USERS = (str(Path(__file__).parent), str(Path(np.__file__).parent))
+
+# Does what a line does in NumPy, given the function that turns tracers into their values.
+Mirror = Callable[[Callable[[Any], Any]], Any]
+# Whose number a scalar result is. "alike": Python's if the operands are.
+Gives = typing.Literal["numpy", "python", "alike"]
 
 active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
@@ -149,7 +155,7 @@ class Trace:
         if not self.has_value(tracer):
             raise self.error(need)
         self.seen |= tracer.sources
-        return tracer.value
+        return _frozen(tracer.value)
 
     def has_value(self, tracer: Tracer) -> bool:
         content = tracer.content
@@ -159,39 +165,21 @@ class Trace:
     def record(
         self,
         write: Callable[[Rendering], str],
-        mirror: Callable[[Callable[[Any], Any]], Any] | None,
+        mirror: Mirror | None,
         changed: Tracer | None = None,
-        is_python: bool = False,
+        gives: Gives = "numpy",
         writes_values: bool = False,
     ) -> Any:
-        """Add a line, and give its result. `changed` is the array that it writes to, if any.
-
-        `mirror` does the same in NumPy, given what turns tracers into their values. `is_python`
-        says that on Python's numbers it gives one of those, and not one of NumPy's.
-        """
+        """Add the line that `write` gives. Returns its result, or the array that it `changed`."""
         rendering = Rendering(self, writes_values)
         template = write(rendering)
-        if active.get() is not self:
-            raise self.error("this array was left over from another call of a jit function")
-        if len(self.lines) >= _MOST_LINES:
-            raise self.error(
-                f"the function runs over {_MOST_LINES:,} operations: call it for fewer steps "
-                "at a time, or write its loop as an expression's `for`"
-            )
-        tracers = [x for x in rendering.slots if isinstance(x, Tracer) and type(x) is Tracer]
+        self._check_open()
+        tracers = [x for x in rendering.slots if type(x) is Tracer]
         contents = [x.content if type(x) is Tracer else x.value for x in rendering.slots]
-        are_known = mirror is not None and all(map(self.has_value, tracers))
-        is_python = is_python and (
-            template.endswith(".item()")
-            or template.startswith("math.")
-            or all(x.is_python for x in tracers)
-        )
-        sources = frozenset().union(*[x.sources for x in tracers]) if are_known else frozenset()
-        written = (
-            changed.content.root
-            if changed is not None and isinstance(changed.content, Cell)
-            else None
-        )
+        is_python = gives == "python" or (gives == "alike" and all(x.is_python for x in tracers))
+        mirror = mirror if all(map(self.has_value, tracers)) else None
+        sources = frozenset[int]().union(*[x.sources for x in tracers if mirror])
+        memory = changed.content.root if changed is not None and changed.is_array else None
         try:
             result = self._interpreted(template, contents)
             if isinstance(result, Untyped) and not is_python:
@@ -199,58 +187,63 @@ class Trace:
                 result = self._interpreted("np.array({0})", [result])
         except ProgramError as error:
             if isinstance(error, DependsOnData) and not writes_values:
-                return self.record(write, mirror, changed, is_python, writes_values=True)
-            if not (mirror and are_known) or changed is not None:
+                return self.record(write, mirror, changed, gives, writes_values=True)
+            if mirror is None or changed is not None:
                 raise self.error(error.cause) from None
-            self.seen |= sources
-            return self.adopted(mirror(_values_of))
-        is_traced = changed is not None or any(map(_is_traced, _parts(result)))
-        if (
-            is_python and mirror and are_known and isinstance(result, Value)
-        ):  # Python's bools are not NumPy's.
-            self.seen |= sources
-            return mirror(_values_of)
-        if not is_traced:
+            return self._left_to_python(mirror, sources)
+        if changed is None and not any(map(_is_traced, _parts(result))):
             return mirror(_values_of) if mirror and not tracers else _as_python(result)
-        is_small = all(x.size <= _MOST_MIRRORED for x in _tensors([*contents, *_parts(result)]))
-        value = UNKNOWN
-        if mirror and are_known and is_small:
-            with np.errstate(all="ignore"):
-                value = mirror(_values_of)
-        if (
-            is_python
-            and value is not UNKNOWN
-            and isinstance(result, Untyped)
-            and kind_of(value) != result.kind
-        ):
-            self.seen |= sources
-            return value
-        slots: tuple[Slot, ...] = tuple(x.name if type(x) is Tracer else x for x in rendering.slots)  # type: ignore[misc]
-        if changed is not None:
-            self.lines.append(Line((), template, slots, changes=True))
-            if written is not None and (value is UNKNOWN or not sources <= changed.sources):
-                self._unmirrored |= {written, changed.content.root}
-            if isinstance(changed.content, Masked):
-                changed.content, changed.value = self._interpreter.scope.names["_0"], UNKNOWN
-            return changed
-        values = _parts(value) if value is not UNKNOWN else [UNKNOWN] * len(_parts(result))
-        number = len(self.lines)
-        made = [
-            Tracer(
-                self, f"t{number}" + f"_{at}" * (at > 0), held(content), known, sources, is_python
+        value = _mirrored(mirror, [*contents, *_parts(result)])
+        if mirror and value is not UNKNOWN and self._is_mistyped(result, value, is_python):
+            return self._left_to_python(mirror, sources)
+        line = Line((), template, rendering.line_slots())
+        if changed is None:
+            return self._add_results(line, result, value, sources, is_python)
+        self.lines.append(line._replace(changes=True))
+        if memory is not None and (value is UNKNOWN or not sources <= changed.sources):
+            self._unmirrored |= {memory, changed.content.root}
+        if isinstance(changed.content, Masked):
+            changed.content, changed.value = self._interpreter.scope.names["_0"], UNKNOWN
+        return changed
+
+    def _check_open(self) -> None:
+        if active.get() is not self:
+            raise self.error("this array was left over from another call of a jit function")
+        if len(self.lines) >= _MOST_LINES:
+            raise self.error(
+                f"the function runs over {_MOST_LINES:,} operations: call it for fewer steps "
+                "at a time, or write its loop as an expression's `for`"
             )
-            for at, (content, known) in enumerate(zip(_parts(result), values, strict=True))
-        ]
+
+    def _is_mistyped(self, result: object, value: Any, is_python: bool) -> bool:
+        """In a text, `2 ** n` is whole whatever n is, and no bool of numbers is NumPy's."""
+        if isinstance(result, Untyped):
+            return kind_of(value) != result.kind
+        return not is_python and isinstance(result, Value) and result in self.tracing.plain_bools
+
+    def _left_to_python(self, mirror: Mirror, sources: frozenset[int]) -> Any:
+        self.seen |= sources
+        return self.adopted(mirror(_read_only))
+
+    def _add_results(
+        self, line: Line, result: Any, value: Any, sources: frozenset[int], is_python: bool
+    ) -> Any:
+        contents = _parts(result)
+        values = [UNKNOWN] * len(contents) if value is UNKNOWN else _parts(value)
+        names = tuple(f"t{len(self.lines)}_{at}" for at in range(len(contents)))
+        made = tuple(
+            Tracer(self, name, held(content), known, sources, is_python)
+            for name, content, known in zip(names, contents, values, strict=True)
+        )
         if isinstance(result, Masked):
-            self.masked_at[made[0].name] = users_line()
-        unpacks = isinstance(result, tuple)
-        self.lines.append(Line(tuple(x.name for x in made), template, slots, unpacks=unpacks))
-        return tuple(made) if unpacks else made[0]
+            self.masked_at[names[0]] = users_line()
+        self.lines.append(line._replace(targets=names, unpacks=isinstance(result, tuple)))
+        return made if isinstance(result, tuple) else made[0]
 
     def adopted(self, result: Any) -> Any:
         """What a real NumPy function gave, in a form that traced values can be assigned to."""
         if type(result) is np.ndarray and any(result.dtype.name == x.name for x in DTYPES):
-            return self.constant(result, is_owned=True)
+            return self.constant(result, is_owned=result.flags.writeable)
         return type(result)(map(self.adopted, result)) if type(result) in (tuple, list) else result
 
     def _interpreted(self, template: str, contents: list[Any]) -> Any:
@@ -286,20 +279,39 @@ def _is_traced(content: object) -> bool:
     return isinstance(content, Cell | Masked | Value | Untyped)
 
 
-def _tensors(contents: list[Any]) -> list[Value]:
-    values = [x.content if isinstance(x, Cell) else x for x in contents]
-    return [x for x in values if isinstance(x, Value)]
+def _mirrored(mirror: Mirror | None, contents: list[Any]) -> Any:
+    """What NumPy gives, if the operands and the results are small enough to be worth asking it."""
+    values = [
+        x.content if isinstance(x, Cell) else x.value if isinstance(x, Masked) else x
+        for x in contents
+    ]
+    if mirror is None or any(isinstance(x, Value) and x.size > _MOST_MIRRORED for x in values):
+        return UNKNOWN
+    with np.errstate(all="ignore"):
+        return mirror(_values_of)
 
 
 def _as_python(result: Any) -> Any:
     return wire.numpy_dtype(result.name) if isinstance(result, DType) else result
 
 
-def _values_of(x: Any) -> Any:
+def _values_of(x: Any, of: Callable[[Any], Any] = lambda value: value) -> Any:
     if type(x) is Tracer:
-        return x.value
+        return of(x.value)
     if isinstance(x, slice):
-        return slice(*map(_values_of, (x.start, x.stop, x.step)))
+        return slice(*_values_of((x.start, x.stop, x.step), of))
     if isinstance(x, dict):
-        return {name: _values_of(item) for name, item in x.items()}
-    return type(x)(map(_values_of, x)) if type(x) in (tuple, list) else x
+        return {name: _values_of(item, of) for name, item in x.items()}
+    return type(x)(_values_of(item, of) for item in x) if type(x) in (tuple, list) else x
+
+
+def _frozen(value: Any) -> Any:
+    """For code that is not traced: a write there would not reach the program."""
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+def _read_only(x: Any) -> Any:
+    return _values_of(x, _frozen)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from compiler.errors import ProgramError
+from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.conversion import Masked, as_operand
 from compiler.frontend.arrays.sequences import contents
 from compiler.frontend.arrays.untyped import kind_of, shape_of
@@ -28,7 +29,7 @@ _AS_NUMBER = (
 )
 _AS_ARRAY = (
     "this passes a traced array to code that jit cannot follow. For np.float32(x) write "
-    "x.astype(np.float32), and for table[i], np.take(table, i, axis=0)"
+    "x.astype(np.float32), for table[i] np.take(table, i, axis=0), and for a list np.stack(list)"
 )
 _BINARY = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
 _BINARY |= {"pow": "**", "matmul": "@", "and": "&", "or": "|", "xor": "^"}
@@ -94,6 +95,10 @@ class Tracer:
             lambda text: f"{text(self)}.dtype", lambda of: of(self).dtype
         )
         return dtype
+
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.content, Cell)
 
     @property
     def ndim(self) -> int:
@@ -182,12 +187,6 @@ class Tracer:
             self.__class__ if self.is_python else np.ndarray, name
         ):
             raise AttributeError(f"an array has no attribute {name!r}")
-        if name in _PROPERTIES:
-            return self.owner.record(
-                lambda text: f"{text(self)}.{name}",
-                lambda of: getattr(of(self), name),
-                is_python=True,
-            )
         if not callable(getattr(np.ndarray, name, None)) or self.is_python:
             return getattr(self._known(f"an array's .{name} is not supported under jit"), name)
 
@@ -196,7 +195,7 @@ class Tracer:
                 lambda text: f"{text(self)}.{name}({text.arguments(args, keywords)})",
                 lambda of: getattr(of(self), name)(*of(args), **of(keywords)),
                 changed=self if name in _IN_PLACE_METHODS else keywords.get("out"),
-                is_python=name == "item",
+                gives="python" if name == "item" else "numpy",
             )
             return None if name in _IN_PLACE_METHODS else result
 
@@ -238,7 +237,7 @@ def traced_call(
         lambda text: f"{name}({text.arguments(args, keywords, are_operands)})",
         lambda of: function(*of(tuple(args)), **of(keywords)),
         changed=changed,
-        is_python=name.startswith("math."),
+        gives="python" if name.startswith("math.") else "numpy",
     )
     return None if in_place else result
 
@@ -261,9 +260,9 @@ def _add_operator(name: str, symbol: str) -> None:
                 f"{text.operand(x)} {symbol} {(text if name == 'pow' else text.operand)(y)}"
             ),
             lambda of: compute(of(x), of(y)),
-            is_python=not any(
-                type(side) is not Tracer and isinstance(side, np.generic) for side in (x, y)
-            ),
+            gives="numpy"
+            if any(issubclass(type(side), np.generic) for side in (x, y))
+            else "alike",
         )
 
     def in_place(self: Tracer, other: Any) -> Any:
@@ -285,12 +284,26 @@ def _add_unary(name: str, form: str) -> None:
     def apply(self: Tracer) -> Any:
         compute = getattr(operator, name)
         return self.owner.record(
-            lambda text: form.format(text(self)), lambda of: compute(of(self)), is_python=True
+            lambda text: form.format(text(self)), lambda of: compute(of(self)), gives="alike"
         )
 
     setattr(Tracer, f"__{name}__", apply)
 
 
+def _add_property(name: str) -> None:
+    def read(self: Tracer) -> Any:
+        return self.owner.record(
+            lambda text: f"{text(self)}.{name}", lambda of: getattr(of(self), name), gives="alike"
+        )
+
+    def write(self: Tracer, _: object) -> None:
+        raise self.owner.error(f".{name} cannot be assigned to under jit: make a new array")
+
+    setattr(Tracer, name, property(read, write))
+
+
+for _name in _PROPERTIES:
+    _add_property(_name)
 for _name, _symbol in (_BINARY | _COMPARISONS).items():
     _add_operator(_name, _symbol)
 for _name, _form in _UNARY.items():

@@ -60,6 +60,17 @@ def one_engine():
     assert len(ids) == 1
 
 
+def jit():
+    engine = new_engine()
+    shared = []
+
+    def call(number):
+        shared.append(engine.jit(lambda x, n: np.cumsum(x * n + np.ones(len(x)))))
+        assert shared[0](np.arange(3), number).tolist() == [1, 2 + number, 3 + 3 * number]
+
+    race(call)
+
+
 def an_engine_each():
     race(lambda number: check_values(new_engine(), number))
 

@@ -25,6 +25,7 @@ def in_a_new_process(*arguments):
     "scenario",
     [
         "one_engine",
+        "jit",
         "models_and_kept_tensors",
         *(pytest.param(x, marks=SWEPT) for x in ("an_engine_each", "gpu")),
     ],

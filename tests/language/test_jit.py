@@ -391,6 +391,31 @@ def test_a_write_to_a_container_is_not_lost_in_silence(engine):
         engine.jit(update)({"w": X})
 
 
+def test_code_that_is_not_traced_cannot_write_unseen(engine):
+    def by_put(x):
+        weights = np.zeros(4)
+        np.put(weights, [0], 1)
+        return x * weights
+
+    def by_view(x):
+        weights = np.zeros((1, 1, 4))
+        np.dsplit(weights, 2)[0][...] = 1
+        return x * weights
+
+    for function in (by_put, by_view):
+        with pytest.raises(ValueError, match=r"read-only|did not make"):
+            engine.jit(function)(X)
+
+
+def test_a_helper_in_another_module(engine):
+    helpers = types.ModuleType("helpers")
+    source = "import numpy as np\ndef shift(x):\n  y = np.zeros(5)\n  y[1:] = x * by\n  return y"
+    exec(source, vars(helpers))
+    shifted = engine.jit(lambda x: helpers.shift(x))
+    for helpers.by in (1, 2):
+        check(shifted, X)
+
+
 def test_the_ops_that_numpy_lacks(engine):
     np.testing.assert_array_equal(engine.jit(lambda x: ops.gelu(x))(X), engine.run("Gelu", X))
     with pytest.raises(JitError, match="only inside"):

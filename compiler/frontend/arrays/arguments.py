@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any
 
-from compiler.dtypes import DType, parse_dtype
+from compiler.dtypes import BFLOAT16, COMPLEX128, DTYPES, FLOAT64, INT64, DType, parse_dtype
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
 from compiler.frontend.arrays.counts import as_size, is_count
 from compiler.frontend.arrays.known import value_of
-from compiler.frontend.arrays.tracing import current
+from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, is_number
 from compiler.ir.sizes import is_size
 from compiler.ir.value import Number, Value
@@ -15,6 +15,9 @@ from compiler.ops.attributes import resolve_axes
 from compiler.request import Shape
 
 _MOST_ITEMS = 64
+_LETTERS = {"bool": "b", "signed": "i", "unsigned": "u", "float": "f", "complex": "c"}
+_NUMPYS_WORDS = {f"{_LETTERS[x.kind]}{x.itemsize}": x for x in DTYPES if x is not BFLOAT16}
+_NUMPYS_WORDS |= {"int": INT64, "float": FLOAT64, "complex": COMPLEX128}
 
 
 def known(x: object, what: str) -> Number:
@@ -62,8 +65,10 @@ def _flag(x: object, what: str) -> bool:
 
 
 def dtype_of(x: object, what: str) -> DType:
-    """Python's `float` and `int` are NumPy's float64 and int64; as text they are ambiguous."""
-    found = parse_dtype(x) if isinstance(x, str) else getattr(x, "as_dtype", x)
+    """As NumPy reads it: `float` is float64, and "i8" has 8 bytes where in MLIR it has 8 bits."""
+    if isinstance(x, str):
+        return _NUMPYS_WORDS.get(x.strip().lstrip("<=|")) or parse_dtype(x)
+    found = getattr(x, "as_dtype", x)
     if not isinstance(found, DType):
         raise ProgramError(f"{what} must be a dtype, not {describe(x)}")
     return found
@@ -76,6 +81,12 @@ def _word(x: object, what: str) -> str:
 
 
 def _tensors(x: object, what: str) -> list[Value]:
+    if isinstance(x, Value) and len(x.shape) > 1:
+        current().spend(8 * int(x.shape[0]))
+        x = [
+            op("StridedSlice", x, begin=[at], end=[None], shrink_axis_mask=1)
+            for at in range(x.shape[0])
+        ]
     if not isinstance(x, list | tuple) or not x:
         raise ProgramError(f"{what} must be a list of arrays with at least one, such as [a, b]")
     current().spend(len(x))

@@ -215,6 +215,8 @@ def bounds_of(root: Value) -> Bounds | None:
 def _bounds(value: Value, operands: list[Bounds]) -> Bounds | None:
     if value in current().trips:
         return 0, current().trips[value] - 1
+    if value.op == "carry" and value.args[0].dtype is BOOLEAN:
+        return 0, 1
     if not operands:
         return None
     name, (least, most), (last_least, last_most) = value.op, operands[0], operands[-1]

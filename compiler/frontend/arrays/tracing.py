@@ -40,6 +40,8 @@ class Tracing:
         # The loop that each piece of loop state belongs to, and each counter's number of trips.
         self.loops: dict[Value, Hashable] = {}
         self.trips: dict[Value, int] = {}
+        # Bare bools, and comparisons of numbers alone. In arithmetic they count as untyped.
+        self.plain_bools: set[Value] = set()
 
     @property
     def has_doubles(self) -> bool:

@@ -204,6 +204,7 @@ def on_numbers(
         return Untyped("int", compute(*[typed(x, FLOAT64) for x in numbers]), as_integer, default)
     result = compute(*[typed(x, dtype) for x in numbers])
     if result.dtype is BOOLEAN:
+        current().plain_bools.update([result] * (not result.shape))
         return result
     if result.dtype.is_integer:
         return Untyped("int", carry(result, FLOAT64), carry(result, INT64), default)

@@ -10,6 +10,7 @@ from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.arrays.arguments import whole
 from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import Masked, describe
+from compiler.frontend.arrays.known import DependsOnData
 from compiler.frontend.arrays.sequences import (
     DatedList,
     Generated,
@@ -19,7 +20,7 @@ from compiler.frontend.arrays.sequences import (
     items_of,
 )
 from compiler.frontend.arrays.tracing import MustUnroll, Tracing
-from compiler.frontend.arrays.untyped import Untyped, is_operand, shape_of
+from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of
 from compiler.frontend.expression import members, operators
 from compiler.frontend.expression.free_names import WEIGHTS, defaults_of, words_of
 from compiler.frontend.expression.members import Method, Place
@@ -144,7 +145,11 @@ class Evaluator:
             choices = [self.evaluate(tree.body), self.evaluate(tree.orelse)]
             is_scalar = isinstance(condition, Value) and not condition.shape
             if is_scalar and not _are_alike(*map(contents, choices)):
-                return choices[not decided(condition)]
+                try:
+                    return choices[not decided(condition)]
+                except DependsOnData:
+                    if not _are_scalars(*map(contents, choices)):
+                        raise
             return self._counted(members.call(FUNCTIONS["np.where"], [condition, *choices], {}))
         return self.evaluate(tree.body if decided(condition) else tree.orelse)
 
@@ -314,7 +319,13 @@ def _are_alike(x: object, y: object) -> bool:
     """Whether `where` gives what Python's `if` would, for a condition that is one bool."""
     if isinstance(x, Value) and isinstance(y, Value):
         return x.dtype is y.dtype and x.shape == y.shape
-    return is_operand(x) and is_operand(y) and not shape_of(x) and not shape_of(y)
+    if isinstance(x, Value) or isinstance(y, Value) or not (is_operand(x) and is_operand(y)):
+        return False
+    return _are_scalars(x, y) and kind_of(x) == kind_of(y)
+
+
+def _are_scalars(*choices: object) -> bool:
+    return all(is_operand(x) and not shape_of(x) for x in choices)
 
 
 _RULES: dict[type, Callable[[Evaluator, Any], object]] = {

@@ -134,6 +134,8 @@ def call(callee: object, args: Sequence[object], keywords: Mapping[str, object])
         return _into(keywords["out"], callee, [contents(x) for x in args], options)
     result = callee([contents(x) for x in args], options)
     first = args[0] if args else None
+    if callee.name == "astype" and options.get("copy") is False and isinstance(first, Cell):
+        return first if as_tensor(first.get()).dtype is result.dtype else result
     if callee.in_place:
         store(first, result)
         return None

@@ -1,19 +1,49 @@
 """Reading and writing through arrays of indices, and the methods of universal functions."""
 
+import math
+
 from compiler.dtypes import BOOLEAN, FLOAT64, INT64
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, Size, Word, choice
-from compiler.frontend.arrays.conversion import Masked, broadcast_to, reshaped
+from compiler.frontend.arrays.arguments import (
+    Array,
+    Axes,
+    Axis,
+    Flag,
+    Loose,
+    Size,
+    Sizes,
+    Word,
+    choice,
+    whole,
+)
+from compiler.frontend.arrays.conversion import (
+    Masked,
+    as_operand,
+    as_tensor,
+    broadcast_to,
+    iota,
+    reshaped,
+)
 from compiler.frontend.arrays.counts import as_count
-from compiler.frontend.arrays.indexing import as_int64, get_item, is_view, set_item
+from compiler.frontend.arrays.indexing import along, as_int64, get_item, is_view, set_item
 from compiler.frontend.arrays.promotion import accumulating, is_same_kind, result_type
 from compiler.frontend.arrays.tracing import op
-from compiler.frontend.arrays.untyped import Operand, typed
+from compiler.frontend.arrays.untyped import Operand, shape_of, typed, widest
 from compiler.frontend.builder import carry
-from compiler.frontend.functions.moving import flat_or_along
-from compiler.frontend.functions.ordering import scan
+from compiler.frontend.functions.elementwise import in_place, where
+from compiler.frontend.functions.making import linspace, meshgrid
+from compiler.frontend.functions.moving import flat_or_along, ravel
+from compiler.frontend.functions.ordering import scan, searchsorted
 from compiler.frontend.functions.table import FUNCTIONS, Function, function
-from compiler.frontend.functions.ufuncs import UFUNCS, Ufunc, negative
+from compiler.frontend.functions.ufuncs import (
+    UFUNCS,
+    Ufunc,
+    add,
+    equal,
+    multiply,
+    negative,
+    subtract,
+)
 from compiler.ir.value import Value
 
 _SCATTERS = {"add": "Add", "subtract": "Add", "multiply": "Mul", "maximum": "Max", "minimum": "Min"}
@@ -52,6 +82,69 @@ def bincount(x: Array, weights: Array | None = None, minlength: Size = 0) -> Val
     terms = typed(1, INT64) if weights is None else carry(weights, FLOAT64)
     zeros = broadcast_to(typed(0, terms.dtype), (minlength,))
     return set_item(zeros, bins, terms, "TensorScatterAdd")
+
+
+@function("np.unravel_index")
+def unravel_index(indices: Array, shape: Sizes) -> tuple[Value, ...]:
+    if not indices.dtype.is_integer or not shape or any(size < 1 for size in shape):
+        raise ProgramError("unravel_index takes integers, and a shape that is not empty")
+    flat, total = as_int64(indices), math.prod(shape)
+    # A gather reports an index that is out of range.
+    flat = op("GatherV2", iota(total), op("SelectV2", op("Less", flat, 0), as_count(total), flat))
+    strides = [as_count(math.prod(shape[at + 1 :])) for at in range(len(shape))]
+    pairs = zip(strides, map(as_count, shape), strict=True)
+    return tuple(op("FloorMod", op("FloorDiv", flat, stride), size) for stride, size in pairs)
+
+
+@function("np.ix_")
+def open_mesh(*args: Array) -> tuple[Value, ...]:
+    if any(len(x.shape) != 1 or not x.dtype.is_integer for x in args):
+        raise ProgramError("ix_ takes vectors of integers")
+    return meshgrid(*args, sparse=True, indexing="ij")
+
+
+@function("np.isin")
+def isin(element: Array, test_elements: Array, *, invert: Flag = False) -> Value:
+    matches = equal(reshaped(element, (*element.shape, 1)), ravel(test_elements))
+    found = op("Any", widest(matches), axis=-1)
+    return op("LogicalNot", found) if invert else found
+
+
+@function("np.copyto", in_place=True)
+def copyto(dst: Array, src: Loose, *, where: Array | None = None) -> Value:
+    stored = set_item(dst, ..., in_place(src, dst, "copyto", any_shape=True))
+    return stored if where is None else op("SelectV2", broadcast_to(where, dst.shape), stored, dst)
+
+
+@function("np.histogram")
+def histogram(a: Array, bins: object = 10, range: object = None) -> tuple[Value, Value]:
+    """The bins are a count, over a range or that of the values, or a vector of rising edges."""
+    a = ravel(a)
+    if shape_of(as_operand(bins)):
+        edges = as_tensor(bins)
+    else:
+        edges = _even_edges(a, whole(bins, "histogram's bins"), range)
+    if len(edges.shape) != 1 or edges.size < 2:
+        raise ProgramError("histogram needs at least one bin")
+    count = edges.size - 1
+    # The last bin holds its upper edge too. What lies outside is counted apart, and dropped.
+    place = op("Sub", searchsorted(edges, a, "right"), 1)
+    at_top = widest(equal(a, as_operand(get_item(edges, -1))))
+    place = op("SelectV2", at_top, as_count(count - 1), place)
+    place = op("SelectV2", op("Less", place, 0), as_count(count), place)
+    return along(bincount(place, minlength=count + 1), 0, None, -1), edges
+
+
+def _even_edges(a: Value, count: int, limits: object) -> Value:
+    if limits is None:
+        limits = op("Min", a), op("Max", a)
+    if not isinstance(limits, list | tuple) or len(limits) != 2:
+        raise ProgramError("histogram's range must be a pair")
+    low, high = map(as_operand, limits)
+    dtype = result_type([low, high, a])
+    dtype = dtype if dtype.kind == "float" else FLOAT64
+    margin = multiply(where(equal(low, high), 1, 0), 0.5)
+    return linspace(subtract(low, margin), add(high, margin), count + 1, dtype=dtype)
 
 
 def combine_at(name: str, a: Value, key: object, b: Operand) -> Value:

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from compiler.dtypes import BOOLEAN
-from compiler.errors import ProgramError
+from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays import conversion
 from compiler.frontend.arrays.arguments import Array, Arrays, Axis, Flag, Loose, Type, Word
 from compiler.frontend.arrays.conversion import MASK_ADVICE, as_operand, truth
@@ -16,6 +16,7 @@ from compiler.frontend.arrays.untyped import Operand, kind_of, on_numbers, typed
 from compiler.frontend.builder import carry
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.table import function
+from compiler.frontend.functions.tensorflow import op_function
 from compiler.frontend.functions.ufuncs import (
     UFUNCS,
     absolute,
@@ -91,7 +92,12 @@ def round_to(a: Loose, decimals: Axis = 0) -> Operand:
 
 
 @function("np.astype", elementwise=True)
-def astype(x: Loose, dtype: Type, *, copy: Flag = True) -> Value:
+def astype(x: Loose, dtype: Type | None = None, *, copy: Flag = True, **attrs: object) -> object:
+    """With `to=` it is the op Cast."""
+    if dtype is None:
+        return op_function("Cast")([x], attrs)
+    if attrs:
+        raise ProgramError(f"astype has no argument {quoted(next(iter(attrs)))}")
     return conversion.astype(x, dtype)
 
 

@@ -1,5 +1,6 @@
 """Functions that make arrays."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays import conversion
 from compiler.frontend.arrays.arguments import (
     Array,
+    Axis,
     Flag,
     Loose,
     Size,
@@ -22,22 +24,27 @@ from compiler.frontend.arrays.conversion import astype, broadcast_to, iota, resh
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.tracing import current, op
-from compiler.frontend.arrays.untyped import highest_kind, shape_of, typed, widest
+from compiler.frontend.arrays.untyped import Operand, highest_kind, shape_of, typed, widest
 from compiler.frontend.builder import carry
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.moving import band, broadcast_arrays, stack
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
 from compiler.ir.sizes import largest
-from compiler.ir.value import Value
+from compiler.ir.value import Value, padded
 
 
 @function("np.array", elementwise=True)
 @function("np.asarray np.asanyarray np.ascontiguousarray", elementwise=True, view=True)
-def array(object: object, dtype: Type | None = None, *, copy: Flag = True) -> Value:
+def array(
+    object: object, dtype: Type | None = None, *, copy: Flag = True, ndmin: Axis = 0
+) -> Value:
     if not copy:
         raise ProgramError("copy=False is not supported: write asarray(x)")
-    return conversion.array(object, dtype)
+    made = conversion.array(object, dtype)
+    if ndmin > 0:
+        current().need_shapes("ndmin")
+    return reshaped(made, padded(made.shape, min(ndmin, current().limits.rank + 1)))
 
 
 @function("np.full")
@@ -138,6 +145,23 @@ def logspace(
     if shape_of(base):
         raise ProgramError("logspace's base must be one number")
     return conversion.array(ufuncs.power(base, linspace(start, stop, num, endpoint)), dtype)
+
+
+def _window(name: str, *weights: float) -> None:
+    """A sum of cosines of multiples of an angle, which goes from -pi to pi."""
+
+    @function(f"np.{name}")
+    def window(M: Size) -> Operand:
+        if M < 2:
+            return full((max(M, 0),), 1.0)
+        angle = linspace(-math.pi, math.pi, M)
+        terms = [multiply(op("Cos", op("Mul", angle, at)), x) for at, x in enumerate(weights) if at]
+        return functools.reduce(add, [weights[0], *terms])
+
+
+_window("hanning", 0.5, 0.5)
+_window("hamming", 0.54, 0.46)
+_window("blackman", 0.42, 0.5, 0.08)
 
 
 @function("np.eye")

@@ -90,7 +90,7 @@ def moveaxis(a: Array, source: Axes, destination: Axes) -> Value:
 
 @function("np.squeeze", view=True)
 def squeeze(a: Array, axis: Axes | None = None) -> Value:
-    return op("Squeeze", a, axis=axis)
+    return a if axis == () else op("Squeeze", a, axis=axis)
 
 
 @function("np.expand_dims", view=True)
@@ -197,6 +197,16 @@ def split(ary: Array, indices_or_sections: object, axis: Axis = 0) -> tuple[Valu
             f"{ary.shape[axis]} does not split into {len(parts)} equal parts: use array_split"
         )
     return parts
+
+
+@function("np.hsplit", view=True)
+def hsplit(ary: Array, indices_or_sections: object) -> tuple[Value, ...]:
+    return split(ary, indices_or_sections, 1 if len(ary.shape) > 1 else 0)
+
+
+@function("np.vsplit", view=True)
+def vsplit(ary: Array, indices_or_sections: object) -> tuple[Value, ...]:
+    return split(ary, indices_or_sections, 0)
 
 
 @function("np.unstack", view=True)

@@ -7,7 +7,16 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.arguments import Array, Axis, Loose, Size, Type, dtype_of, whole
+from compiler.frontend.arrays.arguments import (
+    Array,
+    Axis,
+    Loose,
+    Size,
+    Type,
+    dtype_of,
+    resolve_axis,
+    whole,
+)
 from compiler.frontend.arrays.conversion import as_operand, truth
 from compiler.frontend.arrays.counts import as_count, is_literal
 from compiler.frontend.arrays.promotion import result_type
@@ -34,6 +43,7 @@ from compiler.frontend.functions.special import as_python, to_integer
 from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.tensorflow import op_function
 from compiler.ir.sizes import largest
+from compiler.ir.value import Value
 from compiler.request import Shape
 
 
@@ -134,9 +144,11 @@ def make_complex(real: Loose, imag: Loose = 0) -> object:
 
 @function("round", elementwise=True)
 def round_number(x: Loose, decimals: Axis | None = None) -> object:
-    """Python's for a literal, and otherwise NumPy's."""
+    """Python's for a number with no dtype, and otherwise NumPy's."""
     if isinstance(x, int | float) and math.isfinite(x) and abs(decimals or 0) <= 308:
         return round(x, decimals)
+    if decimals is None and not isinstance(x, Value) and not shape_of(x):
+        return to_integer(x, "rint")
     return FUNCTIONS["np.round"]([x, decimals or 0], {})
 
 
@@ -188,8 +200,8 @@ def ndim(a: Array) -> int:
 
 
 @function("np.size")
-def size(a: Array) -> int:
-    return as_count(a.size)
+def size(a: Array, axis: Axis | None = None) -> int:
+    return as_count(a.size if axis is None else a.shape[resolve_axis(axis, len(a.shape))])
 
 
 @function("np.dtype", elementwise=True)

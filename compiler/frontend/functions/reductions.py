@@ -1,9 +1,10 @@
 """Sums, extremes and statistics over axes."""
 
+import functools
 import math
 from typing import Any
 
-from compiler.dtypes import BOOLEAN, UINT8, DType
+from compiler.dtypes import BOOLEAN, INT64, UINT8, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, Type, known
 from compiler.frontend.arrays.conversion import astype, broadcast_to, reshaped, truth
@@ -27,6 +28,16 @@ def _kept(a: Value, where: Value | None, otherwise: Operand) -> Value:
 
 
 def _total(name: str, a: Value, axis: Shape | None, dtype: DType | None, keepdims: bool) -> Value:
+    if (
+        a.op == "Pack"
+        and len(a.shape) == 1
+        and a.dtype is INT64
+        and axis is None
+        and dtype is None
+        and not keepdims
+    ):
+        # Step by step, so that `np.prod(x.shape)` is known when planning.
+        return functools.reduce(functools.partial(op, "AddV2" if name == "Sum" else "Mul"), a.args)
     if dtype is BOOLEAN:
         return op("Any" if name == "Sum" else "All", truth(a), axis=axis, keepdims=keepdims)
     return op(

@@ -129,13 +129,14 @@ def log(x: Loose, base: Loose | None = None) -> Operand:
 
 
 def to_integer(x: Operand, rounding: str) -> Operand:
-    """Python's `int`, `floor`, `ceil` or `trunc`, whose results are whole numbers."""
+    """Python's `int`, `round`, `floor` and their kin, whose results are whole numbers."""
     if kind_of(x) == "int":
         return x
     if isinstance(x, bool | float) and math.isfinite(x):
-        return int(getattr(math, rounding)(x))
-    whole = op("Cast", typed(UFUNCS[rounding](x), FLOAT64), to=INT64)
-    return whole if isinstance(x, Value) else Untyped.whole(whole)
+        return int(getattr(math, rounding, round)(x))
+    rounded = typed(UFUNCS[rounding](x), FLOAT64)
+    whole = op("Cast", rounded, to=INT64)
+    return whole if isinstance(x, Value) and x.shape else Untyped("int", rounded, whole)
 
 
 def _rounding(name: str) -> None:

@@ -18,7 +18,6 @@ Converter = Callable[[object, str], object]
 
 # TensorFlow's and PyTorch's spellings, which op attributes have too.
 _KEYWORD_ALIASES = {"dim": "axis", "axes": "axis", "keepdim": "keepdims", "newshape": "shape"}
-_KEYWORD_ALIASES |= dict.fromkeys(["to", "dstt", "type", "outputtype"], "dtype")
 
 
 @dataclass(eq=False)

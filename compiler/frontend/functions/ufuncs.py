@@ -28,7 +28,7 @@ from compiler.frontend.arrays.promotion import (
     result_type,
     smallest_float,
 )
-from compiler.frontend.arrays.tracing import op
+from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
@@ -84,6 +84,11 @@ class Ufunc:
     jumps: bool = False
 
     def __call__(self, *operands: Operand) -> Operand:
+        are_plain = all(not isinstance(x, Value) or x in current().plain_bools for x in operands)
+        if are_plain and not (self.name in _KEEP_BOOLS and result_type(operands) is BOOLEAN):
+            operands = tuple(
+                Untyped.whole(carry(x, INT64)) if isinstance(x, Value) else x for x in operands
+            )
         numbers = [x for x in operands if not isinstance(x, Value)]
         if len(numbers) == len(operands):
             # As in Python, True counts as 1.
@@ -129,6 +134,7 @@ class Ufunc:
         return self.arity or len(OPS[str(self.compute)].inputs)
 
 
+_KEEP_BOOLS = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
 _ADVICE = {
     ("bitwise_xor", "float"): "for a power write **",
     ("subtract", "bool"): "write x ^ y for where they differ, or convert them with .astype(int)",
@@ -207,7 +213,10 @@ class Logical(Ufunc):
     def __call__(self, *operands: Operand) -> Operand:
         if all(map(is_number, operands)):
             return self._of_literals(*map(bool, operands))
-        return op(str(self.compute), *map(truth, operands))
+        result = op(str(self.compute), *map(truth, operands))
+        if all(is_number(x) or x in current().plain_bools for x in operands):
+            current().plain_bools.add(result)
+        return result
 
     def _of_literals(self, *truths: bool) -> Operand:
         return on_numbers(
