@@ -73,3 +73,36 @@ def case(op, seed):
     dtype = dtypes[(11 * seed + list(MAKERS).index(op) + 9) % len(dtypes)]
     cases = OrderingCases(np.random.default_rng([seed, *op.encode()]), dtype)
     return MAKERS[op](cases, cases.tensor(cases.shape(1, empty=seed % 7 == 2)))
+
+
+def random_chain(seed, elements):
+    """NumPy text that mixes these ops with moves and sums, and its inputs. Integers stay exact."""
+    cases = Cases(np.random.default_rng(seed), "int64")
+    shape = [cases.pick([2, 3, 4, 6, 17, 40]) for _ in range(cases.between(1, 3))]
+    shape[cases.axis(len(shape))] *= max(1, elements // math.prod(shape))
+    names = {"np": np, "x": cases.rng.integers(-99, 99, shape)}
+    inputs, lines = {"x": names["x"]}, []
+    for _ in range(cases.between(3, 7)):
+        x = names["x"]
+        axis, size = cases.between(0, x.ndim - 1), len(x)
+        steps = [
+            f"x = np.cumsum(x % 7, {axis}) - x",
+            f"x = np.maximum.accumulate(x, {axis})[::-1] + x",
+            f"x = np.sort(x, {axis}) * 3 + x",
+            f"x = np.argsort(x, {axis}, stable=True)",
+            f"x = np.take_along_axis(x, np.argsort(x % 5, {axis}, stable=True), {axis})",
+            "x = np.searchsorted(np.sort(x.ravel()[:99]), x)",
+            f"i = x.ravel()[:{size}] % {size}\nz = x + 1\nnp.add.at(z, i, x[::-1])\nx = z",
+            f"z = np.zeros_like(x).ravel()\nz[x % {x.size}] = x * 2\nx = z.reshape(x.shape)",
+            "x = x.T",
+            "x = x.T.ravel().reshape(x.shape)",
+            "x = x.ravel()",
+            f"x = x.reshape(-1, {x.shape[axis]})",
+            f"x = x - x.max({axis}, keepdims=True)",
+            f"x = x.sum({axis}, keepdims=True) + x[:1]",
+            f"x = np.roll(x, 1, {axis})",
+            "x = np.pad(x, 1)[::2]",
+        ]
+        lines.append(cases.pick(steps))
+        exec(lines[-1], names)
+    return "\n".join([*lines, "x"]), inputs, names["x"]

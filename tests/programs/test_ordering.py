@@ -9,7 +9,7 @@ from compiler.errors import ProgramError
 from compiler.request import Program
 from service.engine import Engine
 from tests.both_devices import as_tuple, request_for
-from tests.programs.ordering_cases import MAKERS, OrderingCases, case
+from tests.programs.ordering_cases import MAKERS, OrderingCases, case, random_chain
 from tests.programs.tensors import check, tensor
 from tests.reference.errors import assert_same_bits
 
@@ -20,7 +20,7 @@ def seeds(quick, total):
     return [*range(quick), *(pytest.param(seed, marks=sweep) for seed in range(quick, total))]
 
 
-@pytest.mark.parametrize("seed", seeds(3, 45))
+@pytest.mark.parametrize("seed", seeds(2, 45))
 @pytest.mark.parametrize("op", MAKERS)
 def test_an_op_matches_its_reference(devices, op, seed):
     operands, attrs = case(op, seed)
@@ -31,10 +31,10 @@ def test_an_op_matches_its_reference(devices, op, seed):
     ("op", "dtype", "shape", "attrs"),
     [
         ("Cumsum", "float32", (600_001,), {}),
-        ("Cummax", "int16", (200_001, 3), {}),
-        ("Cumprod", "complex64", (2, 4500), {"axis": 1}),
+        pytest.param("Cummax", "int16", (200_001, 3), {}, marks=sweep),
+        pytest.param("Cumprod", "complex64", (2, 4500), {"axis": 1}, marks=sweep),
         ("Sort", "float32", (33_001,), {}),
-        ("ArgSort", "float64", (2, 4501), {}),
+        pytest.param("ArgSort", "float64", (2, 4501), {}, marks=sweep),
         ("TopKV2", "float32", (2, 9001), {"k": 3}),
         pytest.param("Cumprod", "float64", (600_001,), {}, marks=sweep),
         pytest.param("Cumsum", "complex128", (3, 1100, 70), {"axis": 1}, marks=sweep),
@@ -90,11 +90,11 @@ def test_work_around_them_fuses(devices, text, launches, shape):
         assert devices.launch_counts(text, inputs) == [launches] * 2
 
 
-@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("named", [pytest.param(False, marks=sweep), True])
 @pytest.mark.parametrize(
     "text",
     [
-        text if at in (1, 6, 9) else pytest.param(text, marks=sweep)
+        text if at in (0, 9) else pytest.param(text, marks=sweep)
         for at, (text, _) in enumerate(_FUSED)
     ],
     ids=range(len(_FUSED)),
@@ -111,6 +111,18 @@ def test_one_plan_serves_many_shapes(text, named):
         outputs = engine.execute(request, list(inputs.values()), "cpu").outputs
         for got, expected in zip(outputs, _by_numpy(text, inputs), strict=True):
             assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 40))
+def test_a_random_chain(devices, seed):
+    text, inputs, expected = random_chain(seed, 9000 if seed % 4 == 3 else 100)
+    assert_same_bits(*devices.evaluate(text, inputs), expected)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 60))
+def test_a_random_chain_of_large_tensors(seed):
+    text, inputs, expected = random_chain(100 + seed, 600_000)
+    assert_same_bits(Engine().evaluate(text, inputs, "cpu"), expected)
 
 
 @pytest.mark.parametrize("shape", [(4_000_000,), (20_000, 300)])
@@ -139,7 +151,7 @@ def test_a_small_k_sorts_little_of_its_row():
     }
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=sweep), "float32"])
 @pytest.mark.parametrize(("rows", "columns"), [(7, ()), (90_000, ()), (3000, (70,)), (3, (9000,))])
 def test_repeated_indices_add_as_numpy_does(rows, columns, dtype):
     count = 200_000 // math.prod(columns)
