@@ -123,12 +123,13 @@ def is_inf(x: Value, *, detect_negative: int, detect_positive: int) -> Value:
 
 
 @onnx_op("Cast")
-def convert(x: Value, *, to: int, **_for_8_bit_floats: object) -> Value:
+def convert(x: Value, *, to: int, **_unused: object) -> Value:
+    """Its other attributes are for 8-bit floats."""
     return cast(x, dtype_of(to))
 
 
 @onnx_op("CastLike")
-def convert_like(x: Value, like: Value, **_for_8_bit_floats: object) -> Value:
+def convert_like(x: Value, like: Value, **_unused: object) -> Value:
     return cast(x, like.dtype)
 
 

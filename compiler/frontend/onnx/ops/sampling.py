@@ -145,7 +145,7 @@ def roi_align(
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Value:
     if sampling_ratio <= 0 or mode != "avg":
-        raise ProgramError("only the mode avg is supported, with a sampling_ratio above 0")
+        raise ProgramError("the mode max, and a sampling_ratio of 0, are not supported")
     one_of(coordinate_transformation_mode, "transformation", "half_pixel", "output_half_pixel")
     is_centred, count = coordinate_transformation_mode == "half_pixel", regions.shape[0]
     corners = sub(mul(carry(regions, x.dtype.carrier), spatial_scale), 0.5 * is_centred)
