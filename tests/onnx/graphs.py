@@ -4,7 +4,23 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from compiler.frontend.model import WeightFiles
+from compiler.frontend.onnx.importer import import_onnx
+from compiler.request import Limits, Operand
+from service.models.signature import checked_outputs
 from tests.both_devices import as_tuple
+
+LIMITS = Limits().for_models()
+
+
+def read(file, limits=LIMITS, **others):
+    """Import and check a model, as an upload does."""
+    file = file if isinstance(file, bytes) else file.SerializeToString()
+    files = WeightFiles({}, {name: memoryview(data) for name, data in others.items()})
+    definition = import_onnx(memoryview(file), files, None, limits)
+    weights = [Operand(name, x.dtype.name, x.shape) for name, x in definition.weights.items()]
+    checked_outputs(definition, weights, limits)
+    return definition
 
 
 def model_of(text, opset=21, functions="", **weights):

@@ -11,8 +11,8 @@ from onnx.backend.test.loader import load_model_tests
 from compiler.errors import ProgramError
 
 
-def _inverse_dft(x):
-    y = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=1)
+def _inverse_dft(x, axis=1):
+    y = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=int(axis))
     return np.stack([y.real, y.imag], -1)
 
 

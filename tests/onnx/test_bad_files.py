@@ -9,26 +9,11 @@ import onnx
 import pytest
 
 from compiler.errors import LimitError, ProgramError
-from compiler.frontend.model import WeightFiles
-from compiler.frontend.onnx.importer import import_onnx
 from compiler.frontend.onnx.protobuf import parse_model
-from compiler.request import Limits, Operand
 from kernelmill import TensorType
-from service.models.signature import checked_outputs
-from tests.onnx.graphs import model_of, normal
+from tests.onnx.graphs import model_of, normal, read
 from tests.onnx.node_cases import node_cases
 from tests.onnx.test_networks import cnn, transformer
-
-LIMITS = Limits().for_models()
-
-
-def read(file, **others):
-    file = file if isinstance(file, bytes) else file.SerializeToString()
-    files = WeightFiles({}, {name: memoryview(data) for name, data in others.items()})
-    definition = import_onnx(memoryview(file), files, None, LIMITS)
-    weights = [Operand(name, x.dtype.name, x.shape) for name, x in definition.weights.items()]
-    checked_outputs(definition, weights, LIMITS)
-    return definition
 
 
 def with_external_data(**entries):
@@ -131,9 +116,9 @@ def damaged(file, random):
     data = bytearray(file)
     for _ in range(random.randint(1, 3)):
         at = random.randrange(len(data))
-        data[at : at + random.choice((0, 1, 1, 1, 1, 2))] = [random.choice(
-            (random.randrange(256), random.randrange(8), data[at] ^ 1)
-        )]
+        data[at : at + random.choice((0, 1, 1, 1, 1, 2))] = [
+            random.choice((random.randrange(256), random.randrange(8), data[at] ^ 1))
+        ]
     return bytes(data)
 
 

@@ -7,10 +7,10 @@ import pytest
 from compiler import pipeline, templates
 from compiler.frontend.model import WeightFiles
 from compiler.frontend.onnx.importer import import_onnx
-from compiler.request import HOST, Limits, Operand, Request
+from compiler.request import HOST, Operand, Request
 from kernelmill import Client
 from service.models.signature import operand_for
-from tests.onnx.graphs import assert_close, model_of, normal, reference
+from tests.onnx.graphs import LIMITS, assert_close, model_of, normal, reference
 
 WIDTH, HEADS = 16, 2
 
@@ -92,12 +92,11 @@ def test_a_cnn(engine, device):
 
 
 def plans(file, target, *all_inputs):
-    limits = Limits().for_models()
-    model = import_onnx(memoryview(file), WeightFiles({}, {}), None, limits)
+    model = import_onnx(memoryview(file), WeightFiles({}, {}), None, LIMITS)
     weights = [Operand(name, x.dtype.name, x.shape) for name, x in model.weights.items()]
     for inputs in all_inputs:
         operands = [operand_for(spec, inputs[spec.name].shape) for spec in model.inputs]
-        yield pipeline.plan(Request(model.program, (*operands, *weights)), target, limits)
+        yield pipeline.plan(Request(model.program, (*operands, *weights)), target, LIMITS)
 
 
 def test_shape_arithmetic_keeps_sizes_symbolic(monkeypatch):

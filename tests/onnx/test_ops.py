@@ -8,7 +8,8 @@ import pytest
 
 from compiler.errors import LimitError, ProgramError
 from compiler.frontend.onnx.ops import FIRST_OPSET, LAST_OPSET, ONNX_OPS
-from tests.onnx.graphs import assert_close, model_of, normal, random_inputs, reference
+from compiler.request import Limits
+from tests.onnx.graphs import assert_close, model_of, normal, random_inputs, read, reference
 
 IMAGE = "(float[N, 4, H, W] x) => (y)"
 MATRIX = "(float[N, W] x) => (y)"
@@ -62,7 +63,7 @@ CASES = {
     "resize to a shape": (
         13,
         IMAGE,
-        f"a = Shape(x) {ints('b', 0, 0, 4, -2)} c = Add(a, b) y = Resize<mode = \"cubic\", "
+        f'a = Shape(x) {ints("b", 0, 0, 4, -2)} c = Add(a, b) y = Resize<mode = "cubic", '
         'coordinate_transformation_mode = "align_corners">(x, "", "", c)',
     ),
     "same padding": (
@@ -125,8 +126,8 @@ CASES = {
     "loop over a size": (
         15,
         "(float[N, W] x) => (y, z)",
-        'n = Size(x) y, z = Loop(n, "", x) <body = b (int64 i, bool c, float s) => '
-        "(bool d, float t, float u) { d = Identity(c) f = Cast<to = 1>(i) g = Cos(f) "
+        'n = Size(x) y, z = Loop(n, "", x) <body = b (int64 i, bool c, s) => '
+        "(bool d, t, u) { d = Identity(c) f = Cast<to = 1>(i) g = Cos(f) "
         "t = Add(s, g) u = ReduceMax<axes = [0]>(t) }>",
     ),
     "loop that grows": (
@@ -148,11 +149,6 @@ CASES = {
         "y, z = Scan(h, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [-1], "
         "scan_input_directions = [1], scan_output_directions = [1], body = b (float[N] s, "
         "float[N] e) => (float[N] t, float[N] u) { v = Tanh(s) t = Add(v, e) u = Neg(t) }>",
-    ),
-    "a long transform": (
-        20,
-        "(float[N, 150, 2] x) => (y)",
-        "y = DFT(x)",
     ),
 }
 
@@ -188,6 +184,13 @@ def test_recurrent_layers_both_ways_over_uneven_lengths(engine, op, gates, more)
     )
     inputs = random_inputs(proto, {"T": 6}) | {"lengths": np.int32([6, 1, 4])}
     assert_close(engine.load(proto)(inputs), reference(proto, inputs))
+
+
+def test_a_long_fourier_transform_is_split(engine):
+    x = normal(2, 4 * 67 * 3, 2)
+    y = np.fft.fft(x.astype(np.float64) @ [1, 1j])
+    model = engine.load(model_of("(float[N, L, 2] x) => (y) { y = DFT(x) }"))
+    assert_close(model(x), [np.stack([y.real, y.imag], -1).astype(np.float32)], 1e-7)
 
 
 def test_local_functions_with_attributes(engine):
@@ -227,13 +230,13 @@ def test_a_shape_that_depends_on_computed_values_is_refused(engine):
         engine.load(model_of(text))
 
 
-def test_a_loop_that_never_stops_is_refused(engine):
+def test_a_loop_that_never_stops_is_refused():
     text = (
         '(float[2] x) => (y) { go = Constant<value = bool {1}>() y = Loop("", go, x) '
         "<body = b (int64 i, bool c, float s) => (bool c, float s) {}> }"
     )
-    with pytest.raises(LimitError, match="over the limit of 50,000 ops"):
-        engine.load(model_of(text))
+    with pytest.raises(LimitError, match="over the limit of 100 ops"):
+        read(model_of(text), Limits(expression_ops=100))
 
 
 def test_every_attribute_of_every_opset_has_a_parameter():
