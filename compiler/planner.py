@@ -15,9 +15,11 @@ from compiler.codegen.kernel import Definition
 from compiler.dtypes import INT32, INT64
 from compiler.errors import LimitError
 from compiler.frontend.graph import Graph, build_graph
+from compiler.ir.equalities import Equalities
 from compiler.ir.kinds import Stage
 from compiler.ir.printing import print_nest
 from compiler.ir.rewrite import rewrite, walk
+from compiler.ir.sizes import Symbolic
 from compiler.ir.value import Value, node
 from compiler.ir.verify import verify
 from compiler.ops.table import OPS
@@ -39,7 +41,7 @@ MOST_LAUNCHES = 1 << 20
 
 
 def make_plan(request: Request, target: str, limits: Limits) -> Plan:
-    backend, graph = backend_for(target), build_graph(request, limits)
+    backend, graph = backend_for(target), _graph(request, limits)
     hlo: Sequence[Value] = legalise(channels_last(graph.outputs))
     verify(hlo, Stage.HLO)
 
@@ -99,6 +101,17 @@ class _Launches(NamedTuple):
     scratch_bytes: tuple[int, ...]
     steps: tuple[Launch | Repeat, ...]
     status: int | None
+
+
+def _graph(request: Request, limits: Limits) -> Graph:
+    """Built again if the program turns out to tie some of its symbolic sizes together."""
+    graph = build_graph(request, limits)
+    symbols = [n for x in request.operands for n in x.shape or () if isinstance(n, Symbolic)]
+    if not symbols or not (equalities := Equalities(symbols[0].trace)).formulas:
+        return graph
+    shapes = [x.shape and tuple(map(equalities.rewritten, x.shape)) for x in request.operands]
+    operands = [x._replace(shape=shape) for x, shape in zip(request.operands, shapes, strict=True)]
+    return build_graph(request._replace(operands=tuple(operands)), limits)
 
 
 class _Scheduler:

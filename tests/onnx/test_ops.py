@@ -193,6 +193,19 @@ def test_a_long_fourier_transform_is_split(engine):
     assert_close(model(x), [np.stack([y.real, y.imag], -1).astype(np.float32)], 1e-7)
 
 
+def test_sizes_that_are_equal_only_because_the_graph_needs_it(engine):
+    """Files often leave a fixed size free, or give one size two names."""
+    proto = model_of(
+        "(float[N, K] x, float[M, L] z, float[T, ?] m) => (float[20, ?] y) { a = MatMul(x, w) b = MatMul(z, w) "
+        "c = Concat<axis = 0>(a, b) d = Transpose(c) y = MatMul(d, m) }",
+        w=normal(3, 20),
+    )
+    model = engine.load(proto)
+    for rows, more in ((2, 5), (4, 3)):
+        inputs = {"x": normal(rows, 3), "z": normal(more, 3), "m": normal(rows + more, 6)}
+        assert_close(model(inputs), reference(proto, inputs))
+
+
 def test_local_functions_with_attributes(engine):
     proto = model_of(
         "(float[N, W] x) => (y) { a = local.Leak<slope = 0.5>(x) y = local.Leak<slope = 3.0>(a) }",
