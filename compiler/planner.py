@@ -225,12 +225,12 @@ def _name(graph: Graph) -> str:
 
 
 def _digest(target: str, *texts: str) -> str:
-    identity = [_source_digest(), target, backend_for(target).toolchain, *texts]
+    identity = [source_digest(), target, backend_for(target).toolchain, *texts]
     return hashlib.sha256("\0".join(identity).encode()).hexdigest()[:32]
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())

@@ -14,7 +14,7 @@ class Equalities:
         self._trace = trace
         # By the number of each symbol that is replaced.
         self.formulas: dict[int, int] = {}
-        for size, relation in trace.guards:
+        for size, relation, _ in trace.guards:
             if relation == "==" and isinstance(zero := self.rewritten(size), Symbolic):
                 self._solve(zero)
 
@@ -39,9 +39,8 @@ class Equalities:
         for number in sorted(numbers, reverse=True):
             if numbers.count(number) == 1 and (factor := terms.get((number,))):
                 others = {key: x for key, x in terms.items() if key != (number,)}
-                if all(
-                    x % factor == 0 and (x * factor < 0 or not key) for key, x in others.items()
-                ):
+                is_sum = all(x * factor < 0 for key, x in others.items() if key)
+                if is_sum and all(x % factor == 0 for x in others.values()):
                     solved = {key: -x // factor for key, x in others.items()}
                     self.formulas[number] = self._trace.size(solved)
                     return

@@ -54,7 +54,7 @@ class ImportJob(NamedTuple):
     max_bytes: int
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where a weight's bytes are: in a blob or, with none, in the nameless file."""
 
     blob: str | None
@@ -67,7 +67,7 @@ class Imported(NamedTuple):
     program: Program
     signature: Signature
     weights: tuple[Operand, ...]
-    places: tuple[_Place, ...]
+    places: tuple[Place, ...]
     decoded: Array | None = None  # The nameless file.
 
     def as_model(self, name: str, version: int, blobs: Path) -> Model:
@@ -141,10 +141,7 @@ def _import(job: ImportJob, copies: "_Copies") -> Imported:
         sources = _split(job.model, job.blobs, job.max_bytes)
     else:
         sources = job.model.sources
-        if damaged := [blob for blob in sources.blobs if digest_of(job.blobs / blob) != blob]:
-            raise UnavailableError(
-                f"the store's blob {damaged[0]} is damaged; upload the model again"
-            )
+        check_digests(sources, job.blobs)
     mapped = {blob: map_file(job.blobs / blob) for blob in sources.blobs}
     files = WeightFiles(
         {x.name: _view(mapped[x.blob], 0, x.dtype, x.shape) for x in sources.arrays},
@@ -171,6 +168,11 @@ def _import(job: ImportJob, copies: "_Copies") -> Imported:
     return Imported(sources, definition.program, signature, tuple(weights), tuple(places))
 
 
+def check_digests(sources: Sources, blobs: Path) -> None:
+    if damaged := [blob for blob in sources.blobs if digest_of(blobs / blob) != blob]:
+        raise UnavailableError(f"the store's blob {damaged[0]} is damaged; upload the model again")
+
+
 def _split(upload: Upload, blobs: Path, max_bytes: int) -> Sources:
     """Each array becomes a blob, so that versions and models share those that are equal."""
     blobs.mkdir()
@@ -195,17 +197,17 @@ def _view(memory: Array | None, offset: int, dtype: str, shape: tuple[int, ...])
 
 
 class _Finder:
-    """Finds the blob that an array is a view of, by its address."""
+    """Finds the blob that an array is a view of, by its address. Devices take any alignment."""
 
     def __init__(self, mapped: Mapping[str, Array]) -> None:
         self._spans = sorted((x.ctypes.data, x.nbytes, blob) for blob, x in mapped.items())
 
-    def find(self, array: Array) -> _Place | None:
+    def find(self, array: Array) -> Place | None:
         index = bisect.bisect_right(self._spans, array.ctypes.data, key=lambda span: span[0])
         start, size, blob = self._spans[index - 1]
         offset = array.ctypes.data - start
-        is_usable = index and offset + array.nbytes <= size and offset % ALIGNMENT == 0
-        return _Place(blob, offset, f"{blob}+{offset}") if is_usable else None
+        is_usable = index and offset + array.nbytes <= size
+        return Place(blob, offset, f"{blob}+{offset}") if is_usable else None
 
 
 class _Copies:
@@ -215,7 +217,7 @@ class _Copies:
         self._folder = folder
         self.file: IO[bytes] | None = None
 
-    def add(self, array: Array) -> _Place:
+    def add(self, array: Array) -> Place:
         if self.file is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             self.file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (the parent gets it)
@@ -223,4 +225,4 @@ class _Copies:
         offset = self.file.tell()
         self.file.write(wire.raw_bytes(array))
         self.file.flush()
-        return _Place(None, offset, hashlib.sha256(wire.raw_bytes(array)).hexdigest())
+        return Place(None, offset, hashlib.sha256(wire.raw_bytes(array)).hexdigest())

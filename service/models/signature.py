@@ -96,6 +96,7 @@ def checked_outputs(
         # The failure may lie in a guessed value alone, such as the shape for a reshape.
         # Or the program takes only sizes that we did not try.
         is_unlucky = has_guessed or all(isinstance(error, SizesRefused) for error in failures)
+        is_unlucky |= len(set(map(str, failures))) > 1  # Each error is about the sizes tried.
         if is_unlucky and all(spec.dtype and spec.shape is not None for spec in outputs):
             return outputs
         raise min(failures, key=lambda error: isinstance(error, SizesRefused))

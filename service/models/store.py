@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import ProgramError
+from kernel_cache.cache import KernelCache
 from service.errors import StoreFullError, UnavailableError
 from service.models.backend import Backend
 from service.models.folder import FolderBackend
@@ -17,6 +18,7 @@ from service.models.importing import ImportJob, Upload, import_model
 from service.models.manifest import Manifest, ManifestError
 from service.models.model import Model
 from service.models.names import NAME_PATTERN, VERSION_PATTERN, Reference
+from service.models.recall import recall, remember
 from service.settings import Settings
 from service.system.deadline import Deadline
 
@@ -50,7 +52,8 @@ class ModelStore:
     Deleting empties the manifest. The highest one stays, so no number ever means two models.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, cache: KernelCache | None = None) -> None:
+        self._cache = cache or KernelCache()
         self._settings = settings
         self._backend: Backend
         if settings.store.startswith("s3://"):
@@ -102,8 +105,10 @@ class ModelStore:
             return None
         try:
             with self._backend.fetching(manifest.sources.blobs) as blobs:
-                deadline = Deadline(self._settings.import_seconds)
-                imported = import_model(self._job(manifest, blobs), deadline)
+                job = self._job(manifest, blobs)
+                if (imported := recall(self._cache, manifest, job.limits, blobs)) is None:
+                    imported = import_model(job, Deadline(self._settings.import_seconds))
+                    remember(self._cache, manifest, job.limits, imported)
                 return imported.as_model(name, version, blobs)
         except FileNotFoundError:
             if self._manifest(name, version) is None:
@@ -119,7 +124,9 @@ class ModelStore:
         """Check an upload, which is in a scratch folder, and store it as the next version."""
         job = self._job(upload, folder / "blobs")
         imported = import_model(job, deadline)
-        text = Manifest.of(imported.sources, imported.signature).model_dump_json(indent=1).encode()
+        manifest = Manifest.of(imported.sources, imported.signature)
+        remember(self._cache, manifest, job.limits, imported)
+        text = manifest.model_dump_json(indent=1).encode()
         try:
             with self._backend.adding(job.blobs, imported.sources.blobs) as blobs:
                 model = imported.as_model(name, 0, blobs)

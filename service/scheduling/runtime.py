@@ -33,7 +33,8 @@ class Runtime:
         self.planning = WorkQueue("plan", 2, settings.max_queue_depth)
         self.parsing = WorkQueue("parse", 2, settings.max_queue_depth)
         self.queues = [*self.local.queues, self.parsing, self.planning]
-        self.models = Catalog(ModelStore(settings), settings.max_queue_depth, self.free)
+        store = ModelStore(settings, self.engine.cache)
+        self.models = Catalog(store, settings.max_queue_depth, self.free)
         self.queues += [self.models.lookups, self.models.opens, self.models.imports]
         self.queues += fleet.queues if fleet else []
         self._watch()

@@ -9,7 +9,14 @@ from compiler.frontend.model import WeightFiles
 from compiler.frontend.onnx.importer import import_onnx
 from compiler.request import HOST, Operand, Request
 from kernelmill import Client
+from service.errors import UnavailableError
+from service.factory import open_cache
+from service.models.importing import Upload
 from service.models.signature import operand_for
+from service.models.store import ModelStore
+from service.models.weight_files import NamedFile
+from service.settings import Settings
+from service.system.deadline import Deadline
 from tests.onnx.graphs import LIMITS, assert_close, model_of, normal, reference
 
 WIDTH, HEADS = 16, 2
@@ -105,6 +112,25 @@ def test_shape_arithmetic_keeps_sizes_symbolic(monkeypatch):
     shapes = [tokens(batch, length) for batch in (2, 3, 5) for length in range(20, 30)]
     found = list(plans(transformer(3).SerializeToString(), HOST, *shapes))
     assert len({plan.id for plan in found}) == len(traces) == 1
+
+
+def test_a_restarted_store_opens_a_model_without_parsing_it(tmp_path, monkeypatch):
+    settings = Settings(store=str(tmp_path / "store"), cache_dir=tmp_path / "cache")
+    store = ModelStore(settings, open_cache(settings))
+    (folder := store.scratch.root / "upload").mkdir(parents=True)
+    onnx.save(cnn(), path := folder / "cnn.onnx")
+    added = store.add("cnn", Upload(NamedFile(path.name, path), [], None), folder, Deadline(120))
+    monkeypatch.setattr("service.models.store.import_model", None)
+    opened = ModelStore(settings, open_cache(settings)).open("cnn", 1)
+    assert (opened.program, opened.signature) == (added.program, added.signature)
+    assert opened.weight_operands == added.weight_operands
+    for before, after in zip(added.weights, opened.weights, strict=True):
+        np.testing.assert_array_equal(after.value(), before.value())
+    (blob,) = (tmp_path / "store").glob("*/blobs/*")
+    blob.chmod(0o600)
+    blob.write_bytes(blob.read_bytes()[::-1])
+    with pytest.raises(UnavailableError, match="damaged"):
+        store.open("cnn", 1)
 
 
 def test_with_external_data_through_a_service(server, tmp_path):

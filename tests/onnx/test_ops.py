@@ -196,8 +196,8 @@ def test_a_long_fourier_transform_is_split(engine):
 def test_sizes_that_are_equal_only_because_the_graph_needs_it(engine):
     """Files often leave a fixed size free, or give one size two names."""
     proto = model_of(
-        "(float[N, K] x, float[M, L] z, float[T, ?] m) => (float[20, ?] y) { a = MatMul(x, w) b = MatMul(z, w) "
-        "c = Concat<axis = 0>(a, b) d = Transpose(c) y = MatMul(d, m) }",
+        "(float[N, K] x, float[M, L] z, float[T, ?] m) => (float[20, ?] y) { a = MatMul(x, w) "
+        "b = MatMul(z, w) c = Concat<axis = 0>(a, b) d = Transpose(c) y = MatMul(d, m) }",
         w=normal(3, 20),
     )
     model = engine.load(proto)

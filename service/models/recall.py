@@ -1,0 +1,42 @@
+"""What an import gave, kept in the kernel cache so that opening a model need not parse it again."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from compiler.planner import source_digest
+from compiler.request import Limits, Operand, Program
+from kernel_cache.cache import KernelCache
+from kernel_cache.entry import Entry
+from service.models.importing import Imported, Place, check_digests
+from service.models.manifest import Manifest
+
+
+def remember(cache: KernelCache, manifest: Manifest, limits: Limits, imported: Imported) -> None:
+    """Unless some weight had to be decoded, and so is in no blob."""
+    if imported.decoded is None:
+        weights = [(x.name, x.dtype, x.shape) for x in imported.weights]
+        program = imported.program._asdict()
+        text = json.dumps([program, weights, imported.places]).encode()
+        entry = Entry(_key(manifest, limits), text, "", {})
+        cache.get_or_build(entry.id, lambda: entry)
+
+
+def recall(cache: KernelCache, manifest: Manifest, limits: Limits, blobs: Path) -> Imported | None:
+    if (entry := cache.get(_key(manifest, limits))) is None:
+        return None
+    check_digests(manifest.sources, blobs)
+    program, weights, places = json.loads(entry.binary)
+    return Imported(
+        manifest.sources,
+        Program(**program | {"attrs": ()}),
+        manifest.signature,
+        tuple(Operand(name, dtype, tuple(shape)) for name, dtype, shape in weights),
+        tuple(map(Place._make, places)),
+    )
+
+
+def _key(manifest: Manifest, limits: Limits) -> str:
+    """Another release, or a change to this file, finds nothing."""
+    identity = f"{source_digest()} {limits} {manifest.model_dump_json()}".encode()
+    return f"model-{hashlib.sha256(Path(__file__).read_bytes() + identity).hexdigest()[:32]}"
