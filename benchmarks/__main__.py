@@ -16,6 +16,7 @@ COMMANDS = {
     "fleet": ["benchmarks.fleet"],
     "tensors": ["benchmarks.tensors"],
     "interfaces": ["benchmarks.interfaces"],
+    "export": ["benchmarks.export"],
     "sass": ["benchmarks.sass"],
 }
 DEFAULT = ["compile", "cpu", "programs", "wire"]

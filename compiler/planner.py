@@ -3,10 +3,12 @@
 Sizes may be `Symbolic`, and the plan's numbers are then formulas in them.
 """
 
+import contextlib
 import functools
+import gc
 import hashlib
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from compiler.errors import LimitError
 from compiler.frontend.graph import Graph, build_graph
 from compiler.ir.equalities import Equalities
 from compiler.ir.kinds import Stage
+from compiler.ir.loops import Fusion
 from compiler.ir.printing import print_nest
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.sizes import Symbolic
@@ -40,6 +43,20 @@ from compiler.request import HOST, Limits, Request
 MOST_LAUNCHES = 1 << 20
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Graphs have no cycles, and collecting as they grow would take more than linear time."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_collector_paused()
 def make_plan(request: Request, target: str, limits: Limits) -> Plan:
     backend, graph = backend_for(target), _graph(request, limits)
     hlo: Sequence[Value] = legalise(channels_last(graph.outputs))
@@ -120,6 +137,7 @@ class _Scheduler:
     def __init__(self, target: str, entry: str | None) -> None:
         self.target, self.entry = target, entry
         self.kernels: dict[Definition, Kernel] = {}
+        self._scheduled: dict[Fusion, Launch] = {}
         self._setups: dict[Value, Setup] = {}
 
     def launches(
@@ -148,19 +166,22 @@ class _Scheduler:
         )
 
     def _launch(self, call: Call) -> Launch:
-        fusion = call.fusion
+        if (launch := self._scheduled.get(call.fusion)) is None:
+            launch = self._scheduled[call.fusion] = self._schedule(call.fusion)
+        self._has_status |= call.fusion.nest.has_status
+        buffers = [self._status if buffer == STATUS else buffer for buffer in call.buffers]
+        return launch._replace(args=(*buffers, *launch.args))
+
+    def _schedule(self, fusion: Fusion) -> Launch:
+        """A launch that lacks only its buffers, and so serves every layer that is alike."""
         schedule, scalars, grid, block, task_cost = backend_for(self.target).schedule(fusion)
         scalars |= {f"size{i}": Scalar(INT64, size) for i, size in enumerate(fusion.sizes)}
         signature = tuple([(argument, scalar.dtype) for argument, scalar in scalars.items()])
         definition = Definition("", fusion.nest, schedule, signature, block)
         if definition not in self.kernels:
             self.kernels[definition] = self._kernel(definition)
-        self._has_status |= fusion.nest.has_status
-        buffers = [self._status if buffer == STATUS else buffer for buffer in call.buffers]
-        args: tuple[Buffer | Scalar, ...] = (*buffers, *scalars.values())
-        return Launch(
-            self.kernels[definition].entry, grid, (block, 1, 1), args, task_cost=task_cost
-        )
+        entry, args = self.kernels[definition].entry, tuple(scalars.values())
+        return Launch(entry, grid, (block, 1, 1), args, task_cost=task_cost)
 
     def _kernel(self, definition: Definition) -> Kernel:
         """Its name comes from its own text alone, so that any program can share it."""

@@ -11,7 +11,7 @@ from compiler.dtypes import INT8, INT32, INT64, UINT8, UINT64, DType
 from compiler.ir.machine import bitcast, convert, eq, maximum, minimum, select
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.tensor import count, reshape
-from compiler.ir.value import Value, broadcast, combine, const, node
+from compiler.ir.value import Value, broadcast, combine, const, is_shape, node
 from compiler.request import Shape
 
 # Each element of a concatenation tests every piece, so many are joined a few at a time.
@@ -43,7 +43,7 @@ def view(x: Value, shape: Shape, coordinates: Sequence[Coordinate], padded: bool
         return node("const", x.dtype, (), x.attr, shape)
     if x.size == 1:
         return broadcast(reshape(x, ()), shape)
-    if shape == x.shape and all(at == Coordinate.along(i) for i, at in enumerate(coordinates)):
+    if all(at == Coordinate.along(i) for i, at in enumerate(coordinates)) and is_shape(x, shape):
         return x
     return node("view", x.dtype, (x,), View(tuple(coordinates), padded), shape)
 

@@ -1,7 +1,7 @@
 """Walking and rewriting graphs without recursion, which a 1,000-term sum would overflow."""
 
 import operator
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from compiler.ir.value import Value
@@ -17,16 +17,21 @@ def walk(
     """Each value that the roots need, operands first, stopping short of the `known` ones."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        value, ready = stack.pop()
-        if ready:
+    # The values that are open, each with the siblings that remain after it.
+    path: list[tuple[Node, Iterator[Node]]] = []
+    remaining = iter(roots)
+    while True:
+        for value in remaining:
+            if value not in seen and value not in known:
+                seen.add(value)
+                path.append((value, remaining))
+                remaining = iter(children(value))
+                break
+        else:
+            if not path:
+                return order
+            value, remaining = path.pop()
             order.append(value)
-        elif value not in seen and value not in known:
-            seen.add(value)
-            stack.append((value, True))
-            stack += [(child, False) for child in reversed(children(value))]
-    return order
 
 
 def rewrite(roots: Sequence[Value], rule: Callable[[Value], Value | None]) -> tuple[Value, ...]:

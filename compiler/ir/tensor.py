@@ -4,7 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 from compiler.dtypes import INT64, DType
-from compiler.ir.value import Value, broadcast, combine, common_shape, const, node
+from compiler.ir.value import Value, broadcast, combine, common_shape, const, is_shape, node
 from compiler.request import Shape
 
 # Those with a dot arise after `hlo`: see `passes/rescale.py` and `passes/split.py`.
@@ -78,7 +78,7 @@ def reshape(x: Value, shape: Shape) -> Value:
         return node("const", x.dtype, (), x.attr, shape)
     if x.op == "reshape":
         x = x.args[0]
-    return x if x.shape == shape else node("reshape", x.dtype, (x,), None, shape)
+    return x if is_shape(x, shape) else node("reshape", x.dtype, (x,), None, shape)
 
 
 def identity(combiner: Combiner, dtype: DType, shape: Shape = ()) -> Value:

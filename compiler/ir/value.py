@@ -203,9 +203,14 @@ def padded(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
+def is_shape(x: Value, shape: Shape) -> bool:
+    """The ranks go first, as comparing unrelated sizes would guard on their being different."""
+    return len(x.shape) == len(shape) and x.shape == shape
+
+
 def broadcast(x: Value, shape: Shape) -> Value:
     """`x` repeated to `shape`, with their last axes aligned."""
-    if x.shape == shape:
+    if is_shape(x, shape):
         return x
     if x.op == "const":
         return node("const", x.dtype, (), x.attr, shape)
@@ -224,7 +229,7 @@ def unify(*operands: ValueLike) -> tuple[Value, ...]:
 def combine(op: str, dtype: DType, args: tuple[Value, ...], attr: Hashable = None) -> Value:
     """An elementwise node over `args`, with an explicit broadcast for each that needs one."""
     shape = args[0].shape
-    if any(arg.shape != shape for arg in args):
+    if not all(is_shape(arg, shape) for arg in args):
         shape = common_shape([arg.shape for arg in args])
         args = tuple(broadcast(arg, shape) for arg in args)
     return node(op, dtype, args, attr, shape)

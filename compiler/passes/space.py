@@ -8,6 +8,7 @@ from compiler.ir.kinds import ORDERINGS
 from compiler.ir.loops import NestKind
 from compiler.ir.movement import Coordinate
 from compiler.ir.value import Value, padded
+from compiler.request import Shape
 
 # A value, and the element of it that is wanted.
 Visit = tuple[Value, Index]
@@ -84,6 +85,7 @@ class Indexer:
     def __init__(self, space: IterationSpace) -> None:
         self.space = space
         self._cuts = Cuts(space.ends, space.uncut)
+        self._broadcasts: dict[tuple[Shape, Shape, Index], Index] = {}
         self.per_result = Index.of(space.kept)
 
     @functools.cached_property
@@ -94,7 +96,10 @@ class Indexer:
         """Raises MisfitError if the kernel's loops cannot express them."""
         match value.op:
             case "broadcast":
-                return [(value.args[0], self._of_broadcast(value, index))]
+                key = value.args[0].shape, value.shape, index
+                if key not in self._broadcasts:
+                    self._broadcasts[key] = self._of_broadcast(value, index)
+                return [(value.args[0], self._broadcasts[key])]
             case "view":
                 return [(value.args[0], self._of_view(value, index))]
             case "gather":

@@ -27,6 +27,17 @@ def make(folder, *settings):
     subprocess.run(["make", "-s", "-C", folder, f"CFLAGS={STRICT}", *settings], check=True)
 
 
+def run_sanitized(program):
+    """What it prints, if it ends well with no report."""
+    # ThreadSanitizer cannot start under the widest address randomisation.
+    launcher = ["setarch", "-R"]
+    if subprocess.run([*launcher, "true"], capture_output=True).returncode:
+        launcher = []
+    done = subprocess.run([*launcher, program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
 def unpacked(archive, folder):
     zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
     return folder

@@ -24,6 +24,7 @@ from tests.export.libraries import (
     exported,
     make,
     needs_compiler,
+    run_sanitized,
     unpacked,
 )
 from tests.programs.fences import fenced
@@ -124,11 +125,7 @@ def test_two_libraries_and_two_handles_under_a_sanitizer(softmax, stencil, sanit
         command += library.folder.glob(f"{library.name}.*.o")
     program = tmp_path / "both"
     subprocess.run([*command, Path(__file__).with_name("both.c"), "-o", program], check=True)
-    # ThreadSanitizer cannot start under the widest address randomisation.
-    done = subprocess.run(["setarch", "-R", program], capture_output=True, text=True)
-    if "personality" in done.stderr:
-        done = subprocess.run([program], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "right\n", "")
+    assert run_sanitized(program) == "right\n"
 
 
 def test_each_fault_has_its_status(tmp_path):
