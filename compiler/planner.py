@@ -35,7 +35,7 @@ from compiler.passes.loops import lower_loops
 from compiler.passes.ordering import lower_ordering
 from compiler.passes.products import lower_products
 from compiler.passes.scalarise import instructions
-from compiler.passes.setups import Constants, Hoisted, Packable, hoist
+from compiler.passes.setups import Constants, Hoisted, hoist
 from compiler.passes.split import split
 from compiler.plan import Abi, Buffer, Kernel, Launch, Plan, Repeat, Scalar, Setup, Tensor
 from compiler.request import HOST, Limits, Request
@@ -100,7 +100,7 @@ def _with_products(
     outputs: Sequence[Value], backend: Backend, constants: Constants
 ) -> Sequence[Value]:
     outputs = fuse_attention(outputs, backend.attention)
-    return lower_products(outputs, backend.product, Packable(outputs, constants))
+    return lower_products(outputs, backend.product, constants)
 
 
 def _prepared(outputs: Sequence[Value], backend: Backend) -> Sequence[Value]:

@@ -167,6 +167,14 @@ def _formula(steps: Sequence[Value]) -> tuple[Value, list[Value]]:
                 extras.append(arg)
                 scalars[arg] = node("input", arg.dtype, (), len(extras))
         args = tuple(scalars[arg] for arg in step.args)
+        if (
+            step.op == "div"
+            and step.dtype is steps[0].dtype
+            and args[1].op == "const"
+            and 2**-60 < abs(args[1].number) < 2**60
+        ):
+            scalars[step] = args[0] * (1 / args[1].number)  # One more rounding, and much quicker.
+            continue
         scalars[step] = (
             args[0] if step.op == "reshape" else node(step.op, step.dtype, args, step.attr)
         )
@@ -175,7 +183,7 @@ def _formula(steps: Sequence[Value]) -> tuple[Value, list[Value]]:
 
 def _scaled_at_its_source(x: Value) -> Value:
     """Scaling before the heads are split joins the kernel that makes them, and needs no other."""
-    moves, factor = [], None
+    moves, factor, given = [], None, x
     while True:
         if x.op in ("reshape", "broadcast") or (x.op == "view" and not x.attr.padded):
             moves.append(x)
@@ -184,10 +192,11 @@ def _scaled_at_its_source(x: Value) -> Value:
             factor, x = x, x.args[0]
         else:
             break
-    if factor is not None:
-        by = factor.args[1]
-        by = node("const", by.dtype, (), by.attr) if by.op == "const" else reshape(by.args[0], ())
-        x = node(factor.op, x.dtype, (x, broadcast(by, x.shape)), None, x.shape)
+    if factor is None or not surely_at_most(x.size, given.size):
+        return given
+    by = factor.args[1]
+    by = node("const", by.dtype, (), by.attr) if by.op == "const" else reshape(by.args[0], ())
+    x = node(factor.op, x.dtype, (x, broadcast(by, x.shape)), None, x.shape)
     for move in reversed(moves):
         x = move.with_args((x,))
     return x

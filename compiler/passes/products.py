@@ -1,10 +1,12 @@
 """Rewrites of matrix products, before fusion."""
 
+import functools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from compiler.dtypes import INT8, INT32, UINT8
-from compiler.ir.movement import is_swapped, narrowed, swapped
+from compiler.ir.machine import bitcast
+from compiler.ir.movement import gather, is_swapped, narrowed, swapped
 from compiler.ir.rewrite import rewrite
 from compiler.ir.tensor import DEEPEST_TILED, cast, count, dot, matrices, reduce, reshape
 from compiler.ir.value import Value, broadcast, common_shape, const, node, padded
@@ -18,15 +20,33 @@ _BYTES = (INT8, UINT8)
 def lower_products(
     outputs: Sequence[Value], for_backend: ProductRule, packable: Container[Value]
 ) -> Sequence[Value]:
+    packed: dict[Value, Value] = {}
+
     def rule(value: Value) -> Value | None:
         if value.op != "dot":
             return None
         if (exact := _without_zero_points(value)) is not None:
             return exact
         own = for_backend(value, () if value in packable else packable)
+        if own is not None and own.op == "packed_dot" and own.attr.group == 1:
+            b = matrices(value.args[1])
+            packed.update({swapped(b): own.args[1]} if is_swapped(b) else {})
         return _untiled(value) if own is None else own
 
-    return rewrite(outputs, rule)
+    outputs = rewrite(outputs, rule)
+    return rewrite(outputs, functools.partial(_from_panels, packed)) if packed else outputs
+
+
+def _from_panels(packed: Mapping[Value, Value], rows: Value) -> Value | None:
+    """Rows of a table whose transpose is packed, as a language model's is, need no other copy."""
+    if rows.op != "gather" or rows.args[0] not in packed or len(rows.attr) != 2:
+        return None
+    if rows.attr[0] is not None or rows.attr[1] is None:
+        return None
+    panels, positions = packed[rows.args[0]], bitcast(rows.args[1], rows.args[1].dtype.unsigned)
+    width = panels.shape[2]
+    at = [positions / width, rows.attr[1], positions % width]
+    return gather(reshape(panels, panels.shape[:3]), at, rows.shape)
 
 
 def _without_zero_points(product: Value) -> Value | None:

@@ -37,23 +37,6 @@ class Constants:
         return self._known[value]
 
 
-class Packable:
-    """The constants that a copy in another layout would replace, and not double."""
-
-    def __init__(self, outputs: Sequence[Value], constants: Constants) -> None:
-        self._constants = constants
-        gathers = [
-            x
-            for x in walk(outputs if constants.positions else ())
-            if x.op == "gather" and x not in constants
-        ]
-        self._tables = {source_of(x.args[0]) for x in gathers}
-
-    def __contains__(self, value: object) -> bool:
-        is_table = isinstance(value, Value) and source_of(value) in self._tables
-        return value in self._constants and not is_table
-
-
 def hoist(
     outputs: Sequence[Value], constants: Constants, first_position: int
 ) -> tuple[Sequence[Value], list[Hoisted]]:

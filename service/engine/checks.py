@@ -12,6 +12,7 @@ from compiler.plan import Plan
 from kernelmill.tensors import Keep
 from service.devices.buffers import NUMPY_DTYPES
 from service.engine.numbers import stored
+from service.engine.tensors import Weight
 
 _NUMBERS = (bool, int, float, complex, np.generic)
 
@@ -53,9 +54,11 @@ def as_planned(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
     check_count(plan, inputs)
     values = list(inputs)
     for position, (value, tensor) in enumerate(zip(inputs, plan.inputs, strict=True)):
-        if isinstance(value, _NUMBERS):
-            value = values[position] = stored(value, tensor, position)
-        is_dense = not isinstance(value, np.ndarray) or value.flags.c_contiguous
+        is_dense = type(value) is Weight  # A model has hundreds, so they are told apart first.
+        if not is_dense:
+            if isinstance(value, _NUMBERS):
+                value = values[position] = stored(value, tensor, position)
+            is_dense = not isinstance(value, np.ndarray) or value.flags.c_contiguous
         if value.shape != tensor.shape or value.dtype != NUMPY_DTYPES[tensor.dtype] or not is_dense:
             raise ProgramError(
                 f"input {quoted(tensor.name or position)} must be a dense {tensor.dtype} array of "

@@ -31,8 +31,8 @@ from service.engine.checks import as_planned, check_count, check_runnable, kept_
 from service.engine.compilation import Compilation, Compiled, Compiler, InProcessCompiler
 from service.engine.deciding import Undecided, decided
 from service.engine.numbers import kind_of, stored
-from service.engine.setups import with_setups
-from service.engine.tensors import Derived, DeviceTensor, Weight, WeightCache, copy_of
+from service.engine.setups import operands_for
+from service.engine.tensors import DeviceTensor, Weight, WeightCache, copy_of
 from service.errors import UnavailableError
 from service.system.deadline import NO_DEADLINE, Deadline
 
@@ -304,16 +304,11 @@ class Engine(Jitting):
         for position, value in enumerate(values):
             if type(value) is DeviceTensor:
                 values[position] = value.buffer if value.home is device else value.read(deadline)
-        if plan.setups:
 
-            def load(setup: Plan) -> Executable:
-                return self._load(_Planned(setup), device, deadline)[0]
+        def load(setup: Plan) -> Executable:
+            return self._load(_Planned(setup), device, deadline)[0]
 
-            values = with_setups(plan, values, device, load, deadline)
-        if weighted := [i for i, value in enumerate(values) if type(value) in (Weight, Derived)]:
-            buffers = self.weights[device.kind].buffers([values[i] for i in weighted], deadline)
-            for position, buffer in zip(weighted, buffers, strict=True):
-                values[position] = buffer
+        values = operands_for(plan, values, self.weights[device.kind], load, deadline)
         outputs = executable.run(values, keep, deadline)
         for position in keep:
             outputs[position] = DeviceTensor(device, outputs[position], device.generation)

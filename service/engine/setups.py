@@ -1,4 +1,4 @@
-"""A plan's set-ups: what is made of a model's weights once, and then kept in their place."""
+"""From a call's inputs to its plan's operands: weights, and what set-ups have made of them."""
 
 import functools
 from collections.abc import Callable
@@ -7,23 +7,44 @@ from typing import Any
 import numpy as np
 
 from compiler.plan import Plan, Setup
-from service.devices.base import Device, DeviceBuffer, Executable
+from service.devices.base import DeviceBuffer, Executable
 from service.devices.buffers import NUMPY_DTYPES, aligned
-from service.engine.tensors import Derived, Weight
+from service.engine.tensors import Binding, Derived, Weight, WeightCache
 from service.system.deadline import Deadline
 
+Loader = Callable[[Plan], Executable]
 
-def with_setups(
-    plan: Plan,
-    values: list[Any],
-    device: Device,
-    load: Callable[[Plan], Executable],
-    deadline: Deadline,
+
+def operands_for(
+    plan: Plan, values: list[Any], cache: WeightCache, load: Loader, deadline: Deadline
 ) -> list[Any]:
-    """The values of `plan.operands`, from those of its inputs.
+    """`values` are the plan's inputs. Only the weights that the device lacks are read."""
+    digests = [x.digest if type(x) is Weight else None for x in values]
+    if not (plan.setups or any(digests)):
+        return values
+    bindings = cache.bindings()
+    if (binding := bindings.get(plan)) is not None and binding.digests == digests:
+        cache.touch(binding.held)
+        operands = list(binding.operands)
+        for position in binding.others:
+            operands[position] = values[position]
+        return operands
+    operands = _with_setups(plan, values, load, deadline)
+    positions = [at for at, x in enumerate(operands) if type(x) in (Weight, Derived)]
+    held = cache.hold([operands[at] for at in positions], deadline)
+    for position, one in zip(positions, held, strict=True):
+        operands[position] = one.buffer
+    if all(digests[at] for setup in plan.setups for at in setup.sources):
+        others, shared = [at for at, digest in enumerate(digests) if not digest], list(operands)
+        for position in others:
+            shared[position] = None
+        # If the cache has dropped anything meanwhile, these bindings are no longer its own.
+        bindings[plan] = Binding(digests, shared, others, held)
+    return operands
 
-    What is made of weights alone is left for the device's cache to find or make.
-    """
+
+def _with_setups(plan: Plan, values: list[Any], load: Loader, deadline: Deadline) -> list[Any]:
+    """What is made of weights alone is left for the cache to find or make."""
 
     def make(setup: Setup) -> DeviceBuffer:
         sources = [values[position] for position in setup.sources]

@@ -1,12 +1,14 @@
 """What stays on an engine's devices between calls: kept tensors, and models' weights."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from compiler.errors import CompilerError
+from compiler.plan import Plan
 from compiler.request import Shape
 from kernelmill.arrays import Array
 from kernelmill.tensors import KeptTensor
@@ -79,12 +81,21 @@ class Derived(NamedTuple):
     make: Callable[[], DeviceBuffer]
 
 
-class _Held:
+class Held:
     __slots__ = ("buffer", "last_use")
 
     def __init__(self, buffer: DeviceBuffer) -> None:
         self.buffer = buffer
         self.last_use = 0
+
+
+class Binding(NamedTuple):
+    """A plan's operands for the weights with these digests, but for those at `others`."""
+
+    digests: list[str | None]
+    operands: list[Any]
+    others: list[int]
+    held: list[Held]
 
 
 class WeightCache:
@@ -101,27 +112,35 @@ class WeightCache:
         self.kept_bytes = 0
         self._device = device
         self._generation = device.generation
-        self._held: dict[tuple[object, ...], _Held] = {}
+        self._held: dict[tuple[object, ...], Held] = {}
         self._uses = itertools.count(1)
+        self._bindings = weakref.WeakKeyDictionary[Plan, Binding]()
 
     @property
     def nbytes(self) -> int:
         return sum(held.buffer.nbytes for held in list(self._held.values()))
 
-    def buffers(
-        self, weights: Sequence[Weight | Derived], deadline: Deadline
-    ) -> list[DeviceBuffer]:
+    def bindings(self) -> MutableMapping[Plan, Binding]:
+        """What earlier calls have found here. It is replaced whenever a weight is dropped."""
         if self._generation != (generation := self._device.generation):
             self._held, self._generation = {}, generation
+            self._bindings = weakref.WeakKeyDictionary()
+        return self._bindings
+
+    def touch(self, held: Iterable[Held]) -> int:
         use = next(self._uses)
+        for one in held:
+            one.last_use = use
+        return use
+
+    def hold(self, weights: Sequence[Weight | Derived], deadline: Deadline) -> list[Held]:
         found = [self._held.get(weight[:3]) for weight in weights]
-        for present in filter(None, found):
-            present.last_use = use
+        use = self.touch(filter(None, found))
         if None in found:
             missing = {x[:3] for x, held in zip(weights, found, strict=True) if held is None}
             self.make_room(sum(_nbytes(*key[1:]) for key in missing), used_before=use)
         pairs = zip(weights, found, strict=True)
-        return [(held or self._hold(weight, use, deadline)).buffer for weight, held in pairs]
+        return [held or self._hold(weight, use, deadline) for weight, held in pairs]
 
     def make_room(self, nbytes: int, used_before: float = np.inf) -> None:
         excess = self.nbytes + self.kept_bytes + nbytes - self.limit_bytes
@@ -130,22 +149,26 @@ class WeightCache:
         for key, held in sorted(self._held.copy().items(), key=lambda item: item[1].last_use):
             if excess > 0 and held.last_use < used_before:
                 excess -= held.buffer.nbytes
-                self._held.pop(key, None)
+                self._drop(key)
 
     def forget(self, digests: Iterable[str]) -> None:
         unwanted = set(digests)
         for key in list(self._held):
             if not unwanted.isdisjoint(key[0] if isinstance(key[0], tuple) else key[:1]):
-                self._held.pop(key, None)
+                self._drop(key)
 
-    def _hold(self, weight: Weight | Derived, use: int, deadline: Deadline) -> _Held:
+    def _drop(self, key: tuple[object, ...]) -> None:
+        self._held.pop(key, None)
+        self._bindings = weakref.WeakKeyDictionary()
+
+    def _hold(self, weight: Weight | Derived, use: int, deadline: Deadline) -> Held:
         if (held := self._held.get(weight[:3])) is None:  # A model may use one weight twice.
             deadline.check()
             if isinstance(weight, Derived):
                 buffer = weight.make()
             else:
                 (buffer,) = self._device.upload([weight.value()], deadline)
-            held = self._held.setdefault(weight[:3], _Held(buffer))
+            held = self._held.setdefault(weight[:3], Held(buffer))
         held.last_use = use
         return held
 

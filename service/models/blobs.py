@@ -57,3 +57,21 @@ def map_file(file: Path | int) -> Array:
     memory = (ctypes.c_char * size).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, size).atexit = False
     return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
+
+
+def lent(whole: Array | None, part: Array) -> Array:
+    """A view of part of a file from `map_file`, whose pages leave memory when the view dies.
+
+    A weight that was read only to be packed then takes no room beside its packed copy.
+    """
+    view, source = part.view(), None if whole is None else whole.base
+    if isinstance(source, memoryview) and isinstance(source.obj, ctypes.Array):
+        start = part.ctypes.data - part.ctypes.data % mmap.PAGESIZE
+        size = part.ctypes.data + part.nbytes - start
+        # The mapping is an argument, so that it is still there when this is called.
+        weakref.finalize(view, _drop_pages, source, start, size).atexit = False
+    return view
+
+
+def _drop_pages(_mapping: memoryview, start: int, size: int) -> None:
+    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -22,9 +22,10 @@ from compiler.plan import ALIGNMENT
 from compiler.request import Limits, Operand, Program
 from kernelmill import wire
 from kernelmill.arrays import Array, as_operand
+from service.engine import Weight
 from service.errors import TooLargeError, UnavailableError
 from service.models import manifest
-from service.models.blobs import digest_of, map_file, move_to_blob, write_blob
+from service.models.blobs import digest_of, lent, map_file, move_to_blob, write_blob
 from service.models.formats import importer_for
 from service.models.manifest import Sources, StoredArray, StoredFile
 from service.models.model import Model, Signature, as_weight
@@ -73,10 +74,14 @@ class Imported(NamedTuple):
     def as_model(self, name: str, version: int, blobs: Path) -> Model:
         used = {place.blob for place in self.places}
         mapped = {blob: map_file(blobs / blob) if blob else self.decoded for blob in used}
-        weights = tuple(
-            as_weight(identity, _view(mapped[blob], offset, one.dtype or "", one.shape or ()))
-            for one, (blob, offset, identity) in zip(self.weights, self.places, strict=True)
-        )
+
+        def weight(operand: Operand, place: _Place) -> Weight:
+            blob, offset, identity = place
+            whole = mapped[blob]
+            array = _view(whole, offset, operand.dtype or "", operand.shape or ())
+            return as_weight(identity, array)._replace(read=lambda: lent(whole, array))
+
+        weights = tuple(map(weight, self.weights, self.places))
         return Model(name, version, self.program, self.signature, self.weights, weights)
 
 

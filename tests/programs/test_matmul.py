@@ -114,3 +114,19 @@ def test_consumers_fuse_into_the_product(devices):
 def test_shapes_that_do_not_multiply_are_refused(devices, left, right):
     with pytest.raises(ProgramError):
         devices.run_each("MatMul", tensor(left, "float32"), tensor(right, "float32"))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_deep_product_with_few_results_is_shared_out(devices, transposed):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, (30011, size)).astype(np.float32) for size in (5, 19))
+    inputs, text = ({"a": a, "b": b}, "a.T @ b") if transposed else ({"a": a.T, "b": b}, "a @ b")
+    assert np.array_equal(devices.engine.evaluate(text, inputs, "cpu"), a.T @ b)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(101, 33), (3203, 2100)])
+def test_a_row_has_the_same_bits_among_few_rows_as_among_many(devices, depth, columns):
+    a, b = tensor((300, depth), "float32"), tensor((depth, columns), "float32", 1)
+    whole = devices.engine.run("MatMul", a, b, device="cpu")
+    for rows in (2, 7, 18, 19):
+        assert_same_bits(devices.engine.run("MatMul", a[:rows], b, device="cpu"), whole[:rows])

@@ -102,10 +102,12 @@ def test_all_shapes_share_one_packed_copy():
 
 
 def test_a_table_that_is_also_multiplied_is_kept_once():
-    engine, table, ids = Engine(), small((300, 64), "float32"), np.array([3, 299, 0])
+    engine, table, ids = Engine(), small((320, 24), "float32"), np.array([3, 319, 0, -70])
     got = Model(engine, "table[ids] @ table.T", table=table)(ids=ids)
     np.testing.assert_array_equal(got, table[ids] @ table.T)
     assert engine.weights["cpu"].nbytes == table.nbytes
+    with pytest.raises(ProgramError, match="out of range"):
+        Model(engine, "table[ids] @ table.T", table=table)(ids=ids + 1)
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
@@ -118,6 +120,15 @@ def test_what_depends_on_weights_alone_is_computed_once(devices, device):
         np.testing.assert_allclose(model(device, x=x[:rows]), expected, rtol=1e-6)
     plan = devices.engine.plan(model.request(x=x), devices.engine.device(device).target)
     assert (model.reads, len(plan.launches), len(plan.setups)) == (2, 1, 1)
+
+
+def test_other_weights_in_the_same_program_give_their_own_result():
+    engine, x = Engine(max_kept_bytes=600), small((3, 8), "float32")
+    weights = [small((8, 8), "float32", seed) for seed in range(3)]
+    models = [Model(engine, "x @ w", w=w) for w in weights]
+    for number in (0, 0, 1, 0, 2, 0, 0, 1):
+        np.testing.assert_array_equal(models[number](x=x), x @ weights[number])
+    assert [model.reads for model in models] == [1, 2, 1]
 
 
 def test_a_constant_that_is_given_as_an_array_is_not_remembered():
@@ -199,6 +210,6 @@ def test_a_network_with_its_channels_first(engine):
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "complex128"])
 def test_many_small_products(engine, dtype):
-    for rows, depth, columns in [(3, 3, 3), (2, 4, 5), (7, 9, 16), (16, 2, 2)]:
+    for rows, depth, columns in [(3, 3, 3), (2, 4, 5), (7, 9, 16), (16, 2, 2), (8, 32, 31)]:
         a, b = small((700, rows, depth), dtype), small((700, depth, columns), dtype, 1)
         np.testing.assert_array_equal(engine.evaluate("a @ b + 1", {"a": a, "b": b}), a @ b + 1)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from compiler.backends.cpu.cursor import CpuBody, Cursor
+from compiler.backends.cpu.emitter import CACHE_LINE
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.register_tiles import outer_products, stepped
 from compiler.backends.cpu.tasks import each_task, launch_config
@@ -19,7 +20,7 @@ from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.dtypes import HALF, INT64, DType
-from compiler.ir.loops import Access, Fusion
+from compiler.ir.loops import Access, Fusion, accesses_under
 from compiler.ir.machine import convert, is_nan, minimum, select
 from compiler.ir.movement import stored
 from compiler.ir.rewrite import walk
@@ -177,6 +178,8 @@ class _Queries:
 
     def _multiply_keys(self, start: Value, first: Value, length: Value) -> None:
         rows, depth = self.schedule.rows, self.body.extent(self.depth)
+        lane = (start + first) / rows
+        self.out.when(lane < self.lanes.total, lambda: self._fetch(lane))
 
         def run(skip: int) -> State:
             def k(row: int, step: Value) -> Parts:
@@ -200,6 +203,24 @@ class _Queries:
                 self._put(
                     self.scores, place, sums + self._get(self.scores, place) if number else sums
                 )
+
+    def _fetch(self, lane: Value) -> None:
+        """One query of the next task, and one row of this one's results."""
+        body, query = self.body, self.first + lane
+
+        def row(access: Access, query: Value, loop: int) -> None:
+            pointer = body.pointers[access.slot]
+
+            def line(at: Value) -> None:
+                index = body.offset(access, {**self.batch, self.query: query, loop: at}, INT64)
+                self.out.prefetch(pointer, index, 1)
+
+            self.out.loop(0, body.extent(loop), CACHE_LINE // pointer.dtype.itemsize, line)
+
+        for access in accesses_under(self.product.args[:1]):
+            row(access, query + self.lanes.total, self.depth)
+        for store in body.nest.stores:
+            row(store.access, query, self.column)
 
     def _score(self, start: Value, key: Value) -> Value:
         at = {**self.batch, self.query: self.first, self.key: start + key}

@@ -8,9 +8,7 @@ from collections.abc import Container, Sequence
 from compiler.backends.cpu import (
     attention,
     elementwise,
-    matmul,
     narrow,
-    packing,
     reduction,
     scan,
     scatter,
@@ -18,6 +16,8 @@ from compiler.backends.cpu import (
 )
 from compiler.backends.cpu.emitter import CpuEmitter
 from compiler.backends.cpu.entry import PARAMETERS, entry_point
+from compiler.backends.cpu.matmul import packing
+from compiler.backends.cpu.matmul import schedule as matmul
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen import llvm
 from compiler.codegen.kernel import Definition, KernelBody, LaunchConfig

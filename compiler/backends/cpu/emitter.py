@@ -22,7 +22,7 @@ from compiler.ir.machine import bitcast, convert, eq
 from compiler.ir.value import Value
 from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _SUFFIXES = {"float": "ps", "double": "pd", "i8": "qi", "i16": "hi", "i32": "d", "i64": "q"}
 
 
@@ -157,6 +157,6 @@ class CpuEmitter(MaskingEmitter):
 
     def prefetch(self, pointer: Pointer, index: Value, elements: int) -> None:
         """Start fetching a run of elements. The address need not be valid."""
-        for skip in range(0, elements, _CACHE_LINE // pointer.dtype.itemsize):
+        for skip in range(0, elements, CACHE_LINE // pointer.dtype.itemsize):
             line = address(self, pointer, index, skip)
             self.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 2, i32 1)")

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from compiler.backends.cpu.cursor import CpuBody, Cursor
-from compiler.backends.cpu.packing import LEAST_BITS, strip_lanes
+from compiler.backends.cpu.emitter import CACHE_LINE
+from compiler.backends.cpu.matmul.packing import LEAST_BITS, strip_lanes
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.register_tiles import outer_products
 from compiler.backends.cpu.tasks import block, each_task, launch_config, task_elements
@@ -11,13 +12,13 @@ from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.products import Matrices, ProductLoops, element_type
 from compiler.dtypes import INT64
-from compiler.ir.loops import Fusion
+from compiler.ir.loops import Access, Fusion, accesses_under
 from compiler.ir.machine import minimum
 from compiler.ir.sizes import ceil_div, largest, surely_at_most
 from compiler.ir.value import Value, const
 
-_LARGEST_SIDE = 16
-_MOST_ROWS = 4
+_LARGEST_SIDE = 32
+_TINY = 4
 
 
 def schedule(fusion: Fusion, processor: Processor, loops: ProductLoops) -> LaunchConfig | None:
@@ -26,14 +27,19 @@ def schedule(fusion: Fusion, processor: Processor, loops: ProductLoops) -> Launc
         return None
     if not all(surely_at_most(size, _LARGEST_SIDE) for size in (rows, depth, columns)):
         return None
-    lanes = strip_lanes(columns, element_type(fusion.nest), processor, is_packed=False)
+    dtype = element_type(fusion.nest)
+    lanes = strip_lanes(columns, dtype, processor, is_packed=False)
     # Gathering a transposed B is slower than turning it, but for the smallest.
-    if columns > lanes.total or (loops.b_along_depth and columns > _MOST_ROWS):
+    if columns > lanes.total or (loops.b_along_depth and columns > _TINY):
         return None
     task_batches = largest(1, task_elements(fusion) // (rows * lanes.total))
-    is_tiny = rows <= _MOST_ROWS and depth <= _MOST_ROWS
+    is_tiny = rows <= _TINY and depth <= _TINY
+    is_narrow = (
+        16 * lanes.copies * (2 if dtype.kind == "complex" else 1) <= processor.vector_registers
+    )
+    height = int(rows) if is_tiny else 8 if is_narrow and rows % 8 == 0 else 4
     return launch_config(
-        Small(lanes, loops, (int(rows), int(depth)) if is_tiny else None),
+        Small(lanes, loops, height, int(depth) if is_tiny else 0),
         fusion,
         ceil_div(batches, task_batches),
         task_batches * rows * lanes.total,
@@ -49,8 +55,10 @@ def schedule(fusion: Fusion, processor: Processor, loops: ProductLoops) -> Launc
 class Small(NamedTuple):
     lanes: Lanes
     loops: ProductLoops
-    # The rows and the depth, where they are few enough to be written out.
-    unrolled: tuple[int, int] | None
+    # The rows whose sums are in registers together.
+    height: int
+    # The depth, if it and the rows are few enough to need no loops.
+    unrolled: int
 
     def emit(self, body: CpuBody) -> None:
         def task(number: Value) -> None:
@@ -83,10 +91,28 @@ class Small(NamedTuple):
 
         def some_rows(first: Value) -> None:
             """Rows past the last repeat it, and store the same again."""
-            rows = [minimum(first + row, body["rows"] - 1) for row in range(_MOST_ROWS)]
+            rows = [minimum(first + row, body["rows"] - 1) for row in range(self.height)]
+            self._fetch_ahead(body, matrices, first)
             multiply(rows, body["depth"])
 
         if self.unrolled:
-            multiply([const(row, INT64) for row in range(self.unrolled[0])], self.unrolled[1])
+            multiply([const(row, INT64) for row in range(self.height)], self.unrolled)
         else:
-            out.loop(0, body["rows"], _MOST_ROWS, some_rows)
+            out.loop(0, body["rows"], self.height, some_rows)
+
+    def _fetch_ahead(self, body: CpuBody, matrices: Matrices, first_row: Value) -> None:
+        """These rows' share of a later batch, as a matrix is read in bursts too short to guess."""
+        zero = const(0, INT64)
+
+        def fetch(access: Access, size: Value) -> None:
+            pointer, share = body.pointers[access.slot], size / body["rows"]
+            later = body.offset(access, matrices.at(zero, zero, zero), INT64) + 2 * size
+            start, line = later + first_row * share, CACHE_LINE // pointer.dtype.itemsize
+            stop = start + share * self.height
+            body.out.loop(start, stop, line, lambda at: body.out.prefetch(pointer, at, 1))
+
+        for access in accesses_under(body.nest.find("dot")):
+            if access.strided is None:
+                other = "columns" if access in matrices.b_accesses else "rows"
+                fetch(access, body["depth"] * body[other])
+        fetch(body.nest.stores[0].access, body["rows"] * body["columns"])

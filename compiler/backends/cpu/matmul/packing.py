@@ -6,7 +6,7 @@ from compiler.backends.cpu.processor import Processor
 from compiler.codegen.function import Lanes
 from compiler.dtypes import HALF, INT8, INT16, INT32, UINT8, DType
 from compiler.ir.machine import bitcast
-from compiler.ir.movement import narrowed, pad, permute, stored
+from compiler.ir.movement import Span, narrowed, pad, permute, stored, take_span
 from compiler.ir.sizes import (
     ceil_div,
     power_of_two_for,
@@ -15,7 +15,7 @@ from compiler.ir.sizes import (
     surely_equal,
     surely_multiple,
 )
-from compiler.ir.tensor import DEEPEST_TILED, Panels, cast, dot, matrices, reshape
+from compiler.ir.tensor import DEEPEST_TILED, Panels, cast, dot, matrices, reduce, reshape
 from compiler.ir.value import Value, const, node
 from compiler.passes.fuse import source_of
 
@@ -23,6 +23,9 @@ from compiler.passes.fuse import source_of
 LEAST_BITS = 16
 # Padding is written out where that makes at most this many elements for each one read.
 _MOST_PADDING = 2
+# A deep product with this few results has too few tiles, and is split along its depth.
+_FEW_RESULTS = 256 * 256
+_SPLITS, _SHALLOWEST_SPLIT = 12, 1024
 
 
 def strip_lanes(columns: int, dtype: DType, processor: Processor, is_packed: bool) -> Lanes:
@@ -31,7 +34,7 @@ def strip_lanes(columns: int, dtype: DType, processor: Processor, is_packed: boo
     width = power_of_two_for(columns, 4, full_width)
     most = processor.vector_registers // (16 if dtype.kind == "complex" else 8)
     registers = ceil_div(columns, width)
-    if is_packed and most == 4 and surely_multiple(registers, 3):
+    if most == 4 and (is_packed or surely_at_most(registers, 6)) and surely_multiple(registers, 3):
         return Lanes(width, 4 if surely_multiple(registers, 4) else 3)
     return Lanes(width, power_of_two_for(registers, 1, most))
 
@@ -49,6 +52,8 @@ def prepared(product: Value, packable: Container[Value], processor: Processor) -
         if (is_packable or a.size != depth) and (words := _of_bytes(a, b, processor)) is not None:
             return reshape(words, product.shape)
     a = _with_padding_stored(a, a.size)
+    if not is_packable and _is_deep_and_small(product):
+        return _split(a, b)
     if not is_packable:
         return None if a is product.args[0] else product.with_args((a, product.args[1]))
     panels, half = _panels(b, strip_lanes(columns, b.dtype, processor, True), 1), narrowed(b, HALF)
@@ -56,6 +61,26 @@ def prepared(product: Value, packable: Container[Value], processor: Processor) -
         panels if half is None or b.dtype is not half.dtype.carrier else cast(panels, half.dtype)
     )
     return node("packed_dot", b.dtype, (a, cast(panels, b.dtype)), Panels(1), product.shape)
+
+
+def _is_deep_and_small(product: Value) -> bool:
+    *batches, rows, columns = product.shape
+    depth = product.args[0].shape[-1]
+    is_deep = not batches and rows != 1 and surely_at_most(_SPLITS * _SHALLOWEST_SPLIT, depth)
+    return is_deep and surely_at_most(rows * columns, _FEW_RESULTS)
+
+
+def _split(a: Value, b: Value) -> Value:
+    """A batch of products over ranges of the depth, which threads can share, and their sum."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    length, rest = divmod(depth, _SPLITS)
+    whole = Span(0, length * _SPLITS)
+    left = permute(reshape(take_span(a, 1, whole), (rows, _SPLITS, length)), [1, 0, 2])
+    total = reduce(
+        dot(left, reshape(take_span(b, 0, whole), (_SPLITS, length, columns))), "add", (0,)
+    )
+    last = Span(whole.length, rest)
+    return total + dot(take_span(a, 1, last), take_span(b, 0, last)) if rest else total
 
 
 def _with_padding_stored(x: Value, reads: int) -> Value:

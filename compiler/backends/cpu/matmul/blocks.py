@@ -1,0 +1,169 @@
+"""A tile's product, a block of the depth at a time.
+
+Every row of A passes over the block's panels: six rows and one strip at a time, with their sums in
+registers for a run of the depth.
+"""
+
+import functools
+
+from compiler.backends.cpu.cursor import Cursor
+from compiler.backends.cpu.matmul.panels import CopiedPanels, PackedPanels
+from compiler.backends.cpu.matmul.tile import (
+    PANEL_ROWS,
+    REGISTER_ROWS,
+    Block,
+    Strip,
+    Tile,
+    TilePart,
+)
+from compiler.backends.cpu.register_tiles import (
+    multiply_add_groups,
+    outer_products,
+    stepped,
+)
+from compiler.backends.cpu.tasks import each_run
+from compiler.codegen.emitter import State
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import Coordinates
+from compiler.codegen.memory import Parts, read, write
+from compiler.dtypes import INT32, INT64
+from compiler.ir.loops import accesses_under
+from compiler.ir.machine import convert, eq, minimum, select
+from compiler.ir.sizes import ceil_div, round_up
+from compiler.ir.value import Value, const
+
+# The last rows of a tile go through the lowest of these that holds them.
+_HEIGHTS = (REGISTER_ROWS, 4, 2)
+
+
+class Blocks(TilePart):
+    def __init__(self, tile: Tile) -> None:
+        super().__init__(tile)
+        matrices, loops = self.matrices, self.loops
+        self.panels = PackedPanels(tile) if tile.is_packed else CopiedPanels(tile)
+        # Elements of A are broadcast one by one, so they are first converted, or split into parts.
+        copies_a = (matrices.converts_a or matrices.parts == 2) and self.tile.group == 1
+        copies_a &= loops.a_along_depth or len(loops.depth) > 1
+        self.a_pitch = round_up(PANEL_ROWS // matrices.parts, self.lanes.width) + self.lanes.width
+        a_size = ceil_div(REGISTER_ROWS * self.a_pitch, self.lanes.total)
+        self.a_rows = self.tile.stack(a_size) if copies_a else []
+
+    def emit(self) -> None:
+        out, depth = self.out, self.body["depth"]
+
+        def one_block(start: Value) -> None:
+            steps = Block(start, minimum(depth - start, self.tile.block_depth))
+
+            def six_rows(row: Value) -> None:
+                if self.a_rows:
+                    self._copy_a(row, steps)
+                self.tile.each_strip(lambda strip: self._rows_by_strip(strip, row, steps))
+
+            self.panels.fill(steps)
+            out.loop(0, self.tile.height, REGISTER_ROWS, six_rows)
+
+        out.loop(0, depth, self.tile.block_depth, one_block)
+
+    def _rows_by_strip(self, strip: Strip, row: Value, steps: Block) -> None:
+        out, depth, end = self.out, self.body["depth"], steps.start + steps.length
+        count = minimum(self.tile.height - row, REGISTER_ROWS)
+        # With one block no sum outlives its rows, so all take the same place in the first cache.
+        own_place = row * self.body["strips"] + strip.number * REGISTER_ROWS
+        place = select(depth <= self.tile.block_depth, 0, own_place)
+
+        def multiply(height: int, *lower: int) -> None:
+            at_height = functools.partial(self._multiply, strip, row, steps, place, height)
+            if lower:
+                out.when(count > lower[0], at_height, lambda: multiply(*lower))
+            else:
+                at_height()
+
+        def store() -> None:
+            out.loop(
+                0, count, 1, lambda offset: self.tile.store(strip, row + offset, place + offset)
+            )
+
+        multiply(*_HEIGHTS)
+        if self.matrices.compensates:
+            self.tile.compensate(place, count, end)
+        out.when(eq(end, depth), store)
+
+    def _multiply(self, strip: Strip, row: Value, steps: Block, place: Value, height: int) -> None:
+        out, matrices = self.out, self.matrices
+        parts, zero = matrices.parts, const(0, matrices.dtype)
+        add = (
+            functools.partial(multiply_add_groups, out, self.tile.group)
+            if self.tile.group > 1
+            else None
+        )
+        rows = [self.tile.row_at(row + offset) for offset in range(height)]
+        fetch_b = self.panels.fetcher(strip, row, steps)
+
+        def one_run(first: Value) -> None:
+            def segment(at: Coordinates, done: Value, length: Value, *sums: Value) -> State:
+                def a(offset: int, k: Value) -> Parts:
+                    if self.a_rows:
+                        index = first + done + offset * self.a_pitch + k
+                        return [read(out, array, index)[0] for array in self.a_rows]
+                    return self._a({**rows[offset], **at}, k)
+
+                b = functools.partial(self.panels.row, strip, steps, first + done)
+                fetch = functools.partial(fetch_b, first + done)
+                return outer_products(out, sums, height, self.lanes, length, a, b, add, fetch)
+
+            def keep(adding: bool) -> None:
+                for offset in range(height):
+                    own = sums[offset * parts : (offset + 1) * parts]
+                    if adding:
+                        before = self.tile.get(self.tile.sums, place + offset)
+                        own = [x + y for x, y in zip(before, own, strict=True)]
+                    self.tile.put(self.tile.sums, place + offset, own)
+
+            start = steps.start + first
+            if height == REGISTER_ROWS:
+                out.when(eq(strip.number, 0), lambda: self._fetch_a(row + height, start))
+            stop = steps.start + minimum(first + matrices.longest_run, steps.length)
+            # A copy of A has its depth in one piece.
+            loops = self.loops.depth[-1:] if self.a_rows else self.loops.depth
+            zeros = [zero] * (height * parts)
+            sums = each_run(self.body, loops, start, stop, segment, zeros, self.lanes)
+            out.when(start > 0, lambda: keep(adding=True), lambda: keep(adding=False))
+
+        out.loop(0, steps.length, matrices.longest_run, one_run)
+
+    def _a(self, at: Coordinates, k: Value) -> Parts:
+        """Where the depth comes in groups, each is read as one word."""
+        operand, word = (
+            self.tile.product.args[: self.matrices.parts],
+            INT32 if self.tile.group > 1 else None,
+        )
+        parts = stepped(self.body, operand, at, self.loops.depth[-1], k, word)
+        return [convert(part, self.matrices.dtype) for part in parts]
+
+    def _copy_a(self, first_row: Value, steps: Block) -> None:
+        inner = self.loops.depth[-1]
+
+        def run(first: Coordinates, done: Value, count: Value) -> None:
+            def visit(k: Value, lanes: Lanes, mask: Value | None) -> None:
+                for row in range(REGISTER_ROWS):
+                    at = {**self.tile.row_at(first_row + row), **first, inner: first[inner] + k}
+                    parts = self.matrices.a(Cursor(self.body, at, lanes, mask, along=inner))
+                    for array, part in zip(self.a_rows, parts, strict=True):
+                        write(self.out, array, done + k + row * self.a_pitch, [part], lanes)
+
+            self.out.sweep(const(0, INT64), count, self.lanes.single, visit)
+
+        each_run(self.body, self.loops.depth, steps.start, steps.start + steps.length, run)
+
+    def _fetch_a(self, first_row: Value, start: Value) -> None:
+        """The next rows' part of a run."""
+        if not self.loops.a_along_depth or len(self.loops.depth + self.loops.rows) > 2:
+            return
+
+        def fetch(row: Value) -> None:
+            at = self.matrices.at(self.tile.first_row + row, start)
+            for access in accesses_under(self.tile.product.args[: self.matrices.parts]):
+                index = self.body.offset(access, at, INT64)
+                self.out.prefetch(self.body.pointers[access.slot], index, self.matrices.longest_run)
+
+        self.out.loop(first_row, first_row + REGISTER_ROWS, 1, fetch)

@@ -1,0 +1,91 @@
+"""Which kernel a product has, and how it is cut into tasks."""
+
+from typing import NamedTuple
+
+from compiler.backends.cpu.cursor import CpuBody
+from compiler.backends.cpu.matmul import small
+from compiler.backends.cpu.matmul.blocks import Blocks
+from compiler.backends.cpu.matmul.packing import strip_lanes
+from compiler.backends.cpu.matmul.streams import Streams, can_stream, is_thin
+from compiler.backends.cpu.matmul.tile import (
+    REGISTER_ROWS,
+    SUM_ROWS,
+    WIDEST_TILE,
+    Tile,
+)
+from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.tasks import MOST_TASK_COST, each_task, launch_config
+from compiler.codegen.function import Lanes
+from compiler.codegen.kernel import LaunchConfig
+from compiler.codegen.products import ProductLoops, Tiling
+from compiler.ir.loops import Fusion
+from compiler.ir.sizes import ceil_div, largest, round_up, smallest
+from compiler.ir.value import Value
+from compiler.passes.scalarise import work_per_element
+
+_ROW_BYTES = 256
+_MOST_TILE_ROWS = 44 * REGISTER_ROWS
+# With packed weights, few tiles are cut into lower ones for the threads to share.
+_TASKS_WANTED = 24
+_LEAST_TILE_ROWS = 8 * REGISTER_ROWS
+
+
+def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
+    product, loops = fusion.nest.find("dot")[0], ProductLoops.of(fusion.nest)
+    _, rows, depth, columns = sizes = loops.sizes(fusion)
+    is_packed = product.attr.of is not None
+    if not is_packed and (config := small.schedule(fusion, processor, loops)):
+        return config
+    lanes = strip_lanes(columns, product.dtype, processor, is_packed)
+    strips_in_row = _ROW_BYTES * 8 // (processor.vector_registers * processor.vector_bytes)
+    work = depth + work_per_element(fusion.nest)
+    affordable = MOST_TASK_COST // (smallest(strips_in_row * lanes.total, columns) * work)
+    most_rows = smallest(_MOST_TILE_ROWS, largest(REGISTER_ROWS, affordable))
+    tile_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), REGISTER_ROWS)
+    width = 1 if is_packed else _tile_width(tile_rows, columns, work, strips_in_row * lanes.total)
+    # Each step of a transposed A is another cache line, so few steps fit the first cache.
+    is_near = loops.a_along_depth or (is_packed and product.attr.of.group > 1)
+    block_runs = WIDEST_TILE // width if is_near else 1
+    strips = strips_in_row * width
+    tiling, cuts = Tiling.of(sizes, tile_rows, strips * lanes.total), 1
+    if is_packed:
+        cuts = largest(1, smallest(_TASKS_WANTED // tiling.tiles, tile_rows // _LEAST_TILE_ROWS))
+    return launch_config(
+        Tiled(lanes, strips_in_row, loops),
+        fusion,
+        tiling.tiles * cuts,
+        ceil_div(tile_rows, cuts) * smallest(strips * lanes.total, largest(columns, lanes.width)),
+        depth,
+        tile_rows=tile_rows,
+        cuts=cuts,
+        strips=strips,
+        block_runs=block_runs,
+        **tiling._asdict(),
+    )
+
+
+def _tile_width(tile_rows: int, columns: int, work: int, row_columns: int) -> int:
+    """In rows of 256 bytes. A low tile is wide, as reading B then takes most of its time."""
+    fitting = smallest(
+        WIDEST_TILE,
+        SUM_ROWS // tile_rows,
+        columns // (4 * row_columns),
+        MOST_TASK_COST // (tile_rows * row_columns * work),
+    )
+    return 1 << largest(fitting, 1).bit_length() - 1
+
+
+class Tiled(NamedTuple):
+    lanes: Lanes
+    strips_in_row: int
+    loops: ProductLoops
+
+    def emit(self, body: CpuBody) -> None:
+        def task(number: Value) -> None:
+            tile = Tile(body, number, *self)
+            if can_stream(tile):
+                body.out.when(is_thin(tile), Streams(tile).emit, Blocks(tile).emit)
+            else:
+                Blocks(tile).emit()
+
+        each_task(body, task)
