@@ -22,7 +22,7 @@ sweep: $(VENV)/.test system-redis-server
 accuracy: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m tests.accuracy --full --write $(ARGS)
 
-bench: $(VENV)/.bench system-redis-server
+bench: $(VENV)/.bench $(if $(filter models all,$(ARGS)),$(VENV)/.models) system-redis-server
 	$(BIN)/python -m compileall -q compiler kernel_cache kernelmill service
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -43,6 +43,10 @@ $(VENV)/.test: $(VENV)/.run
 
 $(VENV)/.bench: $(VENV)/.run
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
+	@touch $@
+
+$(VENV)/.models: $(VENV)/.run
+	$(BIN)/pip install -q -c constraints.txt -e '.[models]'
 	@touch $@
 
 $(VENV)/.bench-gpu: $(VENV)/.run

@@ -11,6 +11,8 @@ COMMANDS = {
     "compile": ["benchmarks.compile"],
     "cpu": ["benchmarks.cpu", "headline"],
     "programs": ["benchmarks.programs"],
+    "products": ["benchmarks.products"],
+    "models": ["benchmarks.models"],
     "wire": ["benchmarks.wire"],
     "sweep": ["benchmarks.cpu", "sweep"],
     "fleet": ["benchmarks.fleet"],

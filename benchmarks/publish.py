@@ -104,8 +104,14 @@ def figures() -> str:
     parts += ["## Hardware", _hardware(load("cpu_headline"))]
     parts += ["## Cold compile", _summary(load("compile")), *_titled(load("compile"))]
     parts += ["## CPU kernels", *_cpu(load("cpu_headline"), load("cpu_sweep"))]
-    if (RESULTS / "programs.json").exists():
-        parts += ["## NumPy programs", _summary(load("programs")), *_titled(load("programs"))]
+    whole = {
+        "programs": "NumPy programs",
+        "products": "CPU products",
+        "models": "Models on the CPU",
+    }
+    for name, title in whole.items():
+        if (RESULTS / f"{name}.json").exists():
+            parts += [f"## {title}", _summary(load(name)), *_titled(load(name))]
     titles = {"wire": "The wire", "fleet": "Workers", "tensors": "Kept tensors and the GPU path"}
     for name, title in (titles | {"interfaces": "Interfaces"}).items():
         parts += [f"## {title}", _summary(load(name)), *_titled(load(name))]
