@@ -44,7 +44,7 @@ class BufferPool:
         size = math.prod(shape) * dtype.itemsize
         if size < POOLED_BYTES:
             return np.empty(shape, dtype)
-        block = self._take(_rounded_up(size))
+        block = self._take(_rounded_up(size), size)
         owner = np.ndarray(shape, dtype, block)  # Every view of it keeps it alive.
         watch = weakref.ref(owner, self._give_back)
         self._lent[id(watch)] = watch, block
@@ -57,7 +57,7 @@ class BufferPool:
         """Give the system back about this much idle memory, the oldest first."""
         self._trim(sum(map(len, self._idle)) - nbytes)
 
-    def _take(self, size: int) -> mmap.mmap:
+    def _take(self, size: int, used: int) -> mmap.mmap:
         for block in self._idle[::-1]:
             if len(block) == size:
                 try:
@@ -70,7 +70,8 @@ class BufferPool:
             self.release(size)
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages to ask for.
-            block.madvise(mmap.MADV_HUGEPAGE)
+            # A last one that is partly used would take memory for all of it.
+            block.madvise(mmap.MADV_HUGEPAGE, 0, used - used % _HUGE_PAGE)
         return block
 
     def _give_back(self, watch: weakref.ref[Array]) -> None:

@@ -149,7 +149,7 @@ class CpuEmitter(MaskingEmitter):
             self.do(f"{store}, align {min(alignment, size)}, !nontemporal !{{i32 1}}")
 
         if self.processor.has_aligned_buffers:
-            bypass(_CACHE_LINE)
+            bypass(CACHE_LINE)
             return
         # malloc aligns to 16 bytes, which is the narrowest vector that can bypass the cache.
         start = self.register(INT64, [self.assign(f"ptrtoint ptr {pointer.name} to i64")])

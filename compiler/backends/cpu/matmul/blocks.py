@@ -7,6 +7,7 @@ registers for a run of the depth.
 import functools
 
 from compiler.backends.cpu.cursor import Cursor
+from compiler.backends.cpu.emitter import CACHE_LINE
 from compiler.backends.cpu.matmul.panels import CopiedPanels, PackedPanels
 from compiler.backends.cpu.matmul.tile import (
     PANEL_ROWS,
@@ -27,7 +28,7 @@ from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import Coordinates
 from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import INT32, INT64
-from compiler.ir.loops import accesses_under
+from compiler.ir.loops import Access, accesses_under
 from compiler.ir.machine import convert, eq, minimum, select
 from compiler.ir.sizes import ceil_div, round_up
 from compiler.ir.value import Value, const
@@ -83,6 +84,7 @@ class Blocks(TilePart):
                 0, count, 1, lambda offset: self.tile.store(strip, row + offset, place + offset)
             )
 
+        out.when(eq(end, depth), lambda: self.tile.fetch_results(strip, row, count))
         multiply(*_HEIGHTS)
         if self.matrices.compensates:
             self.tile.compensate(place, count, end)
@@ -98,6 +100,10 @@ class Blocks(TilePart):
         )
         rows = [self.tile.row_at(row + offset) for offset in range(height)]
         fetch_b = self.panels.fetcher(strip, row, steps)
+        is_near = self.loops.a_along_depth or self.tile.group > 1
+        # A convolution's windows overlap, so most of the next ones are in the cache already.
+        is_new = len(self.loops.rows) == 1 or (self.loops.rows and len(self.loops.depth) == 1)
+        fetches_a = height == REGISTER_ROWS and is_near and is_new and not self.a_rows
 
         def one_run(first: Value) -> None:
             def segment(at: Coordinates, done: Value, length: Value, *sums: Value) -> State:
@@ -107,6 +113,9 @@ class Blocks(TilePart):
                         return [read(out, array, index)[0] for array in self.a_rows]
                     return self._a({**rows[offset], **at}, k)
 
+                if fetches_a:
+                    here = {**rows[0], **at}
+                    out.when(eq(strip.column, 0), lambda: self._fetch_a(here, length))
                 b = functools.partial(self.panels.row, strip, steps, first + done)
                 fetch = functools.partial(fetch_b, first + done)
                 return outer_products(out, sums, height, self.lanes, length, a, b, add, fetch)
@@ -120,8 +129,6 @@ class Blocks(TilePart):
                     self.tile.put(self.tile.sums, place + offset, own)
 
             start = steps.start + first
-            if height == REGISTER_ROWS:
-                out.when(eq(strip.number, 0), lambda: self._fetch_a(row + height, start))
             stop = steps.start + minimum(first + matrices.longest_run, steps.length)
             # A copy of A has its depth in one piece.
             loops = self.loops.depth[-1:] if self.a_rows else self.loops.depth
@@ -155,15 +162,17 @@ class Blocks(TilePart):
 
         each_run(self.body, self.loops.depth, steps.start, steps.start + steps.length, run)
 
-    def _fetch_a(self, first_row: Value, start: Value) -> None:
-        """The next rows' part of a run."""
-        if not self.loops.a_along_depth or len(self.loops.depth + self.loops.rows) > 2:
-            return
+    def _fetch_a(self, at: Coordinates, length: Value) -> None:
+        """The same steps of the six rows that follow these, along the last of their loops."""
+        out, along, inner = self.out, self.loops.rows[-1], self.loops.depth[-1]
 
-        def fetch(row: Value) -> None:
-            at = self.matrices.at(self.tile.first_row + row, start)
-            for access in accesses_under(self.tile.product.args[: self.matrices.parts]):
-                index = self.body.offset(access, at, INT64)
-                self.out.prefetch(self.body.pointers[access.slot], index, self.matrices.longest_run)
+        def fetch(access: Access, k: Value) -> None:
+            for row in range(REGISTER_ROWS, 2 * REGISTER_ROWS):
+                later = {**at, along: at[along] + row, inner: at[inner] + k}
+                out.prefetch(
+                    self.body.pointers[access.slot], self.body.offset(access, later, INT64), 1
+                )
 
-        self.out.loop(first_row, first_row + REGISTER_ROWS, 1, fetch)
+        for access in accesses_under(self.tile.product.args[: self.matrices.parts]):
+            size = self.body.pointers[access.slot].dtype.itemsize * self.tile.group
+            out.loop(0, length, CACHE_LINE // size, functools.partial(fetch, access))

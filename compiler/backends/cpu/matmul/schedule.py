@@ -24,7 +24,8 @@ from compiler.ir.value import Value
 from compiler.passes.scalarise import work_per_element
 
 _ROW_BYTES = 256
-_MOST_TILE_ROWS = 44 * REGISTER_ROWS
+# A tile that copies B is taller, to spread the copy's cost.
+_MOST_TILE_ROWS, _MOST_PACKED_TILE_ROWS = 44 * REGISTER_ROWS, 22 * REGISTER_ROWS
 # With packed weights, few tiles are cut into lower ones for the threads to share.
 _TASKS_WANTED = 24
 _LEAST_TILE_ROWS = 8 * REGISTER_ROWS
@@ -40,7 +41,8 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     strips_in_row = _ROW_BYTES * 8 // (processor.vector_registers * processor.vector_bytes)
     work = depth + work_per_element(fusion.nest)
     affordable = MOST_TASK_COST // (smallest(strips_in_row * lanes.total, columns) * work)
-    most_rows = smallest(_MOST_TILE_ROWS, largest(REGISTER_ROWS, affordable))
+    tallest = _MOST_PACKED_TILE_ROWS if is_packed else _MOST_TILE_ROWS
+    most_rows = smallest(tallest, largest(REGISTER_ROWS, affordable))
     tile_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), REGISTER_ROWS)
     width = 1 if is_packed else _tile_width(tile_rows, columns, work, strips_in_row * lanes.total)
     # Each step of a transposed A is another cache line, so few steps fit the first cache.

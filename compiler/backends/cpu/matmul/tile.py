@@ -13,6 +13,7 @@ from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.codegen.products import Matrices, ProductLoops
 from compiler.dtypes import INT64
 from compiler.ir.machine import eq, maximum, minimum, select
+from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, const
 
 REGISTER_ROWS = 6
@@ -128,6 +129,25 @@ class Tile:
             self.out.loop(0, count, 1, row)
 
         self.out.when((depth > period) & (is_last | eq(end % period, 0)), rows, likely=False)
+
+    def fetch_results(self, strip: Strip, first_row: Value, count: Value) -> None:
+        """The places that some rows are stored to, and what is added to them, such as a residual."""
+        nest, (last,) = self.body.nest, self.loops.columns[-1:]
+        loads = [x for x in walk(nest.results, nest.find("dot")) if x.op == "load" and not x.args]
+        accesses = [x.attr.of for x in loads] + [store.access for store in nest.stores]
+        wanted = [
+            x for x in accesses if x.step(last) == 1 and any(x.varies[i] for i in self.loops.rows)
+        ]
+        at = self.matrices.at(self.first_row + first_row, column=strip.column)
+
+        def fetch(row: Value) -> None:
+            point = {**at, self.loops.rows[-1]: at[self.loops.rows[-1]] + row}
+            for access in dict.fromkeys(wanted):
+                index = self.body.offset(access, point, INT64)
+                self.out.prefetch(self.body.pointers[access.slot], index, self.lanes.total)
+
+        if wanted:
+            self.out.loop(0, count, 1, fetch)
 
     def store(self, strip: Strip, row: Value, place: Value) -> None:
         def store(columns: Cursor, skip: Value) -> None:
