@@ -75,7 +75,7 @@ class Imported(NamedTuple):
         used = {place.blob for place in self.places}
         mapped = {blob: map_file(blobs / blob) if blob else self.decoded for blob in used}
 
-        def weight(operand: Operand, place: _Place) -> Weight:
+        def weight(operand: Operand, place: Place) -> Weight:
             blob, offset, identity = place
             whole = mapped[blob]
             array = _view(whole, offset, operand.dtype or "", operand.shape or ())

@@ -175,7 +175,10 @@ def bert_layer(length, name):
     return Request(Program.of(expr=BERT_LAYER), operands, "float32")
 
 
-@pytest.mark.parametrize(("target", "name"), [("host", None), ("host", "n"), ("sm_90", "n")])
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [("host", None), ("sm_90", "n"), pytest.param("host", "n", marks=pytest.mark.sweep)],
+)
 def test_a_bert_layer_needs_two_sets_of_kernels_for_all_lengths(target, name):
     plans = [pipeline.plan(bert_layer(length, name), target) for length in range(1, 513)]
     assert len({plan.id for plan in plans}) <= 2

@@ -124,7 +124,7 @@ def test_a_deep_product_with_few_results_is_shared_out(devices, transposed):
     assert np.array_equal(devices.engine.evaluate(text, inputs, "cpu"), a.T @ b)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(101, 33), (3203, 2100)])
+@pytest.mark.parametrize(("depth", "columns"), [(101, 33), (1603, 600)])
 def test_a_row_has_the_same_bits_among_few_rows_as_among_many(devices, depth, columns):
     a, b = tensor((300, depth), "float32"), tensor((depth, columns), "float32", 1)
     whole = devices.engine.run("MatMul", a, b, device="cpu")

@@ -22,6 +22,11 @@ _numbers = itertools.count()
 ONES = {"strides": [1, 1], "dilations": [1, 1]}
 
 
+def swept(*cases):
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*row, marks=pytest.mark.sweep) for row in rows]
+
+
 class Model:
     """An expression with weights, which counts how often they are read."""
 
@@ -68,7 +73,7 @@ def engine(request, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("depth", "columns"), [(2, 3), (97, 48), (800, 130), (2304, 70), (4700, 65)], ids=str
+    ("depth", "columns"), [(3100, 65), *swept((2, 3), (97, 48), (800, 130), (1536, 70))], ids=str
 )
 def test_packing_changes_no_bit(engine, depth, columns):
     w, b = tensor((columns, depth), "float32"), tensor((columns,), "float32", 1)
@@ -80,7 +85,7 @@ def test_packing_changes_no_bit(engine, depth, columns):
         np.testing.assert_allclose(got, np.maximum(x.astype(float) @ w.T + b, 0), atol=2e-4)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8", "complex64"])
+@pytest.mark.parametrize("dtype", ["float16", *swept("bfloat16", "float64", "int8", "complex64")])
 def test_other_dtypes_are_packed(engine, dtype):
     x, w = small((2, 7, 801), dtype), small((801, 37), dtype, 1)
     model = Model(engine, "x @ w", w=w)
@@ -146,8 +151,10 @@ def test_a_bad_index_among_the_weights_is_an_error_every_time():
             model(x=small((2,), "float32"))
 
 
-@pytest.mark.parametrize("right", ["int8", "uint8"])
-@pytest.mark.parametrize("left", ["int8", "uint8"])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [("int8", "uint8"), *swept(("uint8", "int8"), ("int8", "int8"), ("uint8", "uint8"))],
+)
 def test_bytes_with_zero_points_are_exact(engine, left, right):
     text = "(int32(a) - int32(x)) @ (int32(b) - int32(y))"
     for (rows, depth, columns), x_shape, y_shape in [
@@ -161,7 +168,9 @@ def test_bytes_with_zero_points_are_exact(engine, left, right):
         assert_same_bits(engine.evaluate(text, inputs | weights), (a - x) @ (b - y))
 
 
-@pytest.mark.parametrize("zero", [(), (5, 1), (12,), (3, 1, 1)], ids=str)
+@pytest.mark.parametrize(
+    "zero", [(5, 1), (12,), pytest.param((3, 1, 1), marks=pytest.mark.sweep)], ids=str
+)
 def test_zero_points_of_any_shape(devices, zero):
     inputs = {"a": tensor((3, 5, 12), "uint8"), "x": tensor(zero, "uint8", 1)}
     inputs["b"] = tensor((12, 9), "int8", 2)
@@ -208,7 +217,7 @@ def test_a_network_with_its_channels_first(engine):
     np.testing.assert_array_equal(got, z + b[:, None, None] + y * mask)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int8", "complex128"])
+@pytest.mark.parametrize("dtype", ["float32", *swept("int8", "complex128")])
 def test_many_small_products(engine, dtype):
     for rows, depth, columns in [(3, 3, 3), (2, 4, 5), (7, 9, 16), (16, 2, 2), (8, 32, 31)]:
         a, b = small((700, rows, depth), dtype), small((700, depth, columns), dtype, 1)

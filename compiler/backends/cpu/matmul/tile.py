@@ -131,7 +131,7 @@ class Tile:
         self.out.when((depth > period) & (is_last | eq(end % period, 0)), rows, likely=False)
 
     def fetch_results(self, strip: Strip, first_row: Value, count: Value) -> None:
-        """The places that some rows are stored to, and what is added to them, such as a residual."""
+        """Where some rows are stored, and what is added to them there, such as a residual."""
         nest, (last,) = self.body.nest, self.loops.columns[-1:]
         loads = [x for x in walk(nest.results, nest.find("dot")) if x.op == "load" and not x.args]
         accesses = [x.attr.of for x in loads] + [store.access for store in nest.stores]
