@@ -197,6 +197,7 @@ def test_a_name_that_could_be_a_path_is_refused(http, name):
     problem(http.put(f"/v1/models/{name}", **form()), 422)
 
 
+@pytest.mark.sweep
 def test_an_upload_is_limited_in_size_memory_and_time(start_server):
     server = start_server(max_model_bytes="1MB")
     assert "1,000,000" in problem(server.http.put("/v1/models/m", **form(columns=100_000)), 413)

@@ -34,6 +34,7 @@ def test_a_store_in_format_1_opens_whole_and_unchanged(start_server, tmp_path):
     assert upload(http, "Dense") == 4  # Version 3 was deleted.
 
 
+@pytest.mark.sweep
 def test_services_share_a_folder_and_equal_weights_are_stored_once(start_server, tmp_path):
     (tmp_path / "blobs").mkdir()
     (tmp_path / "blobs" / ("0" * 64)).write_text("someone else's")
@@ -54,6 +55,7 @@ def test_services_share_a_folder_and_equal_weights_are_stored_once(start_server,
     assert (tmp_path / "blobs" / ("0" * 64)).exists()
 
 
+@pytest.mark.sweep
 def test_damage_is_reported_and_destroys_nothing_more(start_server, tmp_path):
     root = shutil.copytree(FORMAT_1, tmp_path / "store") / "model-store"
     first, second = (root / f"models/!dense/{version}.json" for version in (1, 2))

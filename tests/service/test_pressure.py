@@ -167,6 +167,7 @@ def test_no_connection_stays_open_on_silence_or_a_trickle(impatient):
     assert [outcome.result() for outcome in outcomes] == [True] * len(clients)
 
 
+@pytest.mark.sweep
 def test_a_client_that_reads_below_the_minimum_rate_is_dropped(start_server):
     server = start_server(stall_seconds=1, min_bytes_per_second="1GB")
     request = {"op": "Add", "dtype": "int8", "inputs": [{"shape": [8000, 1]}, {"shape": [8000]}]}
