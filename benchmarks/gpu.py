@@ -55,8 +55,16 @@ class Bench:
         arrays = case.arrays()
         inputs = dict(zip(input_names(case.expr), arrays, strict=True))
         expected = self._engine.evaluate(case.expr, inputs, "cpu")
-        ours, moved_bytes = self._kernelmill(case, arrays)
-        if found := checks.mismatch(self._downloaded(ours(), expected), expected, case.tolerance):
+        if case.kind == "model":
+            # Its launches are replayed as a graph, so it is timed as users call it.
+            kept = {name: self._engine.put(array, "gpu") for name, array in inputs.items()}
+            ours: Call = functools.partial(self._engine.evaluate, case.expr, kept, "gpu", keep=True)
+            got = ours().numpy()  # type: ignore[attr-defined]
+        else:
+            ours = self._kernelmill(case, arrays)
+            got = self._downloaded(ours(), expected)
+        moved_bytes = sum(array.nbytes for array in [*arrays, expected])
+        if found := checks.mismatch(got, expected, case.tolerance):
             raise RuntimeError(found)
         calls = {"kernelmill": ours, "copy": self._copy(arrays[0])}
         for name, prepare in self._peers.items():
@@ -108,7 +116,7 @@ class Bench:
         copy = self._memory.malloc(array.nbytes).copy_from_device_async
         return functools.partial(copy, self._uploaded(array), array.nbytes, self._stream)
 
-    def _kernelmill(self, case: Case, arrays: list[Array]) -> tuple[Call, int]:
+    def _kernelmill(self, case: Case, arrays: list[Array]) -> Call:
         named = zip(input_names(case.expr), case.shapes, strict=True)
         operands = tuple(Operand(name, case.dtype, shape) for name, shape in named)
         compiled = self._engine.compile(Request(Program.of(expr=case.expr), operands))
@@ -127,7 +135,7 @@ class Bench:
                 launch(self._stream)
             return buffers["output"][0]
 
-        return call, sum(tensor.nbytes for tensor in plan.inputs + plan.outputs)
+        return call
 
 
 def _check_peer(case: Case, got: Array, expected: Array) -> None:
@@ -149,6 +157,8 @@ def targets(rows: list[Row]) -> list[Row]:
         ),
         ("fused expressions, against eager CuPy and PyTorch", ("fused",), "vs eager", 2.0),
         ("float32 MatMul, against cuBLAS", ("matmul",), "vs eager", 0.5),
+        ("large MatMul of halves, against cuBLAS", ("tensor",), "vs eager", 0.6),
+        ("MiniLM at batch 1, against eager PyTorch", ("model",), "vs eager", 2.0),
     ]
     verdicts = []
     for title, kinds, column, goal in goals:

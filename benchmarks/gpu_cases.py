@@ -11,13 +11,29 @@ from compiler.request import Shape
 from kernelmill.arrays import Array
 from service.devices.buffers import NUMPY_DTYPES
 
-Kind = Literal["memory", "function", "fused", "reduction", "matmul"]
+Kind = Literal[
+    "memory",
+    "function",
+    "fused",
+    "reduction",
+    "matmul",
+    "tensor",
+    "shapes",
+    "conv",
+    "attention",
+    "model",
+]
+ELEMENTWISE = ("memory", "function", "fused")
 
 GELU = "0.5 * x * (1.0 + tanh(0.7978845608 * (x + 0.044715 * x * x * x)))"
 _SOFTMAX = "t = exp(x - max(x, axis=-1, keepdims=True))\nt / sum(t, axis=-1, keepdims=True)"
 _LAYER_NORM = """d = x - mean(x, axis=-1, keepdims=True)
 d / sqrt(mean(d * d, axis=-1, keepdims=True) + 0.00001) * g + b"""
 _FUSED = {"GELU": (GELU, 1), "SwiGLU": ("x * sigmoid(x) * y", 2), "axpby": ("a * x + b * y", 4)}
+
+_CONVOLUTION = 'relu(Conv2D(x, w, padding="SAME") + b)'
+
+MINILM_HEAD = 32
 
 
 class Case(NamedTuple):
@@ -30,18 +46,110 @@ class Case(NamedTuple):
     @property
     def tolerance(self) -> float | None:
         """Of the largest value, between two sums that are each within 64 epsilons. None: no bit."""
-        return 128 * FLOAT32.epsilon if self.kind in ("reduction", "matmul") else None
+        dtype = parse_dtype(self.dtype)
+        if self.kind in ELEMENTWISE or dtype.is_integer:
+            return None
+        rounding = 0 if dtype is FLOAT32 else dtype.epsilon
+        # In a longer program, what one step has rounded differently is the next one's input.
+        return (8 if self.kind in ("attention", "model") else 1) * (
+            128 * FLOAT32.epsilon + rounding
+        )
 
     @property
     def peer_tolerance(self) -> float:
         """Peers round every step, and add long sums plainly."""
         dtype = parse_dtype(self.dtype).part
-        return max(1e-4, 8 * dtype.epsilon) if dtype.kind == "float" else 0
+        return (
+            (4 if self.kind == "model" else 1) * max(1e-4, 8 * dtype.epsilon)
+            if dtype.kind == "float"
+            else 0
+        )
 
     def arrays(self) -> list[Array]:
-        values = np.random.default_rng(0).uniform(0.25, 4, 100_003)
-        typed = values.astype(NUMPY_DTYPES[parse_dtype(self.dtype)])
-        return [np.resize(typed, shape) for shape in self.shapes]
+        """Long sums of halves need both signs to stay in range."""
+        rng, dtype = np.random.default_rng(0), NUMPY_DTYPES[parse_dtype(self.dtype)]
+        if self.kind == "model":
+            scales = [shape[1] ** -0.5 if len(shape) == 3 else 1 for shape in self.shapes]
+            return [
+                rng.normal(0, *pair).astype(dtype) for pair in zip(scales, self.shapes, strict=True)
+            ]
+        bounds = (0.25, 4) if self.kind in (*ELEMENTWISE, "reduction", "matmul") else (-2, 2)
+        return [np.resize(rng.uniform(*bounds, 100_003).astype(dtype), x) for x in self.shapes]
+
+
+def minilm(tokens: int, dtype: str, layers: int = 6, hidden: int = 384) -> Case:
+    """MiniLM's encoder at batch 1, with random weights. Each kind of weight is one stack."""
+
+    def norm(x: str, at: int) -> str:
+        return (
+            f"h = {x}\nh = h - mean(h, axis=-1, keepdims=True)\n"
+            f"h = h * rsqrt(mean(h * h, axis=-1, keepdims=True) + 1e-12) * b[{at}] + b[{at + 1}]"
+        )
+
+    lines = ["h = x"]
+    for layer in range(layers):
+        w, b, split = (
+            4 * layer,
+            9 * layer,
+            f"reshape(-1, {hidden // MINILM_HEAD}, {MINILM_HEAD}).transpose(1, 0, 2)",
+        )
+        lines += [f"{x} = (h @ w[{w + i}] + b[{b + i}]).{split}" for i, x in enumerate("qkv")]
+        heads = f"Attention(q, k, v).transpose(1, 0, 2).reshape(-1, {hidden})"
+        inner = f"gelu(h @ up[{layer}] + c[{layer}])"
+        lines += [norm(f"{heads} @ w[{w + 3}] + b[{b + 3}] + h", b + 4)]
+        lines += [norm(f"{inner} @ down[{layer}] + b[{b + 6}] + h", b + 7)]
+    shapes: list[Shape] = [
+        (tokens, hidden),
+        (4 * layers, hidden, hidden),
+        (9 * layers, hidden),
+        (layers, hidden, 4 * hidden),
+        (layers, 4 * hidden),
+        (layers, 4 * hidden, hidden),
+    ]
+    return Case(f"MiniLM, 1x{tokens}", "model", "\n".join([*lines, "h"]), dtype, shapes)
+
+
+def _product_cases(side: int) -> list[Case]:
+    """All sizes grow with the side, and are those of real work when it is 4,096."""
+    eighth, long = max(side // 8, 8), side * side // 16
+    square, deep = [(side, side)] * 2, [(64, long), (long, 64)]
+    small = [(side // 4, side // 4)] * 2
+    widened = 'cast(x, to="int32") @ cast(y, to="int32")'
+    image, channels = (max(1, side // 128), side // 146 + 3, side // 146 + 3), max(side // 32, 24)
+    convolved = [(*image, channels), (3, 3, channels, channels), (channels,)]
+    first = [(image[0], 7 * image[1], 7 * image[2], 3), (7, 7, 3, 64), (64,)]
+    found = [
+        Case("MatMul", "tensor", "x @ y", "float16", square),
+        Case("MatMul", "tensor", "x @ y", "bfloat16", square),
+        Case("MatMul, to int32", "shapes", widened, "int8", square),
+        Case("MatMul, bias and ReLU", "shapes", "relu(x @ y + b)", "float16", [*square, (side,)]),
+        Case("MatMul, odd", "shapes", "x @ y", "float16", [(side - 1, side - 1)] * 2),
+        Case("MatMul, 3x3 batches", "shapes", "x @ y", "float32", [(long, 3, 3)] * 2),
+        Case("MatMul, deep", "shapes", "x @ y", "float32", deep),
+        Case("softmax, one row", "shapes", _SOFTMAX, "float32", [(1, 12 * side + 1105)]),
+        Case("Sum, odd rows", "shapes", "sum(x, axis=-1)", "float16", [(4 * side, side + 1)]),
+        Case("Sum, wide", "shapes", "sum(x, axis=0)", "float16", [(2 * side, 4 * side + 128)]),
+        Case("Conv2D 7x7", "conv", _CONVOLUTION, "float16", first),
+    ]
+    for dtype in ("float16", "float32"):
+        found += [
+            Case("MatMul, small", "shapes", "x @ y", dtype, small),
+            Case("MatMul, 8 rows", "shapes", "x @ y", dtype, [(8, side), (side, side)]),
+            Case("Conv2D 3x3", "conv", _CONVOLUTION, dtype, convolved),
+            *(
+                Case(
+                    f"Attention, heads of {x}",
+                    "attention",
+                    "Attention(q, k, v)",
+                    dtype,
+                    [shape] * 3,
+                )
+                for x in (64, 128)
+                for shape in [(image[0] // 4 + 1, 8, 2 * eighth, x)]
+            ),
+            minilm(eighth // 4, dtype, min(6, side // 16), min(384, 4 * side)),
+        ]
+    return found
 
 
 def cases(operand_bytes: int) -> list[Case]:
@@ -76,6 +184,7 @@ def cases(operand_bytes: int) -> list[Case]:
         Case("softmax", "reduction", _SOFTMAX, "float32", [whole]),
         Case("layer norm", "reduction", _LAYER_NORM, "float32", [whole, whole[1:], whole[1:]]),
         Case("MatMul", "matmul", "x @ y", "float32", [(side, side)] * 2),
+        *_product_cases(side),
     ]
     # The kinds take turns, so that a run which is cut short still has some of each.
     by_kind = ([case for case in found if case.kind == kind] for kind in get_args(Kind))

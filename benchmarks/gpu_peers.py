@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.gpu_cases import Case
+from benchmarks.gpu_cases import ELEMENTWISE, MINILM_HEAD, Case
 from benchmarks.harness import Call
 from benchmarks.peer_kernels import TRITON_BLOCK, python_function, triton_kernel
 from kernelmill.arrays import Array
@@ -20,11 +20,10 @@ from kernelmill.arrays import Array
 Peer = Callable[[Case, list[Array]], Call | None]
 
 TORCH_DEVICE = "cuda"
-_ELEMENTWISE = ("memory", "function", "fused")
 
 
 def _cupy(case: Case, arrays: list[Array], *, fuses: bool) -> Call | None:
-    if fuses and case.kind not in _ELEMENTWISE:
+    if case.kind not in (ELEMENTWISE if fuses else (*ELEMENTWISE, "reduction", "matmul")):
         return None
     cupy = importlib.import_module("cupy")
     special = importlib.import_module("cupyx.scipy.special")
@@ -44,18 +43,52 @@ def _tensors(case: Case, arrays: list[Array]) -> list[Any]:
 
 
 def _torch(case: Case, arrays: list[Array], *, compiles: bool) -> Call | None:
-    if compiles and case.kind == "matmul":
+    """Eager PyTorch stands for cuBLAS and cuDNN, which it calls."""
+    if compiles and case.expr == "x @ y":
         return None
     torch = importlib.import_module("torch")
     torch.set_float32_matmul_precision("highest")  # No TF32.
-    function = python_function(case.expr, vars(torch) | {"max": torch.amax})
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    tensors = _tensors(case, arrays)
+    if case.kind == "conv":
+        tensors[1] = tensors[1].permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+    function = _library_function(case, torch)
+    if function is None or (compiles and case.kind == "reduction"):
+        names = {"max": torch.amax, "relu": torch.relu}
+        function = python_function(case.expr, vars(torch) | names)
     if compiles:
+        torch.compiler.reset()  # Or it would stop compiling a function after a few shapes.
         function = torch.compile(function, dynamic=False, fullgraph=True)
-    elif case.name == "softmax":
-        function = functools.partial(torch.softmax, dim=-1)
-    elif case.name == "layer norm":
-        function = lambda x, g, b: torch.layer_norm(x, g.shape, g, b)  # noqa: E731
-    return functools.partial(function, *_tensors(case, arrays))
+    return functools.partial(function, *tensors)
+
+
+def _library_function(case: Case, torch: Any) -> Callable[..., Any] | None:
+    """What PyTorch's users would call, where that is not the expression itself."""
+    nn = torch.nn.functional
+
+    def convolve(x: Any, w: Any, b: Any) -> Any:
+        convolved = nn.conv2d(x.permute(0, 3, 1, 2), w, b, padding=w.shape[-1] // 2)
+        return convolved.relu().permute(0, 2, 3, 1)
+
+    def minilm(h: Any, w: Any, b: Any, up: Any, c: Any, down: Any) -> Any:
+        for layer in range(len(up)):
+            own, shape = b[9 * layer : 9 * layer + 9], (1, len(h), -1, MINILM_HEAD)
+            qkv = [torch.addmm(own[i], h, w[4 * layer + i]).view(shape) for i in range(3)]
+            heads = nn.scaled_dot_product_attention(*[x.transpose(1, 2) for x in qkv])
+            h = h + torch.addmm(own[3], heads.transpose(1, 2).reshape(h.shape), w[4 * layer + 3])
+            h = nn.layer_norm(h, h.shape[1:], own[4], own[5], 1e-12)
+            h = h + torch.addmm(own[6], nn.gelu(torch.addmm(c[layer], h, up[layer])), down[layer])
+            h = nn.layer_norm(h, h.shape[1:], own[7], own[8], 1e-12)
+        return h
+
+    by_name: dict[str, Callable[..., Any]] = {
+        "softmax": functools.partial(torch.softmax, dim=-1),
+        "softmax, one row": functools.partial(torch.softmax, dim=-1),
+        "layer norm": lambda x, g, b: torch.layer_norm(x, g.shape, g, b),
+        "MatMul, to int32": torch._int_mm,
+    }
+    by_kind = {"conv": convolve, "attention": nn.scaled_dot_product_attention, "model": minilm}
+    return by_name.get(case.name) or by_kind.get(case.kind)
 
 
 def triton_indices(case: Case) -> list[str]:
@@ -65,7 +98,7 @@ def triton_indices(case: Case) -> list[str]:
 
 
 def _triton(case: Case, arrays: list[Array]) -> Call | None:
-    if case.kind not in _ELEMENTWISE or case.dtype.startswith("complex"):
+    if case.kind not in ELEMENTWISE or case.dtype.startswith("complex"):
         return None
     tensors, count = _tensors(case, arrays), math.prod(case.shapes[0])
     kernel = triton_kernel(case.expr, case.dtype, triton_indices(case))

@@ -4,6 +4,7 @@ An H100 issues about 10.6 instructions per thread in the time that it moves a by
 that needs fewer than that is limited by memory: 85 for a unary float32 one, 42 for float16.
 """
 
+import itertools
 import re
 import subprocess
 import tempfile
@@ -26,6 +27,8 @@ _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?\w+\s+)?([\w.]+)([^;]*);")
 _INSTRUCTION_BYTES = 16
 # These loop for as long as their values need.
 _UNCOUNTED = ("Polygamma", "Zeta")
+_TENSOR = ("HMMA", "IMMA")
+_OLDER = ("sm_75", "sm_80")
 _ACCESS_BITS = re.compile(r"\.[US]?(8|16|64|128)\b")
 
 
@@ -54,7 +57,7 @@ def disassemble(cubin: bytes, entry: str) -> tuple[list[Instruction], dict[str, 
         jumps = opcode.startswith("BRA")
         target = int(operands.split()[-1], 16) // _INSTRUCTION_BYTES if jumps else None
         instructions.append(Instruction(bool(guard) or (jumps and "," in operands), opcode, target))
-    usage = {name: int(count) for name, count in re.findall(r"\b(REG|STACK):(\d+)", text)}
+    usage = {name: int(number) for name, number in re.findall(r"\b(REG|STACK):(\d+)", text)}
     return instructions, usage
 
 
@@ -90,6 +93,67 @@ def executed(instructions: list[Instruction], path: list[int], elements: float) 
             if not any(instructions[position].opcode.startswith("STG") for position in loop):
                 repeated.update(loop)
     return len(path) + len(repeated) * (elements - 1)
+
+
+def main_loop(instructions: list[Instruction]) -> list[Instruction]:
+    """Of the loops that load and wait for tiles, the shortest with all the multiplications."""
+    loops = [
+        instructions[each.target : end + 1]
+        for end, each in enumerate(instructions)
+        if each.target is not None and each.target < end
+    ]
+    work = _TENSOR if count(instructions, *_TENSOR) else ("FFMA",)
+    waiting = [loop for loop in loops if count(loop, "BAR") and count(loop, "LDG")]
+    return min(waiting, key=lambda loop: (-count(loop, *work), len(loop)))
+
+
+def count(instructions: list[Instruction], *opcodes: str) -> int:
+    return sum(each.opcode.startswith(opcodes) for each in instructions)
+
+
+def measure_loop(name: str, expr: str, dtype: str, shapes: Any, target: str) -> dict[str, Any]:
+    operands = tuple(Operand(x, dtype, shape) for x, shape in zip("xyz", shapes, strict=False))
+    plan = pipeline.plan(Request(Program.of(expr=expr), operands), target)
+    module = pipeline.link(plan, [pipeline.build(kernel) for kernel in plan.kernels])
+    instructions, usage = disassemble(module.binary, plan.entries[0])
+    loop, grid = main_loop(instructions), (plan.launches or ())[0].grid
+    return {
+        "kernel": name,
+        "dtype": dtype,
+        "target": target,
+        "blocks": grid[0] * grid[1],
+        "instructions": len(loop),
+        "tensor-core": count(loop, *_TENSOR),
+        "share": count(loop, *_TENSOR) / len(loop),
+        "FMA share": count(loop, "FFMA") / len(loop),
+        "ldmatrix": count(loop, "LDSM"),
+        "cp.async": count(loop, "LDGSTS"),
+        "registers": usage["REG"],
+        "stack bytes": usage["STACK"],
+    }
+
+
+def main_loops() -> list[dict[str, Any]]:
+    def product(rows: int, depth: int, columns: int) -> tuple[str, str, Any]:
+        return f"MatMul {rows}x{depth}x{columns}", "x @ y", [(rows, depth), (depth, columns)]
+
+    def attention(head: int) -> tuple[str, str, Any]:
+        return f"Attention, heads of {head}", "Attention(x, y, z)", [(8, 32, 2048, head)] * 3
+
+    conv = 'relu(Conv2D(x, y, padding="SAME"))'
+    wide = ("Conv2D 3x3, 128 channels", conv, [(32, 28, 28, 128), (3, 3, 128, 128)])
+    first = ("Conv2D 7x7, 3 channels", conv, [(32, 224, 224, 3), (7, 7, 3, 64)])
+    large, deep = product(4096, 2048, 4096), product(4096, 4096, 4096)
+    others = [(1024,) * 3, (4095,) * 3, (8, 4096, 4096), (64, 10**6, 64), (128, 384, 1536)]
+    everywhere = [large, deep, *itertools.starmap(product, others), wide, first]
+    chosen = [
+        *((case, x, TARGET) for case in everywhere for x in ("float16", "int8", "float32")),
+        *((attention(x), dtype, TARGET) for x in (32, 64, 128) for dtype in ("float16", "float32")),
+        *((case, "bfloat16", TARGET) for case in (large, wide, attention(64))),
+        *((case, "float16", x) for case in (large, deep, attention(64)) for x in _OLDER),
+        *((large, "int8", x) for x in _OLDER),
+    ]
+    return [measure_loop(name, expr, x, shapes, on) for (name, expr, shapes), x, on in chosen]
 
 
 def measure(name: str, program: Program, dtype: str, shapes: Any) -> dict[str, Any]:
@@ -142,7 +206,7 @@ def main() -> None:
             for dtype in ("float16", "bfloat16", "float32")
         ),
     ]
-    rows = memory_bound + functions
+    rows, loops = memory_bound + functions, main_loops()
     over = [f"{row['kernel']} {row['dtype']}" for row in rows if row["per element"] > row["budget"]]
     summary = {
         "target": TARGET,
@@ -152,8 +216,11 @@ def main() -> None:
         "with no stack or spills": sum(row["stack bytes"] == 0 for row in rows),
         "within budget": len(rows) - len(over),
         "over budget": ", ".join(over),
+        "main loops": len(loops),
+        "main loops with no stack or spills": sum(row["stack bytes"] == 0 for row in loops),
     }
-    report("sass", {"Arithmetic and broadcasts": memory_bound, "Functions": functions}, summary)
+    tables = {"Arithmetic and broadcasts": memory_bound, "Functions": functions}
+    report("sass", tables | {"Main loops of products and attention": loops}, summary)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The cache, the engine and the runtime that a set of settings describes, wired together."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -9,10 +10,11 @@ from kernel_cache.folder_store import FolderStore
 from kernel_cache.store import SharedTier
 from service.devices.base import Device
 from service.devices.cpu import CpuDevice
-from service.devices.cuda.process import open_gpu
+from service.devices.cuda.process import CudaProcess, open_gpu
 from service.engine import Compiler, Engine
 from service.engine.compile_pool import CompilePool
-from service.errors import UsageError
+from service.engine.self_check import check_gpu
+from service.errors import UnavailableError, UsageError
 from service.settings import Settings
 
 if TYPE_CHECKING:
@@ -84,6 +86,13 @@ def open_runtime(settings: Settings) -> Iterator["Runtime"]:
             return stack.enter_context(contextlib.closing(gpu)) if gpu else None
 
         engine = stack.enter_context(pooled_engine(settings, open_own_gpu))
+        if isinstance(engine.gpu, CudaProcess) and settings.gpu_self_check:
+            try:
+                check_gpu(engine)
+            except UnavailableError as error:
+                logging.getLogger(__name__).error("running without a GPU: %s", error)
+                engine.gpu.close()
+                engine = make_engine(settings, compiler=engine.compiler)
         # These are slow to import, which the compile processes' own start now hides.
         from service.scheduling.references import new_holder
         from service.scheduling.runtime import Runtime

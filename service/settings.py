@@ -40,6 +40,7 @@ class Settings(BaseSettings):
     root_path: str = ""
     target: str | None = None
     require_gpu: bool = False
+    gpu_self_check: bool = True
     log_level: LogLevel = "INFO"
 
     redis: SecretStr | None = None

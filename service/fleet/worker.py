@@ -19,6 +19,7 @@ from celery.worker.consumer import Consumer
 from service.devices.base import Device
 from service.devices.cuda.device import CudaDevice
 from service.engine import Engine
+from service.engine.self_check import check_gpu
 from service.errors import UnavailableError
 from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_name
 from service.fleet.heartbeat import Heartbeat
@@ -110,6 +111,8 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
         try:
             engine = stack.enter_context(open_engine(own, slot.open_gpu))
             _try_a_kernel(engine, slot.worker)
+            if engine.gpu and settings.gpu_self_check:
+                check_gpu(engine)
         except UnavailableError as error:
             log.error("%s cannot start: %s", slot.worker.name, error)
             listing.report_failure(f"it cannot start: {error}")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compiler.dtypes import DTYPES, FLOAT32, INT8, NUMBER, in_order
+from compiler.dtypes import BFLOAT16, DTYPES, FLOAT, FLOAT16, FLOAT32, INT8, NUMBER, UINT8, in_order
 from compiler.frontend.names import all_ops
 from service.devices.buffers import NUMPY_DTYPES
 
@@ -20,7 +20,7 @@ class Check(NamedTuple):
     # What to draw operands from, where the order of the arithmetic is free: these combine exactly.
     values: tuple = ()
     # In epsilons of the result's type, where not even that makes the bits equal.
-    tolerance: int = 0
+    tolerance: float = 0
 
     def __str__(self):
         return f"{self.expr} on {self.dtype} {[list(shape) for shape in self.shapes]}"
@@ -71,6 +71,39 @@ def _products(dtype, flips):
             yield Check(expr, dtype, (batch + left, batch + right), _WHOLE)
 
 
+def _tiles(dtype):
+    """Each tile with whole chunks, then shorter runs, splits, long sums and tiny products."""
+    shapes = [
+        ((), 48, 160, 80),
+        ((2,), 16, 272, 144),
+        ((2,), 144, 48, 16),
+        ((2,), 32, 32, 32),
+        ((33,), 144, 80, 160),
+        ((132,), 128, 48, 64),
+        ((3,), 68, 72, 100),
+        ((), 34, 2100, 24),
+        ((132,), 9, 2112, 32),
+        ((), 1025, 37, 19),
+        ((300,), 3, 3, 3),
+    ]
+    for (batch, rows, depth, columns), (a, b) in zip(shapes, _FLIPS * 3, strict=False):
+        left, right = (rows, depth)[:: -1 if a else 1], (depth, columns)[:: -1 if b else 1]
+        expr = f"MatMul(x, y, transpose_a={a}, transpose_b={b})"
+        yield Check(expr, dtype, (batch + left, batch + right), _WHOLE)
+    for channels, layout in [(16, "NHWC"), (3, "NHWC"), (16, "NCHW")]:
+        image = (2, 9, 11, channels) if layout == "NHWC" else (2, channels, 9, 11)
+        expr = f'Conv2D(x, y, strides=[1, 2], padding="SAME", data_format="{layout}")'
+        yield Check(expr, dtype, (image, (3, 3, channels, 32)), _WHOLE)
+
+
+def _attention(dtype):
+    for batches, depth, columns in [(2, 64, 64), (2, 136, 200), (132, 24, 8)]:
+        shapes = ((batches, 40, depth), (batches, 70, depth), (batches, 70, columns))
+        # A half's weights are rounded, which may cost as much again as rounding the result.
+        epsilons = 256 + dtype.epsilon / dtype.carrier.epsilon
+        yield Check("Attention(x, y, z, causal=True)", dtype, shapes, _WHOLE, epsilons)
+
+
 def _pools(dtype):
     for shape, layout in [
         ((2, 9, 11, 16), "NHWC"),
@@ -106,6 +139,12 @@ def schedule_checks():
         yield from _orderings(dtype)
         yield Check("sum(x * y, axis=0)", dtype, ((1025, 37), (37,)), _WHOLE)
     yield from _reductions(FLOAT32, ["Softmax"], _LAYOUTS)
+    for dtype in (FLOAT16, BFLOAT16, INT8, FLOAT32):
+        yield from _tiles(dtype)
+    for dtype in in_order(FLOAT):
+        yield from _attention(dtype)
+    widened = 'cast(x, to="int32") @ cast(Cast(y, to="int8"), to="int32")'
+    yield from (Check(widened, dtype, ((40, 208), (208, 48))) for dtype in (INT8, UINT8))
     for dtype in in_order(NUMBER):
         yield from _reductions(
             dtype, ["Sum", "Mean", "Prod", "Max", "Min", "Softmax"], _SPLITS_AND_TEAMS
@@ -125,6 +164,7 @@ def huge_checks():
     yield Check("x - y", INT8, outer)
     yield Check("sum(x * y, axis=1)", INT8, outer)
     yield Check("x @ y", INT8, ((side, 2), (2, side)))
+    yield Check("x @ y", INT8, ((side, 32), (32, side)))
     yield Check(f"max_pool(x * y, {_POOL})", INT8, ((1, side, 1, 1), (side, 1)))
 
 

@@ -7,13 +7,14 @@ import types
 
 import pytest
 
-from benchmarks import gpu
-from benchmarks.gpu_cases import cases
+from benchmarks import gpu, gpu_peers
+from benchmarks.gpu_cases import ELEMENTWISE, cases
 from benchmarks.peer_kernels import input_names, python_function
 from compiler.frontend.names import all_ops
 from compiler.request import Operand, Program, Request
 from service.devices.cuda.device import GpuExecutable
-from tests.gpu.checks import all_checks, difference, huge_checks
+from service.engine import Engine
+from tests.gpu.checks import all_checks, difference, huge_checks, mismatch
 from tests.ptx import interpreted_engine, machine
 from tests.ptx.parser import parse
 from tests.servers import ROOT
@@ -43,7 +44,7 @@ def run_command(engine, checks, chosen, folder, peers=PEERS):
 
     cuda, compiler = (
         engine.gpu.cuda,
-        types.SimpleNamespace(compile=compile_and_note, evaluate=engine.evaluate),
+        types.SimpleNamespace(compile=compile_and_note, evaluate=engine.evaluate, put=engine.put),
     )
     bench = gpu.Bench(compiler, cuda, peers)
     passed = gpu.run(engine, bench, "the interpreter", checks, chosen, folder, rounds=1)
@@ -63,6 +64,26 @@ def test_it_checks_times_and_writes_its_figures(tmp_path):
     assert add["vs fastest"] == pytest.approx(add["cupy"] / add["kernelmill"], rel=0.01)
     assert tables["Targets"][1]["worst"] == add["vs fastest"]
     assert "Left out" not in tables
+
+
+@pytest.mark.parametrize("kind", ["tensor", pytest.param("model", marks=pytest.mark.sweep)])
+def test_it_checks_and_times_programs_of_halves(tmp_path, kind):
+    case = next(case for case in CASES if case.kind == kind)
+    passed, results = run_command(interpreted_engine(), [], [case], tmp_path)
+    assert passed and results["tables"]["Kernels, ms"][0]["kernelmill"] > 0
+
+
+@pytest.mark.sweep
+def test_pytorch_is_given_the_same_work(monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(gpu_peers, "TORCH_DEVICE", "cpu")
+    for case in (case for case in cases(2**16) if case.kind not in ELEMENTWISE):
+        arrays = case.arrays()
+        expected = Engine().evaluate(
+            case.expr, dict(zip(input_names(case.expr), arrays, strict=True))
+        )
+        got = gpu_peers.on_host(gpu_peers.PEERS["torch"](case, arrays)(), expected)
+        assert not mismatch(got, expected, case.peer_tolerance), case.name
 
 
 def test_a_peer_that_is_missing_or_always_wrong_fails_it(tmp_path):
@@ -98,6 +119,7 @@ def test_each_target_is_judged_by_its_worst_case():
         ("yes", "a int8"),
         ("not measured", None),
         ("yes", "c int8"),
+        *[("not measured", None)] * 2,
     ]
 
 

@@ -1,6 +1,6 @@
 """How the SASS table finds a kernel's fast path and counts it."""
 
-from benchmarks.sass import Instruction, executed, fast_path
+from benchmarks.sass import Instruction, executed, fast_path, main_loop
 
 
 def program(text):
@@ -19,3 +19,8 @@ def test_the_path_makes_every_wide_store_and_avoids_calls_and_the_tail():
 def test_a_loop_over_the_lanes_counts_once_for_each():
     code = program("LDG.E.128 FFMA FMUL ?BRA>1 STG.E.128 EXIT")
     assert executed(code, fast_path(code), 4) == 3 + 3 * 4
+
+
+def test_the_main_loop_is_the_one_that_loads_waits_and_multiplies():
+    code = program("LDGSTS BAR ?BRA>0 NOP BAR LDGSTS HMMA HMMA ?BRA>4 FADD ?BRA>3 STG ?BRA>11 EXIT")
+    assert main_loop(code) == code[4:9]

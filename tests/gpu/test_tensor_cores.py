@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 
+from compiler import pipeline
 from compiler.request import Program
 from compiler.targets import capability, gpu_targets
 from tests.both_devices import Devices, devices, request_for
@@ -14,7 +15,9 @@ from tests.compiler.plans import built, plan_for
 from tests.gpu.engines import gpu_engine
 from tests.gpu.spills import spilled_bytes
 from tests.programs.tensors import check, few_values, tensor
+from tests.programs.test_packing import Model
 from tests.ptx import interpreted_engine
+from tests.reference import STRUCTURED
 
 __all__ = ["devices", "gpu_engine"]
 
@@ -118,6 +121,44 @@ def test_convolutions(devices, dtype, image, filter, attrs):
     assert "mma.sync" in ptx_of(devices, text, dict(zip("xw", arrays, strict=True)))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        ("float16", ((), 1025, 37, 19)),
+        sweep("int8", ((), 1025, 37, 1027)),
+        sweep("float16", ((2,), 17, 40, 1027)),
+    ],
+    ids=str,
+)
+def test_odd_operands_that_are_used_often_are_aligned_first(devices, dtype, shape):
+    check_product(devices, dtype, shape, (False, False))
+
+
+def test_large_odd_products_copy_whole_chunks():
+    plan = plan_for("a @ b", a=("float16", (4095, 4093)), b=("float16", (4093, 4091)))
+    ptx = pipeline.build(plan.kernels[-1]).ptx
+    assert len(plan.launches) == 3 and "cp.async.cg" in ptx and "ld.global" not in ptx
+
+
+def test_awkward_weights_are_laid_out_once(gpu_engine):
+    x = few_values([-1, 0, 2], (1, 16, 6, 7), "float16")
+    w = few_values([-1, 0, 1], (24, 16, 3, 3), "float16", 1)
+    text = 'Conv2D(x, w.transpose(2, 3, 1, 0), padding="SAME", data_format="NCHW")'
+    model = Model(gpu_engine, text, w=w)
+    np.testing.assert_array_equal(model("gpu", x=x), model("cpu", x=x))
+    (setup,) = gpu_engine.plan(model.request(x=x), "sm_90").setups
+    assert setup.result.nbytes == w.nbytes
+
+
+def test_a_quantised_convolution_pads_with_its_zero_point(devices):
+    inputs = {"x": tensor((1, 6, 7, 16), "uint8"), "w": tensor((3, 3, 16, 32), "int8", 1)}
+    text = 'Conv2D(cast(x, to=int32) - 7, cast(w, to=int32), padding="SAME")'
+    wide = (inputs["x"].astype(np.int32) - 7, inputs["w"].astype(np.int32))
+    expected = STRUCTURED["Conv2D"].compute(*wide, **CONVOLUTION)
+    np.testing.assert_array_equal(devices.evaluate(text, inputs)[0], expected)
+    assert "mma.sync" in ptx_of(devices, text, inputs)
+
+
 def test_a_special_value_spoils_only_its_own_row_or_column(devices):
     a, b = abs(tensor((48, 152), "float16")), abs(tensor((152, 80), "float16", 1))
     a[47, 151], a[7, 0], b[151, 79], b[0, 3] = np.inf, np.nan, np.inf, -np.inf
@@ -144,7 +185,7 @@ def test_float32_never_reaches_the_tensor_cores(other):
     assert not re.search("mma|tf32", built(plan).ptx)
 
 
-@pytest.mark.parametrize("target", gpu_targets())
+@pytest.mark.parametrize("target", [x if x[-1].isdigit() else sweep(x) for x in gpu_targets()])
 def test_every_target_assembles_its_own_instructions(target):
     shape, is_ampere = (32, 32), capability(target) >= 80
     inputs = {"h": ("float16", shape), "b": ("bfloat16", shape), "i": ("int8", shape)}
@@ -155,7 +196,9 @@ def test_every_target_assembles_its_own_instructions(target):
     assert "ldmatrix" in ptx and ("cp.async" in ptx) == is_ampere
 
 
-@pytest.mark.parametrize("target", [sweep("sm_75"), "sm_90", sweep("sm_120")])
+@pytest.mark.parametrize(
+    "target", [sweep("sm_75"), "sm_80", *map(sweep, ["sm_86", "sm_90", "sm_120"])]
+)
 @pytest.mark.parametrize(
     ("dtype", "side"),
     [("float16", 2048), ("bfloat16", 4096), sweep("int8", 4096), sweep("float16", 4095)],
@@ -163,4 +206,4 @@ def test_every_target_assembles_its_own_instructions(target):
 def test_large_tiles_do_not_spill(target, dtype, side):
     matrix = (dtype, (side, side))
     plan = plan_for("relu(a @ b + c)", target, a=matrix, b=matrix, c=(dtype, (side,)))
-    assert spilled_bytes(built(plan).ptx, target) == [0]
+    assert spilled_bytes(built(plan).ptx, target) == [0] * len(plan.kernels)

@@ -17,10 +17,17 @@ FOLDER_VARIABLE = "STANDIN_GPU_FOLDER"
 _ROOT = Path(__file__).parents[2]
 
 
+def _as_misread(ptx):
+    folder = os.environ.get(FOLDER_VARIABLE)
+    if folder and (path := Path(folder, "misread")).exists():
+        return ptx.replace(*path.read_text().split())
+    return ptx
+
+
 def _load(context, number, code, entries, load=CudaContext.load):
     """A context loads cubins. This tells a stand-in the PTX of each one."""
     if isinstance(context._cuda, StandInCuda):
-        context._cuda.sources[code.binary] = code.ptx
+        context._cuda.sources[code.binary] = _as_misread(code.ptx)
     load(context, number, code, entries)
 
 
@@ -70,7 +77,8 @@ class SparseRun:
 class StandInGpus:
     """Makes `import cupy` give the stand-in, in any process started with `environment`."""
 
-    def __init__(self, folder, targets=("sm_90",)):
+    def __init__(self, folder, targets=("sm_90",), self_check=False):
+        """The self-check takes the interpreter some seconds, so it is off unless asked for."""
         self._folder = Path(folder)
         (self._folder / "faults").mkdir(parents=True)
         (self._folder / "launches").touch()
@@ -85,6 +93,7 @@ class StandInGpus:
             "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
             "PYTHONPATH": os.pathsep.join([self.import_path, str(_ROOT)]),
         }
+        self.environment |= {} if self_check else {"KERNELMILL_GPU_SELF_CHECK": "false"}
         self._injected = 0
 
     def set_targets(self, targets):
@@ -96,6 +105,10 @@ class StandInGpus:
         for _ in range(times):
             self._injected += 1
             (self._folder / "faults" / f"{self._injected:06}.{fault}").touch()
+
+    def misread(self, instruction, other):
+        """From now on, load kernels with one instruction in place of another."""
+        (self._folder / "misread").write_text(f"{instruction} {other}")
 
     def launch_pids(self):
         """The process of each launch so far, in order."""

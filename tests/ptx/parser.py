@@ -109,7 +109,7 @@ def _kernel(name, parameters, directives, body, module_variables, exact):
 
 
 def _read_body(kernel, body, exact):
-    labelled, read_on_entry = {}, set()
+    labelled, read_on_entry, has_matrices = {}, set(), "mma.sync" in body
     block = Block()
     kernel.blocks.append(block)
 
@@ -146,7 +146,12 @@ def _read_body(kernel, body, exact):
             if waits_for == "block" or (waits_for and not block.waits_for):
                 block.following = Block(waits_for=waits_for)
                 block = start(block.following)
-            execute, results = decode(opcode, exact), _result_count(opcode, operands, text)
+            # Tensor cores' sums already differ from the CPU's, so attention may approximate there.
+            is_loose = opcode.startswith("ex2.") and has_matrices
+            execute, results = (
+                decode(opcode, exact and not is_loose),
+                _result_count(opcode, operands, text),
+            )
             if guard:
                 execute = guarded(execute, guard, bool(negated), operands[:results])
             block.instructions.append(Instruction(execute, operands, opcode))

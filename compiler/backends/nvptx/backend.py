@@ -51,7 +51,7 @@ class PtxBackend:
     ordering = OrderingRules(scan.splits_for, sort.RUN_BYTES, scatters_in_order=False)
 
     def product(self, node: Value, packable: Container[Value]) -> Value | None:
-        return None
+        return products.prepared(node, packable, self.capability)
 
     def attention(self, node: Value) -> Value | None:
         return node
@@ -98,8 +98,8 @@ class PtxBackend:
 
     def ptx(self, module: str) -> str:
         # With no features named, LLVM picks the oldest PTX version, which old drivers can load.
-        # Only on sm_75 is that older than the target's own matrix instructions.
-        features = "+ptx65" if self.capability < 80 and "mma.sync" in module else ""
+        # But up to sm_87 that is too old for our forms of `ldmatrix`, `mma` and `cp.async`.
+        features = "+ptx75" if self.capability <= 87 and "mma.sync" in module else ""
         machine = llvm.target_machine(_TRIPLE, self.target, features)
         text: str = llvm.generate(module, machine, assembly=True)
         return text

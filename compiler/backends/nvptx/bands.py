@@ -54,8 +54,8 @@ def for_each_vector(
 
         for each, band in enumerate(bands):
             out.when(eq(number, each), functools.partial(put, band))
-        out.warp_barrier()
+        out.barrier()  # A warp's own would do, but on sm_80 it takes registers from the main loop.
         out.loop(lane * length, BAND * columns, WARP * length, one_vector, compact=True)
-        out.warp_barrier()
+        out.barrier()
 
     out.loop(const(0, UINT32), len(bands), 1, one_band, compact=True)

@@ -84,10 +84,13 @@ class OnlineSoftmax:
         top = pairwise([peak, *scores], maximum)
         for partner in self._partners:
             top = maximum(top, out.exchange(top, partner))
-        weights, lanes = exp_weight(out.join(scores) - top, self.halvings), Lanes(1, len(keys))
+        weights, lanes = self.weights(out.join(scores) - top), Lanes(1, len(keys))
         shrink = self._usable(exp_weight(peak - top, const(0, self.dtype)))
         total = pairwise(out.pieces(weights, lanes), Value.__add__)
         return Weighed(top, shrink, out.pieces(self._usable(weights), lanes), total)
+
+    def weights(self, below_peak: Value) -> Value:
+        return exp_weight(below_peak, self.halvings)
 
     def _usable(self, weight: Value) -> Value:
         return select(is_nan(weight), 0, weight) if self.result.attr.of else weight

@@ -1,14 +1,97 @@
 """Which way a matrix product runs on the GPU."""
 
+from collections.abc import Container
+
 from compiler.backends.nvptx import matmul, tensor_matmul
 from compiler.backends.nvptx.geometry import Sizes
+from compiler.backends.nvptx.staging import CHUNK
 from compiler.backends.nvptx.tensor_cores import TensorCore
 from compiler.codegen.kernel import LaunchConfig
 from compiler.ir.loops import Fusion
-from compiler.ir.value import Value
+from compiler.ir.movement import pad, stored, swapped
+from compiler.ir.sizes import round_up, surely_at_most, surely_equal, surely_multiple
+from compiler.ir.tensor import cast, dot, is_zero, matrices
+from compiler.ir.value import Value, broadcast, const
 from compiler.passes.fuse import source_of
 from compiler.passes.products import as_reduction
 from compiler.passes.split import split_product
+
+# An element that is used this often is worth a launch that copies it to an aligned row.
+_WORTH_A_COPY = 1024
+
+
+def prepared(product: Value, packable: Container[Value], capability: int) -> Value | None:
+    """The product with operands that are quick to copy. None for one with a vector."""
+    (a, b), (depth, columns) = product.args, product.args[1].shape[-2:]
+    if 1 in (a.shape[-2], depth, columns):
+        return None
+    if not _suits_tensor_cores(product, capability) or Sizes.of(product).is_tiny:
+        return product
+    # With its depth last, each operand is lines that the other uses once for each of its own.
+    operands, uses = (matrices(a), swapped(matrices(b))), (columns, a.shape[-2])
+    wanted = [
+        _is_awkward(x) and (x in packable or _has_odd_source(x, count))
+        for x, count in zip(operands, uses, strict=True)
+    ]
+    whole = CHUNK // source_of(a).dtype.itemsize
+    extra = 0 if surely_multiple(depth, whole) else round_up(depth, whole) - depth
+    if not any(wanted) or (not surely_equal(extra, 0) and any(map(_is_windows, operands))):
+        return dot(_with_fill_stored(a), b)
+    a, b = (_laid_out(x, extra, copies) for x, copies in zip(operands, wanted, strict=True))
+    return broadcast(dot(_with_fill_stored(a), swapped(b)), product.shape)
+
+
+def _suits_tensor_cores(product: Value, capability: int) -> bool:
+    a, b = (source_of(operand).dtype for operand in product.args)
+    return TensorCore.of(a, b, product.dtype, capability) is not None
+
+
+def _is_awkward(x: Value) -> bool:
+    """Whether wide copies may not take it as it lies, either way round."""
+    source = source_of(x)
+
+    def is_ready(x: Value) -> bool:
+        return _has_wide_rows(x) and "view" not in _steps(x)
+
+    return source.op != "copy" and not (is_ready(x) or is_ready(swapped(x)) or _is_windows(x))
+
+
+def _has_wide_rows(x: Value) -> bool:
+    return surely_multiple((x.shape or (1,))[-1] * source_of(x).dtype.itemsize, CHUNK // 2)
+
+
+def _has_odd_source(x: Value, uses: int) -> bool:
+    """Whether a copy in every call pays. A view of aligned rows is nearly always aligned too."""
+    return surely_at_most(_WORTH_A_COPY, uses) and not _has_wide_rows(source_of(x))
+
+
+def _steps(x: Value) -> list[str]:
+    """The ops between an operand and the tensor that it is loaded from."""
+    steps, source = [], source_of(x)
+    while x is not source:
+        steps.append(x.op)
+        x = x.args[x.op == "pad"]
+    return steps
+
+
+def _is_windows(x: Value) -> bool:
+    """Whether it repeats its source's elements, so that a copy would be larger."""
+    return not surely_at_most(x.size, source_of(x).size)
+
+
+def _laid_out(x: Value, extra: int, copies: bool) -> Value:
+    """With `extra` zeros at the end of its depth, and if it `copies`, in a buffer of its own."""
+    dtype = source_of(x).dtype
+    if not surely_equal(extra, 0):
+        x = pad(x, [*[(0, 0)] * (len(x.shape) - 1), (0, extra)], const(0, x.dtype))
+    return cast(stored(cast(x, dtype)), x.dtype) if copies else x
+
+
+def _with_fill_stored(x: Value) -> Value:
+    """A copy to shared memory pads only with zeros, and a quantised image has its zero point."""
+    if x.op in ("reshape", "broadcast", "view") or (x.op == "cast" and x is not source_of(x)):
+        return x.with_args((_with_fill_stored(x.args[0]),))
+    return stored(x) if x.op == "pad" and x.dtype.bits == 8 and not is_zero(x.args[2]) else x
 
 
 def rewrite(product: Value, capability: int) -> Value | None:
@@ -18,8 +101,7 @@ def rewrite(product: Value, capability: int) -> Value | None:
     sizes = Sizes.of(product)
     if sizes.is_tiny:
         return as_reduction(product)
-    a, b = (source_of(operand).dtype for operand in product.args)
-    splits = sizes.splits(TensorCore.of(a, b, product.dtype, capability) is not None)
+    splits = sizes.splits(_suits_tensor_cores(product, capability))
     return split_product(product, splits) if splits > 1 else None
 
 

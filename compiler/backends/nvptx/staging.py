@@ -298,9 +298,9 @@ class Pipeline:
 
 
 def _copy_async(out: PtxEmitter, place: Value, address: Value, wanted: Value, size: int) -> None:
-    """It reads only as many bytes as its last operand says, and fills the rest with zeros."""
+    """Where its last operand is true it reads nothing, and writes zeros."""
     text = f"cp.async.{'cg' if size == CHUNK else 'ca'}.shared.global [$0], [$1], {size}, $2;"
-    out.assembly(text, [], [place, address, select(wanted, const(size, UINT32), 0)])
+    out.assembly(text, [], [place, address, ~wanted])
 
 
 def _load(out: PtxEmitter, address: Value, wanted: Value, size: int) -> list[Value]:

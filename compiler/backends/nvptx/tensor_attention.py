@@ -5,6 +5,7 @@ takes its weights, so they never leave the registers either.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 from compiler.backends.nvptx.bands import BAND, for_each_vector
@@ -82,10 +83,18 @@ class TensorAttending(NamedTuple):
         _Block(body, self).emit()
 
 
+class _HalfSoftmax(OnlineSoftmax):
+    def weights(self, below_peak: Value) -> Value:
+        """By the hardware's approximation, whose 2 ulps of float32 vanish in rounding to a half."""
+        out, exponents = self.out, fma(below_peak, 1 / math.log(2), -self.halvings)
+        text, each = "ex2.approx.ftz.f32 $0, $1;", out.pieces(exponents, out.lanes_of(exponents))
+        return out.join([out.assembly(text, [FLOAT32], [x])[0] for x in each])
+
+
 class _Block:
     def __init__(self, body: PtxBody, schedule: TensorAttending) -> None:
         self.out, self.schedule, self.core = body.out, schedule, schedule.core
-        softmax = self.softmax = OnlineSoftmax(body, (_QUERIES, schedule.columns), team=4)
+        softmax = self.softmax = _HalfSoftmax(body, (_QUERIES, schedule.columns), team=4)
         if self.core.a is FLOAT16:
             softmax.halvings = const(_FLOAT16_HALVINGS, FLOAT32)
         query, key, depth, column = (
