@@ -25,7 +25,11 @@ def output_bytes(plan: Plan) -> int:
 def check_runnable(plan: Plan, max_output_bytes: int) -> None:
     if plan.steps is None:
         raise ProgramError("give each input a shape, or its data")
-    needed = output_bytes(plan)
+    # Set-ups run one at a time, and their results are kept.
+    needed = output_bytes(plan) + max((sum(x.scratch_bytes) for x in plan.setups), default=0)
+    sources = {position for setup in plan.setups for position in setup.sources}
+    growth = sum(x.result.nbytes for x in plan.setups) - sum(plan.inputs[i].nbytes for i in sources)
+    needed += max(0, growth)
     if needed > max_output_bytes:
         raise LimitError(
             f"the outputs and scratch space would take {needed:,} bytes, and the limit is "

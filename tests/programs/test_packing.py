@@ -8,7 +8,7 @@ import pytest
 
 from compiler.backends.cpu.backend import CpuBackend
 from compiler.backends.cpu.processor import Processor, detect
-from compiler.errors import ProgramError
+from compiler.errors import LimitError, ProgramError
 from compiler.request import Operand, Program, Request
 from service.devices.buffers import pool
 from service.engine import Engine, Weight
@@ -142,6 +142,15 @@ def test_a_constant_that_is_given_as_an_array_is_not_remembered():
     for seed in (1, 2):
         w = small((8, 8), "float32", seed)
         np.testing.assert_array_equal(engine.execute(request, [x, w]).outputs[0], x @ w)
+
+
+@pytest.mark.parametrize(
+    "text", ["x + sort(w[:, None] * w, axis=0)[0]", "x @ np.broadcast_to(w, (1000, 1000))"]
+)
+def test_a_set_up_is_held_to_the_memory_limit(text):
+    model = Model(Engine(max_output_bytes=10**6), text, w=small((1000,), "float32"))
+    with pytest.raises(LimitError, match="scratch"):
+        model(x=small((1000,), "float32"))
 
 
 def test_a_bad_index_among_the_weights_is_an_error_every_time():
