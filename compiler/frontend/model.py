@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from compiler.errors import ProgramError, quoted
 from compiler.request import Limits, Program
 
 if TYPE_CHECKING:
@@ -29,6 +30,13 @@ class WeightFiles(NamedTuple):
     arrays: Mapping[str, Array]
     # The bytes of every other file, such as ONNX's external data, by the name it was sent under.
     others: Mapping[str, memoryview]
+
+    def check_only_arrays(self, whose: str) -> None:
+        if self.others:
+            raise ProgramError(
+                f"{quoted(next(iter(self.others)))} is not a .safetensors, .npz or .npy file, as "
+                f"{whose} weights must be"
+            )
 
 
 class ModelDefinition(NamedTuple):

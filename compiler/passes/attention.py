@@ -100,7 +100,7 @@ def _attention(weights: Value, v: Value) -> tuple[Value, Collection[Value]] | No
     fused = node(
         "attention", v.dtype, operands, Scoring(formula, zeroes_nan), (*shape[:-1], columns)
     )
-    softmax_steps = [x for x in walk([weights], {scores}) if not _is_uniform(x)]
+    softmax_steps = [x for x in walk([weights], {scores, _unshaped(scores)}) if not _is_uniform(x)]
     return fused, {*steps, *softmax_steps}
 
 
@@ -130,8 +130,10 @@ def _is_row_result(x: Value, combiner: str, terms: Value) -> bool:
     x = _unshaped(x.args[0])
     if combiner == "max" == x.op and any(_is(arg, -math.inf) for arg in x.args):
         x = _unshaped(x.args[_is(x.args[0], -math.inf)])
-    is_reduction = x.op == "reduce" and x.args == (terms,)
-    return is_reduction and x.attr == (combiner, (len(terms.shape) - 1,))
+    if x.op != "reduce" or _unshaped(x.args[0]) is not _unshaped(terms):
+        return False
+    shape = x.args[0].shape
+    return x.attr == (combiner, (len(shape) - 1,)) and surely_equal(shape[-1], terms.shape[-1])
 
 
 def _steps_from_product(scores: Value, keys: int) -> list[Value]:

@@ -15,11 +15,7 @@ _COMPUTED_KEY = re.compile(r"""\bweights\s*\[(?!\s*(["'])[^"']*\1\s*\])""")
 def import_expression(
     source: memoryview, files: WeightFiles, declared: tuple[TensorSpec, ...] | None, limits: Limits
 ) -> ModelDefinition:
-    if files.others:
-        raise ProgramError(
-            f"{quoted(next(iter(files.others)))} is not a .safetensors, .npz or .npy file, as an "
-            "expression's weights must be"
-        )
+    files.check_only_arrays("an expression's")
     if len(source) > limits.expression_bytes:
         raise LimitError(f"the expression is over the limit of {limits.expression_bytes:,} bytes")
     try:

@@ -1,6 +1,8 @@
 """The tests of openxla/stablehlo. None may give a wrong value, and few may be refused."""
 
+import contextlib
 import random
+import re
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from compiler.ir.printing import tensor_type
 from tests.reference.errors import assert_same_bits
 from tests.reference.formats import widened
 from tests.stablehlo.corpus import as_array, cases, needs_corpus, programs
-from tests.stablehlo.modules import run
+from tests.stablehlo.modules import define, plan, run
 
 pytestmark = [pytest.mark.xla, needs_corpus]
 
@@ -85,3 +87,20 @@ def test_everything_on_the_cpu(part):
 def test_every_program_on_a_gpu(gpu_engine, part):
     for program in programs()[part::_PARTS]:
         check_program(program, gpu_engine)
+
+
+@pytest.mark.sweep
+def test_an_edited_module_is_planned_or_refused():
+    """Dynamic sizes hide from MLIR's checks whatever another edit then breaks."""
+    chance = random.Random(2)
+    for program in chance.choices([x for x in programs() if len(x["module"]) < 5000], k=1500):
+        text, arrays = program["module"], list(map(as_array, program["inputs"]))
+        if arrays and arrays[0].ndim and chance.random() < 0.7:
+            text = re.sub(rf"(?<=[<x]){chance.choice(arrays[0].shape)}x", "?x", text)
+        if chance.random() < 0.5:
+            start, end = chance.choice([x.span() for x in re.finditer(r"\b\d+\b", text)])
+            text = f"{text[:start]}{chance.choice([-1, 0, 1, 2, 7, 2**40])}{text[end:]}"
+        with contextlib.suppress(ProgramError):
+            specs = define(text).inputs
+            shapes = [[chance.randrange(7) if n is None else n for n in x.shape] for x in specs]
+            plan(text, *(np.broadcast_to(0, shape) for shape in shapes))

@@ -263,6 +263,17 @@ def test_an_idiom_becomes_our_op(function, op):
     assert op in {value.op for value in walk(build_graph(request, Limits()).outputs)}
 
 
+@pytest.mark.parametrize("is_causal", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_jaxs_attention_is_one_kernel(is_causal):
+    def function(x):
+        return jax.nn.dot_product_attention(x, x[::-1], -x, is_causal=is_causal) + x
+
+    x = tensor((2, 40, 3, 16), "float32") / 4
+    module = exported(function, x).mlir_module_serialized
+    assert any(launch.entry.startswith("attention") for launch in plan(module, x).launches)
+    assert_close(run(module, x), [jax.jit(function)(x)])
+
+
 def test_an_input_may_decide_a_loop_count():
     def function(x, n):
         return lax.fori_loop(0, n, lambda i, y: y / 2 + i, x)

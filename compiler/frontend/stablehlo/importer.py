@@ -20,11 +20,7 @@ _JAX_INNER_ENTRY = "_wrapped_jax_export_main"
 def import_stablehlo(
     source: memoryview, files: WeightFiles, declared: tuple[TensorSpec, ...] | None, limits: Limits
 ) -> ModelDefinition:
-    if files.others:
-        raise ProgramError(
-            f"{quoted(next(iter(files.others)))} is not a .safetensors, .npz or .npy file, as a "
-            "StableHLO module's weights must be"
-        )
+    files.check_only_arrays("a StableHLO module's")
     module = mlir.parse(bytes(source))
     functions = _functions(module)
     entry = _entry(functions)
