@@ -116,8 +116,8 @@ class Trace:
         self.inputs.append(described)
         self.data.append(data)
         content = held(value_of(described))
-        if isinstance(content, Cell):
-            content.refusal = refusal
+        if isinstance(content, Cell) and refusal:
+            content.refusal = ProgramError(refusal)
         is_known = is_constant or isinstance(data, Number | np.generic)
         value = (
             UNKNOWN

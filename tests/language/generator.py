@@ -146,3 +146,26 @@ def random_program(seed):
     while len(program.results) < 6:
         program.add_line()
     return "\n".join([*program.lines, ", ".join(program.results)]), program.inputs
+
+
+def random_loop(seed):
+    """A loop over three integer vectors that rebinds, aliases, slices and overwrites them."""
+    rng = np.random.default_rng(seed)
+    forms = [
+        *("{0} = {1} + {2} * 3", "{0} = {1} - step", "{0} = {1}[::-1] + 1", "{0} = {1}.copy()"),
+        *("{0} = {1}", "{0}, {1} = {1}, {0}", "{0} = {1}[::-1]", "{0} += {1}", "{0} *= 3"),
+        *("{0}[1:] = {1}[:-1] + 1", "{0}[step % 4] = {1}[0] + step", "{0}[{1} % 2 == 0] -= 1"),
+        *("part = {0}[:2]", "part += {0}[2:]", "{0}[:2] += part", "bump({0})", "n = n + 1"),
+        *("n = {0}[1] % 5", "{0} = {0} + n", "{0} = np.where({1} % 3 == 0, step, {2})"),
+    ]
+
+    def statements(count, indent):
+        lines = (rng.choice(forms).format(*rng.permutation([*"abc"])) for _ in range(count))
+        return [" " * indent + line for line in lines]
+
+    lines = ["def bump(v):", " v[0] += 7", "part, n, step = a[2:].copy(), 0, 0", *statements(1, 0)]
+    lines += [f"for step in range({rng.choice([2, 5, 26])}):", *statements(rng.integers(1, 5), 1)]
+    if rng.random() < 0.25:
+        lines += [" for _ in range(3):", *statements(2, 2)]
+    lines += [*statements(1, 0), f"{', '.join(rng.permutation([*'abc'])[:2])}, part + n"]
+    return "\n".join(lines), {name: rng.integers(-9, 10, 4) for name in "abc"}

@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 
 from compiler.errors import ProgramError
-from tests.language.generator import random_program
+from kernelmill import JitError
+from tests.language.generator import random_loop, random_program
 from tests.language.oracle import assert_agrees, by_jit, by_numpy
 
 # NumPy orders complex numbers, wraps -1 in `where`, has arrays of rank 0 that can be written to,
@@ -22,3 +25,15 @@ def test_a_random_program_agrees_with_numpy(engine, seed):
         return
     assert_agrees(got, expected)
     assert_agrees(by_jit(engine, text, inputs), expected)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_loop_shares_memory_as_numpy_does(engine, seed):
+    text, inputs = random_loop(seed)
+    print(text)
+    expected = by_numpy(text, inputs)
+    for run in (engine.evaluate, functools.partial(by_jit, engine)):
+        try:
+            assert_agrees(run(text, inputs), expected)
+        except (ProgramError, JitError) as error:
+            assert ".copy()" in str(error)

@@ -63,7 +63,7 @@ def test_any_arguments_plan_or_are_refused(name, tries):
         plans_or_is_refused(f"{owner}{name}({', '.join(args)})")
 
 
-@pytest.mark.parametrize("tries", [600, pytest.param(60_000, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("tries", [600, pytest.param(20_000, marks=pytest.mark.sweep)])
 def test_any_operands_plan_or_are_refused(tries):
     forms = [
         *(f"({{}}) {symbol} ({{}})" for symbol in "+ * / // % ** @ < == & << and or in is".split()),

@@ -36,8 +36,8 @@ class Cell:
         self.depth: int = base.depth + 1 if base else 0
         # What the base held when `content` was taken from it.
         self.seen: Content | None = base.content if base else None
-        # Why it may not be assigned to, if it may not.
-        self.refusal: str | None = None
+        # What an assignment raises, if it may not be assigned to.
+        self.refusal: Exception | None = None
         self.serial = next(_serials)
 
     @property
@@ -56,7 +56,7 @@ class Cell:
 
     def set(self, content: Content) -> None:
         if refusal := self.root.refusal:
-            raise ProgramError(refusal)
+            raise refusal
         if self.base is None or self.key is OPAQUE:
             if self.base:
                 self.root.replace(None)

@@ -51,7 +51,7 @@ class Interpreter(Evaluator):
                 self.unrolled[stop.loop] = stop.reason
                 self.scope, self.tracing.ops = Scope({}, Scope(self.inputs)), 0
                 for cell, content in contents_at_first.items():
-                    cell.replace(content)
+                    cell.content, cell.refusal = content, None
             except RecursionError:
                 raise too_deep() from None
 

@@ -192,7 +192,7 @@ class CountedLoop:
                     raise
                 self.tracing.ops = ops
                 for name, value in before.items():
-                    names.pop(name, None) if value is UNBOUND else names.update({name: value})
+                    names[name] = value
                 # A real error shows again in the trip that is peeled, with a counter that is known.
                 if not isinstance(stop, _MoreState):
                     raise _Unsteady(getattr(stop, "cause", str(stop))) from None
@@ -206,12 +206,13 @@ class CountedLoop:
         given_up = {x.root for x in self._live_cells(before)} if self.writes_variables else set()
         for cell in given_up:
             cell.replace(None)
+        inside: list[object] = []
         leaving: list[object] = []
 
         def step(trip: Value, *state: Value) -> list[Value]:
             self.tracing.loops |= dict.fromkeys((trip, *state), self.loop)
             self.tracing.trips[trip] = self.count - done
-            inside = [held(x) for x in self._bind_cells(_rebuilt(first, state), entering)]
+            inside[:] = [held(x) for x in self._bind_cells(_rebuilt(first, state), entering)]
             self._bind_variables(before, inside)
             self.interpreter.counting.append((self.loop, began))
             try:
@@ -221,20 +222,46 @@ class CountedLoop:
             self._find_more_state(before, journal, began, given_up, inside)
             self._check_sharing(names, began)
             leaving[:] = _leaves([names[name] for name in self.variables])
+            for cell in (*self.cells, *(leaving if self.writes_variables else ())):
+                if isinstance(cell, Cell) and cell.root.refusal:
+                    raise cell.root.refusal  # The next trip writes to it.
             last = [_content(x) for x in (*leaving, *self.cells)]
-            if _layout([before[x] for x in self.variables]) != _layout(
-                [names[x] for x in self.variables]
-            ) or not all(map(_is_alike, first, last)):
+            old, new = (_layout([side[x] for x in self.variables]) for side in (before, names))
+            if old != new or not all(map(_is_alike, first, last)):
                 raise _Unsteady("a variable's dtype or shape changes from trip to trip")
             return _values(last)
 
         results = self.tracing.builder.loop(self.count - done, _values(first), step)
         self.tracing.loops |= dict.fromkeys(results, self.loop)
         finals = self._bind_cells(_rebuilt(first, results), leaving)
-        self._bind_variables(before, _in_cells(finals, leaving, began))
+        finals = _in_cells(finals, leaving, began)
+        self._bind_variables(before, finals)
+        if not self.writes_variables:
+            self._forbid_writes_to_passed(entering, inside, leaving, finals, began)
         for name in self.facts.bound - self.facts.read_by_next_trip - self.facts.read_elsewhere:
             names.pop(name, None)
         self.interpreter.assign(self.loop.target, self._item(as_count(self.count - 1)))
+
+    def _forbid_writes_to_passed(
+        self,
+        entering: list[object],
+        inside: list[object],
+        leaving: list[object],
+        finals: list[object],
+        began: int,
+    ) -> None:
+        """What an array that was passed on from trip to trip shares memory with is not tracked.
+
+        That matters only if something is written later, and then the loop is unrolled.
+        """
+        state = {x for x in inside if isinstance(x, Cell)}
+        pairs = zip(leaving, finals, strict=True)
+        passed = [last for x, last in pairs if isinstance(x, Cell) and x.root in state]
+        outer = [x for x in leaving if isinstance(x, Cell) and x.root.serial < began]
+        for cell in (*passed, *entering, *outer) if passed else ():
+            if isinstance(cell, Cell):
+                reason = "an array that its variables pass around is written to later"
+                cell.root.refusal = MustUnroll(self.loop, reason)
 
     def _bind_cells(self, contents: list[Content | None], leaves: list[object]) -> list[object]:
         """Give the cells the last of the contents. The others are the leaves', where they vary."""
@@ -265,7 +292,7 @@ class CountedLoop:
         given_up: set[Cell],
         inside: list[object],
     ) -> None:
-        names, facts = self.scope.names, self.facts
+        facts = self.facts
         written = [
             x
             for x, (_, base, _) in journal.items()
@@ -276,7 +303,7 @@ class CountedLoop:
         cells = [cell for cell in written if cell not in self.cells]
         variables = []
         for name in sorted((facts.read_by_next_trip | facts.read_elsewhere) - {*self.variables}):
-            old, new = before[name], names.get(name, before[name])
+            old, new = before[name], self.scope.find(name)
             if old is UNBOUND and new is not UNBOUND:
                 raise _Unsteady(f"{name} has no value before it")
             if new is not old and not (is_number(new) and type(new) is type(old) and new == old):
@@ -360,6 +387,7 @@ def _in_cells(finals: list[object], leaving: list[object], began: int) -> list[o
         if old not in cells and isinstance(final, Value | Untyped):
             root = old.root
             cells[old] = Cell(final, root if root.serial < began else cells.get(root))
+            cells[old].refusal = root.refusal
     return [
         cells[old] if isinstance(old, Cell) else x for x, old in zip(finals, leaving, strict=True)
     ]
