@@ -18,6 +18,7 @@ COMMANDS = {
     "fleet": ["benchmarks.fleet"],
     "tensors": ["benchmarks.tensors"],
     "interfaces": ["benchmarks.interfaces"],
+    "jit": ["benchmarks.jit"],
     "export": ["benchmarks.export"],
     "sass": ["benchmarks.sass"],
 }

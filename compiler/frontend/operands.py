@@ -68,11 +68,13 @@ def bind(request: Request, limits: Limits) -> list[Input]:
         dtype: DType | None
         if operand.dtype is not None:
             dtype = parse_dtype(operand.dtype)
-        elif role == "condition" or (operand.number == "bool" and numbers_stay_bare):
+        elif operand.number == "bool" and (numbers_stay_bare or role == "condition"):
             dtype = BOOLEAN
-        elif operand.number and (numbers_stay_bare or role == "indices"):
+        elif operand.number and (numbers_stay_bare or role != "value"):
             inputs.append(Input(position, name, None, (), operand.number, operand.values))
             continue
+        elif role == "condition":
+            dtype = BOOLEAN
         elif (dtype := INT64 if role == "indices" and default is not BOOLEAN else default) is None:
             raise ProgramError(
                 f'operand {quoted(name)} has no dtype: give it one, or set a top-level "dtype"'

@@ -10,7 +10,7 @@ from tests.language.oracle import assert_agrees, by_jit, by_numpy
 # NumPy orders complex numbers, wraps -1 in `where`, has arrays of rank 0 that can be written to,
 # and takes an array for x[mask] if its length happens to be right.
 REFUSED = ("complex", "-1 does not fit uint", "can be assigned to, not a number", "meets x[mask]")
-SEEDS = [pytest.param(seed, marks=() if seed < 16 else pytest.mark.sweep) for seed in range(600)]
+SEEDS = [pytest.param(seed, marks=() if seed < 10 else pytest.mark.sweep) for seed in range(600)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

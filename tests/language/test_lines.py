@@ -32,7 +32,7 @@ def flat(results):
     return [leaf for result in results for leaf in flat(result)]
 
 
-@pytest.mark.parametrize("line", sample(5))
+@pytest.mark.parametrize("line", sample(7))
 def test_as_text(engine, line):
     for seed, sizes in enumerate(SIZES):
         inputs = used_by(line, inputs_for(seed, *sizes))
@@ -40,7 +40,7 @@ def test_as_text(engine, line):
         assert_agrees(flat(got), flat(by_numpy(line, inputs)), narrowest_epsilon(inputs))
 
 
-@pytest.mark.parametrize("line", sample(5))
+@pytest.mark.parametrize("line", sample(7))
 def test_through_jit(engine, line):
     inputs = used_by(line, inputs_for())
     assert_agrees(by_jit(engine, line, inputs), by_numpy(line, inputs), narrowest_epsilon(inputs))

@@ -11,7 +11,9 @@ from compiler.request import Limits
 _TYPOGRAPHY = str.maketrans(
     "\u00a0\u2009\u202f\u2212\u2013\u00d7\u00b7\u00f7\u2018\u2019\u201c\u201d", "   --**/''\"\""
 )
-_OPENS_BLOCK = re.compile(r"\s*(for|def|if|elif|else|while|with|class|try)\b[^#]*(:|[(,])\s*(#.*)?$")
+_OPENS_BLOCK = re.compile(
+    r"\s*(for|def|if|elif|else|while|with|class|try)\b[^#]*(:|[(,])\s*(#.*)?$"
+)
 # A tree takes some hundred times the memory of its text, so only short ones are kept.
 _LONGEST_REMEMBERED = 4096
 
