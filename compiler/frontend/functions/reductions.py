@@ -272,7 +272,7 @@ def average(
     a, weights = promoted(inexact(a), weights)
     if weights.shape != a.shape:
         axes = resolve_axes(axis, len(a.shape))
-        if axis is None or len(axes) > 1 or weights.shape != (a.shape[axes[0]],):
+        if axis is None or len(axes) != 1 or weights.shape != (a.shape[axes[0]],):
             raise ProgramError("average's weights must have the shape of a, or of its one axis")
         weights = reshaped(weights, weights.shape + (1,) * (len(a.shape) - axes[0] - 1))
     weight = total(broadcast_to(weights, a.shape), axis, keepdims=keepdims)
