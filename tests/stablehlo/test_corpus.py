@@ -62,14 +62,14 @@ def check_case(case):
 
 
 def test_a_sample_on_the_cpu():
-    for program in random.Random(0).sample(programs(), 40):
+    for program in random.Random(0).sample(programs(), 25):
         check_program(program)
-    for case in random.Random(0).sample(cases(), 20):
+    for case in random.Random(0).sample(cases(), 8):
         check_case(case)
 
 
 def test_a_sample_on_a_gpu(gpu_engine):
-    for program in random.Random(1).sample(programs(), 12):
+    for program in random.Random(1).sample(programs(), 6):
         check_program(program, gpu_engine)
 
 

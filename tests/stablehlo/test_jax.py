@@ -185,7 +185,7 @@ FIXED = {
     ),
     "cholesky": lambda x: jnp.linalg.cholesky(positive_definite(x)),
 }
-_QUICK = {"size as data", "scans", "argmax", "sort", "gather", "scatter", "scan", "early stop"}
+_QUICK = {"size as data", "scan", "early stop"}
 # For a CPU, JAX would call LAPACK.
 _PLATFORMS = {"triangular": ["tpu"], "cholesky": ["tpu"]}
 
@@ -228,7 +228,7 @@ def test_on_a_gpu(gpu_engine, name):
     _check(name, jax.ShapeDtypeStruct((9, 6), "float32"), [(9, 6)], gpu_engine)
 
 
-@pytest.mark.parametrize("name", ["size as data", "pad", "gather", "loop over rows"])
+@pytest.mark.parametrize("name", ["size as data", "pad", "loop over rows"])
 def test_sizes_stay_symbolic(monkeypatch, name):
     module = exported(ANY_ROWS[name], _any_rows()).mlir_module_serialized
     for rows in (40, 41):

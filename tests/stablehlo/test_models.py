@@ -80,6 +80,16 @@ def test_a_bad_upload_names_every_cause_and_the_service_lives(http):
 
 
 @pytest.mark.sweep
+def test_damaged_uploads_are_refused_and_the_service_lives(http):
+    whole = exported(jnp.sort, X).mlir_module_serialized
+    for content in (whole[:-9], whole[:40] + bytes(200) + whole[240:], b"\x89PNG\r\n"):
+        answer = http.put("/v1/models/damaged", files={"program": ("damaged.mlirbc", content)})
+        assert answer.status_code == 422
+        assert "damaged" in answer.text or "neither MLIR" in answer.text
+    assert http.put("/v1/models/whole", files={"program": ("whole.mlirbc", whole)}).is_success
+
+
+@pytest.mark.sweep
 def test_explain_loads_back(client, tmp_path):
     types = {"x": TensorType("float32", (3,))}
     (tmp_path / "own.mlir").write_text(client.explain("softmax(x) * 2", types)["hlo"])

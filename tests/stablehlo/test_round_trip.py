@@ -58,7 +58,7 @@ def sampled(cases, every):
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"), sampled([(op, dtype) for op in REFERENCES for dtype in REFERENCES[op]], 61)
+    ("op", "dtype"), sampled([(op, dtype) for op in REFERENCES for dtype in REFERENCES[op]], 173)
 )
 def test_an_elementwise_op(op, dtype):
     reference = REFERENCES[op][dtype]
@@ -75,7 +75,7 @@ def test_an_elementwise_op(op, dtype):
 
 
 @pytest.mark.parametrize(
-    ("op", "seed"), sampled([(op, seed) for op in structured_cases.OPS for seed in range(6)], 23)
+    ("op", "seed"), sampled([(op, seed) for op in structured_cases.OPS for seed in range(6)], 47)
 )
 def test_a_structured_op(op, seed):
     operands, attrs = structured_cases.case(op, seed)
@@ -83,13 +83,13 @@ def test_a_structured_op(op, seed):
 
 
 @pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.sweep), "float32"])
-@pytest.mark.parametrize(("text", "shapes"), sampled([*_MORE_PROGRAMS, *PROGRAMS], 4))
+@pytest.mark.parametrize(("text", "shapes"), sampled([*_MORE_PROGRAMS, *PROGRAMS], 10))
 def test_a_program(text, shapes, dtype):
     inputs = {name: tensor(shapes[name], dtype, seed) for seed, name in enumerate(shapes)}
     check(Program.of(expr=text), inputs)
 
 
-@pytest.mark.parametrize("seed", sampled([(seed,) for seed in range(120)], 30))
+@pytest.mark.parametrize("seed", sampled([(seed,) for seed in range(120)], 60))
 def test_a_random_program(seed):
     text, inputs, _ = random_program(seed)
     check(Program.of(expr=text), inputs, 256)

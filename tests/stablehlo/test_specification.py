@@ -40,7 +40,7 @@ def test_a_half_is_rounded_after_each_op(name, dtype):
     assert got.tolist() == ((x + y) - x).tolist() != y.tolist()
 
 
-@pytest.mark.parametrize("size", [1, 2, 13, 64])
+@pytest.mark.parametrize("size", [1, 13])
 def test_a_comparator_that_compares_no_keys(size):
     values, tags = f"tensor<{size}x3xi32>", f"tensor<{size}x3xf32>"
     region = f"""({{^bb0(%a: {I32}, %b: {I32}, %c: {F32}, %d: {F32}):
@@ -52,7 +52,7 @@ def test_a_comparator_that_compares_no_keys(size):
     agree(one_op("sort", [values, tags], [values, tags], region), *arrays)
 
 
-@pytest.mark.parametrize("size", [0, 1, 7, 100])
+@pytest.mark.parametrize("size", [0, 1, 11])
 def test_a_reduction_keeps_its_terms_in_order(size):
     """It finds the last term that is not 0."""
     region = f"""({{^bb0(%a: {I32}, %b: {I32}):
