@@ -46,6 +46,8 @@ class Builder:
         """A number, wrapped or rounded to the dtype's carrier. A size stays a kernel's argument."""
         if isinstance(number, Symbolic):
             return self.size(number, dtype)
+        if dtype.is_integer and isinstance(number, float) and not number.is_integer():
+            raise ProgramError(f"{number:g} is not a whole number, which {dtype} needs")
         return node("literal", dtype, (), const(number, dtype.carrier))
 
     def size(self, size: int, dtype: DType = INT64) -> Value:

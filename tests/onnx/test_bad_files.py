@@ -1,6 +1,7 @@
 """Damaged, foreign and oversized files get an error that names the cause."""
 
 import contextlib
+import copy
 import random
 import re
 
@@ -9,6 +10,7 @@ import onnx
 import pytest
 
 from compiler.errors import LimitError, ProgramError
+from compiler.frontend.onnx.ops import ONNX_OPS
 from compiler.frontend.onnx.protobuf import parse_model
 from kernelmill import TensorType
 from tests.onnx.graphs import model_of, normal, read
@@ -62,6 +64,7 @@ BAD = {
     "wrong attribute": (unary("y = Softmax<axis = 1.5>(x)"), "Softmax: it has no attribute 'axis'"),
     "missing input": (unary('y = Add(x, "")'), "Add: it needs its input B"),
     "wrong rank": (unary("y = DepthToSpace<blocksize = 2>(x)"), r"inputs \(float32 \[2, 3\]\)"),
+    "wrong type": (unary("a = Cast<to = 6>(x) y = LeakyRelu(a)"), "0.01 is not a whole number"),
     "huge": (
         unary("s = Constant<value = int64[2] {9999999, 9999999}>() y = ConstantOfShape(s)"),
         r"over the limit of 2\^38",
@@ -122,6 +125,28 @@ def damaged(file, random):
     return bytes(data)
 
 
+def altered(model, random):
+    """Still well formed, but with another attribute, size, rank, type or op."""
+    model, odd = copy.deepcopy(model), random.choice((-(2**63), -3, -1, 0, 1, 2, 5, 2**31, 2**62))
+    node = random.choice(model.graph.node)
+    tensors = [x.type.tensor_type for x in model.graph.input] or [onnx.TypeProto.Tensor()]
+    tensor = random.choice(tensors)
+    match random.randrange(6):
+        case 0 | 1 if node.attribute:
+            attribute = random.choice(node.attribute)
+            attribute.i, attribute.f = odd, random.choice((0, -1, np.nan, np.inf, 1e38))
+            attribute.ints[random.randint(0, 3) :] = [odd] * random.randrange(3)
+        case 2:
+            del tensor.shape.dim[-1:]
+        case 3 if tensor.shape.dim:
+            random.choice(tensor.shape.dim).dim_value = odd
+        case 4:
+            tensor.elem_type = random.randint(1, 16)
+        case _:
+            node.op_type = random.choice(sorted(ONNX_OPS))
+    return model.SerializeToString()
+
+
 def test_our_parser_agrees_with_protobufs():
     seeded, file = random.Random(0), with_external_data().SerializeToString()
     for data in (damaged(x, seeded) for x in [file, cnn().SerializeToString()] * 500):
@@ -133,10 +158,12 @@ def test_our_parser_agrees_with_protobufs():
             assert ours.SerializeToString() == onnx.load_from_string(data).SerializeToString()
 
 
-@pytest.mark.parametrize("count", [400, pytest.param(40_000, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("count", [200, pytest.param(20_000, marks=pytest.mark.sweep)])
 def test_a_damaged_model_plans_or_is_refused(count):
     seeded = random.Random(count)
     models = [transformer(1), cnn(), *(case.model for case in node_cases().values())]
     for _ in range(count):
         with contextlib.suppress(ProgramError):
             read(damaged(seeded.choice(models).SerializeToString(), seeded))
+        with contextlib.suppress(ProgramError):
+            read(altered(seeded.choice(models), seeded))
