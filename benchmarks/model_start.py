@@ -5,6 +5,7 @@ python -m benchmarks.model_start [--model minilm] [--rounds 5]
 
 import argparse
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,9 +20,9 @@ from tools.real_models import MAKERS, model_path, reference_cases
 _PEER = """
 import sys, time
 import onnxruntime
-started = time.perf_counter()
+cpu, started = time.process_time(), time.perf_counter()
 onnxruntime.InferenceSession(sys.argv[1])
-print(time.perf_counter() - started)
+print(time.perf_counter() - started, time.process_time() - cpu)
 """
 
 
@@ -57,10 +58,17 @@ def peak_memory(pid):
         thread.join()
 
 
-def _seconds(call):
-    started = time.perf_counter()
+def _cpu_seconds(pid):
+    """Of a process and its descendants, living or ended."""
+    stats = [Path(f"/proc/{one}/stat").read_text().rpartition(")")[2] for one in _family(pid)]
+    return sum(int(x) for stat in stats for x in stat.split()[11:15]) / os.sysconf("SC_CLK_TCK")
+
+
+def _timed(what, pid, call):
+    """CPU time depends far less than elapsed time on what else the machine is doing."""
+    cpu, started = _cpu_seconds(pid), time.perf_counter()
     call()
-    return time.perf_counter() - started
+    return {what: time.perf_counter() - started, f"{what}, CPU": _cpu_seconds(pid) - cpu}
 
 
 def one_round(name, watches_memory):
@@ -73,8 +81,9 @@ def one_round(name, watches_memory):
                 watching = peak_memory(pid) if watches_memory else contextlib.nullcontext()
                 with watching as peak:
                     if stage == "from an empty cache":
-                        found["upload"] = _seconds(lambda mill=mill: mill.load(path, name=name))
-                    found[f"first answer {stage}"] = _seconds(lambda m=mill: m.model(name)(inputs))
+                        found |= _timed("upload", pid, lambda m=mill: m.load(path, name=name))
+                    what = f"first answer {stage}"
+                    found |= _timed(what, pid, lambda m=mill: m.model(name)(inputs))
                 found[f"peak {stage}"] = peak and peak[0]
     return {key: x for key, x in found.items() if key.startswith("peak") == watches_memory}
 
@@ -85,7 +94,9 @@ class _Service:
         self.client = Client(self.server.url)
         # An idle service: its compile process has started, and its connection is open.
         self.client.evaluate("x + 1", {"x": 1.0})
-        time.sleep(2)
+        spent = None
+        while spent != (spent := round(_cpu_seconds(self.server.process.pid), 1)):
+            time.sleep(1)
 
     def close(self):
         self.client.close()
@@ -99,8 +110,9 @@ def main():
     options = parser.parse_args()
     path, rounds = model_path(options.model), []
     for _ in range(options.rounds):
-        peer = float(subprocess.check_output([sys.executable, "-c", _PEER, path]))
-        rounds.append(one_round(options.model, False) | {"ONNX Runtime's load": peer})
+        wall, cpu = map(float, subprocess.check_output([sys.executable, "-c", _PEER, path]).split())
+        peer = {"ONNX Runtime's load": wall, "ONNX Runtime's load, CPU": cpu}
+        rounds.append(one_round(options.model, False) | peer)
     for key in rounds[0]:
         print(f"{key}: {min(one[key] for one in rounds):.3f} s, the best of {len(rounds)}")
     weights = sum(file.stat().st_size for file in path.parent.glob("*.onnx*"))

@@ -39,14 +39,14 @@ def test_int8_minilm_agrees_with_onnx_runtime(client):
 def test_minilm_has_at_most_ten_launches_a_layer(target):
     all_inputs = [inputs for inputs, _ in reference_cases("minilm")]
     for plan in plans(model_path("minilm").read_bytes(), target, *all_inputs):
-        assert len(plan.launches) <= 10 * 6 + 3  # The embeddings come before the six layers.
+        assert len(plan.launches) <= 10 * 6 + 1  # The embeddings come before the six layers.
 
 
 def test_the_example_generates_onnx_runtimes_text(server):
     from tokenizers import Tokenizer
 
     path, prompt = model_path("distilgpt2"), "The best way to learn a language is"
-    tokenizer = Tokenizer.from_file(str(path.with_name("tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(path.with_name("tokenizer.json"))).compile()
     session, ids = onnxruntime.InferenceSession(path), tokenizer.encode(prompt).ids
     empty = {x.name: np.zeros((1, 12, 0, 64), np.float32) for x in session.get_inputs()[1:]}
     for _ in range(20):
