@@ -16,7 +16,7 @@ test: $(VENV)/.test system-redis-server system-chromium
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
-sweep: $(VENV)/.test system-redis-server
+sweep: $(VENV)/.test $(VENV)/.models system-redis-server
 	$(BIN)/pytest -q -n auto --dist worksteal -m sweep $(ARGS)
 
 accuracy: $(VENV)/.test $(VENV)/.bench
