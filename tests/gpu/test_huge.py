@@ -62,8 +62,8 @@ def test_column_maxima():
 
 
 def test_matmul():
-    end = run_ends("x @ y", (2**28 + 3, 17), (17, 19))
-    np.testing.assert_array_equal(end(5 * 19), (last(5, 17) @ last(17, 19)).ravel())
+    end = run_ends("x @ y", (2**28 + 3, 17), (17, 24))
+    np.testing.assert_array_equal(end(5 * 24), (last(5, 17) @ last(17, 24)).ravel())
 
 
 def test_pooling():

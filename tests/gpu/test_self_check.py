@@ -48,6 +48,7 @@ def schedules(cases):
     return found
 
 
+@pytest.mark.sweep
 def test_it_covers_every_family_of_schedules():
     assert schedules(list(schedule_checks())[::3]) <= schedules(CASES)
 
@@ -68,6 +69,7 @@ def test_a_worker_refuses_to_start(tmp_path, faulty):
         assert not worker.started
 
 
+@pytest.mark.sweep
 def test_a_service_runs_without_its_gpu(tmp_path, faulty):
     server = Server(tmp_path, env=faulty.environment)
     try:

@@ -56,7 +56,7 @@ def check_product(devices, dtype, shape, flips):
     check(devices, "MatMul", a, b, transpose_a=flip_a, transpose_b=flip_b)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("dtype", ["float16", sweep("int8")])
 @pytest.mark.parametrize(("shape", "flips"), list(zip(SHAPES, FLIPS * 2, strict=True)), ids=str)
 def test_every_tile(devices, dtype, shape, flips):
     check_product(devices, dtype, shape, flips)
@@ -185,7 +185,10 @@ def test_float32_never_reaches_the_tensor_cores(other):
     assert not re.search("mma|tf32", built(plan).ptx)
 
 
-@pytest.mark.parametrize("target", [x if x[-1].isdigit() else sweep(x) for x in gpu_targets()])
+@pytest.mark.parametrize(
+    "target",
+    [x if x in ("sm_75", "sm_80", "sm_87", "sm_90", "sm_120") else sweep(x) for x in gpu_targets()],
+)
 def test_every_target_assembles_its_own_instructions(target):
     shape, is_ampere = (32, 32), capability(target) >= 80
     inputs = {"h": ("float16", shape), "b": ("bfloat16", shape), "i": ("int8", shape)}

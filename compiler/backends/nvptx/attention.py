@@ -190,7 +190,7 @@ class _Block:
             weighed.append(step)
             sums.append(out.join(carried))
             totals.append(total + step.total)
-        out.warp_barrier()
+        out.barrier()
         added = out.loop(self.start, _SIDE, self.run, self._add_values, sums, share)
         following = []
         for step, (_, old, _), new, total in zip(weighed, before, added, totals, strict=True):

@@ -108,9 +108,6 @@ class PtxEmitter(Emitter):
     def barrier(self) -> None:
         self.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
 
-    def warp_barrier(self) -> None:
-        self.do("call void @llvm.nvvm.bar.warp.sync(i32 -1)")
-
     def address_of(self, pointer: Pointer) -> Value:
         dtype, key = UINT32 if pointer.space == SHARED else UINT64, ("address", pointer.name)
         with self.hoisted(0):

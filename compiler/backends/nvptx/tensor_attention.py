@@ -63,9 +63,14 @@ def schedule(fusion: Fusion, capability: int) -> LaunchConfig | None:
     if core is None or any(layout.run == 1 for layout in layouts):
         return None
     depth = power_of_two_for(depth, _NARROWEST, WIDEST_HEAD)
-    columns = power_of_two_for(columns, _NARROWEST, _MOST_COLUMNS)
+    # With no asynchronous copies, a tile on its way takes registers too.
+    is_tight = depth == WIDEST_HEAD and not core.is_ampere
+    columns = power_of_two_for(columns, _NARROWEST, _SLAB if is_tight else _MOST_COLUMNS)
     # Two stages of keys and values have to fit in shared memory.
     keys = _SLAB if max(depth, columns) <= _SLAB else _SLAB // 2
+    # With the widest heads, the queries and the sums leave registers for only one step of keys.
+    if depth + columns > (2 * _MOST_COLUMNS if core.is_ampere else _MOST_COLUMNS + _SLAB):
+        keys = _STEP if min(depth, columns) >= _SLAB else keys
     chosen = TensorAttending(core, keys, depth, columns, layouts, whole_vector(fusion))
     return launch(fusion, chosen, (_QUERIES, columns), _WARPS * WARP)
 
