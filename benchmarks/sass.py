@@ -115,8 +115,9 @@ def measure_loop(name: str, expr: str, dtype: str, shapes: Any, target: str) -> 
     operands = tuple(Operand(x, dtype, shape) for x, shape in zip("xyz", shapes, strict=False))
     plan = pipeline.plan(Request(Program.of(expr=expr), operands), target)
     module = pipeline.link(plan, [pipeline.build(kernel) for kernel in plan.kernels])
-    instructions, usage = disassemble(module.binary, plan.entries[0])
-    loop, grid = main_loop(instructions), (plan.launches or ())[0].grid
+    (launch,) = (x for x in plan.launches or () if x.entry.startswith(("dot", "attention")))
+    instructions, usage = disassemble(module.binary, launch.entry)
+    loop, grid = main_loop(instructions), launch.grid
     return {
         "kernel": name,
         "dtype": dtype,

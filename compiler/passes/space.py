@@ -44,10 +44,11 @@ class IterationSpace(NamedTuple):
         if anchor.op == "dot":
             # Batches and rows, then the depth, then the columns.
             depth, columns = anchor.args[1].shape[-2:]
-            size, row = anchor.args[0].size * columns, depth * columns
-            results, splits = (Digits(row, size), Digits(1, columns)), anchor.attr
+            splits = 1 if anchor.attr is None else anchor.attr
+            size, row = anchor.size // splits * depth, depth * columns
+            results = (Digits(row, size), Digits(1, columns))
             summed: tuple[Digits, ...] = (Digits(columns, row),)
-            return cls("dot", size, summed, results, 1 if splits is None else splits, anchor)
+            return cls("dot", size, summed, results, splits, anchor)
         if anchor.op == "packed_dot":
             depth, columns = anchor.args[1].shape[1], anchor.shape[-1]
             size, row = anchor.size * depth, depth * columns
