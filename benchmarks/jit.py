@@ -34,7 +34,8 @@ def main() -> None:
         "heat, 512², 100 steps": (example("heat", "diffuse"), np.ones((512, 512), "f4"), 0.2, 100),
         "Mandelbrot, 100 steps": (example("mandelbrot", "escape_times"), plane, 100),
     }
-    report("jit", {"Warm calls": [compare(engine, name, *case) for name, case in cases.items()]})
+    rows = [compare(engine, name, *case) for name, case in cases.items()]
+    report("jit", {"Warm calls": rows}, {"a tiny call, µs": rows[0]["jit, ms"] * 1e3})
 
 
 if __name__ == "__main__":
