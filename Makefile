@@ -22,7 +22,7 @@ sweep: $(VENV)/.test $(VENV)/.models system-redis-server
 accuracy: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m tests.accuracy --full --write $(ARGS)
 
-bench: $(VENV)/.bench $(if $(filter models all,$(ARGS)),$(VENV)/.models) system-redis-server
+bench: $(VENV)/.bench $(if $(filter models model_start all,$(ARGS)),$(VENV)/.models) system-redis-server
 	$(BIN)/python -m compileall -q compiler kernel_cache kernelmill service
 	$(BIN)/python -m benchmarks $(ARGS)
 

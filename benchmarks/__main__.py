@@ -13,6 +13,7 @@ COMMANDS = {
     "programs": ["benchmarks.programs"],
     "products": ["benchmarks.products"],
     "models": ["benchmarks.models"],
+    "model_start": ["benchmarks.model_start"],
     "wire": ["benchmarks.wire"],
     "sweep": ["benchmarks.cpu", "sweep"],
     "fleet": ["benchmarks.fleet"],

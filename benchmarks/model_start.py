@@ -13,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+from benchmarks.harness import report
 from kernelmill import Client
 from tests.servers import Server
 from tools.real_models import MAKERS, model_path, reference_cases
@@ -113,11 +114,11 @@ def main():
         wall, cpu = map(float, subprocess.check_output([sys.executable, "-c", _PEER, path]).split())
         peer = {"ONNX Runtime's load": wall, "ONNX Runtime's load, CPU": cpu}
         rounds.append(one_round(options.model, False) | peer)
-    for key in rounds[0]:
-        print(f"{key}: {min(one[key] for one in rounds):.3f} s, the best of {len(rounds)}")
+    times = [{"figure": key, "seconds": min(one[key] for one in rounds)} for key in rounds[0]]
     weights = sum(file.stat().st_size for file in path.parent.glob("*.onnx*"))
-    for key, peak in one_round(options.model, True).items():
-        print(f"{key}: {peak / 1e6:.0f} MB, {peak / weights:.2f} times the model's files")
+    peaks = one_round(options.model, True)
+    summary = {f"{key}, over the model's bytes": peak / weights for key, peak in peaks.items()}
+    report("model_start", {f"{options.model}, the best of {len(rounds)}": times}, summary)
 
 
 if __name__ == "__main__":
