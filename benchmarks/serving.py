@@ -1,0 +1,78 @@
+"""A small ONNX model over the Open Inference Protocol, beside KServe around ONNX Runtime.
+
+Both servers have their defaults and are asked by the same `tritonclient` code. KServe pins old
+versions of what we depend on, so it has an environment of its own, which `make bench` creates.
+"""
+
+import itertools
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import tritonclient.http as triton
+from onnx import helper, numpy_helper
+
+from benchmarks.harness import Call, Row, geometric_mean, interleaved, report
+from benchmarks.wire import running, service
+from kernelmill import Client
+
+_PEER = [str(Path(sys.prefix, "kserve/bin/python")), "-m", "benchmarks.serving_peer"]
+_WIDTHS = (784, 128, 64, 10)
+
+
+def classifier() -> onnx.ModelProto:
+    """Three dense layers and a softmax, for any number of rows."""
+    rng, nodes, weights, x = np.random.default_rng(0), [], [], "x"
+    for n, shape in enumerate(itertools.pairwise(_WIDTHS)):
+        w, b = rng.standard_normal(shape, np.float32), rng.standard_normal(shape[1], np.float32)
+        w *= shape[0] ** -0.5
+        weights += [numpy_helper.from_array(w, f"w{n}"), numpy_helper.from_array(b, f"b{n}")]
+        nodes.append(helper.make_node("Gemm", [x, f"w{n}", f"b{n}"], [f"dense{n}"]))
+        activation, x = ("Softmax", "y") if shape[1] == _WIDTHS[-1] else ("Relu", f"relu{n}")
+        nodes.append(helper.make_node(activation, [f"dense{n}"], [x]))
+    inputs, outputs = (
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["N", width])]
+        for name, width in (("x", _WIDTHS[0]), ("y", _WIDTHS[-1]))
+    )
+    graph = helper.make_graph(nodes, "classifier", inputs, outputs, weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+
+
+def request(port: int, x: np.ndarray, binary: bool) -> Call:
+    client = triton.InferenceServerClient(f"127.0.0.1:{port}")
+    inputs = [triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x, binary)]
+    outputs = [triton.InferRequestedOutput("y", binary)]
+    return lambda: client.infer("classifier", inputs, outputs=outputs).as_numpy("y")
+
+
+def measure(ports: dict[str, int], rows: int, binary: bool) -> Row:
+    x = np.random.default_rng(rows).standard_normal((rows, _WIDTHS[0]), np.float32)
+    calls = {name: request(port, x, binary) for name, port in ports.items()}
+    np.testing.assert_allclose(*(call() for call in calls.values()), rtol=1e-4)
+    seconds = interleaved(calls, rounds=15, sample_seconds=0.1)
+    return {
+        "case": f"{rows} x {_WIDTHS[0]} as {'bytes' if binary else 'JSON'}",
+        **{f"{name} per second": 1 / each for name, each in seconds.items()},
+        "speedup": seconds["kserve"] / seconds["kernelmill"],
+    }
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(classifier(), path := Path(folder, "classifier.onnx"))
+        peer = running([*_PEER, str(path)], "/v2/models/classifier/ready")
+        with service() as (ours, _), peer as (theirs, _):
+            with Client(f"http://127.0.0.1:{ours}") as mill:
+                mill.load(path)
+            ports = {"kernelmill": ours, "kserve": theirs}
+            cases = [(1, True), (32, True), (1, False), (32, False)]
+            rows = [measure(ports, *case) for case in cases]
+    speedups = [row["speedup"] for row in rows]
+    summary = {"geometric mean speedup": geometric_mean(speedups), "lowest speedup": min(speedups)}
+    report("serving", {"Requests, one at a time": rows}, summary)
+
+
+if __name__ == "__main__":
+    main()

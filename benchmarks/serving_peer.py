@@ -1,0 +1,29 @@
+"""KServe's Python server around ONNX Runtime: `python -m benchmarks.serving_peer MODEL --port N`."""
+
+import sys
+from pathlib import Path
+
+import kserve
+import onnxruntime
+from kserve.utils.utils import generate_uuid
+
+
+class Classifier(kserve.Model):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path.stem)
+        self.session, self.ready = onnxruntime.InferenceSession(path), True
+
+    async def predict(self, request, headers=None, response_headers=None):
+        (y,) = self.session.run(None, {"x": request.inputs[0].as_numpy()})
+        return kserve.InferResponse(
+            generate_uuid(),
+            self.name,
+            [kserve.InferOutput("y", list(y.shape), "FP32", y)],
+            use_binary_outputs=request.use_binary_outputs,
+            requested_outputs=request.request_outputs,
+        )
+
+
+if __name__ == "__main__":
+    server = kserve.ModelServer(http_port=int(sys.argv[-1]), enable_grpc=False)
+    server.start([Classifier(Path(sys.argv[1]))])
