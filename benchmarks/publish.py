@@ -14,108 +14,68 @@ CHART = "images/speedups.png"
 
 Results = dict[str, Any]
 
+_SECTIONS = {
+    "Whole programs on the CPU": ["models", "programs", "products", "export"],
+    "Single kernels": ["compile", "cpu_headline", "cpu_sweep"],
+    "The service": ["serving", "wire", "fleet", "tensors", "interfaces"],
+    "GPU instructions, counted and not timed": ["sass"],
+}
+_WITH_PEERS = ("models", "programs", "products", "cpu_headline", "cpu_sweep")
+_LOSSES_SHOWN = 12
+
 
 def load(name: str) -> Results:
     return json.loads((RESULTS / f"{name}.json").read_text())
-
-
-def _summary(results: Results) -> str:
-    return table([{"figure": key, "value": value} for key, value in results["summary"].items()])
-
-
-def _titled(results: Results) -> Iterator[str]:
-    for title, rows in results["tables"].items():
-        yield f"{title}:\n\n{table(rows)}"
 
 
 def _hardware(results: Results) -> str:
     machine = results["hardware"]
     packages = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
     return (
-        f"{machine['cores']} cores of an {machine['cpu']} ({machine['architecture']}), "
-        f"{machine['system']}, "
-        f"Python {machine['python']}; {packages}."
+        f"On {machine['cores']} cores of an {machine['cpu']} ({machine['architecture']}), "
+        f"{machine['system']}, Python {machine['python']}; {packages}."
     )
 
 
-def _cases(rows: Sequence[Row]) -> str:
-    columns = ("case", "dtype", "elements", "kernelmill µs", "fastest peer", "speedup")
-    return table([{column: row[column] for column in columns} for row in rows])
+def _summaries(names: Sequence[str]) -> str:
+    rows: list[Row] = []
+    for name in names:
+        link = f"[{name}](../benchmarks/results/{name}.json)"
+        for key, value in load(name)["summary"].items():
+            rows.append({"results": link, "figure": key, "value": value})
+            link = ""
+    return table(rows)
 
 
-def _by_dtype_and_size(rows: Sequence[Any]) -> str:
-    def mean(dtype: str, size: int | None) -> float | None:
-        chosen = [
-            r["speedup"] for r in rows if r["dtype"] == dtype and size in (None, r["elements"])
-        ]
-        return geometric_mean(chosen) if chosen else None
-
-    sizes = {f"2^{n.bit_length() - 1}": n for n in sorted({row["elements"] for row in rows})}
-    return table(
-        [
-            {"dtype": dtype}
-            | {label: mean(dtype, n) for label, n in (sizes | {"all": None}).items()}
-            for dtype in dict.fromkeys(row["dtype"] for row in rows)
-        ]
-    )
+def _cases(name: str) -> list[Row]:
+    """Those that have a speedup over a peer."""
+    return [row for rows in load(name)["tables"].values() for row in rows if "speedup" in row]
 
 
-def _cpu(headline: Results, sweep: Results) -> Iterator[str]:
-    tables = headline["tables"]
-    yield _summary(headline)
-    yield "Math functions and fused expressions, geometric mean speedup by number of elements:"
-    yield _by_dtype_and_size([*tables["math"], *tables["fused"]])
-    yield "The fused expressions:"
-    yield table([{k: v for k, v in row.items() if k != "GB/s"} for row in tables["fused"]])
-    yield "### The whole table"
+def _losses() -> Iterator[str]:
+    cases = [(name, row) for name in _WITH_PEERS for row in _cases(name)]
+    losses = sorted((x for x in cases if x[1]["speedup"] < 0.8), key=lambda x: x[1]["speedup"])
+    yield f"{len(losses)} of {len(cases):,} CPU cases are under 0.8x their fastest peer. The worst:"
     yield table(
         [
             {
-                "section": section,
-                "cases": len(rows),
-                "geometric mean speedup": geometric_mean(row["speedup"] for row in rows),
-                "under 1x": sum(row["speedup"] < 1 for row in rows),
-                "under 0.8x": sum(row["speedup"] < 0.8 for row in rows),
+                "results": name,
+                "case": " ".join(str(row[key]) for key in ("model", "case", "dtype") if key in row),
+                "speedup": row["speedup"],
             }
-            for section, rows in sweep["tables"].items()
+            for name, row in losses[:_LOSSES_SHOWN]
         ]
     )
-    yield "MatMul:"
-    yield table(
-        [{k: v for k, v in row.items() if k != "GB/s"} for row in sweep["tables"]["matmul"]]
-    )
-    yield "### Where we lose"
-    everything = [*tables["math"], *tables["fused"], *tables["memory"]]
-    everything += [row for rows in sweep["tables"].values() for row in rows]
-    yield "Every case under 0.8x its fastest peer:"
-    yield _cases(sorted((r for r in everything if r["speedup"] < 0.8), key=lambda r: r["speedup"]))
-
-
-def _gpu() -> Iterator[str]:
-    if (RESULTS / "gpu.json").exists():
-        yield from [_summary(load("gpu")), *_titled(load("gpu"))]
-    else:
-        yield "**GPU speed has not been measured.** What follows are counts, not timings."
-    yield from [_summary(load("sass")), *_titled(load("sass"))]
 
 
 def figures() -> str:
     parts = [f"![Speedup over the fastest peer, for every case]({CHART})"]
-    parts += ["## Hardware", _hardware(load("cpu_headline"))]
-    parts += ["## Cold compile", _summary(load("compile")), *_titled(load("compile"))]
-    parts += ["## CPU kernels", *_cpu(load("cpu_headline"), load("cpu_sweep"))]
-    whole = {
-        "programs": "NumPy programs",
-        "products": "CPU products",
-        "models": "Models on the CPU",
-    }
-    for name, title in whole.items():
-        if (RESULTS / f"{name}.json").exists():
-            parts += [f"## {title}", _summary(load(name)), *_titled(load(name))]
-    titles = {"wire": "The wire", "fleet": "Workers", "tensors": "Kept tensors and the GPU path"}
-    for name, title in (titles | {"interfaces": "Interfaces"}).items():
-        parts += [f"## {title}", _summary(load(name)), *_titled(load(name))]
-    return "\n" + "\n\n".join([*parts, "## GPU kernels", *_gpu()]) + "\n"
+    parts += [_hardware(load("models"))]
+    for title, names in _SECTIONS.items():
+        parts += [f"### {title}", _summaries(names)]
+    if (RESULTS / "gpu.json").exists():
+        parts += ["### On a GPU", _summaries(["gpu"]), table(load("gpu")["tables"]["Targets"])]
+    return "\n" + "\n\n".join([*parts, "### Where we lose", *_losses()]) + "\n"
 
 
 def _draw_chart() -> None:
@@ -124,9 +84,10 @@ def _draw_chart() -> None:
 
     headline, sweep = load("cpu_headline")["tables"], load("cpu_sweep")["tables"]
     groups = {"cold compile": next(iter(load("compile")["tables"].values()))}
+    groups |= {f"CPU: {name}": _cases(name) for name in ("models", "programs", "products")}
     groups |= {f"CPU: {name}": headline[name] for name in ("math", "fused", "memory")}
     groups |= {f"CPU: {name}": rows for name, rows in sweep.items()}
-    figure, axes = plt.subplots(figsize=(8, 4.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 4.8), layout="constrained")
     for place, rows in enumerate(groups.values()):
         speedups = [row["speedup"] for row in rows]
         spread = place + np.linspace(-0.3, 0.3, len(rows))

@@ -19,6 +19,10 @@ export const EXAMPLES = {
     "rate.values": "0.001",
   },
   "Dense layer": { expr: "relu(x @ w + b)", "x.shape": "32x64", "w.shape": "64x16", "b.shape": "16" },
+  "Heat equation": { expr: "def heat(x):\n    u = np.where(np.abs(x) < 1, 1.0, 0.0)\n    for step in range(200):\n        u[1:-1] += 0.4 * (u[2:] - 2 * u[1:-1] + u[:-2])\n    return np.where(np.abs(x) < 1, 1.0, 0.0), u", shape: "201" },
+  Mandelbrot: { expr: "def mandelbrot(x, y):\n    c = x[None, :] + 1j * y[:, None]\n    z = np.zeros_like(c)\n    n = np.zeros(c.shape, np.int32)\n    for i in range(40):\n        inside = np.abs(z) < 2\n        z = np.where(inside, z * z + c, z)\n        n += inside\n    return n", "x.shape": "360", "x.values": "-2.2..0.8", "y.shape": "260", "y.values": "-1.1..1.1" },
+  "Random walk": { expr: "np.cumsum(steps - steps.mean())", shape: "1000", "steps.values": "random" },
+  Distances: { expr: "d = p[:, None] - p[None, :]\nnp.sqrt((d * d).sum(axis=-1))", shape: "24x3", "p.values": "random" },
   Digamma: { op: "Digamma", "x.values": "0.2..8" },
 };
 
