@@ -28,6 +28,13 @@ export const EXAMPLES = {
 
 const POOL = { shape: "1x4x4x1", "attr.ksize": "2", "attr.strides": "2", "attr.padding": "VALID" };
 const BIAS = { shape: "4x8", "bias.shape": "8" };
+const CONVOLUTION = { shape: "1x4x4x1", "filter.shape": "3x3x1x1", "attr.padding": "SAME" };
+const PADDING = { "attr.paddings": "1, 1, 2, 2" };
+const RANDOM = { shape: "2", "attr.shape": "4, 8" };
+const SLICE = { "attr.begin": "1, 0", "attr.end": "3, 4" };
+
+const indices = (name, shape) => ({ [`${name}.dtype`]: "int32", [`${name}.shape`]: shape, [`${name}.values`]: "0..3" });
+const SCATTER = { ...indices("indices", "2x1"), "updates.shape": "2x8" };
 
 /** What an op needs before it compiles, where a dtype is not enough. */
 const OP_FIELDS = {
@@ -38,6 +45,33 @@ const OP_FIELDS = {
   BiasAdd: BIAS,
   BiasAddV1: BIAS,
   MatMul: { shape: "8x8" },
+  BatchMatMulV2: { shape: "2x8x8" },
+  Einsum: { "attr.equation": "ij->j" },
+  MaskedAttention: { "bias.shape": "4x4" },
+  Conv2D: CONVOLUTION,
+  DepthwiseConv2dNative: CONVOLUTION,
+  Conv2DBackpropInput: { ...CONVOLUTION, "attr.input_sizes": "1, 4, 4, 1" },
+  Bitcast: { "attr.to": "uint8" },
+  BroadcastTo: { "attr.shape": "2, 4, 8" },
+  ExtractWindows: { "attr.window": "2, 2" },
+  Fill: { shape: "scalar", "attr.dims": "4, 8" },
+  Range: { "attr.limit": "10" },
+  OneHot: { ...indices("indices", "4"), shape: "scalar", "on_value.values": "1", "off_value.values": "0", "attr.depth": "4" },
+  Pad: PADDING,
+  MirrorPad: PADDING,
+  PadV2: { ...PADDING, "constant_values.shape": "scalar" },
+  Split: { "attr.num_split": "2" },
+  Tile: { "attr.multiples": "2, 1" },
+  StridedSlice: SLICE,
+  TensorStridedSliceUpdate: { ...SLICE, "value.shape": "2x4" },
+  GatherV2: indices("indices", "2"),
+  GatherNd: indices("indices", "2x2"),
+  TakeAlongAxis: indices("indices", "4x2"),
+  ...Object.fromEntries(["Add", "Max", "Min", "Mul", "Update"].map((kind) => [`TensorScatter${kind}`, SCATTER])),
+  UnsortedSegmentSum: { ...indices("segment_ids", "4"), "attr.num_segments": "4" },
+  StatelessRandomNormal: RANDOM,
+  StatelessRandomUniform: RANDOM,
+  AvgPool: POOL,
   MaxPool: POOL,
   MaxPoolGrad: { ...POOL, shape: "1x2x2x1", "orig_input.shape": "1x4x4x1" },
 };

@@ -63,7 +63,8 @@ export function showState(state, names = shownInputs()) {
   }
   names.forEach((name, position) => {
     form.elements[`${name}.shape`].placeholder = meant[`${name}.shape`] || meant.shape || "any";
-    form.elements[`${name}.values`].placeholder = usualValues(meant[`${name}.dtype`] ?? meant.dtype, position);
+    const usual = usualValues(meant[`${name}.dtype`] ?? meant.dtype, position);
+    form.elements[`${name}.values`].placeholder = meant[`${name}.values`] ?? usual;
   });
 }
 

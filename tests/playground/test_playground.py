@@ -156,9 +156,13 @@ def test_every_choice_compiles_and_runs(visit, menu):
     mill = visit(fields={"op": "Exp"})
     choices = mill.page.locator(f"select:is(#{menu}, [name={menu}]) option:enabled")
     assert choices.count() > 5
+    errors = {}
     for choice in choices.all_text_contents():
         mill.choose(menu, choice)
-        assert mill.run(), choice
+        mill.press("Run")
+        if mill.text("#error") or not mill.page.locator("#values pre").count():
+            errors[choice] = mill.text("#error")
+    assert errors == {}
 
 
 def test_the_api_reference_works_offline(visit):
