@@ -32,6 +32,14 @@ _TAKEN_BY_LIBC = re.compile(
     r"locale|mode|key|id|[pug]id|l?off|dev|ino|nlink|blksize|blkcnt|fsid|[cd]addr|quad|sigset|"
     r"stack|cpu_set|suseconds|useconds|socklen|fpos|error|sched_param|sigevent|random_data|epoll"
 )
+# A header of one of these names would hide the system's from a compiler that is given its folder.
+_SYSTEM_HEADERS = frozenset(
+    """
+    alloca assert ctype dlfcn endian fcntl features fenv inttypes limits malloc math memory sched
+    setjmp signal stdalign stdarg stdatomic stdbool stddef stdint stdio stdlib string strings
+    tgmath threads uchar unistd wctype
+    """.split()
+)
 
 
 def check_library_name(name: str) -> None:
@@ -40,8 +48,10 @@ def check_library_name(name: str) -> None:
             f"a library's name must be a C name of at most {_LONGEST} letters, digits and single "
             f"underscores that starts with a letter and is no keyword, not {quoted(name)}"
         )
-    if _TAKEN_BY_LIBC.fullmatch(name):
-        raise ProgramError(f"the C library has a {name}_t or {name} of its own: try {name}_op")
+    if _TAKEN_BY_LIBC.fullmatch(name) or name in _SYSTEM_HEADERS:
+        raise ProgramError(
+            f"the C library has a {name}_t, {name}.h or {name} of its own: try {name}_op"
+        )
 
 
 def parameter_names(wanted: Sequence[str | None], stems: Sequence[str], library: str) -> list[str]:

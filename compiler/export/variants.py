@@ -5,8 +5,9 @@ each region that it has, and at points drawn from all over, until none of those 
 """
 
 import itertools
+import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from compiler.errors import LimitError, ProgramError
@@ -46,8 +47,11 @@ class _Region(NamedTuple):
         pairs = zip(self.point, point, strict=True)
         if any(a != b and min(a, b) < LEAST_SYMBOL for a, b in pairs):
             return False
-        value_of = self.trace.evaluator(dict(zip(self.names, point, strict=True)))
+        value_of = self._at(point)
         return all(guard.holds(value_of(guard.size)) for guard in self.guards)
+
+    def _at(self, point: Point) -> Callable[[int], int]:
+        return self.trace.evaluator(dict(zip(self.names, point, strict=True)))
 
     @property
     def is_pinned(self) -> bool:
@@ -68,7 +72,8 @@ class _Region(NamedTuple):
         for start, axis in itertools.product(dict.fromkeys([self.point, corner]), axes):
             yield from (self._edge(start, axis, end)[1] for end in (1, 2 * MOST_ELEMENTS))
             near = range(start[axis] + 1, start[axis] + _NEIGHBOURS)
-            yield from (_moved(start, axis, size) for size in [*near, *self._roots(start, axis)])
+            sizes = [*near, *self._roots(start, axis), *self._multiples(start, axis)]
+            yield from (_moved(start, axis, size) for size in sizes if 0 <= size <= MOST_ELEMENTS)
 
     def _edge(self, start: Point, axis: int, outside: int) -> tuple[Point, Point]:
         """Neighbours inside and outside, on the way from `start` to a size that is outside."""
@@ -81,16 +86,27 @@ class _Region(NamedTuple):
 
     def _roots(self, start: Point, axis: int) -> Iterator[int]:
         """Where a size that must not be 0 would be, if it is linear along this axis."""
-        here, there = (
-            self.trace.evaluator(dict(zip(self.names, point, strict=True)))
-            for point in (start, _moved(start, axis, start[axis] + 1))
-        )
+        here, there = self._at(start), self._at(_moved(start, axis, start[axis] + 1))
         for size in (guard.size for guard in self.guards if guard.relation == "!="):
             try:
-                root = start[axis] - here(size) // (there(size) - here(size))
+                yield start[axis] - here(size) // (there(size) - here(size))
             except ArithmeticError:
                 continue
-            yield from [root] * (0 <= root <= MOST_ELEMENTS)
+
+    def _multiples(self, start: Point, axis: int) -> Iterator[int]:
+        """Where a division in a guard would be exact: the first few places, and a typical one."""
+        here, there = self._at(start), self._at(_moved(start, axis, start[axis] + 1))
+        guarded = {number for x in self.guards for number in itertools.chain(*x.size.terms)}
+        for atom in (self.trace.atoms[number] for number in sorted(guarded)):
+            if atom.function in ("floordiv", "mod"):
+                value, divisor = map(here, atom.operands)
+                slope = there(atom.operands[0]) - value
+                common = math.gcd(slope, divisor)
+                if slope and value % common == 0:
+                    period = abs(divisor) // common
+                    steps = value // common * pow(slope // common, -1, period)
+                    first = (start[axis] - steps) % period
+                    yield from (first + n * period for n in (0, 1, 2, _FIRST_VALUES[axis]))
 
 
 def size_names(request: Request) -> list[str]:
@@ -106,7 +122,7 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
     pending = list(_first_points(len(names)))[::-1]
     regions: list[_Region] = []
     variants: list[Variant] = []
-    errors: list[ProgramError] = []
+    errors: list[tuple[ProgramError, dict[str, int]]] = []
     while pending:
         point = pending.pop()
         if any(region.contains(point) for region in regions):
@@ -117,7 +133,7 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
             variants.append(Variant(plan, trace, _named_sizes(plan.request, names)))
             guards = trace.guards
         except ProgramError as error:
-            errors.append(error)
+            errors.append((error, values))
             # The message ties the trace to the sizes that it shows, which the fault does not.
             guards = list(itertools.takewhile(lambda guard: not guard.pins, trace.guards))
         regions.append(_Region(names, point, trace, guards))
@@ -129,7 +145,10 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
             )
     general = [x for x in variants if all(isinstance(size, Symbolic) for size in x.sizes)]
     if not general:
-        raise errors[0]
+        fault, values = errors[0]
+        if shown := [f"{name} = {x}" for name, x in values.items() if str(x) in str(fault)]:
+            fault.cause += f" (trying {', '.join(shown)})"
+        raise fault
     return [*general, *(x for x in variants if all(x is not other for other in general))]
 
 

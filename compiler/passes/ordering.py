@@ -18,7 +18,7 @@ from compiler.ir.ordering import (
     take,
 )
 from compiler.ir.rewrite import rewrite, walk
-from compiler.ir.sizes import ceil_div, largest, smallest
+from compiler.ir.sizes import Symbolic, ceil_div, largest, smallest
 from compiler.ir.tensor import Combiner, cast, count, identity, reshape
 from compiler.ir.value import Value, broadcast, const, node
 from compiler.math.scaling import times_power_of_two
@@ -151,7 +151,12 @@ def _scatter_in_order(scatter: Value, stands_alone: bool) -> Value:
         positions, updates = stored(positions), stored(updates)
     # Each launch copies the tensor, so it takes at least as many updates as that has rows.
     most = largest(rows, _MOST_UPDATES // smallest(columns, _COLUMNS_TOGETHER))
-    launches = int(ceil_div(length, most)) if length > most else 1
+    if isinstance(length, Symbolic) and length.named:
+        # A few counts of launches must serve every length, so that an export has few plans.
+        launches = next((n for n in (64, 8) if length > n * most), 1)
+        most = ceil_div(length, launches)
+    else:
+        launches = int(ceil_div(length, most)) if length > most else 1
     for number in range(launches):
         start = number * most
         span = Span(start, most if number < launches - 1 else length - start)

@@ -1,6 +1,7 @@
 """The bodies that the API accepts, and their meaning to the compiler."""
 
 import difflib
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -27,6 +28,7 @@ Word = Annotated[str, Field(max_length=256)]
 Size = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Sizes = Annotated[list[Size], Field(max_length=64)]
 NamedSizes = Annotated[list[Size | Word], Field(max_length=64)]
+_UNION_MEMBER = re.compile(r"function-before\[_whole\(|constrained-str$")
 _MOST_INPUTS = 256
 _MOST_ATTRIBUTE_CHARACTERS = 4096
 _MOST_OTHER_CHARACTERS = 2**20
@@ -91,7 +93,8 @@ class JsonBody(_Strict):
 
     @classmethod
     def _explain(cls, error: ErrorDetails) -> str:
-        steps = error["loc"]
+        # Pydantic names the member of a union that it tried, which is no place in the request.
+        steps = tuple(x for x in error["loc"] if not _UNION_MEMBER.match(str(x)))
         if error["type"] == "extra_forbidden":
             fields = cls.fields_at(steps[:-1])
             near = difflib.get_close_matches(str(steps[-1])[:60].lower(), fields, n=1)

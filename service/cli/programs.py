@@ -1,6 +1,8 @@
 """A command's PROGRAM and the words after it, as a program, its inputs and its attributes."""
 
 import ast
+import contextlib
+import json
 import os
 import unicodedata
 from collections.abc import Callable
@@ -16,8 +18,6 @@ from service.errors import UsageError
 # Turns a word that is no array file into an input. It is also given the word's place, for errors,
 # and the dtype that a list there has.
 ReadValue = Callable[[str, str, str | None], object]
-
-_JSON_WORDS = {"null": None, "true": True, "false": False}
 
 
 class Call(NamedTuple):
@@ -145,12 +145,18 @@ def _signature(op: str) -> str:
 
 
 def _attribute(text: str) -> object:
-    try:
-        value = ast.literal_eval(text.strip())
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return _JSON_WORDS.get(text, text)
-    items = value if isinstance(value, list | tuple) else [value]
-    return value if all(isinstance(item, int | float | str | None) for item in items) else text
+    """A value as Python or JSON spells it, or else the text itself."""
+    for parse in (ast.literal_eval, json.loads):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            if _is_plain(value := parse(text.strip())):
+                return value
+    return text
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | None)
 
 
 def _expression_inputs(

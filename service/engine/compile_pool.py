@@ -130,7 +130,7 @@ class CompilePool:
             deadline.check()
             raise DeadlineError(
                 f"the compile ran past its limit of {self.time_limit_seconds:g} s and was "
-                "stopped; split the expression into smaller ones"
+                "stopped; split the program into smaller ones, or raise COMPILE_SECONDS"
             ) from None
 
     def _take(self, deadline: Deadline) -> _Process:

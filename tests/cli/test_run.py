@@ -29,6 +29,8 @@ def files(cli):
         ("Invert 0xff --dtype uint64", "uint64 [] 18446744073709551360"),
         ("Sum a.npy axis=0 keepdims=true", "float32 [1, 2] [[5.0, 10.0]]"),
         ("Reshape b.npy shape=-1,1", "float32 [2, 1] [[3.0], [5.0]]"),
+        ("Pad b.npy paddings=[[1,0]]", "float32 [3] [0.0, 3.0, 5.0]"),
+        ("StridedSlice b.npy begin=[null] end=[1]", "float32 [1] [3.0]"),
         ("Cast b.npy to=torch.int", "int32 [2] [3, 5]"),
         ("where [True,False] 1 0 --dtype bool", "bool [2] [True, False]"),
         ("Conj 1-2j", "complex64 [] (1+2j)"),

@@ -179,6 +179,35 @@ def test_programs_of_many_launches(engine, tmp_path, text):
             np.testing.assert_array_equal(got, expected)
 
 
+@pytest.mark.parametrize(("width", "shape"), [(1, (-1, 128)), (3, (-1, 28, 28)), (2, (1000, -1))])
+def test_a_reshape_takes_exactly_the_sizes_that_divide(tmp_path, width, shape):
+    text = f"x.reshape{shape}.sum(-1)"
+    with exported(tmp_path, "Makefile", text, x=("int32", ("N", width))) as library:
+        for rows in range(1, 4000):
+            x = np.arange(rows * width, dtype=np.int32).reshape(rows, width)
+            fits = x.size % -np.prod(shape) == 0
+            expected = x.reshape(shape).sum(-1) if fits else np.zeros(1, np.int64)
+            got = np.zeros_like(expected)
+            assert library.run(library.handle, [x, got], [rows]) == (OK if fits else BAD_SIZE)
+            np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize(
+    "counts", [(0, 1, 500), pytest.param([2**26 + 9], marks=pytest.mark.sweep)]
+)
+def test_a_scatter_of_any_number_of_updates(tmp_path, counts):
+    inputs = {"x": ("int32", ("N",)), "i": ("int8", ("K",))}
+    with exported(tmp_path, "count", "x.at[i].add(1)", **inputs) as library:
+        for count in counts:
+            x, i = (
+                np.arange(9, dtype=np.int32),
+                np.random.default_rng(0).integers(0, 9, count, "int8"),
+            )
+            got = np.empty_like(x)
+            assert library.run(library.handle, [x, i, got], [9, count]) == OK
+            np.testing.assert_array_equal(got, x + np.bincount(i, minlength=9))
+
+
 def test_a_model_carries_its_weights(engine, tmp_path):
     w, b = tensor((70, 90), FLOAT32), tensor((90,), FLOAT32)
     (tmp_path / "dense.py").write_text("scores = tanh(x @ w + b)\nscores")
@@ -214,6 +243,7 @@ def test_a_users_text_never_becomes_c(engine, tmp_path):
             for x in ("../up", "a b", "x;y", "", "int", "9a", "a\n", "a" * 99)
         ),
         ({"name": "size"}, "size_op"),
+        ({"name": "stdint"}, "stdint_op"),
         ({"targets": ["cpu", "sm_90"]}, "one library for each"),
         ({"targets": ["sm_1"]}, "unknown target"),
         ({"shape": None}, "needs a shape"),
@@ -235,7 +265,7 @@ def test_a_size_that_unrolls_a_loop_is_refused(engine):
 
 def test_a_program_that_no_sizes_suit_gives_its_own_error(engine):
     inputs = {"x": TensorType("int32", ("N", 3)), "y": TensorType("int32", (4, "N"))}
-    with pytest.raises(ProgramError, match="cannot multiply"):
+    with pytest.raises(ProgramError, match=r"cannot multiply.*trying N = 37"):
         engine.export("x @ y", inputs)
 
 
