@@ -26,7 +26,7 @@ from compiler.ir.value import Value
 
 _ROWS = 8
 _LEAST_BYTES, _MOST_BYTES = 2048, 16384
-_TASKS_WANTED = 8
+_TASKS_WANTED = 16
 
 
 def band_vectors(fusion: Fusion, width: int, processor: Processor) -> int:
