@@ -40,6 +40,23 @@ class KeptTensor(abc.ABC):
             raise ValueError("a kept tensor becomes an array only by a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy())
+
+    def __eq__(self, other: object) -> bool:
+        """Identity would pass for a comparison of values, so it is kept to other kept tensors."""
+        if isinstance(other, int | float | complex | list | np.ndarray | np.generic):
+            raise TypeError("compare a kept tensor in an expression, or compare its .numpy()")
+        return self is other
+
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return f"<kept {self.dtype.name}{list(self.shape)} on the {self.device.upper()}>"
 

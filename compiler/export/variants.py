@@ -34,6 +34,10 @@ class Variant(NamedTuple):
     # Each named size, as a symbol or as the 0 or 1 that this plan is for.
     sizes: list[int]
 
+    @property
+    def is_general(self) -> bool:
+        return all(isinstance(size, Symbolic) for size in self.sizes)
+
 
 class _Region(NamedTuple):
     """Sizes for which planning goes the same way, whether to a plan or to an error."""
@@ -116,6 +120,10 @@ def size_names(request: Request) -> list[str]:
 
 def find_variants(request: Request, target: str, limits: Limits) -> list[Variant]:
     """The most general comes first. Raises the program's own error if no sizes suit it."""
+    return sorted(search(request, target, limits), key=lambda x: not x.is_general)
+
+
+def search(request: Request, target: str, limits: Limits) -> Iterator[Variant]:
     names = size_names(request)
     if len(names) > MOST_NAMES:
         raise LimitError(f"{len(names)} named sizes are over the limit of {MOST_NAMES}")
@@ -132,6 +140,7 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
             plan = trace_plan(with_sizes(request, values), target, limits, trace)
             variants.append(Variant(plan, trace, _named_sizes(plan.request, names)))
             guards = trace.guards
+            yield variants[-1]
         except ProgramError as error:
             errors.append((error, values))
             # The message ties the trace to the sizes that it shows, which the fault does not.
@@ -143,13 +152,11 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
                 f"the program needs other kernels for nearly every value of {', '.join(names)}, "
                 "as when a size bounds a loop that is unrolled: give that size as a number"
             )
-    general = [x for x in variants if all(isinstance(size, Symbolic) for size in x.sizes)]
-    if not general:
+    if not any(x.is_general for x in variants):
         fault, values = errors[0]
         if shown := [f"{name} = {x}" for name, x in values.items() if str(x) in str(fault)]:
             fault.cause += f" (trying {', '.join(shown)})"
         raise fault
-    return [*general, *(x for x in variants if all(x is not other for other in general))]
 
 
 def with_sizes(request: Request, values: Mapping[str, int]) -> Request:

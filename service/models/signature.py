@@ -1,8 +1,9 @@
 """A model's inputs and outputs: as a user declares them, and as planning finds them."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
@@ -10,19 +11,25 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from compiler import pipeline
 from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, SizesRefused, ValuesNeeded, quoted
+from compiler.export.variants import search, size_names, with_sizes
+from compiler.float_mode import in_default_float_mode
+from compiler.frontend.graph import build_graph
 from compiler.frontend.model import ModelDefinition, Size, TensorSpec
-from compiler.plan import Plan, Tensor
+from compiler.ir.sizes import hint_of
+from compiler.plan import Tensor
 from compiler.request import HOST, Limits, Operand, Request, Shape
 from kernelmill.wire import numpy_dtype
 from service.engine.deciding import Undecided, decided
 
 _Word = Annotated[str, Field(min_length=1, max_length=256)]
-_Sizes = Mapping[object, int]
+_Sizes = Mapping[str, int]
+_T = TypeVar("_T")
 
 # Sizes to try for those that vary, as the first and the step to each next one. Together they suit
 # programs that need two sizes to be equal, small, large or a multiple of something.
-_TRIALS = ((2, 1), (48, 48), (1, 0), (64, 0), (224, 32), (1024, 0))
-_ENOUGH_TRIALS = 2
+_TRIALS = ((2, 1), (48, 48), (64, 0), (224, 32), (1024, 0), (1, 0))
+# Multiples keep whatever divided a size. The second is past the ends that slices are given.
+_FACTORS = (5, 2**16)
 
 
 class DeclaredInput(BaseModel):
@@ -69,6 +76,7 @@ def operand_for(spec: TensorSpec, shape: Shape) -> Operand:
     return Operand(spec.name, spec.dtype, shape, size_names=names if any(names) else ())
 
 
+@in_default_float_mode
 def checked_outputs(
     definition: ModelDefinition, weights: Sequence[Operand], limits: Limits
 ) -> tuple[TensorSpec, ...]:
@@ -77,83 +85,101 @@ def checked_outputs(
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise ProgramError(f"{quoted(twice)} names two inputs, or both an input and a weight")
-    planned: list[tuple[_Sizes, tuple[Tensor, ...]]] = []
-    failures, has_guessed = [], False
-    for sizes in _trials(definition.inputs):
-        inputs = [operand_for(spec, _shape(spec, sizes)) for spec in definition.inputs]
-        guessed: list[int] = []
+    planner, outputs, failures = _Planner(definition, weights, limits), definition.outputs, []
+    for sizes in _trials(planner):
         try:
-            plan = _plan(definition, (*inputs, *weights), limits, len(planned) + 1, guessed)
+            found = planner.outputs(sizes)
+            break
         except ProgramError as error:
             failures.append(error)
-            has_guessed |= bool(guessed)
-            continue
-        planned.append((sizes, plan.outputs))
-        if len(planned) == _ENOUGH_TRIALS or not (sizes or guessed):
-            break
-    outputs = definition.outputs
-    if not planned:
+    else:
         # The failure may lie in a guessed value alone, such as the shape for a reshape.
         # Or the program takes only sizes that we did not try.
-        is_unlucky = has_guessed or all(isinstance(error, SizesRefused) for error in failures)
+        is_unlucky = planner.has_guessed or all(isinstance(x, SizesRefused) for x in failures)
         is_unlucky |= len(set(map(str, failures))) > 1  # Each error is about the sizes tried.
         if is_unlucky and all(spec.dtype and spec.shape is not None for spec in outputs):
             return outputs
         raise min(failures, key=lambda error: isinstance(error, SizesRefused))
-    if len(outputs) != (count := len(planned[0][1])):  # One name or call stood for a tuple.
-        outputs = tuple(TensorSpec(f"output{position}") for position in range(count))
-    return tuple(_inferred(spec, at, planned) for at, spec in enumerate(outputs))
+    if len(outputs) != len(found):  # One name or call stood for a tuple.
+        outputs = tuple(TensorSpec(f"output{position}") for position in range(len(found)))
+    ranks = [len(x.shape or ()) for x in found]
+    shapes = [(sizes, [x.shape or () for x in found])]
+    shapes += [x for x in planner.shapes_around(sizes) if list(map(len, x[1])) == ranks]
+    return tuple(
+        _inferred(spec._replace(dtype=x.dtype.name), at, shapes, planner.has_guessed)
+        for at, (spec, x) in enumerate(zip(outputs, found, strict=True))
+    )
 
 
-def _plan(
-    definition: ModelDefinition,
-    operands: tuple[Operand, ...],
-    limits: Limits,
-    guess: int,
-    guessed: list[int],
-) -> Plan:
-    """An input whose values decide the plan is filled with `guess`, and noted in `guessed`."""
-    request = Request(definition.program, operands)
-    while True:
-        try:
-            return pipeline.plan(request, HOST, limits)
-        except ValuesNeeded as needed:
-            name, dtype, shape, *_ = operands[needed.position]
-            if needed.position < len(definition.inputs):
-                guessed.append(needed.position)
-                value = np.full(shape or (), guess, numpy_dtype(dtype or ""))
-            else:
-                value = np.asarray(definition.weights[name or ""])
-            request = decided(Undecided.of(request, needed), {needed.position: value})
+class _Planner:
+    """Tries a model at sizes of our choosing. An input whose values decide the plan is guessed."""
+
+    def __init__(
+        self, definition: ModelDefinition, weights: Sequence[Operand], limits: Limits
+    ) -> None:
+        self.definition, self.limits, self.has_guessed = definition, limits, False
+        operands = [operand_for(spec, _shape(spec)) for spec in definition.inputs]
+        self.request = Request(definition.program, (*operands, *weights))
+
+    def outputs(self, sizes: _Sizes) -> tuple[Tensor, ...]:
+        return self._tried(lambda x: pipeline.plan(x, HOST, self.limits), sizes, 1).outputs
+
+    def shapes_around(self, sizes: _Sizes) -> Iterator[tuple[_Sizes, list[Shape]]]:
+        """The outputs' shapes with each size larger, and with all of them larger, or 1."""
+        others = [{**sizes, name: sizes[name] * factor} for name in sizes for factor in _FACTORS]
+        others += [{name: size * _FACTORS[0] for name, size in sizes.items()}] * (len(sizes) > 1)
+        for other in [*others, dict.fromkeys(sizes, 1)] if sizes or self.has_guessed else ():
+            with contextlib.suppress(ProgramError):
+                graph = self._tried(lambda x: build_graph(x, self.limits), other, 2)
+                yield other, [x.shape for x in graph.outputs]
+
+    def _tried(self, attempt: Callable[[Request], _T], sizes: _Sizes, guess: int) -> _T:
+        request = with_sizes(self.request, sizes)
+        while True:
+            try:
+                return attempt(request)
+            except ValuesNeeded as needed:
+                name, dtype, shape, *_ = request.operands[needed.position]
+                if needed.position < len(self.definition.inputs):
+                    self.has_guessed = True
+                    value = np.full(shape or (), guess, numpy_dtype(dtype or ""))
+                else:
+                    value = np.asarray(self.definition.weights[name or ""])
+                request = decided(Undecided.of(request, needed), {needed.position: value})
 
 
-def _variables(spec: TensorSpec) -> list[object]:
-    """For each axis its fixed size, or a key for the size that varies."""
-    return [(spec.name, at) if size is None else size for at, size in enumerate(spec.shape or ())]
+def _trials(planner: _Planner) -> Iterator[_Sizes]:
+    """The usual sizes, and then those that the guards of failed plans point to."""
+    names = size_names(planner.request)
+    for first, step in _TRIALS if names else _TRIALS[:1]:
+        yield dict(zip(names, itertools.count(first, step), strict=False))
+    with contextlib.suppress(ProgramError):
+        for variant in search(planner.request, HOST, planner.limits) if names else ():
+            if variant.is_general:
+                yield dict(zip(names, map(hint_of, variant.sizes), strict=True))
 
 
-def _trials(inputs: Sequence[TensorSpec]) -> Iterator[_Sizes]:
-    keys = dict.fromkeys(x for spec in inputs for x in _variables(spec) if not isinstance(x, int))
-    for first, step in _TRIALS if keys else _TRIALS[:_ENOUGH_TRIALS]:
-        yield dict(zip(keys, itertools.count(first, step), strict=False))
-
-
-def _shape(spec: TensorSpec, sizes: _Sizes) -> Shape:
-    return tuple(key if isinstance(key, int) else sizes[key] for key in _variables(spec))
+def _shape(spec: TensorSpec) -> Shape:
+    return tuple(size if isinstance(size, int) else 1 for size in spec.shape or ())
 
 
 def _inferred(
-    spec: TensorSpec, position: int, planned: list[tuple[_Sizes, tuple[Tensor, ...]]]
+    spec: TensorSpec, position: int, shapes: list[tuple[_Sizes, list[Shape]]], has_guessed: bool
 ) -> TensorSpec:
     """An axis has a name if it follows that size in every trial, and a number if it never moves."""
-    dtype = planned[0][1][position].dtype.name
-    if spec.shape is not None:
-        return spec._replace(dtype=dtype)
-    tried = [sizes for sizes, _ in planned]
-    names = {tuple(one[key] for one in tried): key for key in tried[0] if isinstance(key, str)}
-    shapes = [outputs[position].shape or () for _, outputs in planned]
-    shape = [
-        found[0] if len(set(found)) == 1 else names.get(found)
-        for found in zip(*shapes, strict=False)
-    ]
-    return TensorSpec(spec.name, dtype, tuple(shape))
+    tried = [sizes for sizes, _ in shapes]
+    if spec.shape is not None and has_guessed:
+        return spec
+    moves = {name: tuple(one[name] for one in tried) for name in tried[0]}
+    names = {values: name for name, values in moves.items() if "[" not in name}
+    # What did not move may yet follow a size that could not be moved alone.
+    is_sure = all(len(set(x)) > 1 for x in moves.values()) and len(tried) > has_guessed
+    shape: list[Size] = []
+    for axis, found in enumerate(zip(*(all_[position] for _, all_ in shapes), strict=True)):
+        declared = spec.shape[axis] if spec.shape and axis < len(spec.shape) else None
+        if len(set(found)) == 1:
+            shape.append(found[0] if is_sure else declared)
+        else:
+            is_own_name = isinstance(declared, str) and declared not in moves
+            shape.append(names.get(found, declared if is_own_name else None))
+    return spec._replace(shape=tuple(shape))

@@ -114,6 +114,30 @@ def test_sizes_that_must_be_equal_or_large_pass_the_check(program):
     assert (model.outputs["output0"].shape, model([1], [2]).tolist()) == ((None,), [3])
 
 
+@pytest.mark.parametrize(
+    ("text", "declared", "published"),
+    [
+        ("x @ np.ones((3, 2), np.float32)", ("N", "D"), ("N", None)),
+        ("x.reshape(-1, 7)", ("N",), (None, 7)),
+        ("x.reshape(-1, 10)", ("N",), (None, 10)),
+        ("x.reshape(len(x), -1, 7)", ("N", "T"), ("N", None, 7)),
+        ("x[:, :512]", ("N", "T"), ("N", None)),
+        ("x[:2]", ("N", 3), (None, 3)),
+        ("x.squeeze()", ("N", 3), ("N", 3)),
+    ],
+)
+def test_an_outputs_size_is_published_only_if_it_holds(program, text, declared, published):
+    model = Engine().load(program(text), inputs={"x": TensorType("float32", declared)})
+    assert model.outputs["output0"].shape == published
+
+
+def test_a_kept_scalar_acts_as_its_value(mill):
+    done, top = mill.evaluate("x.max() < 0, x.max()", {"x": np.float32([1, 2.5])}, keep=True)
+    assert (bool(done), float(top), int(top)) == (False, 2.5, 2)
+    with pytest.raises(TypeError, match="numpy"):
+        assert top == 2.5
+
+
 def test_a_model_may_be_larger_than_a_requests_expression(program):
     arrays = {f"w{index}": np.int32([index]) for index in range(40)}
     text = "y = x\n" + "".join(f"y = y + w{index % 40}  # {'.' * 20}\n" for index in range(1200))
