@@ -17,7 +17,7 @@ from kernelmill.errors import (
 
 if TYPE_CHECKING:
     from kernelmill.client import Client, Execution, KeptTensor, Kernel, Mill, Model, TensorType
-    from kernelmill.jit.libraries import ops
+    from kernelmill.jit.libraries import ops as ops  # Not in __all__: it loads the front end.
 
 __all__ = [
     "AccessError",
@@ -36,13 +36,12 @@ __all__ = [
     "TensorType",
     "TransportError",
     "UnavailableError",
-    "ops",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """The client loads on first use: the service shares this package, and needs no httpx."""
-    if name not in __all__:
+    if name not in (*__all__, "ops"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home = "jit.libraries" if name == "ops" else "client"
     return getattr(importlib.import_module(f"{__name__}.{home}"), name)
