@@ -22,7 +22,9 @@ sweep: $(VENV)/.test $(VENV)/.models system-redis-server
 accuracy: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m tests.accuracy --full --write $(ARGS)
 
-bench: $(VENV)/.bench $(if $(filter models model_start all,$(ARGS)),$(VENV)/.models) system-redis-server
+bench: $(if $(filter models model_start all,$(ARGS)),$(VENV)/.models)
+bench: $(if $(filter serving all,$(ARGS)),$(VENV)/.kserve)
+bench: $(VENV)/.bench system-redis-server
 	$(BIN)/python -m compileall -q compiler kernel_cache kernelmill service
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -47,6 +49,11 @@ $(VENV)/.bench: $(VENV)/.run
 
 $(VENV)/.models: $(VENV)/.run
 	$(BIN)/pip install -q -c constraints.txt -e '.[models]'
+	@touch $@
+
+$(VENV)/.kserve: | $(BIN)/pip
+	$(PYTHON) -m venv $(VENV)/kserve
+	$(VENV)/kserve/bin/pip install -q kserve==0.21.0 onnxruntime==1.32.0
 	@touch $@
 
 $(VENV)/.bench-gpu: $(VENV)/.run

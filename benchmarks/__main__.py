@@ -14,6 +14,7 @@ COMMANDS = {
     "products": ["benchmarks.products"],
     "models": ["benchmarks.models"],
     "model_start": ["benchmarks.model_start"],
+    "serving": ["benchmarks.serving"],
     "wire": ["benchmarks.wire"],
     "sweep": ["benchmarks.cpu", "sweep"],
     "fleet": ["benchmarks.fleet"],
@@ -23,7 +24,7 @@ COMMANDS = {
     "export": ["benchmarks.export"],
     "sass": ["benchmarks.sass"],
 }
-DEFAULT = ["compile", "cpu", "programs", "wire"]
+DEFAULT = ["compile", "cpu", "programs", "products", "wire"]
 
 
 def main() -> None:

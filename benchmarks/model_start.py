@@ -118,6 +118,13 @@ def main():
     weights = sum(file.stat().st_size for file in path.parent.glob("*.onnx*"))
     peaks = one_round(options.model, True)
     summary = {f"{key}, over the model's bytes": peak / weights for key, peak in peaks.items()}
+    best = {row["figure"]: row["seconds"] for row in times}
+    for key in (
+        "first answer from an empty cache",
+        "first answer after a restart",
+        *list(peer)[:1],
+    ):
+        summary[f"{key}, s"] = best[key]
     report("model_start", {f"{options.model}, the best of {len(rounds)}": times}, summary)
 
 

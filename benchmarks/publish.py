@@ -15,9 +15,9 @@ CHART = "images/speedups.png"
 Results = dict[str, Any]
 
 _SECTIONS = {
-    "Whole programs on the CPU": ["models", "programs", "products", "export"],
+    "Whole programs on the CPU": ["models", "programs", "jit", "products", "export"],
     "Single kernels": ["compile", "cpu_headline", "cpu_sweep"],
-    "The service": ["serving", "wire", "fleet", "tensors", "interfaces"],
+    "The service": ["serving", "model_start", "wire", "fleet", "tensors", "interfaces"],
     "GPU instructions, counted and not timed": ["sass"],
 }
 _WITH_PEERS = ("models", "programs", "products", "cpu_headline", "cpu_sweep")

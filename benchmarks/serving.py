@@ -1,7 +1,7 @@
 """A small ONNX model over the Open Inference Protocol, beside KServe around ONNX Runtime.
 
-Both servers have their defaults and are asked by the same `tritonclient` code. KServe pins old
-versions of what we depend on, so it has an environment of its own, which `make bench` creates.
+Both servers have their defaults and are asked by the same `tritonclient` code. KServe pins its
+own versions of what we depend on, so it has a separate environment, which `make bench` creates.
 """
 
 import itertools
