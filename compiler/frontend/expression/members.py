@@ -34,6 +34,8 @@ _ALSO_FUNCTIONS = frozenset(
     "all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum diagonal dot max "
     "mean min prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var".split()
 )
+# Unless they convert it, these give the very array that they are given.
+_SAME_ARRAY = ("asarray", "asanyarray")
 # JAX's `x.at[key].add(value)` and its kin.
 _UPDATES = {"set": None, "add": "add", "multiply": "multiply", "mul": "multiply"}
 _UPDATES |= {"subtract": "subtract", "min": "minimum", "max": "maximum"}
@@ -136,6 +138,9 @@ def call(callee: object, args: Sequence[object], keywords: Mapping[str, object])
     first = args[0] if args else None
     if callee.name == "astype" and options.get("copy") is False and isinstance(first, Cell):
         return first if as_tensor(first.get()).dtype is result.dtype else result
+    is_same = isinstance(first, Cell) and callee.name in _SAME_ARRAY and result is first.get()
+    if is_same:
+        return first
     if callee.in_place:
         store(first, result)
         return None
