@@ -5,6 +5,8 @@ each call. Everything else gets a guard. If something cannot be guarded, every c
 """
 
 import builtins
+import collections
+import contextlib
 import copy
 import dis
 import enum
@@ -18,8 +20,12 @@ from typing import Any
 
 import numpy as np
 
-from kernelmill.jit.libraries import Ops, is_library, stand_in
+from kernelmill.errors import JitError
+from kernelmill.jit.arguments import mapped
+from kernelmill.jit.effects import Holder
+from kernelmill.jit.libraries import Ops, Type, is_library, stand_in
 from kernelmill.jit.trace import Trace
+from kernelmill.jit.tracer import Tracer
 from kernelmill.tensors import KeptTensor
 
 Guard = Callable[[], bool]
@@ -78,7 +84,8 @@ def _import(*args: Any, **keywords: Any) -> Any:
     return stand_in(builtins.__import__(*args, **keywords))
 
 
-_BUILTINS = vars(builtins) | {"__import__": _import}
+_BUILTINS = vars(builtins) | {"__import__": _import, "type": Type}
+_CACHED = type(functools.cache(len))
 
 
 class Captured:
@@ -90,6 +97,46 @@ class Captured:
         self._seen: dict[tuple[int, bool], tuple[object, Any]] = {}
         self._modules: dict[tuple[int, bool, frozenset[str]], types.ModuleType] = {}
         self._copies: list[tuple[str, Guard]] = []
+        self._holders: list[Holder] = []
+
+    @contextlib.contextmanager
+    def effects(self) -> Iterator[None]:
+        """Around the function's run. If it is refused, all that it has assigned is undone."""
+        try:
+            yield
+        except JitError:
+            self._undo()
+            raise
+        except BaseException:
+            self._settle()
+            raise
+        if leak := self._settle():
+            raise JitError(
+                f"the function stores a traced value in {leak}, where it would outlive the call: "
+                "return the value, and store it outside the function"
+            )
+
+    def _settle(self) -> str | None:
+        """Let the function's assignments take effect, or name one that cannot."""
+        changed = [holder for holder in self._holders if holder.changes()]
+        # Only a run of the function repeats them.
+        self.is_guarded &= not changed
+        originals = {id(twin): x for x, twin in self._seen.values()} if changed else {}
+
+        def original(x: Any) -> Any:
+            return originals.get(id(x), x)
+
+        for holder in changed:
+            if leak := holder.leak(original):
+                self._undo()
+                return leak
+        for holder in changed:
+            holder.commit(original)
+        return None
+
+    def _undo(self) -> None:
+        for holder in self._holders:
+            holder.undo()
 
     def forbid_changes(self, arguments: Iterable[tuple[str, Any]]) -> None:
         """The lists and dicts among the arguments are copies too."""
@@ -133,8 +180,12 @@ class Captured:
             return self.visit(x.traced_function, name, replace)
         if isinstance(x, types.MethodType) and not is_library(x):
             return types.MethodType(
-                self.visit(x.__func__, name, replace), self.visit(x.__self__, name, replace)
+                self.visit(x.__func__, name, replace), self.visit(x.__self__, "self", replace)
             )
+        if isinstance(x, _CACHED) and replace:
+            return self._cached(x, name)
+        if isinstance(x, collections.deque):
+            self._holders.append(Holder(name, x))
         if isinstance(x, functools.partial):
             function, args, keywords = self.visit((x.func, x.args, x.keywords), name, replace)
             return functools.partial(function, *args, **keywords)
@@ -165,6 +216,28 @@ class Captured:
         if isinstance(x, type):
             return self._class(x)
         return self._instance(x, name, replace)
+
+    def _cached(self, function: Any, name: str) -> Any:
+        """Its cache outlives the trace, so it is given values, and is asked again at each call."""
+
+        def known(x: Any) -> Any:
+            need = f"{name} caches by an array's value, which is not known in a trace"
+            return self._trace.value(x, need) if type(x) is Tracer else originals.get(id(x), x)
+
+        originals: dict[int, Any] = {}
+
+        @functools.wraps(function)
+        def call(*args: Any, **keywords: Any) -> Any:
+            originals.update({id(twin): x for x, twin in self._seen.values()})
+            args, keywords = mapped((args, keywords), known)
+            was_guarded, self.is_guarded = self.is_guarded, False  # It may raise, and be caught.
+            result = function(*args, **keywords)
+            self.is_guarded = was_guarded
+            self.guards.append(lambda: function(*args, **keywords) is result)
+            return self.visit(result, name)
+
+        vars(call).update(cache_info=function.cache_info, cache_clear=function.cache_clear)
+        return call
 
     def _array(self, x: Any, name: str, replace: bool) -> Any:
         dtype, shape = x.dtype, x.shape
@@ -207,6 +280,9 @@ class Captured:
         read, names, assigns, is_pure = _scan(code)
         self.is_guarded &= is_pure and not assigns
         replace &= not assigns
+        if assigns:
+            self._holders.append(Holder("its module", scope))
+            self._holders += [Holder("its closure", cell) for cell in function.__closure__ or ()]
         cells = tuple(types.CellType() for _ in code.co_freevars)
         twin = types.FunctionType(
             code, scope | {"__builtins__": _BUILTINS}, function.__name__, None, cells
@@ -232,6 +308,7 @@ class Captured:
     def _container(self, x: Any, name: str, replace: bool, names: frozenset[str]) -> Any:
         if not isinstance(x, tuple):
             self.guards.append(_unchanged(x))
+            self._holders.append(Holder(name, x))
         keys = list(x) if isinstance(x, dict) else range(len(x))
         items = list(x.values() if isinstance(x, dict) else x)
         new = [
@@ -245,13 +322,14 @@ class Captured:
         twin = copy.copy(x)
         for key, item in zip(keys, new, strict=True):
             twin[key] = item
-        self._copies.append((name, _unchanged(twin)))
+        self._holders.append(Holder(name, x, twin))
         return twin
 
     def _class(self, kind: type) -> type:
         for owner in kind.__mro__:
             if _is_foreign(owner.__module__):
                 continue
+            self._holders.append(Holder(owner.__name__, owner))
             for name, member in list(vars(owner).items()):
                 # Python's own entries are left out, and so are the methods that dataclasses write.
                 code = (
@@ -278,13 +356,14 @@ class Captured:
             or hasattr(kind, "__getattr__")
         ):
             self.is_guarded = False
+            self._holders += [Holder(name, x), Holder(name, getattr(x, "__dict__", {}))]
             return x
         fields = self.visit(vars(x), name, replace)
         if fields is vars(x):
             return x
         twin = copy.copy(x)
         vars(twin).update(fields)
-        self._copies.append((name, _unchanged(vars(twin))))
+        self._holders.append(Holder(name, vars(x), vars(twin)))
         return twin
 
 

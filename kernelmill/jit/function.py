@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernelmill.jit.arguments import mapped, signature
-from kernelmill.jit.program import Literals, Output, Program, trace_function
+from kernelmill.jit.formulas import replay
+from kernelmill.jit.program import Computed, Literals, Output, Program, trace_function
 from kernelmill.jit.trace import active
 from kernelmill.tensors import Keep
 
@@ -46,10 +47,11 @@ class Jitted:
             program.text, inputs, self._device, self._keep
         )
         if type(program.result) is Output:
-            return _result(program.result, outputs)
+            return _result(program.result, outputs, values)
         several = outputs if isinstance(outputs, tuple) else (outputs,)
         return mapped(
-            program.result, lambda x: _result(x, several[x.position] if type(x) is Output else None)
+            program.result,
+            lambda x: _result(x, several[x.position] if type(x) is Output else None, values),
         )
 
     def expr(self, /, *args: Any, **keywords: Any) -> str:
@@ -59,6 +61,7 @@ class Jitted:
     def _program(
         self, args: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[Program, list[Any]]:
+        """The program for these arguments, and its registers."""
         values: list[Any] = []
         parts: list[object] = [*keywords]
         for x in (*args, *keywords.values()) if keywords else args:
@@ -68,23 +71,20 @@ class Jitted:
             else:
                 parts.append(signature(x, values))
         key = tuple(parts)
-        program = self._programs.get(key)
-        if program is None and key in self._seen:
-            program = self._programs.get(_with_values(key, self._seen.get(key, ()), values))
-        if program is not None:
-            for guard in program.guards or ():
-                if not guard():
-                    break
-            else:
-                return program, values
-        program = trace_function(self._function, args, keywords, values, self._literals)
-        self._remember(key, program, values)
-        return program, values
+        registers = _registers(program := self._programs.get(key), values)
+        if registers is None and (seen := self._seen.get(key)):
+            program = self._programs.get(_with_values(key, seen, values))
+            registers = _registers(program, values)
+        if program is None or registers is None:
+            program = trace_function(self._function, args, keywords, values, self._literals)
+            self._remember(key, program, values)
+            registers = values + program.registers
+        return program, registers
 
     def _remember(self, key: object, program: Program, values: list[Any]) -> None:
         """Each step is one operation on a dict, so threads need no lock."""
-        self._programs.pop(key, None)
         if program.guards is None:
+            self._programs.pop(key, None)
             return
         if len(self._programs) >= _MOST_PROGRAMS:
             self._programs, self._seen = {}, {}
@@ -94,12 +94,25 @@ class Jitted:
         self._programs[key] = program
 
 
+def _registers(program: Program | None, values: list[Any]) -> list[Any] | None:
+    """None unless the program holds for this call."""
+    if program is None:
+        return None
+    for guard in program.guards or ():
+        if not guard():
+            return None
+    registers = values + program.registers
+    return registers if not program.steps or replay(program.steps, registers) else None
+
+
 def _with_values(key: object, seen: tuple[int, ...], values: list[Any]) -> object:
     known = [values[at] for at in seen]
     return key, seen, *[x if type(x) is int else np.asarray(x).tobytes() for x in known]
 
 
-def _result(x: Any, output: Any) -> Any:
+def _result(x: Any, output: Any, registers: list[Any]) -> Any:
+    if type(x) is Computed:
+        return registers[x.register]
     if type(x) is not Output:
         return x.copy() if isinstance(x, np.ndarray) else x
     if type(output) is not np.ndarray or output.ndim:

@@ -13,14 +13,14 @@ import numpy as np
 from compiler.frontend.functions.table import FUNCTIONS
 from kernelmill.errors import JitError
 from kernelmill.jit.trace import active
-from kernelmill.jit.tracer import Tracer, traced_call
+from kernelmill.jit.tracer import Tracer, is_computable, traced_call
 
 # These are traced even with no tracer among their arguments, so that the array is never sent.
 _MAKERS = frozenset(
     f"np.{name}"
     for name in "zeros ones empty full eye identity tri arange linspace logspace indices".split()
 )
-_STOOD_IN = ("numpy", "scipy", "math")
+_STOOD_IN = ("numpy", "scipy", "math", "cmath")
 
 
 def is_library(x: object) -> bool:
@@ -58,11 +58,14 @@ class _Module:
 
 def _function(function: Callable[..., Any], dotted: str) -> Callable[..., Any]:
     name = dotted.replace("numpy.", "np.", 1)
+    is_pythons = name.startswith(("math.", "cmath."))
 
     def call(*args: Any, **keywords: Any) -> Any:
         trace = active.get()
         if trace is None:
             return function(*args, **keywords)
+        if is_pythons and not keywords and _has_tracer(args) and is_computable(*args):
+            return trace.computed(function, *args)
         if name in FUNCTIONS and (name in _MAKERS or _has_tracer([args, *keywords.values()])):
             return traced_call(trace, name, function, args, keywords)
         return trace.adopted(function(*args, **keywords))
@@ -72,6 +75,26 @@ def _function(function: Callable[..., Any], dotted: str) -> Callable[..., Any]:
 
 def _has_tracer(x: Any) -> bool:
     return type(x) is Tracer or (type(x) in (list, tuple) and any(map(_has_tracer, x)))
+
+
+class _TypeOfType(type):
+    def __call__(cls, *args: Any, **keywords: Any) -> Any:
+        if cls is not Type:
+            return super().__call__(*args, **keywords)
+        if len(args) == 1 and type(args[0]) is Tracer:
+            return args[0].__class__
+        found = type(*args, **keywords)
+        return Type if found is type else found
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, type) if cls is Type else super().__instancecheck__(x)
+
+    def __subclasscheck__(cls, x: type) -> bool:
+        return issubclass(x, type) if cls is Type else super().__subclasscheck__(x)
+
+
+class Type(type, metaclass=_TypeOfType):
+    """Stands in for `type`, and gives for a tracer the type of what it stands for."""
 
 
 class Ops:

@@ -3,7 +3,7 @@
 import ast
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 # A value that is read once is written where it is read, while the text stays about this short.
@@ -14,6 +14,10 @@ class Literal(NamedTuple):
     value: Any
     # Whether it is only computed with, so that it could as well be a bare input.
     is_operand: bool = False
+    # Where the formulas keep it, if it is computed from the arguments at each call.
+    register: int | None = None
+    # Whether planning needs its value or its range, which an item of a table does not have.
+    is_planned: bool = False
 
 
 # A variable's name, or a number.
@@ -47,6 +51,15 @@ def lines_in(block: Sequence[Line | Loop]) -> Iterator[Line]:
 
 def names_read(block: Sequence[Line | Loop]) -> Iterator[str]:
     return (slot for line in lines_in(block) for slot in line.slots if isinstance(slot, str))
+
+
+def with_slots(block: Block, new: Callable[[Slot], Slot]) -> Block:
+    return [
+        x._replace(body=with_slots(x.body, new))
+        if isinstance(x, Loop)
+        else x._replace(slots=tuple(map(new, x.slots)))
+        for x in block
+    ]
 
 
 def without_dead_lines(lines: Sequence[Line]) -> list[Line]:

@@ -13,17 +13,19 @@ from compiler.request import Limits
 from kernelmill.errors import JitError
 from kernelmill.jit.arguments import mapped, with_tracers
 from kernelmill.jit.captured import Captured, Guard
+from kernelmill.jit.formulas import Step
 from kernelmill.jit.lines import (
     Block,
     Line,
     Literal,
-    Loop,
     lines_in,
     names_read,
     text_of,
+    with_slots,
     without_dead_lines,
 )
 from kernelmill.jit.rolling import Roller
+from kernelmill.jit.tables import Tables
 from kernelmill.jit.trace import Trace, active
 from kernelmill.jit.tracer import Tracer
 
@@ -38,11 +40,21 @@ class Output:
     is_python: bool
 
 
+@dataclass(frozen=True)
+class Computed:
+    """A result that Python has, without the text."""
+
+    register: int
+
+
 class Program(NamedTuple):
     text: str
-    # The name and the position of each argument that the text reads, and its other inputs.
+    # The name and the register of each input that a call decides, and the text's other inputs.
     arguments: tuple[tuple[str, int], ...]
     constants: dict[str, Any]
+    # The steps that fill the registers, and what those past the arguments hold at first.
+    steps: tuple[Step, ...]
+    registers: list[Any]
     # The function's result, with an `Output` for each of the text's.
     result: Any
     # The arguments whose values it holds for, and what else must be as it was. None: trace again.
@@ -70,23 +82,9 @@ class Literals:
         if not 0 < steady.count(None) <= room:
             return block
         flags = iter(steady)
-
-        def lift(items: Block) -> Block:
-            return [
-                x._replace(body=lift(x.body))
-                if isinstance(x, Loop)
-                else x._replace(
-                    slots=tuple(
-                        add(s.value)
-                        if isinstance(s, Literal) and s.is_operand and next(flags) is None
-                        else s
-                        for s in x.slots
-                    )
-                )
-                for x in items
-            ]
-
-        return lift(block)
+        return with_slots(
+            block, lambda x: add(x.value) if _is_operand(x) and next(flags) is None else x
+        )
 
 
 def _is_operand(slot: object) -> TypeGuard[Literal]:
@@ -101,16 +99,22 @@ def trace_function(
     literals: Literals,
 ) -> Program:
     """`inputs` are the arrays and numbers among the arguments."""
-    trace = Trace()
-    token = active.set(trace)
-    try:
-        with trace.tracing.active():
-            captured = Captured(trace)
-            result = _run(function, args, keywords, inputs, captured, trace)
-            outputs: dict[str, Output] = {}
-            result = mapped(result, functools.partial(_output, trace, outputs))
-    finally:
-        active.reset(token)
+    for resolves_masks in (False, True):
+        trace = Trace(inputs, resolves_masks)
+        captured = Captured(trace)
+        outputs: dict[str, Output] = {}
+        token = active.set(trace)
+        try:
+            with trace.tracing.active(), captured.effects():
+                result = _run(function, args, keywords, inputs, captured, trace)
+                result = mapped(result, functools.partial(_output, trace, outputs))
+            break
+        except JitError:
+            # A mask is better left a mask, as its value may then change. Some uses need its count.
+            if resolves_masks or not trace.has_known_mask:
+                raise
+        finally:
+            active.reset(token)
     extras: dict[str, Any] = {}
 
     def add(wish: str, value: Any) -> str:
@@ -124,19 +128,26 @@ def trace_function(
         changes=True,
     )
     lines = without_dead_lines([*trace.lines, last])
-    block = Roller(lambda numbers: add("table", np.array(numbers))).rolled(lines)
-    used = {x.name for x in trace.inputs}.union(extras).intersection(names_read(block))
+    formulas = trace.formulas
+    tables = Tables(formulas, trace.new_name)
+    block = Roller(tables).rolled(lines)
+    used = {x.name for x in trace.inputs}.intersection(names_read(block))
+    block = tables.with_inputs(block, Limits().operands - len(used))
+    used |= tables.registers.keys()
     block = literals.lifted(block, Limits().operands - len(used), functools.partial(add, "number"))
     read = set(names_read(block))
     count = len(inputs)
     constants = {
         x.name: data for x, data in zip(trace.inputs[count:], trace.data[count:], strict=True)
     } | extras
+    registers = {x.name: x.position for x in trace.inputs[:count]} | tables.registers
     guards = [*captured.guards, *(_holds(trace.data[at]) for at in trace.seen if at >= count)]
     return Program(
         text_of(block) if outputs else "",
-        tuple((x.name, x.position) for x in trace.inputs[:count] if x.name in read),
+        tuple((name, at) for name, at in registers.items() if name in read),
         {name: value for name, value in constants.items() if name in read},
+        formulas.steps(),
+        formulas.values[count:],
         result,
         frozenset(at for at in trace.seen if at < count),
         tuple(guards) if captured.is_guarded else None,
@@ -190,6 +201,7 @@ def _parameter_names(function: Callable[..., Any]) -> Iterator[str]:
 
 
 def _output(trace: Trace, outputs: dict[str, Output], x: Any) -> Any:
+    x = trace.revived(x)
     if type(x) is not Tracer:
         if not isinstance(x, _RESULTS):
             raise trace.error(
@@ -198,6 +210,8 @@ def _output(trace: Trace, outputs: dict[str, Output], x: Any) -> Any:
             )
         return x
     is_python = x.is_python
+    if is_python and x.register is not None:
+        return Computed(x.register)
     if x.shape == () and is_python:
         x = trace.record(lambda text: f"np.array({text(x)})", None)
     return outputs.setdefault(x.name, Output(len(outputs), is_python))

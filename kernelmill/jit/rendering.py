@@ -1,7 +1,7 @@
 """Python's values as the text of a line."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,10 +24,13 @@ class Rendering:
         self.trace, self._writes_values = trace, writes_values
         self._are_operands = False
         self.slots: list[Tracer | Literal] = []
+        # The slots that stand in an index.
+        self._indices: set[int] = set()
 
     def __call__(self, x: Any) -> str:
         if type(x) is not Tracer and isinstance(x, np.ndarray | KeptTensor):
             x = self.trace.constant(x)
+        x = self.trace.revived(x)
         if type(x) is Tracer:
             if x.owner is not self.trace:
                 raise self.trace.error(
@@ -54,8 +57,19 @@ class Rendering:
         is_known = self.trace.has_value(x) and np.asarray(x.value).dtype.kind in "iu"
         return is_known and not self._are_operands and (bool(self.slots) or not x.shape)
 
-    def line_slots(self) -> tuple[Slot, ...]:
-        return tuple(x if type(x) is Literal else cast(Tracer, x).name for x in self.slots)
+    def line_slots(self, is_narrow: bool) -> tuple[Slot, ...]:
+        """`is_narrow`: whether the line works on integers that not every whole number fits."""
+        slots: list[Slot] = []
+        for at, x in enumerate(self.slots):
+            must_fit = is_narrow and at not in self._indices
+            if type(x) is not Tracer:
+                slots.append(x._replace(is_planned=must_fit))
+            elif x.register is None or x.register < self.trace.argument_count:
+                slots.append(x.name)
+            else:
+                is_planned = must_fit or x.register in self.trace.planned
+                slots.append(Literal(x.value, False, x.register, is_planned))
+        return tuple(slots)
 
     def operand(self, x: Any) -> str:
         """As a call, for what is only computed with, and never decides a shape or an axis."""
@@ -100,7 +114,10 @@ class Rendering:
             bounds = ["" if end is None else self(end) for end in (x.start, x.stop, x.step)]
             return ":".join(bounds).removesuffix(":")
 
-        return "".join(f"{part(x)}, " for x in key) if isinstance(key, tuple) and key else part(key)
+        first = len(self.slots)
+        text = "".join(f"{part(x)}, " for x in key) if isinstance(key, tuple) and key else part(key)
+        self._indices.update(range(first, len(self.slots)))
+        return text
 
 
 def dtype_name(dtype: np.dtype[Any], trace: "Trace") -> str:

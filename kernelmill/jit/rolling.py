@@ -3,10 +3,10 @@
 import bisect
 import collections
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from kernelmill.jit.lines import Block, Line, Literal, Loop, Slot, names_read
+from kernelmill.jit.tables import Tables
 
 # Shorter runs stay unrolled, where their trips can fuse.
 _LEAST_TRIPS, _LEAST_LINES = 4, 24
@@ -21,9 +21,8 @@ class _Irregular(Exception):
 
 
 class Roller:
-    def __init__(self, add_table: Callable[[list[Any]], str]) -> None:
-        """`add_table` makes an input of numbers that differ from trip to trip, and names it."""
-        self._add_table = add_table
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
         self._numbers = itertools.count()
 
     def rolled(self, lines: Sequence[Line], read_after: frozenset[str] = frozenset()) -> Block:
@@ -68,7 +67,7 @@ class Roller:
         # For a result of the body and a number of trips back, its variable and its first value.
         carried: dict[tuple[int, int, int], Slot] = {}
         names: dict[tuple[int, int, int], str] = {}
-        counted: dict[tuple[Any, ...], Line] = {}
+        counted: dict[tuple[str, ...], Line] = {}
 
         def name_of(offset: int, part: int, back: int) -> str:
             earlier = lines[(trips - back) * period + offset].targets[part]
@@ -98,10 +97,13 @@ class Roller:
                 for x in column
             ):
                 raise _Irregular
-            numbers = tuple(x.value for x in column if isinstance(x, Literal))
-            key = tuple(map(repr, numbers))
+            series = [x for x in column if isinstance(x, Literal)]
+            key = tuple(map(_identity, series))
             if key not in counted:
-                counted[key] = self._by_counter(numbers, counter, f"{counter}_{len(counted)}")
+                line = self._tables.by_counter(series, counter, f"{counter}_{len(counted)}")
+                if line is None:
+                    raise _Irregular
+                counted[key] = line
             return counted[key].targets[0]
 
         body = [
@@ -125,15 +127,6 @@ class Roller:
         entering = [_assignment(variables, [*carried.values()])] if carried else []
         return [*entering, Loop(counter, trips, inner)]
 
-    def _by_counter(self, numbers: tuple[Any, ...], counter: str, name: str) -> Line:
-        first, step = numbers[0], numbers[1] - numbers[0]
-        if type(first) is int and all(x == first + at * step for at, x in enumerate(numbers)):
-            template = "{0}" + f" * {step}" * (step != 1) + f" + {first}" * (first != 0)
-            return Line((name,), template, (counter,))
-        if isinstance(first, int) and any(abs(x) >= 2**63 for x in numbers):
-            raise _Irregular
-        return Line((name,), "{0}[{1}].item()", (self._add_table(list(numbers)), counter))
-
 
 def _assignment(names: list[str], values: Sequence[Slot]) -> Line:
     return Line(
@@ -142,6 +135,10 @@ def _assignment(names: list[str], values: Sequence[Slot]) -> Line:
         tuple(values),
         changes=True,
     )
+
+
+def _identity(x: Literal) -> str:
+    return repr((x.value, x.register, x.is_planned))
 
 
 def _is_same(slot: Slot, other: Slot) -> bool:

@@ -9,14 +9,14 @@ import keyword
 import sys
 import typing
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from compiler.dtypes import DTYPES, DType, parse_dtype
+from compiler.dtypes import BOOLEAN, DTYPES, INT64, DType, parse_dtype
 from compiler.errors import ProgramError, ValuesNeeded
 from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import Masked
@@ -33,7 +33,8 @@ from compiler.request import Limits
 from kernelmill import wire
 from kernelmill.arrays import Number
 from kernelmill.errors import JitError
-from kernelmill.jit.lines import Line
+from kernelmill.jit.formulas import Formulas
+from kernelmill.jit.lines import Line, Literal
 from kernelmill.jit.rendering import Rendering, dtype_name
 from kernelmill.jit.tracer import UNKNOWN, Tracer
 from kernelmill.tensors import KeptTensor
@@ -42,6 +43,8 @@ _MOST_LINES = 200_000
 # Up to this size, an array that depends on no array argument also has its value worked out, for
 # Python to branch on or to pass to a function that we lack.
 _MOST_MIRRORED = 4096
+# So have larger ones, such as a mask, up to this many elements in a whole trace.
+_MIRRORED_IN_ALL = 2**24
 _NOT_THE_USERS = (str(Path(__file__).parent), str(Path(np.__file__).parent))
 
 # Does what a line does in NumPy, given the function that turns tracers into their values.
@@ -65,12 +68,21 @@ def _source_of(template: str, count: int) -> Source:
 
 
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, arguments: Sequence[Any], resolves_masks: bool) -> None:
+        """`arguments` are the arrays and numbers that will be the first inputs."""
+        self.argument_count = len(arguments)
+        # Whether a mask whose value is known picks by its indices, and whether there has been one.
+        self.resolves_masks, self.has_known_mask = resolves_masks, False
         self.lines: list[Line] = []
         self.inputs: list[Input] = []
         self.data: list[Any] = []
         # The inputs whose values Python, or a shape, has seen: other values need another trace.
         self.seen: set[int] = set()
+        self.formulas = Formulas(arguments, self.seen)
+        # By position, the register of each computed input; and those whose values planning needs.
+        self._registers: dict[int, int] = {}
+        self.planned: set[int] = set()
+        self._left_to_mirror = _MIRRORED_IN_ALL
         self.failure: JitError | None = None
         # Where each `x[mask]` was written, which is an error only if its shape is ever needed.
         self.masked_at: dict[str, tuple[str, int]] = {}
@@ -126,7 +138,42 @@ class Trace:
             if refusal or is_bare
             else data.copy()
         )
-        return Tracer(self, name, content, value, frozenset([position]), is_bare)
+        tracer = Tracer(self, name, content, value, frozenset([position]), is_bare)
+        if position < self.argument_count and isinstance(data, Number | np.generic):
+            tracer.register = position
+        return tracer
+
+    def computed(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """A result that Python computes at each call, from operands that `is_computable` allows."""
+        trace = active.get()
+        if trace is None:
+            return function(*_values_of(operands))
+        if trace is not self:
+            return trace.computed(function, *operands)
+        result = self.formulas.computed(
+            function,
+            [
+                Literal(x.value, register=x.register) if type(x) is Tracer else Literal(x)
+                for x in map(self.revived, operands)
+            ],
+        )
+        value, register = result.value, typing.cast(int, result.register)
+        sources = self.formulas.sources[register]
+        if not sources or type(value) not in (bool, int, float, complex):
+            self.seen |= sources
+            return value
+        position, dtype = len(self.inputs), BOOLEAN if type(value) is bool else None
+        self.inputs.append(described := Input(position, "a number", dtype, (), kind_of(value)))
+        self.data.append(value)
+        self._registers[position] = register
+        tracer = Tracer(self, described.name, value_of(described), value, sources, True)
+        tracer.register = register
+        return tracer
+
+    def revived(self, x: Any) -> Any:
+        """A number that outlived its trace, as a key in a cache does, is then a constant."""
+        is_left = type(x) is Tracer and x.owner is not self and x.register is not None
+        return x.value if is_left else x
 
     def constant(self, array: Any, name: str = "constant", is_owned: bool = False) -> Tracer:
         """An array that is no argument. Unless the function `is_owned` by it, it is read-only."""
@@ -171,14 +218,20 @@ class Trace:
         writes_values: bool = False,
     ) -> Any:
         """Add the line that `write` gives. Returns its result, or the array that it `changed`."""
+        if (trace := active.get()) and trace is not self:
+            return trace.record(write, mirror, changed, gives)
+        if not trace and mirror and changed is None:
+            return mirror(functools.partial(_values_of, of=self._left_over))
+        self._check_open()
         rendering = Rendering(self, writes_values)
         template = write(rendering)
-        self._check_open()
         tracers = [x for x in rendering.slots if type(x) is Tracer]
         contents = [x.content if type(x) is Tracer else x.value for x in rendering.slots]
         is_python = gives == "python" or (gives == "alike" and all(x.is_python for x in tracers))
         mirror = mirror if all(map(self.has_value, tracers)) else None
         sources = frozenset[int]().union(*[x.sources for x in tracers if mirror])
+        if is_python and mirror and tracers and all(x.register is not None for x in tracers):
+            return self._left_to_python(mirror, sources)
         memory = changed.content.root if changed is not None and changed.is_array else None
         try:
             result = self._interpreted(template, contents)
@@ -193,10 +246,10 @@ class Trace:
             return self._left_to_python(mirror, sources)
         if changed is None and not any(map(_is_traced, _parts(result))):
             return mirror(_values_of) if mirror and not tracers else _as_python(result)
-        value = _mirrored(mirror, [*contents, *_parts(result)])
+        value = self._mirrored(mirror, [*contents, *_parts(result)])
         if mirror and value is not UNKNOWN and self._is_mistyped(result, value, is_python):
             return self._left_to_python(mirror, sources)
-        line = Line((), template, rendering.line_slots())
+        line = Line((), template, rendering.line_slots(any(map(_is_narrow, contents))))
         if changed is None:
             return self._add_results(line, result, value, sources, is_python)
         self.lines.append(line._replace(changes=True))
@@ -205,6 +258,12 @@ class Trace:
         if isinstance(changed.content, Masked):
             changed.content, changed.value = self._interpreter.scope.names["_0"], UNKNOWN
         return changed
+
+    def _left_over(self, value: Any) -> Any:
+        """A number that a cache has kept still works as one after the trace."""
+        if not isinstance(value, Number | np.generic):
+            self._check_open()
+        return value
 
     def _check_open(self) -> None:
         if active.get() is not self:
@@ -220,6 +279,18 @@ class Trace:
         if isinstance(result, Untyped):
             return kind_of(value) != result.kind
         return not is_python and isinstance(result, Value) and result in self.tracing.plain_bools
+
+    def _mirrored(self, mirror: Mirror | None, contents: list[Any]) -> Any:
+        """What NumPy gives, if the operands and results are small enough to be worth asking it."""
+        if mirror is None:
+            return UNKNOWN
+        size = max((x.size for x in map(_inner, contents) if isinstance(x, Value)), default=0)
+        if size > _MOST_MIRRORED:
+            if size > self._left_to_mirror:
+                return UNKNOWN
+            self._left_to_mirror -= size
+        with np.errstate(all="ignore"):
+            return mirror(_values_of)
 
     def _left_to_python(self, mirror: Mirror, sources: frozenset[int]) -> Any:
         self.seen |= sources
@@ -259,7 +330,11 @@ class Trace:
             except ValuesNeeded as needed:
                 values = tuple(np.asarray(self.data[needed.position]).ravel().tolist())
                 self.inputs[needed.position] = self.inputs[needed.position]._replace(values=values)
-                self.seen.add(needed.position)
+                if (register := self._registers.get(needed.position)) is None:
+                    self.seen.add(needed.position)
+                else:
+                    self.seen |= self.formulas.sources[register]
+                    self.planned.add(register)
 
 
 _READ_ONLY = "this writes to {}, which the function did not make: write to a .copy() of it"
@@ -279,16 +354,15 @@ def _is_traced(content: object) -> bool:
     return isinstance(content, Cell | Masked | Value | Untyped)
 
 
-def _mirrored(mirror: Mirror | None, contents: list[Any]) -> Any:
-    """What NumPy gives, if the operands and the results are small enough to be worth asking it."""
-    values = [
-        x.content if isinstance(x, Cell) else x.value if isinstance(x, Masked) else x
-        for x in contents
-    ]
-    if mirror is None or any(isinstance(x, Value) and x.size > _MOST_MIRRORED for x in values):
-        return UNKNOWN
-    with np.errstate(all="ignore"):
-        return mirror(_values_of)
+def _inner(content: object) -> object:
+    if isinstance(content, Cell):
+        return content.content
+    return content.value if isinstance(content, Masked) else content
+
+
+def _is_narrow(content: object) -> bool:
+    x = _inner(content)
+    return isinstance(x, Value) and x.dtype.is_integer and x.dtype is not INT64
 
 
 def _as_python(result: Any) -> Any:

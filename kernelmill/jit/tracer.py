@@ -31,6 +31,7 @@ _AS_ARRAY = (
     "this passes a traced array to code that jit cannot follow. For np.float32(x) write "
     "x.astype(np.float32), for table[i] np.take(table, i, axis=0), and for a list np.stack(list)"
 )
+_ASSIGNED = ".{} cannot be assigned to under jit: make a new array"
 _BINARY = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
 _BINARY |= {"pow": "**", "matmul": "@", "and": "&", "or": "|", "xor": "^"}
 _BINARY |= {"lshift": "<<", "rshift": ">>"}
@@ -42,8 +43,7 @@ _IN_PLACE_METHODS = ("sort", "fill")
 
 
 class Tracer:
-    __slots__ = ("content", "is_python", "name", "origin", "owner", "sources", "value")
-    __hash__ = None  # type: ignore[assignment]
+    __slots__ = ("content", "is_python", "name", "origin", "owner", "register", "sources", "value")
 
     def __init__(
         self,
@@ -61,6 +61,8 @@ class Tracer:
         self.value, self.sources = value, sources
         # Whether it stands for one of Python's numbers, which have no dtype.
         self.is_python = is_python
+        # For a number that Python has at each call, where the trace's formulas keep it.
+        self.register: int | None = None
         # For a slice, the array and the key that it was taken by.
         self.origin: tuple[Tracer, Any] | None = None
 
@@ -87,6 +89,10 @@ class Tracer:
         except ProgramError as error:
             raise self.owner.error(error.cause, self.owner.masked_at.get(self.name)) from None
 
+    @shape.setter
+    def shape(self, _: object) -> None:
+        raise self.owner.error(".shape cannot be assigned to under jit: write x = x.reshape(...)")
+
     @property
     def dtype(self) -> np.dtype[Any]:
         if self.is_python:
@@ -95,6 +101,10 @@ class Tracer:
             lambda text: f"{text(self)}.dtype", lambda of: of(self).dtype
         )
         return dtype
+
+    @dtype.setter
+    def dtype(self, _: object) -> None:
+        raise self.owner.error(_ASSIGNED.format("dtype"))
 
     @property
     def is_array(self) -> bool:
@@ -126,6 +136,18 @@ class Tracer:
     def _known(self, need: str) -> Any:
         return self.owner.value(self, need)
 
+    def _by_python(self, function: Callable[..., Any], *others: Any) -> Any:
+        if self.is_python and is_computable(self, *others):
+            return self.owner.computed(function, self, *others)
+        return function(
+            *[x._known(_AS_NUMBER) if type(x) is Tracer else x for x in (self, *others)]
+        )
+
+    def __hash__(self) -> int:
+        if self.is_array:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self._known(_AS_NUMBER))
+
     def __bool__(self) -> bool:
         return bool(self._known(_BRANCH))
 
@@ -142,16 +164,16 @@ class Tracer:
         return complex(self._known(_AS_NUMBER))
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self._known(_AS_NUMBER), digits)
+        return self._by_python(round, *[digits] * (digits is not None))
 
     def __floor__(self) -> Any:
-        return math.floor(self._known(_AS_NUMBER))
+        return self._by_python(math.floor)
 
     def __ceil__(self) -> Any:
-        return math.ceil(self._known(_AS_NUMBER))
+        return self._by_python(math.ceil)
 
     def __trunc__(self) -> Any:
-        return math.trunc(self._known(_AS_NUMBER))
+        return self._by_python(math.trunc)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         array = np.array(self._known(_AS_ARRAY), dtype)
@@ -165,6 +187,7 @@ class Tracer:
         return self.__copy__()
 
     def __getitem__(self, key: Any) -> Any:
+        key = self._with_known_masks(key)
         part = self.owner.record(
             lambda text: f"{text(self)}[{text.key(key)}]", lambda of: of(self)[of(key)]
         )
@@ -176,11 +199,31 @@ class Tracer:
         origin = value.origin if type(value) is Tracer else None
         if origin and origin[0] is self and origin[1] is key and value.content.base is self.content:
             return  # The last step of `x[key] += y`, whose slice has changed x already.
+        key = self._with_known_masks(key)
         self.owner.record(
             lambda text: f"{text(self)}[{text.key(key)}] = {text.operand(value)}",
             lambda of: operator.setitem(of(self), of(key), of(value)),
             changed=self,
         )
+
+    def _with_known_masks(self, key: Any) -> Any:
+        """The key with indices for each mask whose value is known, if the trace asks for that."""
+        trace, items = self.owner, key if isinstance(key, tuple) else (key,)
+        known = [_is_mask(x) and (type(x) is not Tracer or trace.has_value(x)) for x in items]
+        trace.has_known_mask |= any(known)
+        if not (trace.resolves_masks and any(known)):
+            return key
+        indices: list[Any] = []
+        trial = []
+        for x, is_known in zip(items, known, strict=True):
+            indices += np.asarray(x).nonzero() if is_known else [x]
+            is_unknown = type(x) is Tracer and not is_known
+            trial.append(np.zeros(x.shape, int) if is_unknown else np.asarray(x) if is_known else x)
+        try:
+            np.broadcast_to(False, self.shape)[tuple(trial)]
+        except IndexError as error:  # Indices would fit where a mask of the wrong shape does not.
+            raise trace.error(str(error)) from None
+        return tuple(indices)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(
@@ -191,6 +234,8 @@ class Tracer:
             return getattr(self._known(f"an array's .{name} is not supported under jit"), name)
 
         def method(*args: Any, **keywords: Any) -> Any:
+            if name == "item" and not args and is_computable(self):
+                return self.owner.computed(np.generic.item, self)
             result = self.owner.record(
                 lambda text: f"{text(self)}.{name}({text.arguments(args, keywords)})",
                 lambda of: getattr(of(self), name)(*of(args), **of(keywords)),
@@ -219,6 +264,27 @@ class Tracer:
         return other // self, other % self
 
 
+def _is_mask(x: Any) -> bool:
+    if type(x) is list:
+        return bool(x) and all(type(item) is bool or _is_mask(item) for item in x)
+    is_array = x.is_array if type(x) is Tracer else isinstance(x, np.ndarray) and x.ndim > 0
+    return is_array and x.dtype == bool
+
+
+def is_computable(*operands: Any) -> bool:
+    """Whether they are all numbers that Python has at each call."""
+    return all(
+        x.register is not None if type(x) is Tracer else isinstance(x, int | float | complex)
+        for x in operands
+    )
+
+
+def _are_pythons(*operands: Any) -> bool:
+    return is_computable(*operands) and all(
+        x.is_python if type(x) is Tracer else not isinstance(x, np.generic) for x in operands
+    )
+
+
 def traced_call(
     trace: "Trace",
     name: str,
@@ -228,6 +294,11 @@ def traced_call(
     are_operands: bool = False,
 ) -> Any:
     """A call of the language's function `name`, which `function` is in NumPy."""
+    if any(callable(x) and not isinstance(x, type) for x in (*args, *keywords.values())):
+        raise trace.error(
+            f"{name} is given a function to call, which is not supported under jit: compute on "
+            "the whole array with axis=, or np.stack the results of a loop"
+        )
     in_place = name.endswith(".at") or (name in FUNCTIONS and FUNCTIONS[name].in_place)
     out = keywords.get("out")
     changed = args[0] if in_place else out[0] if isinstance(out, tuple) else out
@@ -246,6 +317,8 @@ def _add_operator(name: str, symbol: str) -> None:
     compute, update = getattr(operator, f"__{name}__"), getattr(operator, f"__i{name}__", None)
 
     def apply(trace: "Trace", x: Any, y: Any) -> Any:
+        if _are_pythons(x, y):
+            return trace.computed(compute, x, y)
         if any(
             side is None or (type(side) is not Tracer and isinstance(side, str)) for side in (x, y)
         ):
@@ -274,7 +347,12 @@ def _add_operator(name: str, symbol: str) -> None:
             changed=self,
         )
 
-    setattr(Tracer, f"__{name}__", lambda self, other: apply(self.owner, self, other))
+    def forward(self: Tracer, other: Any, modulus: Any = None) -> Any:
+        if modulus is None:
+            return apply(self.owner, self, other)
+        return self._by_python(pow, other, modulus)
+
+    setattr(Tracer, f"__{name}__", forward)
     if update:
         setattr(Tracer, f"__r{name}__", lambda self, other: apply(self.owner, other, self))
         setattr(Tracer, f"__i{name}__", in_place)
@@ -283,6 +361,8 @@ def _add_operator(name: str, symbol: str) -> None:
 def _add_unary(name: str, form: str) -> None:
     def apply(self: Tracer) -> Any:
         compute = getattr(operator, name)
+        if _are_pythons(self):
+            return self.owner.computed(compute, self)
         return self.owner.record(
             lambda text: form.format(text(self)), lambda of: compute(of(self)), gives="alike"
         )
@@ -292,17 +372,21 @@ def _add_unary(name: str, form: str) -> None:
 
 def _add_property(name: str) -> None:
     def read(self: Tracer) -> Any:
+        if name not in _PROPERTIES:
+            return self.__getattr__(name)
+        if _are_pythons(self):
+            return self.owner.computed(operator.attrgetter(name), self)
         return self.owner.record(
             lambda text: f"{text(self)}.{name}", lambda of: getattr(of(self), name), gives="alike"
         )
 
     def write(self: Tracer, _: object) -> None:
-        raise self.owner.error(f".{name} cannot be assigned to under jit: make a new array")
+        raise self.owner.error(_ASSIGNED.format(name))
 
     setattr(Tracer, name, property(read, write))
 
 
-for _name in _PROPERTIES:
+for _name in (*_PROPERTIES, "flat", "strides"):
     _add_property(_name)
 for _name, _symbol in (_BINARY | _COMPARISONS).items():
     _add_operator(_name, _symbol)
