@@ -42,11 +42,17 @@ _summaries = weakref.WeakKeyDictionary[Plan, tuple[str, int]]()
 
 def request_text(request: Request, limits: Limits) -> bytes:
     """The limits are the service's, so that a worker's own never refuse what it has accepted."""
-    return json.dumps([request, limits], separators=(",", ":")).encode()
+    return json.dumps([request, limits], separators=(",", ":"), default=_parts).encode()
+
+
+def _parts(number: complex) -> dict[str, float]:
+    """The value of an input that decides a plan may be complex, which JSON lacks."""
+    return {"real": number.real, "imag": number.imag}
 
 
 def read_request(text: bytes) -> tuple[Request, Limits]:
-    (program, operands, *rest), limits = _as_tuples(json.loads(text))
+    parsed = json.loads(text, object_hook=lambda parts: complex(**parts))
+    (program, operands, *rest), limits = _as_tuples(parsed)
     request = Request(Program(*program), tuple(Operand(*one) for one in operands), *rest)
     return request, Limits(*limits)
 

@@ -13,7 +13,8 @@ from service.engine.compilation import InProcessCompiler
 from service.engine.compile_pool import CompilePool
 from tests.ptx import interpreted_engine
 
-X = np.arange(12, dtype=np.int32).reshape(3, 4)
+# Large enough for tiles: on a GPU, tiny products share one kernel.
+X = np.arange(32 * 32, dtype=np.int32).reshape(32, 32)
 
 
 def layers(*numbers):
@@ -23,7 +24,7 @@ def layers(*numbers):
 
 
 def run_layers(engine, *numbers):
-    w = np.eye(4, dtype=np.int32)
+    w = np.eye(32, dtype=np.int32)
     for n, y in zip(numbers, engine.evaluate(layers(*numbers), {"x": X, "w": w}), strict=True):
         assert np.array_equal(y, X + n)
 
@@ -62,7 +63,7 @@ def test_a_pool_compiles_a_programs_kernels_at_once(monkeypatch):
     met = []
     monkeypatch.setattr(CompilePool, "call", call_once_both_are_here)
     with contextlib.closing(CompilePool(2)) as pool:
-        request = Request(Program.of(expr=layers(1, 2, 3)), dtype="int32", shape=(4, 4))
+        request = Request(Program.of(expr=layers(1, 2, 3)), dtype="int32", shape=X.shape)
         assert not Engine(compiler=pool).compile(request, "sm_90").cached
     assert met
 

@@ -7,7 +7,7 @@ POOL = 'max_pool(a, ksize=2, strides=2, padding="VALID")'
 ANCHORS = [
     ("a @ a", (9, 9), (9, 9)),
     (POOL, (2, 6, 6, 3), (2, 3, 3, 3)),
-    ("sum(a, axis=0)", (20, 2100), (2100,)),
+    ("Sum(a, axis=0)", (20, 2100), (2100,)),
     ("max(a, axis=1)", (40, 20), (40,)),
 ]
 FOLDS = [

@@ -73,8 +73,8 @@ def test_a_number_must_fit_its_dtype(engine, dtype, number):
 
 
 def test_a_numpy_scalar_keeps_its_dtype(engine):
-    with pytest.raises(ProgramError, match="cast"):
-        engine.evaluate("x + n", {"x": np.ones(2, np.float32), "n": np.float64(1)})
+    x, n = np.ones(2, np.float32), np.float64(0.1)
+    np.testing.assert_array_equal(engine.evaluate("x + n", {"x": x, "n": n}), x + n, strict=True)
 
 
 def test_a_gpu_is_never_replaced_by_the_cpu(engine):
