@@ -4,6 +4,7 @@ Both servers have their defaults and are asked by the same `tritonclient` code. 
 own versions of what we depend on, so it has a separate environment, which `make bench` creates.
 """
 
+import functools
 import itertools
 import sys
 import tempfile
@@ -44,7 +45,10 @@ def request(port: int, x: np.ndarray, binary: bool) -> Call:
     client = triton.InferenceServerClient(f"127.0.0.1:{port}")
     inputs = [triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x, binary)]
     outputs = [triton.InferRequestedOutput("y", binary)]
-    return lambda: client.infer("classifier", inputs, outputs=outputs).as_numpy("y")
+    # KServe reads a body as JSON only if it is told to.
+    headers = {} if binary else {"Content-Type": "application/json"}
+    infer = functools.partial(client.infer, "classifier", inputs, outputs=outputs)
+    return lambda: infer(headers=dict(headers)).as_numpy("y")
 
 
 def measure(ports: dict[str, int], rows: int, binary: bool) -> Row:

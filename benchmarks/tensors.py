@@ -86,7 +86,8 @@ def main() -> None:
         stub = str(Path(__file__).with_name("instant_gpu"))
         sys.path.insert(0, stub)
         os.environ["LD_LIBRARY_PATH"] = StandInGpus(folder).environment["LD_LIBRARY_PATH"]
-        server = rig.serve(redis="", env={"PYTHONPATH": stub})
+        # A GPU that computes nothing would fail its self-check.
+        server = rig.serve(redis="", gpu_self_check=False, env={"PYTHONPATH": stub})
         with contextlib.closing(CudaProcess()) as gpu:
             paths = [gpu_path(Engine(gpu=gpu), server, n) for n in (16, 2**20, 2**23, 2**25)]
     summary = {
