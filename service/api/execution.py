@@ -16,6 +16,8 @@ from service.scheduling.references import TensorRef
 
 async def plan_execution(exchange: Exchange, body: Body, operands: Operands) -> Plan:
     engine, (request, values, raw) = exchange.runtime.engine, operands
+    if request.operands and (plan := engine.planned_already(request, HOST)):
+        return plan
     try:
         return await exchange.plan(request.program, lambda: _plan(engine, request, values))
     except ValuesNeeded:

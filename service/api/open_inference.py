@@ -51,7 +51,7 @@ class InferInput(JsonBody):
     name: Word
     shape: Sizes
     datatype: Word
-    parameters: InputParameters = InputParameters()
+    parameters: InputParameters = Field(default_factory=InputParameters)
     data: Data = Field(default_factory=lambda: None)
 
     @property
@@ -83,14 +83,14 @@ class InferInput(JsonBody):
 
 class RequestedOutput(JsonBody):
     name: Word
-    parameters: OutputParameters = OutputParameters()
+    parameters: OutputParameters = Field(default_factory=OutputParameters)
 
 
 class InferRequest(JsonBody):
     """A model's inputs, and which of its outputs are wanted: by default, all."""
 
     id: Word | None = None
-    parameters: InferParameters = InferParameters()
+    parameters: InferParameters = Field(default_factory=InferParameters)
     inputs: list[InferInput] = Field(max_length=256)
     outputs: list[RequestedOutput] = Field(default_factory=list, max_length=256)
 

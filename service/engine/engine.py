@@ -184,6 +184,11 @@ class Engine(Jitting):
         write_export(body, model, file, self.compiler, self.limits, NO_DEADLINE)
         return file.getvalue()
 
+    def planned_already(self, request: Request, target: str) -> Plan | None:
+        """What `plan_execution` has given for this very request, if it is still cached."""
+        planned = self._plans.get((request, target, self.limits_for(request)))
+        return planned.plan if isinstance(planned, _Planned) and planned.is_runnable else None
+
     def is_loaded(self, request: Request, device: str) -> bool:
         """Whether `execute` would go straight to the device."""
         planned = self._plans.get((request, self.device(device).target, self.limits_for(request)))

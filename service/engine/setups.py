@@ -1,7 +1,7 @@
 """From a call's inputs to its plan's operands: weights, and what set-ups have made of them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ def operands_for(
     plan: Plan, values: list[Any], cache: WeightCache, load: Loader, deadline: Deadline
 ) -> list[Any]:
     """`values` are the plan's inputs. Only the weights that the device lacks are read."""
-    digests = [x.digest if type(x) is Weight else None for x in values]
+    digests = _digests(values)
     if not (plan.setups or any(digests)):
         return values
     bindings = cache.bindings()
@@ -41,6 +41,18 @@ def operands_for(
         # If the cache has dropped anything meanwhile, these bindings are no longer its own.
         bindings[plan] = Binding(digests, shared, others, held)
     return operands
+
+
+def has_weights_ready(plan: Plan, values: Sequence[Any], cache: WeightCache) -> bool:
+    """Whether `operands_for` would have no weight to read or prepare."""
+    digests = _digests(values)
+    if not (plan.setups or any(digests)):
+        return True
+    return (binding := cache.bindings().get(plan)) is not None and binding.digests == digests
+
+
+def _digests(values: Sequence[Any]) -> list[str | None]:
+    return [x.digest if type(x) is Weight else None for x in values]
 
 
 def _with_setups(plan: Plan, values: list[Any], load: Loader, deadline: Deadline) -> list[Any]:

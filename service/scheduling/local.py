@@ -2,7 +2,8 @@
 
 from compiler.plan import Plan
 from service.devices.cpu.device import is_brief
-from service.engine import Compiled, Execution, Weight
+from service.engine import Compiled, Execution
+from service.engine.setups import has_weights_ready
 from service.scheduling.admission import WorkQueue
 from service.scheduling.jobs import Job
 from service.scheduling.store import TensorStore
@@ -10,6 +11,8 @@ from service.system.deadline import Deadline
 from service.system.resources import usable_cores
 
 _OVERDUE_SECONDS = 1.0
+# Half a millisecond at the very most, and usually less than a hop to a thread and back.
+_INLINE_INSTRUCTIONS = 1_000_000
 
 
 class LocalExecutor:
@@ -53,12 +56,12 @@ class LocalExecutor:
 
     def _is_brief(self, job: Job) -> bool:
         """Whether the job takes less time than a hop to a thread and back would."""
-        if job.device != "cpu" or job.plan is None or not is_brief(job.plan):
+        if job.device != "cpu" or job.plan is None or not is_brief(job.plan, _INLINE_INSTRUCTIONS):
             return False
-        # A weight may have to be read, and a tensor on the GPU to be downloaded.
-        return not any(
-            type(x) is Weight or getattr(x, "device", "cpu") != "cpu" for x in job.inputs
-        )
+        # A tensor on the GPU would have to be downloaded.
+        if any(getattr(x, "device", "cpu") != "cpu" for x in job.inputs):
+            return False
+        return has_weights_ready(job.plan, job.inputs, self._engine.weights["cpu"])
 
     def _execute(self, job: Job) -> Execution:
         self._running.append(job.deadline)

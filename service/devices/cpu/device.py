@@ -37,10 +37,10 @@ _KEPT_SHARE = 1 / 4
 _BYTE = np.dtype(np.uint8)
 
 
-def is_brief(plan: Plan) -> bool:
+def is_brief(plan: Plan, most_instructions: int = _BRIEF_INSTRUCTIONS) -> bool:
     steps = plan.steps or ()
     costs = [x.grid[0] * x.task_cost if isinstance(x, Launch) else math.inf for x in steps]
-    return sum(costs) <= _BRIEF_INSTRUCTIONS
+    return sum(costs) <= most_instructions
 
 
 class CpuExecutable:
