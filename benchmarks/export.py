@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Row, geometric_mean, interleaved, report
+from service.devices.buffers import pool
 from service.engine import Engine
 from tests.export.libraries import OK, Library, exported
 
@@ -42,7 +43,8 @@ int main(void) {
 
 def beside_the_engine(engine: Engine, library: Library, text: str, x: np.ndarray) -> Row:
     expected = engine.evaluate(text, {"x": x}, "cpu")
-    got, declared = np.empty_like(expected), PROGRAMS[library.name][1]
+    # Aligned to a cache line, as the engine's own outputs are.
+    got, declared = pool.allocate(expected.shape, expected.dtype), PROGRAMS[library.name][1]
     sizes = [size for size, name in zip(x.shape, declared, strict=True) if isinstance(name, str)]
     assert library.run(library.handle, [x, got], sizes) == OK
     np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)

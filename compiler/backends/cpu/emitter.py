@@ -153,7 +153,11 @@ class CpuEmitter(MaskingEmitter):
             return
         # malloc aligns to 16 bytes, which is the narrowest vector that can bypass the cache.
         start = self.register(INT64, [self.assign(f"ptrtoint ptr {pointer.name} to i64")])
-        self.when(eq(start & 15, 0), lambda: bypass(16), lambda: self.do(f"{store}, align 1"))
+
+        def in_parts() -> None:
+            self.when(eq(start & 15, 0), lambda: bypass(16), lambda: self.do(f"{store}, align 1"))
+
+        self.when(eq(start & (CACHE_LINE - 1), 0), lambda: bypass(CACHE_LINE), in_parts)
 
     def prefetch(self, pointer: Pointer, index: Value, elements: int) -> None:
         """Start fetching a run of elements. The address need not be valid."""
