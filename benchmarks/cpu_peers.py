@@ -26,11 +26,13 @@ _ARRAY_FUNCTIONS = """
     right_shift shift_right_arithmetic=right_shift shift_right_logical=right_shift
     population_count=bitwise_count real_div=divide sqrt exp expm1 log log1p sin cos tan sinh cosh
     tanh ceil floor rint is_finite=isfinite is_inf=isinf is_nan=isnan next_after=nextafter asin
-    acos atan atan2 asinh acosh atanh conj angle complex_abs=abs mean max min
+    acos atan atan2 asinh acosh atanh conj angle complex_abs=abs mean max min log2 log10 exp2 cbrt
+    hypot log_add_exp=logaddexp copy_sign=copysign sign_bit=signbit trunc
+    exact_floor_div=floor_divide
 """
 _SPECIAL_FUNCTIONS = """
     sigmoid=expit xlogy xlog1py erf erfc erfinv ndtri lgamma=gammaln digamma zeta bessel_i0e=i0e
-    bessel_i1e=i1e
+    bessel_i1e=i1e ndtr
 """
 _NUMEXPR_FUNCTIONS = """
     identity=copy where abs sign maximum minimum truncate_mod=fmod round rint=round sqrt exp expm1
@@ -82,6 +84,8 @@ def _formulas(known: Vocabulary) -> Vocabulary:
         "elu": lambda x: where(x < 0, expm1(x), x),
         "selu": lambda x: where(x < 0, 1.7580993408473766 * expm1(x), 1.0507009873554805 * x),
         "softplus": lambda x: known["log1p"](exp(x)),
+        "silu": lambda x: x / (1 + exp(-x)),
+        "leaky_relu": lambda x: where(x < 0, 0.2 * x, x),
         "softsign": lambda x: x / (1 + known["abs"](x)),
     } | known
 
