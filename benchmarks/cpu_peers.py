@@ -104,8 +104,8 @@ def _array_vocabulary(arrays: Any, special: Any) -> Vocabulary:
     return _formulas(known) | {
         "cast": lambda x, to: x.astype(to),
         "div": divide,
-        "sum": lambda x, axis=None: x.sum(axis, x.dtype),
-        "prod": lambda x, axis=None: x.prod(axis, x.dtype),
+        "sum": lambda x, axis=None: x.sum(axis),
+        "prod": lambda x, axis=None: x.prod(axis),
         "truncate_div": lambda x, y: x // y if x.dtype.kind in "iu" else arrays.trunc(x / y),
         # NumPy's own give views, which do no work until they are read.
         "real": lambda x: x.real.copy(),

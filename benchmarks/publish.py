@@ -21,7 +21,7 @@ _SECTIONS = {
     "GPU instructions, counted and not timed": ["sass"],
 }
 _WITH_PEERS = ("models", "programs", "products", "cpu_headline", "cpu_sweep")
-_LOSSES_SHOWN = 12
+_LOSSES_SHOWN, _LONGEST_VALUE = 12, 60
 
 
 def load(name: str) -> Results:
@@ -42,8 +42,9 @@ def _summaries(names: Sequence[str]) -> str:
     for name in names:
         link = f"[{name}](../benchmarks/results/{name}.json)"
         for key, value in load(name)["summary"].items():
-            rows.append({"results": link, "figure": key, "value": value})
-            link = ""
+            if len(str(value)) <= _LONGEST_VALUE:  # Lists of names stay in the file.
+                rows.append({"results": link, "figure": key, "value": value})
+                link = ""
     return table(rows)
 
 
@@ -61,6 +62,7 @@ def _losses() -> Iterator[str]:
             {
                 "results": name,
                 "case": " ".join(str(row[key]) for key in ("model", "case", "dtype") if key in row),
+                "elements": row.get("elements"),
                 "speedup": row["speedup"],
             }
             for name, row in losses[:_LOSSES_SHOWN]
