@@ -7,8 +7,9 @@ from compiler.ir import machine
 from compiler.ir.machine import eq, select
 from compiler.ir.value import Value
 from compiler.math import hyperbolic, inverse_trig, roots, trig
-from compiler.math.exp import exp, exp2, exp_decay, expm1
-from compiler.math.log import log, log1p, log1p_fraction, log2, log10
+from compiler.math.activations import softplus
+from compiler.math.exp import exp, exp2, expm1
+from compiler.math.log import log, log1p, log2, log10
 from compiler.math.power import power, rsqrt
 from compiler.ops.table import op
 
@@ -88,7 +89,7 @@ def log10_(x: Value) -> Value:
 @op("LogAddExp", FLOAT, max_ulps=None)
 def log_add_exp(x: Value, y: Value) -> Value:
     """log(exp(x) + exp(y)), without overflow."""
-    rest = select(eq(x, y), math.log(2), log1p_fraction(exp_decay(x - y)))
+    rest = select(eq(x, y), math.log(2), softplus(-abs(x - y)))
     return select(x < y, y, x) + rest
 
 

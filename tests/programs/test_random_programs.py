@@ -53,3 +53,14 @@ def test_a_random_program_with_every_size_named(devices, seed):
     outputs = devices.engine.execute(request, list(inputs.values()), device).outputs
     for got, value in zip(outputs, expected, strict=True):
         np.testing.assert_array_equal(got, value, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32"])
+def test_rows_shorter_than_a_vector_whose_length_is_named(devices, dtype):
+    for columns in (2, 3, 5, 7, 15, 17, 33):
+        x = np.random.default_rng(columns).integers(0, 99, (19, columns)).astype(dtype)
+        request = request_for(Program.of(expr="x.min(1), x - x.max(1)[:, None]"), {"x": x})
+        named = request.operands[0]._replace(size_names=("R", "C"))
+        low, rest = devices.engine.execute(request._replace(operands=(named,)), [x], "gpu").outputs
+        np.testing.assert_array_equal(low, x.min(1))
+        np.testing.assert_array_equal(rest, x - x.max(1)[:, None])

@@ -167,7 +167,8 @@ class _ThreadGroup:
         """The range of whole vectors; and this thread's term outside it, and whether it has one."""
         row, length, member = self.result * self.body["terms"], self.length, self.member
         first = start + -(row + start) % length
-        last = maximum(first, stop - (row + stop) % length)
+        # The numbers are unsigned, and a short row may end before its first whole vector.
+        last = first + (maximum(first, stop) - first) / length * length
         position = select(member < length, start + member, last + (member - length))
         has_term = (position < stop) & ((member >= length) | (position < first))
         return first, last, (select(has_term, position, 0), has_term)
