@@ -124,6 +124,7 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
 
 
 def search(request: Request, target: str, limits: Limits) -> Iterator[Variant]:
+    """Each plan as it is found, so that a caller who needs only one can stop."""
     names = size_names(request)
     if len(names) > MOST_NAMES:
         raise LimitError(f"{len(names)} named sizes are over the limit of {MOST_NAMES}")

@@ -186,13 +186,13 @@ class Engine(Jitting):
 
     def planned_already(self, request: Request, target: str) -> Plan | None:
         """What `plan_execution` has given for this very request, if it is still cached."""
-        planned = self._plans.get((request, target, self.limits_for(request)))
-        return planned.plan if isinstance(planned, _Planned) and planned.is_runnable else None
+        planned = self._cached(request, target)
+        return planned.plan if planned and planned.is_runnable else None
 
     def is_loaded(self, request: Request, device: str) -> bool:
         """Whether `execute` would go straight to the device."""
-        planned = self._plans.get((request, self.device(device).target, self.limits_for(request)))
-        return isinstance(planned, _Planned) and planned.executable is not None
+        planned = self._cached(request, self.device(device).target)
+        return planned is not None and planned.executable is not None
 
     def prepare(
         self, request: Request, device: str, deadline: Deadline = NO_DEADLINE
@@ -256,6 +256,10 @@ class Engine(Jitting):
 
     def limits_for(self, request: Request) -> Limits:
         return self._model_limits if request.program.is_model else self.limits
+
+    def _cached(self, request: Request, target: str) -> _Planned | None:
+        planned = self._plans.get((request, target, self.limits_for(request)))
+        return planned if isinstance(planned, _Planned) else None
 
     def _planned(
         self,

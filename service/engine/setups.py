@@ -1,7 +1,7 @@
 """From a call's inputs to its plan's operands: weights, and what set-ups have made of them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ def operands_for(
     if not (plan.setups or any(digests)):
         return values
     bindings = cache.bindings()
-    if (binding := bindings.get(plan)) is not None and binding.digests == digests:
+    if binding := _binding_for(plan, digests, bindings):
         cache.touch(binding.held)
         operands = list(binding.operands)
         for position in binding.others:
@@ -48,7 +48,15 @@ def has_weights_ready(plan: Plan, values: Sequence[Any], cache: WeightCache) -> 
     digests = _digests(values)
     if not (plan.setups or any(digests)):
         return True
-    return (binding := cache.bindings().get(plan)) is not None and binding.digests == digests
+    return _binding_for(plan, digests, cache.bindings()) is not None
+
+
+def _binding_for(
+    plan: Plan, digests: list[str | None], bindings: Mapping[Plan, Binding]
+) -> Binding | None:
+    """Two versions of a model can share a plan, so its binding must be for these very weights."""
+    binding = bindings.get(plan)
+    return binding if binding and binding.digests == digests else None
 
 
 def _digests(values: Sequence[Any]) -> list[str | None]:
