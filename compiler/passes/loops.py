@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from compiler.dtypes import BOOLEAN
 from compiler.errors import ProgramError
-from compiler.ir.counted import CountedLoop, counted_loop, parameter, results_of
+from compiler.ir.counted import CountedLoop, parameter, results_of
 from compiler.ir.kinds import is_elementwise
 from compiler.ir.movement import Span, stored, take_spans
 from compiler.ir.rewrite import substitute, walk
@@ -105,17 +105,20 @@ def _elementwise(
         scalars[x] = args[0] if x.op == "broadcast" else node(x.op, x.dtype, args, x.attr)
     outside = [broadcast(x, shape) for x in substitute(invariants, known)]
 
-    def run(count: int, *before: Value) -> Sequence[Value]:
+    def run(count: int, operands: Sequence[Value]) -> Sequence[Value]:
         attr = CountedLoop(count, tuple(scalars[x] for x in body))
-        return results_of(
-            node("elementwise_for", BOOLEAN, (*before, *outside), attr, shape), before
-        )
+        loop = node("elementwise_for", BOOLEAN, tuple(operands), attr, shape)
+        return results_of(loop, operands[: len(state)])
 
     results: Sequence[Value] = [broadcast(known[x], shape) for x in state]
     if trips > (most := _MOST_WORK // work):
-        whole = counted_loop(trips // most, results, lambda *before: run(most, *before))
-        results, trips = lower_loops(whole, lambda values: values), trips % most
-    return [_first_copy(*pair) for pair in zip(run(trips, *results), state, strict=True)]
+        # Each launch makes as many trips as it may, and a last one makes the rest.
+        operands = {parameter(at, x): x for at, x in enumerate([*results, *outside])}
+        inputs = list(operands)
+        results = _launched(trips // most, run(most, inputs), inputs[: len(state)], operands)
+        trips %= most
+    results = run(trips, [*results, *outside])
+    return [_first_copy(*pair) for pair in zip(results, state, strict=True)]
 
 
 def _work(values: Sequence[Value]) -> int:

@@ -81,6 +81,22 @@ def test_a_loop_too_long_for_one_launch_goes_in_several(devices, monkeypatch):
     assert any(isinstance(step, Repeat) for step in plan_for(text, x=("int64", (37,))).steps)
 
 
+@pytest.mark.parametrize("target", [HOST, "sm_90"])
+@pytest.mark.parametrize("trips", [(3000, 3000), (20_000, 1000), (300, 300, 300)])
+def test_nested_loops_too_long_for_one_launch_are_planned(target, trips):
+    heads = [f"{'    ' * depth}for i{depth} in range({n}):\n" for depth, n in enumerate(trips)]
+    text = f"{''.join(heads)}{'    ' * len(trips)}x = sin(x) + 1\nx"
+    plan = plan_for(text, target, x=("float32", (4,)))
+    assert any(isinstance(step, Repeat) for step in plan.steps)
+
+
+@pytest.mark.parametrize("most_work", [30, 100, 333, 1000])
+def test_nested_loops_in_several_launches_give_numpys_values(devices, monkeypatch, most_work):
+    monkeypatch.setattr(loops, "_MOST_WORK", most_work)
+    text = "r = x[0] * 2\nfor i in range(23):\n    for j in range(17):\n        x = x * 9 + r\nx"
+    check(devices, text, x=tensor((2, most_work), "int64"))
+
+
 def test_too_many_launches_are_refused():
     with pytest.raises(LimitError, match="launches"):
         plan_for(LAUNCHED["stencil"].format(n=10**12), x=("int64", (5, 37)))
