@@ -1,11 +1,26 @@
-"""Fixtures that start real processes, and stop them afterwards."""
+"""Fixtures that all tests share, and the choice of whether to collect those for a real GPU."""
 
 import contextlib
 
 import pytest
 
 from kernelmill import Client
+from service.engine import Engine
+from tests.gpu.engines import has_gpu
 from tests.servers import RedisServer, Server
+
+
+def pytest_collection_modifyitems(config, items):
+    """Thousands of skips would hide the few that matter. `-m gpu` still selects these tests."""
+    if not (has_gpu() or "gpu" in config.option.markexpr):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
+        items[:] = [x for x in items if not x.get_closest_marker("gpu")]
+
+
+@pytest.fixture(scope="session")
+def cpu_engine():
+    """For a test that runs nothing on a GPU, and so needs no twin for a real one."""
+    return Engine()
 
 
 @contextlib.contextmanager

@@ -36,3 +36,15 @@ def gpu_engine(request):
     if request.param == "cupy":
         require_gpu()
     return _engine(request.param)
+
+
+def device_cases(device, *values, marks=()):
+    """Parameters ("gpu_engine", "device", ...), with a twin for a real GPU only on "gpu"."""
+    yield pytest.param("interpreter", device, *values, marks=marks)
+    if device == "gpu":
+        yield pytest.param("cupy", device, *values, marks=[*marks, pytest.mark.gpu])
+
+
+on_each_device = pytest.mark.parametrize(
+    ("gpu_engine", "device"), [*device_cases("cpu"), *device_cases("gpu")], indirect=["gpu_engine"]
+)

@@ -50,10 +50,10 @@ def test_the_quick_part_has_every_op_and_every_dtype():
 
 
 @pytest.mark.parametrize(("op", "dtype", "attrs"), parameters(MATRIX, MATRIX))
-def test_matches_its_reference(devices, op, dtype, attrs):
+def test_matches_its_reference(cpu_engine, op, dtype, attrs):
     reference = REFERENCES[op][dtype]
     operands = operands_for(op, reference, dtype, 601)
-    got = devices.engine.run(op, *operands, device="cpu", **attrs)
+    got = cpu_engine.run(op, *operands, **attrs)
     assert_within_bound(reference, operands, got, attrs)
 
 
@@ -68,11 +68,11 @@ def test_same_bits_on_the_gpu_in_any_order(devices, op, dtype, attrs):
 
 
 @pytest.mark.parametrize(("op", "dtype", "attrs"), parameters(MATRIX, QUICK[::7]))
-def test_the_unranked_kernel_assembles(devices, op, dtype, attrs):
+def test_the_unranked_kernel_assembles(cpu_engine, op, dtype, attrs):
     operands = (Operand(),) * REFERENCES[op][dtype].arity
     for target in TARGETS:
         request = Request(Program.of(op, attrs=attrs), operands, dtype)
-        entry = devices.engine.compile(request, target).entry
+        entry = cpu_engine.compile(request, target).entry
         assert entry.binary.startswith(b"\x7fELF")
         assert f".target {target}" in entry.ptx
         assert not [word for word in ("f32x2", ".approx", ".ftz", ".extern") if word in entry.ptx]
@@ -99,9 +99,9 @@ def test_every_pair_of_bytes(devices, op, dtype, attrs):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("to", HALVES)
-def test_every_rounding_decision_of_a_cast_from_float32(devices, to):
+def test_every_rounding_decision_of_a_cast_from_float32(cpu_engine, to):
     """Every sign, exponent and leading fraction, over low bits that are none, few, half or all."""
     high = np.arange(1 << 20, dtype=np.uint32)[:, None] << 12
     x = (high | np.array([0, 1, 0x800, 0xFFF], np.uint32)).view(np.float32)
-    got = devices.engine.run("Cast", x, to=to, device="cpu")
+    got = cpu_engine.run("Cast", x, to=to)
     assert_within_bound(REFERENCES["Cast"]["float32"], [x], got, {"to": to})

@@ -103,37 +103,37 @@ def integer_rules(dtype):
     }
 
 
-def check_rows(devices, op, dtype, rows):
+def check_rows(cpu_engine, op, dtype, rows):
     *operands, expected = (
         np.resize(np.array(column, dtype), 131) for column in zip(*rows, strict=True)
     )
-    got = devices.engine.run(op, *operands, device="cpu")
+    got = cpu_engine.run(op, *operands)
     assert_same_bits(got, expected.astype(got.dtype), operands)
 
 
 @pytest.mark.parametrize("dtype", GROUPS["F"])
 @pytest.mark.parametrize("op", FLOAT_RULES)
-def test_float_rule(devices, op, dtype):
-    check_rows(devices, op, numpy_dtype(dtype), FLOAT_RULES[op])
+def test_float_rule(cpu_engine, op, dtype):
+    check_rows(cpu_engine, op, numpy_dtype(dtype), FLOAT_RULES[op])
 
 
 @pytest.mark.parametrize("dtype", GROUPS["I"])
-def test_integer_rules(devices, dtype):
+def test_integer_rules(cpu_engine, dtype):
     for op, rows in integer_rules(dtype).items():
-        check_rows(devices, op, dtype, rows)
+        check_rows(cpu_engine, op, dtype, rows)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_floor_div_floors_the_rounded_quotient(devices, dtype):
-    check_rows(devices, "FloorDiv", dtype, [(1, 0.1, 10)])
+def test_floor_div_floors_the_rounded_quotient(cpu_engine, dtype):
+    check_rows(cpu_engine, "FloorDiv", dtype, [(1, 0.1, 10)])
 
 
 @pytest.mark.parametrize("source", GROUPS["F"])
 @pytest.mark.parametrize("to", GROUPS["I"])
-def test_a_cast_to_an_integer_saturates(devices, source, to):
+def test_a_cast_to_an_integer_saturates(cpu_engine, source, to):
     x = np.array([nan, inf, -inf, 7.9, -0.9, -300], numpy_dtype(source))
     info = np.iinfo(to)
-    got = devices.engine.run("Cast", x, to=to, device="cpu")
+    got = cpu_engine.run("Cast", x, to=to)
     assert got.tolist() == [0, info.max, info.min, 7, 0, max(-300, info.min)]
 
 
@@ -188,11 +188,11 @@ RANGES = {
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("op", RANGES)
-def test_a_bounded_function_never_overshoots(devices, op, dtype):
+def test_a_bounded_function_never_overshoots(cpu_engine, op, dtype):
     peaks = stepped(round_to(np.arange(999) * math.pi / 2, dtype)[:, None], np.arange(-9, 10))
     top = float(finfo(dtype).max)
     x = np.r_[np.linspace(0, 45, 100_001), np.geomspace(1e-20, top / 2, 20_000), peaks.ravel()]
-    got = devices.engine.run(op, np.r_[x, -x].astype(dtype), device="cpu")
+    got = cpu_engine.run(op, np.r_[x, -x].astype(dtype))
     low, high = RANGES[op]
     assert low <= got.min() and got.max() <= high
 

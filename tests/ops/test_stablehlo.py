@@ -55,7 +55,7 @@ def _cases():
 
 
 @pytest.mark.parametrize("case", _cases())
-def test_stablehlo_case(devices, case):
+def test_stablehlo_case(cpu_engine, case):
     op, expected = our_op(case), as_array(case["expected"])
     inputs = [as_array(tensor) for tensor in case["inputs"]]
     attrs = {"to": expected.dtype.name} if op == "Cast" else {}
@@ -63,7 +63,7 @@ def test_stablehlo_case(devices, case):
         inputs[:2] = inputs[1::-1]
     if op == "Cast" and inputs[0].dtype.kind == "c" and expected.dtype == bool:
         expected = expected | (inputs[0].imag != 0)  # StableHLO looks at the real part alone.
-    got = devices.engine.run(op, *inputs, device="cpu", **attrs)
+    got = cpu_engine.run(op, *inputs, **attrs)
     if op == "PopulationCount":
         expected = expected.astype(np.uint8)
     if case["exact"] or expected.dtype.kind in "biu":

@@ -42,9 +42,9 @@ def test_sizes_of_one_and_none(devices, sizes):
 @pytest.mark.parametrize(
     "sizes", [(2, 2, 2, 2), (33, 97, 17, 35), (64, 192, 32, 32), (9, 300, 131, 256), (5, 7, 257, 3)]
 )
-def test_sizes_past_the_blocks(devices, sizes):
+def test_sizes_past_the_blocks(cpu_engine, sizes):
     arrays = operands((2, 3), *sizes)
-    assert_matches(devices.engine.run("Attention", *arrays, device="cpu"), reference(*arrays))
+    assert_matches(cpu_engine.run("Attention", *arrays), reference(*arrays))
 
 
 @pytest.mark.parametrize(
@@ -95,9 +95,9 @@ def test_values_near_the_largest_do_not_overflow(devices):
     check(devices, "Attention", q, k, np.full_like(v, 3e38))
 
 
-def test_a_million_keys_stay_within_the_bound(devices):
+def test_a_million_keys_stay_within_the_bound(cpu_engine):
     q, k = np.zeros((2, 2), np.float32), np.zeros((2**20, 2), np.float32)
-    got = devices.engine.run("Attention", q, k, k + np.float32(0.1), device="cpu")
+    got = cpu_engine.run("Attention", q, k, k + np.float32(0.1))
     np.testing.assert_allclose(got, np.float32(0.1), rtol=64 * 2.0**-23)
 
 
@@ -115,39 +115,39 @@ SPELLINGS = [
 
 
 @pytest.mark.parametrize("text", SPELLINGS, ids=range(len(SPELLINGS)))
-def test_it_is_found_however_it_is_spelled(devices, text):
+def test_it_is_found_however_it_is_spelled(cpu_engine, text):
     q, k, v = operands((2, 3), 37, 110, 16, 6)
     keep = tensor((2, 1, 37, 110), "bool")
     inputs = {"q": q, "k": k, "v": v}
     bias = np.where(keep, 0, -np.inf).astype(np.float32)
     inputs |= {"keep": keep} if "where" in text else {"bias": bias}
-    assert_matches(devices.engine.evaluate(text, inputs, "cpu"), reference(q, k, v, bias))
+    assert_matches(cpu_engine.evaluate(text, inputs), reference(q, k, v, bias))
     assert sum(host_plan(text, inputs).scratch_bytes) <= q.nbytes
 
 
-def test_weights_that_are_wanted_too_are_computed_once(devices):
+def test_weights_that_are_wanted_too_are_computed_once(cpu_engine):
     q, k, v = operands((), 5, 7, 4, 3)
     text, inputs = f"p = softmax({SCORES} / 2)\np @ v, p", {"q": q, "k": k, "v": v}
-    assert_matches(devices.engine.evaluate(text, inputs, "cpu")[0], reference(q, k, v))
+    assert_matches(cpu_engine.evaluate(text, inputs)[0], reference(q, k, v))
     assert not any("attention" in entry for entry in host_plan(text, inputs).entries)
 
 
-def test_splitting_heads_copies_nothing(devices):
+def test_splitting_heads_copies_nothing(cpu_engine):
     inputs = {name: tensor((2, 35, 3, 8), "float32", seed) for seed, name in enumerate("qkv")}
     heads = [f"Transpose({name}, perm=[0, 2, 1, 3])" for name in inputs]
     text = f"relu(Attention({', '.join(heads)}, causal=True))"
     expected = reference(*(x.transpose(0, 2, 1, 3) for x in inputs.values()), causal=True)
     expected.value[...] = np.maximum(expected.value, 0)
-    assert_matches(devices.engine.evaluate(text, inputs, "cpu"), expected)
+    assert_matches(cpu_engine.evaluate(text, inputs), expected)
     assert len(host_plan(text, inputs).launches) == 1
 
 
 @pytest.mark.parametrize(
     "shapes", [[(3,), (4, 3), (4, 2)], [(2, 3), (4, 2), (4, 2)], [(2, 3), (4, 3), (5, 2)]]
 )
-def test_shapes_that_do_not_fit_are_refused(devices, shapes):
+def test_shapes_that_do_not_fit_are_refused(cpu_engine, shapes):
     with pytest.raises(ProgramError, match="attention needs"):
-        devices.engine.run("Attention", *(tensor(shape, "float32") for shape in shapes))
+        cpu_engine.run("Attention", *(tensor(shape, "float32") for shape in shapes))
 
 
 BERT_LAYER = """

@@ -64,9 +64,9 @@ def test_three_operands_of_random_shapes(devices, seed):
 
 
 @pytest.mark.parametrize(("left", "right"), [((300_001, 3), (3,)), ((701, 1), (1, 1501))], ids=str)
-def test_a_broadcast_large_enough_for_threads(devices, left, right):
+def test_a_broadcast_large_enough_for_threads(cpu_engine, left, right):
     x, y = tensor(left, "float32"), tensor(right, "float32", 1)
-    assert np.array_equal(devices.engine.run("Sub", x, y, device="cpu"), x - y)
+    assert np.array_equal(cpu_engine.run("Sub", x, y), x - y)
 
 
 def test_outputs_of_different_shapes(devices):

@@ -50,10 +50,10 @@ def test_a_loop_of_updates_agrees_with_numpy(devices, body, dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("target", ["host", "sm_80"])
-def test_a_trip_costs_the_same_however_many_rows_there_are(devices, target, dtype):
+def test_a_trip_costs_the_same_however_many_rows_there_are(cpu_engine, target, dtype):
     def trip(rows):
         request = request_for(Program.of(expr=_program(_BODIES[3], 10)), _inputs(dtype, rows))
-        (loop,) = [x for x in devices.engine.plan(request, target).steps if isinstance(x, Repeat)]
+        (loop,) = [x for x in cpu_engine.plan(request, target).steps if isinstance(x, Repeat)]
         return [(launch.grid, launch.task_cost) for launch in loop.steps]
 
     assert trip(5000) == trip(50)

@@ -57,12 +57,12 @@ def test_transposes(devices, batch, m, k, n, flip_a, flip_b):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "int8", "complex64"])
-def test_sizes_past_the_cache_blocks(devices, dtype):
+def test_sizes_past_the_cache_blocks(cpu_engine, dtype):
     """Small whole numbers make every sum exact, in any order."""
     rng = np.random.default_rng(0)
     a, b = rng.integers(-2, 3, (301, 1103)).astype(float), rng.integers(-2, 3, (1103, 1061)) / 1
     dtype = numpy_dtype(dtype)
-    got = devices.engine.run("MatMul", a.astype(dtype), b.astype(dtype), device="cpu")
+    got = cpu_engine.run("MatMul", a.astype(dtype), b.astype(dtype))
     assert np.array_equal(got, (a @ b).astype(np.int32).astype(dtype))
 
 
@@ -87,9 +87,9 @@ def test_small_terms_after_a_large_one_are_not_all_lost(devices, k):
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 2**23, 1), (3, 2**21, 2), (17, 2**18, 33)])
-def test_a_long_sum_stays_within_64_epsilons(devices, m, k, n):
+def test_a_long_sum_stays_within_64_epsilons(cpu_engine, m, k, n):
     a, b = np.full((m, k), 0.1, np.float32), np.ones((k, n), np.float32)
-    got = devices.engine.run("MatMul", a, b, device="cpu")
+    got = cpu_engine.run("MatMul", a, b)
     np.testing.assert_allclose(got, float(a[0, 0]) * k, rtol=64 * 2.0**-23)
 
 
@@ -117,16 +117,16 @@ def test_shapes_that_do_not_multiply_are_refused(devices, left, right):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_deep_product_with_few_results_is_shared_out(devices, transposed):
+def test_a_deep_product_with_few_results_is_shared_out(cpu_engine, transposed):
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-2, 3, (30011, size)).astype(np.float32) for size in (5, 19))
     inputs, text = ({"a": a, "b": b}, "a.T @ b") if transposed else ({"a": a.T, "b": b}, "a @ b")
-    assert np.array_equal(devices.engine.evaluate(text, inputs, "cpu"), a.T @ b)
+    assert np.array_equal(cpu_engine.evaluate(text, inputs), a.T @ b)
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(101, 33), (1603, 600)])
-def test_a_row_has_the_same_bits_among_few_rows_as_among_many(devices, depth, columns):
+def test_a_row_has_the_same_bits_among_few_rows_as_among_many(cpu_engine, depth, columns):
     a, b = tensor((300, depth), "float32"), tensor((depth, columns), "float32", 1)
-    whole = devices.engine.run("MatMul", a, b, device="cpu")
+    whole = cpu_engine.run("MatMul", a, b)
     for rows in (2, 7, 18, 19):
-        assert_same_bits(devices.engine.run("MatMul", a[:rows], b, device="cpu"), whole[:rows])
+        assert_same_bits(cpu_engine.run("MatMul", a[:rows], b), whole[:rows])

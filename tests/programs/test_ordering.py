@@ -9,6 +9,7 @@ from compiler.errors import ProgramError
 from compiler.request import Program
 from service.engine import Engine
 from tests.both_devices import as_tuple, request_for
+from tests.gpu.engines import on_each_device
 from tests.programs.ordering_cases import MAKERS, OrderingCases, case, random_chain
 from tests.programs.tensors import check, tensor
 from tests.reference.errors import assert_same_bits
@@ -169,7 +170,7 @@ def test_more_updates_than_one_launch_takes():
     np.testing.assert_array_equal(got, np.bincount(ids) * np.arange(99))
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@on_each_device
 @pytest.mark.parametrize(("shape", "index"), [((5,), 5), ((5, 40), -6), ((5,), 2**32)])
 def test_an_index_out_of_range_is_an_error(devices, device, shape, index):
     x, indices = tensor(shape, "float32"), np.zeros((37, 1), np.int64)

@@ -13,6 +13,7 @@ from compiler.request import Operand, Program, Request
 from service.devices.buffers import pool
 from service.engine import Engine, Weight
 from tests.compiler.plans import use_backend
+from tests.gpu.engines import on_each_device
 from tests.programs.fences import fenced
 from tests.programs.tensors import few_values, tensor
 from tests.reference import STRUCTURED
@@ -115,7 +116,7 @@ def test_a_table_that_is_also_multiplied_is_kept_once():
         Model(engine, "table[ids] @ table.T", table=table)(ids=ids + 1)
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@on_each_device
 def test_what_depends_on_weights_alone_is_computed_once(devices, device):
     x, gain, variance = (abs(tensor(shape, "float32")) for shape in [(3, 5), (5,), (4, 5)])
     text = "x * (gain / sqrt(variance.sum(axis=0) + 1e-5))"

@@ -5,6 +5,7 @@ from compiler.request import Program
 from compiler.targets import gpu_targets
 from service.engine import Engine
 from tests.both_devices import as_tuple, request_for
+from tests.gpu.engines import device_cases
 from tests.gpu.spills import spilled_bytes
 from tests.programs.random_programs import LARGE, SMALL, random_program
 
@@ -42,14 +43,22 @@ def test_a_random_program_compiles_for_every_target(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(20), *(pytest.param(s, marks=pytest.mark.sweep) for s in range(20, 600))]
+    ("gpu_engine", "device", "seed"),
+    [
+        case
+        for seed in range(600)
+        for case in device_cases(
+            ["cpu", "gpu"][seed // 4 % 2], seed, marks=[pytest.mark.sweep] * (seed >= 20)
+        )
+    ],
+    indirect=["gpu_engine"],
 )
-def test_a_random_program_with_every_size_named(devices, seed):
+def test_a_random_program_with_every_size_named(devices, device, seed):
     """Such sizes get the general kernels, and every pass then works on formulas."""
     text, inputs, expected = random_program(seed)
     request = request_for(Program.of(expr=text), inputs)
     named = [x._replace(size_names=tuple(f"n{size}" for size in x.shape)) for x in request.operands]
-    request, device = request._replace(operands=tuple(named)), ["cpu", "gpu"][seed // 4 % 2]
+    request = request._replace(operands=tuple(named))
     outputs = devices.engine.execute(request, list(inputs.values()), device).outputs
     for got, value in zip(outputs, expected, strict=True):
         np.testing.assert_array_equal(got, value, strict=True)

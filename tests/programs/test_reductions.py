@@ -146,9 +146,9 @@ def test_halves_accumulate_in_float32(devices, dtype):
     [((2**25,), None), ((2, 2**23), 1), ((2**23, 2), 0), ((2**18, 64), 0), ((2**21, 2, 3), [0, 2])],
     ids=str,
 )
-def test_a_long_sum_of_equal_values_stays_within_64_epsilons(devices, shape, axis):
+def test_a_long_sum_of_equal_values_stays_within_64_epsilons(cpu_engine, shape, axis):
     x = np.full(shape, 0.1, np.float32)
-    got = devices.engine.run("Sum", x, axis=axis, device="cpu")
+    got = cpu_engine.run("Sum", x, axis=axis)
     np.testing.assert_allclose(got, float(x.flat[0]) * (x.size // got.size), rtol=64 * 2.0**-23)
 
 

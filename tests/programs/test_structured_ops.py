@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from compiler.errors import ProgramError
+from tests.gpu.engines import on_each_device
 from tests.programs.structured_cases import OPS, case
 from tests.programs.tensors import check, tensor
 from tests.reference.movement import philox
@@ -33,7 +34,7 @@ def test_the_reference_generator_gives_the_published_answer():
     ]
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@on_each_device
 @pytest.mark.parametrize(
     ("shape", "index"),
     [((5, 40), 5), ((5, 40), -6), ((5,), 2**32), ((5,), -(2**63)), ((1, 3), 1), ((300,), 2**31)],
@@ -73,6 +74,6 @@ def test_an_index_out_of_range_is_an_error(devices, device, shape, index):
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
-def test_what_makes_no_sense_is_refused(devices, op, shapes, attrs, words):
+def test_what_makes_no_sense_is_refused(cpu_engine, op, shapes, attrs, words):
     with pytest.raises(ProgramError, match=words):
-        devices.engine.run(op, *(tensor(shape, "float32") for shape in shapes), **attrs)
+        cpu_engine.run(op, *(tensor(shape, "float32") for shape in shapes), **attrs)
