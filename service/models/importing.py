@@ -25,11 +25,19 @@ from kernelmill.arrays import Array, as_operand
 from service.engine import Weight
 from service.errors import TooLargeError, UnavailableError
 from service.models import manifest
-from service.models.blobs import digest_of, lent, map_file, move_to_blob, write_blob
+from service.models.blobs import (
+    DamagedBlobError,
+    digest_of,
+    digest_of_mapped,
+    map_file,
+    move_to_blob,
+    write_blob,
+)
 from service.models.formats import importer_for
 from service.models.manifest import Sources, StoredArray, StoredFile
 from service.models.model import Model, Signature, as_weight
 from service.models.signature import checked_outputs
+from service.models.stored_weights import OpenBlob, Span, WeightReader
 from service.models.weight_files import NamedFile, arrays_in
 from service.system.deadline import Deadline
 from service.system.supervisor import ChildDiedError, Supervisor
@@ -60,7 +68,7 @@ class Place(NamedTuple):
 
     blob: str | None
     offset: int
-    identity: str  # The same wherever the bytes are, so that a worker holds them once.
+    digest: str  # The SHA-256 of the bytes, which every read of them is checked against.
 
 
 class Imported(NamedTuple):
@@ -72,17 +80,19 @@ class Imported(NamedTuple):
     decoded: Array | None = None  # The nameless file.
 
     def as_model(self, name: str, version: int, blobs: Path) -> Model:
-        used = {place.blob for place in self.places}
-        mapped = {blob: map_file(blobs / blob) if blob else self.decoded for blob in used}
+        opened = {
+            blob: OpenBlob(blobs / blob) if blob else OpenBlob(blobs / "decoded", self.decoded)
+            for blob in {place.blob for place in self.places}
+        }
+        damaged: set[str] = set()
 
         def weight(operand: Operand, place: Place) -> Weight:
-            blob, offset, identity = place
-            whole = mapped[blob]
-            array = _view(whole, offset, operand.dtype or "", operand.shape or ())
-            return as_weight(identity, array)._replace(read=lambda: lent(whole, array))
+            dtype, shape = wire.numpy_dtype(operand.dtype or ""), operand.shape or ()
+            span = Span(opened[place.blob], place.offset, place.digest)
+            return as_weight(place.digest, dtype, shape, WeightReader(span, dtype, shape, damaged))
 
         weights = tuple(map(weight, self.weights, self.places))
-        return Model(name, version, self.program, self.signature, self.weights, weights)
+        return Model(name, version, self.program, self.signature, self.weights, weights, damaged)
 
 
 def import_model(job: ImportJob, deadline: Deadline) -> Imported:
@@ -175,7 +185,7 @@ def _import(job: ImportJob, copies: "_Copies") -> Imported:
 
 def check_digests(sources: Sources, blobs: Path) -> None:
     if damaged := [blob for blob in sources.blobs if digest_of(blobs / blob) != blob]:
-        raise UnavailableError(f"the store's blob {damaged[0]} is damaged; upload the model again")
+        raise DamagedBlobError(damaged[0])
 
 
 def _split(upload: Upload, blobs: Path, max_bytes: int) -> Sources:
@@ -205,14 +215,17 @@ class _Finder:
     """Finds the blob that an array is a view of, by its address. Devices take any alignment."""
 
     def __init__(self, mapped: Mapping[str, Array]) -> None:
+        self._mapped = mapped
         self._spans = sorted((x.ctypes.data, x.nbytes, blob) for blob, x in mapped.items())
 
     def find(self, array: Array) -> Place | None:
         index = bisect.bisect_right(self._spans, array.ctypes.data, key=lambda span: span[0])
         start, size, blob = self._spans[index - 1]
         offset = array.ctypes.data - start
-        is_usable = index and offset + array.nbytes <= size
-        return Place(blob, offset, f"{blob}+{offset}") if is_usable else None
+        if not index or offset + array.nbytes > size:
+            return None
+        part = self._mapped[blob][offset : offset + array.nbytes]
+        return Place(blob, offset, blob if part.size == size else digest_of_mapped(part))
 
 
 class _Copies:

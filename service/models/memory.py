@@ -54,7 +54,9 @@ class MemoryModels:
         arrays = {key: np.asarray(as_operand(x)) for key, x in definition.weights.items()}
         operands = tuple(Operand(key, x.dtype.name, x.shape) for key, x in arrays.items())
         signature = Signature(definition.inputs, checked_outputs(definition, operands, limits))
-        weights = tuple(as_weight(secrets.token_hex(), array) for array in arrays.values())
+        weights = tuple(
+            as_weight(secrets.token_hex(), x.dtype, x.shape, x.view) for x in arrays.values()
+        )
         with self._lock:
             version = self._last_versions[name] = self._last_versions.get(name, 0) + 1
             model = Model(name, version, definition.program, signature, operands, weights)

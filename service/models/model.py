@@ -2,9 +2,11 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, quoted
@@ -15,10 +17,12 @@ from service.engine import Weight
 from service.models.signature import operand_for
 
 
-def as_weight(identity: str, array: Array) -> Weight:
+def as_weight(
+    identity: str, dtype: np.dtype[Any], shape: Shape, read: Callable[[], Array]
+) -> Weight:
     """`identity` must differ wherever the bytes do."""
-    digest = hashlib.sha256(f"{identity} {array.dtype} {array.shape}".encode()).hexdigest()
-    return Weight(digest, array.dtype, array.shape, lambda: array)
+    digest = hashlib.sha256(f"{identity} {dtype} {shape}".encode()).hexdigest()
+    return Weight(digest, dtype, shape, read)
 
 
 class Signature(NamedTuple):
@@ -44,6 +48,8 @@ class Model:
     signature: Signature
     weight_operands: tuple[Operand, ...]
     weights: tuple[Weight, ...]
+    # The blobs from which a read of a weight has failed.
+    damaged_blobs: set[str] = field(default_factory=set)
 
     @property
     def reference(self) -> str:
