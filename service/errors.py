@@ -22,7 +22,7 @@ class TooLargeError(ValueError):
 
 
 class StoreFullError(RuntimeError):
-    """507: the model store's disk has no room."""
+    """507: the model store's disk, or the temporary folder, has no room."""
 
 
 class UsageError(ValueError):

@@ -77,6 +77,8 @@ def header(signature: Signature, targets: Sequence[str]) -> str:
         targets=", ".join(targets),
         arguments="\n".join(rows),
         run=signature.declaration(names),
+        hide_macros="\n".join(f'#pragma push_macro("{name}")\n#undef {name}' for name in names),
+        restore_macros="\n".join(f'#pragma pop_macro("{name}")' for name in names),
         option="device" if is_gpu else "threads",
         create_notes=_GPU_CREATE if is_gpu else _CPU_CREATE,
         run_notes=_GPU_RUN if is_gpu else _CPU_RUN,

@@ -10,6 +10,7 @@ from compiler.backends.cpu import team
 from compiler.backends.cpu.processor import portable
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.errors import ProgramError, quoted
+from compiler.export.embedding import DATA_ALIGNMENT, c_array, object_header
 from compiler.export.header import Signature, header
 from compiler.export.names import check_library_name
 from compiler.export.plans import PlanPrinter, Slots
@@ -22,10 +23,8 @@ from compiler.request import Limits, Request
 from compiler.targets import capability, parse_target
 
 CPU = "cpu"
-WEIGHTS_FILE = "weights.bin"
 
 _CPU_LEVELS = {"x86-64-v4": 4, "x86-64-v3": 3}
-_WEIGHT_ALIGNMENT = 64
 
 
 class Export(NamedTuple):
@@ -43,8 +42,12 @@ class Export(NamedTuple):
 
 
 class Library(NamedTuple):
+    """Each file but the Makefile has the library's name, so that libraries can share a folder."""
+
     files: dict[str, bytes]
-    # By operand position, where each weight belongs in WEIGHTS_FILE, which the caller writes.
+    # This file has only its header so far. The caller adds each weight, which is found by its
+    # operand's position, at its offset from the header's end.
+    weights_file: str | None
     weight_offsets: dict[int, int]
 
 
@@ -118,19 +121,23 @@ class _Builder:
 
     def library(self) -> Library:
         code = dict(self._cubins() if self.is_gpu else self._objects())
-        embedded = [*(code if self.is_gpu else ()), *[WEIGHTS_FILE] * bool(self.offsets)]
+        weights_file = f"{self.name}.weights.o" if self.offsets else None
+        if weights_file:
+            code[weights_file] = object_header(f"{self.name}_km_weights", self.weight_bytes)
+        source = [self._runtime(), *self._plans(), *self._images(code), *self._entry_points()]
         texts = {
             f"{self.name}.h": header(self.signature, [target.name for target in self.targets]),
-            f"{self.name}.c": "\n".join([self._runtime(), *self._plans(), *self._entry_points()]),
-            "Makefile": filled(
-                "Makefile.txt",
+            f"{self.name}.c": "\n".join(source),
+            "Makefile": filled("Makefile.txt", self.name),
+            f"{self.name}.kernelmill.mk": filled(
+                "library.mk",
                 self.name,
-                objects="" if self.is_gpu else " ".join(code),
-                embedded=" ".join(embedded),
+                objects=" ".join(name for name in code if name.endswith(".o")),
                 libraries="-ldl" if self.is_gpu else "-pthread",
             ),
         }
-        return Library({name: text.encode() for name, text in texts.items()} | code, self.offsets)
+        files = {name: text.encode() for name, text in texts.items()} | code
+        return Library(files, weights_file, self.offsets)
 
     def _symbol(self, target: _Target, number: int) -> str:
         return f"{self.name}_km_{target.stem}_{number}"
@@ -151,8 +158,16 @@ class _Builder:
     def _cubins(self) -> Iterator[tuple[str, bytes]]:
         for target in self.targets:
             code = pipeline.link(target.variants[0].plan, list(map(pipeline.build, target.kernels)))
-            yield f"{target.stem}.cubin", code.binary
-            yield f"{target.stem}.ptx", (code.ptx or "").encode()
+            yield f"{self.name}.{target.stem}.cubin", code.binary
+            yield f"{self.name}.{target.stem}.ptx", (code.ptx or "").encode()
+
+    def _images(self, code: Mapping[str, bytes]) -> Iterator[str]:
+        """The cubins and the PTX that `create` may load, as arrays."""
+        for _, target, image in self._choices():
+            if image:
+                yield c_array(
+                    f"km_{target.stem}_{image}", code[f"{self.name}.{target.stem}.{image}"]
+                )
 
     def _runtime(self) -> str:
         plans = [variant.plan for target in self.targets for variant in target.variants]
@@ -184,8 +199,6 @@ class _Builder:
                 kernels = {entry: str(number) for number, entry in enumerate(entries)}
                 listed = "".join(f'\n    "{entry}",' for entry in entries)
                 yield f"static const char *const km_{stem}_entries[] = {{{listed}\n    NULL\n}};"
-                for kind in ("cubin", "ptx"):
-                    yield f'KM_EMBED({self.name}_km_{stem}_{kind}, "{stem}.{kind}");'
             else:
                 kernels = {x: self._symbol(target, number) for number, x in enumerate(entries)}
                 yield "".join(f"KM_HIDDEN km_kernel {symbol};\n" for symbol in kernels.values())
@@ -238,16 +251,14 @@ class _Builder:
     def _entry_points(self) -> Iterator[str]:
         name, lines = self.name, list[str]()
         if self.offsets:
-            yield f'KM_EMBED({name}_km_weights, "{WEIGHTS_FILE}");\n'
+            yield f"KM_WEIGHTS({name}_km_weights);\n"
             lines += ["uint64_t weights;"]
-            lines += [
-                f"KM_TRY(km_resident(self, {name}_km_weights, {self.weight_bytes}, &weights));"
-            ]
+            lines += [f"KM_TRY(km_resident(self, km_weights, {self.weight_bytes}, &weights));"]
             lines += [
                 f"self->buffers.address[{at}] = weights + {x};" for at, x in self.offsets.items()
             ]
         for test, target, image in self._choices():
-            arguments = f"{name}_km_{target.stem}_{image}, km_{target.stem}_entries"
+            arguments = f"km_{target.stem}_{image}, km_{target.stem}_entries"
             lines += [
                 f"if ({test}) {{",
                 *[f"    KM_TRY(km_load(self, {arguments}));"] * bool(image),
@@ -274,7 +285,7 @@ def _packed(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
     """Where each starts if they lie one after another, and where the last ends."""
     offsets, end = [], 0
     for tensor in tensors:
-        offsets.append(round_up(end, _WEIGHT_ALIGNMENT))
+        offsets.append(round_up(end, DATA_ALIGNMENT))
         end = offsets[-1] + tensor.nbytes
     return offsets, end
 

@@ -19,25 +19,40 @@ _RESERVED = frozenset(
     reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast
     stderr stdin stdout struct switch template this thread_local throw true try typedef typeid
     typename typeof typeof_unqual union unix unsigned using virtual void volatile while xor xor_eq
+    contract_assert defined
     """.split()
 )
 # Types, and upper-case macros of the standard headers.
 _RESERVED_FORMS = re.compile(
     r".*_t|[A-Z0-9_]+_(MIN|MAX|C|WIDTH)|NULL|EOF|NAN|INFINITY|I|E[A-Z]{3,}"
 )
-# A library `x` declares `struct x`, `x_t` and `x_create`, which these already have.
+# A library `x` declares `x_t`, `x_create`, `x_destroy`, `x_run` and `x_error`. For each name here,
+# the headers of ISO C, POSIX or glibc have one of those already. The last is our own prefix.
 _TAKEN_BY_LIBC = re.compile(
-    r"km(_.*)?|pthread.*|(u_?)?int(\d+|_.*|max|ptr)|u_.*|"
-    r"s?size|ptrdiff|w?char\d*|wint|max_align|l*div|time|timer|timeval|timespec|tm|clock|clockid|"
-    r"locale|mode|key|id|[pug]id|l?off|dev|ino|nlink|blksize|blkcnt|fsid|[cd]addr|quad|sigset|"
-    r"stack|cpu_set|suseconds|useconds|socklen|fpos|error|sched_param|sigevent|random_data|epoll"
+    r"""
+    (u_?)?int(\d+|_.*|max|ptr) | u_.* | s?size | ptrdiff | w?char\d* | wint | max_align
+    | (l*|imax)div | mbstate | wctrans | femode | fexcept | error | comparison_fn
+    | (l?off|fpos|ino|blkcnt|fsblkcnt|fsfilcnt|rlim|glob)(64)? | dev | nlink | blksize | fsid | mode
+    | key | id | idtype | [pug]id | Lmid | [cd]addr | quad | locale | iconv | cpu_set
+    | time | timer | clock | clockid | s?useconds | timerfd | memfd | eventfd | epoll(_data)? | nfds
+    | sig(set|info|val|event|handler|_atomic)? | stack | [mu]context | greg | (g|fp)regset
+    | pthread.* | posix_spawn.* | thrd(_start)? | mtx | cnd | tss(_dtor)? | sem | mqd | aio
+    | atomic_(u?int.*|w?char\d*|size|ptrdiff) | socklen | sa_family | in_(addr|port) | gai
+    | reg(ex|match|off|_errcode|_syntax) | re_dfa | (s|active)_reg | cc | speed | tcflag
+    | cookie_.*_functions? | km(_.*)?
+    """,
+    re.VERBOSE,
 )
+# <unistd.h> makes R_OK, W_OK and X_OK other numbers than 0, so a test for success would be wrong.
+_TAKEN_STATUSES = frozenset("RWX")
 # A header of one of these names would hide the system's from a compiler that is given its folder.
 _SYSTEM_HEADERS = frozenset(
     """
-    alloca assert ctype dlfcn endian fcntl features fenv inttypes limits malloc math memory sched
-    setjmp signal stdalign stdarg stdatomic stdbool stddef stdint stdio stdlib string strings
-    tgmath threads uchar unistd wctype
+    aio alloca assert ctype dirent dlfcn endian fcntl features fenv fnmatch getopt glob grp iconv
+    inttypes iso646 langinfo libgen limits malloc math memory mqueue netdb nl_types poll pwd regex
+    sched semaphore setjmp signal spawn stdalign stdarg stdatomic stdbit stdbool stdckdint stddef
+    stdint stdio stdlib stdnoreturn string strings syslimits syslog termios tgmath threads uchar
+    unistd wctype
     """.split()
 )
 
@@ -48,9 +63,11 @@ def check_library_name(name: str) -> None:
             f"a library's name must be a C name of at most {_LONGEST} letters, digits and single "
             f"underscores that starts with a letter and is no keyword, not {quoted(name)}"
         )
-    if _TAKEN_BY_LIBC.fullmatch(name) or name in _SYSTEM_HEADERS:
+    if _TAKEN_BY_LIBC.fullmatch(name) or name in _SYSTEM_HEADERS or name.upper() in _TAKEN_STATUSES:
+        other = f"my_{name}" if _TAKEN_BY_LIBC.fullmatch(f"{name}_op") else f"{name}_op"
         raise ProgramError(
-            f"the C library has a {name}_t, {name}.h or {name} of its own: try {name}_op"
+            f"a library named {name} would clash with the C library's {name}_t, {name}.h, "
+            f"{name.upper()}_OK or the like: try {other}"
         )
 
 

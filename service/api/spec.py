@@ -30,7 +30,7 @@ _MEANINGS = {
     500: "A fault in Kernelmill",
     503: "No suitable device is live, it is full or ran out of memory, or the model store failed",
     504: "The work ran past its time limit and was stopped",
-    507: "The model store's disk is full",
+    507: "The model store's disk, or the temporary folder, is full",
 }
 POST_FAILURES = (400, 404, 408, 413, 415, 422, 429, 500, 503, 504)
 

@@ -4,7 +4,6 @@ import io
 import itertools
 import os
 import re
-import shutil
 import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,9 +12,9 @@ import typer
 
 from compiler.errors import quoted
 from service.cli.compile import Dtype
+from service.cli.library_folder import write_library
 from service.cli.mill import ApiKey, Url, open_mill
 from service.cli.options import Program, Weights, option
-from service.cli.output_files import replacing
 from service.errors import UsageError
 
 if TYPE_CHECKING:
@@ -69,13 +68,9 @@ def export(
             types = dict.fromkeys(subject.inputs, TensorType()) | types
         options = {"dtype": dtype, "shape": defaults.shape, "attrs": attrs}
         archive = mill.export(subject, types, name=name, targets=[target], **options)
-    folder.mkdir(parents=True, exist_ok=True)
-    files = zipfile.ZipFile(io.BytesIO(archive))
-    # Only the last part of a name counts, so that no service's answer can leave the folder.
-    with replacing([folder / Path(member).name for member in files.namelist()]) as written:
-        for member, file in zip(files.namelist(), written, strict=True):
-            shutil.copyfileobj(files.open(member), file)
-    print(f"wrote {folder / name}.h and its sources; build them with: make -C {folder}")
+    replaced = write_library(zipfile.ZipFile(io.BytesIO(archive)), folder, name)
+    done = "replaced the earlier" if replaced else "wrote"
+    print(f"{done} {folder / name}.h and its sources; build them with: make -C {folder}")
 
 
 def _read_type(text: str) -> "TensorType":

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 from compiler.errors import ProgramError, ValuesNeeded, quoted
-from compiler.export.library import CPU, WEIGHTS_FILE, Export, Library, export
+from compiler.export.library import CPU, Export, Library, export
 from compiler.frontend.operands import input_names
 from compiler.request import Limits, Operand, Program, Request
 from kernelmill.wire import raw_bytes
@@ -109,12 +109,13 @@ def _write_zip(
 
     with zipfile.ZipFile(file, "w") as archive:
         for name, content in library.files.items():
-            archive.writestr(entry(name, zipfile.ZIP_DEFLATED), content)
-        if not library.weight_offsets:
-            return
-        with archive.open(entry(WEIGHTS_FILE, zipfile.ZIP_STORED), "w", force_zip64=True) as packed:
-            written = 0
-            for position, offset in library.weight_offsets.items():
-                deadline.check()
-                written += packed.write(bytes(offset - written))
-                written += packed.write(raw_bytes(weights[position].value()))
+            if name != library.weights_file:
+                archive.writestr(entry(name, zipfile.ZIP_DEFLATED), content)
+                continue
+            with archive.open(entry(name, zipfile.ZIP_STORED), "w", force_zip64=True) as packed:
+                packed.write(content)
+                written = 0
+                for position, offset in library.weight_offsets.items():
+                    deadline.check()
+                    written += packed.write(bytes(offset - written))
+                    written += packed.write(raw_bytes(weights[position].value()))

@@ -117,11 +117,7 @@ def test_a_library_is_small_and_needs_only_the_c_library(softmax):
 def test_two_libraries_and_two_handles_under_a_sanitizer(softmax, stencil, sanitizer, tmp_path):
     command = ["cc", "-g", "-Wall", "-Wextra", "-Werror", f"-fsanitize={sanitizer}", "-pthread"]
     for library in (softmax, stencil):
-        command += [
-            f"-I{library.folder}",
-            f"-Wa,-I{library.folder}",
-            library.folder / f"{library.name}.c",
-        ]
+        command += [f"-I{library.folder}", library.folder / f"{library.name}.c"]
         command += library.folder.glob(f"{library.name}.*.o")
     program = tmp_path / "both"
     subprocess.run([*command, Path(__file__).with_name("both.c"), "-o", program], check=True)

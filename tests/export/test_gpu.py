@@ -48,7 +48,7 @@ def folder(tmp_path_factory):
 
 def on_the_stand_in(folder):
     driver, library = StandInDriver(folder), Library(folder, "model")
-    driver.images = {path.name: path.read_bytes() for path in folder.glob("sm_*")}
+    driver.images = {x.name.removeprefix("model."): x.read_bytes() for x in folder.glob("*.sm_*")}
 
     def run(ids, size=None, skip=0):
         given, result = driver.memory.allocate(ids.nbytes), driver.memory.allocate(160 * len(ids))

@@ -13,11 +13,11 @@
         if (km_status) return km_status; \
     } while (0)
 
-/* A file's bytes, and a zero after them, as a constant array. */
-#define KM_EMBED(symbol, file) \
-    __asm__(".pushsection .rodata\n.balign 64\n.globl " #symbol "\n.hidden " #symbol "\n" \
-            #symbol ":\n.incbin \"" file "\"\n.byte 0\n.popsection"); \
-    extern const unsigned char symbol[] KM_HIDDEN
+/* The weights are in an object file of their own. They may lie over 2 GiB from this code, out of an
+ * instruction's reach, so `volatile` makes the compiler read their whole address from a pointer. */
+#define KM_WEIGHTS(symbol) \
+    extern const unsigned char symbol[] KM_HIDDEN; \
+    static const unsigned char *volatile km_weights = symbol
 
 enum { KM_OTHER_SIZES = -1, KM_BUFFERS = $buffers, KM_MOST_ARGUMENTS = $most_arguments };
 
@@ -74,6 +74,13 @@ KM_MAYBE_UNUSED static km_wide km_max(km_wide x, km_wide y, int *overflow) {
 
 static int km_allocate(${name}_t *self, int64_t bytes, uint64_t *address);
 static void km_free(${name}_t *self, uint64_t address);
+static void km_destroy(${name}_t *self);
+
+/* The library calls none of its own public functions, as the dynamic linker could bind such a call
+ * to another library of the same name. */
+void ${name}_destroy(${name}_t *self) {
+    if (self) km_destroy(self);
+}
 
 /* Makes buffer `i` the handle's own, and at least this large. */
 static int km_reserve(${name}_t *self, km_buffers *buffers, int i, int64_t bytes) {

@@ -18,7 +18,7 @@ typedef struct {
     int seat;
 } km_helper;
 
-struct $name {
+struct ${name}_t {
     km_buffers buffers;
     km_plan *const *plans;
     int64_t *team;
@@ -131,13 +131,12 @@ int ${name}_create(${name}_t **made, int threads) {
     pthread_cond_init(&self->bell, NULL);
     int status = km_start_threads(self, threads);
     if (!status) status = km_choose_plans(self);
-    if (status) ${name}_destroy(self);
+    if (status) km_destroy(self);
     else *made = self;
     return status;
 }
 
-void ${name}_destroy(${name}_t *self) {
-    if (!self) return;
+static void km_destroy(${name}_t *self) {
     pthread_mutex_lock(&self->lock);
     self->closing = 1;
     pthread_cond_broadcast(&self->bell);

@@ -30,7 +30,7 @@ enum { KM_KERNELS = $kernels, KM_OUT_OF_MEMORY = 2, KM_MAJOR = 75, KM_MINOR = 76
 #define KM_DECLARE(function, ...) int (*function)(__VA_ARGS__);
 #define KM_CUDA(function, ...) KM_TRY(km_status_of(self->function(__VA_ARGS__)))
 
-struct $name {
+struct ${name}_t {
     km_buffers buffers;
     km_plan *const *plans;
     void *driver, *context, *module, *stream, *kernels[KM_KERNELS];
@@ -88,7 +88,7 @@ KM_MAYBE_UNUSED static int km_launch(${name}_t *self, int kernel, const int64_t 
 }
 
 /* `image` is a cubin, or PTX for the driver to compile. */
-static int km_load(${name}_t *self, const unsigned char *image, const char *const *entries) {
+static int km_load(${name}_t *self, const void *image, const char *const *entries) {
     KM_CUDA(cuModuleLoadData, &self->module, image);
     for (int i = 0; entries[i]; i++) {
         KM_CUDA(cuModuleGetFunction, &self->kernels[i], self->module, entries[i]);
@@ -148,13 +148,12 @@ int ${name}_create(${name}_t **made, int device) {
     if (!self) return ${NAME}_NO_MEMORY;
     int status = km_open(self, device);
     if (!status && !(status = km_enter(self))) status = km_leave(self, km_choose_plans(self));
-    if (status) ${name}_destroy(self);
+    if (status) km_destroy(self);
     else *made = self;
     return status;
 }
 
-void ${name}_destroy(${name}_t *self) {
-    if (!self) return;
+static void km_destroy(${name}_t *self) {
     if (self->context && !km_enter(self)) {
         self->cuCtxSynchronize();
         km_free_all(self, &self->buffers);

@@ -1,5 +1,9 @@
 """Programs to C libraries."""
 
+import contextlib
+import errno
+import io
+import math
 import tempfile
 from collections.abc import Iterator
 from typing import IO
@@ -11,9 +15,10 @@ from service.api import spec
 from service.api.body import Body
 from service.api.exchange import Exchange
 from service.api.requests import ExportRequest
+from service.errors import StoreFullError
 from service.models.exporting import write_export
 
-router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
+router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES, 507))
 
 _MEDIA_TYPE = "application/zip"
 _CHUNK_BYTES = 2**20
@@ -36,16 +41,37 @@ async def export(request: Request) -> Response:
     fields, engine = asked.model_dump(exclude_none=True, exclude={"attrs"}), runtime.engine
     fields["attrs"] = asked.attrs if model is None and asked.program else None
     # A model's weights may be too large for memory. The file goes when it is closed or collected.
-    file = tempfile.SpooledTemporaryFile(_CHUNK_BYTES)  # noqa: SIM115
-    async with exchange.with_deadline() as deadline:
-        arguments = fields, model, file, engine.compiler, engine.limits, deadline
-        await runtime.local.compiles.run(write_export, *arguments)
+    weights = model.weights if model else ()
+    is_large = sum(math.prod(x.shape) * x.dtype.itemsize for x in weights) > _CHUNK_BYTES
+    with _explaining_a_full_disk():
+        file: IO[bytes] = tempfile.TemporaryFile() if is_large else io.BytesIO()  # noqa: SIM115
+        try:
+            async with exchange.with_deadline() as deadline:
+                arguments = fields, model, file, engine.compiler, engine.limits, deadline
+                await runtime.local.compiles.run(write_export, *arguments)
+        except OSError:
+            file.close()  # This gives the room back at once.
+            raise
     headers = {
         "Content-Length": str(file.tell()),
         # The exporter has refused any name but a C identifier.
         "Content-Disposition": f'attachment; filename="{asked.name}.zip"',
     }
     return StreamingResponse(_chunks(file), headers=headers, media_type=_MEDIA_TYPE)
+
+
+@contextlib.contextmanager
+def _explaining_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # Python reports ENOENT when it cannot write even a small file to any temporary folder.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOENT):
+            raise
+        raise StoreFullError(
+            "the service's temporary folder has no room for this library; make room there, or "
+            "start the service with TMPDIR set to a larger one"
+        ) from None
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:
