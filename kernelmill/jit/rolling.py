@@ -71,7 +71,9 @@ class Roller:
 
         def name_of(offset: int, part: int, back: int) -> str:
             earlier = lines[(trips - back) * period + offset].targets[part]
-            return names.setdefault((offset, part, back), earlier if back > 1 else f"{earlier}_")
+            # A loop inside this one may carry the same result, in a variable of its own.
+            name = earlier if back > 1 else f"{earlier}_{counter}"
+            return names.setdefault((offset, part, back), name)
 
         def in_body(column: list[Slot]) -> Slot:
             last = column[-1]

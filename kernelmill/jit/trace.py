@@ -128,6 +128,14 @@ class Trace:
         self.inputs.append(described)
         self.data.append(data)
         content = held(value_of(described))
+        if isinstance(content, Value) and not is_bare and not isinstance(data, np.generic):
+            # To a text, an input of rank 0 is a scalar.
+            content, line = (
+                Cell(content),
+                Line((f"t{len(self.lines)}_0",), "np.array({0})", (name,)),
+            )
+            self.lines.append(line)
+            name = line.targets[0]
         if isinstance(content, Cell) and refusal:
             content.refusal = ProgramError(refusal)
         is_known = is_constant or isinstance(data, Number | np.generic)
@@ -236,14 +244,17 @@ class Trace:
         try:
             result = self._interpreted(template, contents)
             if isinstance(result, Untyped) and not is_python:
-                template = f"np.array({template})"
-                result = self._interpreted("np.array({0})", [result])
+                typed = "np.array({0})" if result.shape else "np.array({0})[()]"
+                template, result = typed.format(template), self._interpreted(typed, [result])
         except ProgramError as error:
             if isinstance(error, DependsOnData) and not writes_values:
                 return self.record(write, mirror, changed, gives, writes_values=True)
             if mirror is None or changed is not None:
                 raise self.error(error.cause) from None
-            return self._left_to_python(mirror, sources)
+            return self._left_to_python(mirror, sources, tracers)
+        if changed is None and isinstance(result, Cell):
+            for same in (x for x in tracers if x.content is result):
+                return same
         if changed is None and not any(map(_is_traced, _parts(result))):
             return mirror(_values_of) if mirror and not tracers else _as_python(result)
         value = self._mirrored(mirror, [*contents, *_parts(result)])
@@ -292,9 +303,18 @@ class Trace:
         with np.errstate(all="ignore"):
             return mirror(_values_of)
 
-    def _left_to_python(self, mirror: Mirror, sources: frozenset[int]) -> Any:
+    def _left_to_python(
+        self, mirror: Mirror, sources: frozenset[int], operands: Sequence[Tracer] = ()
+    ) -> Any:
         self.seen |= sources
-        return self.adopted(mirror(_read_only))
+        result = mirror(_read_only)
+        adopted = self.adopted(result)
+        # A view that NumPy made is sent as a constant, so its base may no longer change.
+        for array, tracer in zip(_parts(result), _parts(adopted), strict=True):
+            for base in operands if type(tracer) is Tracer and tracer is not array else ():
+                if base.is_array and np.may_share_memory(array, base.value):
+                    base.content.root.refusal = ProgramError(_VIEWED)
+        return adopted
 
     def _add_results(
         self, line: Line, result: Any, value: Any, sources: frozenset[int], is_python: bool
@@ -337,6 +357,7 @@ class Trace:
                     self.planned.add(register)
 
 
+_VIEWED = "NumPy has made a view of this array that jit cannot follow: write to a .copy() of it"
 _READ_ONLY = "this writes to {}, which the function did not make: write to a .copy() of it"
 
 

@@ -71,7 +71,7 @@ class Tracer:
         """So that `isinstance` takes the branch that it would take for the real thing."""
         if self.is_python:
             return _PYTHON_TYPES[kind_of(self.content)]
-        return np.ndarray if isinstance(self.content, Masked) or self.shape else self.dtype.type
+        return np.ndarray if isinstance(self.content, Masked | Cell) else self.dtype.type
 
     def __repr__(self) -> str:
         return f"<traced {self.name}>"
@@ -267,7 +267,7 @@ class Tracer:
 def _is_mask(x: Any) -> bool:
     if type(x) is list:
         return bool(x) and all(type(item) is bool or _is_mask(item) for item in x)
-    is_array = x.is_array if type(x) is Tracer else isinstance(x, np.ndarray) and x.ndim > 0
+    is_array = (x.is_array if type(x) is Tracer else isinstance(x, np.ndarray)) and x.ndim > 0
     return is_array and x.dtype == bool
 
 
@@ -339,7 +339,7 @@ def _add_operator(name: str, symbol: str) -> None:
         )
 
     def in_place(self: Tracer, other: Any) -> Any:
-        if not isinstance(self.content, Masked) and not self.shape:
+        if not isinstance(self.content, Masked | Cell):
             return NotImplemented
         return self.owner.record(
             lambda text: f"{text(self)} {symbol}= {text.operand(other)}",

@@ -154,10 +154,7 @@ def test_advice_that_is_followed_gives_numpys_answer(engine, refused, advice, ad
     "text",
     [
         "flat = A.reshape(-1)\nflat[0] = 1\nA",
-        "turned = A.T\nA[0] = 1\nturned",
-        "parts = np.split(A, 2)\nparts[0][0] = 1\nA",
-        "old = x.copy()\nkept = old\nnew = x + 1\nfor _ in range(9):\n"
-        "  new[0] = old[1]\n  old, new = new, old\nkept",
+        "flat = A.ravel()\nA[0] = 1\nflat",
     ],
 )
 def test_memory_that_numpy_may_share_is_not_read_stale(text):

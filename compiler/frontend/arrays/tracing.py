@@ -40,6 +40,8 @@ class Tracing:
         # The loop that each piece of loop state belongs to, and each counter's number of trips.
         self.loops: dict[Value, Hashable] = {}
         self.trips: dict[Value, int] = {}
+        # The loops that are being traced, each with the serial number at which it began.
+        self.counting: list[tuple[Hashable, int]] = []
         # Bare bools, and comparisons of numbers alone. In arithmetic they count as untyped.
         self.plain_bools: set[Value] = set()
 
@@ -67,6 +69,11 @@ class Tracing:
             raise LimitError(
                 f"the expression is over the limit of {self.limits.expression_ops} ops"
             )
+
+    def changing(self, serial: int, what: str) -> None:
+        """A loop that is traced once cannot change a list or an iterator from before it."""
+        if self.counting and serial < self.counting[-1][1]:
+            raise MustUnroll(self.counting[-1][0], f"it changes {what}")
 
     def need_shapes(self, what: str) -> None:
         if not self.ranked:

@@ -13,13 +13,14 @@ from compiler.frontend.arrays.conversion import Masked, describe
 from compiler.frontend.arrays.known import DependsOnData
 from compiler.frontend.arrays.sequences import (
     DatedList,
-    Generated,
+    Lazy,
     Range,
     contents,
     indexed,
     items_of,
+    iterate,
 )
-from compiler.frontend.arrays.tracing import MustUnroll, Tracing
+from compiler.frontend.arrays.tracing import Tracing
 from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of
 from compiler.frontend.expression import members, operators
 from compiler.frontend.expression.free_names import WEIGHTS, defaults_of, words_of
@@ -48,8 +49,6 @@ class Evaluator:
     def __init__(self, source: Source, tracing: Tracing, inputs: dict[str, object]) -> None:
         self.source, self.tracing, self.inputs = source, tracing, inputs
         self.scope = Scope({}, Scope(inputs))
-        # The loops that are being traced, each with the serial number at which it began.
-        self.counting: list[tuple[ast.For, int]] = []
         self._calling: list[ast.AST] = []
 
     def assign(self, target: ast.expr, value: object) -> None:
@@ -163,17 +162,22 @@ class Evaluator:
         return items
 
     def _comprehension(self, tree: ast.ListComp | ast.GeneratorExp) -> object:
-        def expand(clauses: list[ast.comprehension]) -> Iterator[object]:
-            if not clauses:
-                yield held(self.evaluate(tree.elt))
-                return
-            for item in items_of(self.evaluate(clauses[0].iter)):
-                self.assign(clauses[0].target, item)
-                if all(decided(self.evaluate(test)) for test in clauses[0].ifs):
-                    yield from expand(clauses[1:])
+        scope = Scope({}, self.scope)
 
-        items = self._within(Scope({}, self.scope), lambda: list(expand(tree.generators)))
-        return DatedList(items) if isinstance(tree, ast.ListComp) else Generated(items)
+        def expand(clauses: list[ast.comprehension], items: Iterator[object]) -> Iterator[object]:
+            for item in items:
+                self.assign(clauses[0].target, item)
+                if not all(decided(self.evaluate(test)) for test in clauses[0].ifs):
+                    continue
+                if rest := clauses[1:]:
+                    yield from expand(rest, iterate(held(self.evaluate(rest[0].iter))))
+                else:
+                    yield held(self.evaluate(tree.elt))
+
+        # As in Python, only the first iterable is evaluated before an item is asked for.
+        steps = expand(tree.generators, iterate(held(self.evaluate(tree.generators[0].iter))))
+        items = iter(lambda: self._within(scope, lambda: next(steps, UNBOUND)), UNBOUND)
+        return DatedList(list(items)) if isinstance(tree, ast.ListComp) else Lazy(items)
 
     def _within(self, scope: Scope, work: Callable[[], Any]) -> Any:
         outer, self.scope = self.scope, scope
@@ -211,6 +215,8 @@ class Evaluator:
             if key not in self.inputs:
                 raise self.undefined(key)
             return self.inputs[key]
+        if isinstance(owner, Function) and owner.is_indexed:
+            return self._counted(owner(key if isinstance(key, tuple) else [key], {}))
         if isinstance(owner, Place):
             return Place(owner.array, key)
         if isinstance(owner, list | tuple | Range):
@@ -225,9 +231,7 @@ class Evaluator:
         return self._counted(indexed(owner, key))
 
     def changing(self, items: list[object]) -> None:
-        """A loop that is traced once cannot change a list from before it."""
-        if self.counting and getattr(items, "serial", -1) < self.counting[-1][1]:
-            raise MustUnroll(self.counting[-1][0], "it changes a list")
+        self.tracing.changing(getattr(items, "serial", -1), "a list")
 
     def _attribute(self, tree: ast.Attribute) -> object:
         owner = self.evaluate(tree.value)

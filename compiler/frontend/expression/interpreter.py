@@ -7,7 +7,15 @@ from compiler.errors import LimitError, ProgramError
 from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import Masked, as_operand, as_tensor, describe
 from compiler.frontend.arrays.indexing import set_item
-from compiler.frontend.arrays.sequences import DatedList, Range, contents, items_of, length
+from compiler.frontend.arrays.sequences import (
+    DatedList,
+    Lazy,
+    Range,
+    contents,
+    items_of,
+    iterate,
+    length,
+)
 from compiler.frontend.arrays.tracing import MustUnroll, Tracing
 from compiler.frontend.arrays.untyped import Operand, Untyped, settled
 from compiler.frontend.expression import namespaces
@@ -206,15 +214,13 @@ class Interpreter(Evaluator):
         over = held(self.evaluate(loop.iter))
         if loop not in self._facts:
             self._facts[loop] = LoopFacts.of(loop, self.source, self.tracing)
-        if (
-            isinstance(over, Range | Cell)
-            and loop not in self.unrolled
-            and self._facts[loop].is_regular
-        ):
+        may_count = loop not in self.unrolled and self._facts[loop].is_regular
+        over = over.taken_whole() if may_count and isinstance(over, Lazy) else over
+        if may_count and isinstance(over, Range | Cell):
             CountedLoop(self, loop, self._facts[loop], over).run()
             return None
         try:
-            for item in items_of(over):
+            for item in iterate(over):
                 self.assign(loop.target, item)
                 if (jump := self.run(loop.body)) and not isinstance(jump.statement, ast.Continue):
                     return jump if isinstance(jump.statement, ast.Return) else None
@@ -235,6 +241,7 @@ def _in_place_of(old: Value | Untyped, new: Operand) -> Value | Untyped:
 
 def _unpacked(value: object, targets: list[ast.expr]) -> list[object]:
     stars = [at for at, x in enumerate(targets) if isinstance(x, ast.Starred)]
+    value = items_of(value) if isinstance(value, Lazy) else value
     count = length(value)
     if len(stars) > 1 or (count < len(targets) - 1 if stars else count != len(targets)):
         raise ProgramError(f"{count} values cannot be unpacked into {len(targets)} names")

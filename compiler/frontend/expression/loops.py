@@ -204,21 +204,23 @@ class CountedLoop:
         first = [_content(x) for x in (*entering, *self.cells)]
         self._check_sharing(before, None)
         given_up = {x.root for x in self._live_cells(before)} if self.writes_variables else set()
+        loss = MustUnroll(self.loop, "it leaves arrays that share memory, and one is written to")
         for cell in given_up:
-            cell.replace(None)
+            cell.lose(loss)
         inside: list[object] = []
         leaving: list[object] = []
 
         def step(trip: Value, *state: Value) -> list[Value]:
             self.tracing.loops |= dict.fromkeys((trip, *state), self.loop)
             self.tracing.trips[trip] = self.count - done
-            inside[:] = [held(x) for x in self._bind_cells(_rebuilt(first, state), entering)]
+            bound = zip(self._bind_cells(_rebuilt(first, state), entering), entering, strict=True)
+            inside[:] = [_held_as(x, old) for x, old in bound]
             self._bind_variables(before, inside)
-            self.interpreter.counting.append((self.loop, began))
+            self.tracing.counting.append((self.loop, began))
             try:
                 self._trip(add(Untyped.whole(trip), done) if done else Untyped.whole(trip))
             finally:
-                self.interpreter.counting.pop()
+                self.tracing.counting.pop()
             self._find_more_state(before, journal, began, given_up, inside)
             self._check_sharing(names, began)
             leaving[:] = _leaves([names[name] for name in self.variables])
@@ -234,7 +236,7 @@ class CountedLoop:
         results = self.tracing.builder.loop(self.count - done, _values(first), step)
         self.tracing.loops |= dict.fromkeys(results, self.loop)
         finals = self._bind_cells(_rebuilt(first, results), leaving)
-        finals = _in_cells(finals, leaving, began)
+        finals = _in_cells(finals, leaving, began, loss)
         self._bind_variables(before, finals)
         if not self.writes_variables:
             self._forbid_writes_to_passed(entering, inside, leaving, finals, began)
@@ -256,7 +258,10 @@ class CountedLoop:
         """
         state = {x for x in inside if isinstance(x, Cell)}
         pairs = zip(leaving, finals, strict=True)
-        passed = [last for x, last in pairs if isinstance(x, Cell) and x.root in state]
+        # An array that may not be written to was passed on by a loop inside this one.
+        passed = [
+            y for x, y in pairs if isinstance(x, Cell) and (x.root in state or x.root.refusal)
+        ]
         outer = [x for x in leaving if isinstance(x, Cell) and x.root.serial < began]
         for cell in (*passed, *entering, *outer) if passed else ():
             if isinstance(cell, Cell):
@@ -327,7 +332,14 @@ def _layout(value: object) -> object:
     """The nesting of lists and tuples, and what in them is neither an array nor a number."""
     if isinstance(value, list | tuple):
         return isinstance(value, list), [_layout(item) for item in value]
-    return None if isinstance(value, Cell | Value | Untyped) or is_number(value) else [value]
+    if isinstance(value, Cell):
+        return Cell
+    return None if isinstance(value, Value | Untyped) or is_number(value) else [value]
+
+
+def _held_as(x: object, like: object) -> object:
+    """An array of rank 0 stays an array."""
+    return Cell(x) if isinstance(like, Cell) and isinstance(x, Value | Untyped) else held(x)
 
 
 def _nested(like: object, leaves: Iterator[object]) -> object:
@@ -379,15 +391,24 @@ def _is_alike(x: Content | None, y: Content | None) -> bool:
     return signature(x) == signature(y)
 
 
-def _in_cells(finals: list[object], leaving: list[object], began: int) -> list[object]:
-    """The variables' last values, which share memory as they did at the end of a trip."""
+def _in_cells(
+    finals: list[object], leaving: list[object], began: int, loss: MustUnroll
+) -> list[object]:
+    """The variables' last values. Where they share memory, a read after a write raises `loss`."""
     cells: dict[Cell, Cell] = {}
     pairs = [(x, old) for x, old in zip(finals, leaving, strict=True) if isinstance(old, Cell)]
     for final, old in sorted(pairs, key=lambda pair: pair[1].depth):
-        if old not in cells and isinstance(final, Value | Untyped):
+        if old.serial < began:
+            cells[old] = old
+        elif old not in cells and isinstance(final, Value | Untyped):
             root = old.root
-            cells[old] = Cell(final, root if root.serial < began else cells.get(root))
-            cells[old].refusal = root.refusal
+            if root not in cells:
+                # If no variable holds the root, this cell only ties its views together.
+                cells[root] = root if root.serial < began else Cell(final)
+                cells[root].refusal = root.refusal
+            if old is not root:
+                cells[old] = Cell(final, cells[root])
+                cells[old].loss = loss
     return [
         cells[old] if isinstance(old, Cell) else x for x, old in zip(finals, leaving, strict=True)
     ]

@@ -1,12 +1,11 @@
 """Attributes and methods, and calls of the language's own functions."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from compiler.dtypes import DType
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.arrays.cells import Cell, held
+from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.conversion import (
     MASK_ADVICE,
     Masked,
@@ -18,8 +17,9 @@ from compiler.frontend.arrays.conversion import (
 from compiler.frontend.arrays.indexing import set_item
 from compiler.frontend.arrays.sequences import contents
 from compiler.frontend.arrays.tracing import current
-from compiler.frontend.arrays.untyped import Operand, Untyped, is_operand, shape_of
+from compiler.frontend.arrays.untyped import Operand, Untyped, is_operand
 from compiler.frontend.expression.namespaces import Module, member
+from compiler.frontend.expression.views import with_memory
 from compiler.frontend.functions.by_index import combine_at
 from compiler.frontend.functions.elementwise import in_place, where
 from compiler.frontend.functions.python import Record
@@ -31,11 +31,9 @@ from compiler.ir.value import Value
 _PROPERTIES = {"T": "transpose", "mT": "matrix_transpose"}
 _PROPERTIES |= {name: name for name in ("real", "imag", "shape", "ndim", "size")}
 _ALSO_FUNCTIONS = frozenset(
-    "all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum diagonal dot max "
+    "all any argmax argmin argsort astype clip cumprod cumsum diagonal dot max "
     "mean min prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var".split()
 )
-# Unless they convert it, these give the very array that they are given.
-_SAME_ARRAY = ("asarray", "asanyarray")
 # JAX's `x.at[key].add(value)` and its kin.
 _UPDATES = {"set": None, "add": "add", "multiply": "multiply", "mul": "multiply"}
 _UPDATES |= {"subtract": "subtract", "min": "minimum", "max": "maximum"}
@@ -72,6 +70,10 @@ METHODS = {
     **{name: FUNCTIONS[f"np.{name}"] for name in _ALSO_FUNCTIONS},
     **{name[1:]: function for name, function in FUNCTIONS.items() if name.startswith(".")},
     **{name: _spread(name) for name in ("reshape", "transpose")},
+    # Unlike NumPy's functions of these names, the methods give a real array itself, or C order.
+    **{
+        x: replace(FUNCTIONS[f"np.{x}"], name=f"ndarray.{x}") for x in ("conj", "conjugate", "copy")
+    },
     "item": Function("item", _item),
 }
 
@@ -126,44 +128,22 @@ def call(callee: object, args: Sequence[object], keywords: Mapping[str, object])
     if isinstance(callee, Method):
         return call(callee.function, [callee.owner, *args], keywords)
     if isinstance(callee, DType) and len(args) == 1 and not keywords:
-        callee, args = FUNCTIONS["np.array"], [args[0], callee]
+        made = call(FUNCTIONS["np.asarray"], [args[0], callee], {})
+        return made.get() if isinstance(made, Cell) and not made.get().shape else made
     if not isinstance(callee, Function):
         raise ProgramError(f"{describe(contents(callee))} cannot be called like this")
     if callee.keeps_cells:
         return callee(args, keywords)
-    options = {name: contents(x) for name, x in keywords.items() if name != "out"}
-    if keywords.get("out") is not None:
-        return _into(keywords["out"], callee, [contents(x) for x in args], options)
-    result = callee([contents(x) for x in args], options)
-    first = args[0] if args else None
-    if callee.name == "astype" and options.get("copy") is False and isinstance(first, Cell):
-        return first if as_tensor(first.get()).dtype is result.dtype else result
-    is_same = isinstance(first, Cell) and callee.name in _SAME_ARRAY and result is first.get()
-    if is_same:
-        return first
+    out = keywords.get("out")
+    args, keywords = callee.by_position(args, {k: x for k, x in keywords.items() if k != "out"})
+    values, options = [contents(x) for x in args], {k: contents(x) for k, x in keywords.items()}
+    if out is not None:
+        return _into(out, callee, values, options)
+    result = callee(values, options)
     if callee.in_place:
-        store(first, result)
+        store(args[0], result)
         return None
-    if (
-        callee.view
-        and isinstance(first, Cell)
-        and not (callee.elementwise and _is_converted(result, first, callee))
-    ):
-        return (
-            tuple(_view(x, first) for x in result)
-            if isinstance(result, tuple)
-            else _view(result, first)
-        )
-    return tuple(map(held, result)) if type(result) is tuple else result
-
-
-def _is_converted(result: object, source: Cell, callee: Function) -> bool:
-    """`asarray` copies only to change the dtype."""
-    return callee.name.startswith("as") and result is not source.get()
-
-
-def _view(content: Any, base: Cell) -> object:
-    return Cell(content, base) if shape_of(content) else content
+    return with_memory(callee, args, values, options, result)
 
 
 def _into(out: object, callee: Function, args: list[object], options: dict[str, object]) -> object:

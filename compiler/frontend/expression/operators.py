@@ -10,7 +10,7 @@ from compiler.frontend.arrays.arguments import dtype_of, known, whole
 from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.conversion import Masked, as_operand, as_tensor, describe
 from compiler.frontend.arrays.indexing import unmasked
-from compiler.frontend.arrays.sequences import DatedList, contents
+from compiler.frontend.arrays.sequences import DatedList, Lazy, contents
 from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import (
     Operand,
@@ -86,9 +86,9 @@ def _on_python_values(symbol: ast.AST, x: Any, y: Any) -> object:
                 raise ProgramError("`is` only compares with None: write ==")
             return (x is y) == isinstance(symbol, ast.Is)
         case ast.In() | ast.NotIn():
-            if not isinstance(y, list | tuple):
+            if not isinstance(y, list | tuple | Lazy):
                 raise ProgramError("`in` needs a list or a tuple: for an array write any(x == y)")
-            current().spend(len(y))
+            current().spend(0 if isinstance(y, Lazy) else len(y))
             return any(_are_equal(x, item) for item in y) == isinstance(symbol, ast.In)
         case ast.Eq() | ast.NotEq() if not has_array:
             return _are_equal(x, y) == isinstance(symbol, ast.Eq)

@@ -106,12 +106,12 @@ def copy(a: Loose, order: Word = "K") -> Operand:
     return a
 
 
-@function("np.real", elementwise=True, view=True)
+@function("np.real", elementwise=True)
 def real(val: Loose) -> Operand:
     return _part("Real", val) if kind_of(val) == "complex" else val
 
 
-@function("np.imag", elementwise=True, view=True)
+@function("np.imag", elementwise=True)
 def imag(val: Loose) -> Operand:
     if kind_of(val) == "complex":
         return _part("Imag", val)

@@ -35,13 +35,13 @@ from compiler.ir.value import Value, padded
 
 
 @function("np.array", elementwise=True)
-@function("np.asarray np.asanyarray np.ascontiguousarray", elementwise=True, view=True)
+@function("np.asarray np.asanyarray np.ascontiguousarray", elementwise=True)
 def array(
-    object: object, dtype: Type | None = None, *, copy: Flag = True, ndmin: Axis = 0
+    object: object, dtype: Type | None = None, *, copy: Flag | None = True, ndmin: Axis = 0
 ) -> Value:
-    if not copy:
-        raise ProgramError("copy=False is not supported: write asarray(x)")
     made = conversion.array(object, dtype)
+    if copy is False and not (isinstance(object, Value) and object.dtype is made.dtype):
+        raise ProgramError("copy=False cannot be kept to, as a new array is needed: use asarray")
     if ndmin > 0:
         current().need_shapes("ndmin")
     return reshaped(made, padded(made.shape, min(ndmin, current().limits.rank + 1)))

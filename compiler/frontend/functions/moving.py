@@ -110,6 +110,11 @@ def atleast_2d(a: Array) -> Value:
     return reshaped(a, padded(a.shape, 2))
 
 
+@function("np.atleast_3d", view=True)
+def atleast_3d(a: Array) -> Value:
+    return a if len(a.shape) > 2 else expand_dims(atleast_2d(a), (2,))
+
+
 @function("np.broadcast_to", view=True)
 def _broadcast_to(array: Array, shape: Sizes) -> Value:
     return broadcast_to(array, shape)
@@ -121,9 +126,11 @@ def broadcast_arrays(*args: Array) -> tuple[Value, ...]:
     return tuple(broadcast_to(x, shape) for x in args)
 
 
-@function(".view", view=True)
-def reinterpret(a: Array, dtype: Type) -> Value:
+@function(".view")
+def reinterpret(a: Array, dtype: Type | None = None) -> Value:
     """NumPy rescales the last axis where the widths differ."""
+    if dtype is None:
+        return a
     if dtype.bits == a.dtype.bits:
         return op("Bitcast", a, to=dtype)
     if not a.shape or a.shape[-1] * a.dtype.bits % dtype.bits:
@@ -167,9 +174,7 @@ def column_stack(tup: Arrays) -> Value:
 
 @function("np.dstack")
 def dstack(tup: Arrays) -> Value:
-    return concatenate(
-        [x if len(x.shape) > 2 else expand_dims(atleast_2d(x), (2,)) for x in tup], 2
-    )
+    return concatenate([*map(atleast_3d, tup)], 2)
 
 
 def _cut(a: Value, axis: int, edges: Sequence[int | None]) -> tuple[Value, ...]:

@@ -23,9 +23,12 @@ from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.sequences import (
     DatedList,
     Generated,
+    Lazy,
     Range,
     contents,
+    item_at,
     items_of,
+    iterate,
     length,
 )
 from compiler.frontend.arrays.tracing import current
@@ -84,18 +87,20 @@ def make_list(iterable: object = ()) -> DatedList:
 def reverse(sequence: object) -> object:
     if isinstance(sequence, Range):
         last = sequence.start + (sequence.count - 1) * sequence.step
-        return Range(as_count(last), -sequence.step, sequence.count)
-    return Generated(items_of(sequence)[::-1])
+        numbers = Range(as_count(last), -sequence.step, sequence.count)
+        # `iterate` fixes a symbolic count, so it is put off until an item is taken.
+        return Lazy((x for whole_range in [numbers] for x in iterate(whole_range)), numbers)
+    return Lazy(item_at(sequence, at) for at in reversed(range(length(sequence))))
 
 
 @function("enumerate", elementwise=True, keeps_cells=True)
-def number_items(iterable: object, start: Axis = 0) -> Generated:
-    return Generated(enumerate(items_of(iterable), start))
+def number_items(iterable: object, start: Axis = 0) -> Lazy:
+    return Lazy(enumerate(iterate(iterable), start))
 
 
 @function("zip", elementwise=True, keeps_cells=True)
-def pair_items(*iterables: object) -> Generated:
-    return Generated(zip(*map(items_of, iterables), strict=False))
+def pair_items(*iterables: object) -> Lazy:
+    return Lazy(zip(*map(iterate, iterables), strict=False))
 
 
 @function("slice", elementwise=True)

@@ -25,8 +25,11 @@ class Function:
     name: str
     define: Callable[..., Any]
     elementwise: bool = False
-    # Whether NumPy's result may share the memory of the first argument.
+    # Whether NumPy's result is a view that picks elements of the first argument. The functions
+    # that share memory in other ways, or only at times, are in `expression.views`.
     view: bool = False
+    # Whether its arguments go in square brackets, as those of `np.r_` do.
+    is_indexed: bool = False
     # Whether the result is stored in the first argument, and nothing is returned.
     in_place: bool = False
     # Whether it takes arrays in their cells, as a function that only passes them on does.
@@ -66,6 +69,15 @@ class Function:
         given = {name: self._converted(name, value) for name, value in given.items()}
         rest = [self._converted(self._rest or "", value) for value in args[count:]]
         return self.define(*map(given.pop, self._ordered[: len(args)]), *rest, **given)
+
+    def by_position(
+        self, args: Sequence[object], keywords: Mapping[str, object]
+    ) -> tuple[list[object], dict[str, object]]:
+        """The same arguments, with the keywords that could as well be given by position moved."""
+        args, keywords = list(args), dict(keywords)
+        while len(args) < len(self._ordered) and self._ordered[len(args)] in keywords:
+            args.append(keywords.pop(self._ordered[len(args)]))
+        return args, keywords
 
     def _keyword(self, spelling: str) -> str:
         word = _plain(spelling)
