@@ -82,9 +82,9 @@ def _shared_argument(
         case _ if not (is_operand(first) and is_operand(part)):
             shares = callee.view
         case "asarray" | "asanyarray" | "ascontiguousarray":
-            shares = not (len(values) > 1 and values[1]) or as_tensor(first).dtype is part.dtype
+            shares = not (len(values) > 1 and values[1]) or _has_same_dtype(first, part)
         case "array" | "astype":
-            shares = not options.get("copy", True) and as_tensor(first).dtype is part.dtype
+            shares = not options.get("copy", True) and _has_same_dtype(first, part)
         case "ndarray.conj" | "ndarray.conjugate":
             shares = kind_of(first) != "complex"
         case "imag":
@@ -128,3 +128,7 @@ def _in_memory_of(
 def _with_part(z: Value, name: str, new: Value) -> Value:
     parts = (new, op("Imag", z)) if name == "real" else (op("Real", z), new)
     return op("Complex", *parts)
+
+
+def _has_same_dtype(x: object, y: object) -> bool:
+    return as_tensor(x).dtype is as_tensor(y).dtype
