@@ -21,8 +21,6 @@ class _Inert(contextlib.nullcontext):
     def total_bytes(self):
         return 0
 
-    free_bytes = total_bytes
-
 
 cuda = _Inert()
 cuda.driver = types.SimpleNamespace(CUDADriverError=RuntimeError)

@@ -196,45 +196,59 @@ class _Event:
 
 
 class _MemoryPool:
-    """Counts bytes as CuPy's pool does, which keeps freed blocks and reuses any that is enough.
+    """Counts bytes as CuPy's pool does: it cuts a buffer from the smallest gap that is enough, and
+    can give a block back to the card only when no part of it is in use.
 
     Yet every buffer is new, poisoned and of the exact size, so that no overrun goes unseen.
     """
 
     def __init__(self, cuda):
         self._cuda = cuda
-        self._idle = []
+        self._blocks = []  # Each one's size, and the ends of its parts in use by their starts.
         self._total = 0
 
     def malloc(self, size):
         self._cuda.call("malloc")
-        block = -(-size // 512) * 512
-        if fitting := [one for one in self._idle if one >= block > 0]:
-            self._idle.remove(block := min(fitting))
+        if not (rounded := -(-size // 512) * 512):
+            return _Pointer(self._cuda.global_memory.allocate(0), 0)
+        if fitting := [gap for gap in self._gaps() if gap[0] >= rounded]:
+            _, start, parts = min(fitting, key=lambda gap: gap[0])
         else:
-            if self._cuda.held_bytes + block > self._cuda.memory_bytes:
-                self._hold(-self.free_bytes())
-                self._idle.clear()
-            if self._cuda.held_bytes + block > self._cuda.memory_bytes:
+            if self._cuda.held_bytes + rounded > self._cuda.memory_bytes:
+                self._release()
+            if self._cuda.held_bytes + rounded > self._cuda.memory_bytes:
                 raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
-            self._hold(block)
+            self._hold(rounded)
+            start, parts = 0, {}
+            self._blocks.append((rounded, parts))
+        parts[start] = start + rounded
         pointer = _Pointer(self._cuda.global_memory.allocate(size), 0)
-        weakref.finalize(pointer, self._idle.append, block)
+        weakref.finalize(pointer, parts.pop, start)
         return pointer
 
     def total_bytes(self):
         return self._total
 
     def free_bytes(self):
-        return sum(self._idle)
+        return sum(size for size, _, _ in self._gaps())
 
     def used_bytes(self):
         return self._total - self.free_bytes()
 
     def free_all_blocks(self):
         self._cuda.call("free_all_blocks")
-        self._hold(-self.free_bytes())
-        self._idle.clear()
+        self._release()
+
+    def _gaps(self):
+        for size, parts in self._blocks:
+            position = 0
+            for start, end in [*sorted(parts.copy().items()), (size, size)]:
+                yield start - position, position, parts
+                position = end
+
+    def _release(self):
+        self._blocks = [(size, parts) for size, parts in self._blocks if parts]
+        self._hold(sum(size for size, _ in self._blocks) - self._total)
 
     def _hold(self, nbytes):
         self._total += nbytes

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import math
+import logging
 import mmap
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +18,7 @@ from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
 from service.devices.buffers import NUMPY_DTYPES
 from service.devices.cuda.commands import HALF_BYTES, Command, Gpu
+from service.devices.cuda.memory import GpuMemory
 from service.devices.steps import Steps, in_segments
 from service.errors import UnavailableError
 from service.system.deadline import NO_DEADLINE, Deadline, DeadlineError
@@ -25,7 +26,7 @@ from service.system.deadline import NO_DEADLINE, Deadline, DeadlineError
 # A running kernel cannot be stopped. It gets this long past its time limit to finish by itself.
 GRACE_SECONDS = 1.0
 
-# The share of a card's memory that may lie idle in our pool, where no other process can use it.
+# The share of a card's memory that may lie idle in our pools, where no other process can use it.
 IDLE_SHARE = 1 / 16
 
 _GRAPHS_PER_SEGMENT = 8
@@ -34,6 +35,8 @@ _LAUNCHES_AHEAD = 256
 _SPIN_SECONDS = 0.002
 _NOT_READY = 600  # cudaErrorNotReady
 _OUT_OF_MEMORY = 2  # Both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY.
+
+_log = logging.getLogger(__name__)
 
 
 class GpuMemoryError(UnavailableError):
@@ -92,22 +95,29 @@ class CudaContext:
         self._cuda = cuda = cuda or import_cuda()
         self._cuda_errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
         self._objects: dict[int, Any] = {}
-        self._wanted_idle_bytes = math.inf
         self._deadline = NO_DEADLINE
         try:
             self.gpu = describe_gpu(cuda, ordinal)
             self._device = cuda.Device(ordinal)
             self._device.use()
             self._stream = cuda.Stream(non_blocking=True)
-            self._memory = cuda.MemoryPool()
+            self._memory = GpuMemory(cuda, self.gpu.memory_bytes * IDLE_SHARE)
+            self._buffers = self._memory.pointers
             pinned = staging or cuda.alloc_pinned_memory(2 * HALF_BYTES)
             staging_array = np.frombuffer(pinned, np.uint8, 2 * HALF_BYTES)
             self.staging = staging_array.data
             self._staging_address = staging_array.ctypes.data
             if staging:
-                cuda.runtime.hostRegister(self._staging_address, 2 * HALF_BYTES, 0)
+                self._pin_staging()
         except self._cuda_errors as error:
             raise UnavailableError(f"GPU {ordinal} cannot be opened: {error}") from error
+
+    def _pin_staging(self) -> None:
+        """Some sandboxes and virtual machines cannot pin memory that two processes share."""
+        try:
+            self._cuda.runtime.hostRegister(self._staging_address, 2 * HALF_BYTES, 0)
+        except self._cuda_errors as error:
+            _log.warning("copies to the GPU will be slower, as memory cannot be pinned: %s", error)
 
     @property
     def generation(self) -> int:
@@ -127,33 +137,27 @@ class CudaContext:
         with self._recovering(deadline):
             self._wait(deadline)
             # Only now, as giving memory back waits for the GPU with no time limit.
-            allowed = min(self._wanted_idle_bytes, self.gpu.memory_bytes * IDLE_SHARE)
-            if self._memory.free_bytes() > allowed:
-                self._memory.free_all_blocks()
-            self._wanted_idle_bytes = math.inf
+            self._memory.trim()
 
-    def allocate(self, number: int, nbytes: int) -> None:
-        held_bytes = self._memory.total_bytes()
-        self._objects[number] = self._memory.malloc(nbytes)
-        if self._memory.total_bytes() > held_bytes:
-            # The pool had to grow, so what lies idle in it is of sizes that jobs have outgrown.
-            self._wanted_idle_bytes = 2 * self._memory.used_bytes()
+    def allocate(self, number: int, nbytes: int, is_lasting: bool) -> None:
+        """A buffer is lasting if it may outlive its job."""
+        self._memory.allocate(number, nbytes, is_lasting)
 
     def free(self, numbers: Sequence[int]) -> None:
-        """The pool gives a buffer's memory only to work that comes later on the stream."""
         for number in numbers:
             self._objects.pop(number, None)
+            self._memory.free(number)
 
     def clear(self, buffer: int, size: int) -> None:
-        self._objects[buffer].memset_async(0, size, self._stream)
+        self._buffers[buffer].memset_async(0, size, self._stream)
 
     def upload(self, buffer: int, start: int, staging_offset: int, size: int) -> None:
         source = self._staging_address + staging_offset
-        (self._objects[buffer] + start).copy_from_host_async(source, size, self._stream)
+        (self._buffers[buffer] + start).copy_from_host_async(source, size, self._stream)
 
     def download(self, buffer: int, start: int, staging_offset: int, size: int) -> None:
         target = self._staging_address + staging_offset
-        (self._objects[buffer] + start).copy_to_host_async(target, size, self._stream)
+        (self._buffers[buffer] + start).copy_to_host_async(target, size, self._stream)
 
     def load(self, number: int, code: Entry, entries: Sequence[str]) -> None:
         self._objects[number] = load_entries(self._cuda, entries, code.binary)
@@ -173,7 +177,7 @@ class CudaContext:
 
     def launch(self, number: int, buffers: Sequence[int]) -> None:
         program: _Program = self._objects[number]
-        addresses = tuple([self._objects[buffer].ptr for buffer in buffers])
+        addresses = tuple([self._buffers[buffer].ptr for buffer in buffers])
         unwaited = 0
         for times, launches in program.segments:
             for _ in range(times):
@@ -252,7 +256,7 @@ class CudaContext:
                 except (self._cuda.memory.OutOfMemoryError, *self._cuda_errors) as error:
                     # An error is sticky if the calls after it fail too.
                     self._drain(deadline)
-                    self._memory.free_all_blocks()
+                    self._memory.release_idle()
                     if getattr(error, "status", _OUT_OF_MEMORY) == _OUT_OF_MEMORY:
                         raise GpuMemoryError(
                             f"GPU {self.gpu.ordinal} is out of memory ({error}); "

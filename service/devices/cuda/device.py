@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,10 @@ class _Job:
         self.queue.add(command, handle.number, *arguments)
         return handle
 
+    def new_tensor(self, dtype: np.dtype[Any], shape: Shape) -> GpuBuffer:
+        nbytes = math.prod(shape) * dtype.itemsize
+        return GpuBuffer(self.create("allocate", nbytes, True), dtype, shape)
+
     def number_of(self, buffer: GpuBuffer) -> int:
         if not self.has(buffer.handle):
             raise GpuLostError("the GPU has failed, and the tensors on it are lost")
@@ -101,13 +105,7 @@ class GpuExecutable:
     def run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
         if not (self._plan.steps or keep):
             return pool.allocate_for(self._plan.outputs)
-        try:
-            return self._run(inputs, keep, deadline)
-        except GpuMemoryError:
-            if not self._device.workspaces.size:
-                raise
-        self._device.workspaces.clear()
-        return self._run(inputs, keep, deadline)
+        return self._device.making_room(self._run, inputs, keep, deadline)
 
     def _run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
         plan, workspaces = self._plan, self._device.workspaces
@@ -123,7 +121,7 @@ class GpuExecutable:
                 position = len(numbers)
                 if position not in workspace or not job.has(workspace[position][0]):
                     size = self._sizes[position]
-                    workspace[position] = job.create("allocate", size), size
+                    workspace[position] = job.create("allocate", size, is_warm), size
                 numbers.append(workspace[position][0].number)
 
             for value in inputs:
@@ -135,7 +133,7 @@ class GpuExecutable:
             for position, tensor in enumerate(plan.outputs):
                 dtype, shape = NUMPY_DTYPES[tensor.dtype], tensor.shape or ()
                 if position in keep:
-                    outputs.append(GpuBuffer(job.create("allocate", tensor.nbytes), dtype, shape))
+                    outputs.append(job.new_tensor(dtype, shape))
                     numbers.append(outputs[-1].handle.number)
                 else:
                     outputs.append(pool.allocate(shape, dtype))
@@ -202,11 +200,22 @@ class GpuDevice:
         """It takes no turn, so that a compile does not keep the GPU from other jobs."""
         return GpuExecutable(self, plan, loaded_modules(plan, self._modules, fetch_code, _Module))
 
+    def making_room(self, job: Callable[..., list[Any]], *arguments: object) -> list[Any]:
+        """The job's result. If it runs out of memory, it gets that of the idle workspaces."""
+        try:
+            return job(*arguments)
+        except GpuMemoryError:
+            if not self.workspaces.size:
+                raise
+        self.workspaces.clear()
+        return job(*arguments)
+
     def upload(self, arrays: Sequence[Array], deadline: Deadline) -> list[GpuBuffer]:
+        return self.making_room(self._upload, arrays, deadline)
+
+    def _upload(self, arrays: Sequence[Array], deadline: Deadline) -> list[GpuBuffer]:
         with self.turn(deadline) as job:
-            buffers = [
-                GpuBuffer(job.create("allocate", x.nbytes), x.dtype, x.shape) for x in arrays
-            ]
+            buffers = [job.new_tensor(x.dtype, x.shape) for x in arrays]
             for buffer, array in zip(buffers, arrays, strict=True):
                 job.queue.upload(buffer.handle.number, raw_bytes(array))
         return buffers
