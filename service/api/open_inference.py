@@ -185,4 +185,5 @@ class InferAnswer(BaseModel):
 class IndexEntry(BaseModel):
     name: str
     version: str
-    state: Literal["READY"]
+    state: Literal["READY", "UNAVAILABLE"]
+    reason: str

@@ -1,9 +1,9 @@
 """What the store asks of the place that holds it: a folder or an S3 bucket."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from service.models.scratch import Scratch
 
@@ -12,16 +12,35 @@ ROOT = "model-store"
 BLOBS = "blobs"
 
 
+class Stamp(NamedTuple):
+    """While a key's stamp stays equal, nothing has been written to it."""
+
+    size: int
+    change: object
+
+
+Listing = Mapping[str, Stamp]
+
+
+def blob_key(blob: str) -> str:
+    return f"{BLOBS}/{blob}"
+
+
 class Backend(Protocol):
     """A key is a path with slashes. A change is atomic, and durable once its call returns."""
 
     scratch: Scratch
+    # Whether open models use the store's own files, and reading those costs no money.
+    is_local: bool
 
-    def sizes(self, prefix: str) -> dict[str, int]:
-        """Every key under a folder, with its size."""
+    def probe(self) -> None:
+        """Raise, within a few seconds, unless the store can be listed."""
 
-    def read(self, key: str) -> bytes:
-        """Raises FileNotFoundError."""
+    def listing(self, prefix: str, only: Collection[str] | None = None) -> Listing:
+        """The keys under a folder, or those of them that are in `only`."""
+
+    def chunks(self, key: str) -> Iterator[bytes]:
+        """The key's content. Raises FileNotFoundError."""
 
     def create(self, key: str, content: bytes) -> bool:
         """False, with nothing changed, if the key exists."""
@@ -32,7 +51,7 @@ class Backend(Protocol):
     def delete(self, key: str) -> None: ...
 
     def fetching(self, blobs: Collection[str]) -> AbstractContextManager[Path]:
-        """A local folder with these blobs. Raises FileNotFoundError if it finds one missing."""
+        """A local folder with these blobs. It may raise FileNotFoundError or DamagedBlobError."""
 
     def adding(self, folder: Path, blobs: Collection[str]) -> AbstractContextManager[Path]:
         """Store these blobs from a scratch folder, and give a local folder that has them.

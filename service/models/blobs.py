@@ -19,6 +19,8 @@ from kernelmill.arrays import Array
 from kernelmill.wire import CHUNK_BYTES
 from service.errors import UnavailableError
 
+DIGEST_PATTERN = r"[0-9a-f]{64}"
+
 # A process may have only some 65,000 mappings, so small files are read instead.
 _MAPPED_BYTES = 2**16
 

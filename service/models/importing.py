@@ -178,6 +178,7 @@ def _import(job: ImportJob, copies: "_Copies") -> Imported:
     if isinstance(job.model, Upload):
         outputs = checked_outputs(definition, weights, job.limits)
     else:
+        job.model.check_describes(definition)
         outputs = job.model.signature.outputs
     signature = Signature(definition.inputs, outputs)
     return Imported(sources, definition.program, signature, tuple(weights), tuple(places))

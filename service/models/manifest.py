@@ -1,22 +1,40 @@
 """The record of one version, as docs/model-store.md has it. Every later release must read it."""
 
+import hashlib
 import json
-from typing import Annotated, Literal
+import math
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from compiler.frontend.model import Size, TensorSpec
+from compiler.dtypes import DTYPES
+from compiler.errors import ProgramError
+from compiler.frontend.model import ModelDefinition, Size, TensorSpec
 from service.errors import UnavailableError
+from service.models.blobs import DIGEST_PATTERN
 from service.models.model import Signature
 
-FORMAT = 1
+FORMAT = 2
 
 # A blob's name. Being checked, it is safe in a path.
-Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Digest = Annotated[str, Field(pattern=rf"^{DIGEST_PATTERN}$")]
+
+_FORMAT_1_FIELDS = {"format", "sources", "inputs", "outputs"}
+_ITEM_BYTES = {dtype.name: dtype.itemsize for dtype in DTYPES}
 
 
 class ManifestError(UnavailableError):
-    """A manifest is damaged, or has a later format."""
+    """A manifest is damaged, or needs a later release."""
+
+    def __init__(self, name: str, version: int, *, is_later: bool = False) -> None:
+        super().__init__(
+            f"{name}:{version} was stored by a later release of Kernelmill"
+            if is_later
+            else f"the store's record of {name}:{version} is damaged; upload the model again"
+        )
+        self.version = version
 
 
 class StoredFile(BaseModel):
@@ -59,26 +77,94 @@ class Sources(BaseModel):
 
 
 class Manifest(BaseModel):
-    format: Literal[1]
+    """A field that is added must have a default. Readers pass over the fields they do not know."""
+
+    format: Literal[1, 2] = 2
+    name: str = ""
+    version: int = 0
+    # Random, so that an upload can tell its own manifest from another of the same files.
+    upload: str = ""
     sources: Sources
+    # The sizes of the blobs that are not arrays.
+    file_bytes: dict[Digest, int] = {}
     inputs: list[StoredSpec]
     outputs: list[StoredSpec]
+    # The added fields that a reader may not pass over, as they change answers or name blobs.
+    requires: list[str] = []
+    checksum: str = ""
 
     @classmethod
-    def of(cls, sources: Sources, signature: Signature) -> "Manifest":
-        inputs, outputs = map(stored, signature)
-        return cls(format=1, sources=sources, inputs=inputs, outputs=outputs)
-
-    @classmethod
-    def parse(cls, text: bytes, label: str) -> "Manifest":
+    def parse(cls, text: bytes, name: str, version: int) -> "Manifest":
         try:
             fields = json.loads(text)
             if fields["format"] > FORMAT:
-                raise ManifestError(f"{label} was stored by a later release of Kernelmill")
-            return cls.model_validate(fields)
-        except (ValueError, LookupError, TypeError):
-            raise ManifestError(f"the store's record of {label} is damaged") from None
+                raise ManifestError(name, version, is_later=True)
+            checksum = _checksum(fields)
+            manifest = cls.model_validate(fields)
+            if manifest.format == 1:
+                is_sound = set(fields) == _FORMAT_1_FIELDS and manifest._agrees_with_itself()
+            else:
+                stated = manifest.name, manifest.version, manifest.checksum
+                is_sound = stated == (name, version, checksum)
+        except (ValueError, LookupError, TypeError, RecursionError):
+            is_sound = False
+        if not is_sound:
+            raise ManifestError(name, version)
+        if not set(manifest.requires) <= set(cls.model_fields):
+            raise ManifestError(name, version, is_later=True)
+        manifest.checksum = checksum
+        return manifest
+
+    def sealed(self, name: str, version: int) -> "Manifest":
+        """The manifest as that version's, with its checksum."""
+        placed = self.model_copy(update={"name": name, "version": version})
+        return placed.model_copy(update={"checksum": _checksum(placed.model_dump(mode="json"))})
+
+    def text(self) -> bytes:
+        return json.dumps(self.model_dump(mode="json"), indent=1).encode()
 
     @property
     def signature(self) -> Signature:
         return Signature(as_specs(self.inputs), as_specs(self.outputs))
+
+    @property
+    def blob_sizes(self) -> dict[str, int | None]:
+        """Every blob, with its size where the manifest gives that."""
+        files = (self.sources.program, *self.sources.files)
+        sizes = {x.blob: self.file_bytes.get(x.blob) for x in files}
+        return sizes | {x.blob: _nbytes(x) for x in self.sources.arrays}
+
+    def check_describes(self, definition: ModelDefinition) -> None:
+        """Raise if a manifest that has no checksum differs from the program that it names."""
+
+        def outline(inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> object:
+            return [_without_size_names(x) for x in inputs], [x.name for x in outputs]
+
+        found = outline(definition.inputs, definition.outputs)
+        if self.format == 1 and found != outline(*self.signature):
+            raise ProgramError("the store's record of it is damaged; upload the model again")
+
+    def _agrees_with_itself(self) -> bool:
+        """Format 1 has no checksum, but it says some things twice."""
+        sources, sizes = self.sources, self.blob_sizes
+        is_expression = PurePath(sources.program.name).suffix.lower() == ".py"
+        return (
+            all(x.dtype in _ITEM_BYTES for x in (*self.inputs, *self.outputs))
+            and all(min(x.shape, default=0) >= 0 for x in sources.arrays)
+            and all(sizes[x.blob] == _nbytes(x) for x in sources.arrays)
+            and (not is_expression or self.inputs == (sources.declared_inputs or []))
+        )
+
+
+def _without_size_names(spec: TensorSpec) -> TensorSpec:
+    return spec._replace(shape=tuple(x if isinstance(x, int) else None for x in spec.shape or ()))
+
+
+def _nbytes(array: StoredArray) -> int:
+    return math.prod(array.shape) * _ITEM_BYTES[array.dtype]
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    others = {key: value for key, value in fields.items() if key != "checksum"}
+    text = json.dumps(others, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()

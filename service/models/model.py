@@ -50,6 +50,8 @@ class Model:
     weights: tuple[Weight, ...]
     # The blobs from which a read of a weight has failed.
     damaged_blobs: set[str] = field(default_factory=set)
+    # Its manifest's, if it is stored. A backup may put other content under the same number.
+    checksum: str = ""
 
     @property
     def reference(self) -> str:

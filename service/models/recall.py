@@ -1,5 +1,6 @@
 """What an import gave, kept in the kernel cache so that opening a model need not parse it again."""
 
+import functools
 import hashlib
 import json
 from pathlib import Path
@@ -8,12 +9,12 @@ from compiler.planner import source_digest
 from compiler.request import Limits, Operand, Program
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
-from service.models.importing import Imported, Place, check_digests
+from service.models.importing import Imported, Place
 from service.models.manifest import Manifest
 
 
 def remember(cache: KernelCache, manifest: Manifest, limits: Limits, imported: Imported) -> None:
-    """Unless some weight had to be decoded, and so is in no blob."""
+    """Keep the import's result, unless a weight had to be decoded and so is in no blob."""
     if imported.decoded is None:
         weights = [(x.name, x.dtype, x.shape) for x in imported.weights]
         program = imported.program._asdict()
@@ -22,10 +23,9 @@ def remember(cache: KernelCache, manifest: Manifest, limits: Limits, imported: I
         cache.get_or_build(entry.id, lambda: entry)
 
 
-def recall(cache: KernelCache, manifest: Manifest, limits: Limits, blobs: Path) -> Imported | None:
+def recall(cache: KernelCache, manifest: Manifest, limits: Limits) -> Imported | None:
     if (entry := cache.get(_key(manifest, limits))) is None:
         return None
-    check_digests(manifest.sources, blobs)
     program, weights, places = json.loads(entry.binary)
     return Imported(
         manifest.sources,
@@ -37,6 +37,13 @@ def recall(cache: KernelCache, manifest: Manifest, limits: Limits, blobs: Path) 
 
 
 def _key(manifest: Manifest, limits: Limits) -> str:
-    """Another release, or a change to this file, finds nothing."""
-    identity = f"{source_digest()} {limits} {manifest.model_dump_json()}".encode()
-    return f"model-{hashlib.sha256(Path(__file__).read_bytes() + identity).hexdigest()[:32]}"
+    """Another release finds nothing. Versions of the same files share an entry."""
+    content = manifest.model_dump_json(include={"sources", "inputs", "outputs"})
+    identity = f"{source_digest()} {_own_digest()} {limits} {content}"
+    return f"model-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+
+
+@functools.cache
+def _own_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()

@@ -7,18 +7,23 @@ collection spares; an upload waits for the collections that may have missed its 
 
 import contextlib
 import datetime
+import hashlib
 import logging
+import re
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
 
+from kernelmill.wire import CHUNK_BYTES
 from service.errors import UnavailableError, UsageError
-from service.models.backend import BLOBS, ROOT
+from service.models.backend import BLOBS, ROOT, Listing, Stamp, blob_key
+from service.models.blobs import DamagedBlobError
 from service.models.scratch import Scratch
 
 log = logging.getLogger(__name__)
@@ -29,55 +34,111 @@ _UPLOAD_SECONDS = 24 * 3600
 _COLLECTION_SECONDS = 120
 # A collection starts no delete after this long, which leaves its last one time to land.
 _DELETING_SECONDS = 30
-_RETRY_SECONDS = datetime.timedelta(seconds=5)
 # Transfers at once, and parts at once in each: together they bound an upload's memory.
 _TRANSFERS, _PARTS_AT_ONCE, _PART_BYTES = 4, 2, 8 * 2**20
 _MOST_PARTS = 10_000
 
 
+class _Patience(NamedTuple):
+    retries: int
+    retry_seconds: float  # From a request's first sending, after which it is not sent again.
+    # Until the answer begins, the request's own sending included, and then between its pieces.
+    silence_seconds: float
+
+
+_PROBING = _Patience(retries=1, retry_seconds=1, silence_seconds=2)
+_ASKING = _Patience(retries=40, retry_seconds=15, silence_seconds=10)
+# A retry is not signed again, and a signature lasts five minutes.
+_FETCHING = _Patience(retries=20, retry_seconds=280, silence_seconds=30)
+_SENDING = _Patience(retries=20, retry_seconds=280, silence_seconds=240)
+
+_EXPLANATIONS = {
+    "NoSuchBucket": "its bucket does not exist",
+    "AccessDenied": "it lacks a permission that the manual's page on the store lists",
+    "SlowDown": "it is asked too often",
+}
+
+
 @contextlib.contextmanager
-def _as_unavailable() -> Iterator[None]:
+def _as_unavailable(*, may_be_missing: bool = False) -> Iterator[None]:
+    """The library raises FileNotFoundError for every 404, whether a key or the bucket is gone."""
     try:
         yield
-    except BaseError as error:
-        log.warning("the model store failed: %s", str(error).partition("\n")[0])
+    except (BaseError, FileNotFoundError) as error:
+        text = str(error).partition("Debug source:")[0]
+        code = found[1] if (found := re.search(r"<Code>(\w{1,64})</Code>", text)) else None
+        if may_be_missing and isinstance(error, FileNotFoundError) and code != "NoSuchBucket":
+            raise
+        # The rest of an error's body may repeat the request's credentials.
+        message = found[1] if (found := re.search(r"<Message>([^<]{0,300})", text)) else ""
+        request = " ".join(text.partition("<")[0].split())
+        log.warning("the model store failed: %s %s %s", request, code or "", message)
+        cause = f"refused ({code})" if code else "could not be reached, or refused"
+        cause += f": {_EXPLANATIONS[code]}" if code in _EXPLANATIONS else ""
         raise UnavailableError(
-            "the model store could not be reached, or refused; the service's log has the details"
+            f"the model store {cause}; the service's log has the details"
         ) from None
+
+
+def _connect(url: str, patience: _Patience) -> S3Store:
+    second = datetime.timedelta(seconds=1)
+    return S3Store.from_url(
+        f"{url.rstrip('/')}/{ROOT}",
+        client_options={
+            "allow_http": True,  # Only an endpoint that was given as http:// uses it.
+            "timeout": "1d",  # It is for a whole request, and a blob may be large.
+            "read_timeout": patience.silence_seconds * second,
+        },
+        retry_config={
+            "max_retries": patience.retries,
+            "retry_timeout": patience.retry_seconds * second,
+            "backoff": {"init_backoff": second / 5, "max_backoff": 2 * second, "base": 3},
+        },
+    )
 
 
 class S3Backend:
     """The endpoint, region and credentials come from the usual AWS_ variables."""
 
+    is_local = False
+
     def __init__(self, url: str, scratch: Path) -> None:
         try:
-            self._bucket = S3Store.from_url(
-                f"{url.rstrip('/')}/{ROOT}",
-                client_options={
-                    "allow_http": True,  # Only an endpoint that was given as http:// uses it.
-                    "timeout": "1d",  # It is for a whole request, and a blob may be large.
-                    "read_timeout": "30s",
-                },
-                retry_config={"max_retries": 3, "retry_timeout": _RETRY_SECONDS},
+            self._bucket, self._probing, self._fetching, self._sending = (
+                _connect(url, patience) for patience in (_ASKING, _PROBING, _FETCHING, _SENDING)
             )
         except (BaseError, ValueError):
             raise UsageError("write the store's URL as s3://BUCKET or s3://BUCKET/PREFIX") from None
         self.scratch = Scratch(scratch)
 
     @_as_unavailable()
-    def sizes(self, prefix: str) -> dict[str, int]:
-        return {one["path"]: one["size"] for one in self._bucket.list(prefix).collect()}
+    def probe(self) -> None:
+        self._probing.list(_COLLECTIONS).collect()
 
     @_as_unavailable()
-    def read(self, key: str) -> bytes:
-        return bytes(self._bucket.get(key).bytes())
+    def listing(self, prefix: str, only: Collection[str] | None = None) -> Listing:
+        return {
+            one["path"]: Stamp(one["size"], (one["e_tag"], one["last_modified"]))
+            for one in self._bucket.list(prefix).collect()
+            if only is None or one["path"] in only
+        }
+
+    def chunks(self, key: str) -> Iterator[bytes]:
+        bucket = self._fetching if key.startswith(BLOBS) else self._bucket
+        with _as_unavailable(may_be_missing=True):
+            yield from map(bytes, bucket.get(key).stream(CHUNK_BYTES))
 
     @_as_unavailable()
     def create(self, key: str, content: bytes) -> bool:
         try:
-            self._bucket.put(key, content, mode="create")
-        except AlreadyExistsError:
-            return False
+            self._bucket.put(key, content, mode="create", use_multipart=False)
+        except BaseError as error:
+            # A write may land and yet be answered with an error. Its retry is then refused.
+            with contextlib.suppress(FileNotFoundError):
+                return b"".join(self.chunks(key)) == content
+            if isinstance(error, AlreadyExistsError):  # Another's write is still on its way.
+                return False
+            raise
         return True
 
     @_as_unavailable()
@@ -107,18 +168,18 @@ class S3Backend:
     @_as_unavailable()
     def collect(self, in_use: Callable[[], set[str]]) -> None:
         # Most often there is nothing to delete, and then no marker need hold up an upload.
-        while unused := {key.rpartition("/")[2] for key in self.sizes(BLOBS)} - in_use():
+        while unused := {key.rpartition("/")[2] for key in self.listing(BLOBS)} - in_use():
             stop_at = time.monotonic() + _DELETING_SECONDS
             with self._marker(_COLLECTIONS, "") as now:
                 # Markers first: an upload removes its own only after it has written its manifest.
                 for key in self._live_markers(_UPLOADS, _UPLOAD_SECONDS, now):
                     with contextlib.suppress(FileNotFoundError):
-                        unused -= set(self.read(key).decode().split())
+                        unused -= set(b"".join(self.chunks(key)).decode().split())
                 unused -= in_use()
                 found = len(unused)
                 while unused and time.monotonic() < stop_at:
                     batch = [unused.pop() for _ in range(min(len(unused), 100))]
-                    self._bucket.delete([f"{BLOBS}/{blob}" for blob in batch])
+                    self._bucket.delete(list(map(blob_key, batch)))
             if len(unused) in (0, found):
                 return
 
@@ -131,7 +192,7 @@ class S3Backend:
             offset = self._bucket.head(key)["last_modified"].timestamp() - time.monotonic()
             yield lambda: time.monotonic() + offset
         finally:
-            with contextlib.suppress(BaseError):  # It expires.
+            with contextlib.suppress(BaseError, FileNotFoundError):  # It expires.
                 self._bucket.delete(key)
 
     def _live_markers(self, prefix: str, seconds: float, now: Callable[[], float]) -> set[str]:
@@ -144,17 +205,26 @@ class S3Backend:
         return live
 
     def _upload(self, path: Path) -> None:
-        key, size = f"{BLOBS}/{path.name}", path.stat().st_size
-        with contextlib.suppress(FileNotFoundError):
-            if self._bucket.head(key)["size"] == size:
-                return
-        part_bytes = max(_PART_BYTES, size // _MOST_PARTS + 1)
-        self._bucket.put(key, path, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
+        """A blob that is there already is written again, since nothing shows that it is sound."""
+        part_bytes = max(_PART_BYTES, path.stat().st_size // _MOST_PARTS + 1)
 
-    @_as_unavailable()
+        def put() -> None:
+            key = blob_key(path.name)
+            self._sending.put(key, path, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
+
+        try:
+            put()
+        except FileNotFoundError:  # A retry that joins the parts finds none if the first landed.
+            put()
+
     def _download(self, path: Path) -> None:
+        digest = hashlib.sha256()
         with path.open("wb") as file:
-            file.writelines(self._bucket.get(f"{BLOBS}/{path.name}").stream(_PART_BYTES))
+            for chunk in self.chunks(blob_key(path.name)):
+                digest.update(chunk)
+                file.write(chunk)
+        if digest.hexdigest() != path.name:
+            raise DamagedBlobError(path.name)
 
 
 def _transfer(move: Callable[[str], None], blobs: Iterable[str]) -> None:

@@ -1,31 +1,42 @@
-"""The durable store of models. It keeps nothing in memory, and any number of processes share it."""
+"""The durable store of models, which any number of processes share."""
 
 import contextlib
 import dataclasses
 import errno
 import logging
-import re
-from collections.abc import Iterator
+import math
+import secrets
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from compiler.errors import ProgramError
+from compiler.errors import CompilerError, ProgramError
 from kernel_cache.cache import KernelCache
 from service.errors import StoreFullError, UnavailableError
-from service.models.backend import Backend
+from service.models.audit import Audit, missing_blob
+from service.models.backend import BLOBS, Backend, blob_key
+from service.models.blobs import DamagedBlobError
 from service.models.folder import FolderBackend
-from service.models.importing import ImportJob, Upload, import_model
-from service.models.manifest import Manifest, ManifestError
+from service.models.importing import Imported, ImportJob, Upload, import_model
+from service.models.manifest import Manifest, ManifestError, stored
 from service.models.model import Model
-from service.models.names import NAME_PATTERN, VERSION_PATTERN, Reference
+from service.models.names import Reference
 from service.models.recall import recall, remember
+from service.models.versions import Record, Versions
 from service.settings import Settings
 from service.system.deadline import Deadline
 
 log = logging.getLogger(__name__)
 
-_MODELS = "models"
-_KEY = re.compile(rf"{_MODELS}/([^/]+)/({VERSION_PATTERN})\.json")
+# How much is hashed to find damage early. Weights are checked in any case as they are read.
+_BRIEF_AUDIT_BYTES = 16 * 2**20
+_INDEX_AUDIT_BYTES = 2**30
+
+
+class VersionState(NamedTuple):
+    name: str
+    version: int
+    reason: str | None  # Why it cannot be run.
 
 
 @contextlib.contextmanager
@@ -47,10 +58,7 @@ def explaining_disk_errors() -> Iterator[None]:
 
 
 class ModelStore:
-    """A version exists once its manifest does, and that is written after all its blobs.
-
-    Deleting empties the manifest. The highest one stays, so no number ever means two models.
-    """
+    """Thread-safe. A version exists once its manifest does, which is written after its blobs."""
 
     def __init__(self, settings: Settings, cache: KernelCache | None = None) -> None:
         self._cache = cache or KernelCache()
@@ -63,78 +71,135 @@ class ModelStore:
         else:
             self._backend = FolderBackend(Path(settings.store))
         self.scratch = self._backend.scratch
+        self.is_local = self._backend.is_local
+        self._versions = Versions(self._backend)
+        self._audit = Audit(self._backend)
+        # Why the sound manifests with these checksums did not open when they were last tried.
+        self._refusals: dict[str, str] = {}
+
+    @explaining_disk_errors()
+    def probe(self) -> None:
+        """Raise UnavailableError, within a few seconds, unless the store answers."""
+        self._backend.probe()
 
     @explaining_disk_errors()
     def versions(self, reference: Reference) -> list[int]:
         """Those that the reference covers, in order. There is at least one."""
-        live = [version for version, size in self._sizes(reference.name).items() if size]
+        live = self._versions.listing(reference.name).live(reference.name)
         if not live or reference.version not in (None, *live):
             raise reference.not_found(live)
         return live if reference.version is None else [reference.version]
 
     @explaining_disk_errors()
-    def describe(self, reference: Reference) -> dict[str, Any]:
-        while True:
-            version = self.versions(reference)[-1]
-            if manifest := self._manifest(reference.name, version):
-                return manifest.signature.describe(reference.name, version)
+    def find(self, reference: Reference) -> Record:
+        return self._versions.find(reference)
 
-    @explaining_disk_errors()
-    def all_versions(self) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
-        for name, version in sorted(self._live()):
-            found.setdefault(name, []).append(version)
-        return found
+    def describe(self, reference: Reference) -> dict[str, Any]:
+        return _described(self.find(reference))
 
     @explaining_disk_errors()
     def describe_all(self) -> list[dict[str, Any]]:
-        """Each model's latest version. One that is damaged hides no other."""
-        described = []
-        for name, versions in self.all_versions().items():
-            try:
-                if manifest := self._manifest(name, versions[-1]):
-                    described.append(manifest.signature.describe(name, versions[-1]))
-            except ManifestError as error:
-                log.warning("%s", error)
+        """Each model's latest version whose manifest is sound."""
+        listing, described = self._versions.listing(), []
+        for name in listing.numbers:
+            for record in self._versions.newest_first(listing, name):
+                if isinstance(record, Record):
+                    described.append(_described(record))
+                    break
+                log.warning("%s", record)
         return described
+
+    @explaining_disk_errors()
+    def states(self) -> list[VersionState]:
+        """Every version of every model, in order."""
+        listing, states, records = self._versions.listing(), [], []
+        for name in listing.numbers:
+            for record in self._versions.newest_first(listing, name):
+                if isinstance(record, Record):
+                    records.append(record)
+                else:
+                    states.append(VersionState(name, record.version, str(record)))
+        most_bytes = _INDEX_AUDIT_BYTES if self.is_local else _BRIEF_AUDIT_BYTES
+        reasons = self._audit.reasons(records, self._backend.listing(BLOBS), most_bytes)
+        for record, reason in zip(records, reasons, strict=True):
+            reason = reason or self._refusals.get(record.checksum)
+            states.append(VersionState(record.name, record.version, reason))
+        return sorted(states)
+
+    @explaining_disk_errors()
+    def outdated(self, models: Collection[Model]) -> list[Model]:
+        """Those open models that have been deleted, replaced or found to be damaged."""
+        listings = {name: self._versions.listing(name) for name in {x.name for x in models}}
+
+        def is_current(model: Model) -> bool:
+            try:
+                record = self._versions.record(listings[model.name], model.name, model.version)
+            except ManifestError:
+                return False
+            return record is not None and self.is_current(model, record)
+
+        return [model for model in models if not is_current(model)]
+
+    def is_current(self, model: Model, record: Record) -> bool:
+        """Whether an open model may still answer for this version. It does no I/O."""
+        if model.damaged_blobs:
+            self._audit.suspect(model.damaged_blobs)
+        return model.checksum == record.checksum and not model.damaged_blobs
+
+    @explaining_disk_errors()
+    def check(self, model: Model) -> None:
+        """Raise UnavailableError if a file that the open model reads is damaged."""
+        self._check_blobs(self.find(Reference(model.name, model.version)), math.inf)
 
     @explaining_disk_errors()
     def open(self, name: str, version: int) -> Model | None:
         """None if the version has been deleted."""
-        if (manifest := self._manifest(name, version)) is None:
+        if (manifest := self._versions.manifest(name, version)) is None:
             return None
+        self._refusals.pop(manifest.checksum, None)
         try:
+            self._check_blobs(Record.of(name, version, manifest), _BRIEF_AUDIT_BYTES)
             with self._backend.fetching(manifest.sources.blobs) as blobs:
                 job = self._job(manifest, blobs)
-                if (imported := recall(self._cache, manifest, job.limits, blobs)) is None:
-                    imported = import_model(job, Deadline(self._settings.import_seconds))
+                if (imported := recall(self._cache, manifest, job.limits)) is None:
+                    imported = self._import_stored(job, manifest)
                     remember(self._cache, manifest, job.limits, imported)
-                return imported.as_model(name, version, blobs)
-        except FileNotFoundError:
-            if self._manifest(name, version) is None:
+                model = imported.as_model(name, version, blobs)
+                return dataclasses.replace(model, checksum=manifest.checksum)
+        except (FileNotFoundError, UnavailableError) as error:
+            if isinstance(error, DamagedBlobError):
+                self._audit.suspect(error.args)
+            if self._versions.manifest(name, version) is None:
                 return None
-            raise UnavailableError(
-                f"a blob of {name}:{version} is missing from the store; upload the model again"
-            ) from None
-        except ProgramError as error:
-            raise UnavailableError(f"{name}:{version} cannot be opened here: {error}") from None
+            if isinstance(error, UnavailableError):
+                raise
+            raise UnavailableError(missing_blob(name, version)) from None
+        except (ProgramError, CompilerError) as error:
+            reason = f"{name}:{version} cannot be opened here: {error}"
+            log.warning("%s", "\n".join([reason, *getattr(error, "__notes__", ())]))
+            self._refusals[manifest.checksum] = reason
+            raise UnavailableError(reason) from None
 
     @explaining_disk_errors()
     def add(self, name: str, upload: Upload, folder: Path, deadline: Deadline) -> Model:
         """Check an upload, which is in a scratch folder, and store it as the next version."""
         job = self._job(upload, folder / "blobs")
         imported = import_model(job, deadline)
-        manifest = Manifest.of(imported.sources, imported.signature)
+        sources = imported.sources
+        files = [x.blob for x in (sources.program, *sources.files)]
+        manifest = Manifest(
+            upload=secrets.token_hex(16),
+            sources=sources,
+            file_bytes={blob: (job.blobs / blob).stat().st_size for blob in files},
+            inputs=stored(imported.signature.inputs),
+            outputs=stored(imported.signature.outputs),
+        )
         remember(self._cache, manifest, job.limits, imported)
-        text = manifest.model_dump_json(indent=1).encode()
         try:
-            with self._backend.adding(job.blobs, imported.sources.blobs) as blobs:
+            with self._backend.adding(job.blobs, sources.blobs) as blobs:
                 model = imported.as_model(name, 0, blobs)
-                while True:
-                    deadline.check()
-                    version = max(self._sizes(name), default=0) + 1
-                    if self._backend.create(_key(name, version), text):
-                        return dataclasses.replace(model, version=version)
+                added = self._versions.add(name, manifest, deadline)
+                return dataclasses.replace(model, version=added.version, checksum=added.checksum)
         except Exception:
             self.collect()
             raise
@@ -143,55 +208,66 @@ class ModelStore:
     def delete(self, reference: Reference) -> list[int]:
         """The oldest goes first, so that a crash part of the way leaves the latest as it was."""
         versions = self.versions(reference)
-        for version in versions:
-            self._backend.empty(_key(reference.name, version))
-        for version, size in list(self._sizes(reference.name).items())[:-1]:
-            if not size:
-                self._backend.delete(_key(reference.name, version))
-        self.collect()
+        self._versions.delete(reference.name, versions)
         return versions
 
+    def recover(self) -> None:
+        """Free what a crash has left. A store with no manifest at all may be a copy in progress."""
+        with _leaving_unused_files():
+            self.scratch.sweep()
+            if self._versions.listing().numbers:
+                self.collect()
+
     def collect(self) -> None:
-        """Free what no version needs. Whatever a failure leaves is found the next time."""
-        try:
+        """Free what no version needs."""
+        with _leaving_unused_files():
             self.scratch.sweep()
             self._backend.collect(self._blobs_in_use)
-        except (OSError, UnavailableError) as error:
-            log.warning("unused files stay in the model store for now: %s", error)
 
     def _blobs_in_use(self) -> set[str]:
         """Raises if any manifest cannot be read, since any blob might then be in use."""
-        manifests = filter(None, (self._manifest(*each) for each in self._live()))
-        return {blob for manifest in manifests for blob in manifest.sources.blobs}
+        listing, blobs = self._versions.listing(), set[str]()
+        for name in listing.numbers:
+            for record in self._versions.newest_first(listing, name):
+                if isinstance(record, ManifestError):
+                    raise record
+                blobs.update(record.blobs)
+        return blobs
+
+    def _check_blobs(self, record: Record, most_bytes: float) -> None:
+        """A bucket's blobs are left to be checked as they are fetched."""
+        if self.is_local:
+            stamps = self._backend.listing(BLOBS, list(map(blob_key, record.blobs)))
+            if reason := self._audit.reasons([record], stamps, most_bytes)[0]:
+                raise UnavailableError(reason)
+
+    def _import_stored(self, job: ImportJob, manifest: Manifest) -> Imported:
+        """The import checks its blobs and then parses them, so none may change in between."""
+
+        def changes() -> dict[str, tuple[int, int]]:
+            found = {blob: (job.blobs / blob).stat() for blob in manifest.sources.blobs}
+            return {blob: (status.st_ino, status.st_ctime_ns) for blob, status in found.items()}
+
+        before = changes()
+        try:
+            return import_model(job, Deadline(self._settings.import_seconds))
+        finally:
+            if changes() != before:
+                raise UnavailableError("the model's blobs changed while it was opened; try again")
 
     def _job(self, model: Upload | Manifest, blobs: Path) -> ImportJob:
         limits, most = self._settings.limits.for_models(), self._settings.max_model_bytes
         return ImportJob(model, blobs, self.scratch.root, limits, int(most))
 
-    def _manifest(self, name: str, version: int) -> Manifest | None:
-        try:
-            text = self._backend.read(_key(name, version))
-        except FileNotFoundError:
-            return None
-        return Manifest.parse(text, f"{name}:{version}") if text else None
 
-    def _sizes(self, name: str) -> dict[int, int]:
-        """Of the model's manifests, by version in order."""
-        sizes = self._backend.sizes(_folder(name)).items()
-        return dict(sorted((int(key[2]), size) for x, size in sizes if (key := _KEY.fullmatch(x))))
-
-    def _live(self) -> Iterator[tuple[str, int]]:
-        for key, size in self._backend.sizes(_MODELS).items():
-            if size and (found := _KEY.fullmatch(key)):
-                name = re.sub("!(.)", lambda escape: escape[1].upper(), found[1])
-                if re.fullmatch(NAME_PATTERN, name):
-                    yield name, int(found[2])
+@contextlib.contextmanager
+def _leaving_unused_files() -> Iterator[None]:
+    """Whatever a failure leaves is found the next time."""
+    try:
+        yield
+    except (OSError, UnavailableError) as error:
+        log.warning("unused files stay in the model store for now: %s", error)
 
 
-def _folder(name: str) -> str:
-    """A capital becomes `!` and its small letter, as some file systems ignore case."""
-    return f"{_MODELS}/" + re.sub("[A-Z]", lambda capital: f"!{capital[0].lower()}", name)
-
-
-def _key(name: str, version: int) -> str:
-    return f"{_folder(name)}/{version}.json"
+def _described(record: Record) -> dict[str, Any]:
+    return record.signature.describe(record.name, record.version)

@@ -64,7 +64,7 @@ class WeightReader:
         array = aligned(_memory.allocate(self._shape, self._dtype))
         if not self._fill(array, blob.mapped):
             # An upload or a backup may have put a sound file in place of the one that is mapped.
-            with contextlib.suppress(FileNotFoundError, DamagedBlobError):
+            with contextlib.suppress(OSError, DamagedBlobError):
                 blob.mapped = map_file(blob.path)
             if not self._fill(array, blob.mapped):
                 self._damaged.add(blob.path.name)

@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+import logging
+import math
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 import cachetools
 
-from service.errors import NotFoundError
+from service.errors import BusyError, NotFoundError, UnavailableError
 from service.models.importing import Upload
 from service.models.model import Model
 from service.models.names import Reference
@@ -15,8 +19,12 @@ from service.models.store import ModelStore
 from service.scheduling.admission import WorkQueue
 from service.system.deadline import Deadline
 
+log = logging.getLogger(__name__)
+
 # How long another service's upload or delete may go unnoticed here.
 _FRESH_SECONDS = 1
+# How often a bucket is asked about the open models that no request is using.
+_BUCKET_WATCH_SECONDS = 30
 _IDLE_SECONDS = 600
 _MOST_OPEN = 256
 
@@ -37,12 +45,35 @@ class Catalog:
         # queue, so that they never hold up a request whose model is not open yet.
         self.opens = WorkQueue("open", 2, max_queue_depth)
         self.imports = WorkQueue("import", 2, max_queue_depth)
-        # A version's number is never used again, so what is open can go stale only by deletion.
+        # Work that reads the whole store, or waits for its lock, never holds up a lookup.
+        self.surveys = WorkQueue("survey", 2, max_queue_depth)
+        self._deletes = WorkQueue("delete", 2, max_queue_depth)
+        self._collections = WorkQueue("collect", 1, max_queue_depth)
+        self._probes = WorkQueue("probe", 1, max_queue_depth)
+        self.queues = [self.lookups, self.opens, self.imports, self.surveys]
+        self.queues += [self._deletes, self._collections, self._probes]
+        self._collected_at = self._probed_at = -math.inf
+        self._probe_failure: str | None = None
         self._open = cachetools.TTLCache[tuple[str, int], Model](_MOST_OPEN, _IDLE_SECONDS)
         # Devices may still hold the weights of a model that has been idle too long to be open.
         self._digests: dict[tuple[str, int], set[str]] = {}
         self._fresh = cachetools.TTLCache[Reference, Model](_MOST_OPEN, _FRESH_SECONDS)
         self._searches: dict[Reference, asyncio.Task[Model]] = {}
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        threading.Thread(target=self.store.recover, daemon=True).start()
+        watching = asyncio.create_task(self._keep_watching())
+        try:
+            yield
+        finally:
+            watching.cancel()
+
+    async def probe(self) -> None:
+        """Raise UnavailableError unless the store answers. It is asked once a second at most."""
+        await self._probes.run(self._probe_if_due)
+        if self._probe_failure:
+            raise UnavailableError(self._probe_failure)
 
     def peek(self, reference: Reference) -> Model | None:
         return self._fresh.get(reference)
@@ -63,20 +94,62 @@ class Catalog:
         return model
 
     async def delete(self, reference: Reference) -> None:
+        """It goes on if its caller gives up, so that what is deleted is also freed."""
+        await asyncio.shield(self._delete(reference))
+
+    async def _delete(self, reference: Reference) -> None:
         try:
-            versions = await self.lookups.run(self.store.delete, reference)
+            versions = await self._deletes.run(self.store.delete, reference)
         finally:
             self._forget_searches(reference.name)
-        self._close(reference.name, versions.__contains__)
+        self._close(reference.name, set(versions).__contains__)
+        with contextlib.suppress(BusyError):  # A collection that is waiting will do.
+            await self._collections.run(self._collect_once, time.monotonic())
+
+    def _collect_once(self, deleted_at: float) -> None:
+        """One collection serves all the deletes that were done before it began."""
+        if self._collected_at <= deleted_at:
+            self._collected_at = time.monotonic()
+            self.store.collect()
+
+    def _probe_if_due(self) -> None:
+        if time.monotonic() - self._probed_at > _FRESH_SECONDS:
+            try:
+                self.store.probe()
+                self._probe_failure = None
+            except UnavailableError as error:
+                self._probe_failure = str(error)
+            self._probed_at = time.monotonic()
+
+    async def _keep_watching(self) -> None:
+        """An open model keeps its blobs on the disk, even once another service has deleted it."""
+        while True:
+            await asyncio.sleep(_FRESH_SECONDS if self.store.is_local else _BUCKET_WATCH_SECONDS)
+            try:
+                await self._close_outdated()
+            except (UnavailableError, BusyError):
+                pass
+            except Exception:
+                log.exception("the open models could not be compared with the store")
+
+    async def _close_outdated(self) -> None:
+        self._fresh.expire()  # These caches hold what has expired until they are next changed.
+        self._open.expire()
+        if models := [model for key in list(self._open) if (model := self._open.get(key))]:
+            for model in await asyncio.to_thread(self.store.outdated, models):
+                if self._open.get((model.name, model.version)) is model:
+                    self._close(model.name, model.version.__eq__)
 
     async def _search(self, reference: Reference) -> Model:
         name, model = reference.name, None
         try:
             while model is None:  # The version may be deleted before it opens.
-                versions = await self.lookups.run(self.store.versions, reference)
-                model = self._open.get((name, versions[-1]))
-                if is_new := model is None:
-                    model = await self.opens.run(self.store.open, name, versions[-1])
+                record = await self.lookups.run(self.store.find, reference)
+                model = self._open.get((name, record.version))
+                if is_new := model is None or not self.store.is_current(model, record):
+                    if model:
+                        self._close(name, record.version.__eq__)
+                    model = await self.opens.run(self.store.open, name, record.version)
         except NotFoundError:
             self._close(name, lambda version: reference.version in (None, version))
             raise
@@ -90,9 +163,10 @@ class Catalog:
         return model
 
     def _keep(self, model: Model, *, is_latest: bool) -> None:
-        self._open[model.name, model.version] = model
-        if (model.name, model.version) not in self._digests:
-            self._digests[model.name, model.version] = {weight.digest for weight in model.weights}
+        key = model.name, model.version
+        if self._open.get(key) is not model:
+            self._digests.setdefault(key, set()).update(x.digest for x in model.weights)
+        self._open[key] = model
         if is_latest:  # Clients may still be using the one before it.
             self._close(model.name, lambda version: version < model.version - 1)
 

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import threading
 from collections.abc import AsyncIterator, Sequence
 
 from service.engine import DEFAULT_TARGET, Execution
@@ -35,7 +34,7 @@ class Runtime:
         self.queues = [*self.local.queues, self.parsing, self.planning]
         store = ModelStore(settings, self.engine.cache)
         self.models = Catalog(store, settings.max_queue_depth, self.free)
-        self.queues += [self.models.lookups, self.models.opens, self.models.imports]
+        self.queues += self.models.queues
         self.queues += fleet.queues if fleet else []
         self._watch()
 
@@ -47,8 +46,7 @@ class Runtime:
             if self.fleet:
                 await self.fleet.start()
                 stack.push_async_callback(self.fleet.close)
-            # What an earlier crash left in the store is freed meanwhile.
-            threading.Thread(target=self.models.store.collect, daemon=True).start()
+            await stack.enter_async_context(self.models.running())
             yield
 
     @property

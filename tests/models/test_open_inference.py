@@ -41,7 +41,7 @@ def test_it_lists_and_describes_models(stock):
     assert stock.is_server_ready()
     assert "binary_tensor_data" in stock.get_server_metadata(headers=key())["extensions"]
     assert stock.get_model_repository_index(headers=key()) == [
-        {"name": "dense", "version": version, "state": "READY"} for version in "12"
+        {"name": "dense", "version": version, "state": "READY", "reason": ""} for version in "12"
     ]
     assert stock.is_model_ready("dense", "1", headers=key())
     assert not stock.is_model_ready("dense", "3", headers=key())

@@ -7,7 +7,7 @@ import pytest
 
 from tests.models.dense import check_runs, files_in, form, run, upload
 from tests.models.seaweed import SECRET, URL
-from tests.models.test_store import FORMAT_1
+from tests.models.test_formats import FORMAT_1
 from tests.servers import wait_until
 from tests.service.calls import answer, problem
 

@@ -1,4 +1,4 @@
-"""The store in a folder: its format, and what it survives."""
+"""The store in a folder: what it survives."""
 
 import json
 import os
@@ -13,25 +13,9 @@ from service.errors import UsageError
 from service.models.blobs import map_file
 from service.settings import Settings
 from tests.models.dense import check_runs, files_in, form, run, upload
+from tests.models.test_formats import FORMAT_1
 from tests.servers import KERNELMILL, wait_until
 from tests.service.calls import answer, problem
-
-FORMAT_1 = Path(__file__).parent / "store_format_1"
-
-
-def test_a_store_in_format_1_opens_whole_and_unchanged(start_server, tmp_path):
-    """Never regenerate this fixture: it stands for what users have stored."""
-    store = shutil.copytree(FORMAT_1, tmp_path / "store")
-    http = start_server("--store", store).http
-    (listed,) = answer(http.get("/v1/models"))["models"]
-    assert (listed["name"], listed["version"]) == ("Dense", 2)
-    assert listed["outputs"][0] == {"name": "y", "dtype": "float32", "shape": ["N", 2]}
-    inputs = [{"name": "x", "data": [[1, 2], [3, 4]]}]
-    for reference, y in (("Dense:1", [[8, 12], [16, 24]]), ("Dense", [[17, 30], [25, 42]])):
-        result = answer(http.post("/v1/execute", json={"model": reference, "inputs": inputs}))
-        assert (result["outputs"][0]["name"], result["outputs"][0]["data"]) == ("y", y)
-    assert files_in(store) == files_in(FORMAT_1)
-    assert upload(http, "Dense") == 4  # Version 3 was deleted.
 
 
 @pytest.mark.sweep
@@ -62,14 +46,14 @@ def test_damage_is_reported_and_destroys_nothing_more(start_server, tmp_path):
     manifest = json.loads(first.read_text())
     (bias,) = [one["blob"] for one in manifest["sources"]["arrays"] if one["name"] == "b"]
     (root / "blobs" / bias).write_bytes(bytes(8))
-    second.write_text(json.dumps({"format": 2}))
+    second.write_text(json.dumps({"format": 3}))
     (root / "scratch/abandoned").mkdir(parents=True)
     (root / "scratch/abandoned/weights0").write_text("left by a crash")
     blobs = files_in(root / "blobs")
     server = start_server(store=root.parent)
     assert "is damaged" in problem(run(server.http, "Dense:1"), 503)
     assert "later release" in problem(run(server.http, "Dense"), 503)
-    assert answer(server.http.get("/v1/models")) == {"models": []}
+    assert [x["version"] for x in answer(server.http.get("/v1/models"))["models"]] == [1]
     wait_until(lambda: "unused files stay" in server.log)
     assert (files_in(root / "blobs"), files_in(root / "scratch")) == (blobs, {})
     assert server.http.delete("/v1/models/Dense").status_code == 204

@@ -110,8 +110,9 @@ async def server_live() -> Response:
 
 @router.get("/v2/health/ready", responses=spec.failures(503))
 async def server_ready(request: Request) -> Response:
-    """As /readyz."""
+    """As /readyz, and the model store answers."""
     await readyz(request)
+    await Exchange.of(request).runtime.models.probe()
     return json_response({"ready": True})
 
 
@@ -139,9 +140,10 @@ async def model_config(request: Request) -> Response:
 
 @_model_route("GET", "/ready")
 async def model_ready(request: Request) -> Response:
-    """The model has been opened, and there is a device to run it on."""
+    """The model has been opened, its blobs are sound, and there is a device to run it on."""
     exchange = Exchange.of(request)
-    model = await exchange.model(_reference(request))
+    model, catalog = await exchange.model(_reference(request)), exchange.runtime.models
+    await exchange.run(catalog.surveys, lambda _: catalog.store.check(model))
     exchange.runtime.placement.choose_device("auto")
     return json_response({"name": model.name, "ready": True})
 
@@ -152,15 +154,19 @@ async def model_ready(request: Request) -> Response:
     responses=spec.failures(429, 503, 504),
 )
 async def repository_index(request: Request) -> Response:
-    """Every version of every model. None needs loading, so all are ready."""
+    """Every version of every model. None needs loading, so each is ready unless it is damaged."""
     exchange = Exchange.of(request)
     catalog = exchange.runtime.models
-    found = await exchange.run(catalog.lookups, lambda _: catalog.store.all_versions())
+    found = await exchange.run(catalog.surveys, lambda _: catalog.store.states())
     return json_response(
         [
-            {"name": name, "version": str(version), "state": "READY"}
-            for name, versions in found.items()
-            for version in versions
+            {
+                "name": name,
+                "version": str(version),
+                "state": "UNAVAILABLE" if reason else "READY",
+                "reason": reason or "",
+            }
+            for name, version, reason in found
         ]
     )
 

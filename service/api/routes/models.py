@@ -38,10 +38,10 @@ _FORM = {
 
 @router.get("/v1/models", response_model=schemas.Models)
 async def models(request: Request) -> Response:
-    """The latest version of each model."""
+    """The latest version of each model, or the latest sound one if its record is damaged."""
     exchange = Exchange.of(request)
     catalog = exchange.runtime.models
-    described = await exchange.run(catalog.lookups, lambda _: catalog.store.describe_all())
+    described = await exchange.run(catalog.surveys, lambda _: catalog.store.describe_all())
     return json_response({"models": described})
 
 
