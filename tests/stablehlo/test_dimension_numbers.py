@@ -35,10 +35,10 @@ def gather_and_scatter(random):
 
     def function(x, indices):
         rows = lax.gather(x, indices, lax.GatherDimensionNumbers(*dims), window, mode="clip")
-        scattered = lax.scatter_add(
-            x, indices, rows, lax.ScatterDimensionNumbers(*dims), mode="clip"
-        )
-        return rows, scattered
+        filled = lax.gather(x, indices, lax.GatherDimensionNumbers(*dims), window, mode="fill")
+        numbers = lax.ScatterDimensionNumbers(*dims)
+        sums = [lax.scatter_add(x, indices, rows, numbers, mode=mode) for mode in ("clip", "drop")]
+        return rows, filled, *sums
 
     return (
         function,
@@ -86,3 +86,23 @@ def test_any_dimension_numbers(case, seed):
     function, *operands = case(np.random.default_rng(seed))
     module = exported(function, *operands).mlir_module_serialized
     assert_close(run(module, *operands), jax.jit(function)(*operands), epsilons=0)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "int8"])
+def test_windows_that_are_out_of_range_are_as_in_xla(dtype):
+    dims = lax.ScatterDimensionNumbers((0,), (), (0,))
+
+    def function(x, start, update):
+        scatters = [lax.scatter, lax.scatter_max]
+        return (
+            *(scatter(x, start[None], update, dims) for scatter in scatters),
+            lax.scatter_apply(x, start[None], lambda old: old - 5, dims, update_shape=(2,)),
+            lax.dynamic_slice(x, [start], [2], allow_negative_indices=False),
+            lax.dynamic_update_slice(x, update, [start], allow_negative_indices=False),
+        )
+
+    x, update, limits = np.float32([0, 1, 2, 3]), np.float32([7, 8]), np.iinfo(dtype)
+    module = exported(function, x, np.zeros((), dtype), update).mlir_module_serialized
+    in_xla = jax.jit(function)
+    for start in np.array([limits.min, max(limits.min, -1), 0, 2, 3, 4, limits.max], dtype):
+        assert_close(run(module, x, start, update), in_xla(x, start, update), epsilons=0)

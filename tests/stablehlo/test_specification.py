@@ -79,7 +79,7 @@ def test_windows_that_all_reach_one_end(padding):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("i8", "int8"), ("i64", "int64"), ("ui64", "uint64")])
-def test_a_gather_clamps_and_a_scatter_drops_each_element(name, dtype):
+def test_a_gather_clamps_and_a_scatter_drops_the_whole_window(name, dtype):
     limits = np.iinfo(dtype)
     starts = np.array([limits.min, -1 if limits.min else 0, 2, 4, limits.max], dtype)
     x, rows = np.arange(6, dtype=np.float32), tensor((5, 3), "float32")
@@ -91,9 +91,9 @@ def test_a_gather_clamps_and_a_scatter_drops_each_element(name, dtype):
     numbers = "update_window_dims = [1], scatter_dims_to_operand_dims = [0], index_vector_dim = 1"
     rest = f"{_ADD} {{scatter_dimension_numbers = #stablehlo.scatter<{numbers}>}}"
     (got,) = run(one_op("scatter", [vector, index, matrix], [vector], rest), x, starts, rows)
-    for (row, offset), update in np.ndenumerate(rows):
-        if 0 <= (at := int(starts[row]) + offset) < 6:
-            x[at] += update
+    for start, row in zip(starts.tolist(), rows, strict=True):
+        if 0 <= start <= 3:
+            x[start : start + 3] += row
     assert got.tolist() == x.tolist()
 
 

@@ -1,6 +1,7 @@
 """Replacing functions by their bodies: the model's own, and ONNX's where we have no better op."""
 
 import collections
+import copy
 import graphlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -46,6 +47,7 @@ def inline(model: onnx.ModelProto, tensors: Sequence[Initializer], most: int) ->
     try:
         _check_size(model, most)
         if model.functions:
+            _bind_defaults(model)
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
         for round in range(_MOST_ROUNDS):
             others = {(x.domain, x.op_type) for x in nodes_in(model.graph.node) if not is_mapped(x)}
@@ -73,18 +75,57 @@ def inline(model: onnx.ModelProto, tensors: Sequence[Initializer], most: int) ->
     return model
 
 
+def _bind_defaults(model: onnx.ModelProto) -> None:
+    """Give each call a copy of its function, with defaults for the attributes that it leaves out.
+
+    ONNX's inliner ignores defaults. It takes copies because a function may pass on an attribute
+    that it was not given, and the function that it calls then has a default of its own.
+    """
+    originals = {(x.domain, x.name, x.overload): x for x in model.functions}
+    copies: dict[tuple[object, ...], onnx.FunctionProto] = {}
+    bodies = [model.graph.node]
+    while bodies:
+        for call in nodes_in(bodies.pop()):
+            if (called := (call.domain, call.op_type, call.overload)) not in originals:
+                continue
+            given = frozenset(x.name for x in call.attribute)
+            if (key := (*called, given)) not in copies:
+                copies[key] = _with_defaults(originals[called], given)
+                copies[key].overload = str(len(copies))
+                bodies.append(copies[key].node)
+            call.overload = copies[key].overload
+    del model.functions[:]
+    model.functions.extend(copies.values())
+
+
+def _with_defaults(function: onnx.FunctionProto, given: frozenset[str]) -> onnx.FunctionProto:
+    bound, defaults = copy.deepcopy(function), {x.name: x for x in function.attribute_proto}
+    for node in list(nodes_in(bound.node)):
+        for attribute in list(node.attribute):
+            name, source = attribute.name, attribute.ref_attr_name
+            if not source or source in given:
+                continue
+            if source in defaults:
+                attribute.CopyFrom(defaults[source])
+                attribute.name = name
+            else:
+                node.attribute.remove(attribute)
+    return bound
+
+
 def _declare(graph: onnx.GraphProto, tensors: Sequence[Initializer]) -> None:
-    """Shape inference is told each weight's type, and the values that may be a shape."""
+    """Tell the inliner each weight's type, and shape inference the values that may be a shape."""
     inputs = {x.name for x in graph.input}
     for tensor, raw in tensors:
-        if raw is not None and len(raw) <= _MOST_SHAPE_BYTES:
+        size = tensor.ByteSize() if raw is None else len(raw)
+        is_small = size <= _MOST_SHAPE_BYTES and not tensor.external_data
+        if is_small:
             graph.initializer.append(tensor)
-            graph.initializer[-1].raw_data = bytes(raw)
-        elif raw is None and tensor.ByteSize() <= _MOST_SHAPE_BYTES and not tensor.external_data:
-            graph.initializer.append(tensor)
-        elif tensor.name not in inputs:
+            if raw is not None:
+                graph.initializer[-1].raw_data = bytes(raw)
+        if tensor.name not in inputs:
             typed = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-            graph.input.append(typed)
+            (graph.value_info if is_small else graph.input).append(typed)
 
 
 def _check_size(model: onnx.ModelProto, most: int) -> None:

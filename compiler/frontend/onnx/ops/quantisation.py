@@ -13,6 +13,7 @@ from compiler.frontend.onnx.ops.common import (
     equal,
     mul,
     on_axis,
+    scalar,
     select,
     sub,
 )
@@ -48,6 +49,7 @@ def quantise(
     scale: Value,
     zero: Value | None = None,
     *,
+    version: int,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
@@ -55,7 +57,8 @@ def quantise(
     saturate: int = 1,
 ) -> Value:
     real = dtype_of(precision) if precision else scale.dtype
-    real = FLOAT32 if real.is_integer else real
+    # Opset 23 fixed the division's precision. Before it, ONNX Runtime divides halves in float32.
+    real = FLOAT32 if real.is_integer or version < 23 else real
     steps = cast(div(cast(x, real), cast(_spread(scale, x, axis, block_size), real)), real)
     if zero is None:
         return _quantised(steps, None, dtype_of(output_dtype) if output_dtype else UINT8)
@@ -79,7 +82,8 @@ def dequantise(
 
 @onnx_op("DynamicQuantizeLinear")
 def quantise_dynamically(x: Value) -> tuple[Value, Value, Value]:
-    least, most = op("Minimum", op("Min", x), 0), op("Maximum", op("Max", x), 0)
+    values = x if x.size else scalar(0, x.dtype)
+    least, most = op("Minimum", op("Min", values), 0), op("Maximum", op("Max", values), 0)
     scale = select(equal(least, most), 1, div(sub(most, least), UINT8.max))
     zero = _quantised(div(op("Neg", least), scale), None, UINT8)
     return _quantised(div(x, scale), zero, UINT8), scale, zero

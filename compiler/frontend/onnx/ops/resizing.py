@@ -1,10 +1,16 @@
-"""Resize, one axis at a time. Kernels work out the source positions, in float64."""
+"""Resize, one axis at a time. Kernels work out the source positions.
+
+Positions that come from sizes are exact. Those that come from a scale or a region are rounded as
+ONNX Runtime rounds them, in float32, so that a scale of 1/3 takes every third element although the
+file holds a number just above a third.
+"""
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from compiler.dtypes import FLOAT32, FLOAT64, INT32
+from compiler.dtypes import FLOAT32, FLOAT64, INT32, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import broadcast_to, iota, reshaped
 from compiler.frontend.arrays.tracing import op
@@ -15,7 +21,9 @@ from compiler.frontend.onnx.ops.common import (
     as_float,
     axes_of,
     cast,
+    clipped,
     div,
+    equal,
     less,
     mul,
     numbers_of,
@@ -29,7 +37,7 @@ from compiler.frontend.onnx.ops.common import (
     within,
 )
 from compiler.frontend.onnx.ops.table import onnx_op
-from compiler.ir.sizes import surely_equal
+from compiler.ir.sizes import largest, surely_equal
 from compiler.ir.value import Value, const
 
 _TRANSFORMS = (
@@ -37,18 +45,40 @@ _TRANSFORMS = (
     "tf_half_pixel_for_nn tf_crop_and_resize"
 ).split()
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+# ONNX Runtime takes a position that is this close to halfway between two elements as halfway.
+_TIE_TOLERANCE = 1e-6
+# From here on float32 cannot hold a position's fraction.
+_LONGEST_IN_FLOAT32 = 2**22
+# An interpolated integer that falls short of a whole number by rounding errors is that number.
+_WHOLE_TOLERANCE = 2**-20
 
 
 class _Axis(NamedTuple):
     at: int
     size: int
     resized: int
-    # None if it is the ratio of the two sizes.
-    scale: float | None
+    # A number from the file, or else the ratio of two sizes, as the new one and the old.
+    scale: float | tuple[int, int]
     region: tuple[float, float] = (0, 1)
 
+    @property
+    def factor(self) -> float:
+        return self.scale[0] / self.scale[1] if isinstance(self.scale, tuple) else self.scale
+
     def unscaled(self, x: Value) -> Value:
-        return div(mul(x, self.size), self.resized) if self.scale is None else div(x, self.scale)
+        """One division, whose result is exact wherever it can be."""
+        if isinstance(self.scale, tuple):
+            return div(mul(x, self.scale[1]), self.scale[0])
+        return div(x, self.scale)
+
+    def is_scaled_by(self, times: int) -> bool:
+        if isinstance(self.scale, tuple):
+            return self.scale[0] == times * self.scale[1]
+        return self.scale == times
+
+    @property
+    def is_surely_unscaled(self) -> bool:
+        return surely_equal(*self.scale) if isinstance(self.scale, tuple) else self.scale == 1
 
 
 def cubic_weight(distance: Value, a: float) -> Value:
@@ -63,26 +93,45 @@ def linear_weight(distance: Value) -> Value:
 
 
 def _sources(axis: _Axis, transform: str) -> Value:
-    """Where each element of the result lies on the input's axis."""
-    x, (start, end), last = cast(iota(axis.resized), FLOAT64), axis.region, axis.size - 1
+    """Where each element of the result lies on the input's axis, as a float64."""
+    is_from_sizes = isinstance(axis.scale, tuple) or transform == "align_corners"
+    is_exact = is_from_sizes and transform != "tf_crop_and_resize"
+    if is_exact or largest(axis.size, axis.resized) > _LONGEST_IN_FLOAT32:
+        return _transformed(axis, transform, FLOAT64)
+    if transform == "half_pixel_symmetric":
+        exact = _transformed(axis, transform, FLOAT64)
+        is_tie = equal(op("Rint", mul(exact, 2)), mul(exact, 2))
+        return select(is_tie, exact, _symmetric_in_float32(axis))
+    return cast(_transformed(axis, transform, FLOAT32), FLOAT64)
+
+
+def _transformed(axis: _Axis, transform: str, dtype: DType) -> Value:
+    x, last = cast(iota(axis.resized), dtype), axis.size - 1
     match transform:
         case "asymmetric":
             return axis.unscaled(x)
         case "tf_half_pixel_for_nn":
             return axis.unscaled(add(x, 0.5))
-        case "tf_crop_and_resize" if axis.resized == 1:
-            return mul(add(x, (start + end) / 2), last)
         case "tf_crop_and_resize":
-            return mul(add(div(mul(x, end - start), axis.resized - 1), start), last)
+            start, end = (scalar(edge, dtype) for edge in axis.region)
+            if axis.resized == 1:
+                return mul(add(x, div(add(start, end), 2)), last)
+            return add(mul(start, last), div(mul(mul(x, sub(end, start)), last), axis.resized - 1))
         case "align_corners" | "pytorch_half_pixel" if axis.resized == 1:
             return x
         case "align_corners":
             return div(mul(x, last), axis.resized - 1)
-    centred = sub(axis.unscaled(add(x, 0.5)), 0.5)
-    if transform == "half_pixel_symmetric":
-        covered = axis.unscaled(scalar(axis.resized, FLOAT64))
-        return add(centred, div(sub(axis.size, covered), 2))
-    return centred
+        case "half_pixel_symmetric":
+            return div(add(axis.unscaled(sub(mul(x, 2), axis.resized - 1)), last), 2)
+    return sub(axis.unscaled(add(x, 0.5)), 0.5)
+
+
+def _symmetric_in_float32(axis: _Axis) -> Value:
+    """ONNX Runtime rounds the offset that centres the result, and then the position."""
+    size = scalar(axis.size, FLOAT32)
+    offset = mul(div(size, 2), sub(1, div(axis.resized, mul(size, axis.factor))))
+    centres = axis.unscaled(add(cast(iota(axis.resized), FLOAT64), 0.5))
+    return cast(cast(sub(add(cast(offset, FLOAT64), centres), 0.5), FLOAT32), FLOAT64)
 
 
 def _take(x: Value, axis: int, places: Value) -> Value:
@@ -91,7 +140,7 @@ def _take(x: Value, axis: int, places: Value) -> Value:
 
 def _nearest(x: Value, axis: _Axis, transform: str, rounding: str) -> Value:
     times = axis.resized // axis.size
-    is_whole = axis.resized == times * axis.size and axis.scale in (None, times)
+    is_whole = axis.resized == times * axis.size and axis.is_scaled_by(times)
     is_centred = transform in _TRANSFORMS[:3] and rounding.startswith("round")
     if is_whole and (is_centred or (transform, rounding) == ("asymmetric", "floor")):
         # Each element is just repeated, which needs no positions.
@@ -100,7 +149,8 @@ def _nearest(x: Value, axis: _Axis, transform: str, rounding: str) -> Value:
         repeated = broadcast_to(spaced, (*before, axis.size, times, *after))
         return reshaped(repeated, (*before, axis.resized, *after))
     sources = _sources(axis, transform)
-    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+    half = 0.5 + _TIE_TOLERANCE
+    shift = {"round_prefer_floor": -half, "round_prefer_ceil": half}.get(rounding, 0)
     name = "Ceil" if rounding in ("round_prefer_floor", "ceil") else "Floor"
     return _take(x, axis.at, op(name, add(sources, shift)))
 
@@ -109,7 +159,7 @@ def _filtered(
     x: Value, axis: _Axis, sources: Value, cubic_a: float | None, antialias: int, is_inside: int
 ) -> Value:
     """The weighted sum of the neighbours of each source. Antialiasing stretches the filter."""
-    shrink = min(1, axis.scale or axis.resized / axis.size) if antialias else 1
+    shrink = min(1, axis.factor) if antialias else 1
     reach = math.ceil((1 if cubic_a is None else 2) / shrink)
 
     def weight(places: Value, sources: Value) -> Value:
@@ -135,6 +185,10 @@ def _filtered(
     return op("Sum", mul(_take(x, axis.at, places), spread(table)), axis=axis.at + 1)
 
 
+def _rounded_like(x: Value, dtype: DType) -> Value:
+    return clipped(op("Floor", add(x, 0.5)), float(dtype.min), float(dtype.max))
+
+
 def _is_given(x: Numbers | None) -> bool:
     return x is not None and (x.size if isinstance(x, Value) else len(x)) > 0
 
@@ -146,17 +200,20 @@ def _axes(
     if _is_given(scales) == _is_given(sizes):
         raise ProgramError("it needs either scales or sizes")
     if sizes is not None and _is_given(sizes):
-        new, factors = sizes_of(sizes, "the sizes"), list[float | None]([None] * len(old))
+        new = sizes_of(sizes, "the sizes")
+        ratios = list(zip(new, old, strict=True))
         if one_of(policy, "policy", "stretch", "not_larger", "not_smaller") != "stretch":
-            ratios = [after / before for before, after in zip(old, new, strict=True)]
-            factor = min(ratios) if policy == "not_larger" else max(ratios)
-            new, factors = [math.floor(factor * size + 0.5) for size in old], [factor] * len(old)
+            choose = min if policy == "not_larger" else max
+            after, before = choose(ratios, key=lambda ratio: ratio[0] / ratio[1])
+            new = [(2 * after * size + before) // (2 * before) for size in old]
+            ratios = [(after, before)] * len(old)
+        factors: Sequence[float | tuple[int, int]] = ratios
     else:
         assert scales is not None
         given = [float(scale) for scale in numbers_of(scales, "the scales")]
         if not all(scale > 0 for scale in given):
             raise ProgramError("its scales must be positive")
-        new, factors = [_scaled(*pair) for pair in zip(old, given, strict=True)], [*given]
+        new, factors = [_scaled(*pair) for pair in zip(old, given, strict=True)], given
     return [_Axis(*entries) for entries in zip(chosen, old, new, factors, strict=True)]
 
 
@@ -202,22 +259,32 @@ def _resize(
         regions = pairs_of(numbers_of(roi, "the region"))
         resized = [a._replace(region=b) for a, b in zip(resized, regions, strict=True)]
     is_nearest = one_of(mode, "mode", "nearest", "linear", "cubic") == "nearest"
+    if not is_crop and all(surely_equal(axis.resized, axis.size) for axis in resized):
+        return x  # As in ONNX Runtime and PyTorch, even if the scales are not quite 1.
     y, inside = x if is_nearest else as_float(x), []
-    for axis in resized:
-        is_same = surely_equal(axis.resized, axis.size) and axis.scale in (None, 1)
-        if is_same and axis.region == (0, 1):
+    # ONNX Runtime antialiases integers from the last axis, and rounds them after each.
+    rounds_each_axis = antialias and y.dtype is not x.dtype
+    for axis in sorted(resized, key=lambda axis: -axis.at) if rounds_each_axis else resized:
+        if axis.is_surely_unscaled and axis.region == (0, 1):
             continue
         if 0 in (axis.size, axis.resized):
             y = op("GatherV2", y, iota(axis.resized), axis=axis.at)
         elif is_nearest:
-            rounding = nearest_mode or ("floor" if axis.resized >= axis.size else "ceil")
+            rounding = nearest_mode or ("ceil" if axis.factor < 1 else "floor")
             y = _nearest(y, axis, transform, one_of(rounding, "nearest_mode", *_ROUNDINGS))
         else:
             cubic_a = cubic_coeff_a if mode == "cubic" else None
             y = _filtered(y, axis, _sources(axis, transform), cubic_a, antialias, exclude_outside)
+            y = _rounded_like(y, x.dtype) if rounds_each_axis else y
         if is_crop:
             is_inside = within(_sources(axis, transform), 0, axis.size - 1)
             inside.append(on_axis(is_inside, axis.at, len(x.shape)))
     for is_inside in inside:
         y = select(is_inside, y, carry(scalar(extrapolation_value, FLOAT64), y.dtype))
-    return y if y.dtype is x.dtype else cast(op("Rint", y), x.dtype)
+    if y.dtype is x.dtype:
+        return y
+    # ONNX Runtime cuts linear results towards zero. It has no cubic for integers, so we round.
+    whole = op("Rint", y)
+    if mode == "linear":
+        whole = select(less(op("Abs", sub(y, whole)), _WHOLE_TOLERANCE), whole, y)
+    return cast(whole, x.dtype)

@@ -92,7 +92,8 @@ def grid_sample(
     def taps(axis: int, size: int) -> list[_Tap]:
         shifted = add(reshaped(along(grid, 3, rank - 1 - axis, rank - axis), grid.shape[:3]), 1)
         source = div(mul(shifted, size - 1) if align_corners else sub(mul(shifted, size), 1), 2)
-        if mode != "cubic":
+        # ONNX Runtime reflects the nearest position only after rounding it, which decides ties.
+        if mode == "linear":
             return _taps(inside(source, size), mode)
         return [(inside(place, size), weight) for place, weight in _taps(source, mode)]
 

@@ -80,11 +80,11 @@ def _rows(
             column = started.index(axis)
             start = sliced_along(indices, index_vector_dim, column, column + 1)
             start = reshape(start, [*batch, *[1] * len(indexed)])
-            limits = (0, size - window[axis]) if clamps else (-window[axis], size)
-            position = op("AddV2", clamped(start, *limits, dtype), position)
-            is_within = op(
-                "BitwiseAnd", op("GreaterEqual", position, 0), op("Less", position, size)
-            )
+            last = size - window[axis]
+            start = clamped(start, *((0, last) if clamps else (-1, last + 1)), dtype)
+            position = op("AddV2", start, position)
+            # XLA drops the whole of a window that is partly outside.
+            is_within = op("BitwiseAnd", op("GreaterEqual", start, 0), op("LessEqual", start, last))
             exists = op("BitwiseAnd", exists, is_within)
         numbers = op("AddV2", op("Mul", numbers, size), position)
     numbers = numbers if clamps else select(exists, numbers, -1)
