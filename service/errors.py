@@ -9,6 +9,17 @@ class NotTakenError(UnavailableError):
     """No worker ever started the job, so it may still be run in this process."""
 
 
+class DeviceFullError(UnavailableError):
+    """The process at the address `holder` has no room to keep more tensors. Another may have."""
+
+    def __init__(self, message: str, holder: str) -> None:
+        super().__init__(message, holder)
+        self.holder = holder
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class NotFoundError(ValueError):
     """404: something that a request names does not exist, or no longer does."""
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, S
 from typing import TypeVar
 
 from compiler.ir.value import Value
+from compiler.stopping import checkpoint
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -15,6 +16,7 @@ def walk(
     children: Callable[[Node], Sequence[Node]] = operator.attrgetter("args"),
 ) -> list[Node]:
     """Each value that the roots need, operands first, stopping short of the `known` ones."""
+    checkpoint.get()()
     order: list[Node] = []
     seen: set[Node] = set()
     # The values that are open, each with the siblings that remain after it.

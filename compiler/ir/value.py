@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Union
 from compiler.dtypes import BOOLEAN, DType
 from compiler.errors import CompilerError, ProgramError
 from compiler.request import Shape
+from compiler.stopping import checkpoint
 
 Number = bool | int | float | complex
 ValueLike = Union["Value", Number]
@@ -153,6 +154,7 @@ def node(
     key = (op, dtype, args, attr, shape)
     value = _interned.get(key)
     if value is None:
+        checkpoint.get()()
         value = Value()
         value.op, value.dtype, value.args, value.attr, value.shape = key
         with _interning:

@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Hashable
 from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope
 
-from compiler.request import Program
+from compiler.stopping import stopped_by
 from kernelmill.wire import Filler
 from service.api.protocol import ARRIVED_KEY, FILLER_KEY
 from service.models.model import Model
@@ -119,12 +119,11 @@ class Exchange:
         async with self.with_deadline():
             return await self.runtime.models.get(reference)
 
-    async def plan(self, program: Program, call: Callable[[], Result]) -> Result:
-        """Plan a request for this program: on a thread, unless that is known to be quick."""
-        times = self.runtime.planning_times
-        if times.is_quick(program):
-            return times.measure(program, call)
-        return await self.run(self.runtime.planning, lambda _: times.measure(program, call))
+    async def plan(self, request: Hashable, call: Callable[[], Result]) -> Result:
+        """Plan on a thread. A program that was quick to plan may take minutes at another shape."""
+        async with self.with_deadline() as deadline:
+            with stopped_by(deadline.check):  # The thread runs in a copy of this context.
+                return await self.runtime.planning.run_in_turn(request, call)
 
     async def run(self, queue: WorkQueue, call: Callable[[Deadline], Result]) -> Result:
         async with self.with_deadline() as deadline:

@@ -16,16 +16,20 @@ from service.scheduling.references import TensorRef
 
 async def plan_execution(exchange: Exchange, body: Body, operands: Operands) -> Plan:
     engine, (request, values, raw) = exchange.runtime.engine, operands
-    if request.operands and (plan := engine.planned_already(request, HOST)):
-        return plan
+
+    async def plan() -> Plan:
+        cached = engine.planned_already(request, HOST, values)
+        return cached or await exchange.plan(request, lambda: _plan(engine, request, values))
+
     try:
-        return await exchange.plan(request.program, lambda: _plan(engine, request, values))
+        return await plan()
     except ValuesNeeded:
         # An input that follows as bytes decides the plan, so those must be read first.
-        bound = bind(request, engine.limits_for(request))
+        limits = engine.limits_for(request)
+        bound = await exchange.convert(body.is_long, lambda _: bind(request, limits))
         types = [Tensor(dtype, bound[at].shape) for at in raw if (dtype := bound[at].dtype)]
         values.update(zip(raw, await body.read_tensors(types), strict=True))
-        return await exchange.plan(request.program, lambda: _plan(engine, request, values))
+        return await plan()
 
 
 async def run_plan(
@@ -37,6 +41,7 @@ async def run_plan(
     json_bytes: int,
     keep: frozenset[int] = frozenset(),
     free: Sequence[str] = (),
+    spent: Sequence[str] = (),
 ) -> Execution:
     """Read the tensors that follow the JSON, and run. `json_bytes` is for the answer's text."""
     runtime = exchange.runtime
@@ -54,7 +59,7 @@ async def run_plan(
     inputs = as_planned(plan, [values.pop(position) for position in range(len(plan.inputs))])
     exchange.reservation.add(answer_bytes)
     async with exchange.with_deadline() as deadline:
-        execution = await runtime.execute(Job(plan, inputs, device, deadline, keep, free))
+        execution = await runtime.execute(Job(plan, inputs, device, deadline, keep, free, spent))
     if (asked_device, device) == ("auto", "cpu") and TensorRef not in map(type, inputs):
         runtime.metrics.cpu_fallbacks.inc()
     return execution

@@ -1,10 +1,14 @@
 """A plan's steps, looked at without writing its loops out."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from compiler.plan import Launch, Repeat
 
 Steps = Sequence[Launch | Repeat]
+
+# What a launch costs even if it has no task.
+_LAUNCH_INSTRUCTIONS = 100
 
 
 def each_launch(steps: Steps | None, times: int = 1) -> Iterator[tuple[Launch, int]]:
@@ -18,6 +22,20 @@ def each_launch(steps: Steps | None, times: int = 1) -> Iterator[tuple[Launch, i
 
 def launch_count(steps: Steps | None) -> int:
     return sum(times for _, times in each_launch(steps))
+
+
+def work_bound(steps: Steps | None) -> float:
+    """The most instructions that these steps run on the host, or infinity if that is not known.
+
+    This alone decides what may run on an event loop, or with no check of its deadline. Only a plain
+    launch has a bound here, so any other kind of step is slow until it is given one. A launch's
+    `task_cost` must cover every trip of the loops in its kernel: if only the data ends such a loop,
+    the launch has no bound, and this function must say so.
+    """
+    return sum(
+        _LAUNCH_INSTRUCTIONS + x.grid[0] * x.task_cost if type(x) is Launch else math.inf
+        for x in steps or ()
+    )
 
 
 def in_segments(steps: Steps, most: int) -> list[tuple[int, tuple[Launch, ...]]]:

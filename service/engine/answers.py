@@ -6,7 +6,7 @@ from typing import Any
 from compiler.dtypes import in_order
 from compiler.errors import LimitError
 from compiler.ops.table import REQUIRED, Attribute, Op
-from compiler.plan import ALIGNMENT, Buffer, Launch, Scalar, Tensor
+from compiler.plan import ALIGNMENT, Buffer, Launch, Plan, Scalar, Tensor
 from kernel_cache.entry import Entry
 from kernelmill import launches
 from service.devices.steps import launch_count
@@ -17,15 +17,21 @@ Json = dict[str, Any]
 _MOST_LISTED = 10_000
 
 
-def describe_compiled(
-    compiled: Compiled, root_path: str = "", output_names: Sequence[str] = ()
-) -> Json:
-    plan = compiled.plan
+def listed_launches(plan: Plan) -> int:
+    """How many launches the plan's description would list. Too many are refused."""
     if (count := launch_count(plan.steps)) > max(_MOST_LISTED, len(plan.steps or ())):
         raise LimitError(
             f"the loops make {count:,} launches, and a compile answer lists at most "
             f"{_MOST_LISTED:,}: compile fewer steps, and repeat them"
         )
+    return count
+
+
+def describe_compiled(
+    compiled: Compiled, root_path: str = "", output_names: Sequence[str] = ()
+) -> Json:
+    plan = compiled.plan
+    listed_launches(plan)
     return {
         "id": plan.id,
         "cached": compiled.cached,

@@ -10,6 +10,8 @@ from compiler.request import Request
 from kernelmill.arrays import Number
 from service.engine.tensors import DeviceTensor, Weight
 
+_FEW_VALUES = 1024
+
 
 class Undecided(NamedTuple):
     """What the plan cache keeps for a request that lacks such values, so as not to trace again."""
@@ -26,6 +28,13 @@ class Undecided(NamedTuple):
         error = ValuesNeeded(*self.details)  # type: ignore[arg-type]
         error.position = self.position
         return error
+
+
+def is_quick_to_read(value: object) -> bool:
+    """Whether `decided` would read no device, no file and no long array to get this value."""
+    if isinstance(value, np.ndarray):
+        return value.size <= _FEW_VALUES
+    return not isinstance(value, DeviceTensor | Weight)
 
 
 def decided(needed: Undecided, inputs: Mapping[int, object]) -> Request:

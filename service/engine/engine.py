@@ -15,6 +15,7 @@ from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, ValuesNeeded, quoted
 from compiler.plan import Plan
 from compiler.request import Limits, NumberKind, Operand, Program, Request, Shape
+from compiler.stopping import stopped_by
 from compiler.targets import parse_target
 from kernel_cache.cache import KernelCache
 from kernel_cache.lru import Lru
@@ -29,7 +30,7 @@ from service.devices.cpu import CpuDevice
 from service.devices.steps import each_launch
 from service.engine.checks import as_planned, check_count, check_runnable, kept_positions
 from service.engine.compilation import Compilation, Compiled, Compiler, InProcessCompiler
-from service.engine.deciding import Undecided, decided
+from service.engine.deciding import Undecided, decided, is_quick_to_read
 from service.engine.numbers import kind_of, stored
 from service.engine.setups import operands_for
 from service.engine.tensors import DeviceTensor, Weight, WeightCache, copy_of
@@ -184,9 +185,16 @@ class Engine(Jitting):
         write_export(body, model, file, self.compiler, self.limits, NO_DEADLINE)
         return file.getvalue()
 
-    def planned_already(self, request: Request, target: str) -> Plan | None:
-        """What `plan_execution` has given for this very request, if it is still cached."""
+    def cached_plan(self, request: Request, target: str) -> Plan | None:
+        """What `plan` has given for this very request, if it is still cached."""
         planned = self._cached(request, target)
+        return planned.plan if planned else None
+
+    def planned_already(
+        self, request: Request, target: str, inputs: Mapping[int, object] = _NO_INPUTS
+    ) -> Plan | None:
+        """What `plan_execution` has given for these very arguments, if it is still cached."""
+        planned = self._cached(request, target, inputs)
         return planned.plan if planned and planned.is_runnable else None
 
     def is_loaded(self, request: Request, device: str) -> bool:
@@ -199,7 +207,9 @@ class Engine(Jitting):
     ) -> dict[str, float]:
         """Do what a first `execute` would do before it runs. Gives the compiler's stages' times."""
         chosen = self.device(device)
-        return self._load(self._runnable(request, chosen.target), chosen, deadline)[1]
+        with stopped_by(deadline.check):
+            planned = self._runnable(request, chosen.target)
+        return self._load(planned, chosen, deadline)[1]
 
     def execute(
         self,
@@ -257,9 +267,16 @@ class Engine(Jitting):
     def limits_for(self, request: Request) -> Limits:
         return self._model_limits if request.program.is_model else self.limits
 
-    def _cached(self, request: Request, target: str) -> _Planned | None:
-        planned = self._plans.get((request, target, self.limits_for(request)))
-        return planned if isinstance(planned, _Planned) else None
+    def _cached(
+        self, request: Request, target: str, inputs: Mapping[int, object] = _NO_INPUTS
+    ) -> _Planned | None:
+        """It only looks up, so an event loop may call it."""
+        limits = self.limits_for(request)
+        while isinstance(planned := self._plans.get((request, target, limits)), Undecided):
+            if not is_quick_to_read(inputs.get(planned.position)):
+                return None
+            request = decided(planned, inputs)
+        return planned
 
     def _planned(
         self,

@@ -15,6 +15,7 @@ import redis
 from kernelmill.arrays import Array
 from service.engine import Execution
 from service.errors import BusyError, NotTakenError, TooLargeError, UnavailableError
+from service.fleet import absence
 from service.fleet.chunks import INLINE_BYTES
 from service.fleet.messages import JobLostError, Reply
 from service.fleet.peer import Peer
@@ -58,6 +59,9 @@ class Dispatcher:
         self._abandoned: collections.deque[Attempt] = collections.deque(maxlen=self._max_depth * 4)
         self._known_workers: set[str] = set()
         self._is_redis_up = True
+        # After Redis was away, those who hold tensors have until then to be listed again.
+        self._reconnecting_until = 0.0
+        self._idle_seconds = settings.tensor_idle_seconds
         self._is_closed = False
         self._next_survey = asyncio.Event()
         metrics.watch_gauge(
@@ -95,6 +99,9 @@ class Dispatcher:
     def holders(self) -> list[str]:
         return self._transport.registry.holders
 
+    def workers_addresses(self, device: str) -> list[str]:
+        return self._transport.registry.workers_addresses(device)
+
     def check_size(self, travelling_bytes: int) -> None:
         limit = self._transport.budget.limit_bytes
         if travelling_bytes > max(limit, INLINE_BYTES):
@@ -105,7 +112,8 @@ class Dispatcher:
 
     async def execute(self, job: Job, holder: str | None = None) -> Execution:
         if holder:
-            await self._find(job, holder)
+            if not await self._finds(holder):
+                return await self._without_holder(job, holder)
             self.check_size(job.travelling_bytes)
         if sum(self._depths.values()) >= self._max_depth:
             raise BusyError(f"the workers' queue is full, at {self._max_depth}; try again soon")
@@ -115,20 +123,34 @@ class Dispatcher:
         finally:
             self._depths[job.device] -= 1
 
-    async def _find(self, job: Job, holder: str) -> None:
-        """Raise unless the holder is live. It may have joined since the last survey."""
-        if holder not in self.holders and self._is_redis_up:
+    async def _finds(self, holder: str) -> bool:
+        """Whether the holder is live. It may have joined since the last survey."""
+        surveys = 0  # The first may have begun before this call.
+        while holder not in self.holders and self._is_redis_up:
+            if surveys >= 2 and time.monotonic() > self._reconnecting_until:
+                break
             await self._next_survey.wait()
-            if holder not in self.holders:  # That survey may have begun before this call.
-                await self._next_survey.wait()
-        if holder not in self.holders:
-            raise self._unreachable(job, holder)
+            surveys += 1
+        return holder in self.holders
 
-    def _unreachable(self, job: Job, holder: str) -> Exception:
+    async def _without_holder(self, job: Job, holder: str) -> Execution:
+        """End a job whose holder is not listed. A tensor that this calls lost stays lost."""
         kept = [x for x in job.inputs if type(x) is TensorRef and x.holder == holder]
-        if kept and self._is_redis_up:
-            return kept[0].orphaned()
-        return UnavailableError("the tensors are kept elsewhere, and Redis cannot be reached")
+        if not (kept or job.only_frees):
+            raise NotTakenError("no worker could take the job: its worker has left")
+        if not self._is_redis_up:
+            raise UnavailableError("the tensors are kept elsewhere, and Redis cannot be reached")
+        client, unwanted = self._transport.client, job.free if job.only_frees else [kept[0].id]
+        with self._noticing_failure(JobLostError):
+            may_return = await self._publishing.run(absence.is_connected, client, holder)
+            if job.only_frees or not may_return:
+                arguments = client, holder, unwanted, self._idle_seconds
+                await self._publishing.run(absence.give_up, *arguments)
+        if kept and not may_return:
+            raise kept[0].orphaned()
+        if not job.only_frees:
+            raise kept[0].out_of_reach()
+        return Execution([], job.device, None, True, {})
 
     async def _attempt_twice(self, job: Job, holder: str | None) -> Execution:
         """A lost job is sent again only once, or one that kills workers would visit them all."""
@@ -145,8 +167,8 @@ class Dispatcher:
                 lost.append(attempt)
                 was_started |= not isinstance(error, _NeverStartedError)
                 why = str(error)
-        if holder and holder not in self.holders:
-            raise self._unreachable(job, holder)
+        if holder and not await self._finds(holder):
+            return await self._without_holder(job, holder)
         why = why if self._is_redis_up else "Redis cannot be reached"
         if not was_started:
             raise NotTakenError(f"no worker could take the job: {why}")
@@ -227,6 +249,7 @@ class Dispatcher:
             log.warning("Redis has failed, so workers are out of reach: %s", error)
         elif not (error or self._is_redis_up):
             log.info("Redis answers again")
+            self._reconnecting_until = time.monotonic() + self._lease_seconds
         self._is_redis_up = error is None
 
     def _failing(self, device: str) -> set[str]:

@@ -36,7 +36,9 @@ class Heartbeat:
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
 
-    def start(self) -> None:
+    def start(self, report_back: Callable[[], None]) -> None:
+        """`report_back` is called before each renewal of the worker's listing."""
+        self._report_back = report_back
         self._thread.start()
 
     def stop(self, *, is_replaced: bool) -> None:
@@ -83,6 +85,7 @@ class Heartbeat:
         if self.is_draining:
             self._listing.extend(0)
         elif time.monotonic() - self._consuming_since > _PROOF_SECONDS:
+            self._report_back()
             self._listing.extend(self._leases.seconds)
             name, _, target = self._listing.worker
             if not self._was_ever_listed:

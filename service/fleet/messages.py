@@ -11,7 +11,7 @@ from compiler.plan import Plan
 from compiler.request import Limits, Operand, Program, Request
 from service.devices.base import DeviceKind
 from service.engine import Weight
-from service.errors import NotFoundError, UnavailableError
+from service.errors import DeviceFullError, NotFoundError, UnavailableError
 from service.scheduling.jobs import Job, type_of
 from service.scheduling.references import TensorRef
 from service.system.deadline import DeadlineError
@@ -32,6 +32,7 @@ _FAILURES = (
     LimitError,
     ProgramError,
     JobLostError,
+    DeviceFullError,
     UnavailableError,
     DeadlineError,
     CompilerError,
@@ -67,6 +68,7 @@ class JobMessage(NamedTuple):
     device: DeviceKind
     keep: Sequence[int]
     free: Sequence[str]
+    spent: Sequence[str]
     only_frees: bool
     request_id: str
     reply_to: str
@@ -79,7 +81,7 @@ class JobMessage(NamedTuple):
             for x in job.inputs
         ]
         types = [(type_of(array).dtype.name, array.shape) for array in job.sent]
-        actions = job.device, sorted(job.keep), list(job.free), job.only_frees
+        actions = job.device, sorted(job.keep), list(job.free), list(job.spent), job.only_frees
         return cls(request, long_bytes, sources, types, *actions, request_id, reply_to)
 
     def encode(self, inline: Iterable[memoryview]) -> bytes:

@@ -9,6 +9,7 @@ from typing import Any
 import redis
 
 from compiler.request import HOST
+from service.fleet.absence import report_back
 from service.fleet.leases import Leases
 from service.fleet.registry import Listing
 from service.fleet.runner import Runner
@@ -19,6 +20,8 @@ from service.scheduling.store import TensorStore
 class Peer:
     def __init__(self, tensors: TensorStore, client: Any, lease_seconds: float) -> None:
         name = f"{socket.gethostname()}:service{os.getpid()}"
+        self._tensors = tensors
+        self._client = client
         self._leases = Leases(client, lease_seconds)
         self._listing = Listing(client, Worker(name, "cpu", HOST), tensors.holder)
         self._runner = Runner(name, tensors, client, self._leases)
@@ -34,6 +37,7 @@ class Peer:
     def stay_listed(self) -> None:
         self._leases.renew_held()
         with contextlib.suppress(redis.ResponseError):  # An ACL that forbids scripts.
+            report_back(self._client, self._tensors)
             self._listing.extend(self._leases.seconds)
 
     def leave(self) -> None:

@@ -63,9 +63,15 @@ class WorkerRegistry:
 
     @property
     def live(self) -> list[Worker]:
+        return sorted(self._live_workers().values())
+
+    def _live_workers(self) -> dict[str, Worker]:
         now = time.monotonic()
         entries = self._entries.items()
-        return sorted(one for holder, (one, until) in entries if until > now and is_worker(holder))
+        return {holder: x for holder, (x, until) in entries if until > now and is_worker(holder)}
+
+    def workers_addresses(self, device: str) -> list[str]:
+        return [holder for holder, one in self._live_workers().items() if one.device == device]
 
     @property
     def holders(self) -> list[str]:

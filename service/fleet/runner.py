@@ -13,6 +13,7 @@ from compiler.dtypes import UINT8, parse_dtype
 from compiler.errors import ProgramError
 from compiler.plan import Plan, Tensor
 from compiler.request import Limits, Request
+from compiler.stopping import stopped_by
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
 from service.devices.buffers import NUMPY_DTYPES
@@ -111,7 +112,8 @@ class Runner:
             wanted = TensorChunks.on_demand(job_id, position, tensor)
             return wanted.receive(self._client, memoryview(b""), deadline, deadline.seconds_left)[0]
 
-        plan = self._plan(message, fetch)
+        with stopped_by(deadline.check):
+            plan = self._plan(message, fetch)
         inputs: list[Any] = []
         for position, source in enumerate(message.sources):
             if source is None:
@@ -124,8 +126,8 @@ class Runner:
                 inputs.append(
                     Weight(source[0], NUMPY_DTYPES[tensor.dtype], tensor.shape or (), read)
                 )
-        keep = frozenset(message.keep)
-        return Job(plan, inputs, message.device, deadline, keep, message.free, message.only_frees)
+        actions = frozenset(message.keep), message.free, message.spent, message.only_frees
+        return Job(plan, inputs, message.device, deadline, *actions)
 
     def _plan(self, message: JobMessage, fetch: _Fetch) -> Plan | None:
         if message.request is None:

@@ -21,6 +21,7 @@ from service.devices.cuda.device import CudaDevice
 from service.engine import Engine
 from service.engine.self_check import check_gpu
 from service.errors import UnavailableError
+from service.fleet.absence import report_back
 from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_name
 from service.fleet.heartbeat import Heartbeat
 from service.fleet.leases import Leases
@@ -147,7 +148,7 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
             without_heartbeat=True,
         )
         gc.freeze()
-        heartbeat.start()
+        heartbeat.start(functools.partial(report_back, client, tensors))
         controller.start()
         return int(controller.exitcode or 0)
 

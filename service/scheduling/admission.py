@@ -2,15 +2,11 @@
 
 import asyncio
 import contextvars
-import threading
-import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
-import cachetools
-
-from compiler.request import Program
 from service.errors import BusyError
 
 Arguments = ParamSpec("Arguments")
@@ -25,12 +21,12 @@ class WorkQueue:
         self.depth = 0  # Calls that are waiting or running.
         self._max_depth = max_depth
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix=name)
+        self._turns = weakref.WeakValueDictionary[Hashable, asyncio.Lock]()
 
     async def run(
         self, call: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        if self.depth >= self._max_depth:
-            raise BusyError(f"the {self.name} queue is full, at {self._max_depth}; try again soon")
+        self._check_depth()
         context = contextvars.copy_context()
         pending = [lambda: context.run(call, *args, **kwargs)]
         self.depth += 1
@@ -41,38 +37,29 @@ class WorkQueue:
             pending.clear()
             self.depth -= 1
 
+    async def run_in_turn(self, key: Hashable, call: Callable[[], Result]) -> Result:
+        """Calls with equal keys run one at a time, so that all but the first can find it cached.
+
+        They wait on the event loop, and leave the threads to other work.
+        """
+        self._check_depth()
+        turn = self._turns.setdefault(key, asyncio.Lock())
+        self.depth += 1
+        try:
+            await turn.acquire()
+        finally:
+            self.depth -= 1
+        try:
+            return await self.run(call)
+        finally:
+            turn.release()
+
+    def _check_depth(self) -> None:
+        if self.depth >= self._max_depth:
+            raise BusyError(f"the {self.name} queue is full, at {self._max_depth}; try again soon")
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-
-
-class PlanningTimes:
-    """Which programs plan so quickly that a hop to a thread would cost more. Thread-safe."""
-
-    _QUICK_SECONDS = 0.01
-    _REMEMBERED_PROGRAMS = 4096
-
-    def __init__(self) -> None:
-        # By hash, so that no program's text is kept. The longest time counts, since a plan that
-        # was found in the cache says nothing about the next shape.
-        self._longest: cachetools.FIFOCache[int, float]
-        self._longest = cachetools.FIFOCache(self._REMEMBERED_PROGRAMS)
-        self._lock = threading.Lock()
-
-    def is_quick(self, program: Program) -> bool:
-        if program.op is not None:
-            return True
-        with self._lock:
-            return self._longest.get(hash(program), self._QUICK_SECONDS) < self._QUICK_SECONDS
-
-    def measure(self, program: Program, plan: Callable[[], Result]) -> Result:
-        if program.op is not None:
-            return plan()
-        started = time.thread_time()
-        result = plan()
-        seconds, key = time.thread_time() - started, hash(program)
-        with self._lock:
-            self._longest[key] = max(seconds, self._longest.get(key, 0))
-        return result
 
 
 class ByteBudget:

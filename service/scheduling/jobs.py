@@ -36,6 +36,9 @@ class Job(NamedTuple):
     deadline: Deadline
     keep: frozenset[int] = frozenset()  # Positions of outputs.
     free: Sequence[str] = ()  # Tensors' ids and weights' digests, which need not exist.
+    # The ids of inputs that the caller will free once it has the outputs. The job only counts on
+    # their room: if it freed them, a failure or a lost reply would leave neither them nor outputs.
+    spent: Sequence[str] = ()
     only_frees: bool = False
 
     @property
@@ -80,6 +83,9 @@ class Fleet(Protocol):
     @property
     def holders(self) -> Sequence[str]:
         """The addresses of the live workers and services."""
+
+    def workers_addresses(self, device: DeviceKind) -> list[str]:
+        """Those of the live workers that have this device."""
 
     def check_size(self, travelling_bytes: int) -> None:
         """Raise TooLargeError if a job's tensors could never travel to a worker or back."""

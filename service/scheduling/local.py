@@ -1,7 +1,7 @@
 """The engine as an event loop uses it: whatever could be slow goes to a bounded queue."""
 
 from compiler.plan import Plan
-from service.devices.cpu.device import is_brief
+from service.devices.steps import work_bound
 from service.engine import Compiled, Execution
 from service.engine.setups import has_weights_ready
 from service.scheduling.admission import WorkQueue
@@ -43,10 +43,13 @@ class LocalExecutor:
     async def execute(self, job: Job) -> Execution:
         stages_ms = {}
         # Compiling comes first and apart, so that it never holds a thread that could run kernels.
-        if job.plan and not self._engine.is_loaded(job.plan.request, job.device):
+        is_loaded = job.plan is None or self._engine.is_loaded(job.plan.request, job.device)
+        if job.plan and not is_loaded:
             arguments = job.plan.request, job.device, job.deadline
             stages_ms = await self.compiles.run(self._engine.prepare, *arguments)
-        if self._is_brief(job):
+            # Other plans may have pushed it out of the cache meanwhile.
+            is_loaded = self._engine.is_loaded(job.plan.request, job.device)
+        if is_loaded and self._is_brief(job):
             execution = self._execute(job)
         else:
             execution = await self._runs[job.device].run(self._execute, job)
@@ -55,8 +58,12 @@ class LocalExecutor:
         return execution._replace(cached=False, timings_ms=stages_ms | execution.timings_ms)
 
     def _is_brief(self, job: Job) -> bool:
-        """Whether the job takes less time than a hop to a thread and back would."""
-        if job.device != "cpu" or job.plan is None or not is_brief(job.plan, _INLINE_INSTRUCTIONS):
+        """Whether the job is known to take less time than a hop to a thread and back."""
+        if (
+            job.device != "cpu"
+            or job.plan is None
+            or work_bound(job.plan.steps) > _INLINE_INSTRUCTIONS
+        ):
             return False
         # A tensor on the GPU would have to be downloaded.
         if any(getattr(x, "device", "cpu") != "cpu" for x in job.inputs):

@@ -3,13 +3,20 @@
 import asyncio
 import collections
 import contextlib
+import random
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from compiler.plan import Plan
 from service.devices.base import DeviceKind
 from service.engine import Execution, Weight
-from service.errors import BusyError, NotTakenError, TooLargeError, UnavailableError
+from service.errors import (
+    BusyError,
+    DeviceFullError,
+    NotTakenError,
+    TooLargeError,
+    UnavailableError,
+)
 from service.scheduling.admission import ByteBudget, Reservation
 from service.scheduling.jobs import Fleet, Job
 from service.scheduling.local import LocalExecutor
@@ -20,6 +27,8 @@ from service.system.deadline import Deadline, DeadlineError
 Key = TypeVar("Key")
 
 _FREEING_SECONDS = 60
+# An idle worker frees well within this time. A busy one has the job in its queue by then.
+_FREEING_WAIT_SECONDS = 0.1
 
 
 class Placement:
@@ -39,7 +48,7 @@ class Placement:
         self._budget = budget
         self._require_gpu = require_gpu
         self._unfreed: dict[str, list[str]] = {}
-        self._freeing: set[asyncio.Task[None]] = set()
+        self._freeing: dict[str, asyncio.Task[None]] = {}
 
     def choose_device(self, asked: str, inputs: Iterable[object] = ()) -> DeviceKind:
         """With kept tensors among the inputs, "auto" is the device that has most of their bytes."""
@@ -80,6 +89,14 @@ class Placement:
         return self._fleet
 
     async def execute(self, job: Job) -> Execution:
+        try:
+            return await self._execute_beside_inputs(job)
+        except DeviceFullError as full:
+            if execution := await self._execute_with_room(job, full.holder):
+                return execution
+            raise
+
+    async def _execute_beside_inputs(self, job: Job) -> Execution:
         kept = [x for x in job.inputs if type(x) is TensorRef]
         if not (kept or job.free):
             return await self._execute_anywhere(job)
@@ -93,6 +110,32 @@ class Placement:
             return await (self._execute_at(job, holder) if holder else self._execute_anywhere(job))
         finally:
             reservation.release()
+
+    async def _execute_with_room(self, job: Job, full: str) -> Execution | None:
+        """Try each other worker of the job's device. None if none can keep the outputs."""
+        holders = self._fleet.workers_addresses(job.device) if self._fleet else []
+        random.shuffle(holders)
+        if job.device == "gpu" and self._has_own("gpu"):
+            holders.append(self._store.holder)
+        kept = {x for x in job.inputs if type(x) is TensorRef}
+        reservation = Reservation(self._budget)
+        try:
+            for holder in (x for x in holders if x != full):
+                with contextlib.suppress(DeviceFullError, NotTakenError, TooLargeError):
+                    moved = {x for x in kept if (x.holder, x.device) != (holder, job.device)}
+                    job = await self._with_values(job, moved, reservation)
+                    kept -= moved
+                    return await self._execute_at(job, holder)
+        finally:
+            reservation.release()
+        return None
+
+    async def free_spent(self, ids: Sequence[str]) -> None:
+        """As `free_tensors`, but ahead of whatever the client asks next, of any service."""
+        self.free_tensors(ids)
+        holders = {TensorRef.parse(tensor_id).holder for tensor_id in ids}
+        if tasks := [task for holder, task in self._freeing.items() if holder in holders]:
+            await asyncio.wait(tasks, timeout=_FREEING_WAIT_SECONDS)
 
     def free_tensors(self, ids: Iterable[str]) -> None:
         """In the background. A tensor that this cannot reach expires."""
@@ -142,9 +185,7 @@ class Placement:
             self._store.free(names)
         elif self._fleet and holder in self._fleet.holders:
             if holder not in self._unfreed:
-                task = asyncio.create_task(self._keep_freeing(self._fleet, holder))
-                self._freeing.add(task)
-                task.add_done_callback(self._freeing.discard)
+                self._freeing[holder] = asyncio.create_task(self._keep_freeing(self._fleet, holder))
             self._unfreed.setdefault(holder, []).extend(names)
 
     async def _keep_freeing(self, fleet: Fleet, holder: str) -> None:
@@ -157,7 +198,7 @@ class Placement:
                     )
                     await fleet.execute(job, holder)
         finally:
-            del self._unfreed[holder]
+            del self._unfreed[holder], self._freeing[holder]
 
     def _has_own(self, device: DeviceKind) -> bool:
         return device == "cpu" or self._store.engine.gpu is not None

@@ -15,7 +15,7 @@ from compiler.errors import quoted
 from compiler.request import Shape
 from service.devices.base import DeviceKind
 from service.devices.buffers import NUMPY_DTYPES
-from service.errors import NotFoundError
+from service.errors import NotFoundError, UnavailableError
 
 _DTYPES = {dtype.name: NUMPY_DTYPES[dtype] for dtype in DTYPES}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -66,5 +66,14 @@ class TensorRef(NamedTuple):
         return NotFoundError(f"the tensor {self.id} {why}")
 
     def orphaned(self) -> NotFoundError:
-        holder = "worker" if is_worker(self.holder) else "service"
-        return self.missing(f"was lost with the {holder} that kept it; upload or compute it again")
+        advice = "upload or compute it again"
+        return self.missing(f"was lost with the {self._keeper} that kept it; {advice}")
+
+    def out_of_reach(self) -> UnavailableError:
+        return UnavailableError(
+            f"the {self._keeper} that keeps the tensor {self.id} is not answering; try again later"
+        )
+
+    @property
+    def _keeper(self) -> str:
+        return "worker" if is_worker(self.holder) else "service"

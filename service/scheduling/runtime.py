@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from service.engine import DEFAULT_TARGET, Execution
 from service.models.store import ModelStore
-from service.scheduling.admission import ByteBudget, PlanningTimes, WorkQueue
+from service.scheduling.admission import ByteBudget, WorkQueue
 from service.scheduling.catalog import Catalog
 from service.scheduling.jobs import Fleet, Job, Worker
 from service.scheduling.local import LocalExecutor
@@ -28,8 +28,8 @@ class Runtime:
         self.fleet = fleet
         self.placement = Placement(tensors, self.local, fleet, self.budget, settings.require_gpu)
         self.has_run_a_kernel = False
-        self.planning_times = PlanningTimes()
-        self.planning = WorkQueue("plan", 2, settings.max_queue_depth)
+        # These share the interpreter. There are several so that slow plans leave some for others.
+        self.planning = WorkQueue("plan", 8, settings.max_queue_depth)
         self.parsing = WorkQueue("parse", 2, settings.max_queue_depth)
         self.queues = [*self.local.queues, self.parsing, self.planning]
         store = ModelStore(settings, self.engine.cache)

@@ -10,7 +10,7 @@ from kernel_cache.lru import Lru
 from service.devices.buffers import pool
 from service.engine import Engine, Execution
 from service.engine.tensors import DeviceTensor
-from service.errors import UnavailableError
+from service.errors import DeviceFullError
 from service.scheduling.jobs import Job
 from service.scheduling.references import TensorRef, new_prefix
 
@@ -42,21 +42,22 @@ class TensorStore:
             return self._execute(job, inputs)
         types = job.output_types
         nbytes = sum(types[position].nbytes + _OVERHEAD_BYTES for position in job.keep)
-        self._reserve(job.device, nbytes)
+        self._reserve(job.device, nbytes, job.spent)
         try:
             execution = self._execute(job, inputs)
             job.deadline.check()  # Or nobody would learn the ids.
         except BaseException:
-            self._reserve(job.device, -nbytes)
+            with self._lock:
+                self.engine.weights[job.device].kept_bytes -= nbytes
             raise
         for position in job.keep:
             execution.outputs[position] = self._add(execution.outputs[position])
         return execution
 
-    def free(self, names: Sequence[str]) -> None:
+    def free(self, names: Sequence[str], why: str = "was deleted") -> None:
         """Drop tensors by id and weights by digest. A job that is using one still has it."""
         with self._lock:
-            others = [name for name in names if not self._drop(name, "was deleted")]
+            others = [name for name in names if not self._drop(name, why)]
         for weights in self.engine.weights.values() if others else ():
             weights.forget(others)
 
@@ -85,19 +86,23 @@ class TensorStore:
             raise reference.orphaned()
         raise reference.missing(self._ends.get(reference.id) or "was deleted, or has expired")
 
-    def _reserve(self, device: str, nbytes: int) -> None:
+    def _reserve(self, device: str, nbytes: int, spent: Sequence[str]) -> None:
+        """Take room for new tensors. That of the `spent` ones counts, as they are about to go."""
         weights = self.engine.weights[self.engine.device(device).kind]
         with self._lock:
-            if weights.kept_bytes + nbytes > weights.limit_bytes:
+            leaving = [self._tensors[x][0] for x in spent if x in self._tensors]
+            leaving_bytes = sum(x.nbytes + _OVERHEAD_BYTES for x in leaving if x.device == device)
+            if weights.kept_bytes + nbytes - leaving_bytes > weights.limit_bytes:
                 self._drop_lost()
-            if weights.kept_bytes + nbytes > weights.limit_bytes:
-                raise UnavailableError(
+            if weights.kept_bytes + nbytes - leaving_bytes > weights.limit_bytes:
+                raise DeviceFullError(
                     f"the {device.upper()} is full: it keeps {weights.kept_bytes:,} bytes of "
                     f"tensors, these need {nbytes:,} more, and the limit is "
-                    f"{weights.limit_bytes:,}; delete some, or raise MAX_KEPT_BYTES"
+                    f"{weights.limit_bytes:,}; delete some, or raise MAX_KEPT_BYTES",
+                    self.holder,
                 )
             weights.kept_bytes += nbytes
-        weights.make_room(0)
+        weights.make_room(-leaving_bytes)
 
     def _add(self, tensor: DeviceTensor) -> TensorRef:
         reference = TensorRef.new(self._prefix, tensor.device, tensor.dtype, tensor.shape)

@@ -148,7 +148,27 @@ def test_an_id_that_is_altered_finds_nothing(http, client):
 
 @pytest.fixture(scope="module")
 def small(start_module_server):
-    return start_module_server(max_kept_bytes="1MiB", tensor_idle_seconds=3)
+    return start_module_server(max_kept_bytes="1MiB", tensor_idle_seconds=3, max_json_bytes="64KiB")
+
+
+@pytest.mark.parametrize(
+    ("expr", "keep", "status"),
+    [
+        ("x[x + 5000]", True, 422),
+        ("x[:, None] + x", True, 503),
+        ("x, sqrt(float64(x) + 2)", [0], 422),
+    ],
+    ids=["its kernel fails", "its output has no room", "its answer is too long"],
+)
+def test_a_request_that_fails_keeps_the_input_that_it_would_free(small, expr, keep, status):
+    with Client(small.url) as mill:
+        t = mill.put(np.arange(5000))
+        before = small.metric("kept_bytes")
+        inputs = [{"name": "x", "tensor": t.id}]
+        request = {"expr": expr, "inputs": inputs, "keep": keep, "free": [t.id]}
+        problem(small.http.post("/v1/execute", json=request), status)
+        assert t.numpy().tolist() == list(range(5000))
+        assert small.metric("kept_bytes") == before
 
 
 def test_a_full_device_refuses_new_tensors_and_an_idle_one_expires(small):

@@ -4,12 +4,15 @@ import random
 import signal
 import time
 
+import numpy as np
 import pytest
 
+from kernelmill import Client, RequestError, UnavailableError
 from tests.fleet.fragile import POISON, SLOW, STUCK
 from tests.fleet.load import add, in_background, under_load
 from tests.fleet.rig import FRAGILE, PASSWORD, Rig, listed, wait_for_workers
 from tests.servers import wait_until
+from tests.service.calls import answer, problem
 
 
 def wait_for_answers_from(outcomes, *workers):
@@ -65,7 +68,7 @@ def rig(shared_rig):
     rig = shared_rig
     rig.workers = [worker for worker in rig.workers if worker.process.poll() is None]
     while len(rig.workers) < 2:
-        rig.workers.append(rig.worker(command=FRAGILE, log_level="DEBUG"))
+        rig.workers.append(rig.worker(command=FRAGILE, log_level="DEBUG", max_kept_bytes="1MiB"))
     wait_until(lambda: sorted(listed(rig.api)) == sorted(x.name for x in rig.workers))
     return rig
 
@@ -97,6 +100,96 @@ def test_a_frozen_worker_loses_its_job_and_leaves_nothing_when_it_wakes(rig):
         sleeper.signal_all(signal.SIGCONT)
     wait_until(lambda: f"[frozen] {sleeper.name} dropped the job" in sleeper.log)
     assert not rig.redis.client.keys("kernelmill:tensor:*")
+
+
+@pytest.fixture
+def mill(rig):
+    with Client(rig.api.url) as mill:
+        yield mill
+
+
+def holder_of(tensor, rig):
+    return next(worker for worker in rig.workers if worker.name == tensor.worker)
+
+
+def step(http, expr, tensor_id, request_id="step"):
+    """A request that keeps its output and frees its input."""
+    inputs = [{"name": "x", "tensor": tensor_id}]
+    request = {"expr": expr, "inputs": inputs, "keep": True, "free": [tensor_id]}
+    return http.post("/v1/execute", json=request, headers={"X-Request-ID": request_id})
+
+
+def test_a_step_frees_its_own_input_only_once_it_has_succeeded(rig, mill):
+    http, t = rig.api.http, mill.put(np.int32([5, 7]))
+    assert "out of range" in problem(step(http, "x[x]", t.id), 422)
+    assert t.numpy().tolist() == [5, 7]
+    running = in_background(step, http, SLOW, t.id, "own-input")
+    taker_of("own-input", rig.workers)
+    rig.redis.restart()
+    result = answer(running.result())["outputs"][0]["tensor"]
+    assert "was deleted" in problem(http.get(f"/v1/tensors/{t.id}"), 404)
+    assert answer(http.get(f"/v1/tensors/{result}"))["outputs"][0]["data"] == [893, 895]
+    assert http.delete(f"/v1/tensors/{result}").is_success
+
+
+def test_a_full_worker_passes_new_tensors_to_one_with_room(rig, mill):
+    large, small = np.ones(1_000_000, np.uint8), np.arange(20_000, dtype=np.int32)
+    filler = mill.put(large)
+    for _ in range(6):
+        for make in (mill.put, lambda x: mill.run("Identity", x, keep=True)):
+            t = make(small)
+            assert t.worker not in (filler.worker, "local")
+            assert np.array_equal(t.numpy(), small)
+            t.delete()
+    doubled = mill.run("AddV2", filler, filler, keep=True)
+    assert (doubled.worker != filler.worker, mill.run("Min", doubled)) == (True, 2)
+    with pytest.raises(UnavailableError, match="the CPU is full"):
+        mill.put(small)
+    # A step needs no room for the input that it frees.
+    tensor_id = filler.id
+    for _ in range(3):
+        tensor_id = answer(step(rig.api.http, "x + 1", tensor_id))["outputs"][0]["tensor"]
+    assert rig.api.http.delete(f"/v1/tensors/{tensor_id}").is_success
+
+
+def test_a_frozen_workers_tensor_is_called_lost_only_if_it_will_never_come_back(rig, mill):
+    kept = mill.put([1])
+    sleeper = holder_of(kept, rig)
+    given_up, deleted = (mill.run("Neg", kept, keep=True) for _ in range(2))
+    sleeper.signal_all(signal.SIGSTOP)
+    try:
+        for _ in range(2):  # First while the worker is still listed, and then while it is not.
+            with pytest.raises(UnavailableError, match="is not answering"):
+                kept.numpy()
+        deleted.delete()
+        # With its connections gone, nothing tells it from a worker that has died.
+        rig.redis.client.client_kill_filter(_type="normal", skipme=True)
+        wait_until(lambda: rig.api.http.get(f"/v1/tensors/{given_up.id}").status_code == 404)
+    finally:
+        sleeper.signal_all(signal.SIGCONT)
+    wait_until(lambda: sleeper.name in listed(rig.api))
+    assert kept.numpy().tolist() == [1]
+    for gone in (given_up, deleted):
+        with pytest.raises(RequestError, match=gone.id):
+            gone.numpy()
+
+
+def test_a_tensor_is_not_called_lost_while_its_worker_reconnects(rig, mill):
+    t = mill.put([1])
+    late = holder_of(t, rig)
+    late.signal_all(signal.SIGSTOP)
+    try:
+        rig.redis.stop()
+        wait_until(lambda: not listed(rig.api))
+        rig.redis.start()
+        wait_until(lambda: rig.api.metric("redis_up"))
+        fetching = in_background(rig.api.http.get, f"/v1/tensors/{t.id}")
+        time.sleep(0.4)
+    finally:
+        late.signal_all(signal.SIGCONT)
+    assert fetching.result().status_code in (200, 503)
+    wait_until(lambda: late.name in listed(rig.api))
+    assert t.numpy().tolist() == [1]
 
 
 @pytest.mark.parametrize("fault", ["stopped", "frozen"])

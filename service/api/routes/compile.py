@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter, Request, Response
 
-from compiler.errors import LimitError
 from compiler.plan import Plan
 from compiler.targets import parse_target
 from service.api import schemas, spec
@@ -10,12 +9,11 @@ from service.api.body import Body
 from service.api.exchange import Exchange
 from service.api.requests import CompileRequest
 from service.api.responses import json_response
-from service.engine.answers import describe_compiled
+from service.engine.answers import describe_compiled, listed_launches
 from service.models.model import Model
 
 router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
 
-_MOST_LAUNCHES = 100_000
 # Up to this many are described on the event loop.
 _INLINE_LAUNCHES = 100
 
@@ -30,11 +28,7 @@ async def compile(request: Request) -> Response:
     exchange = Exchange.of(request)
     runtime = exchange.runtime
     plan, model = await _read_plan(exchange)
-    if (count := len(plan.launches or ())) > _MOST_LAUNCHES:
-        raise LimitError(
-            f"with its loops written out the plan has {count:,} launches, and an answer lists at "
-            f"most {_MOST_LAUNCHES:,}; compile the loop's body, and repeat its launches yourself"
-        )
+    count = listed_launches(plan)
     compiled = runtime.local.compiled_already(plan)
     if compiled is None:
         async with exchange.with_deadline() as deadline:
@@ -77,4 +71,5 @@ async def _read_plan(exchange: Exchange) -> tuple[Plan, Model | None]:
     target = runtime.default_target if asked.target is None else parse_target(asked.target)
     model = await exchange.model(reference) if (reference := asked.reference) else None
     request = asked.request(model).without_constants() if model else asked.request(None)
-    return await exchange.plan(request.program, lambda: runtime.engine.plan(request, target)), model
+    plan = runtime.engine.cached_plan(request, target)
+    return plan or await exchange.plan(request, lambda: runtime.engine.plan(request, target)), model

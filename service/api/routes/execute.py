@@ -1,5 +1,7 @@
 """Programs and values in, values out."""
 
+from collections.abc import Sequence
+
 from fastapi import APIRouter, Request, Response
 
 from service.api import schemas, spec
@@ -7,9 +9,10 @@ from service.api.answer import Answer
 from service.api.body import Body
 from service.api.exchange import Exchange
 from service.api.execution import plan_execution, run_plan
-from service.api.operands import read_operands
+from service.api.operands import Operands, read_operands
 from service.api.requests import ExecuteRequest
 from service.engine.checks import kept_positions
+from service.scheduling.references import TensorRef
 
 router = APIRouter(tags=["Execute"])
 
@@ -36,7 +39,21 @@ async def execute(request: Request) -> Response:
     )
     plan = await plan_execution(exchange, body, operands)
     keep, free = kept_positions(asked.keep, len(plan.outputs)), asked.ids_to_free()
+    spent = _own_inputs(free, operands) if free else []
+    free = [tensor_id for tensor_id in free if tensor_id not in spent]
     answer = Answer(exchange, plan.outputs, keep, model)
-    return await answer.of(
-        await run_plan(exchange, body, plan, operands, asked.device, answer.json_bytes, keep, free)
+    execution = await run_plan(
+        exchange, body, plan, operands, asked.device, answer.json_bytes, keep, free, spent
     )
+    try:
+        response = await answer.of(execution)
+    except BaseException:  # Nobody will learn the ids of the outputs that were kept.
+        runtime.placement.free_tensors(execution.outputs[position].id for position in keep)
+        raise
+    if spent:
+        await runtime.placement.free_spent(spent)
+    return response
+
+
+def _own_inputs(ids: Sequence[str], operands: Operands) -> list[str]:
+    return list({x.id for x in operands.values.values() if type(x) is TensorRef}.intersection(ids))

@@ -2,13 +2,12 @@
 
 import ctypes
 import itertools
-import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from compiler.errors import CompilerError
-from compiler.plan import Launch, Plan
+from compiler.plan import Plan
 from compiler.request import HOST
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
@@ -24,7 +23,7 @@ from service.devices.cpu.driver import (
 )
 from service.devices.cpu.native import Library, load_object
 from service.devices.cpu.threads import team_of
-from service.devices.steps import each_launch
+from service.devices.steps import each_launch, work_bound
 from service.system.deadline import Deadline
 from service.system.resources import usable_cores, usable_memory
 
@@ -35,12 +34,6 @@ _PAUSE_SECONDS = 0.1
 _KEPT_SHARE = 1 / 4
 
 _BYTE = np.dtype(np.uint8)
-
-
-def is_brief(plan: Plan, most_instructions: int = _BRIEF_INSTRUCTIONS) -> bool:
-    steps = plan.steps or ()
-    costs = [x.grid[0] * x.task_cost if isinstance(x, Launch) else math.inf for x in steps]
-    return sum(costs) <= most_instructions
 
 
 class CpuExecutable:
@@ -54,7 +47,7 @@ class CpuExecutable:
         self._allocations += [((size,), _BYTE) for size in plan.scratch_bytes]
         self._status = None if plan.status is None else len(plan.outputs) + plan.status
         self._new_progress = ctypes.c_int64 * progress_words(plan.steps or ())
-        self._is_brief = is_brief(plan)
+        self._is_brief = work_bound(plan.steps) <= _BRIEF_INSTRUCTIONS
         is_shared = any(
             threads_for(x.grid[0], x.task_cost, threads) > 1 for x, _ in each_launch(plan.steps)
         )
