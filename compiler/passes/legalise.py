@@ -12,11 +12,12 @@ from compiler.ops.table import OPS, Op
 
 def legalise(outputs: Sequence[Value]) -> tuple[Value, ...]:
     """Halves round only at an output, a Cast, a product, or an op that works on their own bits."""
-    carried = _carried(outputs, in_loop=False)
-    return tuple(_rounded(*pair) for pair in zip(carried, outputs, strict=True))
+    wide = unrounded(outputs, in_loop=False)
+    return tuple(_rounded(*pair) for pair in zip(wide, outputs, strict=True))
 
 
-def _carried(outputs: Sequence[Value], in_loop: bool) -> tuple[Value, ...]:
+def unrounded(outputs: Sequence[Value], in_loop: bool) -> tuple[Value, ...]:
+    """The outputs in `hlo`, with halves left as float32. In a loop the inputs come so too."""
     carried: dict[Value, Value] = {}
     several: dict[Value, Sequence[Value]] = {}
     for value in walk(outputs):
@@ -34,7 +35,7 @@ def _carried(outputs: Sequence[Value], in_loop: bool) -> tuple[Value, ...]:
                 result = several[value.args[0]][value.attr]
             case "for":
                 operands = tuple(carried[x] for x in value.args)
-                body = value.attr._replace(following=_carried(value.attr.following, in_loop=True))
+                body = value.attr._replace(following=unrounded(value.attr.following, in_loop=True))
                 result = results_of(node("for", BOOLEAN, operands, body), body.following)
             case name:
                 op = OPS[name]

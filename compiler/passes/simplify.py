@@ -2,7 +2,7 @@
 
 import math
 
-from compiler.dtypes import BOOLEAN
+from compiler.dtypes import BOOLEAN, HALF
 from compiler.ir.control import Branch
 from compiler.ir.machine import bitcast
 from compiler.ir.value import Value, const
@@ -12,7 +12,9 @@ from compiler.passes.constants import evaluate
 def simplify(value: Value) -> Value | None:
     args = value.args
     if any(arg.op == "const" for arg in args):
-        if all(arg.op == "const" for arg in args) and (folded := evaluate(value)) is not None:
+        # Kernels hold no constants of a half type.
+        is_foldable = value.dtype not in HALF and all(arg.op == "const" for arg in args)
+        if is_foldable and (folded := evaluate(value)) is not None:
             return folded
         if (shorter := _with_a_constant(value)) is not None:
             return shorter

@@ -20,7 +20,6 @@ from compiler.dtypes import BOOLEAN, DTYPES, INT64, DType, parse_dtype
 from compiler.errors import ProgramError, ValuesNeeded
 from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import Masked
-from compiler.frontend.arrays.known import DependsOnData
 from compiler.frontend.arrays.tracing import Tracing
 from compiler.frontend.arrays.untyped import Untyped, kind_of
 from compiler.frontend.expression.interpreter import Interpreter
@@ -28,6 +27,7 @@ from compiler.frontend.expression.namespaces import PREDEFINED
 from compiler.frontend.expression.source import Source
 from compiler.frontend.graph import value_of
 from compiler.frontend.inputs import Input
+from compiler.frontend.known import DependsOnData
 from compiler.ir.value import Value
 from compiler.request import Limits
 from kernelmill import wire

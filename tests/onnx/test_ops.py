@@ -238,8 +238,8 @@ def test_an_index_out_of_range_is_an_error(engine):
 
 
 def test_a_shape_that_depends_on_computed_values_is_refused(engine):
-    text = "(float[N] x) => (y) { a = ArgMax(x) y = ConstantOfShape(a) }"
-    with pytest.raises(ProgramError, match=r"ConstantOfShape: .* depend on values are not supp"):
+    text = "(float[5000] x) => (y) { a = ArgMax(x) y = ConstantOfShape(a) }"
+    with pytest.raises(ProgramError, match=r"ConstantOfShape: .* depends on an array's values"):
         engine.load(model_of(text))
 
 

@@ -6,9 +6,10 @@ from compiler.dtypes import BFLOAT16, COMPLEX128, DTYPES, FLOAT64, INT64, DType,
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
 from compiler.frontend.arrays.counts import as_size, is_count
-from compiler.frontend.arrays.known import value_of
+from compiler.frontend.arrays.python_numbers import value_of
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, is_number
+from compiler.frontend.known import elements, scalars
 from compiler.ir.sizes import is_size
 from compiler.ir.value import Number, Value
 from compiler.ops.attributes import resolve_axes
@@ -24,8 +25,10 @@ def known(x: object, what: str) -> Number:
     """A number's value when planning. `what` names it in an error."""
     if is_number(x):
         return as_size(x) if is_count(x) else x
-    if isinstance(x, Untyped | Value):
-        return value_of(x.formula if isinstance(x, Untyped) else x, what)
+    if isinstance(x, Untyped):
+        return value_of(x.formula, what)  # type: ignore[no-any-return]
+    if isinstance(x, Value):
+        return elements([x], what, scalars)[0].item()  # type: ignore[no-any-return]
     raise ProgramError(f"{what} must be a number, not {describe(x)}")
 
 

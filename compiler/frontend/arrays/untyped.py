@@ -21,7 +21,7 @@ from compiler.dtypes import (
 )
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays.counts import as_size, is_count
-from compiler.frontend.arrays.known import bounds_of, fold
+from compiler.frontend.arrays.python_numbers import bounds_of, fold
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
 from compiler.ir.sizes import Symbolic

@@ -10,7 +10,6 @@ from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.arrays.arguments import whole
 from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import Masked, describe
-from compiler.frontend.arrays.known import DependsOnData
 from compiler.frontend.arrays.sequences import (
     DatedList,
     Lazy,
@@ -30,6 +29,7 @@ from compiler.frontend.expression.operators import LONGEST_TEXT, decided, is_ele
 from compiler.frontend.expression.scopes import UNBOUND, Closure, Scope
 from compiler.frontend.expression.source import Source
 from compiler.frontend.functions.table import FUNCTIONS, Function
+from compiler.frontend.known import DependsOnData
 from compiler.ir.value import Value
 
 _NOT_FORMULAS = "is not supported: an expression holds arrays, numbers, lists, operators and calls"

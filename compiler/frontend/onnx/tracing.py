@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from compiler.errors import LimitError, ProgramError, ValuesNeeded
 from compiler.frontend.arrays.tracing import Tracing
 from compiler.frontend.inputs import Input
-from compiler.frontend.onnx.known import is_known, known
+from compiler.frontend.known import FEW_ELEMENTS, Unknown
 from compiler.frontend.onnx.ops import ONNX_OPS
-from compiler.frontend.onnx.ops.common import constant, literal
+from compiler.frontend.onnx.ops.common import constant, literal, numbers_of
 from compiler.frontend.onnx.program import Constant, Graph, Node, from_text
 from compiler.ir.value import Value
 from compiler.request import Limits
 
 # Constants count here too, and a loop's body is traced twice or else once for each trip.
 _STEPS_PER_OP = 3
-_MOST_FOLDED = 64
 
 
 def trace(source: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:
@@ -78,8 +77,8 @@ class _Tracer:
 
     def _folded(self, x: Value) -> Value:
         """Sizes that are picked from a shape reach kernels as arguments, and not as a gather."""
-        if x.dtype.is_integer and all(type(n) is int for n in x.shape) and x.size <= _MOST_FOLDED:
-            with contextlib.suppress(ProgramError):
-                x = x if is_known(x) else constant([*known(x, "").flat], x.dtype, x.shape)
+        if x.dtype.is_integer and all(type(n) is int for n in x.shape) and x.size <= FEW_ELEMENTS:
+            with contextlib.suppress(Unknown):
+                x = constant(numbers_of(x, ""), x.dtype, x.shape)
                 self._shape_values.add(x)
         return x

@@ -7,9 +7,9 @@ from typing import Any
 
 import compiler.frontend.stablehlo.ops  # noqa: F401  (fills the table)
 from compiler.errors import LimitError, ProgramError, quoted
+from compiler.frontend.known import FEW_ELEMENTS
 from compiler.frontend.model import Array
 from compiler.frontend.stablehlo import mlir
-from compiler.frontend.stablehlo.known import MOST_ELEMENTS
 from compiler.frontend.stablehlo.module import Block, Operation, Type
 from compiler.frontend.stablehlo.table import RULES
 from compiler.frontend.stablehlo.tracer import MOST_DEPTH
@@ -107,7 +107,7 @@ class Reader:
     def _elements(self, constant: Any, type: Type) -> str | int:
         """Their bytes in hexadecimal, or the operand that holds them."""
         elements = mlir.elements_of(constant, type.dtype)
-        if elements.size <= MOST_ELEMENTS:
+        if elements.size <= FEW_ELEMENTS:
             return elements.tobytes().hex()
         key = type, hashlib.sha256(elements.view("uint8").data).digest()
         if key not in self._positions:

@@ -6,7 +6,7 @@ from typing import Any
 import compiler.frontend.stablehlo.ops  # noqa: F401  (fills the table)
 from compiler.dtypes import INT32
 from compiler.errors import LimitError, ProgramError, ValuesNeeded
-from compiler.frontend.arrays.tracing import Tracing, current
+from compiler.frontend.arrays.tracing import MustUnroll, Tracing, current
 from compiler.frontend.inputs import Input
 from compiler.frontend.stablehlo.module import Block, Module, Operation, Type, from_text
 from compiler.frontend.stablehlo.regions import Region
@@ -62,6 +62,8 @@ class _Tracer:
             results = [results] if isinstance(results, Value) else results
             for result, type in zip(results, op.types, strict=True):
                 _check_type(result, type)
+        except MustUnroll as error:
+            raise ProgramError(f"{op.name}: {error.reason}, so it cannot be planned") from None
         except ProgramError as error:
             if op.regions or isinstance(error, ValuesNeeded):
                 raise

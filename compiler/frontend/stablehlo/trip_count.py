@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from compiler.errors import ProgramError
-from compiler.frontend.stablehlo.known import Formula, Unknown
+from compiler.frontend.arrays.tracing import MustUnroll
+from compiler.frontend.known import Reach, Unknown, constants, elements, whole_inputs
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import ceil_div, largest, smallest
 from compiler.ir.value import Value
@@ -30,14 +31,14 @@ class TripCount(NamedTuple):
 def trip_count(condition: Value, first: State, following: State) -> TripCount:
     parts = walk([condition], children=lambda x: x.args if x.op == "BitwiseAnd" else ())
     tests = [x for x in parts if x.op != "BitwiseAnd"]
-    for reads_inputs in (False, True):
+    for reach in (constants, whole_inputs):
         counts, may_stop = [], False
         for test in tests:
             try:
-                counts += _Counter(first, following, reads_inputs).trips(test)
-            except Unknown:
+                counts += _Counter(first, following, reach).trips(test)
+            except (Unknown, MustUnroll):
                 may_stop = True
-        if counts and (reads_inputs or not may_stop or smallest(*counts) <= _MOST_WASTED):
+        if counts and (reach is whole_inputs or not may_stop or smallest(*counts) <= _MOST_WASTED):
             return TripCount(smallest(*counts), may_stop)
     raise ProgramError(
         "stablehlo.while needs a count that is known when planning, but this one's condition "
@@ -48,7 +49,7 @@ def trip_count(condition: Value, first: State, following: State) -> TripCount:
 class _Counter(NamedTuple):
     first: State
     following: State
-    reads_inputs: bool
+    reach: Reach
 
     def trips(self, test: Value) -> list[int]:
         """After how many trips the test first fails. There is no entry if it never does."""
@@ -58,7 +59,7 @@ class _Counter(NamedTuple):
         return [self._by_following(test) if trips is None else trips]
 
     def _numbers(self, *values: Value) -> list[int]:
-        return [x.tolist() for x in Formula(values, reads_inputs=self.reads_inputs)()]
+        return [x.tolist() for x in elements(values, "a count", self.reach)]
 
     def _by_formula(self, test: Value) -> int | None:
         """For an integer that moves by equal steps towards a limit, which may be symbolic."""
@@ -86,11 +87,11 @@ class _Counter(NamedTuple):
             return (self.following[value],) if value in self.following else value.args
 
         state = [x for x in walk([test], children=sources) if x in self.first]
-        reads = self.reads_inputs
-        step = Formula([test, *(self.following[x] for x in state)], state, reads_inputs=reads)
-        values = Formula([self.first[x] for x in state], reads_inputs=reads)()
+        step = [test, *(self.following[x] for x in state)]
+        values = elements([self.first[x] for x in state], "a count", self.reach)
         for trip in range(_MOST_FOLLOWED + 1):
-            holds, *values = step(dict(zip(state, values, strict=True)))
+            given = dict(zip(state, values, strict=True))
+            holds, *values = elements(step, "a count", self.reach, given)
             if not holds:
                 return trip
         raise Unknown("it goes on for too long to follow")

@@ -10,7 +10,7 @@ from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays.conversion import iota, reshaped
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
-from compiler.frontend.onnx.known import known, remember
+from compiler.frontend.known import elements
 from compiler.frontend.onnx.program import Constant
 from compiler.ir.sizes import Symbolic, is_size
 from compiler.ir.value import Number, Value
@@ -45,12 +45,10 @@ def scalar(number: Number, dtype: DType) -> Value:
 def constant(numbers: Sequence[Any], dtype: DType, shape: Shape) -> Value:
     """A small tensor, whose numbers may be sizes."""
     if len(numbers) == 1:
-        value = reshaped(scalar(numbers[0], dtype), shape)
-    elif any(isinstance(x, Symbolic) for x in numbers):
-        value = reshaped(op("Pack", *[scalar(x, dtype) for x in numbers]), shape)
-    else:
-        value = current().builder.constant(numbers, dtype, shape)
-    return remember(value, numbers)
+        return reshaped(scalar(numbers[0], dtype), shape)
+    if any(isinstance(x, Symbolic) for x in numbers):
+        return reshaped(op("Pack", *[scalar(x, dtype) for x in numbers]), shape)
+    return current().builder.constant(numbers, dtype, shape)
 
 
 def literal(tensor: Constant) -> Value:
@@ -92,7 +90,7 @@ def pairs_of(pads: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def numbers_of(given: Numbers, what: str) -> list[Any]:
-    return [*known(given, what).flat] if isinstance(given, Value) else list(given)
+    return [*elements([given], what)[0].flat] if isinstance(given, Value) else list(given)
 
 
 def sizes_of(given: Numbers, what: str) -> list[int]:

@@ -10,7 +10,7 @@ from compiler.errors import ProgramError, ValuesNeeded
 from compiler.frontend.arrays.conversion import reshaped
 from compiler.frontend.arrays.tracing import MustUnroll, current, op
 from compiler.frontend.functions.moving import flip, moveaxis
-from compiler.frontend.onnx.known import is_decided_by_whole_numbers
+from compiler.frontend.known import if_known, whole_inputs
 from compiler.frontend.onnx.ops.common import constant, full, number_of, select
 from compiler.frontend.onnx.ops.indexing import gather
 from compiler.frontend.onnx.ops.table import Subgraph, onnx_op
@@ -30,7 +30,7 @@ def _alike(xs: Sequence[Value], ys: Sequence[Value]) -> bool:
 @onnx_op("If")
 def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
     """On a condition that is computed from data, both branches run and one's results are kept."""
-    if not is_decided_by_whole_numbers(condition):
+    if if_known(condition, whole_inputs) is None:
         try:
             then, otherwise = then_branch(), else_branch()
         except ValuesNeeded:

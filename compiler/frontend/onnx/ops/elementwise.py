@@ -8,7 +8,7 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import reshaped
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
-from compiler.frontend.onnx.known import is_known
+from compiler.frontend.known import if_known
 from compiler.frontend.onnx.ops.common import (
     add,
     as_float,
@@ -94,7 +94,7 @@ def erf(x: Value) -> Value:
 @onnx_op("Pow")
 def power(x: Value, y: Value) -> Value:
     """The result has the type of x, whatever that of y."""
-    if is_known(y) and y.size == 1 and len(y.shape) <= len(x.shape):
+    if y.size == 1 and len(y.shape) <= len(x.shape) and if_known(y) is not None:
         exponent = number_of(y, "")
         if isinstance(exponent, int | float) and exponent in (2, 3):
             return mul(x, x) if exponent == 2 else mul(mul(x, x), x)

@@ -6,7 +6,7 @@ from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT8
 from compiler.frontend.arrays.conversion import broadcast_to, reshaped
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
-from compiler.frontend.onnx.known import is_known
+from compiler.frontend.known import if_known
 from compiler.frontend.onnx.ops.common import (
     add,
     cast,
@@ -32,7 +32,7 @@ _SCATTERS = {"none": "Update", "add": "Add", "mul": "Mul", "max": "Max", "min": 
 @onnx_op("Gather")
 def gather(x: Value, indices: Value, *, axis: int) -> Value:
     at = resolve_axis(axis, len(x.shape))
-    if is_known(indices) and indices.size == 1 and indices.dtype.is_integer:
+    if indices.size == 1 and indices.dtype.is_integer and if_known(indices) is not None:
         # One known position is a slice, which needs no check when it runs.
         index, size = number_of(indices, ""), x.shape[at]
         if -size <= index < size:

@@ -6,7 +6,7 @@ from typing import Any
 from compiler.dtypes import INT32
 from compiler.errors import ProgramError, SizesRefused, quoted
 from compiler.frontend.arrays.tracing import current, op
-from compiler.frontend.stablehlo.known import constant, known
+from compiler.frontend.known import if_known, known
 from compiler.frontend.stablehlo.regions import Region, stand_in
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import cast, select_each
@@ -57,7 +57,7 @@ def if_else(pred: Value, *, regions: list[Region]) -> list[Value]:
 @rule("case")
 def case(index: Value, *, regions: list[Region]) -> list[Value]:
     """If the index is data, every branch is computed. Out of range, it means the last."""
-    if (number := constant(index)) is not None:
+    if (number := if_known(index)) is not None:
         return regions[number if 0 <= number < len(regions) else -1].run()
     results = regions[-1].run()
     for number, branch in enumerate(regions[:-1]):

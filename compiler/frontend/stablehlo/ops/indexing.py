@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from compiler.dtypes import BOOLEAN, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import current, op
-from compiler.frontend.stablehlo.known import known
+from compiler.frontend.known import known
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (

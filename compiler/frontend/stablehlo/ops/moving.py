@@ -9,8 +9,8 @@ import numpy as np
 from compiler.dtypes import BOOLEAN, INT32, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.known import known
 from compiler.frontend.stablehlo import tensors
-from compiler.frontend.stablehlo.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
 from compiler.ir.sizes import hint_of, surely_at_most

@@ -7,7 +7,7 @@ from typing import Any
 from compiler.dtypes import BOOLEAN, INT64, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import op
-from compiler.frontend.stablehlo.known import known
+from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (

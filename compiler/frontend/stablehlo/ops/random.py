@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from compiler.dtypes import UINT32, UINT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import op
-from compiler.frontend.stablehlo.known import known
+from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import cast, flat_iota, reshape, sliced_along

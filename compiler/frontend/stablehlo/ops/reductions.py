@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from compiler.dtypes import BOOLEAN, DType
 from compiler.frontend.arrays.tracing import op
-from compiler.frontend.stablehlo.known import constant
+from compiler.frontend.known import if_known
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (
@@ -79,7 +79,7 @@ def _is_identity(initial: Value, combiner: str | None) -> bool:
     dtype = initial.dtype
     lowest, highest = (-math.inf, math.inf) if dtype.kind == "float" else (dtype.min, dtype.max)
     identities = {"AddV2": 0, "BitwiseOr": 0, "Mul": 1, "Maximum": lowest, "Minimum": highest}
-    number = constant(initial)
+    number = if_known(initial)
     return isinstance(number, int | float) and number == identities.get(combiner or "")
 
 
@@ -123,7 +123,7 @@ def _arg_extreme(
     (x, positions), (axis,) = inputs, axes
     if x.dtype is BOOLEAN or x.dtype.kind == "complex" or x.shape[axis] - 1 > positions.dtype.max:
         return None
-    if not _is_iota(positions, axis) or constant(initial[1]) != 0:
+    if not _is_iota(positions, axis) or if_known(initial[1]) != 0:
         return None
     for name, order, extreme in (("ArgMax", "Greater", "Maximum"), ("ArgMin", "Less", "Minimum")):
         forms = (form(order, *combine.parameters) for form in (_as_jax_picks, _as_tensorflow_picks))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from compiler.dtypes import INT32
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import current, op
-from compiler.frontend.stablehlo.known import known
+from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule

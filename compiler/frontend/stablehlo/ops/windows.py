@@ -8,7 +8,7 @@ from typing import NamedTuple
 from compiler.dtypes import DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import op
-from compiler.frontend.stablehlo.known import known
+from compiler.frontend.known import known
 from compiler.frontend.stablehlo.ops.indexing import scatter_rows
 from compiler.frontend.stablehlo.ops.reductions import reduced, reduction_parts, scanned
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction

@@ -1,0 +1,257 @@
+"""Working out, when planning, the small values that decide a shape, an attribute or a branch.
+
+A value is either exactly what a kernel would give, or is not worked out. Each op is evaluated
+through its own definition (`passes/evaluate.py`). Whole numbers take a short cut that keeps the
+formulas of sizes, for as long as they fit their dtype.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from compiler.dtypes import HALF
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.tracing import MustUnroll, Tracing, current
+from compiler.frontend.whole_numbers import WHOLE_NUMBER_OPS, attempt
+from compiler.ir.rewrite import walk
+from compiler.ir.sizes import hint_of
+from compiler.ir.tensor import cast
+from compiler.ir.value import Value, const, node
+from compiler.ops.table import OPS
+from compiler.passes.evaluate import (
+    Elements,
+    Undefined,
+    as_elements,
+    can_evaluate,
+    element_of,
+    evaluated,
+    fitted,
+)
+from compiler.passes.legalise import unrounded
+from compiler.passes.scalarise import instructions
+
+# Enough for the paddings of any rank. Larger constants are weights.
+FEW_ELEMENTS = 64
+_MOST_ELEMENTS = 4096
+# About this many scalar instructions take as long to evaluate as a step of tracing does.
+_INSTRUCTIONS_PER_STEP = 8
+_INPUTS = ("input", "number")
+
+# Which values may take part. Reading an input ties the plan to its elements.
+Reach = Callable[[Value], bool]
+
+
+def constants(x: Value) -> bool:
+    """Constants and sizes alone, and no tensor whose shape would tie the plan to a size."""
+    return x.op not in _INPUTS and whole_inputs(x)
+
+
+def whole_inputs(x: Value) -> bool:
+    """Integer and bool inputs too. A float input would seldom be the same twice."""
+    is_few = all(type(size) is int for size in x.shape) and x.size <= FEW_ELEMENTS
+    return is_few and not (x.op in _INPUTS and x.dtype.kind == "float")
+
+
+def scalars(x: Value) -> bool:
+    """Scalars, from inputs of any real type."""
+    return not x.shape
+
+
+def small_tensors(x: Value) -> bool:
+    """Tensors of up to 4,096 elements, from inputs of any real type."""
+    return math.prod([hint_of(size) or 1 for size in x.shape]) <= _MOST_ELEMENTS
+
+
+class Unknown(ProgramError):
+    """A value that is needed when planning cannot be worked out then."""
+
+
+class DependsOnData(Unknown):
+    """It comes from a tensor that is out of reach."""
+
+
+def known(x: Value, what: str, reach: Reach = small_tensors) -> Any:
+    """The elements as a number or nested lists. `what` says, for an error, what they decide."""
+    return elements([x], what, reach)[0].tolist()
+
+
+def if_known(x: Value, reach: Reach = constants) -> Any:
+    """The elements as `known` gives them, or None."""
+    try:
+        return known(x, "", reach)
+    except (Unknown, MustUnroll):
+        return None
+
+
+def elements(
+    roots: Sequence[Value],
+    what: str,
+    reach: Reach = small_tensors,
+    given: Mapping[Value, Elements] | None = None,
+) -> list[Elements]:
+    """Arrays of Python numbers and sizes. `given` holds the elements of stand-ins, such as state.
+
+    Raises `Unknown`, or `MustUnroll` if nothing but a loop's state is in the way.
+    """
+    tracing = current()
+    memory = _memories.get(tracing) or _memories.setdefault(tracing, _Memory({}, {}, {}))
+    if given:
+        memory = _Memory(dict(given), {}, memory.definitions)
+    steps = _steps(roots, what, reach, memory)
+    tracing.spend(len(steps))
+    for step in steps:
+        try:
+            memory.found[step] = _worked_out(step, memory)
+        except Undefined as error:
+            name = _call(step).op
+            raise Unknown(f"{what} must be known when planning, but in {name}, {error}") from None
+    return [_as_output(x, memory.found[x]) for x in roots]
+
+
+class _Definition(NamedTuple):
+    """An op in `hlo`, from its parameters through its steps to its result."""
+
+    parameters: list[Value]
+    steps: list[Value]
+    result: Value
+
+
+class _Memory(NamedTuple):
+    found: dict[Value, Elements]
+    # For each reach: the value that keeps another from being worked out.
+    obstacles: dict[Reach, dict[Value, Value]]
+    definitions: dict[Value, _Definition | None]
+
+
+# A Value is one object for all plans, so its elements are kept for each trace apart.
+_memories = weakref.WeakKeyDictionary[Tracing, _Memory]()
+
+
+def _call(x: Value) -> Value:
+    """The node that names the op and its operands, which for several results is their group."""
+    return x.args[0] if x.op == "result" else x
+
+
+def _operands(x: Value) -> Sequence[Value]:
+    return _call(x).args
+
+
+def _steps(roots: Sequence[Value], what: str, reach: Reach, memory: _Memory) -> list[Value]:
+    """What is left to work out. No input is read until all of that is seen to be within reach."""
+    loops, obstacles = current().loops, memory.obstacles.setdefault(reach, {})
+
+    def is_state(x: Value) -> bool:
+        return x in loops or x.op == "state"
+
+    def parts(x: Value) -> Sequence[Value]:
+        if x in obstacles or is_state(x) or not reach(x):
+            obstacles.setdefault(x, x)
+            return ()
+        if not _has_rule(x, memory):
+            obstacles[x] = x
+        return _operands(x)
+
+    def worst(values: Sequence[Value]) -> Value | None:
+        """Data is named first. State is last, as unrolling a loop removes no other obstacle."""
+        met = [obstacles[x] for x in values if x in obstacles and x not in memory.found]
+        return min(met, key=lambda x: (reach(x), is_state(x)), default=None)
+
+    steps = walk(roots, memory.found, parts)
+    if obstacles.keys().isdisjoint(steps):
+        return steps
+    for x in steps:
+        if not is_state(x) and (inherited := worst([x, *_operands(x)])) is not None:
+            obstacles[x] = inherited
+    obstacle = worst(roots)
+    assert obstacle is not None
+    if not reach(obstacle):
+        raise DependsOnData(f"{what} must be known when planning, but depends on an array's values")
+    if is_state(obstacle):
+        loop = loops[obstacle] if obstacle in loops else obstacle.attr[0]
+        raise MustUnroll(loop, f"{what} changes from trip to trip")
+    name = "a complex number" if obstacle.dtype.kind == "complex" else _call(obstacle).op
+    raise Unknown(f"{what} must be known when planning, but {name} is not worked out then")
+
+
+_JOINS: dict[str, Callable[..., Elements]] = {"ConcatV2": np.concatenate, "Pack": np.stack}
+_SHORT_CUTS = {
+    *("literal", "count", "table", "carry", "Cast", "Reshape", "Squeeze", "ExpandDims"),
+    *_INPUTS,
+    *_JOINS,
+    *WHOLE_NUMBER_OPS,
+}
+
+
+def _has_rule(x: Value, memory: _Memory) -> bool:
+    if x.dtype.kind == "complex":
+        return False
+    return x.op in _SHORT_CUTS or (_call(x).op in OPS and _definition(x, memory) is not None)
+
+
+def _definition(x: Value, memory: _Memory) -> _Definition | None:
+    operands = tuple(node("input", y.dtype, (), at, y.shape) for at, y in enumerate(_operands(x)))
+    call = _call(x).with_args(operands)
+    alone = x.with_args((call,)) if x.op == "result" else call
+    if alone not in memory.definitions:
+        result, *parameters = unrounded([alone, *operands], in_loop=True)
+        steps = walk([result], set(parameters))
+        is_evaluable = all(can_evaluate(step) and small_tensors(step) for step in steps)
+        memory.definitions[alone] = _Definition(parameters, steps, result) if is_evaluable else None
+    return memory.definitions[alone]
+
+
+def _worked_out(x: Value, memory: _Memory) -> Elements:
+    operands, shape = [memory.found[y] for y in _operands(x)], tuple(map(int, x.shape))
+    match x.op:
+        case "literal":
+            return as_elements([element_of(x.attr)], ())
+        case "count" | "table":
+            return evaluated([x], {})[x]
+        case "input" | "number":
+            numbers = current().inputs[x.attr].known()
+            return as_elements([_read(number, x) for number in numbers], shape)
+        case "Reshape" | "Squeeze" | "ExpandDims":
+            return operands[0].reshape(shape)
+        case "Bitcast" if any(number != number for number in operands[0].flat):
+            raise Undefined("a NaN's bits differ between devices")
+        case name if name in _JOINS:
+            return _JOINS[name](operands, dict(x.attr)["axis"])
+    if (exact := _on_whole_numbers(x, operands, shape)) is not None:
+        return exact
+    if (definition := _definition(x, memory)) is None:
+        raise Undefined("an operand is complex")
+    work = sum(instructions(step) * hint_of(step.size) for step in definition.steps)
+    current().spend(work // _INSTRUCTIONS_PER_STEP)
+    given = dict(zip(definition.parameters, operands, strict=True))
+    return evaluated(definition.steps, given)[definition.result]
+
+
+def _read(number: Any, x: Value) -> Any:
+    """An input's element. A bare number is converted to each dtype that it is used in."""
+    if x.dtype.kind == "float":
+        return const(float(number), x.dtype.carrier).number
+    if (whole := fitted(int(number), x.dtype)) is None:
+        raise ProgramError(f"{number:.6g} does not fit {x.dtype}")
+    return whole
+
+
+def _on_whole_numbers(x: Value, operands: list[Elements], shape: Sequence[int]) -> Elements | None:
+    rule = WHOLE_NUMBER_OPS.get("Identity" if x.op in ("Cast", "carry") else x.op)
+    if rule is None or any(y.dtype.kind == "float" for y in (x, *x.args)):
+        return None
+    places = [(y if y.shape == shape else np.broadcast_to(y, shape)).flat for y in operands]
+    results = [fitted(attempt(rule, numbers), x.dtype) for numbers in zip(*places, strict=True)]
+    return None if any(y is None for y in results) else as_elements(results, shape)
+
+
+def _as_output(x: Value, found: Elements) -> Elements:
+    """A half is computed as float32, and is rounded where it is an output."""
+    if x.dtype not in HALF:
+        return found
+    wide = node("input", x.dtype.carrier, (), 0, found.shape)
+    half = cast(wide, x.dtype)
+    rounded = cast(half, wide.dtype)
+    return evaluated([half, rounded], {wide: found})[rounded]
