@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import operator
 import os
@@ -9,11 +10,12 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from kernelmill.arrays import as_attribute, as_operand
+from kernelmill.linked_files import WeightFile, external_data, with_shards
 
 PathLike = str | os.PathLike[str]
 # Files, or arrays by name.
@@ -27,7 +29,7 @@ Progress = Callable[[int, int], None]
 class ModelFiles(NamedTuple):
     name: str
     program: Path
-    weights: list[Path]
+    weights: list[WeightFile]
     inputs: str | None  # As JSON.
     # Whether the program was just written from an object in memory, and so cannot be damaged.
     is_fresh: bool = False
@@ -45,43 +47,62 @@ def model_files(
         program_path = _program_file(program, temporary)
         if isinstance(weights, Mapping):
             paths = _saved(weights, temporary)
-        elif not weights and program_path.suffix.lower() == ".onnx":
-            # The names that PyTorch and Hugging Face give a model's external data.
-            beside = [program_path.with_name(program_path.name + x) for x in (".data", "_data")]
-            paths = [path for path in beside if path.is_file()]
         else:
             several = [weights] if isinstance(weights, str | os.PathLike) else weights or ()
             paths = [Path(os.path.expanduser(path)) for path in several]
+        is_onnx = program_path.suffix.lower() == ".onnx"
+        files = external_data(program_path, paths) if is_onnx else with_shards(paths)
         if name is None:
             name = re.sub(r"[^\w.-]+", "-", program_path.stem, flags=re.A).strip("_.-")[:100]
         is_fresh = not isinstance(program, str | os.PathLike)
-        yield ModelFiles(name or "model", program_path, paths, _as_json(inputs), is_fresh)
+        yield ModelFiles(name or "model", program_path, files, _as_json(inputs), is_fresh)
 
 
 @contextlib.contextmanager
 def as_form(files: ModelFiles, progress: Progress | None) -> Iterator[dict[str, Any]]:
     """The keywords with which httpx streams the files."""
-    paths = [("program", files.program), *(("weights", path) for path in files.weights)]
-    total = sum(path.stat().st_size for _, path in paths)
+    fields = ["program", *["weights"] * len(files.weights)]
+    named = [(files.program.name, files.program), *files.weights]
+    sizes = [path.stat().st_size for _, path in named]
+    total, starts = sum(sizes), itertools.accumulate(sizes, initial=0)
     with contextlib.ExitStack() as stack:
-        parts, before = [], 0
-        for field, path in paths:
-            file = stack.enter_context(_ReportingFile(path, progress, before, total))
-            parts.append((field, (path.name, file, "application/octet-stream")))
-            before += path.stat().st_size
+        parts = []
+        for field, (name, path), size, before in zip(fields, named, sizes, starts, strict=False):
+            file = stack.enter_context(_SentFile(path, size, progress, before, total))
+            parts.append((field, (name, file, "application/octet-stream")))
         yield {"files": parts, "data": {} if files.inputs is None else {"inputs": files.inputs}}
 
 
-class _ReportingFile(io.FileIO):
-    def __init__(self, path: Path, progress: Progress | None, before: int, total: int) -> None:
-        super().__init__(path)
-        self._progress, self._before, self._total = progress, before, total
+class _SentFile(io.RawIOBase):
+    """It is open only while it is read, as a model may have more files than a process may open."""
 
-    def read(self, size: int | None = -1, /) -> bytes:
-        chunk = super().read(size)
+    def __init__(
+        self, path: Path, size: int, progress: Progress | None, before: int, total: int
+    ) -> None:
+        self._path, self._size, self._position = path, size, 0
+        self._progress, self._before, self._total = progress, before, total
+        self._file: IO[bytes] | None = None
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1, /) -> bytes:
+        self._file = self._file or self._path.open("rb", buffering=0)
+        self._file.seek(self._position)
+        chunk = self._file.read(size)
+        self._position += len(chunk)
+        if not chunk:
+            self.close()
         if self._progress:
-            self._progress(self._before + self.tell(), self._total)
+            self._progress(self._before + self._position, self._total)
         return chunk
+
+    def close(self) -> None:
+        """A request that is sent again opens it again."""
+        file, self._file = self._file, None
+        if file:
+            file.close()
 
 
 def _program_file(program: object, temporary: Callable[[str], Path]) -> Path:

@@ -1,6 +1,7 @@
 """What a front end makes of a model's files: a program, its signature and its weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from compiler.errors import ProgramError, quoted
@@ -23,6 +24,10 @@ class TensorSpec(NamedTuple):
     shape: tuple[Size, ...] | None = None
 
 
+def holds_arrays(file_name: str) -> bool:
+    return file_name.lower().endswith((".safetensors", ".npz", ".npy"))
+
+
 class WeightFiles(NamedTuple):
     """What came with a program. It is all read-only memory: a front end is given no paths."""
 
@@ -30,6 +35,13 @@ class WeightFiles(NamedTuple):
     arrays: Mapping[str, Array]
     # The bytes of every other file, such as ONNX's external data, by the name it was sent under.
     others: Mapping[str, memoryview]
+    # Why each member whose dtype no kernel takes was left out. That matters only if it is used.
+    left_out: Mapping[str, str] = MappingProxyType({})
+
+    def check_not_left_out(self, used: Container[str]) -> None:
+        for name, cause in self.left_out.items():
+            if name in used:
+                raise ProgramError(cause)
 
     def check_only_arrays(self, whose: str) -> None:
         if self.others:

@@ -10,6 +10,7 @@ from compiler.errors import ProgramError, quoted
 from service.api.requests import Data, ExecuteInput, ExecuteRequest, JsonBody, Sizes, Word
 from service.engine.answers import Json
 from service.models.model import Model
+from service.models.signature import MOST_INPUTS
 
 # The protocol has no complex numbers, so theirs are our own names.
 DATATYPES = {
@@ -91,8 +92,8 @@ class InferRequest(JsonBody):
 
     id: Word | None = None
     parameters: InferParameters = Field(default_factory=InferParameters)
-    inputs: list[InferInput] = Field(max_length=256)
-    outputs: list[RequestedOutput] = Field(default_factory=list, max_length=256)
+    inputs: list[InferInput] = Field(max_length=MOST_INPUTS)
+    outputs: list[RequestedOutput] = Field(default_factory=list, max_length=MOST_INPUTS)
 
     def as_ours(self) -> ExecuteRequest:
         self.parameters.check()

@@ -14,6 +14,7 @@ from service.api.json_text import parse_json
 from service.models.exporting import DEFAULT_NAME
 from service.models.model import Model
 from service.models.names import Reference
+from service.models.signature import MOST_INPUTS
 from service.scheduling.references import TensorRef
 from service.system.deadline import Deadline
 
@@ -29,7 +30,6 @@ Size = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Sizes = Annotated[list[Size], Field(max_length=64)]
 NamedSizes = Annotated[list[Size | Word], Field(max_length=64)]
 _UNION_MEMBER = re.compile(r"function-before\[_whole\(|constrained-str$")
-_MOST_INPUTS = 256
 _MOST_ATTRIBUTE_CHARACTERS = 4096
 _MOST_OTHER_CHARACTERS = 2**20
 
@@ -159,7 +159,7 @@ class CompileRequest(_ProgramBody):
         }
     )
 
-    inputs: list[Input] = Field(default_factory=list, max_length=_MOST_INPUTS)
+    inputs: list[Input] = Field(default_factory=list, max_length=MOST_INPUTS)
     target: Word | None = Field(default=None, description="A GPU architecture, such as `sm_90`.")
 
     def request(self, model: Model | None) -> Request:
@@ -183,7 +183,7 @@ class ExportRequest(_ProgramBody):
         }
     )
 
-    inputs: list[ExportInput] = Field(default_factory=list, max_length=_MOST_INPUTS)
+    inputs: list[ExportInput] = Field(default_factory=list, max_length=MOST_INPUTS)
     shape: NamedSizes | None = Field(  # type: ignore[assignment]
         default=None, description="The shape of each input that gives none."
     )
@@ -199,7 +199,7 @@ class _DeviceBody(JsonBody):
     )
     free: list[Annotated[str, Field(max_length=1024)]] = Field(
         default_factory=list,
-        max_length=_MOST_INPUTS,
+        max_length=MOST_INPUTS,
         description="Kept tensors to delete on the way. Any that are gone already are passed over.",
     )
 
@@ -214,7 +214,7 @@ class TensorsRequest(_DeviceBody):
         json_schema_extra={"examples": [{"inputs": [{"dtype": "float32", "data": [1, 2.5]}]}]}
     )
 
-    inputs: list[InputWithData] = Field(min_length=1, max_length=_MOST_INPUTS)
+    inputs: list[InputWithData] = Field(min_length=1, max_length=MOST_INPUTS)
     dtype: Word | None = Field(default=None, description="The dtype of each input that gives none.")
     shape: Sizes | None = Field(
         default=None, description="The shape of each input that gives none."
@@ -237,7 +237,7 @@ class ExecuteRequest(_DeviceBody, _ProgramBody):
         }
     )
 
-    inputs: list[ExecuteInput] = Field(default_factory=list, max_length=_MOST_INPUTS)
+    inputs: list[ExecuteInput] = Field(default_factory=list, max_length=MOST_INPUTS)
     keep: Keep = Field(
         default=False, description="The outputs that stay on the device: all, or by position."
     )

@@ -11,6 +11,10 @@ class ArrayFileError(ProgramError):
     """A file cannot be read as arrays. The message names the file and the cause."""
 
 
+class UnusableDtypeError(ArrayFileError):
+    """An array is sound, but no kernel takes its dtype. Others in its file may still be read."""
+
+
 class NamedArrays(Protocol):
     """An archive's members, or a table's columns. Only those asked for are read."""
 

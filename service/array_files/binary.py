@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from compiler.dtypes import DTYPES
 from kernelmill.arrays import Array
-from service.array_files.base import ArrayFileError, NamedArrays
+from service.array_files.base import ArrayFileError, NamedArrays, UnusableDtypeError
 
 # numpy.save drops the name of bfloat16, so such an array comes back with this dtype.
 NAMELESS_HALF = np.dtype("V2")
@@ -93,7 +93,7 @@ def _checked(array: object, place: str) -> Array:
 
 
 def _unusable_dtype(place: str, dtype: object) -> ArrayFileError:
-    return ArrayFileError(f"{place} has the dtype {dtype}, which no kernel takes")
+    return UnusableDtypeError(f"{place} has the dtype {dtype}, which no kernel takes")
 
 
 def _what_else(start: bytes) -> str:
@@ -112,7 +112,7 @@ def _explaining_damage(label: str) -> Iterator[None]:
         raise
     except _DAMAGE as error:
         if re.search("Python objects|Object arrays", str(error)):
-            raise ArrayFileError(
+            raise UnusableDtypeError(
                 f"{label} holds Python objects, which are never unpickled: save arrays of numbers"
             ) from None
         raise ArrayFileError(f"{label} is damaged or cut short ({error})") from None

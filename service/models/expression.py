@@ -25,6 +25,7 @@ def import_expression(
     inputs = declared or ()
     read = input_names(program, limits)
     wanted = set(map(_as_python_reads, input_names(program, limits, optional=True)))
+    files.check_not_left_out(wanted - {spec.name for spec in inputs})
     reads_any = _COMPUTED_KEY.search(program.expr or "")
     weights = {
         name: array

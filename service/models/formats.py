@@ -19,6 +19,11 @@ def is_program_file(file_name: str) -> bool:
     return PurePath(file_name).suffix.lower() in IMPORTERS
 
 
+def has_external_data(file_name: str) -> bool:
+    """Whether the program points into the files that come with it, whatever they are called."""
+    return PurePath(file_name).suffix.lower() == ".onnx"
+
+
 def may_crash(file_name: str) -> bool:
     """MLIR's reader can crash on damaged bytecode, which may be saved under either ending."""
     return PurePath(file_name).suffix.lower() in (".mlir", ".mlirbc")

@@ -36,9 +36,9 @@ from service.models.blobs import (
 from service.models.formats import importer_for
 from service.models.manifest import Sources, StoredArray, StoredFile
 from service.models.model import Model, Signature, as_weight
-from service.models.signature import checked_outputs
+from service.models.signature import MOST_INPUTS, checked_outputs
 from service.models.stored_weights import OpenBlob, Span, WeightReader
-from service.models.weight_files import NamedFile, arrays_in
+from service.models.weight_files import NamedFile, SentWeights
 from service.system.deadline import Deadline
 from service.system.supervisor import ChildDiedError, Supervisor
 
@@ -152,15 +152,23 @@ def _limit_resources(job: ImportJob, seconds: float) -> None:
 
 
 def _import(job: ImportJob, copies: "_Copies") -> Imported:
-    if isinstance(job.model, Upload):
-        sources = _split(job.model, job.blobs, job.max_bytes)
-    else:
-        sources = job.model.sources
-        check_digests(sources, job.blobs)
+    if not isinstance(job.model, Upload):
+        check_digests(job.model.sources, job.blobs)
+        return _import_sources(job, job.model.sources, {}, copies)
+    sent = SentWeights(job.model.program.name, job.model.weights)
+    sources = _split(job.model, sent, job.blobs, job.max_bytes)
+    with sent.explaining_absences():
+        return _import_sources(job, sources, sent.left_out, copies)
+
+
+def _import_sources(
+    job: ImportJob, sources: Sources, left_out: Mapping[str, str], copies: "_Copies"
+) -> Imported:
     mapped = {blob: map_file(job.blobs / blob) for blob in sources.blobs}
     files = WeightFiles(
         {x.name: _view(mapped[x.blob], 0, x.dtype, x.shape) for x in sources.arrays},
         {x.name: mapped[x.blob].data for x in sources.files},
+        left_out,
     )
     declared = sources.declared_inputs
     definition = importer_for(sources.program.name)(
@@ -176,6 +184,8 @@ def _import(job: ImportJob, copies: "_Copies") -> Imported:
         weights.append(Operand(name, array.dtype.name, array.shape))
         places.append(finder.find(array) or copies.add(array))
     if isinstance(job.model, Upload):
+        if len(definition.inputs) > MOST_INPUTS:
+            raise LimitError(f"the model is over the limit of {MOST_INPUTS:,} inputs")
         outputs = checked_outputs(definition, weights, job.limits)
     else:
         job.model.check_describes(definition)
@@ -189,12 +199,12 @@ def check_digests(sources: Sources, blobs: Path) -> None:
         raise DamagedBlobError(damaged[0])
 
 
-def _split(upload: Upload, blobs: Path, max_bytes: int) -> Sources:
+def _split(upload: Upload, sent: SentWeights, blobs: Path, max_bytes: int) -> Sources:
     """Each array becomes a blob, so that versions and models share those that are equal."""
     blobs.mkdir()
     arrays = []
     unpacked_bytes = 0
-    for array in arrays_in(upload.weights):
+    for array in sent.arrays():
         unpacked_bytes += array.nbytes
         if unpacked_bytes > max_bytes:
             raise TooLargeError(f"unpacked, the weights are over the limit of {max_bytes:,} bytes")
@@ -202,7 +212,7 @@ def _split(upload: Upload, blobs: Path, max_bytes: int) -> Sources:
         arrays.append(StoredArray(name=array.name, dtype=array.dtype, shape=array.shape, blob=blob))
     program, *files = [
         StoredFile(name=file.name, blob=move_to_blob(file.path, blobs))
-        for file in (upload.program, *(one for one in upload.weights if not one.holds_arrays))
+        for file in (upload.program, *sent.others)
     ]
     declared = None if upload.declared_inputs is None else manifest.stored(upload.declared_inputs)
     return Sources(program=program, declared_inputs=declared, arrays=arrays, files=files)

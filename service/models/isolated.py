@@ -19,7 +19,8 @@ def import_in_child(
     others = {name: bytes(data) for name, data in files.others.items()}
     child = Supervisor("a model's import", _serve)
     try:
-        child.send((file_name, bytes(source), files.arrays, others, declared, limits))
+        left_out = dict(files.left_out)
+        child.send((file_name, bytes(source), files.arrays, others, left_out, declared, limits))
         result: ModelDefinition | ProgramError = child.receive()
     except ChildDiedError as error:
         raise ProgramError(
@@ -33,8 +34,8 @@ def import_in_child(
 
 
 def _serve(connection: Connection) -> None:
-    file_name, source, arrays, others, declared, limits = connection.recv()
-    files = WeightFiles(arrays, {name: memoryview(data) for name, data in others.items()})
+    file_name, source, arrays, others, left_out, declared, limits = connection.recv()
+    files = WeightFiles(arrays, {name: memoryview(data) for name, data in others.items()}, left_out)
     try:
         connection.send(importer_for(file_name)(memoryview(source), files, declared, limits))
     except ProgramError as error:

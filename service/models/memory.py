@@ -25,7 +25,7 @@ from service.models.isolated import import_in_child
 from service.models.model import Model, Signature, as_weight
 from service.models.names import Reference, checked_name
 from service.models.signature import checked_outputs, parse_declared
-from service.models.weight_files import ArrayStream, NamedFile, arrays_in
+from service.models.weight_files import ArrayStream, NamedFile, SentWeights
 
 
 class MemoryModels:
@@ -44,16 +44,18 @@ class MemoryModels:
             importer: Importer = functools.partial(import_in_child, files.program.name)
         else:
             importer = importer_for(files.program.name)
-        named = [NamedFile(path.name, path) for path in files.weights]
+        sent = SentWeights(files.program.name, [NamedFile(*file) for file in files.weights])
         weight_files = WeightFiles(
-            {stream.name: _collected(stream) for stream in arrays_in(named)},
-            {file.name: _read(file.path) for file in named if not file.holds_arrays},
+            {stream.name: _collected(stream) for stream in sent.arrays()},
+            {file.name: _read(file.path) for file in sent.others},
+            sent.left_out,
         )
         declared = None if files.inputs is None else parse_declared(files.inputs)
-        definition = importer(_read(files.program), weight_files, declared, limits)
-        arrays = {key: np.asarray(as_operand(x)) for key, x in definition.weights.items()}
-        operands = tuple(Operand(key, x.dtype.name, x.shape) for key, x in arrays.items())
-        signature = Signature(definition.inputs, checked_outputs(definition, operands, limits))
+        with sent.explaining_absences():
+            definition = importer(_read(files.program), weight_files, declared, limits)
+            arrays = {key: np.asarray(as_operand(x)) for key, x in definition.weights.items()}
+            operands = tuple(Operand(key, x.dtype.name, x.shape) for key, x in arrays.items())
+            signature = Signature(definition.inputs, checked_outputs(definition, operands, limits))
         weights = tuple(
             as_weight(secrets.token_hex(), x.dtype, x.shape, x.view) for x in arrays.values()
         )

@@ -70,7 +70,8 @@ class Model:
         if len(names) == len(ours):
             given = [own if name is None else name for name, own in zip(names, ours, strict=True)]
             if given == ours or sorted(given) == sorted(ours):
-                return [ours.index(name) for name in given]
+                places = {name: at for at, name in enumerate(ours)}
+                return [places[name] for name in given]
         found = [name for name in names if name is not None] or len(names)
         raise ProgramError(
             f"the model {self.name!r} takes the inputs {quoted(ours, 200)}, each once, "

@@ -21,6 +21,9 @@ from compiler.request import HOST, Limits, Operand, Request, Shape
 from kernelmill.wire import numpy_dtype
 from service.engine.deciding import Undecided, decided
 
+# Of a model on a service. Every request's list of inputs has room for this many.
+MOST_INPUTS = 4096
+
 _Word = Annotated[str, Field(min_length=1, max_length=256)]
 _Sizes = Mapping[str, int]
 _T = TypeVar("_T")
@@ -42,7 +45,7 @@ class DeclaredInput(BaseModel):
     shape: list[Annotated[int, Field(ge=-1, lt=2**63)] | _Word | None] = Field(max_length=64)
 
 
-_DECLARED = TypeAdapter(Annotated[list[DeclaredInput], Field(max_length=256)])
+_DECLARED = TypeAdapter(Annotated[list[DeclaredInput], Field(max_length=MOST_INPUTS)])
 
 
 def parse_declared(text: str | bytes) -> tuple[TensorSpec, ...]:

@@ -6,8 +6,10 @@ import re
 
 import pytest
 
+from compiler.errors import ProgramError
 from compiler.frontend.onnx.ops import ONNX_OPS
 from tests.onnx.node_cases import RECOMPUTED, node_cases, refusal_of
+from tests.onnx.unsupported import unsupported_in
 from tools import onnx_coverage
 
 
@@ -20,31 +22,39 @@ def one_of_each_op(seed):
 
 
 def run(engine, names, device):
+    """A case is refused if and only if it has something that is unsupported, which is named."""
     refusals = {}
     for name in names:
         try:
             refusals[name] = refusal = refusal_of(engine, node_cases()[name], device)
-            assert refusal is None or re.search("(is|are) not supported", refusal)
+            causes = unsupported_in(name)
+            if refusal is None:
+                assert not causes
+            else:
+                assert re.search("(is|are) not supported", refusal)
+                assert any(cause in refusal for cause in causes), refusal
         except Exception as error:
             error.add_note(f"in the node test {name}")
             raise
     return refusals
 
 
-def assert_refused_as_documented(refusals):
-    page = onnx_coverage.PAGE.read_text()
-    for name in (name for name, refusal in refusals.items() if refusal):
-        op = onnx_coverage.subject_of(name)[1]
-        assert re.search(rf"\b{op} \| [a-z ]+ \| \d+ \| [1-9]", page), (name, refusals[name])
-
-
 def test_a_case_of_each_op_on_the_cpu(engine):
-    assert_refused_as_documented(run(engine, one_of_each_op(0), "cpu"))
+    run(engine, one_of_each_op(0), "cpu")
 
 
 def test_a_sample_in_the_interpreter(engine):
-    names = random.Random(1).sample(one_of_each_op(1), 40)
-    assert_refused_as_documented(run(engine, names, "gpu"))
+    run(engine, random.Random(1).sample(one_of_each_op(1), 40), "gpu")
+
+
+@pytest.mark.parametrize("name", ["cast_FLOAT_to_DOUBLE", "cast_FLOAT_to_INT4"])
+def test_a_refusal_for_the_wrong_cause_fails(name):
+    class Refusing:
+        def load(self, model):
+            raise ProgramError("these ONNX ops are not supported: Cast")
+
+    with pytest.raises(AssertionError):
+        run(Refusing(), [name], "cpu")
 
 
 def test_the_coverage_page_has_every_mapped_op():

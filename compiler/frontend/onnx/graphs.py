@@ -11,7 +11,8 @@ import onnx
 from onnx.defs import OpSchema
 
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.model import Array, WeightFiles
+from compiler.frontend.model import Array
+from compiler.frontend.onnx.external_data import ExternalData
 from compiler.frontend.onnx.functions import domain_of, is_mapped, nodes_in
 from compiler.frontend.onnx.ops import FIRST_OPSET, LAST_OPSET
 from compiler.frontend.onnx.program import Graph, Node, dtype_of
@@ -31,9 +32,9 @@ _Scope = collections.ChainMap[str, int]
 class GraphReader:
     """Reads one model. It goes on past what is not supported, so as to list it all at the end."""
 
-    def __init__(self, opsets: Mapping[str, int], files: WeightFiles) -> None:
+    def __init__(self, opsets: Mapping[str, int], external: ExternalData) -> None:
         self.weights: dict[str, Array] = {}
-        self._opsets, self._files = opsets, files.others
+        self._opsets, self._external = opsets, external
         self._numbers = itertools.count()
         self._weight_numbers: list[int] = []
         self._input_names: set[str] = set()
@@ -77,7 +78,7 @@ class GraphReader:
             if (name := initializer.tensor.name) in read and name not in inputs:
                 number = self._define(name, scope)
                 with self.listing_refusals(""):
-                    array = array_of(initializer, self._files)
+                    array = array_of(initializer, self._external)
                     nodes += self._constant(name, number, array, is_initializer=True)
         for node in needed:
             operands = [self._find(name, scope) if name else None for name in node.input]
@@ -156,13 +157,13 @@ class GraphReader:
             case attribute.STRINGS:
                 return [text.decode(errors="replace") for text in value]
             case attribute.TENSOR:
-                return as_constant(array_of(Initializer(value), self._files))
+                return as_constant(array_of(Initializer(value), self._external))
         return value
 
     def _constant_array(self, node: onnx.NodeProto) -> Array:
         match node.attribute:
             case [x] if x.name == "value":
-                return array_of(Initializer(x.t), self._files)
+                return array_of(Initializer(x.t), self._external)
             case [x] if x.name.startswith(("value_int", "value_float")):
                 return np.array(self._attribute(x), "int64" if "int" in x.name else "float32")
         raise ProgramError("it needs one dense value: strings and sparse tensors are not supported")

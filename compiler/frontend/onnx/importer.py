@@ -4,7 +4,8 @@ import onnx
 
 from compiler.errors import ProgramError, quoted
 from compiler.float_mode import in_default_float_mode
-from compiler.frontend.model import ModelDefinition, Size, TensorSpec, WeightFiles
+from compiler.frontend.model import ModelDefinition, Size, TensorSpec, WeightFiles, holds_arrays
+from compiler.frontend.onnx.external_data import ExternalData
 from compiler.frontend.onnx.functions import domain_of, inline
 from compiler.frontend.onnx.graphs import GraphReader
 from compiler.frontend.onnx.program import dtype_of, to_text
@@ -20,12 +21,15 @@ def import_onnx(
     file: memoryview, files: WeightFiles, declared: tuple[TensorSpec, ...] | None, limits: Limits
 ) -> ModelDefinition:
     """A declared input takes the place of the model's own declaration."""
-    if files.arrays:
+    model, initializers = parse_model(file)
+    external = ExternalData(files.others, [x.tensor for x in initializers])
+    # A model may point into such a file by offsets, as it would into any other.
+    strays = [x for x in files.others if holds_arrays(x) and not external.is_claimed(x)]
+    if files.arrays or strays:
         raise ProgramError(
             "an ONNX model's weights are in its own file or its external data, not in "
             "safetensors or NumPy files"
         )
-    model, initializers = parse_model(file)
     opsets = {domain_of(x): x.version for x in model.opset_import}
     graph, initialised = model.graph, {x.tensor.name for x in initializers}
     inputs = [x for x in graph.input if x.name not in initialised]
@@ -39,7 +43,7 @@ def import_onnx(
         raise ProgramError("the model has no outputs")
 
     inlined = inline(model, initializers, limits.expression_ops)
-    reader = GraphReader(opsets | {domain_of(x): x.version for x in inlined.opset_import}, files)
+    reader = GraphReader(opsets | {domain_of(x): x.version for x in inlined.opset_import}, external)
     specs = {}
     for role, values in (("input", inputs), ("output", graph.output)):
         for value in values:

@@ -143,6 +143,7 @@ def _names(paths: Sequence[str | None], count: int, stem: str) -> list[str]:
 def _bound_weights(parameters: list[TensorSpec], files: WeightFiles) -> dict[str, Array]:
     """A parameter that has a weight's name is that weight."""
     specs = {spec.name: spec for spec in parameters}
+    files.check_not_left_out(specs)
     for name, array in files.arrays.items():
         if name not in specs:
             raise ProgramError(
