@@ -68,6 +68,9 @@ def export_body(
     shape: ShapeLike | None = None,
     attrs: Attrs | None = None,
 ) -> Json:
+    if hasattr(program, "standalone"):  # A function under `jit`.
+        alone = program.standalone(inputs, dtype, shape)
+        program, inputs = alone.text_without_weights(), alone.inputs
     targets = [targets] if isinstance(targets, str) else targets and list(targets)
     body = compile_body(program, inputs, dtype=dtype, shape=shape, attrs=attrs)
     return body | _given(name=name, targets=targets)

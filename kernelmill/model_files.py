@@ -44,7 +44,14 @@ def model_files(
         def temporary(file_name: str) -> Path:
             return Path(stack.enter_context(tempfile.TemporaryDirectory()), file_name)
 
-        program_path = _program_file(program, temporary)
+        if hasattr(program, "standalone"):  # A function under `jit`.
+            if weights:
+                raise TypeError("a function's weights are the arrays that it captures: give none")
+            alone = program.standalone(inputs or {})
+            weights, inputs = alone.weights, alone.inputs
+            (program_path := temporary(f"{alone.name}.py")).write_text(alone.text, "utf-8")
+        else:
+            program_path = _program_file(program, temporary)
         if isinstance(weights, Mapping):
             paths = _saved(weights, temporary)
         else:

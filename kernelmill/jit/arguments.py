@@ -1,5 +1,6 @@
 """A call's arguments and a function's results, as flat lists and what is needed to rebuild them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,13 @@ import numpy as np
 from kernelmill.arrays import as_operand
 from kernelmill.jit.tracer import Tracer
 from kernelmill.tensors import KeptTensor
+
+# The operators and methods of an array, without those that only make, describe or show one.
+_ARRAY_BEHAVIOUR = frozenset(dir(np.ndarray)) - {
+    *(x for x in dir(object) if x not in ("__eq__", "__lt__", "__le__", "__gt__", "__ge__")),
+    *("__array__", "__array_finalize__", "__array_interface__", "__array_priority__", "__len__"),
+    *("__module__", "__setstate__", "dtype", "shape", "ndim", "size"),
+}
 
 
 class _Identity:
@@ -25,6 +33,21 @@ class _Identity:
 
 def is_array(x: object) -> bool:
     return isinstance(x, KeptTensor) or (hasattr(x, "__array__") and not isinstance(x, type))
+
+
+@functools.lru_cache(maxsize=256)
+def why_not_plain(kind: type) -> str | None:
+    """A trace follows the rules of an ndarray, so it cannot take an array with other ones."""
+    if issubclass(kind, KeptTensor | np.generic):
+        return None
+    own = [x for x in kind.__mro__ if x not in (np.ndarray, np.memmap, object)]
+    if all(_ARRAY_BEHAVIOUR.isdisjoint(vars(x)) for x in own):
+        return None
+    cure = ".filled(value)" if issubclass(kind, np.ma.MaskedArray) else ".to_numpy(), .numpy()"
+    return (
+        f"a {kind.__name__} has operators and methods of its own, which jit cannot follow: "
+        f"make it a plain array first, with {cure} or np.asarray(x)"
+    )
 
 
 def _is_container(x: object) -> bool:
@@ -49,9 +72,10 @@ def signature(x: Any, inputs: list[Any]) -> object:
         inputs.append(x)
         return type(x)
     if is_array(x):
-        if isinstance(x, np.matrix):
-            raise TypeError("a matrix has operators of its own: pass np.asarray(x) instead")
-        inputs.append(x := x if isinstance(x, KeptTensor | np.generic) else as_operand(x))
+        if refusal := why_not_plain(type(x)):
+            raise TypeError(refusal)
+        is_ready = type(x) is np.ndarray or isinstance(x, KeptTensor | np.generic)
+        inputs.append(x := x if is_ready else as_operand(x))
         return x.dtype, x.shape, isinstance(x, np.generic)
     if _is_container(x) and _holds_array(x):
         return (

@@ -12,6 +12,7 @@ import dis
 import enum
 import functools
 import inspect
+import itertools
 import operator
 import sys
 import types
@@ -21,9 +22,10 @@ from typing import Any
 import numpy as np
 
 from kernelmill.errors import JitError
-from kernelmill.jit.arguments import mapped
+from kernelmill.jit.arguments import mapped, why_not_plain
+from kernelmill.jit.builtin_names import STAND_INS, is_stand_in, lent, stand_in_for
 from kernelmill.jit.effects import Holder
-from kernelmill.jit.libraries import Ops, Type, is_library, stand_in
+from kernelmill.jit.libraries import Ops, is_library, stand_in
 from kernelmill.jit.trace import Trace
 from kernelmill.jit.tracer import Tracer
 from kernelmill.tensors import KeptTensor
@@ -69,6 +71,16 @@ def _scan(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], bool, b
     return read, names, assigns, names.isdisjoint(_IMPURE_NAMES) and all(map(_is_pure, imports))
 
 
+@functools.lru_cache(maxsize=1024)
+def _compares_identities(code: types.CodeType) -> bool:
+    """Whether it may ask if two arrays are one, which `x is None` does not."""
+    return not _scan(code)[1].isdisjoint(("id", "is_", "is_not")) or any(
+        step.opname == "IS_OP" and before.opname != "LOAD_CONST"
+        for inner in _codes(code)
+        for before, step in itertools.pairwise(dis.get_instructions(inner))
+    )
+
+
 def _is_pure(module: str) -> bool:
     parts = module.split(".")
     return parts[0] in _PURE_MODULES and _IMPURE_NAMES.isdisjoint(parts)
@@ -84,7 +96,7 @@ def _import(*args: Any, **keywords: Any) -> Any:
     return stand_in(builtins.__import__(*args, **keywords))
 
 
-_BUILTINS = vars(builtins) | {"__import__": _import, "type": Type}
+_BUILTINS = vars(builtins) | STAND_INS | {"__import__": _import}
 _CACHED = type(functools.cache(len))
 
 
@@ -93,7 +105,10 @@ class Captured:
         self.guards: list[Guard] = []
         # Whether the guards cover all that the function's result may depend on.
         self.is_guarded = True
-        self._trace = trace
+        self.compares_identities = False
+        # Each captured array, and what the function has for it.
+        self.arrays: list[tuple[Any, Any]] = []
+        self._trace, self._loans = trace, contextlib.ExitStack()
         self._seen: dict[tuple[int, bool], tuple[object, Any]] = {}
         self._modules: dict[tuple[int, bool, frozenset[str]], types.ModuleType] = {}
         self._copies: list[tuple[str, Guard]] = []
@@ -103,7 +118,8 @@ class Captured:
     def effects(self) -> Iterator[None]:
         """Around the function's run. If it is refused, all that it has assigned is undone."""
         try:
-            yield
+            with self._loans:
+                yield
         except JitError:
             self._undo()
             raise
@@ -175,7 +191,10 @@ class Captured:
 
     def _visit(self, x: Any, name: str, replace: bool, names: frozenset[str]) -> Any:
         if isinstance(x, np.ndarray | KeptTensor):
-            return self._array(x, name, replace)
+            self.arrays.append((x, self._array(x, name, replace)))
+            return self.arrays[-1][1]
+        if replace and (builtin := stand_in_for(x)):
+            return builtin
         if hasattr(type(x), "traced_function"):
             return self.visit(x.traced_function, name, replace)
         if isinstance(x, types.MethodType) and not is_library(x):
@@ -242,12 +261,7 @@ class Captured:
     def _array(self, x: Any, name: str, replace: bool) -> Any:
         dtype, shape = x.dtype, x.shape
         self.guards.append(lambda: x.shape == shape and x.dtype is dtype)
-        if (
-            replace
-            and dtype.kind in "biufcV"
-            and not dtype.names
-            and type(x) not in (np.ma.MaskedArray, np.matrix)
-        ):
+        if replace and dtype.kind in "biufcV" and not dtype.names and not why_not_plain(type(x)):
             return self._trace.constant(x, name)
         if isinstance(x, np.ndarray):
             self.is_guarded &= x.nbytes <= _MOST_COMPARED_BYTES and not dtype.hasobject
@@ -272,6 +286,11 @@ class Captured:
 
     def _named(self, scope: Any, name: str, replace: bool, names: frozenset[str]) -> Any:
         value = scope.get(name, _MISSING)
+        if name in STAND_INS and (value is _MISSING or is_stand_in(name, value)):
+            # Any trace may have lent the scope a stand-in.
+            builtin = STAND_INS[name]
+            self.guards.append(lambda: scope.get(name, builtin) is builtin)
+            return builtin
         self.guards.append(lambda: scope.get(name, _MISSING) is value)
         return value if value is _MISSING else self.visit(value, name, replace, names)
 
@@ -280,6 +299,9 @@ class Captured:
         read, names, assigns, is_pure = _scan(code)
         self.is_guarded &= is_pure and not assigns
         replace &= not assigns
+        self.compares_identities |= _compares_identities(code)
+        if not replace and (names_read := read & STAND_INS.keys()):
+            self._loans.enter_context(lent(scope, names_read))
         if assigns:
             self._holders.append(Holder("its module", scope))
             self._holders += [Holder("its closure", cell) for cell in function.__closure__ or ()]

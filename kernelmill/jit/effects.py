@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from kernelmill.jit.builtin_names import is_stand_in
 from kernelmill.jit.tracer import Tracer
 
 _ABSENT = object()
@@ -54,7 +55,7 @@ def _entries(x: Any) -> dict[Any, Any]:
         entries = dict(vars(x) if isinstance(x, type) else x)
         for note in ("__slotnames__", "__warningregistry__"):
             entries.pop(note, None)
-        return entries
+        return {key: x for key, x in entries.items() if not is_stand_in(key, x)}
     found = {}
     for owner in type(x).__mro__:
         for name, slot in vars(owner).items():

@@ -9,7 +9,15 @@ import numpy as np
 
 from kernelmill.jit.arguments import mapped, signature
 from kernelmill.jit.formulas import replay
-from kernelmill.jit.program import Computed, Literals, Output, Program, trace_function
+from kernelmill.jit.program import (
+    Computed,
+    Literals,
+    Output,
+    Program,
+    first_occurrences,
+    trace_function,
+)
+from kernelmill.jit.standalone import Standalone, standalone, traced_for_any_size
 from kernelmill.jit.trace import active
 from kernelmill.tensors import Keep
 
@@ -55,8 +63,12 @@ class Jitted:
         )
 
     def expr(self, /, *args: Any, **keywords: Any) -> str:
-        """The text that a call with these arguments evaluates."""
-        return self._program(args, keywords)[0].text
+        """The function's text for such arguments. At other sizes it is right, or it is refused."""
+        return traced_for_any_size(self._function, args, keywords)[0].text
+
+    def standalone(self, inputs: Any, dtype: object = None, shape: Any = None) -> Standalone:
+        """The function as a program of its own, which `export` and `load` ask for."""
+        return standalone(self._function, inputs, dtype, shape)
 
     def _program(
         self, args: tuple[Any, ...], keywords: dict[str, Any]
@@ -101,6 +113,8 @@ def _registers(program: Program | None, values: list[Any]) -> list[Any] | None:
     for guard in program.guards or ():
         if not guard():
             return None
+    if (known := program.identities) and first_occurrences(known[0] + values) != known[1]:
+        return None
     registers = values + program.registers
     return registers if not program.steps or replay(program.steps, registers) else None
 

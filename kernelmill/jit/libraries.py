@@ -4,12 +4,17 @@ NumPy's dispatch reaches a tracer only through an argument, so it misses `np.zer
 `np.array([a, b])` and `math.exp(dt)`. The function's own names for these are stood in for.
 """
 
+import dis
+import functools
+import itertools
+import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from compiler.dtypes import DTYPES
 from compiler.frontend.functions.table import FUNCTIONS
 from kernelmill.errors import JitError
 from kernelmill.jit.trace import active
@@ -18,8 +23,13 @@ from kernelmill.jit.tracer import Tracer, is_computable, traced_call
 # These are traced even with no tracer among their arguments, so that the array is never sent.
 _MAKERS = frozenset(
     f"np.{name}"
-    for name in "zeros ones empty full eye identity tri arange linspace logspace indices".split()
+    for name in (
+        "zeros ones empty ndarray full eye identity tri arange linspace logspace indices"
+    ).split()
 )
+# Classes that make an array or a scalar when they are called, by their names in the language.
+_CONSTRUCTORS = {getattr(np, x.name): x.name for x in DTYPES if hasattr(np, x.name)}
+_CONSTRUCTORS[np.ndarray] = "ndarray"
 _STOOD_IN = ("numpy", "scipy", "math", "cmath")
 
 
@@ -34,6 +44,8 @@ def stand_in(x: Any) -> Any:
         return _Module(x, x.__name__) if is_library(x) else x
     if type(x).__name__ == "norm_gen":
         return _Module(x, "scipy.stats.norm")
+    if x is np.r_ or x is np.c_:
+        return _Joiner(x)
     if not callable(x) or isinstance(x, type | np.ufunc) or not is_library(x):
         return x
     owner = ".".join(part for part in x.__module__.split(".") if not part.startswith("_"))
@@ -46,6 +58,11 @@ class _Module:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self.__module, name)
+        if isinstance(member, type) and member in _CONSTRUCTORS:
+            # Anywhere but in a call it must be the class itself, for `is`, `isinstance` and dtypes.
+            caller = sys._getframe(1)
+            is_called = caller.f_lasti in _callees(caller.f_code)
+            return _function(member, f"np.{_CONSTRUCTORS[member]}") if is_called else member
         is_function = (
             callable(member)
             and hasattr(member, "__name__")
@@ -54,6 +71,37 @@ class _Module:
         found = _function(member, f"{self.__name}.{name}") if is_function else stand_in(member)
         setattr(self, name, found)
         return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _callees(code: CodeType) -> frozenset[int]:
+    """The offsets of the instructions that load an attribute which is then called."""
+    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+
+    def start(step: Any) -> tuple[int, int | None]:
+        return step.positions.lineno, step.positions.col_offset
+
+    calls = {start(x) for x in steps if x.opname.startswith("CALL") and start(x)[1] is not None}
+    loads = ("LOAD_ATTR", "LOAD_METHOD")
+    return frozenset(
+        step.offset
+        for step, following in itertools.pairwise(steps)
+        if step.opname in loads and following.opname not in loads and start(step) in calls
+    )
+
+
+class _Joiner:
+    """Stands in for `np.r_` or `np.c_`."""
+
+    def __init__(self, real: Any) -> None:
+        self._real, self._name = real, "np.r_" if real is np.r_ else "np.c_"
+
+    def __getitem__(self, key: Any) -> Any:
+        if (trace := active.get()) is None:
+            return self._real[key]
+        return trace.record(
+            lambda text: f"{self._name}[{text.key(key)}]", lambda of: self._real[of(key)]
+        )
 
 
 def _function(function: Callable[..., Any], dotted: str) -> Callable[..., Any]:
@@ -66,7 +114,8 @@ def _function(function: Callable[..., Any], dotted: str) -> Callable[..., Any]:
             return function(*args, **keywords)
         if is_pythons and not keywords and _has_tracer(args) and is_computable(*args):
             return trace.computed(function, *args)
-        if name in FUNCTIONS and (name in _MAKERS or _has_tracer([args, *keywords.values()])):
+        is_ours = name in FUNCTIONS or (isinstance(function, type) and function in _CONSTRUCTORS)
+        if is_ours and (name in _MAKERS or _has_tracer([args, *keywords.values()])):
             return traced_call(trace, name, function, args, keywords)
         return trace.adopted(function(*args, **keywords))
 
@@ -75,26 +124,6 @@ def _function(function: Callable[..., Any], dotted: str) -> Callable[..., Any]:
 
 def _has_tracer(x: Any) -> bool:
     return type(x) is Tracer or (type(x) in (list, tuple) and any(map(_has_tracer, x)))
-
-
-class _TypeOfType(type):
-    def __call__(cls, *args: Any, **keywords: Any) -> Any:
-        if cls is not Type:
-            return super().__call__(*args, **keywords)
-        if len(args) == 1 and type(args[0]) is Tracer:
-            return args[0].__class__
-        found = type(*args, **keywords)
-        return Type if found is type else found
-
-    def __instancecheck__(cls, x: object) -> bool:
-        return isinstance(x, type) if cls is Type else super().__instancecheck__(x)
-
-    def __subclasscheck__(cls, x: type) -> bool:
-        return issubclass(x, type) if cls is Type else super().__subclasscheck__(x)
-
-
-class Type(type, metaclass=_TypeOfType):
-    """Stands in for `type`, and gives for a tracer the type of what it stands for."""
 
 
 class Ops:

@@ -60,6 +60,17 @@ class Program(NamedTuple):
     # The arguments whose values it holds for, and what else must be as it was. None: trace again.
     seen: frozenset[int]
     guards: tuple[Guard, ...] | None
+    # If the function uses `is`: the arrays that it captures, and which inputs were one object.
+    identities: tuple[list[Any], list[int]] | None
+
+
+def first_occurrences(inputs: list[Any]) -> list[int]:
+    """For each array, the position at which the same object first stands."""
+    firsts: dict[int, int] = {}
+    return [
+        firsts.setdefault(id(x), at) if isinstance(x, np.ndarray) else at
+        for at, x in enumerate(inputs)
+    ]
 
 
 class Literals:
@@ -97,10 +108,14 @@ def trace_function(
     keywords: dict[str, Any],
     inputs: list[Any],
     literals: Literals,
+    keeps_sizes: bool = False,
 ) -> Program:
-    """`inputs` are the arrays and numbers among the arguments."""
+    """`inputs` are the arrays and numbers among the arguments.
+
+    With `keeps_sizes` the text is for any inputs: it reads their sizes, or asserts them.
+    """
     for resolves_masks in (False, True):
-        trace = Trace(inputs, resolves_masks)
+        trace = Trace(inputs, resolves_masks, keeps_sizes)
         captured = Captured(trace)
         outputs: dict[str, Output] = {}
         token = active.set(trace)
@@ -127,7 +142,7 @@ def trace_function(
         tuple(outputs),
         changes=True,
     )
-    lines = without_dead_lines([*trace.lines, last])
+    lines = without_dead_lines([*trace.needed_lines(), last])
     formulas = trace.formulas
     tables = Tables(formulas, trace.new_name)
     block = Roller(tables).rolled(lines)
@@ -142,6 +157,7 @@ def trace_function(
     } | extras
     registers = {x.name: x.position for x in trace.inputs[:count]} | tables.registers
     guards = [*captured.guards, *(_holds(trace.data[at]) for at in trace.seen if at >= count)]
+    arrays = [x for x, _ in captured.arrays]
     return Program(
         text_of(block) if outputs else "",
         tuple((name, at) for name, at in registers.items() if name in read),
@@ -149,8 +165,9 @@ def trace_function(
         formulas.steps(),
         formulas.values[count:],
         result,
-        frozenset(at for at in trace.seen if at < count),
+        frozenset(at for at in trace.seen if 0 <= at < count),
         tuple(guards) if captured.is_guarded else None,
+        (arrays, first_occurrences(arrays + inputs)) if captured.compares_identities else None,
     )
 
 
@@ -162,22 +179,25 @@ def _run(
     captured: Captured,
     trace: Trace,
 ) -> Any:
-    given = [*zip(_parameter_names(function), args, strict=False), *keywords.items()]
+    given = [*zip(parameter_names(function), args, strict=False), *keywords.items()]
     names: list[str] = []
     for name, value in given:
         with_tracers(value, name, names.append, lambda x, _: x)
     # The arguments are the first inputs, whatever is captured among them.
-    tracers = iter(
-        [
-            trace.input(name, x, _WRITES_ARGUMENT.format(name), is_constant=False)
-            for name, x in zip(names, inputs, strict=True)
-        ]
-    )
-    values = [
-        with_tracers(value, name, lambda _: next(tracers), captured.visit) for name, value in given
+    tracers = [
+        trace.input(name, x, _WRITES_ARGUMENT.format(name), is_constant=False)
+        for name, x in zip(names, inputs, strict=True)
     ]
-    captured.forbid_changes(zip((name for name, _ in given), values, strict=True))
+    rest = iter(tracers)
+    values = [
+        with_tracers(value, name, lambda _: next(rest), captured.visit) for name, value in given
+    ]
     twin = captured.visit(function, "function")
+    if captured.compares_identities and not trace.keeps_sizes:
+        values = _with_one_tracer_each(
+            values, [*captured.arrays, *zip(inputs, tracers, strict=True)]
+        )
+    captured.forbid_changes(zip((name for name, _ in given), values, strict=True))
     try:
         result = twin(*values[: len(args)], **dict(zip(keywords, values[len(args) :], strict=True)))
     except Exception as error:
@@ -191,7 +211,14 @@ def _run(
     return result
 
 
-def _parameter_names(function: Callable[..., Any]) -> Iterator[str]:
+def _with_one_tracer_each(values: list[Any], pairs: list[tuple[Any, Any]]) -> list[Any]:
+    """The arguments, in which an array that occurs twice has the same stand-in both times."""
+    firsts = first_occurrences([array for array, _ in pairs])
+    same = {id(x): pairs[at][1] for (_, x), at in zip(pairs, firsts, strict=True)}
+    return [mapped(value, lambda x: same.get(id(x), x)) for value in values]
+
+
+def parameter_names(function: Callable[..., Any]) -> Iterator[str]:
     try:
         parameters = [*inspect.signature(function).parameters.values()]
     except (TypeError, ValueError):
@@ -212,7 +239,7 @@ def _output(trace: Trace, outputs: dict[str, Output], x: Any) -> Any:
     is_python = x.is_python
     if is_python and x.register is not None:
         return Computed(x.register)
-    if x.shape == () and is_python:
+    if x.traced_shape == () and is_python:
         x = trace.record(lambda text: f"np.array({text(x)})", None)
     return outputs.setdefault(x.name, Output(len(outputs), is_python))
 

@@ -55,7 +55,7 @@ class Rendering:
     def _is_known_count(self, x: Tracer) -> bool:
         """A line's first slot is the array that it works on, whose dtype must stay."""
         is_known = self.trace.has_value(x) and np.asarray(x.value).dtype.kind in "iu"
-        return is_known and not self._are_operands and (bool(self.slots) or not x.shape)
+        return is_known and not self._are_operands and (bool(self.slots) or not x.traced_shape)
 
     def line_slots(self, is_narrow: bool) -> tuple[Slot, ...]:
         """`is_narrow`: whether the line works on integers that not every whole number fits."""
@@ -90,6 +90,7 @@ class Rendering:
         if isinstance(x, np.dtype | type):
             return f"np.{dtype_name(np.dtype(x), self.trace)}"
         if hasattr(x, "__array__"):
+            self.trace.check_plain(x)
             return self(as_operand(x))
         raise self.trace.error(f"a {type(x).__name__} cannot be an operand under jit")
 

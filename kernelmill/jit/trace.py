@@ -20,8 +20,9 @@ from compiler.dtypes import BOOLEAN, DTYPES, INT64, DType, parse_dtype
 from compiler.errors import ProgramError, ValuesNeeded
 from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import Masked
+from compiler.frontend.arrays.counts import is_count
 from compiler.frontend.arrays.tracing import Tracing
-from compiler.frontend.arrays.untyped import Untyped, kind_of
+from compiler.frontend.arrays.untyped import Untyped, kind_of, shape_of
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.namespaces import PREDEFINED
 from compiler.frontend.expression.source import Source
@@ -33,6 +34,7 @@ from compiler.request import Limits
 from kernelmill import wire
 from kernelmill.arrays import Number
 from kernelmill.errors import JitError
+from kernelmill.jit.arguments import why_not_plain
 from kernelmill.jit.formulas import Formulas
 from kernelmill.jit.lines import Line, Literal
 from kernelmill.jit.rendering import Rendering, dtype_name
@@ -68,12 +70,17 @@ def _source_of(template: str, count: int) -> Source:
 
 
 class Trace:
-    def __init__(self, arguments: Sequence[Any], resolves_masks: bool) -> None:
+    def __init__(self, arguments: Sequence[Any], resolves_masks: bool, keeps_sizes: bool) -> None:
         """`arguments` are the arrays and numbers that will be the first inputs."""
         self.argument_count = len(arguments)
         # Whether a mask whose value is known picks by its indices, and whether there has been one.
         self.resolves_masks, self.has_known_mask = resolves_masks, False
         self.lines: list[Line] = []
+        # Whether sizes are traced too, for a text that may be run at other ones. Each size is a
+        # source with a negative number, and has a line that asserts it, in case Python sees it.
+        self.keeps_sizes = keeps_sizes
+        self._size_checks: dict[int, int] = {}
+        self.is_printing = False
         self.inputs: list[Input] = []
         self.data: list[Any] = []
         # The inputs whose values Python, or a shape, has seen: other values need another trace.
@@ -98,6 +105,19 @@ class Trace:
         file, line = place or users_line()
         self.failure = JitError(f"{file}, line {line}: {cause}", line=line)
         return self.failure
+
+    @property
+    def needs_true_text(self) -> bool:
+        """Whether the function could go on to use the text of a tracer."""
+        return active.get() is self and not self.is_printing
+
+    def needed_lines(self) -> list[Line]:
+        unseen = {at for source, at in self._size_checks.items() if source not in self.seen}
+        return [line for at, line in enumerate(self.lines) if at not in unseen]
+
+    def check_plain(self, array: object) -> None:
+        if refusal := why_not_plain(type(array)):
+            raise self.error(refusal)
 
     def new_name(self, wish: str) -> str:
         """Names with digits are the trace's own, and those of the language cannot be hidden."""
@@ -185,8 +205,7 @@ class Trace:
 
     def constant(self, array: Any, name: str = "constant", is_owned: bool = False) -> Tracer:
         """An array that is no argument. Unless the function `is_owned` by it, it is read-only."""
-        if isinstance(array, np.ma.MaskedArray | np.matrix):
-            raise self.error(f"a {type(array).__name__} has rules of its own, which jit lacks")
+        self.check_plain(array)
         if is_owned:
             return self.input(name, array.copy(), None, is_constant=True)
         if name == "constant" and not isinstance(array, KeptTensor):
@@ -243,8 +262,9 @@ class Trace:
         memory = changed.content.root if changed is not None and changed.is_array else None
         try:
             result = self._interpreted(template, contents)
-            if isinstance(result, Untyped) and not is_python:
-                typed = "np.array({0})" if result.shape else "np.array({0})[()]"
+            is_size = is_count(result) and self.keeps_sizes and all(x.is_python for x in tracers)
+            if (isinstance(result, Untyped) or is_size) and not is_python:
+                typed = "np.array({0})" if shape_of(result) else "np.array({0})[()]"
                 template, result = typed.format(template), self._interpreted(typed, [result])
         except ProgramError as error:
             if isinstance(error, DependsOnData) and not writes_values:
@@ -255,12 +275,15 @@ class Trace:
         if changed is None and isinstance(result, Cell):
             for same in (x for x in tracers if x.content is result):
                 return same
+        line = Line((), template, rendering.line_slots(any(map(_is_narrow, contents))))
+        if self.keeps_sizes and any(map(is_count, _parts(result))):
+            return self._add_sizes(line, result)
         if changed is None and not any(map(_is_traced, _parts(result))):
+            self._hold_to(line, result, tracers)
             return mirror(_values_of) if mirror and not tracers else _as_python(result)
         value = self._mirrored(mirror, [*contents, *_parts(result)])
         if mirror and value is not UNKNOWN and self._is_mistyped(result, value, is_python):
             return self._left_to_python(mirror, sources)
-        line = Line((), template, rendering.line_slots(any(map(_is_narrow, contents))))
         if changed is None:
             return self._add_results(line, result, value, sources, is_python)
         self.lines.append(line._replace(changes=True))
@@ -269,6 +292,25 @@ class Trace:
         if isinstance(changed.content, Masked):
             changed.content, changed.value = self._interpreter.scope.names["_0"], UNKNOWN
         return changed
+
+    def _add_sizes(self, line: Line, result: Any) -> Any:
+        made = self._add_results(line, result, UNKNOWN, frozenset(), is_python=True)
+        for size in _parts(made):
+            source = -1 - len(self._size_checks)
+            size.value, size.sources = int(size.content), frozenset([source])
+            self._size_checks[source] = len(self.lines)
+            slots = size.name, Literal(size.value)
+            self.lines.append(Line((), f"assert {{0}} == {{1}}, {_OTHER_SIZES!r}", slots, True))
+        return made
+
+    def _hold_to(self, line: Line, result: object, operands: list[Tracer]) -> None:
+        """Python is given a plain result, so the text must refuse sizes that would change it."""
+        sizes = {at for x in operands if x.is_python for at in x.sources if at < 0}
+        if sizes and isinstance(result, bool):
+            check = f"assert {'' if result else 'not '}({line.template}), {_OTHER_SIZES!r}"
+            self.lines.append(line._replace(template=check, changes=True))
+        else:
+            self.seen |= sizes
 
     def _left_over(self, value: Any) -> Any:
         """A number that a cache has kept still works as one after the trace."""
@@ -357,6 +399,7 @@ class Trace:
                     self.planned.add(register)
 
 
+_OTHER_SIZES = "the function was traced for other sizes"
 _VIEWED = "NumPy has made a view of this array that jit cannot follow: write to a .copy() of it"
 _READ_ONLY = "this writes to {}, which the function did not make: write to a .copy() of it"
 

@@ -28,8 +28,12 @@ _AS_NUMBER = (
     "traced: compute with the array itself, through NumPy's functions"
 )
 _AS_ARRAY = (
-    "this passes a traced array to code that jit cannot follow. For np.float32(x) write "
-    "x.astype(np.float32), for table[i] np.take(table, i, axis=0), and for a list np.stack(list)"
+    "this passes a traced array to code that jit cannot follow: call that code outside the "
+    "function. To convert write x.astype(dtype), and for table[i] np.take(table, i, axis=0)"
+)
+_AS_TEXT = (
+    "this needs an array's value as text, which is not known while the function is traced: "
+    "return the value, and format it outside. print(x) shows a stand-in"
 )
 _ASSIGNED = ".{} cannot be assigned to under jit: make a new array"
 _BINARY = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
@@ -74,20 +78,35 @@ class Tracer:
         return np.ndarray if isinstance(self.content, Masked | Cell) else self.dtype.type
 
     def __repr__(self) -> str:
-        return f"<traced {self.name}>"
+        return self._as_text(repr)
 
     def __format__(self, spec: str) -> str:
-        return format(self._known(_AS_NUMBER), spec) if self.is_python or spec else repr(self)
+        return self._as_text(lambda value: format(value, spec))
 
     def __str__(self) -> str:
-        return format(self)
+        return self._as_text(str)
+
+    def _as_text(self, convert: Callable[[Any], str]) -> str:
+        if self.owner.needs_true_text or (self.is_python and self.owner.has_value(self)):
+            return convert(self._known(_AS_TEXT))
+        return f"<traced {self.name}>"
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def traced_shape(self) -> tuple[int, ...]:
+        """The shape in this trace, for jit's own use."""
         try:
             return shape_of(as_operand(contents(self.content)))
         except ProgramError as error:
             raise self.owner.error(error.cause, self.owner.masked_at.get(self.name)) from None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.is_python:
+            raise AttributeError("a Python number has no shape")
+        shape = self.traced_shape
+        if self.owner.keeps_sizes and shape:
+            shape = self.owner.record(lambda text: f"{text(self)}.shape", None)
+        return shape
 
     @shape.setter
     def shape(self, _: object) -> None:
@@ -112,7 +131,7 @@ class Tracer:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.shape if self.is_python else self.traced_shape)
 
     @property
     def size(self) -> int:
@@ -122,8 +141,12 @@ class Tracer:
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
     def __len__(self) -> int:
-        if not self.shape:
+        if not self.traced_shape:
             raise TypeError("len() of a scalar")
         return self.shape[0]
 
@@ -372,7 +395,7 @@ def _add_unary(name: str, form: str) -> None:
 
 def _add_property(name: str) -> None:
     def read(self: Tracer) -> Any:
-        if name not in _PROPERTIES:
+        if name not in _PROPERTIES or (self.is_python and name in ("T", "mT")):
             return self.__getattr__(name)
         if _are_pythons(self):
             return self.owner.computed(operator.attrgetter(name), self)

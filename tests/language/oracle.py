@@ -108,7 +108,7 @@ def assert_agrees(got, expected, epsilon=0.0):
         np.testing.assert_array_equal(got, expected)
         return
     epsilon = max(epsilon, float(np.finfo(expected.dtype).eps))
-    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=1))
+    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
     # NumPy rounds a half at each step, and 64 of its epsilons would hide a real fault.
     allowed = scale * epsilon * (EPSILONS if epsilon < 1e-4 else 4)
     np.testing.assert_allclose(got.astype(complex), expected.astype(complex), 0, allowed)

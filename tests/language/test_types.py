@@ -160,3 +160,20 @@ def test_the_functions_that_are_exact_where_they_can_be(engine, dtype):
     whole = exponents % 3 == 0
     np.testing.assert_array_equal(thirds[whole], np.ldexp(dtype(1), exponents[whole] // 3))
     np.testing.assert_array_equal(lengths, 29 * sides)
+
+
+@pytest.mark.parametrize(
+    ("formula", "k"),
+    [
+        *(("1 << k", k) for k in (3, 62, 63, 64, 70)),
+        ("(-3 << k) + 1", 80),
+        ("k << 10", 2**60),
+        ("k + k", 2**62 + 1),
+        ("-k - k - k", 2**62),
+        ("k * k", 2**40),
+    ],
+)
+def test_a_formula_of_bare_integers_does_not_wrap(engine, formula, k):
+    x = np.array([1.0, -3])
+    expected = x * float(eval(formula, {"k": k}))
+    np.testing.assert_array_equal(engine.evaluate(f"x * ({formula})", {"x": x, "k": k}), expected)

@@ -98,6 +98,12 @@ def set_item(x: Value, key: object, value: object, scatter: str = "TensorScatter
     return selection.restored(x, permuted(op(scatter, moved, indices, updates), _inverse(perm)))
 
 
+def checked(x: Value, is_valid: Value) -> Value:
+    """Integers that fail the run unless `is_valid`. A kernel's one error is a bad index."""
+    zero = reshaped(typed(0, x.dtype), (1,))
+    return op("AddV2", x, op("GatherV2", zero, carry(op("LogicalNot", is_valid), INT64), axis=0))
+
+
 def unmasked(x: object, like: Masked) -> Operand:
     """An operand beside `like`, at the shape that its array had before it was masked."""
     if isinstance(x, Masked):

@@ -207,8 +207,17 @@ def on_numbers(
         current().plain_bools.update([result] * (not result.shape))
         return result
     if result.dtype.is_integer:
-        return Untyped("int", carry(result, FLOAT64), carry(result, INT64), default)
+        as_float = carry(result, FLOAT64)
+        if name in ("AddV2", "Sub", "LeftShift"):
+            as_float = _unless_wrapped(as_float, name, *[typed(x, FLOAT64) for x in numbers])
+        return Untyped("int", as_float, carry(result, INT64), default)
     return Untyped(kind_of(result), result, None, default)
+
+
+def _unless_wrapped(exact: Value, name: str, x: Value, y: Value) -> Value:
+    """Python's integers do not wrap, so past int64 the op's value in float64 takes over."""
+    rounded = op("Mul", x, op("Pow", 2.0, y)) if name == "LeftShift" else op(name, x, y)
+    return op("SelectV2", op("GreaterEqual", op("Abs", rounded), 2.0**63), rounded, exact)
 
 
 def unchecked_integer(x: Weak) -> Value | None:

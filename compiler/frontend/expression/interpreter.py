@@ -138,9 +138,10 @@ class Interpreter(Evaluator):
                 return Jump(statement, returned and self.evaluate(returned))
             case ast.Break() | ast.Continue():
                 return Jump(statement)
-            case ast.Assert(test=test):
+            case ast.Assert(test=test, msg=message):
                 if not decided(self.evaluate(test)):
-                    raise ProgramError("this assertion fails")
+                    why = f": {message.value!s:.200}" if isinstance(message, ast.Constant) else ""
+                    raise ProgramError(f"this assertion fails{why}")
             case ast.FunctionDef(name=name, decorator_list=decorators):
                 if any(_last_name(x) != "jit" for x in decorators):
                     raise ProgramError("a function takes no decorator here, except a `jit`")

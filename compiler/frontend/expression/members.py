@@ -14,6 +14,7 @@ from compiler.frontend.arrays.conversion import (
     broadcast_to,
     describe,
 )
+from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import set_item
 from compiler.frontend.arrays.sequences import contents
 from compiler.frontend.arrays.tracing import current
@@ -104,6 +105,9 @@ def _of_array(owner: object, name: str) -> object:
         return call(FUNCTIONS[f"np.{_PROPERTIES[name]}"], [owner], {})
     if name == "dtype":
         return as_tensor(owner.value if isinstance(owner, Masked) else contents(owner)).dtype
+    if name in ("itemsize", "nbytes"):
+        x = as_tensor(contents(owner))
+        return x.dtype.itemsize if name == "itemsize" else as_count(x.size * x.dtype.itemsize)
     if name == "at":
         current().need_shapes("indexing")
         return Place(as_tensor(contents(owner)))

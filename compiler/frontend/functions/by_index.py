@@ -20,12 +20,13 @@ from compiler.frontend.arrays.conversion import (
     Masked,
     as_operand,
     as_tensor,
+    astype,
     broadcast_to,
     iota,
     reshaped,
 )
 from compiler.frontend.arrays.counts import as_count
-from compiler.frontend.arrays.indexing import along, as_int64, get_item, is_view, set_item
+from compiler.frontend.arrays.indexing import along, as_int64, checked, get_item, is_view, set_item
 from compiler.frontend.arrays.promotion import accumulating, is_same_kind, result_type
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.arrays.untyped import Operand, shape_of, typed, widest
@@ -39,6 +40,7 @@ from compiler.frontend.functions.ufuncs import (
     UFUNCS,
     Ufunc,
     add,
+    divide,
     equal,
     multiply,
     negative,
@@ -117,8 +119,16 @@ def copyto(dst: Array, src: Loose, *, where: Array | None = None) -> Value:
 
 
 @function("np.histogram")
-def histogram(a: Array, bins: object = 10, range: object = None) -> tuple[Value, Value]:
+def histogram(
+    a: Array,
+    bins: object = 10,
+    range: object = None,
+    density: Flag | None = None,
+    weights: Array | None = None,
+) -> tuple[Value, Value]:
     """The bins are a count, over a range or that of the values, or a vector of rising edges."""
+    if weights is not None and weights.shape != a.shape:
+        raise ProgramError("histogram's weights must have the shape of a")
     a = ravel(a)
     if shape_of(as_operand(bins)):
         edges = as_tensor(bins)
@@ -132,7 +142,18 @@ def histogram(a: Array, bins: object = 10, range: object = None) -> tuple[Value,
     at_top = widest(equal(a, as_operand(get_item(edges, -1))))
     place = op("SelectV2", at_top, as_count(count - 1), place)
     place = op("SelectV2", op("Less", place, 0), as_count(count), place)
-    return along(bincount(place, minlength=count + 1), 0, None, -1), edges
+    lower, upper = along(edges, 0, None, -1), along(edges, 0, 1, None)
+    # NumPy raises if the edges fall, or if a NaN or an infinity is to give their range.
+    place = checked(place, op("All", op("LessEqual", lower, upper)))
+    terms = typed(1, INT64) if weights is None else accumulating(ravel(weights))
+    terms = carry(terms, FLOAT64) if terms.dtype.kind == "float" else terms
+    zeros = broadcast_to(typed(0, terms.dtype), (count + 1,))
+    sums = along(set_item(zeros, place, terms, "TensorScatterAdd"), 0, None, -1)
+    sums = sums if weights is None else astype(sums, weights.dtype)
+    if density:
+        widths = carry(op("Sub", upper, lower), FLOAT64)
+        sums = widest(divide(divide(sums, widths), op("Sum", accumulating(sums))))
+    return sums, edges
 
 
 def _even_edges(a: Value, count: int, limits: object) -> Value:

@@ -92,12 +92,16 @@ def round_to(a: Loose, decimals: Axis = 0) -> Operand:
 
 
 @function("np.astype", elementwise=True)
-def astype(x: Loose, dtype: Type | None = None, *, copy: Flag = True, **attrs: object) -> object:
+def astype(
+    x: Loose, dtype: Type | None = None, *, order: Word = "K", copy: Flag = True, **attrs: object
+) -> object:
     """With `to=` it is the op Cast."""
     if dtype is None:
         return op_function("Cast")([x], attrs)
     if attrs:
         raise ProgramError(f"astype has no argument {quoted(next(iter(attrs)))}")
+    if order != "K" and not copy:
+        raise ProgramError("whether astype copies for an order is not known: leave out copy=False")
     return conversion.astype(x, dtype)
 
 
@@ -134,6 +138,16 @@ def angle(z: Loose, deg: Flag = False) -> Operand:
 def sinc(x: Loose) -> Operand:
     turned = multiply(math.pi, x)
     return where(equal(x, 0), 1.0, divide(UFUNCS["sin"](turned), turned))
+
+
+@function("np.isreal", elementwise=True)
+def isreal(x: Loose) -> Operand:
+    return equal(imag(x), 0)
+
+
+@function("np.iscomplex", elementwise=True)
+def iscomplex(x: Loose) -> Operand:
+    return ufuncs.not_equal(imag(x), 0)
 
 
 @function("np.isposinf", elementwise=True)

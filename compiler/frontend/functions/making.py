@@ -27,8 +27,8 @@ from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, highest_kind, shape_of, typed, widest
 from compiler.frontend.builder import carry
 from compiler.frontend.functions import ufuncs
-from compiler.frontend.functions.moving import band, broadcast_arrays, stack
-from compiler.frontend.functions.table import function
+from compiler.frontend.functions.moving import band, broadcast_arrays, concatenate, stack
+from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
 from compiler.ir.sizes import largest
 from compiler.ir.value import Value, padded
@@ -68,7 +68,7 @@ def full_like(
 
 def _constants(names: str, number: int, like: str) -> None:
     @function(" ".join(f"np.{name}" for name in names.split()))
-    def filled(shape: Sizes, dtype: Type | None = None) -> Value:
+    def filled(shape: Sizes, dtype: Type | None = None, order: Word = "C") -> Value:
         return broadcast_to(typed(number, dtype or FLOAT64), shape)
 
     @function(" ".join(f"np.{name}_like" for name in names.split()), elementwise=True)
@@ -81,6 +81,7 @@ def _constants(names: str, number: int, like: str) -> None:
 
 _constants("zeros empty", 0, "ZerosLike")
 _constants("ones", 1, "OnesLike")
+function("np.ndarray")(FUNCTIONS["np.empty"].define)
 
 
 @function(".fill", in_place=True)
@@ -145,6 +146,51 @@ def logspace(
     if shape_of(base):
         raise ProgramError("logspace's base must be one number")
     return conversion.array(ufuncs.power(base, linspace(start, stop, num, endpoint)), dtype)
+
+
+@function("np.geomspace")
+def geomspace(start: Loose, stop: Loose, num: Size = 50, endpoint: Flag = True) -> Value:
+    """The ends are exact, as in NumPy."""
+    if highest_kind([start, stop]) == "complex" or shape_of(start) or shape_of(stop):
+        raise ProgramError("geomspace takes two real numbers")
+    first, last = typed(start, FLOAT64), typed(stop, FLOAT64)
+    sign = op("Sign", first)
+    ends = [op("Log10", op("RealDiv", x, sign)) for x in (first, last)]
+    points = op("Mul", logspace(ends[0], ends[1], num, endpoint), sign)
+    if endpoint:
+        points = op("SelectV2", op("Equal", iota(num), as_count(num - 1)), last, points)
+    return op("SelectV2", op("Equal", iota(num), 0), first, points)
+
+
+def _stretch(item: object) -> Operand:
+    """An item of `r_` or `c_`. A slice is a range, and an imaginary step is a count of points."""
+    if isinstance(item, str):
+        raise ProgramError("r_ and c_ take no text here: write concatenate(arrays, axis)")
+    if not isinstance(item, slice):
+        return conversion.as_operand(item)
+    start = conversion.as_operand(0 if item.start is None else item.start)
+    stop = conversion.as_operand(item.stop)
+    if isinstance(item.step, complex):
+        return linspace(start, stop, whole(abs(item.step), "the count of points"))
+    return arange(start, stop, None if item.step is None else conversion.as_operand(item.step))
+
+
+def _joined(items: tuple[object, ...]) -> list[Value]:
+    if not items:
+        raise ProgramError("r_ and c_ need at least one array or number")
+    parts = [*map(_stretch, items)]
+    return [typed(x, result_type(parts)) for x in parts]
+
+
+@function("np.r_", is_indexed=True)
+def join_rows(*items: object) -> Value:
+    return concatenate([reshaped(x, padded(x.shape, 1)) for x in _joined(items)])
+
+
+@function("np.c_", is_indexed=True)
+def join_columns(*items: object) -> Value:
+    parts = [x if len(x.shape) > 1 else reshaped(x, (x.size, 1)) for x in _joined(items)]
+    return concatenate(parts, -1)
 
 
 def _window(name: str, *weights: float) -> None:

@@ -1,6 +1,7 @@
 """Functions that move elements about, and compute nothing."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from compiler.dtypes import INT64
@@ -10,6 +11,7 @@ from compiler.frontend.arrays.arguments import (
     Arrays,
     Axes,
     Axis,
+    Loose,
     Size,
     Sizes,
     Type,
@@ -18,7 +20,14 @@ from compiler.frontend.arrays.arguments import (
     whole,
     wholes,
 )
-from compiler.frontend.arrays.conversion import broadcast_to, iota, permuted, reshaped
+from compiler.frontend.arrays.conversion import (
+    as_operand,
+    astype,
+    broadcast_to,
+    iota,
+    permuted,
+    reshaped,
+)
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along
 from compiler.frontend.arrays.promotion import promoted
@@ -150,6 +159,43 @@ def concatenate(arrays: Arrays, axis: Axis | None = 0) -> Value:
 @function("np.append")
 def append(arr: Array, values: Array, axis: Axis | None = None) -> Value:
     return concatenate([arr, values], axis)
+
+
+def _place(index: int, size: int, most: int, name: str) -> int:
+    if not -size <= index <= most:
+        raise ProgramError(f"{name}'s index {index} is out of range for an axis of size {size}")
+    return index + size if index < 0 else index
+
+
+@function("np.delete")
+def delete(arr: Array, obj: object, axis: Axis | None = None) -> Value:
+    arr, axis = flat_or_along(arr, axis)
+    size = arr.shape[axis]
+    if any(kind_of(as_operand(x)) != "int" for x in (obj if isinstance(obj, list) else [obj])):
+        raise ProgramError("delete takes an index or a list of indices, and no mask")
+    places = sorted(_place(x, size, size - 1, "delete") for x in wholes(obj, "delete's obj"))
+    kept = zip([0, *(x + 1 for x in places)], [*places, None], strict=True)
+    return concatenate([along(arr, axis, start, stop) for start, stop in kept], axis)
+
+
+@function("np.insert")
+def insert(arr: Array, obj: Size, values: Loose, axis: Axis | None = None) -> Value:
+    """At one index. As in NumPy, the first axis of `values` counts what is inserted."""
+    arr, axis = flat_or_along(arr, axis)
+    at, new = _place(obj, arr.shape[axis], arr.shape[axis], "insert"), astype(values, arr.dtype)
+    new = moveaxis(reshaped(new, padded(new.shape, len(arr.shape))), (0,), (axis,))
+    new = broadcast_to(new, (*arr.shape[:axis], new.shape[axis], *arr.shape[axis + 1 :]))
+    return concatenate([along(arr, axis, None, at), new, along(arr, axis, at, None)], axis)
+
+
+@function("np.resize")
+def resize(a: Array, new_shape: Sizes) -> Value:
+    if any(size < 0 for size in new_shape):
+        raise ProgramError("a size cannot be negative")
+    if a.size == 0:
+        return broadcast_to(typed(0, a.dtype), new_shape)
+    places = op("FloorMod", iota(math.prod(new_shape)), as_count(a.size))
+    return reshaped(op("GatherV2", ravel(a), places, axis=0, mode="clip"), new_shape)
 
 
 @function("np.stack")
@@ -338,6 +384,11 @@ def diag(v: Array, k: Axis = 0) -> Value:
         raise ProgramError(f"diag takes a vector or a matrix, not shape {list(v.shape)}")
     row = op("Pad", v, paddings=[[max(k, 0), max(-k, 0)]])
     return op("SelectV2", band("Equal", row.size, row.size, k), row, 0)
+
+
+@function("np.diagflat")
+def diagflat(v: Array, k: Axis = 0) -> Value:
+    return diag(ravel(v), k)
 
 
 @function("np.fill_diagonal", in_place=True)

@@ -16,10 +16,16 @@ from compiler.frontend.arrays.arguments import (
     choice,
     known,
 )
-from compiler.frontend.arrays.conversion import as_operand, astype, permuted, reshaped
+from compiler.frontend.arrays.conversion import as_operand, astype, iota, permuted, reshaped
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along, get_item
-from compiler.frontend.arrays.promotion import accumulating, inexact, promoted, result_type
+from compiler.frontend.arrays.promotion import (
+    accumulating,
+    inexact,
+    is_inexact,
+    promoted,
+    result_type,
+)
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.arrays.untyped import kind_of, shape_of, typed, widest
 from compiler.frontend.builder import carry
@@ -48,6 +54,27 @@ def cumsum(a: Array, axis: Axis | None = None, dtype: Type | None = None) -> Val
 @function("np.cumprod")
 def cumprod(a: Array, axis: Axis | None = None, dtype: Type | None = None) -> Value:
     return scan("Cumprod", accumulating(a) if dtype is None else astype(a, dtype), axis)
+
+
+@function("np.cumulative_sum")
+def cumulative_sum(x: Array, *, axis: Axis | None = None, dtype: Type | None = None) -> Value:
+    if axis is None and len(x.shape) > 1:
+        raise ProgramError("cumulative_sum needs axis= for more than one axis")
+    return cumsum(x, axis, dtype)
+
+
+def _without_nan(a: Value, instead: int) -> Value:
+    return op("SelectV2", op("Equal", a, a), a, instead) if is_inexact(a.dtype) else a
+
+
+@function("np.nancumsum")
+def nancumsum(a: Array, axis: Axis | None = None, dtype: Type | None = None) -> Value:
+    return cumsum(_without_nan(a, 0), axis, dtype)
+
+
+@function("np.nancumprod")
+def nancumprod(a: Array, axis: Axis | None = None, dtype: Type | None = None) -> Value:
+    return cumprod(_without_nan(a, 1), axis, dtype)
 
 
 @function("np.sort")
@@ -113,7 +140,23 @@ def median(a: Array, axis: Axes | None = None, *, keepdims: Flag = False) -> Val
     return reshaped(result, kept) if keepdims else result
 
 
-def _quantiles(name: str, top: int) -> None:
+def _last_present(rows: Value) -> Value:
+    """The position of the last number in each sorted row, or 0 in a row that is all NaN."""
+    count = op("Sum", carry(op("Equal", rows, rows), INT64), axis=-1, keepdims=True)
+    return op("Maximum", op("Sub", count, 1), 0)
+
+
+@function("np.nanmedian")
+def nanmedian(a: Array, axis: Axes | None = None, *, keepdims: Flag = False) -> Value:
+    if a.dtype.kind != "float":
+        return median(a, axis, keepdims=keepdims)
+    rows, kept = _sorted_last(a, axis)
+    places = op("FloorDiv", op("AddV2", _last_present(rows), iota(2)), 2)
+    result = op("Mean", op("TakeAlongAxis", rows, places, axis=-1), axis=-1)
+    return reshaped(result, kept) if keepdims else result
+
+
+def _quantiles(name: str, top: int, skips_nan: bool = False) -> None:
     @function(name)
     def quantile(a: Array, q: object, axis: Axes | None = None, *, keepdims: Flag = False) -> Value:
         """By linear interpolation."""
@@ -121,34 +164,37 @@ def _quantiles(name: str, top: int) -> None:
         if not all(not isinstance(x, complex) and 0 <= x <= top for x in levels):
             raise ProgramError(f"q must be from 0 to {top}")
         rows, kept = _sorted_last(a, axis)
-        level, last = as_operand(q), as_count(rows.shape[-1] - 1)
+        level, skips = as_operand(q), skips_nan and a.dtype.kind == "float"
+        last = _last_present(rows) if skips else typed(as_count(rows.shape[-1] - 1), INT64)
+
+        def at(places: Value) -> Value:
+            if skips:
+                return op("TakeAlongAxis", rows, op("Minimum", places, last), axis=-1)
+            return op("GatherV2", rows, places, axis=-1, mode="clip")
+
+        def by_level(result: Value) -> Value:
+            """Several quantiles lie along the first axis."""
+            result = reshaped(result, rows.shape[:-1] + shape_of(level))
+            result = moveaxis(result, (-1,), (0,)) if shape_of(level) else result
+            result = result if skips else _unless_nan(rows, result)
+            return reshaped(result, shape_of(level) + kept) if keepdims else result
+
         if top == 1 and kind_of(level) == "int":  # NumPy takes the ends as they are.
-            ends = op("GatherV2", rows, op("Mul", typed(level, INT64), last), axis=-1, mode="clip")
-            return _by_level(rows, ends, shape_of(level), kept if keepdims else None)
+            return by_level(at(op("Mul", typed(level, INT64), last)))
         dtype = result_type([inexact(rows), level])
-        position = op("Mul", op("RealDiv", typed(level, FLOAT64), top), last)
+        position = op("Mul", op("RealDiv", typed(level, FLOAT64), top), carry(last, FLOAT64))
         below = op("Floor", position)
-        low, high = (
-            carry(
-                op("GatherV2", rows, op("AddV2", carry(below, INT64), step), axis=-1, mode="clip"),
-                dtype,
-            )
-            for step in (0, 1)
-        )
+        low, high = (carry(at(op("AddV2", carry(below, INT64), step)), dtype) for step in (0, 1))
         part, gap = carry(op("Sub", position, below), dtype), op("Sub", high, low)
         from_above = subtract(high, multiply(gap, subtract(1, part)))
         result = widest(where(op("Less", part, 0.5), add(low, multiply(gap, part)), from_above))
-        return _by_level(rows, result, position.shape, kept if keepdims else None)
-
-
-def _by_level(rows: Value, result: Value, levels: Shape, kept: Shape | None) -> Value:
-    """Several quantiles lie along the first axis."""
-    result = _unless_nan(rows, moveaxis(result, (-1,), (0,)) if levels else result)
-    return result if kept is None else reshaped(result, levels + kept)
+        return by_level(result)
 
 
 _quantiles("np.quantile", 1)
 _quantiles("np.percentile", 100)
+_quantiles("np.nanquantile", 1, skips_nan=True)
+_quantiles("np.nanpercentile", 100, skips_nan=True)
 
 
 @function("np.interp")

@@ -35,6 +35,7 @@ from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
+    highest_kind,
     is_number,
     is_operand,
     kind_of,
@@ -42,6 +43,7 @@ from compiler.frontend.arrays.untyped import (
     typed,
 )
 from compiler.frontend.functions import ufuncs
+from compiler.frontend.functions.elementwise import where
 from compiler.frontend.functions.special import as_python, to_integer
 from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.tensorflow import op_function
@@ -157,6 +159,12 @@ def round_number(x: Loose, decimals: Axis | None = None) -> object:
     return FUNCTIONS["np.round"]([x, decimals or 0], {})
 
 
+def _chosen(name: str, best: Operand, other: Operand) -> Operand:
+    """Python's `max` and `min` keep the first of two that are not ordered, as a NaN is not."""
+    beats = (ufuncs.greater if name == "max" else ufuncs.less)(other, best)
+    return (other if beats else best) if isinstance(beats, bool) else where(beats, other, best)
+
+
 def _folding(name: str, pairwise: ufuncs.Ufunc, twin: str = "") -> None:
     """With no prefix, these are NumPy's wherever Python's own could not be meant."""
 
@@ -174,6 +182,9 @@ def _folding(name: str, pairwise: ufuncs.Ufunc, twin: str = "") -> None:
             operands = [as_operand(x) for x in items]
             if isinstance(items, Generated) or not any(map(shape_of, operands)):
                 current().spend(8 * len(items))
+                is_ordered = twin and not any(map(shape_of, operands))
+                if is_ordered and highest_kind(operands) == "float":
+                    return functools.reduce(functools.partial(_chosen, name), operands)
                 return functools.reduce(pairwise, operands, *([0] if name == "sum" else []))
             raise ProgramError(
                 f"Python and NumPy disagree on {name} of a list of arrays: for Python's write "

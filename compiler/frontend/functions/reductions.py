@@ -9,6 +9,7 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, Type, known
 from compiler.frontend.arrays.conversion import astype, broadcast_to, reshaped, truth
 from compiler.frontend.arrays.counts import as_count
+from compiler.frontend.arrays.indexing import checked
 from compiler.frontend.arrays.promotion import accumulating, inexact, is_inexact, promoted
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.arrays.untyped import Operand, typed, widest
@@ -181,6 +182,15 @@ def _extremes(name: str, pairwise: ufuncs.Ufunc, beyond: float) -> None:
     def position(a: Array, axis: Axis | None = None, *, keepdims: Flag = False) -> Value:
         a = carry(a, UINT8) if a.dtype is BOOLEAN else a
         return op(f"Arg{name}", a, axis=axis, keepdims=keepdims)
+
+    @function(f"np.nanarg{word}")
+    def position_ignoring_nan(
+        a: Array, axis: Axis | None = None, *, keepdims: Flag = False
+    ) -> Value:
+        if (present := _present(a)) is None:
+            return position(a, axis, keepdims=keepdims)
+        found = position(_kept(a, present, beyond), axis, keepdims=keepdims)
+        return checked(found, op("Any", present, axis=axis, keepdims=keepdims))
 
 
 _extremes("Max", ufuncs.maximum, -math.inf)

@@ -277,6 +277,12 @@ def _log_in(base: float) -> Compute:
     return lambda z: op("Mul", op("Log", z), 1 / math.log(base))
 
 
+def _log_add_exp2(x: Value, y: Value) -> Value:
+    gap = op("SelectV2", op("Equal", x, y), 0, op("Abs", op("Sub", x, y)))
+    excess = op("Mul", op("Log1p", op("Exp2", op("Neg", gap))), 1 / math.log(2))
+    return op("AddV2", op("Maximum", x, y), excess)
+
+
 def _heaviside(x: Value, at_zero: Value) -> Value:
     step = op("Maximum", op("Sign", x), 0)
     return op("SelectV2", op("Equal", x, 0), at_zero, step)
@@ -311,6 +317,7 @@ ufunc("sign", "Sign")
 ufunc("fmax", _ignoring_nan("Maximum"), arity=2, on_bool="LogicalOr", on_int="Maximum")
 ufunc("fmin", _ignoring_nan("Minimum"), arity=2, on_bool="LogicalAnd", on_int="Minimum")
 ufunc("heaviside", _heaviside, floating, arity=2)
+ufunc("logaddexp2", _log_add_exp2, floating, arity=2)
 ufunc("nextafter", "NextAfter", floating, Stepping)
 ufunc("radians deg2rad", _scaled(math.pi / 180), floating, arity=1)
 ufunc("degrees rad2deg", _scaled(180 / math.pi), floating, arity=1)

@@ -121,6 +121,12 @@ def diff(
     return a
 
 
+@function("np.ediff1d")
+def ediff1d(ary: Array) -> Value:
+    flat = reshaped(ary, (ary.size,))
+    return widest(subtract(along(flat, 0, 1, None), along(flat, 0, None, -1)))
+
+
 @function("np.gradient")
 def gradient(f: Array, *varargs: Loose, axis: Axes | None = None) -> Value | tuple[Value, ...]:
     """Central differences, and one-sided ones at the ends, for even spacings."""
