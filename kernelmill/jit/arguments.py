@@ -35,9 +35,14 @@ def is_array(x: object) -> bool:
     return isinstance(x, KeptTensor) or (hasattr(x, "__array__") and not isinstance(x, type))
 
 
-@functools.lru_cache(maxsize=256)
-def why_not_plain(kind: type) -> str | None:
+def why_not_plain(array: object) -> str | None:
     """A trace follows the rules of an ndarray, so it cannot take an array with other ones."""
+    kind: Any = type(array)
+    return _why_not_plain(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _why_not_plain(kind: Any) -> str | None:
     if issubclass(kind, KeptTensor | np.generic):
         return None
     own = [x for x in kind.__mro__ if x not in (np.ndarray, np.memmap, object)]
@@ -72,7 +77,7 @@ def signature(x: Any, inputs: list[Any]) -> object:
         inputs.append(x)
         return type(x)
     if is_array(x):
-        if refusal := why_not_plain(type(x)):
+        if refusal := why_not_plain(x):
             raise TypeError(refusal)
         is_ready = type(x) is np.ndarray or isinstance(x, KeptTensor | np.generic)
         inputs.append(x := x if is_ready else as_operand(x))

@@ -261,7 +261,7 @@ class Captured:
     def _array(self, x: Any, name: str, replace: bool) -> Any:
         dtype, shape = x.dtype, x.shape
         self.guards.append(lambda: x.shape == shape and x.dtype is dtype)
-        if replace and dtype.kind in "biufcV" and not dtype.names and not why_not_plain(type(x)):
+        if replace and dtype.kind in "biufcV" and not dtype.names and not why_not_plain(x):
             return self._trace.constant(x, name)
         if isinstance(x, np.ndarray):
             self.is_guarded &= x.nbytes <= _MOST_COMPARED_BYTES and not dtype.hasobject

@@ -116,7 +116,7 @@ class Trace:
         return [line for at, line in enumerate(self.lines) if at not in unseen]
 
     def check_plain(self, array: object) -> None:
-        if refusal := why_not_plain(type(array)):
+        if refusal := why_not_plain(array):
             raise self.error(refusal)
 
     def new_name(self, wish: str) -> str:

@@ -312,7 +312,7 @@ def recorded(x, steps):
     for step in range(steps):
         previous, x = x, np.tanh(x) + 0.1
         out[step] = x
-    return out, x - previous
+    return out, x + previous
 
 
 @pytest.mark.parametrize("function", [wave, jacobi, driven, nested, recorded])
@@ -359,14 +359,14 @@ def _hides_the_error(x):
     ("function", "below", "words"),
     [
         (lambda x: x if x.sum() > 0 else -x, 0, "np.where"),
-        (lambda x: max(x[0], 0), 0, "branches on an array's value"),
+        (lambda x: sorted(x), 0, "branches on an array's value"),
         (lambda x: float(x[0]), 0, "as a Python number"),
         (lambda x: np.fft.fft(x), 0, "np.fft.* is not supported"),
         (lambda x: np.sum(x[x > 0]), 0, r"where\(mask"),
         (lambda x: x[x > 0], 0, r"where\(mask"),
         (lambda x: x.tolist(), 0, "tolist"),
         (lambda x: x + np.ones(3), 0, "do not broadcast"),
-        (lambda x: np.float32(x), 0, "astype"),
+        (lambda x: np.dtype("float64").type(x), 0, "astype"),
         (_writes_argument, 1, r"x\.copy\(\)"),
         (_writes_a_view_of_it, 1, r"x\.copy\(\)"),
         (_writes_out, 1, r"x\.copy\(\)"),

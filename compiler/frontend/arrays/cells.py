@@ -63,6 +63,8 @@ class Cell:
 
         Then neither can be read once the other has changed.
         """
+        # What a read raises once the content is unknown, if it is not the usual error.
+        self.loss: Exception | None = base.loss if base and view else None
         if base and base.depth >= _DEEPEST_VIEW:
             base, view = base.root, _from_root(base, view)
         self.content: Content | None = content
@@ -72,8 +74,6 @@ class Cell:
         self.seen: Content | None = base.content if base else None
         # What an assignment raises, if it may not be assigned to.
         self.refusal: Exception | None = None
-        # What a read raises once the content is unknown, if it is not the usual error.
-        self.loss: Exception | None = None
         # Whether NumPy's array is surely contiguous, in C order.
         self.is_row_major = False
         self.serial = next(_serials)
