@@ -16,7 +16,7 @@ test: $(VENV)/.test system-redis-server system-chromium
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
-sweep: $(VENV)/.test $(VENV)/.models system-redis-server
+sweep: $(VENV)/.test $(VENV)/.models system-redis-server system-rsync seaweedfs
 	$(BIN)/pytest -q -n auto --dist worksteal -m sweep $(ARGS)
 
 accuracy: $(VENV)/.test $(VENV)/.bench
@@ -62,6 +62,15 @@ $(VENV)/.bench-gpu: $(VENV)/.run
 	cpu=$$($(BIN)/python -c 'import torch; print("" if torch.version.cuda else torch.__version__)') && \
 	  { [ -z "$$cpu" ] || $(BIN)/pip install -q "torch!=$$cpu"; }
 	@touch $@
+
+# A real S3 server, which apt and dnf lack. With no way to install it, the S3 tests use only their mock.
+.PHONY: seaweedfs
+seaweedfs: | $(BIN)/pip
+	@if command -v weed >/dev/null || [ -x $(VENV)/seaweedfs/bin/weed ]; then :; \
+	elif conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
+	  $$conda create -q -y -p $(abspath $(VENV))/seaweedfs --override-channels -c conda-forge seaweedfs; \
+	elif command -v brew >/dev/null; then brew install seaweedfs; \
+	else echo "SeaweedFS needs micromamba, conda or Homebrew, so S3 is tested on a mock alone." >&2; fi
 
 # A program that the tests need, from the system's package manager if it is not on the PATH.
 system-%:

@@ -64,6 +64,11 @@ class TensorChunks:
                 time.sleep(0.001)
             _write(client, key, chunk, deadline)
 
+    def refuse(self, client: Any, deadline: Deadline) -> None:
+        """End the reader's wait at once, with a chunk of the wrong size."""
+        for key in self.keys()[:1]:
+            _write(client, key, memoryview(b""), deadline)
+
     def erase(self, client: Any) -> None:
         if keys := self.keys():
             client.unlink(*keys)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelmill.arrays import Array
+from service.errors import UnavailableError
 from service.fleet import inspection
 from service.fleet.budget import TensorBudget
 from service.fleet.chunks import TensorChunks, expiry_ms
@@ -85,7 +86,14 @@ class RedisTransport:
         if position == REQUEST_TEXT and job.plan:
             array = np.frombuffer(request_text(job.plan.request, job.plan.limits), np.uint8)
         else:
-            array = job.inputs[position].value()
+            try:
+                array = job.inputs[position].value()
+            except UnavailableError:
+                tensor = type_of(job.inputs[position])
+                TensorChunks.on_demand(attempt.id, position, tensor).refuse(
+                    self.client, attempt.deadline
+                )
+                raise
         attempt.wanted = TensorChunks.on_demand(attempt.id, position, type_of(array))
         attempt.wanted.stream_as_read(self.client, array, attempt.deadline, job_key(attempt.id))
 

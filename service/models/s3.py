@@ -110,6 +110,7 @@ class S3Backend:
         except (BaseError, ValueError):
             raise UsageError("write the store's URL as s3://BUCKET or s3://BUCKET/PREFIX") from None
         self.scratch = Scratch(scratch)
+        self._hasty_until = 0.0
 
     @_as_unavailable()
     def probe(self) -> None:
@@ -117,9 +118,18 @@ class S3Backend:
 
     @_as_unavailable()
     def listing(self, prefix: str, only: Collection[str] | None = None) -> Listing:
+        """After one has run out of patience, others fail quickly, so that none pile up."""
+        started = time.monotonic()
+        try:
+            bucket = self._probing if started < self._hasty_until else self._bucket
+            found = bucket.list(prefix).collect()
+        except BaseError:
+            if time.monotonic() - started > _ASKING.retry_seconds:
+                self._hasty_until = time.monotonic() + _ASKING.retry_seconds
+            raise
         return {
             one["path"]: Stamp(one["size"], (one["e_tag"], one["last_modified"]))
-            for one in self._bucket.list(prefix).collect()
+            for one in found
             if only is None or one["path"] in only
         }
 

@@ -169,7 +169,8 @@ class ModelStore:
         except (FileNotFoundError, UnavailableError) as error:
             if isinstance(error, DamagedBlobError):
                 self._audit.suspect(error.args)
-            if self._versions.manifest(name, version) is None:
+            may_be_deleted = self.is_local or isinstance(error, FileNotFoundError)
+            if may_be_deleted and self._versions.manifest(name, version) is None:
                 return None
             if isinstance(error, UnavailableError):
                 raise
@@ -201,7 +202,9 @@ class ModelStore:
                 added = self._versions.add(name, manifest, deadline)
                 return dataclasses.replace(model, version=added.version, checksum=added.checksum)
         except Exception:
-            self.collect()
+            with _leaving_unused_files():
+                self._backend.probe()  # A store that is down would be waited for all over again.
+                self.collect()
             raise
 
     @explaining_disk_errors()

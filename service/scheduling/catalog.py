@@ -133,8 +133,7 @@ class Catalog:
                 log.exception("the open models could not be compared with the store")
 
     async def _close_outdated(self) -> None:
-        self._fresh.expire()  # These caches hold what has expired until they are next changed.
-        self._open.expire()
+        self._drop_expired()
         if models := [model for key in list(self._open) if (model := self._open.get(key))]:
             for model in await asyncio.to_thread(self.store.outdated, models):
                 if self._open.get((model.name, model.version)) is model:
@@ -171,12 +170,18 @@ class Catalog:
             self._close(model.name, lambda version: version < model.version - 1)
 
     def _close(self, name: str, is_unwanted: Callable[[int], bool]) -> None:
+        self._drop_expired()
         unused: set[str] = set()
         for key in [key for key in self._digests if key[0] == name and is_unwanted(key[1])]:
             self._open.pop(key, None)
             unused |= self._digests.pop(key)
         if unused and (unused := unused.difference(*self._digests.values())):
             self._free(list(unused))
+
+    def _drop_expired(self) -> None:
+        """These caches hide an entry that has expired, but hold it until something is added."""
+        self._fresh.expire()
+        self._open.expire()
 
     def _forget_searches(self, name: str) -> None:
         """What was found before this service changed the model must not be used after it."""

@@ -4,6 +4,7 @@ import pytest
 
 from tests.cli.conftest import cli, either_cli  # noqa: F401
 from tests.models.dense import upload
+from tests.models.mock_bucket import MockBucket
 from tests.models.seaweed import Seaweed
 
 
@@ -24,3 +25,10 @@ def seaweed(tmp_path_factory):
     finally:
         server.stop()
         shutil.rmtree(folder)
+
+
+@pytest.fixture
+def mock_bucket():
+    server = MockBucket()
+    yield server
+    server.stop()

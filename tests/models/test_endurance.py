@@ -23,8 +23,8 @@ import safetensors.numpy
 from kernelmill import Client
 from tests.fleet.rig import Rig, wait_for_workers
 from tests.fleet.test_soak import resident_mib
+from tests.models.buckets import URL
 from tests.models.dense import X, check_runs, expected, files_in, form, upload
-from tests.models.seaweed import URL
 from tests.servers import wait_until
 from tests.service.calls import answer, raw_post
 
