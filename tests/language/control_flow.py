@@ -21,7 +21,12 @@ VIEWS = [
     *("V = V", "V, V = V, V", "V, V, V = V, V, V", "M, M = M, M", "V = V[::-1]", "V = np.flip(V)"),
     *("V = M[1]", "V = M[:, I % 4]", "V = M[I % 4]", "V = np.einsum('ii->i', M)", "M = M.T"),
     *("M = M[::-1]", "H = V[:2]", "H = V[1::2]", "H = M[2, 1:3]", "H, H = np.split(V, 2)"),
-    *("V = np.asarray(V)", "V = V[None][0]", "H = V.reshape(2, 2)[1]"),
+    *(
+        "V = np.asarray(V)",
+        "V = V if I % 2 == 0 else V",
+        "V = V[None][0]",
+        "H = V.reshape(2, 2)[1]",
+    ),
 ]
 WRITES = [
     *("V += V", "V *= 3", "V -= I", "V[1:] = V[:-1] + 1", "V[I % 4] = V[0] + I", "V[0] = 9"),

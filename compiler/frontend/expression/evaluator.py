@@ -19,7 +19,7 @@ from compiler.frontend.arrays.sequences import (
     items_of,
     iterate,
 )
-from compiler.frontend.arrays.tracing import Tracing
+from compiler.frontend.arrays.tracing import MustUnroll, Tracing
 from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of
 from compiler.frontend.expression import members, operators
 from compiler.frontend.expression.free_names import WEIGHTS, defaults_of, words_of
@@ -49,6 +49,8 @@ class Evaluator:
     def __init__(self, source: Source, tracing: Tracing, inputs: dict[str, object]) -> None:
         self.source, self.tracing, self.inputs = source, tracing, inputs
         self.scope = Scope({}, Scope(inputs))
+        # Why each of these loops cannot be traced once, or each `a if c else b` be a `where`.
+        self.unrolled: dict[object, str] = {}
         self._calling: list[ast.AST] = []
 
     def assign(self, target: ast.expr, value: object) -> None:
@@ -143,13 +145,21 @@ class Evaluator:
         if is_elementwise_truth(condition, "if"):
             choices = [self.evaluate(tree.body), self.evaluate(tree.orelse)]
             is_scalar = isinstance(condition, Value) and not condition.shape
-            if is_scalar and not _are_alike(*map(contents, choices)):
+            are_alike = _are_alike(*map(contents, choices))
+            if is_scalar and (not are_alike or tree in self.unrolled):
                 try:
                     return choices[not decided(condition)]
                 except DependsOnData:
-                    if not _are_scalars(*map(contents, choices)):
+                    if not (are_alike or _are_scalars(*map(contents, choices))):
                         raise
-            return self._counted(members.call(FUNCTIONS["np.where"], [condition, *choices], {}))
+            chosen = self._counted(members.call(FUNCTIONS["np.where"], [condition, *choices], {}))
+            arrays = [x for x in choices if isinstance(x, Cell)]
+            if is_scalar and arrays and isinstance(chosen, Value) and tree not in self.unrolled:
+                # Python gives one of the arrays itself, which matters only if one is written to.
+                chosen = Cell(chosen)
+                for root in (chosen, *(x.root for x in arrays)):
+                    root.refusal = root.refusal or MustUnroll(tree, "it chooses an array")
+            return chosen
         return self.evaluate(tree.body if decided(condition) else tree.orelse)
 
     def _items(self, trees: Sequence[ast.expr]) -> list[object]:

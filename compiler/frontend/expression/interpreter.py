@@ -45,8 +45,6 @@ class Jump(NamedTuple):
 class Interpreter(Evaluator):
     def __init__(self, source: Source, tracing: Tracing, inputs: dict[str, object]) -> None:
         super().__init__(source, tracing, inputs)
-        # Why each of these loops cannot be traced once.
-        self.unrolled: dict[object, str] = {}
         self._facts: dict[ast.For, LoopFacts] = {}
 
     def outputs(self) -> list[Value]:

@@ -78,7 +78,7 @@ def _shared_argument(
         case "histogram":
             return 1 if index == 1 else None
         case "einsum":
-            return 1 if len(values) == 2 and _sums_nothing(first) else None
+            return 1 if len(values) == 2 and part.shape and _sums_nothing(first) else None
         case _ if not (is_operand(first) and is_operand(part)):
             shares = callee.view
         case "asarray" | "asanyarray" | "ascontiguousarray":
@@ -87,6 +87,8 @@ def _shared_argument(
             shares = not options.get("copy", True) and _has_same_dtype(first, part)
         case "ndarray.conj" | "ndarray.conjugate":
             shares = kind_of(first) != "complex"
+        case "flip":
+            shares = bool(shape_of(first))
         case "imag":
             shares = kind_of(first) == "complex"
         case "diag":
