@@ -12,7 +12,7 @@ from compiler.dtypes import DTYPES, in_order, parse_dtype
 from compiler.frontend.names import all_ops, find_op
 from compiler.ops.table import Op
 from compiler.request import Shape
-from service.devices.buffers import NUMPY_DTYPES
+from service.numbers import NUMPY_DTYPES
 
 FLOATS = ("float16", "float32", "float64")
 SIZES = (2**20, 2**22, 2**24)

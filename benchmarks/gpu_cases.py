@@ -9,7 +9,7 @@ import numpy as np
 from compiler.dtypes import DTYPES, FLOAT32, parse_dtype
 from compiler.request import Shape
 from kernelmill.arrays import Array
-from service.devices.buffers import NUMPY_DTYPES
+from service.numbers import NUMPY_DTYPES
 
 Kind = Literal[
     "memory",

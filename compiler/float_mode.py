@@ -6,15 +6,20 @@ guards itself (`backends/cpu/entry.py`); this guards constant folding and number
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_libc = ctypes.CDLL(None)
 _FE_DFL_ENV = ctypes.c_void_p(-1)
 _FENV_BYTES = 64  # At least the size of C's fenv_t.
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _is_default(subnormal: float = 1e-310, small: float = 1e-30) -> bool:
@@ -24,17 +29,19 @@ def _is_default(subnormal: float = 1e-310, small: float = 1e-30) -> bool:
 
 def in_default_float_mode(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Run `function` with IEEE 754's defaults, then give the thread its own mode back."""
+    if sys.platform != "linux":  # Only a client runs there, and its C library's names differ.
+        return function
 
     @functools.wraps(function)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if _is_default():
             return function(*args, **kwargs)
         callers = ctypes.create_string_buffer(_FENV_BYTES)
-        _libc.fegetenv(callers)
-        _libc.fesetenv(_FE_DFL_ENV)
+        _libc().fegetenv(callers)
+        _libc().fesetenv(_FE_DFL_ENV)
         try:
             return function(*args, **kwargs)
         finally:
-            _libc.fesetenv(callers)
+            _libc().fesetenv(callers)
 
     return guarded

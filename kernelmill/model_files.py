@@ -17,6 +17,9 @@ import numpy as np
 from kernelmill.arrays import as_attribute, as_operand
 from kernelmill.linked_files import WeightFile, external_data, with_shards
 
+# The version of StableHLO in the oldest jaxlib that the `stablehlo` extra allows.
+_OLDEST_STABLEHLO = "1.17.0"
+
 PathLike = str | os.PathLike[str]
 # Files, or arrays by name.
 Weights = PathLike | Sequence[PathLike] | Mapping[str, object]
@@ -136,7 +139,20 @@ def _serialised(exported: Any) -> bytes:
         args, kwargs = jax.tree.unflatten(exported.in_tree, shapes)
         whole = jax.jit(exported.call, keep_unused=True)
         exported = jax.export.export(whole, platforms=exported.platforms)(*args, **kwargs)
-    return bytes(exported.mlir_module_serialized)
+    return _for_older_readers(bytes(exported.mlir_module_serialized))
+
+
+def _for_older_readers(artifact: bytes) -> bytes:
+    """A service's jaxlib may be older than ours. A module that needs a later op stays as it is."""
+    from jax.interpreters import mlir
+    from jaxlib.mlir.dialects import stablehlo
+
+    # An older JAX cannot write that version, and has no need to.
+    with contextlib.suppress(ValueError, TypeError), mlir.make_ir_context() as context:
+        context.attach_diagnostic_handler(lambda _: True)
+        module = stablehlo.deserialize_portable_artifact(context, artifact)
+        return bytes(stablehlo.serialize_portable_artifact(module, _OLDEST_STABLEHLO, True))
+    return artifact
 
 
 def _saved(weights: Mapping[str, object], temporary: Callable[[str], Path]) -> list[Path]:

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from jaxlib import __version__
 from jaxlib.mlir.dialects import chlo, stablehlo
 
 import compiler.frontend.stablehlo.ops  # noqa: F401  (fills the table)
 from compiler.frontend.stablehlo.table import RULES
 
 PAGE = Path(__file__).parents[1] / "docs" / "stablehlo.md"
+HEADING = f"Ops, of those in jaxlib {__version__}"
 MARKER = "<!-- Everything below is written by `python -m tools.stablehlo_reference`. -->\n"
 
 
@@ -28,7 +30,8 @@ def page_text() -> str:
     targets = {name for name in others if name.startswith("@")}
     rows += [("Custom calls", _listed(targets, "@")), ("Other dialects", _listed(others - targets))]
     table = "".join(f"| {kind} | {names} |\n" for kind, names in rows)
-    return f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}\n| | Ops |\n| --- | --- |\n{table}"
+    guide = PAGE.read_text().partition(MARKER)[0]
+    return f"{guide}{MARKER}\n| | {HEADING} |\n| --- | --- |\n{table}"
 
 
 if __name__ == "__main__":

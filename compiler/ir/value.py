@@ -25,7 +25,8 @@ _FORMATS = {
 _interned: weakref.WeakValueDictionary[Hashable, Value] = weakref.WeakValueDictionary()
 # A weak dictionary's `setdefault` is not atomic. A forked child starts with a lock of its own.
 _interning = threading.Lock()
-os.register_at_fork(after_in_child=lambda: globals().update(_interning=threading.Lock()))
+if hasattr(os, "register_at_fork"):  # A client may be on Windows.
+    os.register_at_fork(after_in_child=lambda: globals().update(_interning=threading.Lock()))
 
 
 class Value:

@@ -13,8 +13,7 @@ from compiler.errors import LimitError, ProgramError, quoted
 from compiler.request import Shape
 from kernelmill.arrays import Array, Number
 from service.api.json_text import ListText
-from service.devices.buffers import NUMPY_DTYPES
-from service.engine.numbers import misfit, narrowed, overflow_threshold
+from service.numbers import NUMPY_DTYPES, misfit, narrowed, overflow_threshold
 from service.system.deadline import Deadline
 
 _WORDS = {

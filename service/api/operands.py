@@ -9,8 +9,8 @@ from compiler.errors import ProgramError
 from compiler.request import Limits, Operand, Request, as_shape
 from service.api.json_input import is_list, read_array, read_number
 from service.api.requests import ExecuteRequest, InputWithData
-from service.engine.numbers import kind_of
 from service.models.model import Model
+from service.numbers import kind_of
 from service.scheduling.jobs import type_of
 from service.scheduling.references import TensorRef
 from service.system.deadline import Deadline

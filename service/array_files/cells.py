@@ -11,8 +11,7 @@ import numpy as np
 from compiler.dtypes import DType, parse_dtype
 from compiler.errors import quoted
 from kernelmill.arrays import Array, Number
-from service.devices.buffers import NUMPY_DTYPES
-from service.engine.numbers import misfit, narrowed, overflow_threshold
+from service.numbers import NUMPY_DTYPES, misfit, narrowed, overflow_threshold
 
 _FLOAT64 = parse_dtype("float64")
 _EXACT_INTEGERS = 2**53  # float64 holds every integer below this.

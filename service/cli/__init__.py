@@ -46,7 +46,8 @@ def main() -> None:
     for command in COMMANDS:
         app.command(cls=Command)(command)
     try:
-        app(prog_name="kernelmill")
+        # On Windows, Click would take an expression such as x*y for a pattern of file names.
+        app(prog_name="kernelmill", windows_expand_args=False)
     except _EXPECTED as error:
         sys.exit(f"kernelmill: {error}")
     except OSError as error:

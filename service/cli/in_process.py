@@ -14,9 +14,9 @@ from kernelmill.results import Execution, Kernel
 from service.devices.cuda.process import open_gpu
 from service.engine import Engine
 from service.engine.answers import describe_compiled, describe_op
-from service.engine.numbers import kind_of
 from service.errors import UsageError
 from service.factory import make_engine
+from service.numbers import kind_of
 from service.settings import Settings
 
 

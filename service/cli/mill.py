@@ -16,10 +16,18 @@ Url = Annotated[str | None, option("url", "A service to use. Default: this proce
 ApiKey = Annotated[str | None, option("api-key", "That service's key, if it has keys.", "KEY")]
 
 
+def check_linux(what: str) -> None:
+    if sys.platform != "linux":
+        raise UsageError(
+            f"{what} needs Linux: run `kernelmill serve` there, and use it from here with --url"
+        )
+
+
 def open_mill(
     url: str | None, api_key: str | None, redis: str | None = None, cache_dir: Path | None = None
 ) -> "contextlib.closing[Client] | contextlib.closing[LocalMill]":
     if url is None:
+        check_linux("running with no --url")
         from service.cli.in_process import LocalMill
         from service.settings import Settings
 

@@ -7,6 +7,7 @@ import sys
 import threading
 from typing import Annotated
 
+from service.cli.mill import check_linux
 from service.cli.options import CacheDir, Redis, option
 from service.errors import UsageError
 
@@ -40,6 +41,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve the HTTP API."""
+    check_linux("serve")
     from service.factory import open_runtime
     from service.settings import Settings
     from service.system.logs import configure_logging

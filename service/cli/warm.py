@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from service.cli.mill import check_linux
 from service.cli.options import CacheDir, Redis, option
 
 
@@ -20,6 +21,7 @@ def warm(
 
     Each option may be repeated, or list several values with commas.
     """
+    check_linux("warm")
     import collections
 
     from rich.console import Console

@@ -3,6 +3,7 @@
 import functools
 from typing import TYPE_CHECKING, Annotated
 
+from service.cli.mill import check_linux
 from service.cli.options import Redis, option
 from service.errors import UnavailableError, UsageError
 
@@ -20,6 +21,7 @@ def worker(
     ] = False,
 ) -> None:
     """Run jobs for the services that share a Redis."""
+    check_linux("worker")
     from service.settings import Settings
     from service.system.logs import configure_logging
 

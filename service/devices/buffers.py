@@ -9,14 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from compiler.dtypes import DTYPES
 from compiler.plan import Tensor
 from compiler.request import Shape
 from kernelmill.arrays import Array
-from kernelmill.wire import numpy_dtype
+from service.numbers import NUMPY_DTYPES
 from service.system.resources import usable_memory
-
-NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {dtype: numpy_dtype(dtype.name) for dtype in DTYPES}
 
 # Below this size malloc reuses memory by itself. From it up, arrays start on a page boundary.
 POOLED_BYTES = 128 * 1024

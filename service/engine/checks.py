@@ -10,9 +10,8 @@ import numpy as np
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.plan import Plan
 from kernelmill.tensors import Keep
-from service.devices.buffers import NUMPY_DTYPES
-from service.engine.numbers import stored
 from service.engine.tensors import Weight
+from service.numbers import NUMPY_DTYPES, stored
 
 _NUMBERS = (bool, int, float, complex, np.generic)
 

@@ -31,10 +31,10 @@ from service.devices.steps import each_launch
 from service.engine.checks import as_planned, check_count, check_runnable, kept_positions
 from service.engine.compilation import Compilation, Compiled, Compiler, InProcessCompiler
 from service.engine.deciding import Undecided, decided, is_quick_to_read
-from service.engine.numbers import kind_of, stored
 from service.engine.setups import operands_for
 from service.engine.tensors import DeviceTensor, Weight, WeightCache, copy_of
 from service.errors import UnavailableError
+from service.numbers import kind_of, stored
 from service.system.deadline import NO_DEADLINE, Deadline
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ import numpy as np
 
 from compiler.dtypes import parse_dtype
 from compiler.request import Operand, Program, Request, Shape
-from service.devices.buffers import NUMPY_DTYPES
 from service.engine import Engine
 from service.errors import UnavailableError
+from service.numbers import NUMPY_DTYPES
 from service.system.deadline import Deadline, DeadlineError
 
 _SECONDS = 120.0

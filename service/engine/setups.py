@@ -8,8 +8,9 @@ import numpy as np
 
 from compiler.plan import Plan, Setup
 from service.devices.base import DeviceBuffer, Executable
-from service.devices.buffers import NUMPY_DTYPES, aligned
+from service.devices.buffers import aligned
 from service.engine.tensors import Binding, Derived, Weight, WeightCache
+from service.numbers import NUMPY_DTYPES
 from service.system.deadline import Deadline
 
 Loader = Callable[[Plan], Executable]

@@ -16,13 +16,13 @@ from compiler.request import Limits, Request
 from compiler.stopping import stopped_by
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
-from service.devices.buffers import NUMPY_DTYPES
 from service.devices.cuda.context import GpuLostError
 from service.engine import Weight
 from service.errors import NotFoundError, UnavailableError
 from service.fleet.chunks import TensorChunks
 from service.fleet.leases import Leases
 from service.fleet.messages import REQUEST_TEXT, JobLostError, JobMessage, Reply, read_request
+from service.numbers import NUMPY_DTYPES
 from service.scheduling.jobs import Job
 from service.scheduling.references import TensorRef
 from service.scheduling.store import TensorStore

@@ -8,8 +8,8 @@ import numpy as np
 from compiler.dtypes import DTYPES
 from compiler.plan import Plan, Tensor
 from service.devices.base import DeviceKind
-from service.devices.buffers import NUMPY_DTYPES
 from service.engine import Execution
+from service.numbers import NUMPY_DTYPES
 from service.scheduling.admission import WorkQueue
 from service.system.deadline import Deadline
 

@@ -14,8 +14,8 @@ from compiler.dtypes import DTYPES
 from compiler.errors import quoted
 from compiler.request import Shape
 from service.devices.base import DeviceKind
-from service.devices.buffers import NUMPY_DTYPES
 from service.errors import NotFoundError, UnavailableError
+from service.numbers import NUMPY_DTYPES
 
 _DTYPES = {dtype.name: NUMPY_DTYPES[dtype] for dtype in DTYPES}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}

@@ -10,7 +10,7 @@ import numpy as np
 
 from compiler.dtypes import BFLOAT16, DTYPES, FLOAT, FLOAT16, FLOAT32, INT8, NUMBER, UINT8, in_order
 from compiler.frontend.names import all_ops
-from service.devices.buffers import NUMPY_DTYPES
+from service.numbers import NUMPY_DTYPES
 
 
 class Check(NamedTuple):

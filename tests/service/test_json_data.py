@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from compiler.dtypes import DTYPES
-from service.devices.buffers import NUMPY_DTYPES
+from service.numbers import NUMPY_DTYPES
 from tests.service.calls import answer, framed, problem, unframed
 
 

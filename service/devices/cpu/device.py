@@ -12,7 +12,7 @@ from compiler.request import HOST
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
 from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, check_status, loaded_modules
-from service.devices.buffers import NUMPY_DTYPES, pool
+from service.devices.buffers import pool
 from service.devices.cpu.driver import (
     PAUSED,
     WRONG_SIZE,
@@ -24,6 +24,7 @@ from service.devices.cpu.driver import (
 from service.devices.cpu.native import Library, load_object
 from service.devices.cpu.threads import team_of
 from service.devices.steps import each_launch, work_bound
+from service.numbers import NUMPY_DTYPES
 from service.system.deadline import Deadline
 from service.system.resources import usable_cores, usable_memory
 

@@ -16,11 +16,11 @@ from compiler.plan import Buffer, Launch
 from compiler.targets import gpu_targets
 from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
-from service.devices.buffers import NUMPY_DTYPES
 from service.devices.cuda.commands import HALF_BYTES, Command, Gpu
 from service.devices.cuda.memory import GpuMemory
 from service.devices.steps import Steps, in_segments
 from service.errors import UnavailableError
+from service.numbers import NUMPY_DTYPES
 from service.system.deadline import NO_DEADLINE, Deadline, DeadlineError
 
 # A running kernel cannot be stopped. It gets this long past its time limit to finish by itself.

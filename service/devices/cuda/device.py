@@ -17,11 +17,12 @@ from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
 from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, check_status, loaded_modules
-from service.devices.buffers import NUMPY_DTYPES, pool
+from service.devices.buffers import pool
 from service.devices.cuda.commands import Channel, CommandQueue
 from service.devices.cuda.context import IDLE_SHARE, CudaContext, GpuLostError, GpuMemoryError
 from service.devices.steps import launch_count
 from service.errors import UnavailableError
+from service.numbers import NUMPY_DTYPES
 from service.system.deadline import Deadline, DeadlineError
 
 _KEPT_SHARE = 3 / 4

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from compiler.dtypes import BFLOAT16, DType
+from compiler.dtypes import BFLOAT16, DTYPES, DType
 from compiler.errors import ProgramError, quoted
 from compiler.float_mode import in_default_float_mode
 from compiler.plan import Tensor
 from compiler.request import NumberKind
 from kernelmill.arrays import Array, Number
-from service.devices.buffers import NUMPY_DTYPES
+from kernelmill.wire import numpy_dtype
+
+NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {dtype: numpy_dtype(dtype.name) for dtype in DTYPES}
 
 
 def kind_of(number: Number) -> NumberKind:
