@@ -139,6 +139,7 @@ def test_no_real_function_is_taken_for_a_misspelling():
         ("np.sum(x[np.where(m)])", "where(mask, x, 0)", "np.sum(np.where(m, x, 0))"),
         ("np.bincount(labels)", "minlength=", "np.bincount(labels, minlength=3)"),
         ("sum([x, y])", "np.sum(arrays, axis=0)", "np.sum([x, y], axis=0)"),
+        ("print(x + 1)", "drop the call", "x + 1"),
         ("float(x[:1])", "x.astype(float)", "x[0].astype(float)"),
     ],
 )
@@ -146,7 +147,7 @@ def test_advice_that_is_followed_gives_numpys_answer(engine, refused, advice, ad
     inputs = used_by(refused, inputs_for())
     with pytest.raises(ProgramError, match=re.escape(advice)):
         engine.evaluate(refused, inputs)
-    meant = advised if refused.startswith("float") else refused
+    meant = advised if refused.startswith(("float", "print")) else refused
     assert_agrees(engine.evaluate(advised, inputs), by_numpy(meant, inputs))
 
 

@@ -61,6 +61,7 @@ PREDEFINED: dict[str, object] = {
 _OPS_FIRST = ("identity", "select")
 _SHAPED_BY_VALUES = "nonzero flatnonzero argwhere unique extract compress trim_zeros".split()
 _ADVICE = {
+    "print": "drop the call, and return each value that you want to see",
     "random": "random_uniform(seed, shape) and random_normal(seed, shape) draw on the device",
     "clamp": "libraries disagree on the order of its operands, so write clip(x, lo, hi)",
 }
