@@ -10,7 +10,7 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from compiler.errors import CompilerError, ProgramError
+from compiler.errors import CompilerError, ProgramError, ValuesNeeded
 from service.errors import BusyError, NotFoundError, StoreFullError, TooLargeError, UnavailableError
 from service.system.deadline import DeadlineError
 from service.system.logs import request_id
@@ -59,6 +59,9 @@ def _classified(error: Exception) -> _Problem:
     match error:
         case HTTPException():
             return _Problem(error.status_code, error.detail, error.headers)
+        case ValuesNeeded():
+            place = {"line": error.line, "column": error.column} if error.line else {}
+            return _Problem(422, str(error), position={**place, "input": error.position})
         case ProgramError(line=None):
             return _Problem(422, str(error))
         case ProgramError():

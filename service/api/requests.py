@@ -8,8 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
 from pydantic_core import ErrorDetails
 
+from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, quoted
 from compiler.request import Limits, Operand, Program, Request, as_shape
+from service.api.json_input import read_array
 from service.api.json_text import parse_json
 from service.models.exporting import DEFAULT_NAME
 from service.models.model import Model
@@ -30,8 +32,11 @@ Size = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Sizes = Annotated[list[Size], Field(max_length=64)]
 NamedSizes = Annotated[list[Size | Word], Field(max_length=64)]
 _UNION_MEMBER = re.compile(r"function-before\[_whole\(|constrained-str$")
+_MOST_DECIDING_VALUES = 256
 _MOST_ATTRIBUTE_CHARACTERS = 4096
 _MOST_OTHER_CHARACTERS = 2**20
+
+_JSON_NUMBER = {"type": ["number", "boolean", "string"]}
 
 # `kept_positions` checks it, with one message where a union would give one for each of its types.
 Keep = Annotated[
@@ -61,6 +66,26 @@ class Input(_Strict):
 
     def operand(self) -> Operand:
         return Operand(self.name, self.dtype, as_shape(self.shape))
+
+
+class CompileInput(Input):
+    """An operand, with its values if the plan depends on them."""
+
+    values: list[Annotated[Any, WithJsonSchema(_JSON_NUMBER)]] | None = Field(
+        default=None,
+        max_length=_MOST_DECIDING_VALUES,
+        description="A flat list, for an input that decides a shape, a count or a branch. It needs "
+        "the input's own `dtype` and `shape`, and the plan holds for these values only.",
+    )
+
+    def operand_at(self, position: int) -> Operand:
+        operand, place = self.operand(), f"inputs[{position}].values"
+        if self.values is None:
+            return operand
+        if operand.dtype is None or operand.shape is None:
+            raise ProgramError(f'{place} needs a "dtype" and a "shape" beside it')
+        array = read_array(self.values, parse_dtype(operand.dtype), operand.shape, place, 1)
+        return operand._replace(values=tuple(array.ravel().tolist()))
 
 
 class InputWithData(Input):
@@ -159,11 +184,11 @@ class CompileRequest(_ProgramBody):
         }
     )
 
-    inputs: list[Input] = Field(default_factory=list, max_length=MOST_INPUTS)
+    inputs: list[CompileInput] = Field(default_factory=list, max_length=MOST_INPUTS)
     target: Word | None = Field(default=None, description="A GPU architecture, such as `sm_90`.")
 
     def request(self, model: Model | None) -> Request:
-        return self.request_for([one.operand() for one in self.inputs], model)
+        return self.request_for([x.operand_at(at) for at, x in enumerate(self.inputs)], model)
 
 
 class ExportInput(_Strict):

@@ -24,6 +24,7 @@ class Problem(_Closed):
     detail: str = Field(description="The cause and the fix.")
     line: int | None = Field(None, description="In an expression, counted from 1.")
     column: int | None = Field(None, description="In that line, counted from 1.")
+    input: int | None = Field(None, description="The position of an input whose values are needed.")
     request_id: str = Field(description="As in the service's log.")
 
 

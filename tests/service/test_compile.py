@@ -137,3 +137,14 @@ def test_other_failures_are_problems_too(http):
     problem(wrong_method, 405)
     assert wrong_method.headers["allow"] == "POST"
     problem(http.post("/v1/compile", json=MAXIMUM, headers={"Content-Encoding": "gzip"}), 415)
+
+
+def test_an_input_that_decides_the_plan_is_asked_for_and_taken(http):
+    def compiled(**n):
+        inputs = [{"name": "x", "shape": [8]}, {"name": "n", "dtype": "int8", "shape": [], **n}]
+        return http.post("/v1/compile", json={"expr": "x[:n]", "dtype": "f32", "inputs": inputs})
+
+    assert (compiled().status_code, compiled().json()["input"]) == (422, 1)
+    assert [answer(compiled(values=[n]))["outputs"][0]["shape"] for n in (3, -1)] == [[3], [7]]
+    for wrong in ({"values": [300]}, {"values": [1, 2]}, {"values": [1], "dtype": None}):
+        assert "inputs[1].values" in compiled(**wrong).json()["detail"]
