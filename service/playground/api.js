@@ -2,11 +2,14 @@
 
 import { byId } from "./dom.js";
 
-/** A failure to show: the service's problem, or a fault that the page found in the form's `field`. */
+/**
+ * A failure to show: the service's problem, or a fault that the page found in the form's `field`.
+ * One that is no field's fault may still belong `beside` one.
+ */
 export class Problem extends Error {
-  constructor(detail, { status, line, column, field } = {}) {
+  constructor(detail, { status, line, column, input, field, beside } = {}) {
     super(detail);
-    Object.assign(this, { status, line, column, field });
+    Object.assign(this, { status, line, column, input, field, beside });
   }
 }
 

@@ -32,8 +32,8 @@ export function showError(problem) {
   if (faulty?.closest("#operands")) {
     row.cells[0].append(box);
     faulty.closest("tr").after(row);
-  } else if (problem.field) {
-    faulty?.closest(".fields, .bar")?.after(box);
+  } else if (problem.field ?? problem.beside) {
+    byId("form").elements.namedItem(problem.field ?? problem.beside)?.closest(".fields, .bar")?.after(box);
   }
   faulty?.setAttribute("aria-invalid", true);
   faulty?.setAttribute("aria-errormessage", box.id);

@@ -1,5 +1,7 @@
 // Programs to start from, in the fields that state.js describes.
 
+import { fills, listShape } from "./samples.js";
+
 export const EXAMPLES = {
   Swish: { expr: "x * sigmoid(x)", "x.values": "-6..4" },
   "Damped wave": { expr: "exp(-0.1 * x * x) * cos(6 * x)", "x.values": "-6..6" },
@@ -77,10 +79,26 @@ const OP_FIELDS = {
   MaxPoolGrad: { ...POOL, shape: "1x2x2x1", "orig_input.shape": "1x4x4x1" },
 };
 
-/** What the op's empty fields mean. */
-export function opDefaults(op, state) {
-  const defaults = Object.entries({ shape: op.elementwise ? "" : "4x8", ...OP_FIELDS[op.name] });
-  const hasValues = op.inputs.some((name) => /[[(;,]/.test(state[`${name}.values`] ?? ""));
+/**
+ * What the op's empty fields mean. The shapes come from the "op", or from the lists of "values",
+ * or from "both": a list then keeps the op's shape if it fills it, and otherwise gives its own.
+ */
+export function opDefaults(op, state, source = "both") {
+  const defaults = { shape: op.elementwise ? "" : "4x8", ...OP_FIELDS[op.name] };
+  if (op.inputs.indexOf("indices") > 0 && defaults["indices.values"]) {
+    // The usual indices must lie within whatever shape the indexed input has been given.
+    const [first] = op.inputs;
+    const sizes = `${state[`${first}.shape`] || state.shape || listShape(state, first) || ""}`.match(/[1-9]\d*/g) ?? [];
+    defaults["indices.values"] = `0..${Math.min(3, ...sizes.map((size) => size - 1))}`;
+  }
   const isShape = (field) => field !== "attr.shape" && field.endsWith("shape");
-  return Object.fromEntries(defaults.filter(([field]) => !(isShape(field) && (state.shape || hasValues))));
+  if (state.shape?.trim() || (source === "values" && op.inputs.some((name) => listShape(state, name)?.length))) {
+    return Object.fromEntries(Object.entries(defaults).filter(([field]) => !isShape(field)));
+  }
+  for (const name of op.inputs) {
+    const [list, usual] = [listShape(state, name), defaults[`${name}.shape`] ?? defaults.shape];
+    const keepsUsual = !list || !usual || fills(list, usual.match(/\d+/g) ?? []) || (source === "op" && list.length < 2);
+    if (!keepsUsual) defaults[`${name}.shape`] = list.join("x");
+  }
+  return defaults;
 }

@@ -3,7 +3,7 @@
 import { byId, choose, html, option } from "./dom.js";
 import { opDefaults } from "./examples.js";
 import { usualValues } from "./samples.js";
-import { INPUT_PARTS } from "./state.js";
+import { fieldsAside, INPUT_PARTS } from "./state.js";
 
 const form = byId("form");
 
@@ -27,11 +27,11 @@ export function offer(catalog) {
   form.elements.target.replaceChildren(...catalog.targets.map((target) => option(target)));
 }
 
-/** The state with a meaning in each empty field that needs one. */
-export function withDefaults(state) {
+/** The state with a meaning in each empty field that needs one. `opDefaults` takes the `source`. */
+export function withDefaults(state, source) {
   const op = opOf(state);
   const filled = Object.entries(state).filter(([, value]) => value.trim());
-  return { expr: "", target: defaultTarget, ...(op && opDefaults(op, state)), ...Object.fromEntries(filled) };
+  return { expr: "", target: defaultTarget, ...(op && opDefaults(op, state, source)), ...Object.fromEntries(filled) };
 }
 
 export const shownInputs = () => [...rows.keys()];
@@ -53,6 +53,9 @@ export function showState(state, names = shownInputs()) {
   if (op !== attributesOf) byId("attrs").replaceChildren(...(op?.attrs ?? []).map(attributeField));
   attributesOf = op;
   showRows(names);
+  const aside = fieldsAside(state).map((field) => field.replace(/^attr\./, "").replace(".", "'s "));
+  byId("aside").hidden = !aside.length;
+  byId("aside").textContent = `Set aside until an op can take them: ${aside.join(", ")}.`;
 
   form.elements.kind.value = state.kind;
   for (const field of form.querySelectorAll("[name]:not([type=radio])")) {

@@ -1,12 +1,13 @@
 // The playground: what each edit, key and button sets off.
 
 import { ask, call, curlCommand } from "./api.js";
+import { carrySettings, setAsideMisfits } from "./carrying.js";
 import { byId, option } from "./dom.js";
 import { paintEditor } from "./editor.js";
 import { clearError, revealError, showError } from "./errors.js";
 import { EXAMPLES } from "./examples.js";
-import { isShown, offer, opOf, shownInputs, showShapes, showState, withDefaults } from "./form.js";
-import { compileBodies, compileFirst, inputNames } from "./program.js";
+import { isShown, offer, opOf, showShapes, showState, withDefaults } from "./form.js";
+import { compileProgram, inputNames, kernelKey } from "./program.js";
 import { hideProgress, showProgress } from "./progress.js";
 import { openExport } from "./export.js";
 import { executeBody } from "./requests.js";
@@ -14,7 +15,7 @@ import { showResult } from "./result.js";
 import { inFormTerms, sampleInputs } from "./samples.js";
 import { copy, downloadCubin } from "./share.js";
 import { chooseStages, showKernel, shownStages } from "./stages.js";
-import { branch, INPUT_PARTS, save, savedState, saveDraft, stateOf } from "./state.js";
+import { ASIDE, branch, save, savedState, saveDraft, stateOf } from "./state.js";
 import { parseAnswer } from "./tensors.js";
 
 const TYPING_PAUSE_MS = 400;
@@ -24,7 +25,10 @@ let chosenDtype; // It comes back after an op that cannot take it.
 let hasCatalog = false;
 let latest = new AbortController();
 let typingTimer;
-let compiled; // { bodies, body, plan } for the kernel on show.
+let compiled; // What `compileProgram` gave for the kernel on show, and its `key`.
+let isCarried = false; // Whether the settings are another op's, and have yet to be tried on this one.
+let isPickingByKey = false; // Whether the Examples menu is being stepped through.
+let isExample = false; // Whether the form holds an example, unedited.
 let lastRun; // The body whose result is on show.
 
 const saveState = () => save(state, (field) => isShown(state, field));
@@ -73,17 +77,17 @@ async function loadCatalog(signal) {
 async function compile(signal, { again = false } = {}) {
   markStale(true);
   showProgress("Compiling");
-  const meant = withDefaults(state);
-  const names = await inputNames(meant, signal);
+  if (isCarried) await setAsideMisfits(state, signal);
+  isCarried = false;
+  const names = await inputNames(state, signal);
   showState(state, names);
   saveState();
-  const bodies = compileBodies(meant, names);
-  if (again || !(compiled?.body === bodies[0] || String(compiled?.bodies) === String(bodies))) {
+  if (again || !compiled || compiled.key !== kernelKey(state, names, compiled.deciding)) {
     // In turn, so that the timings are of a compile that had the service to itself.
-    const { body, plan } = await compileFirst(bodies, signal);
-    const { stages } = await ask("v1/explain", body, signal);
-    compiled = { bodies, body, plan };
-    showKernel(plan, stages);
+    const kernel = await compileProgram(state, names, signal);
+    const { stages } = await ask("v1/explain", kernel.body, signal);
+    compiled = { ...kernel, key: kernelKey(state, names, kernel.deciding) };
+    showKernel(kernel.plan, stages);
   }
   showShapes(compiled.plan);
   markStale(false);
@@ -110,13 +114,13 @@ async function run(signal) {
 /** The kernel of what the form says now, which may be ahead of the panes. */
 async function currentKernel() {
   await loadCatalog();
-  const meant = withDefaults(state);
-  return compileFirst(compileBodies(meant, await inputNames(meant)));
+  return compileProgram(state, await inputNames(state));
 }
 
 function load(loaded) {
   state = loaded;
   chosenDtype = state.dtype;
+  isCarried = isExample = false;
   clearError();
   showState(state, []);
   paintEditor();
@@ -128,28 +132,27 @@ function load(loaded) {
 function loadExample(name) {
   const { target = "", device, stages } = state;
   saveState();
-  branch();
+  // Each arrow key picks an example, and those that are only passed need no entry of their own.
+  if (!(isPickingByKey && isExample)) branch();
   load(stateOf({ ...EXAMPLES[name], target, device, stages }));
+  isExample = true;
 }
 
-/** Ops name their operands differently, so one with no settings takes those of its position. */
 function followProgram() {
   const op = opOf(state);
   state.dtype = op ? [chosenDtype, "float32", "int32", ...op.dtypes].find((one) => op.dtypes.includes(one)) : chosenDtype;
-  const before = shownInputs();
-  op?.inputs.forEach((name, position) => {
-    const old = before[position];
-    if (!old || op.inputs.includes(old) || INPUT_PARTS.some((part) => state[`${name}.${part}`])) return;
-    for (const part of INPUT_PARTS) state[`${name}.${part}`] = state[`${old}.${part}`] ?? "";
-  });
+  carrySettings(state);
 }
 
 function onEdit({ target }) {
   if (target.id === "example") return loadExample(target.value);
   byId("example").value = "";
+  isExample = false;
   state[target.name] = target.value;
+  delete state[ASIDE + target.name];
   if (target.name === "dtype") chosenDtype = target.value;
-  if (target.name === "op" || target.name === "kind") followProgram();
+  isCarried = target.name === "op" || target.name === "kind";
+  if (isCarried) followProgram();
   supersede();
   showState(state, opOf(state)?.inputs);
   paintEditor();
@@ -170,6 +173,9 @@ function onClick(id, action) {
 
 byId("example").append(option("", "Examples…"), ...Object.keys(EXAMPLES).map((name) => option(name)));
 byId("example").options[0].disabled = true;
+for (const event of ["keydown", "pointerdown", "blur"]) {
+  byId("example").addEventListener(event, () => (isPickingByKey = event === "keydown"));
+}
 byId("form").addEventListener("input", onEdit);
 byId("form").addEventListener("submit", (event) => {
   event.preventDefault();

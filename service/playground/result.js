@@ -2,7 +2,7 @@
 
 import { byId, html, timingFacts } from "./dom.js";
 import { heatMap } from "./heatmap.js";
-import { drawPlot } from "./plot.js";
+import { plotFigure } from "./plot.js";
 import { sizeOf } from "./samples.js";
 import { saveFile } from "./share.js";
 import { asNumber, csvText, flatValues, numberText, tensorText } from "./tensors.js";
@@ -13,29 +13,31 @@ const MOST_EXPANDED = 2 ** 16; // More text than this makes the page slow.
 const longAxes = ({ shape }) => (shape.includes(0) ? 0 : shape.filter((size) => size > 1).length);
 const isCurve = (tensor) => longAxes(tensor) === 1 && !tensor.dtype.startsWith("complex");
 
-/** What to plot the vectors against, if anything: the one input that varies, or else their index. */
-function abscissa(inputs, vectors, isElementwise) {
+/** What to plot vectors of this length against, if anything: the one input that varies, or else their index. */
+function abscissa(inputs, length, isElementwise) {
   const varying = inputs.filter(({ data }) => data.some((value) => value !== data[0]));
   const [input] = varying;
-  if (varying.length === 1 && isCurve(input) && vectors.some(({ shape }) => sizeOf(shape) === input.data.length)) {
+  if (varying.length === 1 && isCurve(input) && input.data.length === length) {
     const xs = input.data.map(asNumber);
     const isSorted = xs.every((x, i) => !(x < xs[i - 1]));
     if (isElementwise || isSorted) return { name: input.name, xs, text: (i) => input.data[i] };
   }
-  if (isElementwise || !vectors.length) return undefined;
-  return { name: "index", xs: [...Array(sizeOf(vectors[0].shape)).keys()], text: String };
+  return isElementwise ? undefined : { name: "index", xs: [...Array(length).keys()], text: String };
 }
 
+/** The vectors of each length share a plot. */
 function plot(inputs, outputs, plan) {
-  const vectors = outputs.filter(isCurve);
-  const across = abscissa(inputs, vectors, plan.outputs.every(({ shape }) => !shape));
-  byId("plot").hidden = !across;
-  if (!across) return;
-  const series = vectors.filter(({ shape }) => sizeOf(shape) === across.xs.length).map((output) => {
+  const series = outputs.filter(isCurve).map((output, index) => {
     const values = flatValues(output);
-    return { name: output.name, ys: values.map(asNumber), text: (i) => numberText(values[i], output.dtype) };
+    return { name: output.name, index, ys: values.map(asNumber), text: (i) => numberText(values[i], output.dtype) };
   });
-  drawPlot(byId("plot"), across, series, { hasLegend: outputs.length > 1 });
+  const isElementwise = plan.outputs.every(({ shape }) => !shape);
+  const figures = [...Map.groupBy(series, ({ ys }) => ys.length)].flatMap(([length, alike]) => {
+    const across = abscissa(inputs, length, isElementwise);
+    return across ? [plotFigure(byId("result").clientWidth, across, alike, { hasLegend: outputs.length > 1 })] : [];
+  });
+  byId("plot").hidden = !figures.length;
+  byId("plot").replaceChildren(...figures);
 }
 
 function outputBlock(output) {

@@ -79,58 +79,93 @@ function listIn(text, input) {
   }
 }
 
-function dataOf(text, input, position) {
-  const { name, dtype, shape } = input;
-  const count = sizeOf(shape);
-  if (text === "random") return generated(dtype, count, usualRange(dtype), randomSteps(position));
-  if (isRange(text)) {
-    const range = text.split("..").map((end) => end.trim());
-    if (range.length !== 2 || text.includes("...") || !range.every((end) => NUMBER.test(end) && isFinite(end))) {
-      throw fault(name, `“${text}” is not a range such as -4..4`);
-    }
-    return generated(dtype, count, range);
+function rangeIn(text, { name }) {
+  const range = text.split("..").map((end) => end.trim());
+  if (range.length !== 2 || text.includes("...") || !range.every((end) => NUMBER.test(end) && isFinite(end))) {
+    throw fault(name, `“${text}” is not a range such as -4..4`);
   }
-  const list = listIn(text, input);
-  const { data } = list;
-  if (list.shape.length > 1 && String(list.shape) !== String(shape)) {
+  return range;
+}
+
+/** Whether a list of one shape gives the values of an input of the other. */
+export const fills = (list, shape) =>
+  list.length > 1 ? String(list) === String(shape) : [1, sizeOf(shape)].includes(sizeOf(list));
+
+/** Throws if an input's values cannot be read or, where its `shape` is known, do not fill it. */
+export function checkValues(state, input) {
+  const { name, shape } = input;
+  const text = typed(state, name);
+  if (isRange(text)) rangeIn(text, input);
+  const list = isList(text) && listIn(text, input);
+  if (!list || !shape || fills(list.shape, shape)) return;
+  if (list.shape.length > 1) {
     throw fault(name, `they have the shape ${list.shape.join("x")}, but ${name} is ${shape.join("x") || "a scalar"}`);
   }
-  if (data.length !== 1 && data.length !== count) {
-    throw fault(name, `there are ${data.length}, and it needs ${count}, or one for all`);
-  }
+  throw fault(name, `there are ${list.data.length}, and it needs ${sizeOf(shape)}, or one for all`);
+}
+
+function dataOf(state, input, position) {
+  checkValues(state, input);
+  const { name, dtype, shape } = input;
+  const [text, count] = [typed(state, name) || usualValues(dtype, position), sizeOf(shape)];
+  if (text === "random") return generated(dtype, count, usualRange(dtype), randomSteps(position));
+  if (isRange(text)) return generated(dtype, count, rangeIn(text, input));
+  const { data } = listIn(text, input);
   return data.length === 1 ? Array(count).fill(data[0]) : data;
+}
+
+/** For an input that decides the plan. No value that the page made up would mean anything there. */
+export function decidingValues(state, input) {
+  if (["", "random"].includes(typed(state, input.name))) {
+    throw fault(input.name, "the program needs them to compile, as they decide a shape, a count or a branch");
+  }
+  return dataOf(state, input).map((json) => JSON.parse(json));
+}
+
+/** The shape of an input's list of values, if it has one. */
+export function listShape(state, name) {
+  try {
+    return isList(typed(state, name)) ? parseList(typed(state, name)).shape : undefined;
+  } catch {
+    return undefined; // It may be half typed. `checkValues` says what is wrong.
+  }
 }
 
 /** Each input's shape if the form gives none: its list's, or else the largest list's, or else `usual`. */
 export function impliedShapes(state, names, usual = [USUAL_LENGTH]) {
-  const own = names.map((name) => {
-    try {
-      return isList(typed(state, name)) ? parseList(typed(state, name)).shape : undefined;
-    } catch {
-      return undefined; // It may be half typed. Running it says what is wrong.
-    }
-  });
+  const own = names.map((name) => listShape(state, name));
   const lists = own.filter((shape) => shape?.length).sort((a, b) => sizeOf(b) - sizeOf(a));
   return own.map((shape) => shape ?? lists[0] ?? usual);
+}
+
+/** For a compile answer, each input's name, dtype and shape. An unranked kernel takes one length. */
+export function sampleTypes(state, plan) {
+  const lengths = impliedShapes(state, plan.inputs.map(({ name }) => name)).map(sizeOf);
+  return plan.inputs.map(({ name, dtype, shape }) => ({ name, dtype, shape: shape ?? [Math.max(...lengths)] }));
 }
 
 /** For a compile answer, each input with its `data`. */
 export function sampleInputs(state, plan) {
   if ([...plan.inputs, ...plan.outputs].some(({ shape }) => shape && sizeOf(shape) > MOST_ELEMENTS)) {
     const most = MOST_ELEMENTS.toLocaleString("en");
-    throw new Problem(`this page runs tensors of up to ${most} elements; use the client for more`, { field: "device" });
+    throw new Problem(`this page runs tensors of up to ${most} elements; use the client for more`, { beside: "device" });
   }
-  // An unranked kernel takes tensors of one length.
-  const lengths = impliedShapes(state, plan.inputs.map(({ name }) => name)).map(sizeOf);
-  return plan.inputs.map(({ name, dtype, shape }, position) => {
-    const input = { name, dtype, shape: shape ?? [Math.max(...lengths)] };
-    return { ...input, data: dataOf(typed(state, name) || usualValues(dtype, position), input, position) };
-  });
+  // A list that cannot be read comes first, as it may have left the others with a wrong shape.
+  for (const { name, dtype } of plan.inputs) checkValues(state, { name, dtype });
+  return sampleTypes(state, plan).map((input, position) => ({ ...input, data: dataOf(state, input, position) }));
 }
 
 /** The service names a value by its place in the request, which this user never sees. */
+export function valueFault(problem, names) {
+  const [, position, index, cause] = problem.message.match(/^inputs\[(\d+)\]\.(?:data|values)\[(\d+)\]\S* (.*)/) ?? [];
+  return cause && fault(names[position], `value ${+index + 1} ${cause.replace('"inf"', "inf")}`);
+}
+
+/** A run's failure, with the field that is at fault, if any is. */
 export function inFormTerms(problem, inputs) {
-  const [, position, index, cause] = problem.message.match(/^inputs\[(\d+)\]\.data\[(\d+)\]\S* (.*)/) ?? [];
-  if (cause) return fault(inputs[position].name, `value ${+index + 1} ${cause.replace('"inf"', "inf")}`);
-  return problem.line ? problem : Object.assign(problem, { field: "device" });
+  const inValues = valueFault(problem, inputs.map(({ name }) => name));
+  if (inValues) return inValues;
+  if (problem.line) return problem;
+  const lacksGpu = problem.status === 503 && problem.message.includes("GPU");
+  return Object.assign(problem, lacksGpu ? { field: "device" } : { beside: "device" });
 }

@@ -8,6 +8,12 @@ import { EXAMPLES } from "./examples.js";
 
 export const INPUT_PARTS = ["dtype", "shape", "values"];
 
+/** Before a field's name, it holds a setting that the present op cannot take. */
+export const ASIDE = "aside:";
+
+export const fieldsAside = (state) =>
+  Object.keys(state).filter((name) => name.startsWith(ASIDE)).map((name) => name.slice(ASIDE.length));
+
 const DEFAULTS = { dtype: "float32", device: "auto", stages: "tf,hlo,lhlo,scalar,llvm,ptx" };
 
 export function stateOf(fields) {
@@ -27,7 +33,7 @@ export function savedState() {
 /** Only the fields on show, and in the fragment, which browsers send to no server. */
 function fragment(state, isShown) {
   const fields = Object.entries(state).filter(
-    ([name, value]) => name !== "kind" && isShown(name) && (name === "expr" || value !== (DEFAULTS[name] ?? "")),
+    ([name, value]) => name !== "kind" && !name.startsWith(ASIDE) && isShown(name) && (name === "expr" || value !== (DEFAULTS[name] ?? "")),
   );
   return `#${new URLSearchParams(fields)}`;
 }

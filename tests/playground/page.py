@@ -67,7 +67,7 @@ class Playground:
     def run(self):
         """Each output's values, as shown."""
         self.press("Run")
-        assert self.text("#error") == ""
+        assert self.text("#error") == "", self.text("#error")
         return self.page.locator("#values pre").all_text_contents()
 
     def _check_message(self, message):
