@@ -19,6 +19,7 @@ from service.api.routes import (
     kernels,
     models,
     pages,
+    repository,
     tensors,
 )
 from service.scheduling.runtime import Runtime
@@ -28,6 +29,8 @@ ROUTERS: list[APIRouter] = [
     compile.router,
     export.router,
     tensors.router,
+    inference.calls,
+    repository.router,  # Before a model's metadata, whose path would match /v2/models/stats.
     inference.router,
     models.router,
     inputs.router,

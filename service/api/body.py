@@ -41,8 +41,8 @@ class Body:
         self.has_ended = False  # Whether the tensors have been read.
         self.is_long = False  # Whether the JSON is too long to work through on the event loop.
 
-    async def parse(self, model: type[Asked]) -> Asked:
-        text = await self._read_json()
+    async def parse(self, model: type[Asked], if_empty: bytes = b"") -> Asked:
+        text = await self._read_json() or bytearray(if_empty)
         self.is_long = len(text) > _INLINE_JSON_BYTES
         limits = self._exchange.runtime.engine.limits
         return await self._exchange.convert(

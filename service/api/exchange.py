@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from typing import TypeVar
 
 from starlette.exceptions import HTTPException
@@ -17,6 +17,7 @@ from service.models.model import Model
 from service.models.names import Reference
 from service.scheduling.admission import Reservation, WorkQueue
 from service.scheduling.runtime import Runtime
+from service.scheduling.statistics import JobTimes
 from service.system.deadline import Deadline, DeadlineError
 
 Result = TypeVar("Result")
@@ -32,6 +33,7 @@ class Exchange:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.reservation = Reservation(runtime.budget)
         self.started = time.perf_counter()
+        self.job_times: JobTimes | None = None
         self._scope = scope
         self._receive = receive
         self._more_body = True
@@ -118,6 +120,18 @@ class Exchange:
             return model
         async with self.with_deadline():
             return await self.runtime.models.get(reference)
+
+    @contextlib.contextmanager
+    def counted_for(self, model: Model) -> Iterator[None]:
+        """Count this request in the model's statistics, as a failure if the block raises."""
+        counts = self.runtime.statistics.of(model.name, model.version)
+        try:
+            yield
+        except BaseException:
+            counts.note_failure(self.started)
+            raise
+        if self.job_times:
+            counts.note_success(self.started, self.job_times)
 
     async def plan(self, request: Hashable, call: Callable[[], Result]) -> Result:
         """Plan on a thread. A program that was quick to plan may take minutes at another shape."""

@@ -1,5 +1,6 @@
 """From a parsed request to its outputs: the steps that /v1/execute and /v2's infer share."""
 
+import time
 from collections.abc import Mapping, Sequence
 
 from compiler.errors import ProgramError, ValuesNeeded
@@ -12,6 +13,7 @@ from service.api.operands import Operands
 from service.engine import Engine, Execution, as_planned, output_bytes
 from service.scheduling.jobs import Job
 from service.scheduling.references import TensorRef
+from service.scheduling.statistics import JobTimes
 
 
 async def plan_execution(exchange: Exchange, body: Body, operands: Operands) -> Plan:
@@ -58,8 +60,10 @@ async def run_plan(
         values.update(zip(raw, await body.read_tensors([plan.inputs[i] for i in raw]), strict=True))
     inputs = as_planned(plan, [values.pop(position) for position in range(len(plan.inputs))])
     exchange.reservation.add(answer_bytes)
+    submitted = time.perf_counter()
     async with exchange.with_deadline() as deadline:
         execution = await runtime.execute(Job(plan, inputs, device, deadline, keep, free, spent))
+    exchange.job_times = JobTimes(submitted, time.perf_counter(), execution.timings_ms["run"] / 1e3)
     if (asked_device, device) == ("auto", "cpu") and TensorRef not in map(type, inputs):
         runtime.metrics.cpu_fallbacks.inc()
     return execution

@@ -22,6 +22,12 @@ _DTYPES = {DATATYPES[dtype.name]: dtype for dtype in DTYPES}
 _UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
 
 
+class _Lenient(JsonBody):
+    """Clients add fields of their own, and some send null for each that they leave out."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
 class _Parameters(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True)
 
@@ -32,10 +38,10 @@ class _Parameters(BaseModel):
 
 
 class InferParameters(_Parameters):
-    binary_data_output: bool = Field(
-        default=False, description="Whether outputs follow the JSON as bytes."
+    binary_data_output: bool | None = Field(
+        default=None, description="Whether outputs follow the JSON as bytes."
     )
-    device: Literal["auto", "cpu", "gpu"] = "auto"
+    device: Literal["auto", "cpu", "gpu"] | None = None
 
 
 class InputParameters(_Parameters):
@@ -48,11 +54,14 @@ class OutputParameters(_Parameters):
     binary_data: bool | None = None
 
 
-class InferInput(JsonBody):
+_NO_INPUT_PARAMETERS = InputParameters()
+
+
+class InferInput(_Lenient):
     name: Word
     shape: Sizes
     datatype: Word
-    parameters: InputParameters = Field(default_factory=InputParameters)
+    parameters: InputParameters | None = None
     data: Data = Field(default_factory=lambda: None)
 
     @property
@@ -64,10 +73,15 @@ class InferInput(JsonBody):
             )
         return _DTYPES[self.datatype]
 
-    def as_ours(self) -> ExecuteInput:
-        self.parameters.check()
-        ours = ExecuteInput(name=self.name, dtype=self.dtype.name, shape=self.shape)
-        stated = self.parameters.binary_data_size
+    def as_ours(self, model: Model) -> ExecuteInput:
+        parameters, shape = self.parameters or _NO_INPUT_PARAMETERS, self.shape
+        parameters.check()
+        # MLServer's NumPy codec gives a scalar or a vector one more axis, of size 1.
+        if (parameters.model_extra or {}).get("content_type") == "np" and shape[-1:] == [1]:
+            ranks = [len(x.shape or ()) for x in model.signature.inputs if x.name == self.name]
+            shape = shape[:-1] if ranks == [len(shape) - 1] and len(shape) <= 2 else shape
+        ours = ExecuteInput(name=self.name, dtype=self.dtype.name, shape=shape)
+        stated = parameters.binary_data_size
         if (stated is None) == (self.data is None):
             raise ProgramError(
                 f'input {quoted(self.name)} needs one of "data" and the parameter binary_data_size'
@@ -82,42 +96,62 @@ class InferInput(JsonBody):
         return ours
 
 
-class RequestedOutput(JsonBody):
+class RequestedOutput(_Lenient):
     name: Word
-    parameters: OutputParameters = Field(default_factory=OutputParameters)
+    parameters: OutputParameters | None = None
 
 
-class InferRequest(JsonBody):
+class InferRequest(_Lenient):
     """A model's inputs, and which of its outputs are wanted: by default, all."""
 
     id: Word | None = None
-    parameters: InferParameters = Field(default_factory=InferParameters)
+    parameters: InferParameters | None = None
     inputs: list[InferInput] = Field(max_length=MOST_INPUTS)
-    outputs: list[RequestedOutput] = Field(default_factory=list, max_length=MOST_INPUTS)
+    outputs: list[RequestedOutput] | None = Field(default=None, max_length=MOST_INPUTS)
 
-    def as_ours(self) -> ExecuteRequest:
-        self.parameters.check()
-        return ExecuteRequest(inputs=[one.as_ours() for one in self.inputs])
+    @property
+    def device(self) -> str:
+        return (self.parameters and self.parameters.device) or "auto"
+
+    def as_ours(self, model: Model) -> ExecuteRequest:
+        if self.parameters:
+            self.parameters.check()
+        return ExecuteRequest(inputs=[one.as_ours(model) for one in self.inputs])
 
     def wanted(self, model: Model) -> dict[int, bool]:
         """The positions of the outputs to give, in order, and whether each goes as bytes."""
         names = model.output_names
-        default = self.parameters.binary_data_output
+        positions = {name: at for at, name in enumerate(names)} if self.outputs else {}
+        default = bool(self.parameters and self.parameters.binary_data_output)
         wanted = {}
-        for output in self.outputs:
-            output.parameters.check()
-            if output.name not in names:
+        for output in self.outputs or ():
+            if output.parameters:
+                output.parameters.check()
+            if output.name not in positions:
                 raise ProgramError(
                     f"the model has no output {quoted(output.name)}; it has {quoted(names, 200)}"
                 )
-            is_binary = output.parameters.binary_data
-            wanted[names.index(output.name)] = default if is_binary is None else is_binary
+            is_binary = output.parameters.binary_data if output.parameters else None
+            wanted[positions[output.name]] = default if is_binary is None else is_binary
         return wanted or dict.fromkeys(range(len(names)), default)
 
-    @classmethod
-    def fields_at(cls, steps: tuple[int | str, ...]) -> list[str]:
-        kinds: dict[int | str, type[BaseModel]] = {"inputs": InferInput, "outputs": RequestedOutput}
-        return list((kinds[steps[0]] if steps else cls).model_fields)
+
+class IndexRequest(_Lenient):
+    ready: bool | None = Field(default=None, description="Whether to list only what is ready.")
+
+
+class ControlRequest(_Lenient):
+    """The body of a load or an unload, which may be left out."""
+
+    parameters: dict[str, Any] | None = None
+
+    def check(self) -> None:
+        for name, value in (self.parameters or {}).items():
+            if value is not None and (name == "config" or name.startswith("file:")):
+                raise ProgramError(
+                    "a model is loaded as it is stored, with no config or files: to change it, "
+                    "upload a new version"
+                )
 
 
 def tensor_metadata(spec: Json) -> Json:
@@ -132,6 +166,18 @@ def tensor_config(spec: Json) -> Json:
 
 class InferenceError(BaseModel):
     error: str
+
+
+class ServerLive(BaseModel):
+    live: bool
+
+
+class ServerReady(BaseModel):
+    ready: bool
+
+
+class ModelReady(ServerReady):
+    name: str
 
 
 class ServerMetadata(BaseModel):
@@ -188,3 +234,33 @@ class IndexEntry(BaseModel):
     version: str
     state: Literal["READY", "UNAVAILABLE"]
     reason: str
+
+
+class Duration(BaseModel):
+    count: int
+    ns: int
+
+
+class InferenceDurations(BaseModel):
+    success: Duration
+    fail: Duration
+    compute_input: Duration = Field(description="Reading and planning.")
+    queue: Duration = Field(description="Waiting, compiling, and the way to a worker and back.")
+    compute_infer: Duration
+    compute_output: Duration
+    cache_hit: Duration
+    cache_miss: Duration
+
+
+class VersionStatistics(BaseModel):
+    name: str
+    version: str
+    last_inference: int = Field(description="In milliseconds since 1970, or 0.")
+    inference_count: int
+    execution_count: int
+    inference_stats: InferenceDurations
+    batch_stats: list[Any] = Field(description="Empty, as requests are not batched.")
+
+
+class StatisticsAnswer(BaseModel):
+    model_stats: list[VersionStatistics]

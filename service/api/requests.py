@@ -44,7 +44,7 @@ Keep = Annotated[
 ]
 Data = Annotated[
     Any,
-    WithJsonSchema({"type": ["array", "number", "boolean", "string"]}),
+    WithJsonSchema({"type": ["array", "number", "boolean", "string"], "items": {}}),
     Field(
         description="A number, nested lists, or a flat list beside `shape`. Non-finite floats are "
         '"nan", "inf" and "-inf", and a complex number is [re, im]. Left out, the bytes follow '

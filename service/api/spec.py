@@ -5,14 +5,14 @@ from typing import Any
 
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.routing import BaseRoute
 
 from kernelmill import wire
 from service.api import problems, schemas
 from service.api.access import is_open
-from service.api.open_inference import InferenceError, InferRequest
-from service.api.requests import CompileRequest, ExecuteRequest, TensorsRequest
+from service.api.open_inference import InferenceError
 
 Json = dict[str, Any]
 
@@ -34,11 +34,19 @@ _MEANINGS = {
 }
 POST_FAILURES = (400, 404, 408, 413, 415, 422, 429, 500, 503, 504)
 
+# The models that `content` has referred to, each of which the spec must then define.
+_referred_to: dict[type[BaseModel], None] = {}
 
-def content(media_type: str, model: type | None = None) -> Json:
+
+def in_path(name: str) -> Json:
+    return {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+
+
+def content(media_type: str, model: type[BaseModel] | None = None) -> Json:
     if model:
+        _referred_to[model] = None
         return {media_type: {"schema": {"$ref": _REFERENCE.format(model=model.__name__)}}}
-    binary = {"format": "binary"} if media_type == wire.MEDIA_TYPE else {}
+    binary = {} if media_type.startswith("text/") else {"format": "binary"}
     return {media_type: {"schema": {"type": "string", **binary}}}
 
 
@@ -47,10 +55,10 @@ def failures(*statuses: int) -> dict[int | str, Json]:
     return {status: {"description": _MEANINGS[status], "content": problem} for status in statuses}
 
 
-def request_body(model: type, **other_content: Json) -> Json:
+def request_body(model: type[BaseModel], required: bool = True, **other_content: Json) -> Json:
     """Routes read their own bodies, to stream them within limits, so FastAPI cannot infer this."""
     accepted = {**content("application/json", model), **other_content}
-    return {"requestBody": {"required": True, "content": accepted}}
+    return {"requestBody": {"required": required, "content": accepted}}
 
 
 _FRAMING = {"description": "In a binary body, its JSON's size.", "schema": {"type": "integer"}}
@@ -59,7 +67,7 @@ BINARY_ANSWER: dict[int | str, Json] = {
 }
 
 
-def binary_request_body(model: type) -> Json:
+def binary_request_body(model: type[BaseModel]) -> Json:
     """JSON, which tensors' bytes may follow."""
     framing = {"name": wire.HEADER_LENGTH, "in": "header", **_FRAMING}
     return {**request_body(model, **content(wire.MEDIA_TYPE)), "parameters": [framing]}
@@ -76,16 +84,6 @@ def describe(routes: Sequence[BaseRoute], root_path: str) -> Json:
         routes=routes,
         servers=[{"url": root_path}] if root_path else None,
     )
-    models = (
-        CompileRequest,
-        ExecuteRequest,
-        TensorsRequest,
-        schemas.Problem,
-        InferRequest,
-        InferenceError,
-    )
-    _, extra = models_json_schema([(one, "validation") for one in models], ref_template=_REFERENCE)
-    spec["components"]["schemas"] |= extra["$defs"]
     spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in spec["paths"].items():
         for operation in operations.values():
@@ -97,4 +95,8 @@ def describe(routes: Sequence[BaseRoute], root_path: str) -> Json:
                 error = {"content": content("application/json", InferenceError)}
                 answers |= {code: one | error for code, one in answers.items() if code >= "400"}
             operation["responses"] = dict(sorted(answers.items()))
+    _, extra = models_json_schema(
+        [(x, "validation") for x in _referred_to], ref_template=_REFERENCE
+    )
+    spec["components"]["schemas"] |= extra["$defs"]
     return spec

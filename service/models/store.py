@@ -91,6 +91,11 @@ class ModelStore:
         return live if reference.version is None else [reference.version]
 
     @explaining_disk_errors()
+    def all_versions(self) -> dict[str, list[int]]:
+        listing = self._versions.listing()
+        return {name: listing.live(name) for name in sorted(listing.numbers)}
+
+    @explaining_disk_errors()
     def find(self, reference: Reference) -> Record:
         return self._versions.find(reference)
 

@@ -59,6 +59,7 @@ class Catalog:
         self._digests: dict[tuple[str, int], set[str]] = {}
         self._fresh = cachetools.TTLCache[Reference, Model](_MOST_OPEN, _FRESH_SECONDS)
         self._searches: dict[Reference, asyncio.Task[Model]] = {}
+        self.unloaded: set[str] = set()  # Models that `unload` has closed, until they are opened.
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -92,6 +93,13 @@ class Catalog:
             self._forget_searches(name)
         self._keep(model, is_latest=True)
         return model
+
+    async def unload(self, name: str) -> None:
+        """Close every version, and free the weights that no other open model has."""
+        await self.lookups.run(self.store.versions, Reference(name))
+        self._forget_searches(name)
+        self._close(name, lambda _: True)
+        self.unloaded.add(name)
 
     async def delete(self, reference: Reference) -> None:
         """It goes on if its caller gives up, so that what is deleted is also freed."""
@@ -166,6 +174,7 @@ class Catalog:
         if self._open.get(key) is not model:
             self._digests.setdefault(key, set()).update(x.digest for x in model.weights)
         self._open[key] = model
+        self.unloaded.discard(model.name)
         if is_latest:  # Clients may still be using the one before it.
             self._close(model.name, lambda version: version < model.version - 1)
 

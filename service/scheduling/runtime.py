@@ -11,6 +11,7 @@ from service.scheduling.catalog import Catalog
 from service.scheduling.jobs import Fleet, Job, Worker
 from service.scheduling.local import LocalExecutor
 from service.scheduling.placement import Placement
+from service.scheduling.statistics import Statistics
 from service.scheduling.store import TensorStore
 from service.settings import Settings
 from service.system.metrics import Metrics
@@ -23,6 +24,7 @@ class Runtime:
         self.settings = settings
         self.engine = tensors.engine
         self.metrics = metrics
+        self.statistics = Statistics()
         self.budget = ByteBudget(settings.max_bytes_in_flight)
         self.local = LocalExecutor(tensors, settings.max_queue_depth)
         self.fleet = fleet

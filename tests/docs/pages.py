@@ -52,6 +52,15 @@ def inline_code(page):
     return [token.content for token in _inline(page) if token.type == "code_inline"]
 
 
+def install_commands():
+    """Each that the manual gives, in a block or within a sentence."""
+    shown = [x.text for page in PAGES for x in blocks(page) if x.installs and not x.needs_hardware]
+    named = [
+        code for page in PAGES for code in inline_code(page) if code.startswith("pip install ")
+    ]
+    return sorted({*shown, *named})
+
+
 def links(page):
     targets = (token.attrs.get("href") or token.attrs.get("src") for token in _inline(page))
     return [target for target in targets if target and "://" not in target]

@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 import pytest
 
-from tests.docs.pages import PAGES, blocks
+from tests.docs.pages import blocks, install_commands
 from tests.docs.reader import pointed_at
 from tests.servers import ROOT, environment, wait_until
 
@@ -121,12 +121,9 @@ def test_an_installed_package(user, source, tmp_path):
             assert np.array_equal(np.load(user.folder / "out é.npy"), x.T * number)
 
 
-INSTALLS = [b for page in PAGES for b in blocks(page) if b.installs and not b.needs_hardware]
-
-
-@pytest.mark.parametrize("block", INSTALLS, ids=lambda block: block.place)
-def test_the_manuals_install_commands(user, block):
+@pytest.mark.parametrize("command", install_commands())
+def test_the_manuals_install_commands(user, command):
     user.types(f"git clone -q '{ROOT}' .")
     user.create_venv()
-    user.types(block.text)
+    user.types(command)
     assert "Maximum" in user.types("kernelmill ops")

@@ -1,10 +1,16 @@
 """The Open Inference Protocol, through NVIDIA's own client and by hand."""
 
+import json
+import subprocess
+import time
+
 import numpy as np
 import pytest
 import tritonclient.http as triton
 
-from tests.models.dense import X, expected, upload
+from tests.models.dense import X, check_runs, expected, upload
+from tests.outside_clients import KSERVE, MLSERVER, python_with
+from tests.servers import ROOT, environment
 from tests.service.calls import answer
 
 
@@ -98,6 +104,95 @@ def test_a_plain_request_gets_flat_json(keyed):
     assert (result["model_name"], result["outputs"][0]) == ("dense", y)
 
 
+NULLS = dict.fromkeys(["binary_data_output", "device", "binary_data_size", "binary_data"])
+
+
+@pytest.mark.parametrize(
+    ("top", "each"),
+    [
+        ({"model_name": "dense", "model_version": "2"}, {"contents": {"data": [1]}}),
+        ({"id": None, "parameters": None}, {"parameters": None}),
+        ({"outputs": None}, {}),
+        ({"parameters": NULLS}, {"parameters": NULLS | {"content_type": "np", "headers": None}}),
+    ],
+)
+def test_unknown_fields_are_ignored_and_null_is_absent(keyed, top, each):
+    body = {"inputs": [X_INPUT | each, S | each], "outputs": [{"name": "y", **each}], **top}
+    result = answer(keyed.http.post("/v2/models/dense/infer", json=body))
+    assert result["outputs"][0]["data"] == expected(1)[0].ravel().tolist()
+
+
+def test_the_axis_that_mlservers_codec_adds_to_a_scalar_or_a_vector_is_dropped(keyed):
+    def status(**fields):
+        body = {"inputs": [X_INPUT, S | {"shape": [1], **fields}]}
+        return keyed.http.post("/v2/models/dense/infer", json=body).status_code
+
+    assert (status(parameters={"content_type": "np"}), status()) == (200, 400)
+
+
+def test_it_loads_and_unloads_a_model(keyed, stock):
+    def states(**body):
+        index = answer(keyed.http.post("/v2/repository/index", json=body))
+        return [(one["state"], one["reason"]) for one in index if one["name"] == "dense"]
+
+    for wake in (
+        stock.load_model,
+        lambda name, headers: stock.infer(name, inputs(), "", headers=headers),
+    ):
+        stock.unload_model("dense", headers=key())
+        assert not stock.is_model_ready("dense", headers=key())
+        assert (states(), states(ready=True)) == ([("UNAVAILABLE", "unloaded")] * 2, [])
+        wake("dense", headers=key())
+        assert stock.is_model_ready("dense", headers=key())
+        assert states(ready=True) == [("READY", "")] * 2
+        check_runs(keyed.http, "dense", seed=1)
+    for call in (stock.load_model, stock.unload_model, stock.get_inference_statistics):
+        with pytest.raises(triton.InferenceServerException, match=r"\[404\] there is no model"):
+            call("absent", headers=key())
+    with pytest.raises(triton.InferenceServerException, match=r"\[400\] .*config"):
+        stock.load_model("dense", config="{}", headers=key())
+
+
+def test_statistics_count_each_versions_requests(keyed, stock):
+    def counts(*reference):
+        found = stock.get_inference_statistics(*reference, headers=key())["model_stats"]
+        return np.array(
+            [
+                [one["inference_count"], one["execution_count"]]
+                + [one["inference_stats"][outcome]["count"] for outcome in ("success", "fail")]
+                for one in found
+            ]
+        )
+
+    before, started_ms = counts("dense"), int(time.time() * 1e3)
+    for version in ("1", "", ""):
+        stock.infer("dense", inputs(), version, headers=key())
+    check_runs(keyed.http, "dense", seed=1)
+    with pytest.raises(triton.InferenceServerException):
+        stock.infer("dense", inputs()[:1], "1", headers=key())
+    assert (counts("dense") - before).tolist() == [[1, 1, 1, 1], [3, 3, 3, 0]]
+    assert counts().tolist() == [*counts("dense", "1").tolist(), *counts("dense", "2").tolist()]
+    (latest,) = stock.get_inference_statistics("dense", "2", headers=key())["model_stats"]
+    assert (latest["name"], latest["version"]) == ("dense", "2")
+    assert started_ms <= latest["last_inference"] <= time.time() * 1e3
+    ns = {stage: one["ns"] for stage, one in latest["inference_stats"].items()}
+    stages = [ns[x] for x in ("compute_input", "queue", "compute_infer", "compute_output")]
+    assert min(stages) > 0 and sum(stages) == pytest.approx(ns["success"], abs=10)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("user", "package"), [("with_kserve", KSERVE), ("with_mlserver", MLSERVER)]
+)
+def test_other_projects_clients_run_a_model(server, user, package):
+    declared = json.dumps([{"name": "x", "dtype": "float32", "shape": ["N"]}])
+    form = {"files": {"program": ("double.py", "y = 2 * x")}, "data": {"inputs": declared}}
+    answer(server.http.put("/v1/models/double", **form))
+    command = [python_with(package), "-P", ROOT / "tests/models/outside_client_users.py"]
+    env = environment() | {"no_proxy": "127.0.0.1"}
+    subprocess.run([*command, user, server.url], env=env, check=True)
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -105,7 +200,7 @@ def test_a_plain_request_gets_flat_json(keyed):
         ({"inputs": [{**X_INPUT, "datatype": "BYTES"}, S]}, "the datatypes are"),
         ({"inputs": [{**X_INPUT, "datatype": "FP64"}, S]}, "must be float32"),
         ({"inputs": [{**X_INPUT, "shape": [3, 4]}, S]}, "stated shape is [3, 4]"),
-        ({"inputs": [{**X_INPUT, "dtype": "FP32"}, S]}, "did you mean 'datatype'"),
+        ({"inputs": [{**X_INPUT, "datatype": None, "dtype": "FP32"}, S]}, "inputs[0].datatype"),
         ({"inputs": [{**X_INPUT, "data": None}, S]}, "binary_data_size"),
         (
             {"inputs": [{**X_INPUT, "data": None, "parameters": {"binary_data_size": 8}}, S]},

@@ -173,6 +173,19 @@ def test_the_api_reference_works_offline(visit):
     expect(page.locator(".live-responses-table")).to_contain_text('"outputs"')
 
 
+def test_the_api_reference_lists_every_operation_and_opens_them_with_no_error(visit, http):
+    page = visit(path="/docs").page
+    operations = page.locator(".opblock")
+    expect(operations).to_have_count(
+        sum(map(len, http.get("/openapi.json").json()["paths"].values()))
+    )
+    # An operation's references are followed when it is opened.
+    closed = page.locator(".opblock-post[id$=export], .opblock-post[id$=infer]")
+    closed.locator(".opblock-summary-control").evaluate_all("all => all.forEach(x => x.click())")
+    expect(page.locator(".responses-table")).to_have_count(2)
+    assert page.locator(".errors-wrapper").all_inner_texts() == []
+
+
 def test_pages_have_a_strict_policy_and_only_listed_assets_are_served(http):
     for path in ("/", "/docs"):
         policy = http.get(path).headers["content-security-policy"]

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+import subprocess
 
 import hypothesis
 import pytest
@@ -11,7 +13,8 @@ from schemathesis.specs.openapi import checks
 
 from compiler.dtypes import DTYPES, in_order
 from compiler.frontend.names import all_ops
-from tests.servers import ROOT
+from tests.outside_clients import GENERATOR, python_with
+from tests.servers import ROOT, environment
 from tests.service.calls import answer
 
 SAVED = ROOT / "openapi" / "openapi.json"
@@ -45,6 +48,25 @@ def check(case, server):
 def test_the_saved_spec_is_current(http):
     is_current = answer(http.get("/openapi.json")) == json.loads(SAVED.read_text())
     assert is_current, "run: python -m service.api > openapi/openapi.json"
+
+
+def test_the_spec_is_valid_and_defines_just_what_it_refers_to():
+    SPEC.validate()
+    text = SAVED.read_text()
+    referred = set(re.findall(r'"\$ref": "#/components/schemas/(.*)"', text))
+    assert referred == set(json.loads(text)["components"]["schemas"])
+
+
+def test_a_generated_client_can_call_every_operation(server, tmp_path):
+    python, config = python_with(GENERATOR), tmp_path / "config.json"
+    config.write_text('{"post_hooks": []}')  # They only reformat the code.
+    options = ["--path", SAVED, "--config", config, "--meta", "none", "--fail-on-warning"]
+    generate = ["-m", "openapi_python_client", "generate", "--output-path", "generated"]
+    subprocess.run([python, *generate, *options], cwd=tmp_path, check=True)
+    user = [python, "-P", ROOT / "tests/service/generated_client_user.py", server.url]
+    called = subprocess.check_output(user, env=environment() | {"PYTHONPATH": tmp_path}, text=True)
+    operations = [one for path in SPEC.raw_schema["paths"].values() for one in path.values()]
+    assert sorted(called.split()) == sorted(one["operationId"] for one in operations)
 
 
 @SPEC.parametrize()

@@ -12,6 +12,7 @@ from service.api.execution import plan_execution, run_plan
 from service.api.operands import Operands, read_operands
 from service.api.requests import ExecuteRequest
 from service.engine.checks import kept_positions
+from service.models.model import Model
 from service.scheduling.references import TensorRef
 
 router = APIRouter(tags=["Execute"])
@@ -30,17 +31,25 @@ async def execute(request: Request) -> Response:
     `data` or `tensor`. With `Accept: application/octet-stream` the answer is framed the same way.
     """
     exchange = Exchange.of(request)
-    runtime = exchange.runtime
     body = Body(exchange)
     asked = await body.parse(ExecuteRequest)
-    model = await exchange.model(reference) if (reference := asked.reference) else None
+    if (reference := asked.reference) is None:
+        return await _execute(exchange, body, asked, None)
+    model = await exchange.model(reference)
+    with exchange.counted_for(model):
+        return await _execute(exchange, body, asked, model)
+
+
+async def _execute(
+    exchange: Exchange, body: Body, asked: ExecuteRequest, model: Model | None
+) -> Response:
+    runtime = exchange.runtime
     operands = await exchange.convert(
         body.is_long, lambda end: read_operands(asked, model, runtime.engine.limits, end)
     )
     plan = await plan_execution(exchange, body, operands)
     keep, free = kept_positions(asked.keep, len(plan.outputs)), asked.ids_to_free()
-    spent = _own_inputs(free, operands) if free else []
-    free = [tensor_id for tensor_id in free if tensor_id not in spent]
+    free, spent = _apart_from_inputs(free, operands) if free else ([], [])
     answer = Answer(exchange, plan.outputs, keep, model)
     execution = await run_plan(
         exchange, body, plan, operands, asked.device, answer.json_bytes, keep, free, spent
@@ -55,5 +64,7 @@ async def execute(request: Request) -> Response:
     return response
 
 
-def _own_inputs(ids: Sequence[str], operands: Operands) -> list[str]:
-    return list({x.id for x in operands.values.values() if type(x) is TensorRef}.intersection(ids))
+def _apart_from_inputs(ids: Sequence[str], operands: Operands) -> tuple[list[str], list[str]]:
+    """The ids that are not the request's own inputs, and those that are."""
+    inputs = {x.id for x in operands.values.values() if type(x) is TensorRef}
+    return list(set(ids) - inputs), list(inputs.intersection(ids))

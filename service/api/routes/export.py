@@ -11,6 +11,7 @@ from typing import IO
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
+from kernelmill import wire
 from service.api import spec
 from service.api.body import Body
 from service.api.exchange import Exchange
@@ -21,13 +22,15 @@ from service.models.exporting import write_export
 router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES, 507))
 
 _MEDIA_TYPE = "application/zip"
+# Generators of clients know no type of bytes but the second, which a request may also ask for.
+_CONTENT = spec.content(_MEDIA_TYPE) | spec.content(wire.MEDIA_TYPE)
 _CHUNK_BYTES = 2**20
 
 
 @router.post(
     "/v1/export",
     response_class=Response,
-    responses={200: {"content": {_MEDIA_TYPE: {}}, "description": "The library's folder."}},
+    responses={200: {"content": _CONTENT, "description": "The library's folder, as a zip file."}},
     openapi_extra=spec.request_body(ExportRequest),
 )
 async def export(request: Request) -> Response:
@@ -57,7 +60,10 @@ async def export(request: Request) -> Response:
         # The exporter has refused any name but a C identifier.
         "Content-Disposition": f'attachment; filename="{asked.name}.zip"',
     }
-    return StreamingResponse(_chunks(file), headers=headers, media_type=_MEDIA_TYPE)
+    media_type = (
+        wire.MEDIA_TYPE if request.headers.get("accept") == wire.MEDIA_TYPE else _MEDIA_TYPE
+    )
+    return StreamingResponse(_chunks(file), headers=headers, media_type=media_type)
 
 
 @contextlib.contextmanager

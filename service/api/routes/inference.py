@@ -16,25 +16,29 @@ from service.api.operands import read_operands
 from service.api.responses import ChunksResponse, json_response, json_text_response
 from service.api.routes.health import readyz
 from service.engine.answers import Json
+from service.errors import UnavailableError
+from service.models.model import Model
 from service.models.names import Reference
 
-router = APIRouter(tags=["Open Inference Protocol"])
+TAG = "Open Inference Protocol"
+# Routes are matched in order, so inference has a router of its own that can come early.
+calls = APIRouter(tags=[TAG])
+router = APIRouter(tags=[TAG])
 
 _PLATFORM = "kernelmill"
 _LOOKUP_FAILURES = (400, 404, 429, 503, 504)
 
 
-def _model_route(method: str, suffix: str, **options: Any) -> Callable[[Any], Any]:
+def model_route(
+    router: APIRouter, method: str, suffix: str, **options: Any
+) -> Callable[[Any], Any]:
     """Each of a model's routes has two paths: for its latest version, and for any."""
     responses = {**spec.failures(*_LOOKUP_FAILURES), **options.pop("responses", {})}
     extra = options.pop("openapi_extra", {})
 
     def add(endpoint: Any) -> Any:
         for middle, names in (("", ["name"]), ("/versions/{version}", ["name", "version"])):
-            in_path = [
-                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-                for name in names
-            ]
+            in_path = map(spec.in_path, names)
             router.add_api_route(
                 f"/v2/models/{{name}}{middle}{suffix}",
                 endpoint,
@@ -49,7 +53,8 @@ def _model_route(method: str, suffix: str, **options: Any) -> Callable[[Any], An
     return add
 
 
-@_model_route(
+@model_route(
+    calls,
     "POST",
     "/infer",
     response_model=protocol.InferAnswer,
@@ -59,19 +64,27 @@ def _model_route(method: str, suffix: str, **options: Any) -> Callable[[Any], An
 async def infer(request: Request) -> Response:
     """Run a model. Tensors go as JSON or, with the binary extension, as bytes after it."""
     exchange = Exchange.of(request)
-    runtime = exchange.runtime
     body = Body(exchange)
     asked = await body.parse(protocol.InferRequest)
-    model = await exchange.model(_reference(request))
+    model = await exchange.model(reference_of(request))
+    with exchange.counted_for(model):
+        return await _infer(exchange, body, asked, model)
+
+
+async def _infer(
+    exchange: Exchange, body: Body, asked: protocol.InferRequest, model: Model
+) -> Response:
+    runtime = exchange.runtime
     wanted = asked.wanted(model)
     operands = await exchange.convert(
-        body.is_long, lambda end: read_operands(asked.as_ours(), model, runtime.engine.limits, end)
+        body.is_long,
+        lambda end: read_operands(asked.as_ours(model), model, runtime.engine.limits, end),
     )
     plan = await plan_execution(exchange, body, operands)
     limit_bytes = runtime.settings.max_json_bytes
     as_json = [plan.outputs[at] for at, is_binary in wanted.items() if not is_binary]
     json_bytes = json_output.admit(as_json, limit_bytes, "the parameter binary_data_output")
-    execution = await run_plan(exchange, body, plan, operands, asked.parameters.device, json_bytes)
+    execution = await run_plan(exchange, body, plan, operands, asked.device, json_bytes)
 
     outputs, raw = [], []
     for at, is_binary in wanted.items():
@@ -97,18 +110,18 @@ async def infer(request: Request) -> Response:
 @router.get("/v2", response_model=protocol.ServerMetadata)
 async def server_metadata() -> Response:
     """The server's name, version and extensions."""
-    extensions = ["binary_tensor_data", "model_configuration"]
+    extensions = ["binary_tensor_data", "model_configuration", "model_repository", "statistics"]
     version = importlib.metadata.version("kernelmill")
     return json_response({"name": _PLATFORM, "version": version, "extensions": extensions})
 
 
-@router.get("/v2/health/live")
+@router.get("/v2/health/live", response_model=protocol.ServerLive)
 async def server_live() -> Response:
     """As /healthz."""
     return json_response({"live": True})
 
 
-@router.get("/v2/health/ready", responses=spec.failures(503))
+@router.get("/v2/health/ready", response_model=protocol.ServerReady, responses=spec.failures(503))
 async def server_ready(request: Request) -> Response:
     """As /readyz, and the model store answers."""
     await readyz(request)
@@ -116,12 +129,12 @@ async def server_ready(request: Request) -> Response:
     return json_response({"ready": True})
 
 
-@_model_route("GET", "", response_model=protocol.ModelMetadata)
+@model_route(router, "GET", "", response_model=protocol.ModelMetadata)
 async def model_metadata(request: Request) -> Response:
     """A model's versions, inputs and outputs. A size that varies is -1."""
     model = await _describe(request)
     exchange = Exchange.of(request)
-    catalog, reference = exchange.runtime.models, _reference(request)
+    catalog, reference = exchange.runtime.models, reference_of(request)
     versions = await exchange.run(catalog.lookups, lambda _: catalog.store.versions(reference))
     tensors = {key: [*map(protocol.tensor_metadata, model[key])] for key in ("inputs", "outputs")}
     return json_response(
@@ -129,7 +142,7 @@ async def model_metadata(request: Request) -> Response:
     )
 
 
-@_model_route("GET", "/config", response_model=protocol.ModelConfig)
+@model_route(router, "GET", "/config", response_model=protocol.ModelConfig)
 async def model_config(request: Request) -> Response:
     """The same, as Triton's configuration has it."""
     model = await _describe(request)
@@ -138,44 +151,29 @@ async def model_config(request: Request) -> Response:
     return json_response({"name": model["name"], **fixed, **tensors})
 
 
-@_model_route("GET", "/ready")
+@model_route(router, "GET", "/ready", response_model=protocol.ModelReady)
 async def model_ready(request: Request) -> Response:
     """The model has been opened, its blobs are sound, and there is a device to run it on."""
     exchange = Exchange.of(request)
-    model, catalog = await exchange.model(_reference(request)), exchange.runtime.models
-    await exchange.run(catalog.surveys, lambda _: catalog.store.check(model))
+    if (name := reference_of(request).name) in exchange.runtime.models.unloaded:
+        raise UnavailableError(f"the model {name!r} has been unloaded; load it, or call it")
+    model = await open_checked(request)
     exchange.runtime.placement.choose_device("auto")
     return json_response({"name": model.name, "ready": True})
 
 
-@router.post(
-    "/v2/repository/index",
-    response_model=list[protocol.IndexEntry],
-    responses=spec.failures(429, 503, 504),
-)
-async def repository_index(request: Request) -> Response:
-    """Every version of every model. None needs loading, so each is ready unless it is damaged."""
+async def open_checked(request: Request) -> Model:
     exchange = Exchange.of(request)
-    catalog = exchange.runtime.models
-    found = await exchange.run(catalog.surveys, lambda _: catalog.store.states())
-    return json_response(
-        [
-            {
-                "name": name,
-                "version": str(version),
-                "state": "UNAVAILABLE" if reason else "READY",
-                "reason": reason or "",
-            }
-            for name, version, reason in found
-        ]
-    )
+    model, catalog = await exchange.model(reference_of(request)), exchange.runtime.models
+    await exchange.run(catalog.surveys, lambda _: catalog.store.check(model))
+    return model
 
 
-def _reference(request: Request) -> Reference:
+def reference_of(request: Request) -> Reference:
     return Reference.parse(":".join(request.path_params.values()))
 
 
 async def _describe(request: Request) -> Json:
     exchange = Exchange.of(request)
-    catalog, reference = exchange.runtime.models, _reference(request)
+    catalog, reference = exchange.runtime.models, reference_of(request)
     return await exchange.run(catalog.lookups, lambda _: catalog.store.describe(reference))

@@ -23,7 +23,7 @@ from service.system.deadline import Deadline
 router = APIRouter(tags=["Tensors"])
 
 _PATH = "/v1/tensors/{id}"
-_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+_ID = spec.in_path("id")
 
 
 @router.post(
