@@ -1,5 +1,7 @@
 """What the compiler raises."""
 
+from typing import NamedTuple
+
 
 class ProgramError(ValueError):
     """The request cannot be compiled as it stands. The message names the cause and the fix."""
@@ -31,6 +33,28 @@ class ValuesNeeded(ProgramError):
 
 class SizesRefused(ProgramError):
     """The inputs' sizes break a constraint that the program itself states."""
+
+
+class Place(NamedTuple):
+    """Where a value came from: a line of a text, or a model's node."""
+
+    line: int | None = None
+    column: int | None = None
+    node: str | None = None
+
+
+class Fault(NamedTuple):
+    """What a kernel can find wrong with its data."""
+
+    cause: str
+    place: Place = Place()
+
+    def error(self) -> ProgramError:
+        line, column, node = self.place
+        return ProgramError(f"{node}: {self.cause}" if node else self.cause, line, column)
+
+
+OUT_OF_RANGE = Fault("an index is out of range for its axis")
 
 
 class CompilerError(RuntimeError):

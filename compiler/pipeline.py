@@ -17,10 +17,11 @@ from compiler.frontend.graph import build_graph
 from compiler.frontend.operands import bind
 from compiler.ir.kinds import Stage
 from compiler.ir.printing import print_nest, print_tf
+from compiler.ir.serial import SerialNest
 from compiler.ir.stablehlo import print_stablehlo
 from compiler.ir.verify import verify
 from compiler.passes.legalise import legalise
-from compiler.passes.scalarise import scalarise
+from compiler.passes.scalarise import scalarise, scalarise_serial
 from compiler.plan import Code, Kernel, Plan
 from compiler.planner import describe, input_values
 from compiler.request import HOST, Limits, Program, Request
@@ -84,6 +85,7 @@ def warm_up() -> None:
 
 def scalarised(kernel: Kernel) -> Definition:
     definition: Definition = pickle.loads(kernel.definition)
-    nest = scalarise(definition.nest)
+    nest = definition.nest
+    nest = scalarise_serial(nest) if isinstance(nest, SerialNest) else scalarise(nest)
     verify(nest.results, Stage.SCALAR)
     return definition._replace(nest=nest)

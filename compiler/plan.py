@@ -6,15 +6,18 @@ import dataclasses
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from compiler.dtypes import DType
+from compiler.errors import Fault
 from compiler.request import Limits, Request, Shape
+from compiler.steps import Launch, Steps, launch_count, written_out
 
 ALIGNMENT = 16
 
-# What a kernel writes to the status word, an int32 that is 0 before the first launch.
-INDEX_OUT_OF_RANGE = 1
+# The status word is an int32 that is 0 before the first launch. A kernel that meets the plan's
+# fault number n sets it to n + 1, and a device sets it to this to end a serial nest early.
+STOPPED = -1
 
 
 class Tensor(NamedTuple):
@@ -31,41 +34,6 @@ class Tensor(NamedTuple):
         return math.prod(self.shape or ()) * self.dtype.itemsize
 
 
-class Buffer(NamedTuple):
-    """A launch argument that is the address of an input, an output or a scratch buffer."""
-
-    kind: Literal["input", "output", "scratch"]
-    position: int
-
-
-class Scalar(NamedTuple):
-    """A launch argument that is an integer, passed by value."""
-
-    dtype: DType
-    value: int
-
-
-class Launch(NamedTuple):
-    """One call of an entry point.
-
-    On the host, `grid[0]` counts independent tasks, each of about `task_cost` instructions.
-    """
-
-    entry: str
-    grid: tuple[int, int, int]
-    block: tuple[int, int, int]
-    args: tuple[Buffer | Scalar, ...]
-    shared_bytes: int = 0
-    task_cost: int = 0
-
-
-class Repeat(NamedTuple):
-    """Launches that are made several times over, with the same arguments."""
-
-    times: int
-    steps: tuple[Launch | Repeat, ...]
-
-
 class Setup(NamedTuple):
     """Launches that make one tensor from constant inputs alone, such as a packed weight.
 
@@ -76,7 +44,7 @@ class Setup(NamedTuple):
     sources: tuple[int, ...]
     result: Tensor
     scratch_bytes: tuple[int, ...]
-    steps: tuple[Launch | Repeat, ...]
+    steps: Steps
     status: int | None
 
 
@@ -111,13 +79,14 @@ class Plan:
     outputs: tuple[Tensor, ...]
     scratch_bytes: tuple[int, ...]
     # None for an unranked kernel, which has an `abi` instead.
-    steps: tuple[Launch | Repeat, ...] | None
+    steps: Steps | None
     abi: Abi | None
-    # The scratch buffer that holds the status word, if an index can be out of range.
+    # The scratch buffer that holds the status word, if a kernel can fail or be stopped.
     status: int | None
     setups: tuple[Setup, ...] = ()
     # The inputs that only set-ups read.
     replaced: tuple[int, ...] = ()
+    faults: tuple[Fault, ...] = ()
 
     @functools.cached_property
     def operands(self) -> tuple[Tensor, ...]:
@@ -146,15 +115,9 @@ class Plan:
 
     @functools.cached_property
     def launches(self) -> tuple[Launch, ...] | None:
-        """The steps with their repeats written out. Repeated launches are one object."""
-        return None if self.steps is None else _written_out(self.steps)
-
-
-def _written_out(steps: tuple[Launch | Repeat, ...]) -> tuple[Launch, ...]:
-    launches: list[Launch] = []
-    for step in steps:
-        launches += [step] if isinstance(step, Launch) else _written_out(step.steps) * step.times
-    return tuple(launches)
+        """The steps with their repeats written out, unless data decides which are made."""
+        is_flat = self.steps is not None and launch_count(self.steps) is not None
+        return written_out(self.steps or ()) if is_flat else None
 
 
 @dataclass(frozen=True)

@@ -14,33 +14,35 @@ from typing import NamedTuple
 
 from compiler.backends import Backend, backend_for
 from compiler.codegen.kernel import Definition
-from compiler.dtypes import INT32, INT64
-from compiler.errors import LimitError
+from compiler.dtypes import INT64
+from compiler.errors import Fault, LimitError
 from compiler.frontend.graph import Graph, build_graph
 from compiler.ir.equalities import Equalities
 from compiler.ir.kinds import Stage
 from compiler.ir.loops import Fusion
 from compiler.ir.printing import print_nest
 from compiler.ir.rewrite import rewrite, walk
+from compiler.ir.serial import SerialFusion
 from compiler.ir.sizes import Symbolic
+from compiler.ir.slices import expanded
 from compiler.ir.value import Value, node
 from compiler.ir.verify import verify
 from compiler.ops.table import OPS
 from compiler.passes.attention import fuse_attention
-from compiler.passes.bufferise import STATUS, Call, Calls, bufferise
+from compiler.passes.bufferise import STATUS, Target, bufferise
+from compiler.passes.flow.lowering import lower_flow
+from compiler.passes.flow.simplify import simplify_flow
 from compiler.passes.fuse import MOST_INSTRUCTIONS
 from compiler.passes.layout import channels_last
 from compiler.passes.legalise import legalise
-from compiler.passes.loops import lower_loops
 from compiler.passes.ordering import lower_ordering
 from compiler.passes.products import lower_products
 from compiler.passes.scalarise import instructions
 from compiler.passes.setups import Constants, Hoisted, hoist
 from compiler.passes.split import split
-from compiler.plan import Abi, Buffer, Kernel, Launch, Plan, Repeat, Scalar, Setup, Tensor
+from compiler.plan import Abi, Kernel, Plan, Setup, Tensor
 from compiler.request import HOST, Limits, Request
-
-MOST_LAUNCHES = 1 << 20
+from compiler.steps import Buffer, Launch, Scalar, Steps, launch_count, renamed
 
 
 @contextlib.contextmanager
@@ -59,7 +61,7 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def make_plan(request: Request, target: str, limits: Limits) -> Plan:
     backend, graph = backend_for(target), _graph(request, limits)
-    hlo: Sequence[Value] = legalise(channels_last(graph.outputs))
+    hlo: Sequence[Value] = expanded(simplify_flow(legalise(channels_last(graph.outputs))))
     verify(hlo, Stage.HLO)
 
     constants = Constants({at for at, operand in enumerate(request.operands) if operand.constant})
@@ -93,6 +95,7 @@ def make_plan(request: Request, target: str, limits: Limits) -> Plan:
         status=status,
         setups=setups,
         replaced=tuple(sorted(replaced)),
+        faults=tuple(scheduler.faults),
     )
 
 
@@ -104,19 +107,19 @@ def _with_products(
 
 
 def _prepared(outputs: Sequence[Value], backend: Backend) -> Sequence[Value]:
-    """The passes that are left before fusion. A loop's body goes through them all."""
+    """The passes that are left before fusion. A body goes through them all."""
 
     def prepare_body(body: Sequence[Value]) -> Sequence[Value]:
         return _prepared(_with_products(body, backend, Constants(())), backend)
 
+    outputs = lower_flow(outputs, backend.serial, prepare_body)
     outputs = lower_ordering(outputs, backend.ordering)
-    outputs = rewrite(outputs, backend.rewrite)
-    return lower_loops(split(outputs, backend.splits_for), prepare_body)
+    return split(rewrite(outputs, backend.rewrite), backend.splits_for)
 
 
 class _Launches(NamedTuple):
     scratch_bytes: tuple[int, ...]
-    steps: tuple[Launch | Repeat, ...]
+    steps: Steps
     status: int | None
 
 
@@ -137,19 +140,23 @@ class _Scheduler:
     def __init__(self, target: str, entry: str | None) -> None:
         self.target, self.entry = target, entry
         self.kernels: dict[Definition, Kernel] = {}
-        self._scheduled: dict[Fusion, Launch] = {}
+        # What each fault writes to the status word.
+        self.faults: dict[Fault, int] = {}
+        self._scheduled: dict[Fusion | SerialFusion, Launch] = {}
         self._setups: dict[Value, Setup] = {}
 
     def launches(
         self, outputs: Sequence[Value], inputs: Sequence[Value] | None = None
     ) -> _Launches:
         backend = backend_for(self.target)
-        block = bufferise(_prepared(outputs, backend), backend.alignment, inputs)
-        self._status, self._has_status = Buffer("scratch", len(block.scratch)), False
-        steps = self._steps(block.steps)
-        if self._has_status:
-            return _Launches((*block.scratch, INT32.itemsize), steps, len(block.scratch))
-        return _Launches(tuple(block.scratch), steps, None)
+        self._has_status = False
+        target = Target(backend.alignment, self._launch)
+        steps, scratch = bufferise(_prepared(outputs, backend), target, inputs)
+        if not self._has_status:
+            return _Launches(tuple(scratch), tuple(steps), None)
+        status = Buffer("scratch", len(scratch))
+        placed = renamed(tuple(steps), lambda buffer: status if buffer == STATUS else buffer)
+        return _Launches((*scratch, backend.status_bytes), placed, status.position)
 
     def setup(self, hoisted: Hoisted) -> Setup:
         formula, sources = hoisted
@@ -159,23 +166,19 @@ class _Scheduler:
             self._setups[formula] = Setup(key, (), result, *launches)
         return self._setups[formula]._replace(sources=sources)
 
-    def _steps(self, calls: Sequence[Call | Calls]) -> tuple[Launch | Repeat, ...]:
-        return tuple(
-            self._launch(x) if isinstance(x, Call) else Repeat(x.times, self._steps(x.steps))
-            for x in calls
-        )
-
-    def _launch(self, call: Call) -> Launch:
-        if (launch := self._scheduled.get(call.fusion)) is None:
-            launch = self._scheduled[call.fusion] = self._schedule(call.fusion)
-        self._has_status |= call.fusion.nest.has_status
-        buffers = [self._status if buffer == STATUS else buffer for buffer in call.buffers]
+    def _launch(self, fusion: Fusion | SerialFusion, buffers: Sequence[Buffer]) -> Launch:
+        if (launch := self._scheduled.get(fusion)) is None:
+            launch = self._scheduled[fusion] = self._schedule(fusion)
+        self._has_status |= fusion.nest.has_status
         return launch._replace(args=(*buffers, *launch.args))
 
-    def _schedule(self, fusion: Fusion) -> Launch:
+    def _schedule(self, fusion: Fusion | SerialFusion) -> Launch:
         """A launch that lacks only its buffers, and so serves every layer that is alike."""
         schedule, scalars, grid, block, task_cost = backend_for(self.target).schedule(fusion)
         scalars |= {f"size{i}": Scalar(INT64, size) for i, size in enumerate(fusion.sizes)}
+        for number, fault in enumerate(fusion.faults):
+            code = self.faults.setdefault(fault, len(self.faults) + 1)
+            scalars[f"fault{number}"] = Scalar(INT64, code)
         signature = tuple([(argument, scalar.dtype) for argument, scalar in scalars.items()])
         definition = Definition("", fusion.nest, schedule, signature, block)
         if definition not in self.kernels:
@@ -188,7 +191,8 @@ class _Scheduler:
         nest = definition.nest
         verify(nest.results, Stage.LHLO)
         digest = _digest(self.target, self.entry or "", describe(definition))
-        stem = f"{nest.kind}_{nest.results[0].dtype}"
+        dtype = nest.buffers[nest.read_only] if nest.kind == "serial" else nest.results[0].dtype
+        stem = f"{nest.kind}_{dtype}"
         entry = self.entry or f"{stem}_{digest[:12]}"
         pickled = pickle.dumps(definition._replace(name=entry))
         return Kernel(
@@ -196,13 +200,11 @@ class _Scheduler:
         )
 
 
-def _check_size(
-    scheduler: _Scheduler, steps: Sequence[Launch | Repeat], limits: Limits, ranked: bool
-) -> None:
+def _check_size(scheduler: _Scheduler, steps: Steps, limits: Limits, ranked: bool) -> None:
     """Refuse what would expand past a limit, without expanding it."""
     size = sum([instructions(x) for one in scheduler.kernels for x in walk(one.nest.results)])
-    most = limits.scalar_instructions
-    if not ranked and _launch_count(steps) != 1:
+    most, kinds = limits.scalar_instructions, {x.nest.kind for x in scheduler.kernels}
+    if not ranked and (launch_count(steps) != 1 or kinds != {"map"}):
         raise LimitError(
             f"without shapes a program must be one kernel, of at most {MOST_INSTRUCTIONS} scalar "
             "instructions and with no loop over tensors: give shapes"
@@ -212,15 +214,6 @@ def _check_size(
             f"the program expands to {size} scalar instructions, over the limit of {most}: "
             "send it in parts"
         )
-    if _launch_count(steps) > MOST_LAUNCHES:
-        raise LimitError(
-            f"the loops make {_launch_count(steps):,} launches, over the limit of "
-            f"{MOST_LAUNCHES:,}: run fewer steps at a time, and keep the tensors between requests"
-        )
-
-
-def _launch_count(steps: Sequence[Launch | Repeat]) -> int:
-    return sum(1 if isinstance(x, Launch) else x.times * _launch_count(x.steps) for x in steps)
 
 
 def describe(kernel: Definition) -> str:

@@ -7,8 +7,10 @@ from typing import Protocol
 from compiler.codegen.kernel import Definition, LaunchConfig
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.ir.loops import Fusion
+from compiler.ir.serial import SerialFusion
 from compiler.ir.value import Value
 from compiler.passes.ordering import OrderingRules
+from compiler.passes.serial.rules import SerialRules
 from compiler.plan import Code
 from compiler.request import HOST
 
@@ -17,7 +19,10 @@ class Backend(Protocol):
     toolchain: str
     # Loads of this many bytes from a multiple of it are the quickest; 0 if that does not matter.
     alignment: int
+    # The size of the buffer that starts with the status word.
+    status_bytes: int
     ordering: OrderingRules
+    serial: SerialRules
 
     def splits_for(self, results: int, terms: int, along_rows: bool, work: int) -> int: ...
     def product(self, node: Value, packable: Container[Value]) -> Value | None: ...
@@ -26,7 +31,7 @@ class Backend(Protocol):
     def rewrite(self, value: Value) -> Value | None:
         """The last rule that `hlo` passes through before its reductions are split."""
 
-    def schedule(self, fusion: Fusion) -> LaunchConfig: ...
+    def schedule(self, fusion: Fusion | SerialFusion) -> LaunchConfig: ...
     def emit(self, kernels: Sequence[Definition]) -> str: ...
     def assemble(self, module: str, stopwatch: Stopwatch) -> Code: ...
 

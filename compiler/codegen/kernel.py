@@ -1,17 +1,19 @@
 """What a schedule is, and the nest as a schedule sees it while it writes the loops."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from compiler.codegen.emitter import Emitter
 from compiler.codegen.memory import Parts, Pointer
+from compiler.codegen.status import set_status
 from compiler.dtypes import FLOAT, DType
 from compiler.ir.kinds import ANCHORS
 from compiler.ir.loops import Access, Nest, Store
 from compiler.ir.machine import convert
 from compiler.ir.rewrite import rewrite, walk
+from compiler.ir.serial import SerialNest, mapped
 from compiler.ir.value import Value, const
-from compiler.plan import INDEX_OUT_OF_RANGE, Scalar
+from compiler.steps import Scalar
 
 Out = TypeVar("Out", bound=Emitter)
 Coordinates = Mapping[int, Value]
@@ -97,23 +99,22 @@ class KernelBody(Generic[Out]):
                 case "coordinate":
                     known[value] = point.coordinate(value.attr, value.dtype)
                 case "check":
-                    self._report(args[1], point.mask)
+                    self._report(args[1], self[value.attr], point.mask)
                     known[value] = args[0]
                 case _:
                     known[value] = value.with_args(args)
         return [known[value] for value in values]
 
-    def _report(self, is_outside: Value, mask: Value | None) -> None:
-        """Set the status word if any lane's index is out of range. All who do write the same."""
+    def _report(self, is_wrong: Value, code: Value, mask: Value | None) -> None:
+        """Set the status word if something is wrong in any lane."""
         out = self.out
-        if mask is not None and out.lanes_of(is_outside).width > 1:
-            is_outside &= mask
-        if ("reported", is_outside) not in out.bound:
-            with out.hoisted(out.depth_of(is_outside)):
+        if mask is not None and out.lanes_of(is_wrong).width > 1:
+            is_wrong &= mask
+        if ("reported", is_wrong) not in out.bound:
+            with out.hoisted(out.depth_of(is_wrong)):
                 status = self.pointers[-1]
-                store = f"store volatile i32 {INDEX_OUT_OF_RANGE}, ptr {status.space} {status.name}"
-                out.when(out.any(is_outside), lambda: out.do(store), likely=False)
-                out.bind(("reported", is_outside), [], 1)
+                out.when(out.any(is_wrong), lambda: set_status(out, status, code), likely=False)
+                out.bind(("reported", is_wrong), [], 1)
 
     def store(
         self,
@@ -129,10 +130,21 @@ class KernelBody(Generic[Out]):
             write(access, [next(results) for _ in parts])
 
 
+class SerialBody(Generic[Out]):
+    """As `KernelBody`, for a serial nest."""
+
+    def __init__(self, out: Out, nest: SerialNest, pointers: Sequence[Pointer]) -> None:
+        legal = dict(zip(nest.results, rewrite(nest.results, out.legal), strict=True))
+        self.out = out
+        self.nest = nest._replace(statements=mapped(nest.statements, lambda x: [legal[x]]))
+        # A load must stay behind the checks and the loops that guard it.
+        self.pointers = [pointer._replace(constant=False) for pointer in pointers]
+
+
 class Schedule(Protocol):
     """The size classes that a kernel is compiled for. Its repr is part of the kernel's id."""
 
-    def emit(self, body: KernelBody) -> None: ...  # type: ignore[type-arg]
+    def emit(self, body: Any) -> None: ...
 
 
 class LaunchConfig(NamedTuple):
@@ -149,14 +161,18 @@ class Definition(NamedTuple):
     """An entry point: buffers first, then the named scalars."""
 
     name: str
-    nest: Nest
+    nest: Nest | SerialNest
     schedule: Schedule
     scalars: tuple[tuple[str, DType], ...]
     block: int
 
     def is_read_only(self, slot: int) -> bool:
-        """Buffers that are written come last."""
-        return slot < self.nest.stores[0].access.slot
+        return slot < self.nest.read_only
+
+    def body(self, out: Out, pointers: Sequence[Pointer]) -> "KernelBody[Out] | SerialBody[Out]":
+        if isinstance(self.nest, SerialNest):
+            return SerialBody(out, self.nest, pointers)
+        return KernelBody(out, self.nest, pointers)
 
 
 def widest_element(nest: Nest, stored_only: bool) -> int:

@@ -18,8 +18,9 @@ from compiler.export.sources import filled
 from compiler.export.variants import Variant, find_variants, size_names
 from compiler.float_mode import in_default_float_mode
 from compiler.ir.sizes import Trace, round_up
-from compiler.plan import ALIGNMENT, Kernel, Launch, Plan, Repeat, Tensor
+from compiler.plan import ALIGNMENT, Kernel, Plan, Tensor
 from compiler.request import Limits, Request
+from compiler.steps import each_launch
 from compiler.targets import capability, parse_target
 
 CPU = "cpu"
@@ -294,8 +295,5 @@ def _function(declaration: str, lines: Sequence[str]) -> str:
     return "\n    ".join([f"{declaration} {{", *lines]) + "\n}\n"
 
 
-def _most_arguments(plan: Plan | Repeat) -> int:
-    counts = [
-        len(x.args) if isinstance(x, Launch) else _most_arguments(x) for x in plan.steps or ()
-    ]
-    return max(counts, default=1)
+def _most_arguments(plan: Plan) -> int:
+    return max((len(x.args) for x in each_launch(plan.steps)), default=1)

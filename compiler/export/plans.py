@@ -1,12 +1,13 @@
 """A plan as a C function, which tests its guards, works out its sizes and makes its launches."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler.export.variants import Variant
 from compiler.ir.size_printing import SizePrinter
 from compiler.ir.sizes import Function, Symbolic
-from compiler.plan import Buffer, Launch, Repeat
+from compiler.steps import Buffer, If, Launch, Repeat, Steps, While, folded
 
 
 class Slots(NamedTuple):
@@ -61,25 +62,38 @@ class PlanPrinter(SizePrinter):
         status = -1 if plan.status is None else given + plan.status
         work = [
             f"KM_TRY(km_begin(self, {self._array(nbytes)}, {given}, {len(nbytes)}, {status}));",
-            *self._steps(plan.steps or (), depth=0),
+            *self._steps(plan.steps or (), status),
             f"return km_end(self, {status});",
         ]
         lines = ["int overflow = 0;", "(void)sizes;", *self.lines, self.refusal("1"), *work]
         body = "".join(f"    {line}\n" for line in lines)
         return f"static int {name}({library}_t *self, const int64_t *sizes) {{\n{body}}}\n"
 
-    def _steps(self, steps: Sequence[Launch | Repeat], depth: int) -> list[str]:
-        lines = []
-        for step in steps:
-            if isinstance(step, Launch):
-                lines.append(f"KM_TRY(km_launch(self, {self._launch(step)}));")
-                continue
-            trip = f"trip{depth}"
-            lines.append(
-                f"for (int64_t {trip} = 0; {trip} < {self._word(step.times)}; {trip}++) {{"
-            )
-            lines += [*(f"    {line}" for line in self._steps(step.steps, depth + 1)), "}"]
-        return lines
+    def _steps(self, steps: Steps, status: int) -> list[str]:
+        trips = (f"trip{number}" for number in itertools.count())
+
+        def indented(lines: list[str]) -> list[str]:
+            return [f"    {line}" for line in lines]
+
+        def read(flag: Buffer) -> str:
+            return f"KM_TRY(km_read_flag(self, {self.slots.of(flag)}, {status}, &flag));"
+
+        def repeat(step: Repeat, body: list[str]) -> list[str]:
+            trip = next(trips)
+            head = f"for (int64_t {trip} = 0; {trip} < {self._word(step.times)}; {trip}++) {{"
+            return [head, *indented(body), "}"]
+
+        def loop(step: While, body: list[str]) -> list[str]:
+            return ["for (;;) {", *indented([read(step.flag), "if (!flag) break;", *body]), "}"]
+
+        def branch(step: If, then: list[str], otherwise: list[str]) -> list[str]:
+            arms = ["if (flag) {", *indented(then), "} else {", *indented(otherwise), "}"]
+            return [read(step.flag), *arms]
+
+        def launch(step: Launch) -> list[str]:
+            return [f"KM_TRY(km_launch(self, {self._launch(step)}));"]
+
+        return ["KM_MAYBE_UNUSED int flag = 0;", *folded(steps, launch, repeat, loop, branch)]
 
     def _launch(self, launch: Launch) -> str:
         buffers = [self.slots.of(x) for x in launch.args if isinstance(x, Buffer)]

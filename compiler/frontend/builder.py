@@ -1,12 +1,15 @@
 """Building the `tf` stage, a typed graph of ops. Every front end goes through this."""
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, INT64, DType, names
-from compiler.errors import LimitError, ProgramError, quoted
+from compiler.errors import Fault, LimitError, Place, ProgramError, quoted
 from compiler.frontend.names import find_op
-from compiler.ir.counted import counted_loop, results_of
+from compiler.ir.flow import TRIP, TensorBranch, TensorLoop, placeholder, results_of
+from compiler.ir.rewrite import walk
 from compiler.ir.sizes import Symbolic
 from compiler.ir.value import Number, Value, const, node, to_bits
 from compiler.ops.table import OPS, Op
@@ -32,12 +35,23 @@ def carry(value: Value, dtype: DType) -> Value:
     return value if value.dtype is dtype else node("carry", dtype, (value,), None, value.shape)
 
 
+class _Typed(NamedTuple):
+    """Values of the types of an op's results, and whether its kernel can find a fault."""
+
+    results: Value | tuple[Value, ...]
+    may_fail: bool
+
+
 class Builder:
     """Sizes, in shapes and in attributes, may be `Symbolic`. Dtypes never mix by themselves."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self._traced: dict[Hashable, Value | tuple[Value, ...]] = {}
+        # Where the ops that are now being built come from. An error at run time names it.
+        self.place = Place()
+        self._traced: dict[Hashable, _Typed] = {}
+        # What has been built outside the bodies that are finished, and what was given for each.
+        self._built: dict[Value, Value] = {}
 
     def input(self, position: int, dtype: DType, shape: Shape) -> Value:
         return node("input", dtype, (), position, shape)
@@ -80,23 +94,93 @@ class Builder:
         key = (op, attrs, *[(x.dtype, x.shape) for x in operands])
         if (typed := self._traced.get(key)) is None:
             typed = self._traced[key] = self._result_types(op, operands, attrs)
-        if isinstance(typed, Value):
-            return (node(op.name, typed.dtype, tuple(operands), attrs, typed.shape),)
-        return results_of(node(op.name, BOOLEAN, tuple(operands), attrs), typed)
+        like = typed.results
+        if not isinstance(like, Value):
+            return self._all_built(results_of(node(op.name, BOOLEAN, tuple(operands), attrs), like))
+        result = node(op.name, like.dtype, tuple(operands), attrs, like.shape)
+        if typed.may_fail and self.place != Place() and result not in self._built:
+            located = node("located", result.dtype, (result,), self.place, result.shape)
+            self._built[result] = self.built(located)
+        return (self.built(result),)
+
+    def built(self, value: Value) -> Value:
+        """Notes that a value is computed here, so that a later body does not compute it again."""
+        return self._built.setdefault(value, value)
+
+    def _all_built(self, values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(map(self.built, values))
+
+    def check(self, x: Value, is_wrong: Value, cause: str) -> Value:
+        """`x`, but the run fails if a result depends on an element for which something is wrong."""
+        is_wrong = self.call("BroadcastTo", is_wrong, shape=x.shape) if x.shape else is_wrong
+        key = node("check", x.dtype, (x, is_wrong), Fault(cause), x.shape)
+        checked = node("check", x.dtype, (x, is_wrong), Fault(cause, self.place), x.shape)
+        return self._built.setdefault(key, self.built(checked))
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[None]:
+        """Around the tracing of a body. What is built within it is computed only if it runs."""
+        count = len(self._built)
+        try:
+            yield
+        finally:
+            while len(self._built) > count:
+                self._built.popitem()
+
+    def closed(self, flow: TensorLoop | TensorBranch) -> tuple[Value, ...]:
+        """The results of a loop or a branch whose bodies have been traced."""
+        return self._all_built(flow.closed(self._built))
 
     def loop(
-        self, trips: int, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
+        self,
+        trips: int | Value,
+        initial: Sequence[Value],
+        step: Callable[..., Sequence[Value]],
+        most: int | None = None,
     ) -> tuple[Value, ...]:
-        """`state = step(trip, *state)` for each int64 `trip` in range(trips), traced once."""
+        """`state = step(trip, *state)` for each int64 `trip` in range(trips), traced once.
 
-        def counting(trip: Value, *state: Value) -> Sequence[Value]:
-            return [self.call("AddV2", trip, self.scalar(1, INT64)), *step(trip, *state)]
+        `trips` may be an int64 scalar, and `most` is then any bound that is known for it.
+        """
+        if not isinstance(trips, Value) and trips <= 0:
+            return tuple(initial)
+        return self._loop(trips, most, initial, step)
 
-        return counted_loop(trips, [self.scalar(0, INT64), *initial], counting)[1:]
+    def while_loop(
+        self,
+        initial: Sequence[Value],
+        step: Callable[..., Sequence[Value]],
+        most: int | None = None,
+    ) -> tuple[Value, ...]:
+        """As `loop`, for as long as the first value of the state, a bool scalar, is true."""
+        return self._loop(None, most, initial, step)
 
-    def _result_types(
-        self, op: Op, operands: Sequence[Value], attrs: Attrs
-    ) -> Value | tuple[Value, ...]:
+    def _loop(
+        self,
+        count: int | Value | None,
+        most: int | None,
+        initial: Sequence[Value],
+        step: Callable[..., Sequence[Value]],
+    ) -> tuple[Value, ...]:
+        trip, *state = map(placeholder, (TRIP, *initial))
+        with self.body():
+            following = tuple(step(trip, *state))
+        return self.closed(TensorLoop(count, most, trip, tuple(state), tuple(initial), following))
+
+    def branch(
+        self,
+        condition: Value,
+        then: Callable[[], Sequence[Value]],
+        otherwise: Callable[[], Sequence[Value]],
+    ) -> tuple[Value, ...]:
+        """The results of the arm that a bool scalar picks. The other has no effect."""
+        arms = []
+        for arm in (then, otherwise):
+            with self.body():
+                arms.append(tuple(arm()))
+        return self.closed(TensorBranch(condition, *arms))
+
+    def _result_types(self, op: Op, operands: Sequence[Value], attrs: Attrs) -> _Typed:
         """An op's definition is also its rule for the results' types and shapes."""
         dtype = _common_dtype(op, operands)
         stand_ins = [
@@ -111,7 +195,11 @@ class Builder:
             is_carried = dtype is not None and result.dtype is dtype.carrier and not named
             return self.input(-1, dtype if dtype and is_carried else result.dtype, result.shape)
 
-        return typed(traced) if isinstance(traced, Value) else tuple(map(typed, traced))
+        if not isinstance(traced, Value):
+            return _Typed(tuple(map(typed, traced)), may_fail=False)
+        return _Typed(
+            typed(traced), bool(op.indices) and any(x.op == "check" for x in walk([traced]))
+        )
 
 
 def _common_dtype(op: Op, operands: Sequence[Value]) -> DType | None:

@@ -170,15 +170,14 @@ def _steps(roots: Sequence[Value], what: str, reach: Reach, memory: _Memory) -> 
     if not reach(obstacle):
         raise DependsOnData(f"{what} must be known when planning, but depends on an array's values")
     if is_state(obstacle):
-        loop = loops[obstacle] if obstacle in loops else obstacle.attr[0]
-        raise MustUnroll(loop, f"{what} changes from trip to trip")
+        raise MustUnroll(loops.get(obstacle, obstacle), f"{what} changes from trip to trip")
     name = "a complex number" if obstacle.dtype.kind == "complex" else _call(obstacle).op
     raise Unknown(f"{what} must be known when planning, but {name} is not worked out then")
 
 
 _JOINS: dict[str, Callable[..., Elements]] = {"ConcatV2": np.concatenate, "Pack": np.stack}
 _SHORT_CUTS = {
-    *("literal", "count", "table", "carry", "Cast", "Reshape", "Squeeze", "ExpandDims"),
+    *("literal", "count", "table", "carry", "located", "Cast", "Reshape", "Squeeze", "ExpandDims"),
     *_INPUTS,
     *_JOINS,
     *WHOLE_NUMBER_OPS,
@@ -196,7 +195,7 @@ def _definition(x: Value, memory: _Memory) -> _Definition | None:
     call = _call(x).with_args(operands)
     alone = x.with_args((call,)) if x.op == "result" else call
     if alone not in memory.definitions:
-        result, *parameters = unrounded([alone, *operands], in_loop=True)
+        result, *parameters = unrounded([alone, *operands], in_body=True)
         steps = walk([result], set(parameters))
         is_evaluable = all(can_evaluate(step) and small_tensors(step) for step in steps)
         memory.definitions[alone] = _Definition(parameters, steps, result) if is_evaluable else None
@@ -213,7 +212,7 @@ def _worked_out(x: Value, memory: _Memory) -> Elements:
         case "input" | "number":
             numbers = current().inputs[x.attr].known()
             return as_elements([_read(number, x) for number in numbers], shape)
-        case "Reshape" | "Squeeze" | "ExpandDims":
+        case "Reshape" | "Squeeze" | "ExpandDims" | "located":
             return operands[0].reshape(shape)
         case "Bitcast" if any(number != number for number in operands[0].flat):
             raise Undefined("a NaN's bits differ between devices")

@@ -23,6 +23,8 @@ class Family(enum.Enum):
     MOVEMENT = enum.auto()
     # Needs loops of its own, and so decides its kernel's iteration space.
     ANCHOR = enum.auto()
+    # Has positions or lengths that are computed at run time.
+    SLICING = enum.auto()
     CONTROL = enum.auto()
 
 
@@ -54,9 +56,10 @@ KINDS: dict[str, Kind] = {
         (Family.ANCHOR, _ALL, "reduce dot attention"),
         (Family.ANCHOR, _ALL, "scan sort merge scatter fold"),
         (Family.ANCHOR, _TENSORS, "partial packed_dot elementwise_for"),
+        (Family.SLICING, _TENSORS, "slice update_slice trim fill_tail nonzero"),
         (Family.CONTROL, _ALL, "result"),
-        (Family.CONTROL, _TENSORS, "for"),
-        (Family.CONTROL, _NESTS, "loop carried"),
+        (Family.CONTROL, _TENSORS, "for while if serial"),
+        (Family.CONTROL, _NESTS, "loop carried variable"),
         (Family.CONTROL, Stage.SCALAR, "cond"),
     ]
     for op in ops.split()
@@ -70,9 +73,10 @@ def ops_of(*families: Family) -> frozenset[str]:
 SOURCES = ops_of(Family.SOURCE)
 MOVEMENTS = ops_of(Family.MOVEMENT)
 ANCHORS = ops_of(Family.ANCHOR)
+SLICING = ops_of(Family.SLICING)
 # The anchors of `ir/ordering.py`, each of which names its kernel's kind.
 ORDERINGS = frozenset({"scan", "sort", "merge", "scatter", "fold"})
-_NOT_ELEMENTWISE = ops_of(Family.MEMORY, Family.CONTROL) | SOURCES | MOVEMENTS | ANCHORS
+_NOT_ELEMENTWISE = ops_of(Family.MEMORY, Family.CONTROL) | SOURCES | MOVEMENTS | ANCHORS | SLICING
 
 
 def is_elementwise(op: str) -> bool:

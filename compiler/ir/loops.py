@@ -13,9 +13,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from compiler.dtypes import DType
+from compiler.errors import Fault
 from compiler.ir.kinds import ORDERINGS
-from compiler.ir.rewrite import walk
-from compiler.ir.value import Value, node
+from compiler.ir.rewrite import from_table, to_table, walk
+from compiler.ir.value import Value
 from compiler.request import Shape
 
 NestKind = Literal["map", "reduce", "scan", "sort", "merge", "scatter", "fold", "dot", "attention"]
@@ -105,6 +106,11 @@ class Nest(NamedTuple):
         return len(self.reduced)
 
     @property
+    def read_only(self) -> int:
+        """How many buffers it only reads. Those come first."""
+        return self.stores[0].access.slot
+
+    @property
     def results(self) -> list[Value]:
         return [value for store in self.stores for value in store.values]
 
@@ -129,17 +135,13 @@ class Nest(NamedTuple):
         return [value for value in walk([*self.results, *self.anchors]) if value.op in ops]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickled as a flat table, as a long chain of values would overflow the stack."""
-        numbers = {value: number for number, value in enumerate(walk(self.results))}
-        table = [(x.op, x.dtype, [numbers[arg] for arg in x.args], x.attr) for x in numbers]
+        table, numbers = to_table(self.results)
         stores = [(access, [numbers[x] for x in values]) for access, values in self.stores]
         return _nest_from_table, (table, stores, self._asdict() | {"stores": ()})
 
 
 def _nest_from_table(table: list[Any], stores: list[Any], fields: dict[str, Any]) -> Nest:
-    values: list[Value] = []
-    for op, dtype, args, attr in table:
-        values.append(node(op, dtype, tuple([values[number] for number in args]), attr))
+    values = from_table(table)
     rebuilt = (Store(access, tuple(values[x] for x in numbers)) for access, numbers in stores)
     return Nest(**fields)._replace(stores=tuple(rebuilt))
 
@@ -171,6 +173,8 @@ class Fusion(NamedTuple):
     trips: int
     # The elements in its largest buffer.
     reach: int
+    # What the arguments fault0, fault1 and so on report.
+    faults: tuple[Fault, ...] = ()
 
     @property
     def size(self) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import INT8, INT32, INT64, UINT8, UINT64, DType
+from compiler.errors import OUT_OF_RANGE, Fault
 from compiler.ir.machine import bitcast, convert, eq, maximum, minimum, select
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.tensor import count, reshape
@@ -209,9 +210,9 @@ def wrapped(indices: Value, size: int) -> tuple[Value, Value]:
     return wide, bitcast(wide, wide.dtype.unsigned) >= count(size, wide.dtype.unsigned)
 
 
-def check(x: Value, is_outside: Value) -> Value:
-    """`x`. Computing an element whose index is outside its axis sets the plan's status word."""
-    return combine("check", x.dtype, (x, is_outside))
+def check(x: Value, is_wrong: Value, fault: Fault = OUT_OF_RANGE) -> Value:
+    """`x`. Computing an element for which something is wrong sets the plan's status word."""
+    return combine("check", x.dtype, (x, is_wrong), fault)
 
 
 def clamped(indices: Value, size: int) -> Value:

@@ -28,8 +28,6 @@ class Scatter(NamedTuple):
     update: Update
     # Whether the tensor is given as one element, which fills it.
     is_filled: bool = False
-    # If the result's buffer already holds the tensor: which of a loop's state that buffer is.
-    state: int | None = None
 
 
 class Scheduled(NamedTuple):

@@ -1,11 +1,27 @@
 """The `tf`, `lhlo` and `scalar` stages as text. Equal programs print alike in every process."""
 
+import itertools
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from compiler.dtypes import DType
+from compiler.ir.flow import TRIP, bodies_of
+from compiler.ir.kinds import SLICING
 from compiler.ir.loops import Nest, Part
 from compiler.ir.rewrite import walk
+from compiler.ir.serial import (
+    Assign,
+    Check,
+    Fold,
+    For,
+    If,
+    SerialNest,
+    Spend,
+    Statements,
+    Values,
+    While,
+    Write,
+)
 from compiler.ir.value import Value, node
 from compiler.request import Shape
 
@@ -23,7 +39,7 @@ def print_tf(outputs: Sequence[Value], input_names: Sequence[str]) -> str:
         operands = ", ".join(names[arg] for arg in value.args)
         match value.op:
             case "input":
-                text = f"input {input_names[value.attr]!r}"
+                text = "trip" if value is TRIP else f"input {input_names[value.attr]!r}"
             case "literal":
                 parts = [part.number for part in value.attr.args or [value.attr]]
                 text = f"literal {complex(*parts) if len(parts) == 2 else parts[0]}"
@@ -35,10 +51,13 @@ def print_tf(outputs: Sequence[Value], input_names: Sequence[str]) -> str:
                 text = f"carry({operands})"
             case "result":
                 text = f"{operands}[{value.attr}]"
-            case "for":
-                body = print_tf(value.attr.following, [names[arg] for arg in value.args])
-                body = textwrap.indent(body, "  ")
-                text = f"repeat {value.attr.trips} times ({operands}) {{\n{body}}}"
+            case "located":
+                names[value] = operands
+                continue
+            case "for" | "while" | "if":
+                text = _flow(value, [names[arg] for arg in value.args])
+            case op if op in SLICING or op == "check":
+                text = f"{op}({operands})"
             case op:
                 attrs = ", ".join(f"{name} = {attr}" for name, attr in value.attr)
                 text = f"tf.{op}({operands})" + (f" {{{attrs}}}" if attrs else "")
@@ -47,8 +66,24 @@ def print_tf(outputs: Sequence[Value], input_names: Sequence[str]) -> str:
     return "\n".join([*lines, f"return {', '.join(names[output] for output in outputs)}", ""])
 
 
-def print_nest(nest: Nest, name: str, mnemonic: Callable[[Value], str] = lambda x: x.op) -> str:
+def _flow(flow: Value, operands: Sequence[str]) -> str:
+    bodies = [textwrap.indent(print_tf(body, operands), "  ") for body in bodies_of(flow)]
+    head = flow.op
+    if flow.op == "for":
+        head = f"repeat {operands[-1] if flow.attr.trips is None else flow.attr.trips} times"
+    return f"{head} ({', '.join(operands)}) " + " else ".join(f"{{\n{body}}}" for body in bodies)
+
+
+Mnemonic = Callable[[Value], str]
+
+
+def print_nest(nest: Nest | SerialNest, name: str, mnemonic: Mnemonic = lambda x: x.op) -> str:
     buffers = ", ".join(f"buffer{slot}: {dtype}" for slot, dtype in enumerate(nest.buffers))
+    if isinstance(nest, SerialNest):
+        notes = f" reads {nest.read_only}" + " shared" * nest.is_shared
+        notes += f" parts {', '.join(nest.parts)}" * bool(nest.parts)
+        lines = _SerialPrinter(mnemonic).block(nest.statements, {})
+        return "\n".join([f"serial @{name}({buffers}){notes}", *lines, ""])
     loops = ", ".join(f"{'reduce ' * flag}i{loop}" for loop, flag in enumerate(nest.reduced))
     lines, names = [f"{nest.kind} @{name}({buffers})", f"  for {loops}:"], {}
     for value in walk(nest.results):
@@ -56,11 +91,84 @@ def print_nest(nest: Nest, name: str, mnemonic: Callable[[Value], str] = lambda 
             names[value] = _constant(value)
             continue
         names[value] = f"%{len(lines) - 2}"
-        words = [mnemonic(value), _attribute(value), ", ".join(names[arg] for arg in value.args)]
-        lines.append(f"    {names[value]} = {' '.join(filter(None, words))} : {value.dtype}")
+        lines.append(f"    {_definition(value, names, mnemonic)}")
     for access, values in nest.stores:
         lines.append(f"    {access} = {', '.join(names[value] for value in values)}")
     return "\n".join([*lines, ""])
+
+
+def _definition(value: Value, names: Mapping[Value, str], mnemonic: Mnemonic) -> str:
+    words = [mnemonic(value), _attribute(value), ", ".join(names[arg] for arg in value.args)]
+    return f"{names[value]} = {' '.join(filter(None, words))} : {value.dtype}"
+
+
+class _SerialPrinter:
+    def __init__(self, mnemonic: Mnemonic) -> None:
+        self._mnemonic, self._numbers = mnemonic, itertools.count()
+
+    def block(
+        self, statements: Statements, outer: Mapping[Value, str], *last: str | Values
+    ) -> list[str]:
+        """`last` is a closing line, in pieces."""
+        names, lines = dict(outer), list[str]()
+        for statement in statements:
+            match statement:
+                case Assign(targets, values):
+                    self._line(lines, names, targets, " = ", values)
+                case Write(slot, position, values):
+                    self._line(lines, names, f"buffer{slot}[", (position,), "] = ", values)
+                case Check(is_wrong, code):
+                    self._line(lines, names, "if ", (is_wrong,), f": fail with {code}")
+                case Spend(work):
+                    self._line(lines, names, "spend ", (work,))
+                case Fold(targets, combiner, counters, extents, terms, is_long, vectors):
+                    notes = " long" * is_long + f" in {vectors} vectors" * bool(vectors)
+                    head = targets, f" = {combiner} over ", counters, " < ", extents
+                    self._line(lines, names, *head, f"{notes}:")
+                    lines += self.block((), names, "yield ", terms)
+                case If(condition, then, otherwise, targets, then_values, otherwise_values):
+                    self._line(lines, names, "if ", (condition,), ":")
+                    lines += self.block(then, names, *_setting(targets, then_values))
+                    others = self.block(otherwise, names, *_setting(targets, otherwise_values))
+                    lines += ["else:", *others] * bool(others)
+                case For() | While():
+                    self._line(lines, names, *_setting(statement.state, statement.initial))
+                    self._line(lines, names, *_loop_head(statement))
+                    last_line = _setting(statement.state, statement.following)
+                    lines += self.block(statement.body, names, *last_line)
+        self._line(lines, names, *last)
+        return [f"  {line}" for line in lines]
+
+    def _line(self, lines: list[str], names: dict[Value, str], *pieces: str | Values) -> None:
+        """A load is written again for each statement, as memory may have changed."""
+        order = walk([x for piece in pieces if not isinstance(piece, str) for x in piece], names)
+        loaded: set[Value] = set()
+        for value in order:
+            if value.op in ("const", "count"):
+                names[value] = _constant(value) if value.op == "const" else value.attr
+            elif value.op == "variable":
+                names[value] = f"v{_attribute(value)}"
+            else:
+                names[value] = f"%{next(self._numbers)}"
+                lines.append(_definition(value, names, self._mnemonic))
+                loaded.update([value] * (value.op == "load" or not loaded.isdisjoint(value.args)))
+        words = [x if isinstance(x, str) else ", ".join(names[y] for y in x) for x in pieces]
+        lines += ["".join(words)] * bool(words)
+        for value in loaded:
+            del names[value]
+
+
+def _setting(variables: Values, values: Values) -> tuple[str | Values, ...]:
+    return (variables, " = ", values) if variables else ()
+
+
+def _loop_head(loop: For | While) -> tuple[str | Values, ...]:
+    if isinstance(loop, While):
+        return "while ", loop.state[:1], " counting ", (loop.counter,), ":"
+    notes = " independent" * loop.is_independent + f" in {loop.vectors} vectors" * bool(
+        loop.vectors
+    )
+    return "for ", (loop.counter,), " < ", (loop.extent,), f"{notes}:"
 
 
 def _constant(value: Value) -> str:
@@ -77,7 +185,7 @@ def _attribute(value: Value) -> str:
             return f"{label}." * isinstance(label, str) + ("trip" if index < 0 else str(index))
         case loop if value.op == "coordinate":
             return f"i{loop}"
-        case name if value.op == "count":
+        case name if value.op in ("count", "check"):
             return str(name)
         case table if value.op == "lookup":
             return f"[{', '.join(map(hex, table))}]"

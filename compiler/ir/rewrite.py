@@ -2,9 +2,9 @@
 
 import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from compiler.ir.value import Value
+from compiler.ir.value import Value, node
 from compiler.stopping import checkpoint
 
 Node = TypeVar("Node", bound=Hashable)
@@ -70,3 +70,16 @@ def substitute(
             value if value in fixed else value.with_args(tuple([new[x] for x in value.args]))
         )
     return [new[root] for root in roots]
+
+
+def to_table(roots: Sequence[Value]) -> tuple[list[Any], dict[Value, int]]:
+    """Shapeless values as rows to pickle, since a long chain of them would overflow the stack."""
+    numbers = {value: number for number, value in enumerate(walk(roots))}
+    return [(x.op, x.dtype, [numbers[arg] for arg in x.args], x.attr) for x in numbers], numbers
+
+
+def from_table(table: list[Any]) -> list[Value]:
+    values: list[Value] = []
+    for op, dtype, args, attr in table:
+        values.append(node(op, dtype, tuple([values[number] for number in args]), attr))
+    return values

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT64
 from compiler.ir import tensor
 from compiler.ir.control import Branch
-from compiler.ir.counted import parameter
+from compiler.ir.flow import LOOPS, TRIP, parameter
 from compiler.ir.machine import bitcast, convert, imag, make_complex, ne, real, select
 from compiler.ir.primitive import PRIMITIVES
 from compiler.ir.printing import tensor_type
 from compiler.ir.rewrite import rewrite, walk
+from compiler.ir.slices import expansion
 from compiler.ir.stablehlo_movement import restated_gather, restated_view
 from compiler.ir.stablehlo_ordering import combining, ordering_operation
 from compiler.ir.value import Value, combine, const, node
@@ -51,11 +52,13 @@ def _block(
     for value in walk(outputs, names):
         operands = [names[arg] for arg in value.args]
         if value.op == "result":
-            names[value] = f"{operands[0]}#{value.attr + 1}"
+            names[value] = f"{operands[0]}#{value.attr + (value.args[0].op in LOOPS)}"
             continue
         names[value] = name = f"%{next(numbers)}"
-        if value.op == "for":
+        if value.op in LOOPS:
             lines += _while(value, name, operands, numbers)
+        elif value.op == "if":
+            lines.append(_if(value, name, operands, numbers))
         else:
             op, extras = _operation(value)
             signature = f"({_types(value.args)}) -> {_types([value])}"
@@ -65,25 +68,39 @@ def _block(
 
 def _while(loop: Value, name: str, operands: list[str], numbers: Iterator[int]) -> list[str]:
     """Its first result is the trip count, and the state follows."""
-    trips, following = loop.attr
-    stem, trip = f"%loop{name[1:]}", node("input", INT64, (), -1)
-    state = [trip, *(parameter(at, x) for at, x in enumerate(following))]
-    own = {x: f"{stem}_{at}" for at, x in enumerate(state)}
-    outer = {parameter(at, x): operands[at] for at, x in enumerate(loop.args)}
+    following, trips, _ = loop.attr
+    inputs = [parameter(at, x) for at, x in enumerate(loop.args)]
+    state = [TRIP, *inputs[: len(following)]]
+    own = {x: f"%loop{name[1:]}_{at}" for at, x in enumerate(state)}
+    names = dict(zip(inputs, operands, strict=True)) | own
     header = f"^bb0({', '.join(f'{own[x]}: {_types([x])}' for x in state)}):"
-
-    def region(results: Sequence[Value]) -> str:
-        lines, returned = _block(results, outer | own, numbers)
-        body = "\n".join([header, *lines, f"stablehlo.return {returned} : {_types(results)}"])
-        return f"{{\n{textwrap.indent(body, '  ')}\n}}"
-
+    count = inputs[-1] if trips is None else const(int(trips), INT64)
+    going = inputs[0] if loop.op == "while" else count > TRIP
     start, zero = _block([const(0, INT64)], {}, numbers)
-    regions = f"{region([trip < trips])}, {region([trip + 1, *following])}"
+    regions = ", ".join(
+        _region(x, names, numbers, header) for x in ([going], [TRIP + 1, *following])
+    )
     initial, types = ", ".join([zero, *operands[: len(following)]]), _types(state)
     return [
         *start,
         f'{name}:{len(state)} = "stablehlo.while"({initial}) ({regions}) : ({types}) -> ({types})',
     ]
+
+
+def _if(branch: Value, name: str, operands: list[str], numbers: Iterator[int]) -> str:
+    names = {parameter(at, x): operands[at] for at, x in enumerate(branch.args)}
+    regions = ", ".join(_region(arm, names, numbers) for arm in branch.attr)
+    signature = f"({_types(branch.args[:1])}) -> ({_types(branch.attr.then)})"
+    results = f"{name}:{len(branch.attr.then)}"
+    return f'{results} = "stablehlo.if"({operands[0]}) ({regions}) : {signature}'
+
+
+def _region(
+    results: Sequence[Value], names: dict[Value, str], numbers: Iterator[int], *header: str
+) -> str:
+    lines, returned = _block(results, dict(names), numbers)
+    body = "\n".join([*header, *lines, f"stablehlo.return {returned} : {_types(results)}"])
+    return f"{{\n{textwrap.indent(body, '  ')}\n}}"
 
 
 def _types(values: Sequence[Value]) -> str:
@@ -133,7 +150,7 @@ def _in_stablehlo_terms(value: Value) -> Value | None:
             return restated_view(value)
         case Value("gather"):
             return restated_gather(value)
-    return None
+    return expansion(value)
 
 
 def _operation(value: Value) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from compiler.ir.rewrite import walk
 from compiler.ir.value import Value
 
 # Their operands need not have their own shape.
-_SHAPED = ops_of(Family.MOVEMENT, Family.ANCHOR, Family.CONTROL)
+_SHAPED = ops_of(Family.MOVEMENT, Family.ANCHOR, Family.SLICING, Family.CONTROL)
 _PRIMITIVE = Kind(Family.ARITHMETIC, Stage.HLO | Stage.LHLO)
 
 
@@ -46,6 +46,6 @@ def _fault(value: Value, stage: Stage) -> str | None:
         return "is complex"
     if stage is Stage.SCALAR and HALF & {value.dtype, *types}:
         converts = op == "convert" and FLOAT32 in (value.dtype, *types)
-        if not converts and op not in ("load", "bitcast", "check", "scatter", "fold"):
+        if not converts and op not in ("load", "variable", "bitcast", "check", "scatter", "fold"):
             return "computes in a half"
     return None

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from compiler.dtypes import ALL
 from compiler.errors import ProgramError
-from compiler.ir.movement import Span, place, reverse, take_spans
+from compiler.ir.movement import Span, take_spans
 from compiler.ir.sizes import ceil_div
+from compiler.ir.slices import Stretch, update_slice
 from compiler.ir.tensor import reshape
 from compiler.ir.value import Value, broadcast, common_shape
 from compiler.ops.attributes import Bounds, Mask, OptionalNumbers
@@ -56,9 +57,7 @@ def strided_slice_update(
             f"a value of shape {list(value.shape)} does not fit a slice of shape {list(shape)}"
         )
     value = reshape(broadcast(value, whole), tuple(span.length for span in spans))
-    value = reverse(value, [axis for axis, span in enumerate(spans) if span.step < 0])
-    starts = [x.start + (x.length - 1) * x.step if x.step < 0 else x.start for x in spans]
-    return place(value, starts, [abs(span.step) for span in spans], input)
+    return update_slice(input, value, [Stretch.fixed(*span) for span in spans])
 
 
 class _Masks(NamedTuple):

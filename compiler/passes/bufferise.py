@@ -1,152 +1,193 @@
 """Giving each stored value a buffer. A scratch buffer is reused once its last reader has run."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
+from compiler.ir.flow import parameter, results_of
 from compiler.ir.loops import Fusion
 from compiler.ir.movement import stored
+from compiler.ir.serial import SerialFusion
 from compiler.ir.sizes import hint_of, largest
 from compiler.ir.value import Value
-from compiler.passes.fuse import fuse, is_in_memory
-from compiler.passes.in_place import is_in_place
+from compiler.passes.fuse import fuse
 from compiler.passes.nest import Lowered, lower_group
-from compiler.plan import Buffer
+from compiler.passes.overwrites import bare, is_in_memory, ordered, origin, overwritten
+from compiler.steps import Buffer, If, Launch, Repeat, Step, Steps, While, each_step, renamed
 
 # Stands for the status word, which gets its place once all other scratch buffers have theirs.
 STATUS = Buffer("scratch", -1)
 
 
-class Call(NamedTuple):
-    fusion: Fusion
-    buffers: tuple[Buffer, ...]
-
-
-class Calls(NamedTuple):
-    """Calls that are made several times over."""
-
-    times: int
-    steps: Sequence["Call | Calls"]
+class Target(NamedTuple):
+    # Loads of this many bytes are the quickest, if it is not 0.
+    alignment: int
+    # Schedules a nest on its buffers.
+    launch: Callable[[Fusion | SerialFusion, Sequence[Buffer]], Launch]
 
 
 class Block(NamedTuple):
-    """A program, or a loop's body, with the size in bytes of each of its scratch buffers."""
+    """A program, or a body, with the size in bytes of each of its scratch buffers."""
 
-    steps: list[Call | Calls]
+    steps: list[Step]
     scratch: list[int]
 
 
 def bufferise(
-    outputs: Sequence[Value], alignment: int, inputs: Sequence[Value] | None = None
+    outputs: Sequence[Value],
+    target: Target,
+    inputs: Sequence[Value] | None = None,
+    own_inputs: Container[int] = (),
+    kept: Container[int] = (),
 ) -> Block:
-    """Loads of `alignment` bytes are quickest, if that is not 0.
+    """With `inputs`, each kernel takes all of those and then its outputs, in their order.
 
-    With `inputs`, each kernel takes all of those and then its outputs, in their order.
+    It may overwrite its `own_inputs`, and leaves the `kept` outputs in those that they came from.
     """
+    program = ordered(outputs, own_inputs, kept)
     homes: dict[Value, list[Buffer]] = collections.defaultdict(list)
-    roots = [stored(value) if is_in_memory(value) else value for value in outputs]
-    for position, root in enumerate(roots):
-        if root.size:
+    roots = list(program.outputs)
+    for position, root in enumerate(program.outputs):
+        if position in kept or not root.size:
+            roots[position] = bare(root)
+        elif not is_in_memory(bare(root)):
             homes[root].append(Buffer("output", position))
+        elif (first := origin(root)).op != "input" and first not in homes:
+            roots[position] = bare(root)
+            homes[first].append(Buffer("output", position))
+        else:
+            roots[position] = stored(root)
+            homes[stored(root)].append(Buffer("output", position))
     steps: list[Lowered | Value] = []
-    for step in fuse(list(homes)):
+    for step in fuse(program._replace(outputs=[x for x in roots if x.size])):
         if isinstance(step, Value):
             steps.append(step)
             continue
         writes = [x for x in reversed(step.roots) for _ in homes.get(x, [x])]
         if inputs is not None and set(writes) <= set(roots):
             writes = [x for x in roots if x in step.roots]
-        steps += lower_group(step, writes, alignment, inputs or ())
-    return _Allocator(steps, homes, alignment).run()
+        steps += lower_group(step, writes, target.alignment, inputs or ())
+    return _Allocator(steps, homes, target).run()
 
 
 class _Allocator:
     def __init__(
-        self, steps: list[Lowered | Value], homes: dict[Value, list[Buffer]], alignment: int
+        self, steps: list[Lowered | Value], homes: dict[Value, list[Buffer]], target: Target
     ) -> None:
-        self.steps, self.homes, self.alignment = steps, homes, alignment
+        self.steps, self.homes, self.target = steps, homes, target
         self.block = Block([], [])
         self.free: list[int] = []
         self.freed_after: dict[int, list[int]] = collections.defaultdict(list)
-        self.last_read: dict[object, int] = {}
+        self.number = 0
+        # By the value that first had a buffer: the number of the last step that uses the buffer.
+        self.last_use: dict[Value, int] = {}
         for number, step in enumerate(steps):
-            for value in step.args if isinstance(step, Value) else step.reads:
-                self.last_read[_key(value)] = number
-        self.results: dict[object, Buffer] = {}
+            for value in map(bare, step.args) if isinstance(step, Value) else step.reads:
+                self.last_use[origin(value) if is_in_memory(value) else value] = number
 
     def run(self) -> Block:
         for number, step in enumerate(self.steps):
-            if isinstance(step, Value):
-                self._loop(step, number)
+            self.number = number
+            if not isinstance(step, Value):
+                self._call(step)
+            elif step.op == "serial":
+                self._serial(step)
+            elif step.op == "if":
+                self._branch(step)
             else:
-                self._call(step, number)
-            self.free += self.freed_after.pop(number, ())
+                self._loop(step)
+            self.free += self.freed_after.pop(self.number, ())
         return self.block
 
-    def _take(self, size: int) -> int:
+    def _take(self, size: int, until: int | None = None) -> Buffer:
+        """A scratch buffer, which is free again after this step or a later one."""
         scratch = self.block.scratch
-        if not self.free:
+        if self.free:
+            index = min(self.free, key=lambda at: abs(hint_of(scratch[at]) - hint_of(size)))
+            self.free.remove(index)
+            scratch[index] = largest(scratch[index], size)
+        else:
+            index = len(scratch)
             scratch.append(size)
-            return len(scratch) - 1
-        index = min(self.free, key=lambda at: abs(hint_of(scratch[at]) - hint_of(size)))
-        self.free.remove(index)
-        scratch[index] = largest(scratch[index], size)
-        return index
+        self.freed_after[self.number if until is None else until].append(index)
+        return Buffer("scratch", index)
+
+    def _homes_of(self, value: Value) -> list[Buffer]:
+        """Where a value that is about to be made goes."""
+        if value not in self.homes:
+            self.homes[value].append(self._take(_nbytes(value), self.last_use.get(value)))
+        return self.homes[value]
 
     def _buffer_of(self, value: Value) -> Buffer:
-        if value.op == "input":
-            return Buffer("input", value.attr)
-        return self.results[_key(value)] if is_in_memory(value) else self.homes[value][0]
+        value = origin(value) if is_in_memory(value) else value
+        return Buffer("input", value.attr) if value.op == "input" else self.homes[value][0]
 
-    def _call(self, lowered: Lowered, number: int) -> None:
-        for value in lowered.writes:
-            if value not in self.homes:
-                index = self._take(value.size * value.dtype.itemsize)
-                self.homes[value].append(Buffer("scratch", index))
-                self.freed_after[self.last_read.get(value, number)].append(index)
-        unwritten = {value: iter(self.homes[value]) for value in lowered.writes}
+    def _operands(self, step: Value) -> list[Buffer]:
+        return [self._buffer_of(bare(x)) for x in step.args]
+
+    def _call(self, lowered: Lowered) -> None:
+        unwritten = {value: iter(self._homes_of(value)) for value in lowered.writes}
         written = [next(unwritten[value]) for value in lowered.writes]
         status = [STATUS] * lowered.fusion.nest.has_status
         buffers = (*map(self._buffer_of, lowered.reads), *written, *status)
-        self.block.steps.append(Call(lowered.fusion, buffers))
+        self.block.steps.append(self.target.launch(lowered.fusion, buffers))
 
-    def _loop(self, loop: Value, number: int) -> None:
-        """The body writes the next state to a second set of buffers, and the two sets alternate."""
-        trips, following = loop.attr
-        body, operands = bufferise(following, self.alignment), list(map(self._buffer_of, loop.args))
-        first, invariants = operands[: len(following)], operands[len(following) :]
-        second = [
-            own if is_in_place(x) else Buffer("scratch", self._take(x.size * x.dtype.itemsize))
-            for x, own in zip(following, first, strict=True)
+    def _serial(self, call: Value) -> None:
+        fusion, results = call.attr
+        new = results_of(call, results)[len(overwritten(call)) :]
+        buffers = [*self._operands(call), *(self._homes_of(x)[0] for x in new)]
+        buffers += [*map(self._take, fusion.temporary_bytes), STATUS]
+        self.block.steps.append(self.target.launch(fusion, buffers))
+
+    def _placer(self, body: Block) -> Callable[[Sequence[Buffer], Sequence[Buffer]], Steps]:
+        """Gives a body's steps on these inputs and outputs."""
+        scratch = [self._take(size) for size in body.scratch]
+
+        def placed(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Steps:
+            places = {"input": inputs, "output": outputs, "scratch": scratch}
+            return renamed(tuple(body.steps), lambda x: x if x == STATUS else places[x.kind][x[1]])
+
+        return placed
+
+    def _branch(self, branch: Value) -> None:
+        operands, taken = self._operands(branch), overwritten(branch)
+        results = [
+            operands[taken[at]] if at in taken else self._homes_of(x)[0]
+            for at, x in enumerate(results_of(branch, branch.attr.then))
         ]
-        scratch = [Buffer("scratch", self._take(size)) for size in body.scratch]
+        arms = [bufferise(x, self.target, None, set(taken.values()), taken) for x in branch.attr]
+        self.block.steps.append(
+            If(operands[0], *(self._placer(x)(operands, results) for x in arms))
+        )
 
-        def trip(source: list[Buffer], target: list[Buffer]) -> list[Call | Calls]:
-            places = {"input": source + invariants, "output": target, "scratch": scratch}
-            return _renamed(body.steps, lambda x: x if x == STATUS else places[x.kind][x.position])
+    def _loop(self, loop: Value) -> None:
+        """State that is not updated in place goes to a second buffer, and comes back from there."""
+        following, trips, _ = loop.attr
+        operands, positions = self._operands(loop), range(len(following))
+        state = [parameter(at, x) for at, x in enumerate(following)]
+        kept = [at for at in positions if origin(following[at]) is state[at]]
+        first, captured = operands[: len(state)], operands[len(state) :]
+        second = [first[at] if at in kept else self._take(_nbytes(state[at])) for at in positions]
+        trip = self._placer(bufferise(following, self.target, None, positions, kept))
+        there, back = trip([*first, *captured], second), trip([*second, *captured], first)
 
-        there, is_odd = trip(first, second), trips % 2 == 1
-        self.block.steps.extend([Calls(trips // 2, there + trip(second, first)), *there * is_odd])
-        self.freed_after[number] += [
-            buffer.position for buffer in (*second, *scratch) if buffer not in first
-        ]
-        for position, buffer in enumerate(second if is_odd else first):
-            self.results[loop, position] = buffer
-            self.freed_after[number].remove(buffer.position)
-            self.freed_after[self.last_read.get((loop, position), number)].append(buffer.position)
+        def copy_back() -> Steps:
+            return self._placer(bufferise(state, self.target, kept=kept))(second, first)
+
+        def repeated(times: int, body: Callable[[], Steps]) -> list[Step]:
+            if loop.op == "while":
+                return [While(first[0], body())]
+            return [] if type(times) is int and not times else [Repeat(times, body())]
+
+        # Writing out two trips saves the copy, but would double the steps at each level of a nest.
+        if first == second or any(isinstance(x, Repeat | While) for x, _ in each_step(there)):
+            self.block.steps.extend(repeated(trips, lambda: there + copy_back()))
+        elif loop.op == "while":
+            self.block.steps.append(While(first[0], (*there, If(second[0], back, copy_back()))))
+        else:
+            self.block.steps.extend(repeated(trips // 2, lambda: there + back))
+            self.block.steps.extend(repeated(trips % 2, lambda: there + copy_back()))
 
 
-def _key(value: Value) -> object:
-    is_loop_result = value.op == "result" and is_in_memory(value)
-    return (value.args[0], value.attr) if is_loop_result else value
-
-
-def _renamed(
-    steps: Sequence[Call | Calls], rename: Callable[[Buffer], Buffer]
-) -> list[Call | Calls]:
-    return [
-        Call(step.fusion, tuple(map(rename, step.buffers)))
-        if isinstance(step, Call)
-        else Calls(step.times, _renamed(step.steps, rename))
-        for step in steps
-    ]
+def _nbytes(value: Value) -> int:
+    return value.size * value.dtype.itemsize

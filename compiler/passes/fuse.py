@@ -16,6 +16,7 @@ from compiler.ir.ordering import stored_around
 from compiler.ir.rewrite import walk
 from compiler.ir.tensor import is_partial
 from compiler.ir.value import Value, padded
+from compiler.passes.overwrites import STEPS, Ordered, bare, is_in_memory
 from compiler.passes.scalarise import instructions
 from compiler.passes.space import Indexer, IterationSpace, Visit
 
@@ -58,13 +59,9 @@ class _Anchoring(NamedTuple):
 _Use = tuple[FusionGroup, Index]
 
 
-def fuse(outputs: Sequence[Value]) -> list[FusionGroup | Value]:
-    """The kernels that compute the outputs, and the `for` loops between them, in running order."""
-    return _Fuser(outputs).run()
-
-
-def is_in_memory(value: Value) -> bool:
-    return value.op == "input" or (value.op == "result" and value.args[0].op == "for")
+def fuse(program: Ordered) -> list[FusionGroup | Value]:
+    """The kernels that compute the outputs, and the steps between them, in running order."""
+    return _Fuser(program).run()
 
 
 def _addressed(value: Value) -> Value | None:
@@ -89,15 +86,16 @@ def source_of(operand: Value) -> Value:
 
 
 class _Fuser:
-    def __init__(self, outputs: Sequence[Value]) -> None:
-        self.order = walk(outputs)
-        self.outputs = set(outputs)
+    def __init__(self, program: Ordered) -> None:
+        self.program = program
+        self.order = walk(program.outputs, children=self._needs)
+        self.outputs = set(program.outputs)
         self.must_store = self._must_store()
         self.steps: list[FusionGroup | Value] = []
         self.siblings: dict[IterationSpace, list[FusionGroup]] = collections.defaultdict(list)
         self.uses: dict[Value, dict[_Use, None]] = collections.defaultdict(dict)
-        # The number of the earliest loop that reads a value.
-        self.read_by_loop: dict[Value, int] = {}
+        # The number of the earliest step that a value must come before.
+        self.read_by_step: dict[Value, int] = {}
         self.anchoring: dict[Value, _Anchoring] = {}
         # The instructions that computing a value again would take, if nothing more is stored.
         self.weight: dict[Value, int] = {}
@@ -105,13 +103,16 @@ class _Fuser:
         for place, value in enumerate(self.order):
             self._survey(place, value)
 
+    def _needs(self, value: Value) -> Sequence[Value]:
+        return list(map(bare, self.program.needs(value))) if value.op in STEPS else value.args
+
     def _must_store(self) -> set[Value]:
         found = set()
         for value in self.order:
             if value.op == "copy" or is_partial(value):
                 found.add(value)
-            if value.op == "for":
-                found.update(value.args)
+            if value.op in STEPS:
+                found.update(self._needs(value))
             elif value.op in ORDERINGS:
                 found.update(stored_around(value))
             elif value.op in ("dot", "packed_dot", "attention"):
@@ -120,6 +121,9 @@ class _Fuser:
         return found
 
     def _survey(self, place: int, value: Value) -> None:
+        if value.op in STEPS:
+            self.weight[value] = 1
+            return
         fused = [x for x in value.args if x not in self.must_store]
         if value.op in ANCHORS:
             self.anchoring[value] = _Anchoring(place, IterationSpace.of(value))
@@ -143,8 +147,8 @@ class _Fuser:
 
     def run(self) -> list[FusionGroup | Value]:
         for value in reversed(self.order):
-            if value.op == "for":
-                self.read_by_loop |= dict.fromkeys(value.args, len(self.steps))
+            if value.op in STEPS:
+                self.read_by_step |= dict.fromkeys(self._needs(value), len(self.steps))
                 self.steps.append(value)
             elif not is_in_memory(value):
                 uses = list(self.uses.pop(value, ()))
@@ -200,7 +204,7 @@ class _Fuser:
         anchoring = self.anchoring.get(value)
         space = anchoring.space if anchoring else IterationSpace.plain(value.size)
         per_term = anchoring is not None and anchoring.per_term
-        earliest = max([self.read_by_loop.get(value, 0), *(group.number for group, _ in uses)])
+        earliest = max([self.read_by_step.get(value, 0), *(group.number for group, _ in uses)])
 
         def join(group: FusionGroup) -> bool:
             index = group.indexer.per_term if per_term else group.indexer.per_result

@@ -1,9 +1,11 @@
 """`tf` to `hlo`: each op becomes its definition, and the halves are widened to float32."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from compiler.dtypes import BOOLEAN, HALF
-from compiler.ir.counted import results_of
+from compiler.errors import Place
+from compiler.ir.flow import bodies_of, results_of, with_bodies
+from compiler.ir.kinds import SLICING
 from compiler.ir.rewrite import walk
 from compiler.ir.tensor import HALF_FACTOR, cast, is_zero
 from compiler.ir.value import Value, combine, const, node
@@ -12,18 +14,18 @@ from compiler.ops.table import OPS, Op
 
 def legalise(outputs: Sequence[Value]) -> tuple[Value, ...]:
     """Halves round only at an output, a Cast, a product, or an op that works on their own bits."""
-    wide = unrounded(outputs, in_loop=False)
+    wide = unrounded(outputs, in_body=False)
     return tuple(_rounded(*pair) for pair in zip(wide, outputs, strict=True))
 
 
-def unrounded(outputs: Sequence[Value], in_loop: bool) -> tuple[Value, ...]:
-    """The outputs in `hlo`, with halves left as float32. In a loop the inputs come so too."""
+def unrounded(outputs: Sequence[Value], in_body: bool) -> tuple[Value, ...]:
+    """The outputs in `hlo`, with halves left as float32. In a body the inputs come so too."""
     carried: dict[Value, Value] = {}
     several: dict[Value, Sequence[Value]] = {}
     for value in walk(outputs):
         result: Value | Sequence[Value]
         match value.op:
-            case "input" if in_loop and value.dtype in HALF:
+            case "input" if in_body and value.dtype in HALF:
                 result = node("input", value.dtype.carrier, (), value.attr, value.shape)
             case "input" | "count" | "table":
                 result = value
@@ -33,10 +35,17 @@ def unrounded(outputs: Sequence[Value], in_loop: bool) -> tuple[Value, ...]:
                 result = carried[value.args[0]]
             case "result":
                 result = several[value.args[0]][value.attr]
-            case "for":
-                operands = tuple(carried[x] for x in value.args)
-                body = value.attr._replace(following=unrounded(value.attr.following, in_loop=True))
-                result = results_of(node("for", BOOLEAN, operands, body), body.following)
+            case "for" | "while" | "if":
+                flow = node(value.op, BOOLEAN, tuple(carried[x] for x in value.args), value.attr)
+                flow = with_bodies(flow, lambda body: unrounded(body, in_body=True))
+                result = results_of(flow, bodies_of(flow)[0])
+            case "located":
+                (inner,) = value.args
+                operands = {carried[x] for x in inner.args}
+                result = _located(carried[inner], operands, value.attr)
+            case name if name in SLICING or name == "check":
+                args = tuple(carried[x] for x in value.args)
+                result = node(name, value.dtype.carrier, args, value.attr, value.shape)
             case name:
                 op = OPS[name]
                 result = op.define(
@@ -49,6 +58,17 @@ def unrounded(outputs: Sequence[Value], in_loop: bool) -> tuple[Value, ...]:
         else:
             carried[value] = cast(result, value.dtype.carrier)
     return tuple(carried[output] for output in outputs)
+
+
+def _located(result: Value, operands: Container[Value], place: Place) -> Value:
+    """An op's definition, with checks that say where the op came from."""
+    new: dict[Value, Value] = {}
+    for x in walk([result], operands):
+        attr = (
+            x.attr._replace(place=place) if x.op == "check" and x.attr.place == Place() else x.attr
+        )
+        new[x] = node(x.op, x.dtype, tuple([new.get(y, y) for y in x.args]), attr, x.shape)
+    return new.get(result, result)
 
 
 def _operand(op: Op, wide: Value, original: Value) -> Value:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, INT32, INT64, DType
+from compiler.errors import Fault
 from compiler.ir.control import counted_repeat
 from compiler.ir.index import Affine, Digits, Gathered, Index, loops_for
 from compiler.ir.kinds import ANCHORS, MOVEMENTS, ORDERINGS
@@ -58,7 +59,7 @@ class _NestBuilder:
         self.built: dict[Visit, Value] = {}
         self.trips = 1
         self.labels = 0
-        self.has_check = False
+        self.faults: dict[Fault, int] = {}
         self.loops = self._loops()
 
     def _is_addressed(self, visit: Visit) -> bool:
@@ -121,9 +122,9 @@ class _NestBuilder:
         nest = Nest(
             kind=space.kind if self.group.anchors else "map",
             reduced=tuple(map(self._is_reduced, self.loops)),
-            buffers=(*buffers, *[INT32] * self.has_check),
+            buffers=(*buffers, *[INT32] * bool(self.faults)),
             stores=stores,
-            has_status=self.has_check,
+            has_status=bool(self.faults),
         )
         fusion = Fusion(
             nest,
@@ -132,6 +133,7 @@ class _NestBuilder:
             splits=space.splits if self.group.anchors else 1,
             trips=self.trips,
             reach=largest(*{value.size: 0 for value in (*self.slots, *self.group.roots)}),
+            faults=tuple(self.faults),
         )
         return Lowered(fusion, list(self.slots), [value for value, _ in self.roots])
 
@@ -142,7 +144,7 @@ class _NestBuilder:
         if value.op == "iota":
             return self._position(index.flat, value.dtype)
         if value.op == "table":
-            return _lookup(value, self._position(index.flat, INT32))
+            return table_lookup(value, self._position(index.flat, INT32))
         args = tuple([self.built[operand] for operand in self.group.operands[visit]])
         return self._scalar(value, args)
 
@@ -169,7 +171,9 @@ class _NestBuilder:
         if op in ANCHORS:
             combiner = None if op == "dot" else value.attr.combiner
             return node("dot" if op == "dot" else "reduce", value.dtype, args, Part(combiner))
-        self.has_check |= op == "check"
+        if op == "check":
+            number = self.faults.setdefault(value.attr, len(self.faults))
+            return node(op, value.dtype, args, f"fault{number}")
         return node("select" if op == "pad" else op, value.dtype, args, value.attr)
 
     def _attention(self, value: Value, args: tuple[Value, ...]) -> Value:
@@ -188,7 +192,7 @@ class _NestBuilder:
 
     def _repeat(self, loop: Value, args: tuple[Value, ...]) -> Value:
         """A node whose operands are the loop's results."""
-        trips, following = loop.attr
+        following, trips, _ = loop.attr
         self.labels += 1
         label, outside, self.trips = self.labels, self.trips, 1
 
@@ -292,7 +296,7 @@ def _is_dense(strides: Sequence[int], loops: Sequence[Digits]) -> bool:
     return True
 
 
-def _lookup(table: Value, position: Value) -> Value:
+def table_lookup(table: Value, position: Value) -> Value:
     """A lookup has a power of two of entries, each of at least 32 bits."""
     length = 2 ** math.ceil(math.log2(len(table.attr)))
     entries = (*table.attr, *[0] * (length - len(table.attr)))

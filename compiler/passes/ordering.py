@@ -56,7 +56,7 @@ def lower_ordering(outputs: Sequence[Value], rules: OrderingRules) -> Sequence[V
             return _scan(value, lambda *sizes: rules.scan_splits(*sizes, cost))  # type: ignore[call-arg]
         if value.op == "sort":
             return _sort(value.args[0], rules.run_bytes, cost > _MOST_WORK_IN_A_SORT)
-        if rules.scatters_in_order or value.attr.state is not None:
+        if rules.scatters_in_order:
             return _scatter_in_order(value, cost > _MOST_WORK_IN_A_SCATTER)
         return reshape(_scatter_by_sorting(value), value.shape)
 

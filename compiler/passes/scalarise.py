@@ -14,6 +14,7 @@ from compiler.ir.loops import Nest, Part, Store
 from compiler.ir.machine import convert, imag, make_complex, ne, parts_of, real, select
 from compiler.ir.primitive import COMPLEX_RULES, PRIMITIVES
 from compiler.ir.rewrite import rewrite, walk
+from compiler.ir.serial import SerialNest, mapped
 from compiler.ir.sizes import surely_equal
 from compiler.ir.value import Value, node
 from compiler.math.conversion import expand_cast
@@ -35,6 +36,11 @@ def scalarise(nest: Nest) -> Nest:
         for store, parts in zip(nest.stores, stored, strict=True)
     )
     return nest._replace(stores=stores, anchors=tuple(expanded))
+
+
+def scalarise_serial(nest: SerialNest) -> SerialNest:
+    expanded = dict(zip(nest.results, rewrite(nest.results, expand), strict=True))
+    return nest._replace(statements=mapped(nest.statements, lambda x: parts_of(expanded[x])))
 
 
 def _as_stored(value: Value) -> tuple[Value, ...]:
@@ -66,8 +72,9 @@ def _expand_complex(value: Value) -> Value | None:
         case Value("select", (condition, x, y)):
             pairs = zip(parts_of(x), parts_of(y), strict=True)
             return make_complex(*(select(condition, *pair) for pair in pairs))
-        case Value("check", (x, is_outside)):
-            return make_complex(*(node("check", y.dtype, (y, is_outside)) for y in parts_of(x)))
+        case Value("check", (x, is_wrong)):
+            parts = (node("check", y.dtype, (y, is_wrong), value.attr) for y in parts_of(x))
+            return make_complex(*parts)
         case Value("cond"):
             return None  # Its results take it apart.
         case Value("result", (Value("cond") as group,)):
@@ -75,7 +82,7 @@ def _expand_complex(value: Value) -> Value | None:
             return make_complex(
                 *cond_each(condition, parts_of(rare[value.attr]), parts_of(usual[value.attr]))
             )
-        case Value(op, args) if op == "load" or op in ANCHORS:
+        case Value(op, args) if op in ("load", "variable") or op in ANCHORS:
             operands = tuple(part for arg in args for part in parts_of(arg))
             re, im = (
                 node(op, value.dtype.part, operands, Part(value.attr.of, i, 2)) for i in (0, 1)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from compiler.ir.flow import FLOW
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import Symbolic
 from compiler.ir.value import Value, node
@@ -31,7 +32,7 @@ class Constants:
         if not (self.positions and isinstance(value, Value)):
             return False
         for x in walk([value], self._known):
-            is_fixed = not (x.op == "for" or _has_symbols(x.shape) or _has_symbols(x.attr))
+            is_fixed = not (x.op in FLOW or _has_symbols(x.shape) or _has_symbols(x.attr))
             is_given = x.op != "input" or x.attr in self.positions
             self._known[x] = is_fixed and is_given and all(self._known[arg] for arg in x.args)
         return self._known[value]

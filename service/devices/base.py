@@ -5,7 +5,6 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
-from compiler.errors import ProgramError
 from compiler.plan import Plan
 from compiler.request import HOST, Shape
 from kernel_cache.entry import Entry
@@ -83,10 +82,10 @@ def modules_of(plan: Plan) -> dict[str, tuple[str, ...]]:
     return {plan.id: plan.entries} if plan.kernels else {}
 
 
-def check_status(word: Array) -> None:
-    """Raise if a kernel has set a plan's status word."""
-    if word.any():
-        raise ProgramError("an index is out of range for its axis")
+def check_status(plan: Plan, word: int) -> None:
+    """Raise if a kernel has set the plan's status word."""
+    if word:
+        raise plan.faults[word - 1].error()
 
 
 def loaded_modules(

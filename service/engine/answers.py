@@ -6,10 +6,10 @@ from typing import Any
 from compiler.dtypes import in_order
 from compiler.errors import LimitError
 from compiler.ops.table import REQUIRED, Attribute, Op
-from compiler.plan import ALIGNMENT, Buffer, Launch, Plan, Scalar, Tensor
+from compiler.plan import ALIGNMENT, Plan, Tensor
+from compiler.steps import Buffer, Launch, Scalar, launch_count
 from kernel_cache.entry import Entry
 from kernelmill import launches
-from service.devices.steps import launch_count
 from service.engine import Compiled
 
 Json = dict[str, Any]
@@ -19,7 +19,7 @@ _MOST_LISTED = 10_000
 
 def listed_launches(plan: Plan) -> int:
     """How many launches the plan's description would list. Too many are refused."""
-    if (count := launch_count(plan.steps)) > max(_MOST_LISTED, len(plan.steps or ())):
+    if (count := launch_count(plan.steps) or 0) > max(_MOST_LISTED, len(plan.steps or ())):
         raise LimitError(
             f"the loops make {count:,} launches, and a compile answer lists at most "
             f"{_MOST_LISTED:,}: compile fewer steps, and repeat them"

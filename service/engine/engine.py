@@ -15,6 +15,7 @@ from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, ValuesNeeded, quoted
 from compiler.plan import Plan
 from compiler.request import Limits, NumberKind, Operand, Program, Request, Shape
+from compiler.steps import each_launch
 from compiler.stopping import stopped_by
 from compiler.targets import parse_target
 from kernel_cache.cache import KernelCache
@@ -27,7 +28,6 @@ from kernelmill.models import Model
 from kernelmill.tensors import Keep
 from service.devices.base import Device, Executable
 from service.devices.cpu import CpuDevice
-from service.devices.steps import each_launch
 from service.engine.checks import as_planned, check_count, check_runnable, kept_positions
 from service.engine.compilation import Compilation, Compiled, Compiler, InProcessCompiler
 from service.engine.deciding import Undecided, decided, is_quick_to_read
@@ -406,7 +406,7 @@ def _plan_bytes(planned: _Planned | Undecided) -> int:
         request = planned.request
         return 1024 + 512 * len(request.operands) + 4 * len(request.program.expr or "")
     plan = planned.plan
-    launches = sum(512 + 128 * len(launch.args) for launch, _ in each_launch(plan.steps))
+    launches = sum(512 + 128 * len(launch.args) for launch in each_launch(plan.steps))
     tensors = 384 * (len(plan.inputs) + len(plan.outputs))
     kernels = sum(len(kernel.definition) for kernel in plan.kernels)
     return 4096 + launches + tensors + kernels + 4 * plan.request.program.text_length

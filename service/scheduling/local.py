@@ -1,7 +1,7 @@
 """The engine as an event loop uses it: whatever could be slow goes to a bounded queue."""
 
 from compiler.plan import Plan
-from service.devices.steps import work_bound
+from compiler.steps import work_bound
 from service.engine import Compiled, Execution
 from service.engine.setups import has_weights_ready
 from service.scheduling.admission import WorkQueue

@@ -9,8 +9,8 @@ from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError
 from compiler.frontend.names import find_op
 from compiler.ops.table import OPS
-from compiler.plan import Buffer
 from compiler.request import HOST
+from compiler.steps import Buffer
 from compiler.targets import parse_target
 from tests.compiler.plans import built, plan_for
 
@@ -54,7 +54,8 @@ v
 def test_moving_elements_copies_nothing(target, expr):
     plan = plan_for(expr, target, x=ROWS, g=ROW, ids=("int64", (8, 30)))
     assert len(plan.launches) == 1
-    assert plan.scratch_bytes == ((4,) if "ids" in expr else ())  # The status word.
+    status_bytes = 16 if target == HOST else 4
+    assert plan.scratch_bytes == ((status_bytes,) if "ids" in expr else ())
 
 
 @BOTH_TARGETS

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compiler.plan import Buffer, Launch, Repeat
 from compiler.request import Program, Request
+from compiler.steps import Buffer, Launch, Repeat, launch_count
 from service.devices.cpu import CpuDevice, device
 from service.devices.cuda import context
-from service.devices.steps import in_segments, launch_count
+from service.devices.cuda.segments import Run, in_segments
 from service.engine import Engine
 from service.engine.compilation import Compilation
 from service.system.deadline import Deadline, DeadlineError
@@ -47,8 +47,8 @@ def nested(pair):
 
 
 @pytest.mark.parametrize(("kind", "size"), [("cpu", 3), ("cpu", 2**20), ("gpu", 3)])
-def test_nested_loops_that_are_paused_again_and_again(kind, size, monkeypatch):
-    monkeypatch.setattr(device, "_PAUSE_SECONDS", 1e-6)
+def test_nested_loops_that_are_watched_again_and_again(kind, size, monkeypatch):
+    monkeypatch.setattr(device, "_LOOK_SECONDS", 1e-6)
     monkeypatch.setattr(context, "_LAUNCHES_AHEAD", 4)
     engine = interpreted_engine() if kind == "gpu" else Engine(cpu=CpuDevice(threads=2))
     executable, count = counting(engine, size, nested)
@@ -99,5 +99,9 @@ def written_out(steps):
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.lists(loops, max_size=3), st.integers(1, 9))
 def test_segments_make_the_same_launches(steps, most):
-    made = [launch for times, run in in_segments(steps, most) for launch in run * times]
+    def launches_of(segments):
+        parts = [x.launches if isinstance(x, Run) else launches_of(x[1]) * x[0] for x in segments]
+        return [launch for part in parts for launch in part]
+
+    made = launches_of(in_segments(steps, most))
     assert made == written_out(steps)

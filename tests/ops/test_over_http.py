@@ -3,7 +3,8 @@
 import pytest
 
 from compiler.dtypes import parse_dtype
-from compiler.plan import Buffer, Code, Kernel, Launch, Plan, Scalar, Tensor
+from compiler.plan import Code, Kernel, Plan, Tensor
+from compiler.steps import Buffer, Launch, Scalar
 from kernelmill import wire
 from service.system.deadline import Deadline
 from tests.ptx.devices import interpreted_gpu

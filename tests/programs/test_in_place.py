@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from compiler.plan import Repeat
 from compiler.request import Program
+from compiler.steps import Launch, each_step
 from tests.both_devices import request_for
 from tests.programs.tensors import tensor
 
@@ -53,7 +53,10 @@ def test_a_loop_of_updates_agrees_with_numpy(devices, body, dtype):
 def test_a_trip_costs_the_same_however_many_rows_there_are(cpu_engine, target, dtype):
     def trip(rows):
         request = request_for(Program.of(expr=_program(_BODIES[3], 10)), _inputs(dtype, rows))
-        (loop,) = [x for x in cpu_engine.plan(request, target).steps if isinstance(x, Repeat)]
-        return [(launch.grid, launch.task_cost) for launch in loop.steps]
+        steps = each_step(cpu_engine.plan(request, target).steps)
+        launches = [(x, times) for x, times in steps if isinstance(x, Launch)]
+        in_loop = [x for x, times in launches if times > 1 or x.entry.startswith("serial")]
+        assert in_loop
+        return [(launch.grid, launch.task_cost) for launch in in_loop]
 
     assert trip(5000) == trip(50)

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from compiler.errors import LimitError
-from compiler.passes import loops
-from compiler.plan import Repeat
+from compiler.passes.flow import elementwise
 from compiler.request import HOST
+from compiler.steps import Repeat, each_launch, launch_count
 from tests.compiler.plans import plan_for
 from tests.programs.tensors import tensor
 
@@ -75,7 +74,7 @@ def test_an_elementwise_loop_is_one_launch(target, name):
 
 
 def test_a_loop_too_long_for_one_launch_goes_in_several(devices, monkeypatch):
-    monkeypatch.setattr(loops, "_MOST_WORK", 50)
+    monkeypatch.setattr(elementwise, "_MOST_WORK", 50)
     text = "for i in range(103):\n    x = x * 9 + i\nx"
     check(devices, text, x=tensor((37,), "int64"))
     assert any(isinstance(step, Repeat) for step in plan_for(text, x=("int64", (37,))).steps)
@@ -92,11 +91,11 @@ def test_nested_loops_too_long_for_one_launch_are_planned(target, trips):
 
 @pytest.mark.parametrize("most_work", [30, 100, 333, 1000])
 def test_nested_loops_in_several_launches_give_numpys_values(devices, monkeypatch, most_work):
-    monkeypatch.setattr(loops, "_MOST_WORK", most_work)
+    monkeypatch.setattr(elementwise, "_MOST_WORK", most_work)
     text = "r = x[0] * 2\nfor i in range(23):\n    for j in range(17):\n        x = x * 9 + r\nx"
     check(devices, text, x=tensor((2, most_work), "int64"))
 
 
-def test_too_many_launches_are_refused():
-    with pytest.raises(LimitError, match="launches"):
-        plan_for(LAUNCHED["stencil"].format(n=10**12), x=("int64", (5, 37)))
+def test_a_loop_of_any_count_is_a_few_steps():
+    plan = plan_for(LAUNCHED["stencil"].format(n=10**12), x=("int64", (5000, 3700)))
+    assert launch_count(plan.steps) >= 10**12 and len(each_launch(plan.steps)) < 5

@@ -12,6 +12,7 @@ from compiler.backends.cpu import (
     reduction,
     scan,
     scatter,
+    serial,
     sort,
 )
 from compiler.backends.cpu.emitter import CpuEmitter
@@ -20,11 +21,12 @@ from compiler.backends.cpu.matmul import packing
 from compiler.backends.cpu.matmul import schedule as matmul
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen import llvm
-from compiler.codegen.kernel import Definition, KernelBody, LaunchConfig
+from compiler.codegen.kernel import Definition, LaunchConfig
 from compiler.codegen.memory import Pointer
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Fusion
+from compiler.ir.serial import SerialFusion
 from compiler.ir.value import Value
 from compiler.passes.ordering import OrderingRules
 from compiler.plan import Code
@@ -45,9 +47,11 @@ class CpuBackend:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
         self.toolchain = f"LLVM {llvm.VERSION} {processor}"
+        self.serial = serial.rules(processor)
 
     # Unaligned loads cost no more.
     alignment = 0
+    status_bytes = serial.STATUS_BYTES
     splits_for = staticmethod(reduction.splits_for)
     attention = staticmethod(attention.prepared)
     ordering = OrderingRules(scan.splits_for, sort.RUN_BYTES, scatters_in_order=True)
@@ -58,7 +62,9 @@ class CpuBackend:
     def rewrite(self, value: Value) -> Value | None:
         return narrow.turned(value)
 
-    def schedule(self, fusion: Fusion) -> LaunchConfig:
+    def schedule(self, fusion: Fusion | SerialFusion) -> LaunchConfig:
+        if isinstance(fusion, SerialFusion):
+            return serial.schedule(fusion)
         return _SCHEDULES[fusion.nest.kind](fusion, self.processor)
 
     def emit(self, kernels: Sequence[Definition]) -> str:
@@ -82,7 +88,7 @@ class CpuBackend:
             out.arguments[name] = out.register(dtype, [argument(position, "i64")])
         for name in ("first_task", "end_task"):
             out.arguments[name] = out.register(INT64, [f"%{name}"])
-        kernel.schedule.emit(KernelBody(out, kernel.nest, pointers))
+        kernel.schedule.emit(kernel.body(out, pointers))
         bits, inner = 8 * self.processor.vector_bytes, f"{kernel.name}.tasks"
         return (
             f"{entry_point(kernel.name, inner, self.processor)}\n\n"

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler.backends.cpu.emitter import CpuEmitter
-from compiler.backends.cpu.gathers import gather
+from compiler.backends.cpu.gathers import gather, read_spaced
 from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import Coordinates, KernelBody, Reader
-from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Access, Store
 from compiler.ir.machine import convert
@@ -56,25 +56,11 @@ class Cursor(NamedTuple):
         if step == 0:
             return read(out, pointer, out.within(pointer, index) if may_stray else index)
         if step != 1:
-            return self._read_spaced(pointer, index, step)
+            return read_spaced(out, pointer, index, step, self.lanes)
         if may_stray:
             return out.read_anywhere(pointer, index, self.lanes)
         self._fetch_ahead(access, index)
         return read(out, pointer, index, self.lanes, self.mask)
-
-    def _read_spaced(self, pointer: Pointer, index: Value, step: int) -> Parts:
-        """Backwards, or every few elements: whole registers are loaded, and lanes picked out."""
-        out, (width, copies), single = self.body.out, self.lanes, self.lanes.single
-        span = Lanes(width, copies * abs(step))
-        parts = out.read_anywhere(pointer, index if step > 0 else index - (span.total - 1), span)
-
-        def picked(registers: list[Value]) -> list[Value]:
-            if step < 0:
-                return [out.pick(x, width, range(width)[::-1]) for x in reversed(registers)]
-            runs = [out.join(registers[i : i + step], single) for i in range(0, span.copies, step)]
-            return [out.column(run, Lanes(width, step), 0) for run in runs]
-
-        return [out.join(picked(out.pieces(part, span)), single) for part in parts]
 
     def _fetch_ahead(self, access: Access, index: Value) -> None:
         """Processors prefetch poorly for masked accesses, which is all that short rows have."""

@@ -19,6 +19,7 @@ from compiler.dtypes import (
 )
 from compiler.ir.loops import Nest
 from compiler.ir.machine import bitcast, convert, eq
+from compiler.ir.serial import SerialNest
 from compiler.ir.value import Value
 from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
 
@@ -27,7 +28,7 @@ _SUFFIXES = {"float": "ps", "double": "pd", "i8": "qi", "i16": "hi", "i32": "d",
 
 
 class CpuEmitter(MaskingEmitter):
-    def __init__(self, processor: Processor, nest: Nest) -> None:
+    def __init__(self, processor: Processor, nest: Nest | SerialNest) -> None:
         super().__init__(processor)
         self._tables = Tables(self, nest.find("lookup"))
 

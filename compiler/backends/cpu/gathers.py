@@ -7,7 +7,7 @@ at once, which is quicker for a buffer of up to a few pairs of them, such as a p
 from compiler.backends.cpu.emitter import CpuEmitter
 from compiler.codegen.function import Lanes, llvm_type
 from compiler.codegen.memory import Parts, Pointer, read, write
-from compiler.dtypes import INT64, UINT32, DType
+from compiler.dtypes import BOOLEAN, INT64, UINT32, DType
 from compiler.ir.machine import bitcast, convert, eq, select
 from compiler.ir.value import Value, const
 
@@ -17,7 +17,7 @@ def gather(out: CpuEmitter, pointer: Pointer, index: Value, lanes: Lanes) -> Par
     words = UINT32 if pointer.part.bits < 32 else pointer.part.unsigned
     fills_register = words.bits * lanes.width in (256, 512)
     if not (out.processor.has_avx512 and fills_register and pointer.parts == 1):
-        return _loaded(out, pointer, index, lanes)
+        return gather_from_memory(out, pointer, index, lanes)
     assert pointer.elements is not None
     # The permutes then take about half the time that a gather would.
     most = lanes.width**2
@@ -32,12 +32,28 @@ def gather(out: CpuEmitter, pointer: Pointer, index: Value, lanes: Lanes) -> Par
     return out.when(
         pointer.elements <= most,
         lambda: out.when(fits_a_pair, lambda: among(2 * lanes.width), lambda: among(most), lanes),
-        lambda: _loaded(out, pointer, index, lanes),
+        lambda: gather_from_memory(out, pointer, index, lanes),
         lanes,
     )
 
 
-def _loaded(out: CpuEmitter, pointer: Pointer, index: Value, lanes: Lanes) -> Parts:
+def read_spaced(out: CpuEmitter, pointer: Pointer, index: Value, step: int, lanes: Lanes) -> Parts:
+    """Backwards, or every few elements: whole registers are loaded, and lanes picked out."""
+    (width, copies), single = lanes, lanes.single
+    span = Lanes(width, copies * abs(step))
+    parts = out.read_anywhere(pointer, index if step > 0 else index - (span.total - 1), span)
+
+    def picked(registers: list[Value]) -> list[Value]:
+        if step < 0:
+            return [out.pick(x, width, range(width)[::-1]) for x in reversed(registers)]
+        runs = [out.join(registers[i : i + step], single) for i in range(0, span.copies, step)]
+        return [out.column(run, Lanes(width, step), 0) for run in runs]
+
+    return [out.join(picked(out.pieces(part, span)), single) for part in parts]
+
+
+def gather_from_memory(out: CpuEmitter, pointer: Pointer, index: Value, lanes: Lanes) -> Parts:
+    """As `gather`, for a buffer that may change while the kernel runs."""
     width, words, safe = lanes.width, pointer.part.unsigned, out.within(pointer, index)
     vector, element = llvm_type(words, width), llvm_type(words)
 
@@ -85,3 +101,21 @@ def _picked(
         for name in out.names(index, lanes)
     ]
     return out.register(words, list(map(out.assign, calls)), width)
+
+
+def scatter_to_memory(
+    out: CpuEmitter, pointer: Pointer, index: Value, values: Parts, lanes: Lanes, mask: Value | None
+) -> None:
+    """Store each lane of the mask at its own index."""
+    width, words = lanes.width, pointer.part.unsigned
+    masks = out.names(const(True, BOOLEAN) if mask is None else mask, lanes)
+    for part, value in enumerate(values):
+        indices = out.names(index * 2 + part if len(values) == 2 else index, lanes)
+        for at, word, active in zip(
+            indices, out.names(bitcast(value, words), lanes), masks, strict=True
+        ):
+            places = out.assign(
+                f"getelementptr {llvm_type(words)}, ptr {pointer.name}, <{width} x i64> {at}"
+            )
+            operands = f"<{width} x ptr> align 1 {places}, <{width} x i1> {active}"
+            out.do(f"call void @llvm.masked.scatter({llvm_type(words, width)} {word}, {operands})")

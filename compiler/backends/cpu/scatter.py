@@ -43,9 +43,8 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     rows = fusion.size_named(ScatterOperands.of(nest).rows.attr)
     affordable = smallest(MOST_TASK_COST // (updates * work), _WIDEST)
     task_columns = smallest(columns, round_up(largest(1, affordable), _NARROWEST))
-    is_copied = nest.find("scatter")[0].attr.of.state is None
     column_blocks = ceil_div(columns, task_columns)
-    elements = ((rows if is_copied else 0) + updates) * task_columns
+    elements = (rows + updates) * task_columns
     wanted = largest(1, elements // largest(_TASK_ELEMENTS, updates * _LEAST_PER_UPDATE))
     task_rows = ceil_div(rows, wanted)
     row_blocks = ceil_div(rows, task_rows)
@@ -61,7 +60,7 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
         column_blocks=column_blocks,
     )
     applied = ceil_div(updates, row_blocks) * task_columns
-    copying = 2 * task_rows * task_columns if is_copied else 0
+    copying = 2 * task_rows * task_columns
     return config._replace(task_cost=copying + (updates + applied) * work)
 
 
@@ -85,8 +84,7 @@ class _Task:
         self.columns = block(column_block, body["task_columns"], body["columns"])
 
     def emit(self) -> None:
-        if self.rule.state is None:
-            self._copy_tensor()
+        self._copy_tensor()
         if self.across:
             self.out.loop(0, self.body["updates"], _BATCH, self._batch_of_rows)
         else:

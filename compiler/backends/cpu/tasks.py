@@ -18,7 +18,7 @@ from compiler.ir.machine import minimum
 from compiler.ir.sizes import surely_multiple
 from compiler.ir.value import Value, const
 from compiler.passes.scalarise import work_per_element
-from compiler.plan import Scalar
+from compiler.steps import Scalar
 
 # Large enough to hide a task's own set-up, small enough to share evenly.
 _TASK_ELEMENTS = 8192

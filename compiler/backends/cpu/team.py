@@ -62,7 +62,8 @@ done:
 }
 
 define void @lead(
-    ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %seats, i64 %grain) {
+    ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %seats, i64 %grain,
+    ptr %watch) {
 entry:
   %arguments_at = getelementptr i64, ptr %team, i64 1
   %seats_at = getelementptr i64, ptr %team, i64 2
@@ -99,6 +100,12 @@ check:
   br i1 %alone, label %done, label %wait
 wait:
   call i32 @sched_yield()
+  %is_watched = icmp ne ptr %watch, null
+  br i1 %is_watched, label %look_up, label %check
+look_up:
+  ; A helper may be in a serial nest that ends only when the watch stops it.
+  %look = load ptr, ptr %watch
+  call void %look(ptr %watch)
   br label %check
 done:
   ret void

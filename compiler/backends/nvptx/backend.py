@@ -11,16 +11,18 @@ from compiler.backends.nvptx import (
     reduction,
     scan,
     scatter,
+    serial,
     sort,
 )
 from compiler.backends.nvptx.emitter import GLOBAL, PtxEmitter
 from compiler.codegen import llvm
 from compiler.codegen.function import llvm_type
-from compiler.codegen.kernel import Definition, KernelBody, LaunchConfig
+from compiler.codegen.kernel import Definition, LaunchConfig
 from compiler.codegen.memory import Pointer
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.errors import LimitError
 from compiler.ir.loops import Fusion
+from compiler.ir.serial import SerialFusion
 from compiler.ir.value import Value
 from compiler.passes.ordering import OrderingRules
 from compiler.passes.split import split_softmax
@@ -37,7 +39,6 @@ _SCHEDULES = {
     "sort": sort.schedule,
     "merge": sort.schedule,
     "fold": scatter.schedule,
-    "scatter": scatter.schedule_in_place,
 }
 
 
@@ -47,6 +48,8 @@ class PtxBackend:
         self.toolchain = f"LLVM {llvm.VERSION} nvJitLink {cubin.version()}"
 
     alignment = ALIGNMENT
+    status_bytes = 4
+    serial = serial.RULES
     splits_for = staticmethod(reduction.splits_for)
     ordering = OrderingRules(scan.splits_for, sort.RUN_BYTES, scatters_in_order=False)
 
@@ -61,8 +64,10 @@ class PtxBackend:
             return products.rewrite(value, self.capability)
         return split_softmax(value, self.splits_for)
 
-    def schedule(self, fusion: Fusion) -> LaunchConfig:
-        if fusion.nest.kind == "dot":
+    def schedule(self, fusion: Fusion | SerialFusion) -> LaunchConfig:
+        if isinstance(fusion, SerialFusion):
+            config = serial.schedule(fusion)
+        elif fusion.nest.kind == "dot":
             config = products.schedule(fusion, self.capability)
         elif fusion.nest.kind == "attention":
             config = attention.schedule(fusion, self.capability)
@@ -88,7 +93,7 @@ class PtxBackend:
         for name, dtype in kernel.scalars:
             parameters.append(f"{llvm_type(dtype)} %{name}")
             out.arguments[name] = out.register(dtype, [f"%{name}"])
-        kernel.schedule.emit(KernelBody(out, kernel.nest, pointers))
+        kernel.schedule.emit(kernel.body(out, pointers))
         signature = f"@{kernel.name}({', '.join(parameters)})"
         attributes = f'nounwind "nvvm.maxntid"="{kernel.block}"'
         if kernel.nest.kind == "map":

@@ -1,7 +1,6 @@
 """The last launch of a scatter on the GPU, whose updates have been sorted by row.
 
 Each thread has one element of the result, and applies that element's updates in their order.
-In place, each thread has a column instead, and applies every update to it.
 """
 
 from typing import NamedTuple
@@ -15,12 +14,11 @@ from compiler.backends.nvptx.threads import (
     sizes,
 )
 from compiler.codegen.kernel import LaunchConfig
-from compiler.codegen.memory import read, write
-from compiler.codegen.updates import ScatterOperands, updated
+from compiler.codegen.memory import read
+from compiler.codegen.updates import updated
 from compiler.ir.loops import Fusion
-from compiler.ir.machine import convert
 from compiler.ir.sizes import ceil_div
-from compiler.ir.value import Value, const
+from compiler.ir.value import Value
 
 
 def schedule(fusion: Fusion) -> LaunchConfig:
@@ -47,36 +45,3 @@ class Fold(NamedTuple):
             body.store(body.nest.stores, point, point.write, results)
 
         out.when(index < body["elements"], one_element)
-
-
-def schedule_in_place(fusion: Fusion) -> LaunchConfig:
-    dtype, columns = index_type(fusion.size, fusion.reach), fusion.extent(reduced=False)
-    scalars = sizes(dtype, {"updates": fusion.extent(reduced=True), "columns": columns})
-    scalars |= inner_extents(fusion, dtype)
-    return LaunchConfig(InPlace(), scalars, (ceil_div(columns, BLOCK), 1, 1), BLOCK)
-
-
-class InPlace(NamedTuple):
-    def emit(self, body: PtxBody) -> None:
-        out, dtype, nest = body.out, body["columns"].dtype, body.nest
-        column = out.special("ctaid.x", dtype) * BLOCK + out.special("tid.x", dtype)
-        operands, rule = ScatterOperands.of(nest), nest.find("scatter")[0].attr.of
-        result = body.pointers[nest.stores[0].access.slot]
-
-        def one_update(number: Value) -> None:
-            at = body.coordinates(number, nest.loops(reduced=True))
-            at |= body.coordinates(column, nest.loops(reduced=False))
-            wanted = [operands.position, *operands.update]
-            row, *update = out.compute(body.instantiate(wanted, Vectors(body, [at], 1, dtype)))
-            index = convert(row, dtype) * body["columns"] + column
-
-            def apply() -> None:
-                after = updated(out, rule.update, read(out, result, index), update)
-                write(out, result, index, after)
-
-            out.when(row < convert(body[operands.rows.attr], row.dtype), apply)
-
-        out.when(
-            column < body["columns"],
-            lambda: out.loop(const(0, dtype), body["updates"], 1, one_update),
-        )

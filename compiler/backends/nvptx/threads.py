@@ -15,7 +15,8 @@ from compiler.ir.sizes import (
     surely_multiple,
 )
 from compiler.ir.value import Value
-from compiler.plan import ALIGNMENT, Scalar
+from compiler.plan import ALIGNMENT
+from compiler.steps import Scalar
 
 PtxBody = KernelBody[PtxEmitter]
 

@@ -4,6 +4,7 @@
 
 #include <stddef.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define KM_HIDDEN __attribute__((visibility("hidden")))
 #define KM_MAYBE_UNUSED __attribute__((unused))

@@ -9,7 +9,8 @@ typedef void km_kernel(const int64_t *arguments, int64_t first_task, int64_t end
 /* The leader shares out a launch's tasks and works on them. A helper joins in until it has looked
  * `patience` times in a row and found no work. */
 KM_HIDDEN void ${name}_km_lead(int64_t *team, km_kernel *kernel, const int64_t *arguments,
-                               int64_t first, int64_t end, int64_t seats, int64_t grain);
+                               int64_t first, int64_t end, int64_t seats, int64_t grain,
+                               void *watch);
 KM_HIDDEN void ${name}_km_help(int64_t *team, int64_t seat, int64_t patience);
 
 typedef struct {
@@ -72,13 +73,20 @@ static void km_free(${name}_t *self, uint64_t address) {
 /* Finds room for the scratch buffers, and clears the status word if `status` is a buffer. */
 static int km_begin(${name}_t *self, const int64_t *bytes, int given, int count, int status) {
     KM_TRY(km_prepare(self, &self->buffers, bytes, given, count, 1));
-    if (status >= 0) *(int32_t *)(uintptr_t)self->buffers.address[status] = 0;
+    if (status < 0) return ${NAME}_OK;
+    memset((void *)(uintptr_t)self->buffers.address[status], 0, (size_t)bytes[status]);
     return ${NAME}_OK;
 }
 
 static int km_end(${name}_t *self, int status) {
     const int is_set = status >= 0 && *(int32_t *)(uintptr_t)self->buffers.address[status];
     return is_set ? ${NAME}_BAD_INDEX : ${NAME}_OK;
+}
+
+/* Reads what decides a loop or a branch. After a fault that could be anything, so the run ends. */
+KM_MAYBE_UNUSED static int km_read_flag(${name}_t *self, int buffer, int status, int *flag) {
+    *flag = *(const unsigned char *)(uintptr_t)self->buffers.address[buffer];
+    return km_end(self, status);
 }
 
 /* `values` are the numbers of the `buffers` that the kernel takes, and then its scalars. */
@@ -97,7 +105,7 @@ KM_MAYBE_UNUSED static int km_launch(${name}_t *self, km_kernel *kernel, int64_t
     } else {
         const int64_t grain = tasks / (seats * $claims);
         km_wake(self, seats - 1);
-        ${name}_km_lead(self->team, kernel, arguments, 0, tasks, seats, grain ? grain : 1);
+        ${name}_km_lead(self->team, kernel, arguments, 0, tasks, seats, grain ? grain : 1, NULL);
     }
     return ${NAME}_OK;
 }

@@ -1,6 +1,5 @@
 
 #include <dlfcn.h>
-#include <string.h>
 
 enum { KM_KERNELS = $kernels, KM_OUT_OF_MEMORY = 2, KM_MAJOR = 75, KM_MINOR = 76 };
 
@@ -68,6 +67,15 @@ static int km_end(${name}_t *self, int status) {
     KM_CUDA(cuMemcpyDtoHAsync_v2, &word, self->buffers.address[status], sizeof word, self->stream);
     KM_CUDA(cuStreamSynchronize, self->stream);
     return word ? ${NAME}_BAD_INDEX : ${NAME}_OK;
+}
+
+/* Reads what decides a loop or a branch. After a fault that could be anything, so the run ends. */
+KM_MAYBE_UNUSED static int km_read_flag(${name}_t *self, int buffer, int status, int *flag) {
+    unsigned char byte = 0;
+    KM_CUDA(cuMemcpyDtoHAsync_v2, &byte, self->buffers.address[buffer], sizeof byte, self->stream);
+    KM_CUDA(cuStreamSynchronize, self->stream);
+    *flag = byte;
+    return km_end(self, status);
 }
 
 /* `values` are the numbers of the `buffers` that the kernel takes, and then its scalars. Both ends

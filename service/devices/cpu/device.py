@@ -1,6 +1,5 @@
 """Running host kernels in this process."""
 
-import ctypes
 import itertools
 from collections.abc import Collection, Sequence
 
@@ -9,29 +8,23 @@ import numpy as np
 from compiler.errors import CompilerError
 from compiler.plan import Plan
 from compiler.request import HOST
+from compiler.steps import each_launch, work_bound
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
 from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, check_status, loaded_modules
 from service.devices.buffers import pool
-from service.devices.cpu.driver import (
-    PAUSED,
-    WRONG_SIZE,
-    driver,
-    launch_table,
-    progress_words,
-    threads_for,
-)
+from service.devices.cpu.driver import BRIEF, WRONG_SIZE, driver
 from service.devices.cpu.native import Library, load_object
+from service.devices.cpu.table import launch_table, threads_for
 from service.devices.cpu.threads import team_of
-from service.devices.steps import each_launch, work_bound
 from service.numbers import NUMPY_DTYPES
 from service.system.deadline import Deadline
 from service.system.resources import usable_cores, usable_memory
 
 # Up to about 50 µs of work, which is less than letting another Python thread run would cost.
 _BRIEF_INSTRUCTIONS = 100_000
-# The driver comes back this often, so that a cancellation or Ctrl-C is seen.
-_PAUSE_SECONDS = 0.1
+# The driver asks this often whether to go on, so that a cancellation or Ctrl-C is seen.
+_LOOK_SECONDS = 0.1
 _KEPT_SHARE = 1 / 4
 
 _BYTE = np.dtype(np.uint8)
@@ -46,34 +39,31 @@ class CpuExecutable:
         self._outputs = len(plan.outputs)
         self._allocations = [(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in plan.outputs]
         self._allocations += [((size,), _BYTE) for size in plan.scratch_bytes]
-        self._status = None if plan.status is None else len(plan.outputs) + plan.status
-        self._new_progress = ctypes.c_int64 * progress_words(plan.steps or ())
+        self._plan = plan
         self._is_brief = work_bound(plan.steps) <= _BRIEF_INSTRUCTIONS
-        is_shared = any(
-            threads_for(x.grid[0], x.task_cost, threads) > 1 for x, _ in each_launch(plan.steps)
-        )
+        is_shared = any(threads_for(x, threads) > 1 for x in each_launch(plan.steps))
         self._team_size = threads if is_shared else 0
 
     def run(
         self, inputs: Sequence[Array], keep: Collection[int], deadline: Deadline
     ) -> list[Array]:
         written = list(itertools.starmap(pool.allocate, self._allocations))
-        if self._status is not None:
-            written[self._status].fill(0)
         arrays = [*inputs, *written]
         if self._is_brief:
-            status = self._drive(self._table, arrays, None, None, 0)
+            status = self._drive(self._table, arrays, None, None, BRIEF)
         else:
-            team = team_of(self._team_size).words if self._team_size else None
-            progress, status = self._new_progress(), PAUSED
-            while status == PAUSED:
+
+            def nanoseconds_to_go_on() -> int:
                 deadline.check()
-                nanoseconds = int(min(deadline.seconds_left, _PAUSE_SECONDS) * 1e9)
-                status = self._drive(self._table, arrays, progress, team, nanoseconds)
+                return max(0, int(min(deadline.seconds_left, _LOOK_SECONDS) * 1e9))
+
+            team = team_of(self._team_size).words if self._team_size else None
+            first = nanoseconds_to_go_on()
+            status = self._drive(self._table, arrays, team, nanoseconds_to_go_on, first)
         if status == WRONG_SIZE:
             raise CompilerError("an array is not of the size that its plan gives")
-        if self._status is not None:
-            check_status(written[self._status][:4])
+        if status:
+            check_status(self._plan, status)
         return written[: self._outputs]
 
 

@@ -1,42 +1,45 @@
 """Native code that replays a plan's launches from a table, with no Python between them.
 
 A table is 64-bit words: a `Header`, each buffer's size, and then for each launch a `Launch` and its
-arguments. An argument that is a buffer is given as its position among the arrays. A loop's body is
-followed by a `Launch` with no kernel, which jumps back.
+arguments. An argument that is a buffer is given as its position among the arrays. Repeats, loops
+and branches are made of `Jump`s, which have a launch's size and no kernel.
 """
 
-import array
 import ctypes
+import re
 import time
-from collections.abc import Mapping
 from ctypes import c_char_p, c_int64, c_void_p, py_object
 from typing import Any
 
 from compiler.backends.cpu.processor import detect
-from compiler.backends.cpu.team import CLAIMS_PER_THREAD, THREAD_WORK
+from compiler.backends.cpu.serial import WATCH_OFFSET
+from compiler.backends.cpu.team import CLAIMS_PER_THREAD
 from compiler.codegen import llvm
-from compiler.plan import Buffer, Launch, Plan
+from compiler.plan import STOPPED
 from service.devices.cpu.native import load_object
-from service.devices.steps import Steps, each_launch
 
-FINISHED, PAUSED, WRONG_SIZE = 0, 1, 2
-
-# In estimated instructions: what a thread runs between looks at the clock, some tens of ms.
-_SLICE_WORK = 1 << 27
+WRONG_SIZE = -2
+# As the time until the first look: there is to be none.
+BRIEF = -1
 
 _PYTHON_FUNCTIONS = """
-    PyBuffer_Release PyEval_RestoreThread PyEval_SaveThread PyList_GetItem PyObject_GetBuffer
-    PyThread_acquire_lock PyThread_release_lock
+    PyBuffer_Release PyEval_RestoreThread PyEval_SaveThread PyList_GetItem PyLong_AsLongLong
+    PyObject_CallNoArgs PyObject_GetBuffer PyThread_acquire_lock PyThread_get_thread_ident
+    PyThread_release_lock Py_DecRef
 """.split()
 
 _MODULE = """
-; The number of buffers, the most arguments of any launch, and the words that the launches take.
-%Header = type {i64, i64, i64}
+; The number of buffers, the most arguments of any launch, the words that the launches take, the
+; number of repeats, and the position of the buffer that has the status word, or -1.
+%Header = type {i64, i64, i64, i64, i64}
 ; The kernel, its tasks, the tasks in a slice, the threads, and how many buffers and arguments.
-; With no kernel: a loop's count, its body's length in words, and how deeply it is nested.
 %Launch = type {ptr, i64, i64, i64, i64, i64}
-; Where to go on: a launch's offset in words, its next task, and each open loop's count so far.
-%Progress = type {i64, i64, [0 x i64]}
+; Null, how many words to jump by, and when. With a repeat's number: until it has been reached as
+; often as the count. With a buffer's position: if its first byte is 0. Otherwise: always.
+%Jump = type {ptr, i64, i64, i64, i64, i64}
+; Its function, the status word, when to look next, the Python function that says whether to go
+; on, and the state and the identity of the thread that may call that.
+%Watch = type {ptr, ptr, i64, ptr, ptr, i64}
 ; A word that is 1 while a helper sleeps, and the lock that it sleeps on.
 %Bell = type {i64, ptr}
 ; A word that is 1 while the team is busy, its `lead` function, its state, and each seat's bell.
@@ -46,6 +49,10 @@ declare void @PyBuffer_Release(ptr)
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyEval_SaveThread()
 declare ptr @PyList_GetItem(ptr, i64)
+declare i64 @PyLong_AsLongLong(ptr)
+declare ptr @PyObject_CallNoArgs(ptr)
+declare i64 @PyThread_get_thread_ident()
+declare void @Py_DecRef(ptr)
 declare i32 @PyObject_GetBuffer(ptr, ptr, i32)
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
@@ -60,6 +67,46 @@ define internal i64 @nanoseconds() {
   %whole = mul i64 %seconds, 1000000000
   %now = add i64 %whole, %rest
   ret i64 %now
+}
+
+; When it is time, asks Python whether to go on. Python gives the nanoseconds until it must be asked
+; again, or raises. The exception then stays set, to reach the caller once the run has stopped.
+define internal void @look(ptr %watch) {
+entry:
+  %fields = load %Watch, ptr %watch
+  %status = extractvalue %Watch %fields, 1
+  %due = extractvalue %Watch %fields, 2
+  %ask = extractvalue %Watch %fields, 3
+  %thread = extractvalue %Watch %fields, 4
+  %owner = extractvalue %Watch %fields, 5
+  %due_at = getelementptr %Watch, ptr %watch, i64 0, i32 2
+  %now = call i64 @nanoseconds()
+  %is_due = icmp sge i64 %now, %due
+  br i1 %is_due, label %identify, label %done
+identify:
+  %caller = call i64 @PyThread_get_thread_ident()
+  %is_owner = icmp eq i64 %caller, %owner
+  br i1 %is_owner, label %call, label %done
+call:
+  call void @PyEval_RestoreThread(ptr %thread)
+  %answer = call ptr @PyObject_CallNoArgs(ptr %ask)
+  %raised = icmp eq ptr %answer, null
+  br i1 %raised, label %stop, label %go_on
+go_on:
+  %wait = call i64 @PyLong_AsLongLong(ptr %answer)
+  call void @Py_DecRef(ptr %answer)
+  %later = add i64 %now, %wait
+  br label %leave
+stop:
+  store volatile i32 STOPPED, ptr %status
+  br label %leave
+leave:
+  %next = phi i64 [%later, %go_on], [9223372036854775807, %stop]
+  store i64 %next, ptr %due_at
+  call ptr @PyEval_SaveThread()
+  br label %done
+done:
+  ret void
 }
 
 ; Asks each array for its address. False if one is not dense, or not of the size in the table.
@@ -120,7 +167,7 @@ done:
 
 ; Runs some tasks: on the team, unless they are few or another caller has it.
 define internal void @run(
-    ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %threads) {
+    ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %threads, ptr %watch) {
 entry:
   %wants_team = icmp sgt i64 %threads, 1
   br i1 %wants_team, label %claim, label %alone
@@ -153,7 +200,8 @@ share:
   %part = udiv i64 %tasks, %claims
   %grain = call i64 @llvm.smax.i64(i64 %part, i64 1)
   call void %lead(
-      ptr %state, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %threads, i64 %grain)
+      ptr %state, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %threads, i64 %grain,
+      ptr %watch)
   store atomic i64 0, ptr %team release, align 8
   ret void
 alone:
@@ -161,23 +209,21 @@ alone:
   ret void
 }
 
-; Runs slices from `progress` on. Gives 0 at the end of the table, or 1 once `time` has passed.
-define internal i64 @replay(
-    ptr %launches, i64 %length, ptr %addresses, ptr %arguments, ptr %progress, ptr %team,
-    i64 %time) {
+; Runs the table to its end, or until the status word is set.
+define internal void @replay(
+    ptr %launches, i64 %length, ptr %addresses, ptr %arguments, ptr %counts, ptr %status,
+    ptr %team, ptr %watch) {
 entry:
-  %started = call i64 @nanoseconds()
-  %task_at = getelementptr %Progress, ptr %progress, i64 0, i32 1
+  %is_watched = icmp ne ptr %watch, null
   br label %each
 each:
-  %offset = load i64, ptr %progress
-  %more = icmp slt i64 %offset, %length
-  br i1 %more, label %look, label %done
-look:
-  %now = call i64 @nanoseconds()
-  %elapsed = sub i64 %now, %started
-  %is_late = icmp sgt i64 %elapsed, %time
-  br i1 %is_late, label %done, label %read
+  %offset = phi i64 [0, %entry], [%next_offset, %slice], [%target, %jump]
+  %first = phi i64 [0, %entry], [%next_task, %slice], [0, %jump]
+  %word = load volatile i32, ptr %status
+  %is_sound = icmp eq i32 %word, 0
+  %remains = icmp slt i64 %offset, %length
+  %more = and i1 %is_sound, %remains
+  br i1 %more, label %read, label %done
 read:
   %launch_at = getelementptr i64, ptr %launches, i64 %offset
   %launch = load %Launch, ptr %launch_at
@@ -189,70 +235,122 @@ read:
   %words = extractvalue %Launch %launch, 5
   %past_fields = add i64 %offset, 6
   %following = add i64 %past_fields, %words
-  %ends_loop = icmp eq ptr %kernel, null
-  br i1 %ends_loop, label %repeat, label %slice
-repeat:
-  %count_at = getelementptr %Progress, ptr %progress, i64 0, i32 2, i64 %threads
-  %count = load i64, ptr %count_at
-  %counted = add i64 %count, 1
-  %again = icmp slt i64 %counted, %tasks
+  br i1 %is_watched, label %look, label %choose
+look:
+  call void @look(ptr %watch)
+  br label %choose
+choose:
+  %is_jump = icmp eq ptr %kernel, null
+  br i1 %is_jump, label %decide, label %slice
+decide:
+  %fields = load %Jump, ptr %launch_at
+  %distance = extractvalue %Jump %fields, 1
+  %repeat = extractvalue %Jump %fields, 2
+  %times = extractvalue %Jump %fields, 3
+  %flag = extractvalue %Jump %fields, 4
+  %is_repeat = icmp sge i64 %repeat, 0
+  br i1 %is_repeat, label %count, label %flagged
+count:
+  %count_at = getelementptr i64, ptr %counts, i64 %repeat
+  %so_far = load i64, ptr %count_at
+  %counted = add i64 %so_far, 1
+  %again = icmp slt i64 %counted, %times
   %next_count = select i1 %again, i64 %counted, i64 0
   store i64 %next_count, ptr %count_at
-  %body = sub i64 %offset, %step
-  %target = select i1 %again, i64 %body, i64 %following
-  store i64 %target, ptr %progress
+  br label %jump
+flagged:
+  %has_flag = icmp sge i64 %flag, 0
+  br i1 %has_flag, label %test, label %jump
+test:
+  %flag_at = getelementptr ptr, ptr %addresses, i64 %flag
+  %byte_at = load ptr, ptr %flag_at
+  %byte = load i8, ptr %byte_at
+  %is_zero = icmp eq i8 %byte, 0
+  br label %jump
+jump:
+  %is_taken = phi i1 [%again, %count], [1, %flagged], [%is_zero, %test]
+  %far = add i64 %following, %distance
+  %target = select i1 %is_taken, i64 %far, i64 %following
   br label %each
 slice:
   %template = getelementptr %Launch, ptr %launch_at, i64 1
   call void @bind(ptr %template, i64 %buffers, i64 %words, ptr %addresses, ptr %arguments)
-  %first = load i64, ptr %task_at
   %wanted = add i64 %first, %step
   %end = call i64 @llvm.smin.i64(i64 %wanted, i64 %tasks)
-  call void @run(ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %threads)
+  call void @run(
+      ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %threads, ptr %watch)
   %is_last = icmp eq i64 %end, %tasks
   %next_offset = select i1 %is_last, i64 %following, i64 %offset
   %next_task = select i1 %is_last, i64 0, i64 %end
-  store i64 %next_offset, ptr %progress
-  store i64 %next_task, ptr %task_at
   br label %each
 done:
-  %status = phi i64 [0, %each], [1, %look]
-  ret i64 %status
+  ret void
 }
 
-; Called with the interpreter's lock. With no `progress` the work is brief and has no loop:
-; it keeps the lock, and does not pause.
-define i64 @drive(ptr %table, ptr %arrays, ptr %progress, ptr %team, i64 %time) {
+; Called with the interpreter's lock. Gives the status word, or WRONG_SIZE. With no time until the
+; first look, the work is brief: it keeps the lock, and is not watched.
+define i64 @drive(ptr %table, ptr %arrays, ptr %team, ptr %ask, i64 %time) {
 entry:
-  %from_the_start = alloca %Progress
+  %watch = alloca %Watch
+  %no_status = alloca [2 x i64]
   %header = load %Header, ptr %table
   %count = extractvalue %Header %header, 0
   %widest = extractvalue %Header %header, 1
   %length = extractvalue %Header %header, 2
+  %repeats = extractvalue %Header %header, 3
+  %status_position = extractvalue %Header %header, 4
   %addresses = alloca ptr, i64 %count
   %arguments = alloca i64, i64 %widest
+  %counts = alloca i64, i64 %repeats
+  %count_bytes = mul i64 %repeats, 8
+  call void @llvm.memset.p0.i64(ptr %counts, i8 0, i64 %count_bytes, i1 0)
   %sizes = getelementptr %Header, ptr %table, i64 1
   %launches = getelementptr i64, ptr %sizes, i64 %count
   %found = call i1 @locate(ptr %arrays, i64 %count, ptr %sizes, ptr %addresses)
-  br i1 %found, label %choose, label %refuse
+  br i1 %found, label %find_status, label %refuse
 refuse:
-  ret i64 2
+  ret i64 WRONG_SIZE
+find_status:
+  %has_status = icmp sge i64 %status_position, 0
+  br i1 %has_status, label %given, label %choose
+given:
+  %status_at = getelementptr ptr, ptr %addresses, i64 %status_position
+  %given_status = load ptr, ptr %status_at
+  br label %choose
 choose:
-  %is_brief = icmp eq ptr %progress, null
+  %status = phi ptr [%no_status, %find_status], [%given_status, %given]
+  %watch_at = getelementptr i8, ptr %status, i64 WATCH_OFFSET
+  store i32 0, ptr %status
+  store ptr null, ptr %watch_at
+  %is_brief = icmp slt i64 %time, 0
   br i1 %is_brief, label %brief, label %long
 brief:
-  store %Progress zeroinitializer, ptr %from_the_start
-  call i64 @replay(
-      ptr %launches, i64 %length, ptr %addresses, ptr %arguments, ptr %from_the_start, ptr null,
-      i64 9223372036854775807)
-  ret i64 0
+  call void @replay(
+      ptr %launches, i64 %length, ptr %addresses, ptr %arguments, ptr %counts, ptr %status,
+      ptr null, ptr null)
+  br label %done
 long:
+  %now = call i64 @nanoseconds()
+  %due = add i64 %now, %time
+  %owner = call i64 @PyThread_get_thread_ident()
   %thread = call ptr @PyEval_SaveThread()
-  %status = call i64 @replay(
-      ptr %launches, i64 %length, ptr %addresses, ptr %arguments, ptr %progress, ptr %team,
-      i64 %time)
+  %with_look = insertvalue %Watch poison, ptr @look, 0
+  %with_status = insertvalue %Watch %with_look, ptr %status, 1
+  %with_due = insertvalue %Watch %with_status, i64 %due, 2
+  %with_ask = insertvalue %Watch %with_due, ptr %ask, 3
+  %with_thread = insertvalue %Watch %with_ask, ptr %thread, 4
+  %fields = insertvalue %Watch %with_thread, i64 %owner, 5
+  store %Watch %fields, ptr %watch
+  store ptr %watch, ptr %watch_at
+  call void @replay(
+      ptr %launches, i64 %length, ptr %addresses, ptr %arguments, ptr %counts, ptr %status,
+      ptr %team, ptr %watch)
   call void @PyEval_RestoreThread(ptr %thread)
-  ret i64 %status
+  br label %done
+done:
+  %word = load volatile i32, ptr %status
+  %result = sext i32 %word to i64
+  ret i64 %result
 }
 
 ; A helper's whole life. It needs the interpreter's lock neither to wake nor to sleep.
@@ -267,13 +365,20 @@ wait:
   store atomic i64 1, ptr %bell seq_cst, align 8
   br label %wait
 }
-""".replace("MONOTONIC", str(time.CLOCK_MONOTONIC))
+"""
+_CONSTANTS = {
+    "MONOTONIC": time.CLOCK_MONOTONIC,
+    "CLAIMS_PER_THREAD": CLAIMS_PER_THREAD,
+    "STOPPED": STOPPED,
+    "WATCH_OFFSET": WATCH_OFFSET,
+    "WRONG_SIZE": WRONG_SIZE,
+}
 
 
 class Driver:
     def __init__(self) -> None:
         processor = detect()
-        module = _MODULE.replace("CLAIMS_PER_THREAD", str(CLAIMS_PER_THREAD))
+        module = re.sub("|".join(_CONSTANTS), lambda name: str(_CONSTANTS[name[0]]), _MODULE)
         text = llvm.module_text(processor.triple, [(module, {})])
         imports = {
             name: ctypes.cast(ctypes.pythonapi[name], c_void_p).value or 0
@@ -281,7 +386,7 @@ class Driver:
         }
         binary = llvm.generate(text, processor.machine, assembly=False)
         self._library = load_object(binary, ["drive", "serve"], imports)
-        drive = ctypes.PYFUNCTYPE(c_int64, c_char_p, py_object, c_void_p, c_void_p, c_int64)
+        drive = ctypes.PYFUNCTYPE(c_int64, c_char_p, py_object, c_void_p, py_object, c_int64)
         serve = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_void_p, c_int64)
         self.drive: Any = drive(self._library["drive"])
         self.serve: Any = serve(self._library["serve"])
@@ -297,50 +402,3 @@ def driver() -> Driver:
             if not _drivers:
                 _drivers.append(Driver())
     return _drivers[0]
-
-
-def threads_for(tasks: int, task_cost: int, most: int) -> int:
-    return max(1, min(most, tasks, tasks * task_cost // THREAD_WORK))
-
-
-def launch_table(plan: Plan, kernels: Mapping[str, int], most_threads: int) -> bytes:
-    """For arrays in the order inputs, outputs, scratch. `kernels` has each entry's address."""
-    sizes = [*(x.nbytes for x in (*plan.operands, *plan.outputs)), *plan.scratch_bytes]
-    starts = {"input": 0, "output": len(plan.operands)}
-    starts["scratch"] = starts["output"] + len(plan.outputs)
-
-    def words_of(steps: Steps, depth: int) -> list[int]:
-        words: list[int] = []
-        for step in steps:
-            if isinstance(step, Launch):
-                words += row_of(step) if step.grid[0] else []
-            elif step.times:
-                body = words_of(step.steps, depth + 1)
-                words += [*body, 0, step.times, len(body), depth, 0, 0]
-        return words
-
-    def row_of(launch: Launch) -> list[int]:
-        buffers = [starts[x.kind] + x.position for x in launch.args if isinstance(x, Buffer)]
-        scalars = [x.value for x in launch.args if not isinstance(x, Buffer)]
-        arguments = [*buffers, *scalars, *(sizes[position] for position in buffers)]
-        tasks, cost = launch.grid[0], max(1, launch.task_cost)
-        threads = threads_for(tasks, cost, most_threads)
-        step = threads * max(1, _SLICE_WORK // cost)
-        return [
-            kernels[launch.entry],
-            tasks,
-            step,
-            threads,
-            len(buffers),
-            len(arguments),
-            *arguments,
-        ]
-
-    words = words_of(plan.steps or (), 0)
-    widest = max((2 * len(launch.args) for launch, _ in each_launch(plan.steps)), default=0)
-    return array.array("q", [len(sizes), widest, len(words), *sizes, *words]).tobytes()
-
-
-def progress_words(steps: Steps) -> int:
-    """The size of a `Progress`, which starts zeroed."""
-    return max((progress_words(x.steps) + 1 for x in steps if not isinstance(x, Launch)), default=2)

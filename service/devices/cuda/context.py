@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiler.plan import Buffer, Launch
+from compiler.steps import Buffer, Launch, Steps
 from compiler.targets import gpu_targets
 from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
 from service.devices.cuda.commands import HALF_BYTES, Command, Gpu
 from service.devices.cuda.memory import GpuMemory
-from service.devices.steps import Steps, in_segments
+from service.devices.cuda.segments import Repeated, Run, Segment, in_segments, run_count
 from service.errors import UnavailableError
 from service.numbers import NUMPY_DTYPES
 from service.system.deadline import NO_DEADLINE, Deadline, DeadlineError
@@ -75,13 +75,23 @@ def describe_gpu(cuda: Any, ordinal: int) -> Gpu:
     )
 
 
+class _Faulted(Exception):
+    """A kernel has set the status word, so the flags that would end a loop may hold anything."""
+
+
 class _Program(NamedTuple):
-    segments: list[tuple[int, tuple[Launch, ...]]]
+    segments: list[Segment]
     entries: dict[str, Any]
     inputs: int
     outputs: int
+    # The scratch buffer that has the status word.
+    status: int | None
     # By segment and buffers' addresses. False stands for a pair that has been seen only once.
     graphs: Lru[tuple[int, tuple[int, ...]], Any]
+
+    def start_of(self, kind: str) -> int:
+        """Where the buffers of a kind begin among all of them."""
+        return {"input": 0, "output": self.inputs, "scratch": self.inputs + self.outputs}[kind]
 
 
 class CudaContext:
@@ -96,6 +106,8 @@ class CudaContext:
         self._cuda_errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
         self._objects: dict[int, Any] = {}
         self._deadline = NO_DEADLINE
+        # The status word of the program that is running, if it has one.
+        self._status: Any = None
         try:
             self.gpu = describe_gpu(cuda, ordinal)
             self._device = cuda.Device(ordinal)
@@ -136,6 +148,7 @@ class CudaContext:
     def finish(self, deadline: Deadline) -> None:
         with self._recovering(deadline):
             self._wait(deadline)
+            self._status = None
             # Only now, as giving memory back waits for the GPU with no time limit.
             self._memory.trim()
 
@@ -169,24 +182,62 @@ class CudaContext:
         steps: Steps,
         inputs: int,
         outputs: int,
+        status: int | None,
     ) -> None:
         entries = {name: entry for one in modules for name, entry in self._objects[one].items()}
         segments = in_segments(steps, _LAUNCHES_AHEAD)
-        graphs = _GRAPHS_PER_SEGMENT * len({id(launches) for _, launches in segments})
-        self._objects[number] = _Program(segments, entries, inputs, outputs, Lru(graphs))
+        graphs = Lru[Any, Any](_GRAPHS_PER_SEGMENT * run_count(segments))
+        self._objects[number] = _Program(segments, entries, inputs, outputs, status, graphs)
 
     def launch(self, number: int, buffers: Sequence[int]) -> None:
         program: _Program = self._objects[number]
-        addresses = tuple([self._buffers[buffer].ptr for buffer in buffers])
-        unwaited = 0
-        for times, launches in program.segments:
-            for _ in range(times):
-                if unwaited >= _LAUNCHES_AHEAD:
-                    self._wait(self._deadline)
-                    self._deadline.check()
+        pointers = [self._buffers[buffer] for buffer in buffers]
+        addresses, unwaited = tuple([pointer.ptr for pointer in pointers]), 0
+        status = program.status
+        self._status = None if status is None else pointers[program.start_of("scratch") + status]
+
+        def each(segments: list[Segment]) -> None:
+            nonlocal unwaited
+            for segment in segments:
+                if isinstance(segment, Run):
+                    if unwaited >= _LAUNCHES_AHEAD:
+                        unwaited = 0
+                        self._catch_up()
+                    self._replay(program, segment.launches, addresses)
+                    unwaited += len(segment.launches)
+                elif isinstance(segment, Repeated):
+                    for _ in range(segment.times):
+                        each(segment.segments)
+                else:
+                    flag = pointers[program.start_of(segment.flag.kind) + segment.flag.position]
+                    while is_set := self._catch_up(flag):
+                        each(segment.segments)
+                        if not segment.loops:
+                            break
                     unwaited = 0
-                self._replay(program, launches, addresses)
-                unwaited += len(launches)
+                    each([] if is_set else segment.others)
+
+        with contextlib.suppress(_Faulted):
+            each(program.segments)
+
+    def _catch_up(self, flag: Any = None) -> bool:
+        """Wait for all that is queued, and say whether a flag's first byte is then set."""
+        address = self._words.ctypes.data
+        self._words[:] = 0
+        if flag is not None:
+            flag.copy_to_host_async(address, 1, self._stream)
+        if self._status is not None:
+            self._status.copy_to_host_async(address + 4, 4, self._stream)
+        self._wait(self._deadline)
+        self._deadline.check()
+        if self._words[1]:
+            raise _Faulted
+        return bool(self._words[0])
+
+    @functools.cached_property
+    def _words(self) -> Any:
+        """Where a flag and the status word are read to."""
+        return np.frombuffer(self._cuda.alloc_pinned_memory(8), np.int32, 2)
 
     def _replay(
         self, program: _Program, launches: Sequence[Launch], addresses: tuple[int, ...]

@@ -12,6 +12,7 @@ import numpy as np
 
 from compiler.plan import Plan
 from compiler.request import Shape
+from compiler.steps import launch_count
 from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
@@ -20,7 +21,6 @@ from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, check_st
 from service.devices.buffers import pool
 from service.devices.cuda.commands import Channel, CommandQueue
 from service.devices.cuda.context import IDLE_SHARE, CudaContext, GpuLostError, GpuMemoryError
-from service.devices.steps import launch_count
 from service.errors import UnavailableError
 from service.numbers import NUMPY_DTYPES
 from service.system.deadline import Deadline, DeadlineError
@@ -99,7 +99,7 @@ class GpuExecutable:
         self._plan = plan
         self._modules = modules
         self._sizes = [*(x.nbytes for x in (*plan.operands, *plan.outputs)), *plan.scratch_bytes]
-        self._has_several_launches = launch_count(plan.steps) > 1
+        self._has_several_launches = launch_count(plan.steps) not in (0, 1)
         self._key = next(device.numbers)
         self._handle: _Handle | None = None
 
@@ -156,14 +156,14 @@ class GpuExecutable:
             else:
                 for handle, _ in workspace.values():
                     handle.drop()
-        check_status(status)
+        check_status(plan, int(status[0]))
         return outputs
 
     def _prepared(self, job: _Job) -> int:
         if not (self._handle and job.has(self._handle)):
             plan, modules = self._plan, [module.loaded(job) for module in self._modules]
             counts = len(plan.operands), len(plan.outputs)
-            self._handle = job.create("prepare", modules, plan.steps or (), *counts)
+            self._handle = job.create("prepare", modules, plan.steps or (), *counts, plan.status)
         return self._handle.number
 
 

@@ -1,21 +1,20 @@
 """Ops that make, reshape, slice, join and pad, with their dynamic forms."""
 
-import math
 from collections.abc import Sequence
 
 import ml_dtypes  # noqa: F401  (gives NumPy bfloat16)
 import numpy as np
 
-from compiler.dtypes import BOOLEAN, INT32, INT64
+from compiler.dtypes import INT32, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo import tensors
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
-from compiler.ir.sizes import hint_of, surely_at_most
+from compiler.ir.sizes import hint_of
+from compiler.ir.slices import Stretch, take_slice, update_slice
 from compiler.ir.value import Value
-from compiler.passes.in_place import MOST_UPDATES
 
 Numbers = Sequence[int]
 
@@ -127,49 +126,30 @@ def real_dynamic_slice(x: Value, starts: Value, limits: Value, strides: Value) -
 
 @rule("dynamic_slice")
 def dynamic_slice(x: Value, *starts: Value, slice_sizes: Numbers) -> Value:
-    for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
-        if size != x.shape[axis]:
-            first = _clamped_start(start, size, x.shape[axis])
-            positions = op("AddV2", tensors.iota([size], 0, first.dtype), first)
-            x = op("GatherV2", x, positions, axis=axis, mode="clip")
-    return x
+    box = _box(x, starts, slice_sizes)
+    return x if x.shape == tuple(slice_sizes) else current().builder.built(take_slice(x, box))
 
 
 @rule("dynamic_update_slice")
 def dynamic_update_slice(x: Value, update: Value, *starts: Value) -> Value:
-    if 0 in update.shape:
-        return x
-    depth = max((i + 1 for i, n in enumerate(update.shape) if n != x.shape[i]), default=0)
-    if x.op == "state" and depth and surely_at_most(math.prod(update.shape[:depth]), MOST_UPDATES):
-        return _with_rows(x, update, starts[:depth])
-    inside = tensors.scalar(True, BOOLEAN)
-    for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
-        if size != x.shape[axis]:
-            first = _clamped_start(start, size, x.shape[axis])
-            offsets = op("Sub", tensors.iota(x.shape, axis), first)
-            is_within = op("BitwiseAnd", op("GreaterEqual", offsets, 0), op("Less", offsets, size))
-            inside = op("BitwiseAnd", inside, is_within)
-            if size != 1:
-                line = tensors.reshape(offsets, [x.shape[axis]])
-                update = op("GatherV2", update, line, axis=axis, mode="clip")
-    return tensors.select(inside, update, x)
+    box = _box(x, starts, update.shape)
+    return (
+        update if x.shape == update.shape else current().builder.built(update_slice(x, update, box))
+    )
 
 
-def _with_rows(x: Value, update: Value, starts: Sequence[Value]) -> Value:
-    """A scatter into a loop's state changes it in place, where a select would copy it all."""
-    shape, columns = update.shape[: len(starts)], []
-    for axis, start in enumerate(starts):
-        first = tensors.cast(_clamped_start(start, shape[axis], x.shape[axis]), INT64)
-        columns.append(
-            tensors.broadcast(op("AddV2", tensors.iota(shape, axis, INT64), first), shape)
-        )
-    return op("TensorScatterUpdate", x, op("Pack", *columns, axis=-1), update, mode="drop")
-
-
-def _clamped_start(start: Value, size: int, whole: int) -> Value:
-    if not 0 <= size <= whole:
-        raise ProgramError(f"a slice of {hint_of(size)} does not fit an axis of {hint_of(whole)}")
-    return tensors.clamped(start, 0, whole - size, tensors.index_dtype(whole))
+def _box(x: Value, starts: Sequence[Value], sizes: Numbers) -> list[Stretch]:
+    """A start is clamped, so that the slice lies within its tensor."""
+    box = []
+    for start, size, whole in zip(starts, sizes, x.shape, strict=True):
+        if not 0 <= size <= whole:
+            raise ProgramError(
+                f"a slice of {hint_of(size)} does not fit an axis of {hint_of(whole)}"
+            )
+        box.append(Stretch.fixed(0, size))
+        if size != whole:
+            box[-1] = box[-1]._replace(start=tensors.clamped(start, 0, whole - size, INT64))
+    return box
 
 
 @rule("pad")

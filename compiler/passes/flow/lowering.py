@@ -1,0 +1,106 @@
+"""Each loop and branch runs in one of three ways, and this pass chooses which.
+
+An elementwise loop goes inside an elementwise kernel. One whose work is too small to pay for
+launches becomes a serial nest. The others stay, to be steps of the plan, and their bodies are
+lowered as programs of their own, with updates in place.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+
+from compiler.ir.flow import TensorLoop, placeholder, replace_flow, results_of, with_bodies
+from compiler.ir.kinds import MOVEMENTS, SLICING, SOURCES, is_elementwise
+from compiler.ir.ordering import Scatter
+from compiler.ir.rewrite import walk
+from compiler.ir.sizes import surely_at_most
+from compiler.ir.slices import expanded
+from compiler.ir.value import Value
+from compiler.passes.flow.elementwise import as_elementwise, with_counter
+from compiler.passes.overwrites import bare, is_in_memory
+from compiler.passes.serial.calls import serial_flow, serial_update
+from compiler.passes.serial.in_place import scatter_without_casts
+from compiler.passes.serial.rules import SerialRules
+
+# Applies the other passes before fusion to a body, and this one too.
+Prepare = Callable[[Sequence[Value]], Sequence[Value]]
+
+# An update of less than this share of its tensor is worth a launch of its own.
+_SMALL_SHARE = 4
+
+
+def lower_flow(outputs: Sequence[Value], rules: SerialRules, prepare: Prepare) -> Sequence[Value]:
+    def replace(flow: Value, wanted: list[int]) -> Sequence[Value]:
+        results = as_elementwise(flow) or serial_flow(flow, rules) or launched(flow)
+        return [results[at] for at in wanted]
+
+    def launched(flow: Value) -> Sequence[Value]:
+        results = _as_step(flow)
+        step = with_bodies(results[0].args[0], lambda x: prepare(_updated_in_place(x, rules)))
+        return [x.with_args((step,)) for x in results]
+
+    lowered = replace_flow(outputs, replace)
+    return lowered if lowered is outputs else expanded(lowered)
+
+
+def _as_step(flow: Value) -> Sequence[Value]:
+    """A step of the plan either repeats a known number of times, or reads a flag."""
+    if flow.op == "if":
+        return results_of(flow, flow.attr.then)
+    loop, outside, count = TensorLoop.of(flow), set(flow.args), len(flow.attr.following)
+    if not isinstance(loop.count, Value):
+        return with_counter(loop, outside).closed(outside)[:count]
+    going = loop.count > 0
+    loop = loop._replace(
+        count=None,
+        state=(placeholder(going), *loop.state),
+        initial=(going, *loop.initial),
+        following=(loop.trip + 1 < loop.count, *loop.following),
+    )
+    return with_counter(loop, outside).closed(outside)[1 : 1 + count]
+
+
+def _updated_in_place(outputs: Sequence[Value], rules: SerialRules) -> Sequence[Value]:
+    """A body in which an update costs what it writes, and not what its tensor holds."""
+    outputs = scatter_without_casts(outputs)
+    order = walk(outputs)
+    users: dict[Value, set[Value | None]] = collections.defaultdict(set)
+    for value in order:
+        for operand in value.args:
+            users[operand].add(value)
+    for value in outputs:
+        users[value].add(None)
+    new: dict[Value, Value] = {}
+    for value in order:
+        new[value] = value.with_args(tuple([new[x] for x in value.args]))
+        is_update = value.op == "update_slice" or isinstance(value.attr, Scatter)
+        if is_update and is_in_memory(bare(value.args[0])):
+            leaves = _leaves(value, users)
+            if _is_better_in_place(value, leaves, rules):
+                new[value] = serial_update(value, {x: new[x] for x in leaves}, rules)
+    return expanded([new[x] for x in outputs])
+
+
+def _leaves(update: Value, users: dict[Value, set[Value | None]]) -> list[Value]:
+    """What an update reads from memory, if it computes what only it needs."""
+
+    def may_fuse(x: Value) -> bool:
+        is_simple = is_elementwise(x.op) or x.op in MOVEMENTS | SOURCES | SLICING
+        return is_simple and x.op not in ("copy", "update_slice", "nonzero")
+
+    inside: set[Value | None] = {update}
+    for value in reversed(walk(update.args, children=lambda x: x.args if may_fuse(x) else ())):
+        is_cheap = not is_elementwise(value.op) or value.size == 1
+        if may_fuse(value) and (is_cheap or users[value] <= inside):
+            inside.update([value] * bool(users[value] & inside))
+    order = walk([update], children=lambda x: x.args if x in inside else ())
+    return [x for x in order if x not in inside]
+
+
+def _is_better_in_place(update: Value, leaves: Sequence[Value], rules: SerialRules) -> bool:
+    base, part = bare(update.args[0]), update.args[1 if update.op == "update_slice" else 2]
+    is_small = surely_at_most(_SMALL_SHARE * part.size, base.size)
+    if update.op == "scatter":
+        is_one_row = surely_at_most(update.args[1].size, 1)
+        return is_one_row or (is_small and surely_at_most(part.size, rules.most_scattered))
+    # A large part that is computed from its own tensor would be written twice.
+    return is_small or base not in walk([part], children=lambda x: () if x in leaves else x.args)

@@ -1,0 +1,148 @@
+"""A plan's steps: launches, and the repeats, loops and branches that hold them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from compiler.dtypes import DType
+
+# What a launch costs even if it has no task.
+_LAUNCH_INSTRUCTIONS = 100
+
+
+class Buffer(NamedTuple):
+    """A launch argument that is the address of an input, an output or a scratch buffer."""
+
+    kind: Literal["input", "output", "scratch"]
+    position: int
+
+
+class Scalar(NamedTuple):
+    """A launch argument that is an integer, passed by value."""
+
+    dtype: DType
+    value: int
+
+
+class Launch(NamedTuple):
+    """One call of an entry point.
+
+    On the host, `grid[0]` counts independent tasks, each of about `task_cost` instructions.
+    """
+
+    entry: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    args: tuple[Buffer | Scalar, ...]
+    shared_bytes: int = 0
+    task_cost: int = 0
+
+
+class Repeat(NamedTuple):
+    """Steps that are made several times over, with the same arguments."""
+
+    times: int
+    steps: Steps
+
+
+class While(NamedTuple):
+    """Steps that are made for as long as the first byte of `flag` is not 0."""
+
+    flag: Buffer
+    steps: Steps
+
+
+class If(NamedTuple):
+    """`steps` if the first byte of `flag` is not 0, and else `otherwise`."""
+
+    flag: Buffer
+    steps: Steps
+    otherwise: Steps
+
+
+Step: TypeAlias = Launch | Repeat | While | If
+Steps: TypeAlias = tuple[Step, ...]
+
+
+def each_step(steps: Steps | None, times: int | None = 1) -> Iterator[tuple[Step, int | None]]:
+    """Each step as it is written, with how often it is made, or None if data decides that."""
+    for step in steps or ():
+        yield step, times
+        if isinstance(step, Repeat):
+            yield from each_step(step.steps, None if times is None else times * step.times)
+        elif not isinstance(step, Launch):
+            yield from each_step(step.steps + getattr(step, "otherwise", ()), None)
+
+
+def each_launch(steps: Steps | None) -> list[Launch]:
+    return [step for step, _ in each_step(steps) if isinstance(step, Launch)]
+
+
+def launch_count(steps: Steps | None) -> int | None:
+    """How many launches are made, or None if data decides that."""
+    counts = [times for step, times in each_step(steps) if isinstance(step, Launch)]
+    return None if any(x is None for x in counts) else sum(x or 0 for x in counts)
+
+
+def work_bound(steps: Steps | None) -> float:
+    """The most instructions that these steps run on the host, or infinity if that is not known.
+
+    This alone decides what may run on an event loop, or with no check of its deadline. A serial
+    nest that only data ends has a `task_cost` far above what either allows.
+    """
+    return sum(
+        math.inf if times is None else times * (_LAUNCH_INSTRUCTIONS + x.grid[0] * x.task_cost)
+        for x, times in each_step(steps)
+        if isinstance(x, Launch)
+    )
+
+
+def written_out(steps: Steps) -> tuple[Launch, ...]:
+    """The launches in order, for steps whose `launch_count` is known."""
+    launches: list[Launch] = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            launches += written_out(step.steps) * step.times
+        elif isinstance(step, Launch):
+            launches.append(step)
+    return tuple(launches)
+
+
+def renamed(steps: Steps, rename: Callable[[Buffer], Buffer]) -> Steps:
+    """The same steps on other buffers."""
+
+    def changed(item: Any) -> Any:
+        if isinstance(item, Buffer):
+            return rename(item)
+        if isinstance(item, Step):
+            return type(item)(*map(changed, item))
+        return tuple(map(changed, item)) if type(item) is tuple else item
+
+    return tuple(map(changed, steps))
+
+
+def folded(
+    steps: Sequence[Step],
+    launch: Callable[[Launch], list[Any]],
+    repeat: Callable[[Repeat, list[Any]], list[Any]],
+    loop: Callable[[While, list[Any]], list[Any]],
+    branch: Callable[[If, list[Any], list[Any]], list[Any]],
+) -> list[Any]:
+    """The steps in another form, such as lines of C. Each rule gets the form of what it holds."""
+
+    def of(inner: Sequence[Step]) -> list[Any]:
+        return folded(inner, launch, repeat, loop, branch)
+
+    items: list[Any] = []
+    for step in steps:
+        if isinstance(step, Launch):
+            items += launch(step)
+        elif isinstance(step, Repeat):
+            items += repeat(step, of(step.steps))
+        elif isinstance(step, While):
+            items += loop(step, of(step.steps))
+        else:
+            items += branch(step, of(step.steps), of(step.otherwise))
+    return items
