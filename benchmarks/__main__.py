@@ -12,6 +12,7 @@ COMMANDS = {
     "cpu": ["benchmarks.cpu", "headline"],
     "programs": ["benchmarks.programs"],
     "products": ["benchmarks.products"],
+    "fourier": ["benchmarks.fourier"],
     "models": ["benchmarks.models"],
     "model_start": ["benchmarks.model_start"],
     "serving": ["benchmarks.serving"],

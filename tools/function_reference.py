@@ -19,6 +19,7 @@ _TITLES = {
     "windows": "Padding and windows",
     "making": "Making arrays",
     "products": "Products",
+    "fourier": "Fourier transforms",
     "by_index": "By index",
     "python": "Python's functions, shapes and dtypes",
 }

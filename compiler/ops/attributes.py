@@ -147,6 +147,11 @@ def _side(value: object) -> str:
     return _word(value, "LEFT", "RIGHT").lower()
 
 
+def _norm(value: object) -> str:
+    """backward or forward, for the direction that divides by the length, or ortho"""
+    return _word(value, "BACKWARD", "FORWARD", "ORTHO").lower()
+
+
 def _data_format(value: object) -> str:
     """NHWC or NCHW"""
     word = _word(value, "NHWC", "NCHW", "NWC", "NCW", "NDHWC", "NCDHW")
@@ -171,6 +176,7 @@ MirrorMode = Annotated[str, _mirror_mode]
 GatherMode = Annotated[str, _gather_mode]
 ScatterMode = Annotated[str, _scatter_mode]
 Side = Annotated[str, _side]
+Norm = Annotated[str, _norm]
 Window = Annotated[Shape, _window]
 Padding = Annotated[str | int, _padding]
 DataFormat = Annotated[str, _data_format]

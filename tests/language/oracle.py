@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import scipy
+import scipy.fft
 import scipy.special
 import scipy.stats
 

@@ -361,7 +361,7 @@ def _hides_the_error(x):
         (lambda x: x if x.sum() > 0 else -x, 0, "np.where"),
         (lambda x: sorted(x), 0, "branches on an array's value"),
         (lambda x: float(x[0]), 0, "as a Python number"),
-        (lambda x: np.fft.fft(x), 0, "np.fft.* is not supported"),
+        (lambda x: np.linalg.eigvals(x), 0, "np.linalg.* is not supported"),
         (lambda x: np.sum(x[x > 0]), 0, r"where\(mask"),
         (lambda x: x[x > 0], 0, r"where\(mask"),
         (lambda x: x.tolist(), 0, "tolist"),

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.xla
 
 _ORDERING = {"x": (5, 40), "v": (40,)}
 _MORE_PROGRAMS = [
+    ("IRFFT(IFFT(FFT(RFFT(Cast(x, to='float64')))))", {"x": (3, 100)}),
     (
         "Cumsum(x, axis=1, reverse=True), Cumprod(x, exclusive=True), Cummax(x), Cummin(v)",
         _ORDERING,

@@ -28,6 +28,7 @@ _MODULES = {
         name: name for name in ("np.lib", "np.lib.stride_tricks", "scipy.stats", "scipy.stats.norm")
     },
     **{f"tf.{name}": f"tf.{name}" for name in ("math", "nn", "raw_ops", "linalg", "bitwise")},
+    **{name: name for name in ("np.fft", "scipy.fft")},
     "jax.scipy": "scipy",
 }
 _MEMBERS: dict[str, object] = {
@@ -72,7 +73,7 @@ def module(dotted: str) -> Module:
     if first not in _MODULES:
         raise ProgramError(
             f"{quoted(first)} cannot be imported: the modules are numpy, jax.numpy, math, "
-            "scipy.special and tensorflow"
+            "scipy.special, scipy.fft and tensorflow"
         )
     found: object = Module(_MODULES[first])
     for name in rest:
@@ -99,6 +100,7 @@ def member(owner: Module, name: str) -> object:
 def callee(name: str) -> object:
     """What is called by a name with no prefix: ours or Python's, else NumPy's, else an op."""
     found = FUNCTIONS.get(name) or (name not in _OPS_FIRST and FUNCTIONS.get(f"np.{name}"))
+    found = found or FUNCTIONS.get(f"np.fft.{name}")
     if found or name in _DTYPES:
         return found or _DTYPES[name]
     if normalised(name) in SPELLINGS:

@@ -1,0 +1,157 @@
+"""`np.fft` and `scipy.fft`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from compiler.dtypes import FLOAT16, FLOAT64, sized
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.arguments import (
+    Array,
+    Axes,
+    Axis,
+    Flag,
+    Loose,
+    Size,
+    Sizes,
+    Word,
+    choice,
+    resolve_axis,
+)
+from compiler.frontend.arrays.conversion import iota
+from compiler.frontend.arrays.counts import as_count
+from compiler.frontend.arrays.promotion import inexact
+from compiler.frontend.arrays.tracing import op
+from compiler.frontend.builder import carry
+from compiler.frontend.functions.moving import roll
+from compiler.frontend.functions.table import function
+from compiler.frontend.functions.ufuncs import divide, multiply
+from compiler.ir.value import Value
+
+# The op for the last of the axes. A Hermitian transform is the real one in the other direction.
+_OPS = {
+    "fft": "FFT",
+    "ifft": "IFFT",
+    "rfft": "RFFT",
+    "irfft": "IRFFT",
+    "hfft": "IRFFT",
+    "ihfft": "RFFT",
+}
+_OPPOSITE_NORMS = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
+
+
+def _transformed(name: str, x: Value, sizes: Any, axes: Any, norm: str | None) -> Value:
+    """The transform `name` over several axes. A size of None or -1 is the default for its axis."""
+    norm = choice("backward" if norm is None else norm, f"{name}'s norm", *_OPPOSITE_NORMS)
+    if axes is None:
+        axes = range(-len(x.shape if sizes is None else sizes), 0)
+    if sizes is not None and len(sizes) != len(axes):
+        raise ProgramError(f"{name} needs as many sizes in s as there are axes")
+    last, is_hermitian = _OPS[name], "h" in name
+    if not axes:
+        if "R" in last:
+            raise ProgramError(f"{name} needs at least one axis")
+        return x
+    lengths = [
+        x.shape[resolve_axis(axis, len(x.shape))] if size == -1 else size
+        for axis, size in zip(axes, sizes or [None] * len(axes), strict=True)
+    ]
+    steps = [(last.replace("R", ""), *pair) for pair in zip(axes, lengths, strict=True)][:-1]
+    steps.insert(len(steps) if last == "IRFFT" else 0, (last, axes[-1], lengths[-1]))
+    x = inexact(x)
+    if last == "RFFT" and x.dtype.kind == "complex":
+        raise ProgramError(f"{name} takes real numbers, not {x.dtype}: use fft, or take .real")
+    part = x.dtype.part.carrier
+    x = carry(x, part if last == "RFFT" else sized("complex", 2 * part.bits))
+    x = op("Conj", x) if name == "hfft" else x
+    for step, axis, length in steps:
+        scaling = _OPPOSITE_NORMS[norm] if is_hermitian else norm
+        x = op(step, x, axis=axis, fft_length=length, norm=scaling)
+    return op("Conj", x) if name == "ihfft" else x
+
+
+def _add_transforms(name: str) -> None:
+    """NumPy's and SciPy's functions over one axis, two and any number. Threads are not chosen."""
+
+    def along(a: Value, n: int | None, axis: int, norm: str | None) -> Value:
+        if n is not None and n < 1:
+            raise ProgramError(f"{name}'s n must be at least 1, not {n}")
+        return _transformed(name, a, [n], [axis], norm)
+
+    def as_numpy_gives(result: Value, a: Value, count: int) -> Value:
+        keeps_half = a.dtype is FLOAT16 and result.dtype.kind == "float" and count == 1
+        return carry(result, FLOAT16) if keeps_half else result
+
+    @function(f"np.fft.{name}")
+    def numpys(a: Array, n: Size | None = None, axis: Axis = -1, norm: Word | None = None) -> Value:
+        return as_numpy_gives(along(a, n, axis, norm), a, 1)
+
+    @function(f"scipy.fft.{name}")
+    def scipys(
+        x: Array,
+        n: Size | None = None,
+        axis: Axis = -1,
+        norm: Word | None = None,
+        overwrite_x: Flag = False,
+        workers: Size | None = None,
+    ) -> Value:
+        return along(x, n, axis, norm)
+
+    def add_several(suffix: str, default: tuple[int, ...] | None) -> None:
+        def numpys(
+            a: Array, s: Sizes | None = None, axes: Axes | None = default, norm: Word | None = None
+        ) -> Value:
+            count = len(axes or s or a.shape)
+            return as_numpy_gives(_transformed(name, a, s, axes, norm), a, count)
+
+        @function(f"scipy.fft.{name}{suffix}")
+        def scipys(
+            x: Array,
+            s: Sizes | None = None,
+            axes: Axes | None = default,
+            norm: Word | None = None,
+            overwrite_x: Flag = False,
+            workers: Size | None = None,
+        ) -> Value:
+            return _transformed(name, x, s, axes, norm)
+
+        if "h" not in name:
+            function(f"np.fft.{name}{suffix}")(numpys)
+
+    add_several("2", (-2, -1))
+    add_several("n", None)
+
+
+for _name in _OPS:
+    _add_transforms(_name)
+
+
+def _frequencies(n: int, d: Any, steps: Callable[[], Value]) -> Any:
+    if n < 1:
+        raise ProgramError(f"frequencies need a length n of at least 1, not {n}")
+    return multiply(carry(steps(), FLOAT64), divide(1.0, multiply(as_count(n), d)))
+
+
+@function("np.fft.fftfreq scipy.fft.fftfreq")
+def fftfreq(n: Size, d: Loose = 1.0) -> Any:
+    return _frequencies(n, d, lambda: ifftshift(iota(n, -(n // 2))))
+
+
+@function("np.fft.rfftfreq scipy.fft.rfftfreq")
+def rfftfreq(n: Size, d: Loose = 1.0) -> Any:
+    return _frequencies(n, d, lambda: iota(n // 2 + 1))
+
+
+def _shifted(x: Value, axes: Any, sign: int) -> Value:
+    for axis in range(len(x.shape)) if axes is None else axes:
+        x = roll(x, sign * (x.shape[resolve_axis(axis, len(x.shape))] // 2), (axis,))
+    return x
+
+
+@function("np.fft.fftshift scipy.fft.fftshift")
+def fftshift(x: Array, axes: Axes | None = None) -> Value:
+    return _shifted(x, axes, 1)
+
+
+@function("np.fft.ifftshift scipy.fft.ifftshift")
+def ifftshift(x: Array, axes: Axes | None = None) -> Value:
+    return _shifted(x, axes, -1)
