@@ -87,12 +87,17 @@ def identity(combiner: Combiner, dtype: DType, shape: Shape = ()) -> Value:
     return const({"add": 0, "mul": 1, "max": lowest, "min": highest}[combiner], dtype, shape)
 
 
+def sum_of_one(term: Value) -> Value:
+    """A sum starts from 0, so that it is never -0.0, however few its terms."""
+    return term + 0 if term.dtype.kind in ("float", "complex") else term
+
+
 def reduce(x: Value, combiner: Combiner, axes: Shape) -> Value:
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     if x.size == 0:
         return identity(combiner, x.dtype, shape)
     if x.size == math.prod(shape):
-        return reshape(x, shape)
+        return reshape(sum_of_one(x) if combiner == "add" and axes else x, shape)
     return node("reduce", x.dtype, (x,), Reduction(combiner, axes), shape)
 
 

@@ -169,14 +169,6 @@ def _formula(steps: Sequence[Value]) -> tuple[Value, list[Value]]:
                 extras.append(arg)
                 scalars[arg] = node("input", arg.dtype, (), len(extras))
         args = tuple(scalars[arg] for arg in step.args)
-        if (
-            step.op == "div"
-            and step.dtype is steps[0].dtype
-            and args[1].op == "const"
-            and 2**-60 < abs(args[1].number) < 2**60
-        ):
-            scalars[step] = args[0] * (1 / args[1].number)  # One more rounding, and much quicker.
-            continue
         scalars[step] = (
             args[0] if step.op == "reshape" else node(step.op, step.dtype, args, step.attr)
         )

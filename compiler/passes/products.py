@@ -8,7 +8,16 @@ from compiler.dtypes import INT8, INT32, UINT8
 from compiler.ir.machine import bitcast
 from compiler.ir.movement import gather, is_swapped, narrowed, swapped
 from compiler.ir.rewrite import rewrite
-from compiler.ir.tensor import DEEPEST_TILED, cast, count, dot, matrices, reduce, reshape
+from compiler.ir.tensor import (
+    DEEPEST_TILED,
+    cast,
+    count,
+    dot,
+    matrices,
+    reduce,
+    reshape,
+    sum_of_one,
+)
 from compiler.ir.value import Value, broadcast, common_shape, const, node, padded
 
 # The backend's form of a `dot`, given the tensors that need be laid out only once.
@@ -114,7 +123,7 @@ def _untiled(product: Value) -> Value | None:
     left, right = map(matrices, product.args)
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
     if depth == 1:
-        result = left * right
+        result = sum_of_one(left * right)
     elif columns == 1:
         result = _times_vector(left, right, is_left=True)
     elif rows == 1:

@@ -183,3 +183,19 @@ def test_a_bert_layer_needs_two_sets_of_kernels_for_all_lengths(target, name):
     plans = [pipeline.plan(bert_layer(length, name), target) for length in range(1, 513)]
     assert len({plan.id for plan in plans}) <= 2
     assert target != "host" or len(plans[-1].launches) <= 9
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "scores", ["np.where(s >= 1, s, -np.inf)", "np.floor(s) * 9", "np.where(s == 1, 5, s)"]
+)
+def test_scores_are_divided_exactly(devices, dtype, scores):
+    """For these divisors, d * (1 / d) is not 1."""
+    divisor = {"float32": 41, "float64": 49}[dtype]
+    q, k = np.eye(2, dtype=dtype), np.array([[divisor, 0, divisor - 1]] * 2, dtype)
+    v = tensor((3, 2), dtype)
+    text, inputs = f"s = q @ k / {divisor}\nsoftmax({scores}) @ v", {"q": q, "k": k, "v": v}
+    assert "attention" in host_plan(text, inputs).entries[0]
+    s = eval(scores, {"np": np, "s": q @ k / divisor})
+    for (got,) in devices.evaluate_each(text, inputs):
+        np.testing.assert_allclose(got, np.exp(s) / np.exp(s).sum(1, keepdims=True) @ v, 1e-5)

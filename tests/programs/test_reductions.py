@@ -215,3 +215,13 @@ def test_producers_and_consumers_fuse_into_a_reduction(devices, axis):
     )
     bare = devices.launch_counts(f"Sum(x, axis={axis})", {"x": inputs["x"]})
     assert devices.launch_counts(text, inputs) == bare
+
+
+@pytest.mark.parametrize("terms", [1, 2])
+@pytest.mark.parametrize("text", ["a.sum(1)", "a.mean(1)", "a @ b", "a @ b[:, :1]", "a[:1] @ b"])
+def test_a_sum_of_negative_zeros_is_positive_however_short(devices, text, terms):
+    inputs = {"a": np.full((3, terms), -0.0, np.float32), "b": np.ones((terms, 3), np.float32)}
+    inputs = {name: x for name, x in inputs.items() if name == "a" or "@" in text}
+    assert not np.signbit(eval(text, dict(inputs))).any()
+    for (got,) in devices.evaluate_each(text, inputs):
+        assert not np.signbit(got).any()
