@@ -10,6 +10,7 @@ from typing import NamedTuple
 from compiler.dtypes import INT8, INT32, INT64, UINT8, UINT64, DType
 from compiler.errors import OUT_OF_RANGE, Fault
 from compiler.ir.machine import bitcast, convert, eq, maximum, minimum, select
+from compiler.ir.rewrite import substitute
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.tensor import count, reshape
 from compiler.ir.value import Value, broadcast, combine, const, is_shape, node
@@ -170,24 +171,37 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
 
 def narrowed(x: Value, dtypes: Container[DType]) -> Value | None:
     """`x` in one of these dtypes, if it is only a tensor of that dtype, widened and moved."""
-    if x.op == "cast":
-        return x.args[0] if x.args[0].dtype in dtypes else None
-    if x.op == "const":
-        fitting = [d for d in (UINT8, INT8) if d in dtypes and d.min <= x.number <= d.max]
-        return const(x.number, fitting[0], x.shape) if fitting and x.dtype.is_integer else None
-    if x.op not in ("reshape", "broadcast", "view", "pad"):
+    moves = []
+    while x.op in ("reshape", "broadcast", "view", "pad"):
+        moves.append(x)
+        x = x.args[x.op == "pad"]
+    if (narrow := _unwidened(x, dtypes)) is None:
         return None
-    args = list(x.args)
-    for at in (1, 2) if x.op == "pad" else (0,):
-        if (narrow := narrowed(args[at], dtypes)) is None:
-            return None
-        args[at], dtypes = narrow, (narrow.dtype,)
-    return node(x.op, args[-1].dtype, tuple(args), x.attr, x.shape)
+    for move in reversed(moves):
+        args: tuple[Value, ...] = (narrow,)
+        if move.op == "pad":
+            if (fill := narrowed(move.args[2], (narrow.dtype,))) is None:
+                return None
+            args = (move.args[0], narrow, fill)
+        narrow = node(move.op, narrow.dtype, args, move.attr, move.shape)
+    return narrow
+
+
+def _unwidened(x: Value, dtypes: Container[DType]) -> Value | None:
+    if x.op == "const" and x.dtype.is_integer:
+        fitting = [d for d in (UINT8, INT8) if d in dtypes and d.min <= x.number <= d.max]
+        return const(x.number, fitting[0], x.shape) if fitting else None
+    return x.args[0] if x.op == "cast" and x.args[0].dtype in dtypes else None
 
 
 def stored(x: Value, label: int | None = None) -> Value:
     """`x` in a buffer of its own. Copies with different labels have different buffers."""
     return combine("copy", x.dtype, (x,), label)
+
+
+def stored_within(x: Value, part: Value) -> Value:
+    """`x`, computed from a stored copy of one of the values that it needs."""
+    return substitute([x], {part: stored(part)})[0]
 
 
 def gather(x: Value, positions: Sequence[int | Value], shape: Shape) -> Value:

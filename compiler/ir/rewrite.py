@@ -83,3 +83,10 @@ def from_table(table: list[Any]) -> list[Value]:
     for op, dtype, args, attr in table:
         values.append(node(op, dtype, tuple([values[number] for number in args]), attr))
     return values
+
+
+def chain_end(value: Value, passes: Callable[[Value], bool]) -> Value:
+    """The first value that does not pass, going from each value to its first operand."""
+    while passes(value):
+        value = value.args[0]
+    return value

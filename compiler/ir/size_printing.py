@@ -56,10 +56,10 @@ class SizePrinter(abc.ABC):
         return self._sizes[id(size)]
 
     def _atom(self, number: int) -> str:
-        if number not in self._atoms:
-            atom = self.trace.atoms[number]
+        for needed in self.trace.needed_for(number, self._atoms):
+            atom = self.trace.atoms[needed]
             formula = self.function(atom.function, list(map(self.size, atom.operands)))
-            self._atoms[number] = self._define(formula)
+            self._atoms[needed] = self._define(formula)
         return self._atoms[number]
 
     def _define(self, formula: str) -> str:

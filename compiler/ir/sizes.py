@@ -10,12 +10,13 @@ size: they give False unless the answer is always True, so that the general kern
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
+
+from compiler.ir.rewrite import walk
 
 # Sizes of 0 and 1 change a program's structure, so they are planned as plain ints.
 LEAST_SYMBOL = 2
@@ -65,6 +66,8 @@ class Trace:
         self.atoms: list[Atom] = []
         self.guards: list[Guard] = []
         self._lowest: list[int | None] = []
+        # For each atom, the numbers of those in its operands.
+        self._inner: list[Sequence[int]] = []
         self._numbers: dict[tuple[object, ...], int] = {}
         self._sizes: dict[frozenset[tuple[Monomial, int]], Symbolic] = {}
         self._known: set[tuple[int, Relation]] = set()
@@ -83,6 +86,8 @@ class Trace:
             self._numbers[key] = len(self.atoms)
             self.atoms.append(atom)
             self._lowest.append(lowest)
+            sizes = [x for x in atom.operands if isinstance(x, Symbolic)]
+            self._inner.append([n for x in sizes for monomial in x.terms for n in monomial])
         return self.size({(self._numbers[key],): 1})
 
     def size(self, terms: Polynomial) -> int:
@@ -112,18 +117,26 @@ class Trace:
 
     def evaluator(self, symbols: Mapping[str, int]) -> Callable[[int], int]:
         """Gives a size's value for other values of the symbols."""
+        values: dict[int, int] = {}
 
-        @functools.cache
         def atom(number: int) -> int:
-            function, operands, _, _ = self.atoms[number]
-            if function == "symbol":
-                return symbols[operands[0]]
-            return _FUNCTIONS[function](*map(value_of, operands))
+            if number not in values:
+                for needed in self.needed_for(number, values):
+                    function, operands, _, _ = self.atoms[needed]
+                    if function == "symbol":
+                        values[needed] = symbols[operands[0]]
+                    else:
+                        values[needed] = _FUNCTIONS[function](*map(value_of, operands))
+            return values[number]
 
         def value_of(size: int) -> int:
             return sum(x * math.prod(map(atom, monomial)) for monomial, x in _terms(size).items())
 
         return value_of
+
+    def needed_for(self, number: int, known: Container[int]) -> list[int]:
+        """An atom, after those in its operands. They nest as deep as a model is long."""
+        return walk([number], known, self._inner.__getitem__)
 
     def proves(self, size: Symbolic, relation: Relation) -> bool:
         if (id(size), relation) in self._known:
@@ -276,6 +289,13 @@ def surely_at_most(size: int, bound: int) -> bool:
 
 def surely_equal(size: int, other: int) -> bool:
     return size is other or _surely(size - other, "==")
+
+
+def surely_same(x: Any, y: Any) -> bool:
+    """`==` for shapes and other nested tuples, whose sizes are compared by `surely_equal`."""
+    if isinstance(x, tuple) and isinstance(y, tuple):
+        return len(x) == len(y) and all(map(surely_same, x, y))
+    return surely_equal(x, y) if is_size(x) and is_size(y) else bool(x == y)
 
 
 def surely_multiple(size: int, divisor: int) -> bool:

@@ -22,8 +22,8 @@ from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.dtypes import HALF, INT64, DType
 from compiler.ir.loops import Access, Fusion, accesses_under
 from compiler.ir.machine import convert, is_nan, minimum, select
-from compiler.ir.movement import stored
-from compiler.ir.rewrite import walk
+from compiler.ir.movement import stored_within
+from compiler.ir.rewrite import chain_end, walk
 from compiler.ir.sizes import ceil_div, surely_at_most
 from compiler.ir.tensor import WIDEST_HEAD
 from compiler.ir.value import Value, const
@@ -37,9 +37,9 @@ def prepared(attention: Value) -> Value:
     """Keys and values are read an element at a time, which is too slow a way to widen halves."""
 
     def widened(x: Value) -> Value:
-        if x.op in ("reshape", "broadcast", "view"):
-            return x.with_args((widened(x.args[0]),))
-        return stored(x) if x.op == "cast" and x.args[0].dtype in HALF else x
+        source = chain_end(x, lambda y: y.op in ("reshape", "broadcast", "view"))
+        is_half = source.op == "cast" and source.args[0].dtype in HALF
+        return stored_within(x, source) if is_half else x
 
     q, k, v, *extras = attention.args
     return attention.with_args((q, widened(k), widened(v), *extras))

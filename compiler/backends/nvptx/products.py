@@ -8,7 +8,8 @@ from compiler.backends.nvptx.staging import CHUNK
 from compiler.backends.nvptx.tensor_cores import TensorCore
 from compiler.codegen.kernel import LaunchConfig
 from compiler.ir.loops import Fusion
-from compiler.ir.movement import pad, stored, swapped
+from compiler.ir.movement import pad, stored, stored_within, swapped
+from compiler.ir.rewrite import chain_end
 from compiler.ir.sizes import round_up, surely_at_most, surely_equal, surely_multiple
 from compiler.ir.tensor import cast, dot, is_zero, matrices
 from compiler.ir.value import Value, broadcast, const
@@ -89,9 +90,15 @@ def _laid_out(x: Value, extra: int, copies: bool) -> Value:
 
 def _with_fill_stored(x: Value) -> Value:
     """A copy to shared memory pads only with zeros, and a quantised image has its zero point."""
-    if x.op in ("reshape", "broadcast", "view") or (x.op == "cast" and x is not source_of(x)):
-        return x.with_args((_with_fill_stored(x.args[0]),))
-    return stored(x) if x.op == "pad" and x.dtype.bits == 8 and not is_zero(x.args[2]) else x
+
+    def is_loaded_through(y: Value) -> bool:
+        return y.op in ("reshape", "broadcast", "view") or (
+            y.op == "cast" and y is not source_of(y)
+        )
+
+    image = chain_end(x, is_loaded_through)
+    has_fill = image.op == "pad" and image.dtype.bits == 8 and not is_zero(image.args[2])
+    return stored_within(x, image) if has_fill else x
 
 
 def rewrite(product: Value, capability: int) -> Value | None:

@@ -6,7 +6,8 @@ from compiler.backends.cpu.processor import Processor
 from compiler.codegen.function import Lanes
 from compiler.dtypes import HALF, INT8, INT16, INT32, UINT8, DType
 from compiler.ir.machine import bitcast
-from compiler.ir.movement import Span, narrowed, pad, permute, stored, take_span
+from compiler.ir.movement import Span, narrowed, pad, permute, stored, stored_within, take_span
+from compiler.ir.rewrite import chain_end
 from compiler.ir.sizes import (
     ceil_div,
     power_of_two_for,
@@ -85,10 +86,13 @@ def _split(a: Value, b: Value) -> Value:
 
 def _with_padding_stored(x: Value, reads: int) -> Value:
     """A convolution's windows can then be read in place, with no test of where they are."""
-    if x.op in ("reshape", "broadcast", "view") and not (x.op == "view" and x.attr.padded):
-        return x.with_args((_with_padding_stored(x.args[0], reads),))
-    is_worth_it = x.op == "pad" and not surely_at_most(_MOST_PADDING * reads, x.size)
-    return stored(x) if is_worth_it else x
+
+    def only_moves(y: Value) -> bool:
+        return y.op in ("reshape", "broadcast") or (y.op == "view" and not y.attr.padded)
+
+    image = chain_end(x, only_moves)
+    is_worth_it = image.op == "pad" and not surely_at_most(_MOST_PADDING * reads, image.size)
+    return stored_within(x, image) if is_worth_it else x
 
 
 def _of_bytes(a: Value, b: Value, processor: Processor) -> Value | None:
