@@ -123,8 +123,8 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
     return sorted(search(request, target, limits), key=lambda x: not x.is_general)
 
 
-def search(request: Request, target: str, limits: Limits) -> Iterator[Variant]:
-    """Each plan as it is found, so that a caller who needs only one can stop."""
+def search(request: Request, target: str, limits: Limits, least: int = 0) -> Iterator[Variant]:
+    """Each plan for sizes from `least` up, as it is found, so that a caller can stop at one."""
     names = size_names(request)
     if len(names) > MOST_NAMES:
         raise LimitError(f"{len(names)} named sizes are over the limit of {MOST_NAMES}")
@@ -134,7 +134,7 @@ def search(request: Request, target: str, limits: Limits) -> Iterator[Variant]:
     errors: list[tuple[ProgramError, dict[str, int]]] = []
     while pending:
         point = pending.pop()
-        if any(region.contains(point) for region in regions):
+        if min(point, default=least) < least or any(x.contains(point) for x in regions):
             continue
         trace, values = Trace(), dict(zip(names, point, strict=True))
         try:

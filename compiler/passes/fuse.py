@@ -14,6 +14,7 @@ from compiler.ir.index import Index, MisfitError, digits_of
 from compiler.ir.kinds import ANCHORS, ORDERINGS, SOURCES, is_elementwise
 from compiler.ir.ordering import stored_around
 from compiler.ir.rewrite import walk
+from compiler.ir.sizes import surely_equal, surely_same
 from compiler.ir.tensor import is_partial
 from compiler.ir.value import Value, padded
 from compiler.passes.overwrites import STEPS, Ordered, bare, is_in_memory
@@ -140,9 +141,13 @@ class _Fuser:
 
     def _survey_broadcast(self, value: Value, anchoring: _Anchoring) -> None:
         space = anchoring.space
-        if space.kind == "reduce" and not anchoring.per_term and value.size == space.size:
+        if (
+            space.kind == "reduce"
+            and not anchoring.per_term
+            and surely_equal(value.size, space.size)
+        ):
             is_kept = [size != 1 for size in padded(value.args[0].shape, len(value.shape))]
-            if digits_of(value.shape, is_kept) == space.kept:
+            if surely_same(digits_of(value.shape, is_kept), space.kept):
                 self.anchoring[value] = anchoring._replace(per_term=True)
 
     def run(self) -> list[FusionGroup | Value]:
@@ -170,8 +175,8 @@ class _Fuser:
             # An anchor is never computed twice, and what follows it elementwise goes with it.
             if not anchoring.per_term:
                 (group, index), *others = uses
-                fits = group.space == anchoring.space and index == group.indexer.per_result
-                return bool(others) or not fits
+                fits = index == group.indexer.per_result
+                return bool(others) or not (fits and surely_same(group.space, anchoring.space))
         if value.op == "check" and any(index.padded for _, index in uses):
             return True  # Under padding it would report elements that do not exist.
         is_trivial = value in self.reads_nothing and self.weight[value] <= _WORTH_STORING
@@ -223,7 +228,11 @@ class _Fuser:
             if is_related and is_open and join(group):
                 return
         group = FusionGroup(len(self.steps), space)
-        self.steps.append(group)
-        self.siblings[space].append(group)
-        joined = join(group)
-        assert joined, "a kernel of its own can index any value"
+        if join(group):
+            self.steps.append(group)
+            self.siblings[space].append(group)
+            return
+        # Only a guard says that the value has the anchor's size, and indices need a formula.
+        assert anchoring and value.op not in ANCHORS, "a value's own loops can index it"
+        del self.anchoring[value]
+        self._store(value, uses)

@@ -7,6 +7,7 @@ from compiler.ir.index import Affine, Cuts, Digits, Factor, Gathered, Index, dig
 from compiler.ir.kinds import ORDERINGS
 from compiler.ir.loops import NestKind
 from compiler.ir.movement import Coordinate
+from compiler.ir.sizes import surely_same
 from compiler.ir.value import Value, padded
 from compiler.request import Shape
 
@@ -142,7 +143,9 @@ class Indexer:
         factors: list[Factor] = []
         for size, at in zip(value.args[0].shape, value.attr.coordinates, strict=True):
             first = at.steps[0][0] if at.steps else None
-            if first is not None and at == Coordinate.along(first) and size == value.shape[first]:
+            if first is not None and surely_same(
+                (at, size), (Coordinate.along(first), value.shape[first])
+            ):
                 factors += axes[first]
             else:
                 steps = [(Factor.joining(axes[axis]).position, step) for axis, step in at.steps]

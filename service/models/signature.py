@@ -15,7 +15,7 @@ from compiler.export.variants import search, size_names, with_sizes
 from compiler.float_mode import in_default_float_mode
 from compiler.frontend.graph import build_graph
 from compiler.frontend.model import ModelDefinition, Size, TensorSpec
-from compiler.ir.sizes import hint_of
+from compiler.ir.sizes import LEAST_SYMBOL, hint_of
 from compiler.plan import Tensor
 from compiler.request import HOST, Limits, Operand, Request, Shape
 from kernelmill.wire import numpy_dtype
@@ -157,7 +157,7 @@ def _trials(planner: _Planner) -> Iterator[_Sizes]:
     for first, step in _TRIALS if names else _TRIALS[:1]:
         yield dict(zip(names, itertools.count(first, step), strict=False))
     with contextlib.suppress(ProgramError):
-        for variant in search(planner.request, HOST, planner.limits) if names else ():
+        for variant in search(planner.request, HOST, planner.limits, LEAST_SYMBOL) if names else ():
             if variant.is_general:
                 yield dict(zip(names, map(hint_of, variant.sizes), strict=True))
 

@@ -1,0 +1,52 @@
+"""Named sizes that happen to equal each other or a constant, which no index formula can use."""
+
+import numpy as np
+import onnx
+import pytest
+
+from kernelmill import TensorType
+from service.engine import Engine
+from tests.onnx.graphs import assert_close, model_of, normal, reference
+from tests.sizes.formulas import softmax
+
+ATTENTION = {"a": ("M", "K"), "b": ("K", "N"), "c": ("N", "P")}
+
+
+def _check(model, folder, *inputs):
+    onnx.save(model, folder / "model.onnx")
+    loaded = Engine().load(folder / "model.onnx")
+    for x in inputs:
+        assert_close(loaded(x), reference(model, {"x": x}))
+
+
+@pytest.mark.parametrize("times", [2, 3])
+def test_a_sum_tiled_as_many_times_as_it_has_terms(tmp_path, times):
+    text = "(float[N, H] x) => (y) { s = ReduceSum(x, axes) y = Tile(s, times) }"
+    model = model_of(text, axes=np.array([1]), times=np.array([1, times]))
+    _check(model, tmp_path, *(normal(4, width) for width in (2, 3, 5)))
+
+
+def test_a_quantised_product_with_as_many_rows_as_its_depth(tmp_path):
+    text = """(float[B, S, 1536] x) => (y) {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        p = MatMulInteger(q, w, zero)
+        y = Cast<to = 1>(p)
+    }"""
+    model = model_of(text, w=normal(1536, 576, scale=9).astype(np.int8))
+    _check(model, tmp_path, normal(1, 5, 1536), normal(2, 3, 1536), normal(2, 768, 1536))
+
+
+@pytest.mark.parametrize("sizes", [(3, 3, 1, 3), (3, 1, 3, 3), (3, 3, 3, 1), (1, 3, 3, 3)])
+def test_attention_with_four_named_sizes(tmp_path, sizes):
+    (tmp_path / "model.py").write_text("softmax(a @ b) @ c")
+    types = {name: TensorType("float32", shape) for name, shape in ATTENTION.items()}
+    size = dict(zip("MKNP", sizes, strict=True))
+    a, b, c = (normal(*map(size.get, shape)) for shape in ATTENTION.values())
+    model = Engine().load(tmp_path / "model.py", inputs=types)
+    assert_close(model(a, b, c), [softmax(a @ b, -1) @ c])
+
+
+@pytest.mark.sweep
+def test_attention_with_four_named_sizes_exports():
+    types = {name: TensorType("float32", shape) for name, shape in ATTENTION.items()}
+    assert Engine().export("softmax(a @ b) @ c", types).startswith(b"PK")
