@@ -1,5 +1,6 @@
 """A GPU's proof, before it takes jobs, that each family of schedules agrees with the CPU."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +24,13 @@ class Case(NamedTuple):
     shapes: tuple[Shape, ...]
     # For results of about 1, where exponentials are summed.
     tolerance: float = 0
+    # Each run has new operands.
+    runs: int = 1
 
 
 _PRODUCT = ((40, 336), (336, 80))
+# A product gets large tiles only if it has one for each of an H100's multiprocessors.
+_LARGE_TILES = ((132, 72, 48), (132, 48, 72))
 _HEADS = ((2, 40, 32), (2, 136, 32), (2, 136, 32))
 _CONVOLUTION = 'Conv2D(x, y, padding="SAME")'
 
@@ -34,10 +39,17 @@ CASES = (
     Case("transposing", "x.T + y", "float32", ((40, 70), (70, 40))),
     Case("sums along rows", "Sum(x, axis=1)", "int32", ((3, 2051),)),
     Case("sums down columns", "Sum(x, axis=0)", "int32", ((300, 256),)),
+    Case("float sums along rows", "Sum(x, axis=1)", "float32", ((3, 2051),)),
+    Case("float sums down columns", "Sum(x, axis=0)", "float32", ((300, 256),)),
+    Case("softmax", "Softmax(x) * 100", "float32", ((5, 300),), 1e-4),
+    # The third run of a program of several launches captures a CUDA graph. The fourth replays it.
+    Case("graphs", "Cumsum(x) + Sum(x)", "int32", ((300,),), runs=4),
     Case("products", "x @ y", "float32", ((40, 520), (520, 24))),
     Case("float16 products", "x @ y", "float16", _PRODUCT),
     Case("bfloat16 products", "x.T @ y.T", "bfloat16", ((336, 40), (80, 336))),
     Case("int8 products", "x @ y", "int8", _PRODUCT),
+    Case("products in large tiles", "x @ y", "float32", _LARGE_TILES),
+    Case("float16 products in large tiles", "x @ y", "float16", _LARGE_TILES),
     Case("convolutions", _CONVOLUTION, "float16", ((1, 6, 7, 8), (3, 3, 8, 24))),
     Case("float16 attention", "Attention(x, y, z)", "float16", _HEADS, 4e-3),
     Case("attention", "Attention(x, y, z)", "float32", _HEADS, 1e-4),
@@ -49,21 +61,38 @@ CASES = (
 
 def check_gpu(engine: Engine) -> None:
     """Raises UnavailableError, which names the first family that fails."""
+    for failure in failures(engine, CASES):
+        raise UnavailableError(failure)
+
+
+def failures(engine: Engine, cases: Iterable[Case]) -> Iterator[str]:
+    """A message for each case that the GPU fails."""
     deadline, rng = Deadline(_SECONDS), np.random.default_rng(0)
-    for family, expr, dtype, shapes, tolerance in CASES:
-        arrays = [rng.integers(-2, 3, x).astype(NUMPY_DTYPES[parse_dtype(dtype)]) for x in shapes]
-        operands = (Operand(name, dtype, x) for name, x in zip("xyz", shapes, strict=False))
-        request = Request(Program.of(expr=expr), tuple(operands))
-        failure = f"the GPU failed its self-check of {family} ({expr} on {dtype})"
+    for case in cases:
         try:
-            got, expected = (
-                engine.execute(request, arrays, device, deadline).outputs[0].astype(np.float64)
-                for device in ("gpu", "cpu")
-            )
+            runs = (_difference(engine, case, rng, deadline) for _ in range(case.runs))
+            found = next(filter(None, runs), None)
         except (UnavailableError, DeadlineError) as error:
-            raise UnavailableError(f"{failure}: {error}") from None
-        if len(wrong := np.flatnonzero(~(abs(got - expected) <= tolerance))):
-            raise UnavailableError(
-                f"{failure}: {len(wrong)} of {got.size} results differ from the CPU's, "
-                f"first {got.flat[wrong[0]]:g} for {expected.flat[wrong[0]]:g}"
-            )
+            found = str(error)
+        if found:
+            what = f"{case.family} ({case.expr} on {case.dtype})"
+            yield f"the GPU failed its self-check of {what}: {found}"
+
+
+def _difference(
+    engine: Engine, case: Case, rng: np.random.Generator, deadline: Deadline
+) -> str | None:
+    dtype = NUMPY_DTYPES[parse_dtype(case.dtype)]
+    arrays = [rng.integers(-2, 3, shape).astype(dtype) for shape in case.shapes]
+    operands = (Operand(name, case.dtype, x.shape) for name, x in zip("xyz", arrays, strict=False))
+    request = Request(Program.of(expr=case.expr), tuple(operands))
+    got, expected = (
+        engine.execute(request, arrays, device, deadline).outputs[0].astype(np.float64)
+        for device in ("gpu", "cpu")
+    )
+    if not len(wrong := np.flatnonzero(~(abs(got - expected) <= case.tolerance))):
+        return None
+    return (
+        f"{len(wrong)} of {got.size} results differ from the CPU's, "
+        f"first {got.flat[wrong[0]]:g} for {expected.flat[wrong[0]]:g}"
+    )

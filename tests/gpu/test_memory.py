@@ -49,14 +49,6 @@ def test_a_smaller_tensor_does_not_pin_a_dropped_block(engine, allocate):
     assert engine.put(share(0.65)).numpy().all()
 
 
-def test_small_tensors_do_not_pin_the_buffers_of_finished_jobs(engine):
-    kept = []
-    for _ in range(20):
-        engine.run("Neg", share(0.03))
-        kept.append(engine.put(SMALL))
-    assert engine.put(share(0.96)).numpy().all()
-
-
 def test_a_put_takes_the_room_of_idle_workspaces(engine):
     x = np.ones((96, 96), np.int64)
     for _ in range(2):

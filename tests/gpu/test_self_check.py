@@ -1,18 +1,21 @@
 """A GPU that gives wrong results takes no jobs."""
 
 import pickle
+import re
+import types
 
 import pytest
 
 from compiler import pipeline
 from compiler.request import Operand, Program, Request
+from kernel_cache.cache import KernelCache
 from service.engine import Engine
-from service.engine.self_check import CASES, check_gpu
+from service.engine.self_check import CASES, check_gpu, failures
 from service.errors import UnavailableError
 from tests.fleet.rig import Rig
 from tests.gpu.checks import schedule_checks
 from tests.gpu.engines import gpu_engine
-from tests.ptx import StandInGpus, interpreted_gpu, machine
+from tests.ptx import StandInGpus, cuda_standin, interpreted_gpu, machine
 from tests.ptx.parser import parse
 from tests.servers import Server, wait_until
 from tests.service.calls import answer
@@ -32,10 +35,63 @@ def test_a_sound_gpu_passes(gpu_engine):
         pytest.param("ex2.approx.ftz.f32", "abs.f32", "float16 attention", marks=pytest.mark.sweep),
     ],
 )
-def test_a_misread_instruction_is_named(gpu_engine, monkeypatch, old, new, family):
-    monkeypatch.setattr(machine, "parse", lambda ptx, *rest: parse(ptx.replace(old, new), *rest))
+def test_a_misread_instruction_is_named(monkeypatch, cache, old, new, family):
+    misreading(monkeypatch, old, new)
     with pytest.raises(UnavailableError, match=f"of {family} .* differ from the CPU's"):
-        check_gpu(Engine(gpu=interpreted_gpu(), cache=gpu_engine.cache))
+        check_gpu(Engine(gpu=interpreted_gpu(), cache=cache))
+
+
+def failing_families(gpu, cache, word):
+    cases = [case for case in CASES if word in case.family]
+    found = failures(Engine(gpu=gpu, cache=cache), cases)
+    return [re.search(r"of (.*?) \(", failure)[1] for failure in found]
+
+
+@pytest.fixture(scope="module")
+def cache():
+    return KernelCache()
+
+
+def misreading(monkeypatch, old, new, where=lambda ptx: True):
+    def misread(ptx, *rest):
+        return parse(ptx.replace(old, new) if where(ptx) else ptx, *rest)
+
+    monkeypatch.setattr(machine, "parse", misread)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "old", "new", "family"),
+    [
+        ("fma.rn.f32", "add.rn.f32", "sub.rn.f32", "products in large tiles"),
+        ("mma.sync", ".x4.trans", ".x4", "float16 products in large tiles"),
+    ],
+)
+def test_a_fault_of_large_tiles_alone_is_caught(monkeypatch, cache, instruction, old, new, family):
+    """Only a large tile has as many as 64 multiplications in its loop."""
+    misreading(monkeypatch, old, new, where=lambda ptx: ptx.count(instruction) >= 64)
+    assert failing_families(interpreted_gpu(), cache, "products") == [family]
+
+
+def test_a_fault_of_float_sums_is_caught(monkeypatch, cache):
+    misreading(monkeypatch, "add.rn.f32", "sub.rn.f32")
+    expected = ["float sums along rows", "float sums down columns"]
+    assert failing_families(interpreted_gpu(), cache, "sums") == expected
+
+
+@pytest.mark.parametrize("sound_launches", [0, 1], ids=["first launch", "replay"])
+def test_a_graph_that_does_nothing_is_caught(monkeypatch, cache, sound_launches):
+    def end_capture(stream, end_capture=cuda_standin._Stream.end_capture):
+        launches = iter([end_capture(stream).launch] * sound_launches)
+        return types.SimpleNamespace(launch=lambda on: next(launches, id)(on))
+
+    monkeypatch.setattr(cuda_standin._Stream, "end_capture", end_capture)
+    assert failing_families(interpreted_gpu(), cache, "graphs") == ["graphs"]
+
+
+def test_a_capture_that_is_refused_is_caught(cache):
+    gpu = interpreted_gpu()
+    gpu.cuda.next_fault = lambda: "refusal" if gpu.channel._stream.is_capturing else None
+    assert failing_families(gpu, cache, "graphs") == ["graphs"]
 
 
 def schedules(cases):
