@@ -16,6 +16,9 @@ import pytest
 
 from tests.docs.pages import blocks, install_commands
 from tests.docs.reader import pointed_at
+from tests.gpu.engines import require_gpu
+from tests.gpu.main_job import run_main_job
+from tests.ptx import StandInGpus
 from tests.servers import ROOT, environment, wait_until
 
 pytestmark = pytest.mark.sweep
@@ -99,16 +102,55 @@ def test_make_run_in_a_fresh_clone(user):
         try_the_service(user, url)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package(user, source, tmp_path):
-    package = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        build = [sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT]
-        subprocess.run(build, check=True, capture_output=True)
-        (package,) = tmp_path.glob("dist/*.whl")
+def installed(tmp_path_factory, package):
+    user = User(tmp_path_factory.mktemp("user"))
     user.create_venv()
     user.types(f"pip install -q '{package}'")
+    return user
 
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    build = [sys.executable, "-m", "build", "--outdir", folder, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+@pytest.fixture(scope="module")
+def wheel_user(tmp_path_factory, wheel):
+    return installed(tmp_path_factory, wheel)
+
+
+@pytest.fixture
+def git_user(tmp_path_factory):
+    return installed(tmp_path_factory, f"git+{ROOT.as_uri()}")
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_the_main_job_from_a_plain_install(wheel_user, device, tmp_path, monkeypatch):
+    """The GPU is the stand-in, which is all that the worker can import from this checkout."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    gpus = StandInGpus(tmp_path / "gpus", self_check=True)
+    (only_tests := tmp_path / "importable").mkdir()
+    (only_tests / "tests").symlink_to(ROOT / "tests")
+    env = gpus.environment | {"PYTHONPATH": f"{gpus.import_path}:{only_tests}"}
+    command = [wheel_user.venv / "bin/kernelmill"]
+    run_main_job(tmp_path, device, command=command, worker_env=env if device == "gpu" else None)
+    assert bool(gpus.launch_pids()) == (device == "gpu")
+
+
+@pytest.mark.gpu
+def test_the_main_job_from_a_plain_install_on_a_card(wheel, tmp_path, tmp_path_factory):
+    require_gpu()
+    user = installed(tmp_path_factory, f"{wheel}[gpu]")
+    run_main_job(tmp_path, command=[user.venv / "bin/kernelmill"])
+
+
+@pytest.mark.parametrize("source", ["wheel_user", "git_user"])
+def test_an_installed_package(request, source):
+    user = request.getfixturevalue(source)
     x = np.arange(6, dtype=np.float32).reshape(2, 3)
     np.save(user.folder / "entrée 1.npy", x.astype(">f4").T)
     user.types("kernelmill compile maximum --dtype DT_UINT32 --target sm_90 -o kernel")
