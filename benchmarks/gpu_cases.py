@@ -44,6 +44,10 @@ class Case(NamedTuple):
     shapes: list[Shape]
 
     @property
+    def title(self) -> str:
+        return f"{self.name} {self.dtype}"
+
+    @property
     def tolerance(self) -> float | None:
         """Of the largest value, between two sums that are each within 64 epsilons. None: no bit."""
         dtype = parse_dtype(self.dtype)
@@ -78,7 +82,7 @@ class Case(NamedTuple):
 
 
 def minilm(tokens: int, dtype: str, layers: int = 6, hidden: int = 384) -> Case:
-    """MiniLM's encoder at batch 1, with random weights. Each kind of weight is one stack."""
+    """MiniLM's encoder at batch 1, with seeded weights. Each kind of weight is one stack."""
 
     def norm(x: str, at: int) -> str:
         return (
@@ -106,7 +110,8 @@ def minilm(tokens: int, dtype: str, layers: int = 6, hidden: int = 384) -> Case:
         (layers, 4 * hidden),
         (layers, 4 * hidden, hidden),
     ]
-    return Case(f"MiniLM, 1x{tokens}", "model", "\n".join([*lines, "h"]), dtype, shapes)
+    name = f"MiniLM's architecture with seeded weights, 1x{tokens}"
+    return Case(name, "model", "\n".join([*lines, "h"]), dtype, shapes)
 
 
 def _product_cases(side: int) -> list[Case]:

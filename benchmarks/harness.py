@@ -119,13 +119,19 @@ def report(
     print(f"\nOn {machine['cores']} cores of {machine['cpu']}:")
     for key, value in summary.items():
         print(f"  {key}: {_cell(value)}")
-    folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name}.json"
-    results = {"hardware": machine, "summary": summary, "tables": tables}
-    # A line for each row, so that two runs can be compared as text.
-    path.write_text(json.dumps(_rounded(results)).replace("}, {", "},\n{") + "\n")
+    save(path, {"hardware": machine, "summary": summary, "tables": tables})
     print(f"Written to {path}")
     return path
+
+
+def save(path: Path, results: Row) -> None:
+    """The file is replaced in one step, so that a run which is killed leaves a whole one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    # A line for each row, so that two runs can be compared as text.
+    partial.write_text(json.dumps(_rounded(results)).replace("}, {", "},\n{") + "\n")
+    partial.replace(path)
 
 
 def _rounded(value: object) -> object:

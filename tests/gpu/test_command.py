@@ -3,74 +3,153 @@
 import json
 import subprocess
 import sys
-import types
 
 import pytest
 
 from benchmarks import gpu, gpu_peers
 from benchmarks.gpu_cases import ELEMENTWISE, cases
+from benchmarks.gpu_kernels import Bench, WrongResultError
+from benchmarks.gpu_results import Results, targets
+from benchmarks.gpu_steps import Options, steps
 from benchmarks.peer_kernels import input_names, python_function
 from compiler.frontend.names import all_ops
 from compiler.request import Operand, Program, Request
-from service.devices.cuda.device import GpuExecutable
 from service.engine import Engine
 from tests.gpu.checks import all_checks, difference, huge_checks, mismatch
-from tests.ptx import interpreted_engine, machine
+from tests.ptx import StandInGpus, interpreted_engine, machine
+from tests.ptx.devices import noting_kernels
 from tests.ptx.parser import parse
-from tests.servers import ROOT
+from tests.servers import ROOT, wait_until
 
 CHECKS = list(all_checks())
-CASES = cases(4096)
+CASES = {case.title: case for case in cases(4096)}
+SMALL = ["--operand-bytes=4096", "--rounds=1"]
+ALONE = [*SMALL, *(f"--without={name}" for name in gpu_peers.PEERS)]
 
 
 def on_the_host(case, arrays):
-    if case.name == "AddV2":
-        return lambda: python_function(case.expr, {})(*arrays)
-    return None
+    return lambda: python_function(case.expr, {})(*arrays)
 
 
 def missing(case, arrays):
     raise ModuleNotFoundError("No module named 'absent'")
 
 
-PEERS = {"cupy": on_the_host}
-
-
-def run_command(engine, checks, chosen, folder, peers=PEERS):
-    def compile_and_note(request):
-        compiled = engine.compile(request)
-        cuda.sources[compiled.entry.binary] = compiled.entry.ptx
-        return compiled
-
-    cuda, compiler = (
-        engine.gpu.cuda,
-        types.SimpleNamespace(compile=compile_and_note, evaluate=engine.evaluate, put=engine.put),
-    )
-    bench = gpu.Bench(compiler, cuda, peers)
-    passed = gpu.run(engine, bench, "the interpreter", checks, chosen, folder, rounds=1)
-    return passed, json.loads((folder / "gpu.json").read_text())
-
-
-def test_it_checks_times_and_writes_its_figures(tmp_path):
+@pytest.fixture
+def bench(monkeypatch):
     engine = interpreted_engine()
-    names = ["AddV2", "AddV2, column", "softmax", "MatMul"]
-    chosen = [case for case in CASES if case.name in names and case.dtype == "float32"]
-    passed, results = run_command(engine, CHECKS[::97], chosen, tmp_path)
-    assert passed and results["summary"]["checks passed"] == len(CHECKS[::97])
-    tables = results["tables"]
-    rows = {row["case"]: row for row in tables["Kernels, ms"]}
-    assert rows.keys() == set(names)
-    add = rows["AddV2"]
-    assert add["vs fastest"] == pytest.approx(add["cupy"] / add["kernelmill"], rel=0.01)
-    assert tables["Targets"][1]["worst"] == add["vs fastest"]
-    assert "Left out" not in tables
+    monkeypatch.setattr(Engine, "compile", noting_kernels(engine.gpu.cuda))
+    return Bench(engine, engine.gpu.cuda)
 
 
-@pytest.mark.parametrize("kind", ["tensor", pytest.param("model", marks=pytest.mark.sweep)])
-def test_it_checks_and_times_programs_of_halves(tmp_path, kind):
-    case = next(case for case in CASES if case.kind == kind)
-    passed, results = run_command(interpreted_engine(), [], [case], tmp_path)
-    assert passed and results["tables"]["Kernels, ms"][0]["kernelmill"] > 0
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    """The processes that this one starts find a stand-in."""
+    gpus = StandInGpus(tmp_path / "gpus")
+    for name, value in gpus.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.syspath_prepend(gpus.import_path)
+    return gpus
+
+
+def run_command(folder, *arguments):
+    """Whether it succeeded, and the tables that it saved."""
+    with pytest.raises(SystemExit) as caught:
+        gpu.main(["-o", str(folder), *arguments])
+    return not caught.value.code, saved_tables(folder)
+
+
+def saved_tables(folder):
+    return json.loads((folder / "gpu.json").read_text())["tables"]
+
+
+def outcomes(tables):
+    return {row["step"]: row["outcome"] for row in tables["Steps"]}
+
+
+def test_the_most_telling_steps_come_first_and_none_is_missing():
+    names = [step.name for step in steps(Options(gpu.OPERAND_BYTES, 1, list(gpu_peers.PEERS)))]
+    assert names[:7] == [
+        "op request",
+        "AddV2 float32",
+        "softmax float32",
+        "layer norm float32",
+        "MatMul float16",
+        "Attention, heads of 64 float16",
+        "MiniLM's architecture with seeded weights, 1x128 float16",
+    ]
+    assert len(set(names)) == len(names)
+    assert {case.title for case in cases(gpu.OPERAND_BYTES)} <= set(names)
+
+
+def test_a_sticky_error_costs_one_step_which_a_resumed_run_takes_alone(gpus, tmp_path):
+    chosen = ["layer norm", "AddV2 float32"]
+    gpus.inject("sticky")
+    passed, tables = run_command(tmp_path, *ALONE, *chosen)
+    assert not passed and "Illegal" in tables["Steps"][0]["why"]
+    assert outcomes(tables) == {"AddV2 float32": "failed", "layer norm float32": "passed"}
+    (timed,) = tables["Kernels, ms"]
+
+    passed, tables = run_command(tmp_path, *ALONE, *chosen, "--resume")
+    assert passed and set(outcomes(tables).values()) == {"passed"}
+    assert tables["Kernels, ms"][0] == timed and tables["Kernels, ms"][1]["kernelmill"] > 0
+    assert tables["Targets"][0]["met"] in ("partly measured", "no")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("fault", "why"), [("hang", "did not end"), ("crash", "process ended")])
+def test_a_hang_or_a_crash_costs_one_step(gpus, tmp_path, fault, why):
+    gpus.inject(fault)
+    passed, tables = run_command(tmp_path, *ALONE, "--step-seconds=20", "checks 0000", "Sum, all")
+    assert not passed and why in tables["Steps"][0]["why"]
+    assert outcomes(tables) == {"checks 0000": "failed", "Sum, all float32": "passed"}
+
+
+@pytest.mark.sweep
+def test_what_there_is_no_time_for_is_left_out_and_fails_it(gpus, tmp_path):
+    gpus.inject("hang")
+    passed, tables = run_command(tmp_path, *ALONE, "--seconds=20", "checks 0000", "Sum, all")
+    assert not passed and list(outcomes(tables).values()) == ["left out"] * 2
+
+
+@pytest.mark.sweep
+def test_a_run_that_is_killed_has_saved_its_steps(gpus, tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", "-o", tmp_path, *ALONE, "float32"]
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        try:
+            wait_until(lambda: (tmp_path / "gpu.json").exists())
+            wait_until(lambda: "Kernels, ms" in saved_tables(tmp_path))
+        finally:
+            process.kill()
+    assert set(outcomes(saved_tables(tmp_path)).values()) == {"passed", "left out"}
+
+
+@pytest.mark.sweep
+def test_a_peer_that_runs_no_case_fails_it(gpus, tmp_path):
+    """The stand-in for CuPy has no arrays."""
+    others = [f"--without={name}" for name in gpu_peers.PEERS if name != "cupy"]
+    passed, tables = run_command(tmp_path, *SMALL, *others, "AddV2 float32")
+    assert not passed and outcomes(tables) == {"AddV2 float32": "passed"}
+    assert [row["peer"] for row in tables["Peers left out"]] == ["cupy"]
+
+
+def test_figures_from_two_cards_are_not_joined(tmp_path):
+    Results(tmp_path, [], {"gpu": "one"}).save()
+    with pytest.raises(ValueError, match="has 'one' for gpu, and this run 'other'"):
+        Results(tmp_path, [], {"gpu": "other"}).resume()
+
+
+def test_a_word_that_chooses_no_step_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        gpu.main(["softmax", "sofmax"])
+    assert "no step has 'sofmax'" in capsys.readouterr().err
+
+
+def test_a_peer_that_is_missing_or_wrong_is_left_out_of_the_ratio(bench):
+    peers = {"absent": missing, "wrong": lambda _, arrays: lambda: arrays[0], "cupy": on_the_host}
+    row, left_out = bench.measure(CASES["AddV2 float32"], peers, rounds=1)
+    assert row.keys() & peers.keys() == {"cupy"} and list(left_out) == ["absent", "wrong"]
+    assert row["vs fastest"] == pytest.approx(row["cupy"] / row["kernelmill"])
 
 
 @pytest.mark.sweep
@@ -86,59 +165,29 @@ def test_pytorch_is_given_the_same_work(monkeypatch):
         assert not mismatch(got, expected, case.peer_tolerance), case.name
 
 
-def test_a_peer_that_is_missing_or_always_wrong_fails_it(tmp_path):
-    peers = {"absent": missing, "wrong": lambda case, arrays: lambda: arrays[0], **PEERS}
-    chosen = [case for case in CASES if (case.name, case.dtype) == ("AddV2", "float32")]
-    passed, results = run_command(interpreted_engine(), [], chosen, tmp_path, peers)
-    tables = results["tables"]
-    assert not passed
-    assert [row["failure"].split()[0] for row in tables["Failures"]] == ["absent", "wrong"]
-    assert tables["Kernels, ms"][0].keys() & peers.keys() == {"cupy"}
-
-
 @pytest.mark.parametrize("name", ["AddV2", "Sum, rows", "MatMul"])
-def test_a_timed_kernel_with_a_wrong_output_fails_it(tmp_path, monkeypatch, name):
+def test_a_kernel_with_a_wrong_output_is_not_timed(bench, monkeypatch, name):
     def damaged(ptx, *rest):
         return parse(ptx.replace("add.rn.f32", "sub.rn.f32"), *rest)
 
     monkeypatch.setattr(machine, "parse", damaged)
-    chosen = [case for case in CASES if (case.name, case.dtype) == (name, "float32")]
-    passed, results = run_command(interpreted_engine(), [], chosen, tmp_path)
-    assert not passed and "differ" in results["tables"]["Failures"][0]["failure"]
-    assert "Kernels, ms" not in results["tables"]
+    with pytest.raises(WrongResultError, match="differ"):
+        bench.measure(CASES[f"{name} float32"], {}, rounds=1)
 
 
 def test_each_target_is_judged_by_its_worst_case():
     rows = [
-        {"case": "a", "dtype": "int8", "kind": "memory", "of copy": 0.95, "vs fastest": 1.0},
-        {"case": "b", "dtype": "int8", "kind": "memory", "of copy": 0.8, "vs fastest": 1.1},
-        {"case": "c", "dtype": "int8", "kind": "matmul", "vs fastest": 0.6, "vs eager": 0.6},
+        {"step": "a", "kind": "memory", "of copy": 0.95, "vs fastest": 1.0},
+        {"step": "b", "kind": "memory", "of copy": 0.8, "vs fastest": 1.1},
+        {"step": "c", "kind": "matmul", "vs fastest": 0.6, "vs eager": 0.6},
     ]
-    assert [(row["met"], row.get("in")) for row in gpu.targets(rows)] == [
-        ("no", "b int8"),
-        ("yes", "a int8"),
+    assert [(row["met"], row.get("in")) for row in targets(rows, untimed_kinds={"fused"})] == [
+        ("no", "b"),
+        ("partly measured", "a"),
         ("not measured", None),
-        ("yes", "c int8"),
+        ("yes", "c"),
         *[("not measured", None)] * 2,
     ]
-
-
-def test_a_wrong_result_or_a_lost_gpu_fails_it_and_is_still_written(tmp_path, monkeypatch):
-    engine, faults = interpreted_engine(), iter([None, "sticky"])
-    engine.gpu.cuda.next_fault = lambda: next(faults)
-    run = GpuExecutable.run
-    monkeypatch.setattr(GpuExecutable, "run", lambda *job: [~output for output in run(*job)])
-    passed, results = run_command(engine, CHECKS[:2], CASES[:1], tmp_path)
-    wrong, lost, untimed = (row["failure"] for row in results["tables"]["Failures"])
-    assert not passed and "differ" in wrong and "Illegal" in lost and "Illegal" in untimed
-
-
-def test_it_keeps_to_its_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu, "_CHECK_SECONDS", 0)
-    monkeypatch.setattr(gpu, "_TOTAL_SECONDS", 0)
-    passed, results = run_command(interpreted_engine(), CHECKS, CASES, tmp_path)
-    assert not passed and results["summary"]["checks there was no time for"] == len(CHECKS)
-    assert [row["why"] for row in results["tables"]["Left out"]] == ["out of time"] * len(CASES)
 
 
 def test_every_request_is_valid_and_every_op_is_checked_on_every_dtype():
@@ -177,6 +226,8 @@ def test_every_check_passes_on_the_interpreter():
 
 
 @pytest.mark.sweep
-def test_every_timed_case_passes_on_the_interpreter(tmp_path):
-    passed, results = run_command(interpreted_engine(), [], CASES, tmp_path)
-    assert passed, results["tables"]["Failures"]
+def test_every_timed_case_passes_on_the_interpreter(gpus, tmp_path):
+    passed, tables = run_command(tmp_path, *ALONE, "op request", *CASES)
+    assert passed, [row for row in tables["Steps"] if row["why"]]
+    assert len(tables["Kernels, ms"]) == len(CASES)
+    assert all(row["through a worker"] > 0 for row in tables["Maximum of uint32, ms"])

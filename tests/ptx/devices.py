@@ -34,6 +34,17 @@ def _load(context, number, code, entries, load=CudaContext.load):
 CudaContext.load = _load
 
 
+def noting_kernels(cuda, compile=Engine.compile):
+    """An `Engine.compile` whose cubins a stand-in can load, for those who launch them by hand."""
+
+    def compile_and_note(*arguments):
+        compiled = compile(*arguments)
+        cuda.sources[compiled.entry.binary] = _as_misread(compiled.entry.ptx)
+        return compiled
+
+    return compile_and_note
+
+
 def interpreted_gpu(target="sm_90", **standin_options):
     """A device for any `Engine(gpu=...)`. It runs the very PTX that is in the engine's cache."""
     cuda = StandInCuda(target, **standin_options)

@@ -4,8 +4,9 @@ import contextlib
 import os
 from pathlib import Path
 
+from service.engine import Engine
 from tests.ptx.cuda_standin import StandInCuda
-from tests.ptx.devices import FOLDER_VARIABLE
+from tests.ptx.devices import FOLDER_VARIABLE, noting_kernels
 
 _FOLDER = Path(os.environ[FOLDER_VARIABLE])
 
@@ -21,3 +22,4 @@ def _next_fault():
 
 
 cuda = StandInCuda(*(_FOLDER / "targets").read_text().split(), next_fault=_next_fault)
+Engine.compile = noting_kernels(cuda)
