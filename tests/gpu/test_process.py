@@ -115,6 +115,13 @@ def test_discovery_skips_gpus_that_are_too_old_and_imports_no_cupy_here(gpus, mo
     assert open_gpu() is None
 
 
+def test_on_a_python_that_was_built_without_memfd_create(gpus, monkeypatch):
+    """Those of conda-forge are."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with contextlib.closing(CudaProcess()) as gpu:
+        negate(Engine(gpu=gpu))
+
+
 @pytest.mark.gpu
 def test_a_real_gpu_in_a_child():
     require_gpu()

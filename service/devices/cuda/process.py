@@ -4,10 +4,10 @@ Nothing here touches CUDA, so the caller stays free to fork and outlives any fau
 """
 
 import contextlib
+import ctypes
 import importlib.util
 import logging
 import mmap
-import os
 from multiprocessing.reduction import send_handle
 from typing import Any
 
@@ -20,6 +20,7 @@ from service.system.deadline import Deadline, DeadlineError
 from service.system.supervisor import ChildDiedError, Supervisor
 
 _START_SECONDS = 60.0
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 _log = logging.getLogger(__name__)
 
@@ -74,7 +75,8 @@ class _ChildChannel:
             return self.child.receive(deadline.for_unstoppable_work(GRACE_SECONDS))
 
     def _open_gpu(self) -> None:
-        with open(os.memfd_create("staging"), "r+b") as file:
+        # The C library is called because conda-forge's Python has no `os.memfd_create`.
+        with open(ctypes.CDLL(None).memfd_create(b"staging", _CLOSE_ON_EXEC), "r+b") as file:
             file.truncate(2 * HALF_BYTES)
             self.staging = memoryview(mmap.mmap(file.fileno(), 0))
             with contextlib.suppress(ChildDiedError, OSError):  # That shows in the answer.
