@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[gpu])
+# A machine that has a pack and no environment has no network, so nothing is installed there.
+PACKED := $(if $(wildcard $(VENV)),,$(wildcard .kmgpu/run.py))
+GPU_PYTHON := $(if $(PACKED),$(PYTHON) $(PACKED),$(BIN)/python)
 
-.PHONY: run test sweep accuracy bench bench-gpu
+.PHONY: run test sweep accuracy bench bench-gpu trial-gpu pack-gpu
 
 run: $(VENV)/.run
 	$(BIN)/kernelmill serve $(ARGS)
@@ -28,8 +31,14 @@ bench: $(VENV)/.bench system-redis-server
 	$(BIN)/python -m compileall -q compiler kernel_cache kernelmill service
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu: $(VENV)/.bench-gpu
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+bench-gpu: $(if $(PACKED),,$(VENV)/.bench-gpu system-redis-server)
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+trial-gpu: $(if $(PACKED),,$(VENV)/.test $(VENV)/.bench-gpu system-redis-server)
+	$(GPU_PYTHON) -m tools.gpu.trial $(ARGS)
+
+pack-gpu: $(VENV)/.run system-redis-server
+	$(BIN)/python -m tools.gpu.pack $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: name one with PYTHON=...")'

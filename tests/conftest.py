@@ -1,6 +1,7 @@
 """Fixtures that all tests share, and the choice of whether to collect those for a real GPU."""
 
 import contextlib
+import os
 
 import pytest
 
@@ -8,6 +9,9 @@ from kernelmill import Client
 from service.engine import Engine
 from tests.gpu.engines import has_gpu
 from tests.servers import RedisServer, Server
+
+# JAX is only a reference here. On a GPU, each of its processes would take most of the memory.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from service.devices.cuda.device import CudaDevice
+from service.devices.cuda.process import CudaProcess
 from service.engine import Engine
 from tests.ptx import interpreted_engine
 
@@ -28,7 +28,8 @@ def require_gpu():
 
 @functools.cache
 def _engine(kind):
-    return interpreted_engine() if kind == "interpreter" else Engine(gpu=CudaDevice())
+    """A real GPU is behind a child process, so that a sticky error fails one test and not all."""
+    return interpreted_engine() if kind == "interpreter" else Engine(gpu=CudaProcess())
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cupy", marks=pytest.mark.gpu)])

@@ -17,7 +17,8 @@ from tests.servers import KERNELMILL, wait_until
 def fleet(folder, device="gpu", command=KERNELMILL, worker_env=None):
     """A Redis, a service and a worker. Gives the rig and a client."""
     with Rig(folder) as rig:
-        service = rig.serve(command=command)
+        # A service that saw the card would run some jobs itself.
+        service = rig.serve(command=command, env={"CUDA_VISIBLE_DEVICES": ""})
         worker = rig.worker(device, command, worker_env)
         wait_until(
             lambda: worker.started or "cannot start" in worker.log or worker.process.poll(),
