@@ -2,16 +2,13 @@
 
 import contextlib
 import re
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  safetensors asks NumPy for "bfloat16", which this registers.
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from compiler.dtypes import DTYPES
 from kernelmill.arrays import Array
@@ -24,10 +21,6 @@ _DTYPE_NAMES = {dtype.name for dtype in DTYPES}
 _SAFETENSORS_DTYPE = re.compile(r"BOOL|BF16|C64|F(16|32|64)|[IU](8|16|32|64)")
 # Zipping on macOS adds a `._NAME` file of metadata for each real one.
 _ARRAY_MEMBER = re.compile(r"(?!__MACOSX/)(.*/)?(?!\._)[^/]*\.npy", re.IGNORECASE | re.DOTALL)
-_DAMAGE = (
-    *(ValueError, EOFError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError),
-    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error, SafetensorError),
-)
 
 
 @contextlib.contextmanager
@@ -108,9 +101,9 @@ def _what_else(start: bytes) -> str:
 def _explaining_damage(label: str) -> Iterator[None]:
     try:
         yield
-    except ArrayFileError:
+    except (ArrayFileError, MemoryError):
         raise
-    except _DAMAGE as error:
+    except Exception as error:  # Each parser and each of zip's codecs has errors of its own.
         if re.search("Python objects|Object arrays", str(error)):
             raise UnusableDtypeError(
                 f"{label} holds Python objects, which are never unpickled: save arrays of numbers"

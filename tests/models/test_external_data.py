@@ -35,7 +35,7 @@ def saved(folder, *locations, writes=True):
     return folder / "m.onnx"
 
 
-@pytest.fixture(params=["engine", "client"])
+@pytest.fixture(params=["engine", pytest.param("client", marks=pytest.mark.sweep)])
 def mill(request):
     return Engine() if request.param == "engine" else request.getfixturevalue("client")
 

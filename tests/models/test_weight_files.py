@@ -21,7 +21,7 @@ W, B = np.float32([2, 3]), np.float32([10, 20])
 REFUSED = (ProgramError, RequestError)
 
 
-@pytest.fixture(params=["engine", "client"])
+@pytest.fixture(params=["engine", pytest.param("client", marks=pytest.mark.sweep)])
 def mill(request):
     return Engine() if request.param == "engine" else request.getfixturevalue("client")
 
@@ -118,8 +118,8 @@ def npy_file(shape):
     return "w.npy", file.getvalue() + elements_of(shape)
 
 
-def npz_file(shape):
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+def npz_file(shape, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", compression) as archive:
         archive.writestr(*npy_file(shape))
     return "w.npz", file.getvalue()
 
@@ -133,6 +133,7 @@ def onnx_file(shape):
 
 
 @pytest.mark.parametrize("shape", ODD_SHAPES, ids=lambda shape: f"{len(shape)}-{max(shape)}")
+@pytest.mark.filterwarnings("ignore:invalid value encountered")
 @pytest.mark.parametrize("write", [safetensors_file, npy_file, npz_file, onnx_file])
 def test_a_shape_that_no_array_has_is_refused(cli, tmp_path, write, shape):
     name, data = write(shape)
@@ -143,6 +144,25 @@ def test_a_shape_that_no_array_has_is_refused(cli, tmp_path, write, shape):
     else:
         cli.fails(f"run weighted.py --weights {name}")
         cli.fails(f"run Neg {name}")
+
+
+@pytest.mark.parametrize("shape", ODD_SHAPES[:2], ids=len)
+def test_a_modules_constant_of_such_a_shape_is_refused(shape):
+    pytest.importorskip("jax")
+    from tests.stablehlo.modules import run
+
+    type = f"tensor<{'x'.join(map(str, shape))}xf32>"
+    constant = f"stablehlo.constant dense<{'' if 0 in shape else 1.0}> : {type}"
+    with pytest.raises(ProgramError, match="over the limit"):
+        run(f"func.func @main() -> {type} {{ %c = {constant} return %c : {type} }}")
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_damage_under_any_compression_is_named(tmp_path, compression):
+    name, data = npz_file([1], compression)
+    (tmp_path / name).write_bytes(data[:44] + b"\xff" * 8 + data[52:])
+    with pytest.raises(ProgramError, match=r"'w\.npz' is damaged"):
+        Engine().load(program(tmp_path, "-w"), weights=tmp_path / name)
 
 
 @pytest.mark.parametrize("shape", ODD_SHAPES[:2], ids=len)
@@ -184,6 +204,7 @@ def test_an_expression_may_declare_300_inputs(tmp_path):
     assert model(*[[n] for n in range(300)]).tolist() == [298]
 
 
+@pytest.mark.sweep
 def test_a_model_with_more_inputs_than_a_call_may_have_is_refused(client):
     inputs = ", ".join(f"float[1] x{n}" for n in range(4097))
     with pytest.raises(RequestError, match="over the limit of 4,096 inputs"):

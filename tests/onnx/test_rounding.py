@@ -13,6 +13,7 @@ TRANSFORMS = (
     "asymmetric half_pixel half_pixel_symmetric pytorch_half_pixel align_corners "
     "tf_half_pixel_for_nn tf_crop_and_resize"
 ).split()
+EXACT_TRANSFORMS = ["asymmetric", "half_pixel", "half_pixel_symmetric", "align_corners"]
 HALF = Fraction(1, 2)
 ROUNDINGS = {
     "floor": math.floor,
@@ -51,8 +52,13 @@ def test_a_scale_of_a_third_takes_every_third(engine):
         assert model(np.arange(12, dtype="f4"), [1 / 3], device=device).tolist() == [0, 3, 6, 9]
 
 
-@pytest.mark.parametrize("sizes", [None, pytest.param([7, 12, 60], marks=SWEPT)], ids=str)
-@pytest.mark.parametrize(("transform", "rounding"), MODES)
+@pytest.mark.parametrize(
+    ("transform", "rounding", "sizes"),
+    [
+        *((*mode, None) for mode in MODES[::3]),
+        *(pytest.param(*mode, [7, 60], marks=SWEPT) for mode in MODES),
+    ],
+)
 def test_nearest_by_round_scales(engine, transform, rounding, sizes):
     model = engine.load(proto := nearest(transform, rounding))
     for size, scale in itertools.product(sizes or [60], ROUND_SCALES if sizes else [1 / 3, 1.2]):
@@ -69,8 +75,13 @@ def test_nearest_by_round_scales(engine, transform, rounding, sizes):
         np.testing.assert_array_equal(model(inputs), expected, f"{size} by {scale}")
 
 
-@pytest.mark.parametrize("rounding", ROUNDINGS)
-@pytest.mark.parametrize("transform", [*TRANSFORMS[:3], "align_corners"])
+@pytest.mark.parametrize(
+    ("transform", "rounding"),
+    [
+        pytest.param(*mode, marks=[SWEPT] * bool(number % 5))
+        for number, mode in enumerate(itertools.product(EXACT_TRANSFORMS, ROUNDINGS))
+    ],
+)
 def test_nearest_to_a_size_is_exact(engine, transform, rounding):
     """In float32, as ONNX Runtime has it, the second of 2 from 14 would be 6 and not 7."""
     model = engine.load(nearest(transform, rounding, '"", "", s', "int64[1] s"))

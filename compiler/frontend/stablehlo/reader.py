@@ -7,6 +7,7 @@ from typing import Any
 
 import compiler.frontend.stablehlo.ops  # noqa: F401  (fills the table)
 from compiler.errors import LimitError, ProgramError, quoted
+from compiler.frontend.builder import check_shape
 from compiler.frontend.known import FEW_ELEMENTS
 from compiler.frontend.model import Array
 from compiler.frontend.stablehlo import mlir
@@ -106,6 +107,7 @@ class Reader:
 
     def _elements(self, constant: Any, type: Type) -> str | int:
         """Their bytes in hexadecimal, or the operand that holds them."""
+        check_shape(tuple(size or 0 for size in type.shape), self._limits)
         elements = mlir.elements_of(constant, type.dtype)
         if elements.size <= FEW_ELEMENTS:
             return elements.tobytes().hex()
