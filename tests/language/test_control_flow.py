@@ -132,7 +132,9 @@ def test_a_view_that_numpy_made_in_a_trace_is_not_read_stale(engine):
 BATCHES = [pytest.param(range(x, x + 100), marks=pytest.mark.sweep) for x in range(0, 5000, 100)]
 
 
-@pytest.mark.parametrize("seeds", [[*range(12), 1274], *BATCHES], ids=lambda x: f"{x[0]}-{x[-1]}")
+@pytest.mark.parametrize(
+    "seeds", [[*range(12), 430, 1274], *BATCHES], ids=lambda x: f"{x[0]}-{x[-1]}"
+)
 def test_random_control_flow_agrees_with_numpy(engine, seeds):
     refusals = collections.Counter()
     for seed in seeds:

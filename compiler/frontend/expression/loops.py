@@ -206,6 +206,8 @@ class CountedLoop:
         given_up = {x.root for x in self._live_cells(before)} if self.writes_variables else set()
         loss = MustUnroll(self.loop, "it leaves arrays that share memory, and one is written to")
         for cell in given_up:
+            if cell.refusal:
+                raise cell.refusal  # The first trip writes to it.
             cell.lose(loss)
         inside: list[object] = []
         leaving: list[object] = []
