@@ -283,6 +283,11 @@ def hint_of(size: int) -> int:
     return size.hint if isinstance(size, Symbolic) else size
 
 
+def is_same_formula(size: int, other: int) -> bool:
+    """Whether two sizes are equal whatever their symbols' values. It adds no guard."""
+    return size is other or (isinstance(size, int) and isinstance(other, int) and size == other)
+
+
 def surely_at_most(size: int, bound: int) -> bool:
     return _surely(bound - size, ">=")
 

@@ -10,7 +10,7 @@ from compiler.dtypes import DType
 from compiler.ir import tensor
 from compiler.ir.machine import maximum, minimum
 from compiler.ir.movement import Coordinate, iota, pad, view
-from compiler.ir.sizes import surely_at_most
+from compiler.ir.sizes import ceil_div, largest, surely_at_most
 from compiler.ir.value import Value, broadcast, const
 from compiler.request import Shape
 
@@ -42,6 +42,17 @@ class Slide(NamedTuple):
     def positions(self) -> int:
         room = self.size + self.before + self.after - self.reach
         return room // self.stride + 1 if room >= 0 else 0
+
+    @property
+    def same_padding(self) -> int:
+        """The padding, on both sides together, that leaves a position for each stride."""
+        last_start = (ceil_div(self.size, self.stride) - 1) * self.stride
+        return largest(0, last_start + self.reach - self.size) if self.size else 0
+
+
+def halved(padding: int) -> tuple[int, int]:
+    """The padding before and after, of which the second takes the odd one."""
+    return padding // 2, padding - padding // 2
 
 
 # By axis, in order.

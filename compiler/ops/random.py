@@ -44,6 +44,12 @@ def random_normal(seed: Value, *, shape: Numbers, to: ResultType = FLOAT32) -> V
     return reshape(cast(radius * select(eq(positions & 1, 0), sin(angle), cos(angle)), to), shape)
 
 
+@op("Philox", frozenset({UINT32}), elementwise=False)
+def philox(c0: Value, c1: Value, c2: Value, c3: Value, k0: Value, k1: Value) -> tuple[Value, ...]:
+    """The four words of Philox 4x32-10, for a counter of four words and a key of two."""
+    return tuple(_philox([c0, c1, c2, c3], [k0, k1]))
+
+
 def _positions(shape: Numbers, dtype: DType) -> Value:
     if dtype not in FLOAT:
         raise ProgramError(f"random numbers are floats, not {dtype}: scale and cast them")

@@ -1,8 +1,7 @@
 """The attributes that pools and convolutions share, read as a window's slide along each axis."""
 
 from compiler.errors import ProgramError
-from compiler.ir.sizes import ceil_div, largest
-from compiler.ir.windows import Slide, Slides
+from compiler.ir.windows import Slide, Slides, halved
 from compiler.ops.attributes import Pairs
 from compiler.request import Shape
 
@@ -52,19 +51,13 @@ def slides_for(
     if padding == "EXPLICIT":
         pairs = _explicit(explicit_paddings, axes, len(shape))
     elif padding == "SAME":
-        pairs = tuple(map(_same, slides))
+        pairs = tuple(halved(slide.same_padding) for slide in slides)
     else:
         pairs = ((padding, padding) if isinstance(padding, int) else (0, 0),) * len(axes)
     return {
         axis: slide._replace(before=before, after=after)
         for axis, slide, (before, after) in zip(axes, slides, pairs, strict=True)
     }
-
-
-def _same(slide: Slide) -> tuple[int, int]:
-    last_start = (ceil_div(slide.size, slide.stride) - 1) * slide.stride
-    total = largest(0, last_start + slide.reach - slide.size) if slide.size else 0
-    return total // 2, total - total // 2
 
 
 def _explicit(pairs: Pairs, axes: range, rank: int) -> Pairs:

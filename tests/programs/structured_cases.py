@@ -173,6 +173,9 @@ class Cases:
 
     StatelessRandomNormal = StatelessRandomUniform
 
+    def Philox(self, x):
+        return [x, *(self.tensor(self.pick([(), x.shape])) for _ in range(5))], {}
+
     def GatherV2(self, x):
         axis, mode = self.between(0, x.ndim - 1), self.pick(["error", "error", "clip"])
         batch = self.pick([0, 0, self.between(0, axis)])

@@ -248,6 +248,12 @@ def philox(counter, key):
     return counter
 
 
+@structured("Philox", "uint32")
+def philox_words(*words):
+    wide = [x.astype(np.uint64) for x in np.broadcast_arrays(*words)]
+    return tuple(np.asarray(x, np.uint32) for x in philox(wide[:4], wide[4:]))
+
+
 def _fractions(seed, count, dtype):
     """The stream's first numbers in [0, 1), exactly."""
     pair = [int(x) % 2**64 for x in [*seed.ravel().tolist(), 0][:2]]

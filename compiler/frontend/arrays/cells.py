@@ -7,9 +7,10 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.conversion import as_tensor, iota, reshaped
+from compiler.frontend.arrays.conversion import as_tensor
 from compiler.frontend.arrays.indexing import get_item, set_item
 from compiler.frontend.arrays.untyped import Untyped
+from compiler.frontend.tensors import iota, reshaped
 from compiler.ir.value import Value
 
 Content = Value | Untyped

@@ -19,6 +19,7 @@ from compiler.frontend.arrays.untyped import (
     typed,
     widest,
 )
+from compiler.frontend.tensors import cast, reshaped
 from compiler.ir.value import Value
 from compiler.request import Shape
 
@@ -109,31 +110,8 @@ def astype(x: Operand, dtype: DType) -> Value:
     if not isinstance(x, Value) and kind_of(x) == "int" and dtype.is_integer and not shape_of(x):
         return typed(x, dtype)
     source = x.as_float if isinstance(x, Untyped) and is_inexact(dtype) else widest(x)
-    return source if source.dtype is dtype is dtype.carrier else op("Cast", source, to=dtype)
+    return cast(source, dtype)
 
 
 def truth(x: Operand) -> Value:
     return typed(bool(x), BOOLEAN) if is_number(x) else astype(x, BOOLEAN)
-
-
-def reshaped(x: Value, shape: Shape) -> Value:
-    return x if _is_same(x.shape, shape) else op("Reshape", x, shape=shape)
-
-
-def broadcast_to(x: Value, shape: Shape) -> Value:
-    return x if _is_same(x.shape, shape) else op("BroadcastTo", x, shape=shape)
-
-
-def _is_same(shape: Shape, other: Shape) -> bool:
-    """Whatever the symbolic sizes are: comparing their values would tie the plan to the answer."""
-    return len(shape) == len(other) and all(
-        a is b or (type(a) is type(b) is int and a == b) for a, b in zip(shape, other, strict=True)
-    )
-
-
-def permuted(x: Value, perm: list[int]) -> Value:
-    return x if perm == sorted(perm) else op("Transpose", x, perm=perm)
-
-
-def iota(count: int, start: int = 0) -> Value:
-    return op("Range", start=start, limit=start + count, dtype=INT64)

@@ -11,15 +11,13 @@ from compiler.frontend.arrays.conversion import (
     array,
     as_operand,
     astype,
-    broadcast_to,
     describe,
-    permuted,
-    reshaped,
 )
 from compiler.frontend.arrays.counts import as_size
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, is_operand, kind_of, shape_of, typed
 from compiler.frontend.builder import carry
+from compiler.frontend.tensors import broadcast_to, permuted, reshaped
 from compiler.ir.sizes import is_size
 from compiler.ir.value import Value, common_shape
 from compiler.request import Shape

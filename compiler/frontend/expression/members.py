@@ -6,14 +6,7 @@ from dataclasses import dataclass, replace
 from compiler.dtypes import DType
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays.cells import Cell
-from compiler.frontend.arrays.conversion import (
-    MASK_ADVICE,
-    Masked,
-    as_operand,
-    as_tensor,
-    broadcast_to,
-    describe,
-)
+from compiler.frontend.arrays.conversion import MASK_ADVICE, Masked, as_operand, as_tensor, describe
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import set_item
 from compiler.frontend.arrays.sequences import contents
@@ -27,6 +20,7 @@ from compiler.frontend.functions.python import Record
 from compiler.frontend.functions.special import as_python
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.functions.ufuncs import UFUNCS
+from compiler.frontend.tensors import broadcast_to
 from compiler.ir.value import Value
 
 _PROPERTIES = {"T": "transpose", "mT": "matrix_transpose"}

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.frontend.arrays.cells import Cell, View, held
-from compiler.frontend.arrays.conversion import as_tensor, broadcast_to, reshaped
+from compiler.frontend.arrays.conversion import as_tensor
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.arrays.untyped import is_operand, kind_of, shape_of
 from compiler.frontend.functions.moving import reinterpret
 from compiler.frontend.functions.table import Function
+from compiler.frontend.tensors import broadcast_to, reshaped
 from compiler.ir.value import Value
 
 # These make an array in C order, whatever they are given.

@@ -16,15 +16,7 @@ from compiler.frontend.arrays.arguments import (
     choice,
     whole,
 )
-from compiler.frontend.arrays.conversion import (
-    Masked,
-    as_operand,
-    as_tensor,
-    astype,
-    broadcast_to,
-    iota,
-    reshaped,
-)
+from compiler.frontend.arrays.conversion import Masked, as_operand, as_tensor, astype
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along, as_int64, checked, get_item, is_view, set_item
 from compiler.frontend.arrays.promotion import accumulating, is_same_kind, result_type
@@ -46,6 +38,7 @@ from compiler.frontend.functions.ufuncs import (
     negative,
     subtract,
 )
+from compiler.frontend.tensors import broadcast_to, iota, reshaped
 from compiler.ir.value import Value
 
 _SCATTERS = {"add": "Add", "subtract": "Add", "multiply": "Mul", "maximum": "Max", "minimum": "Min"}

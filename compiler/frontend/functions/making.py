@@ -20,7 +20,7 @@ from compiler.frontend.arrays.arguments import (
     known,
     whole,
 )
-from compiler.frontend.arrays.conversion import astype, broadcast_to, iota, reshaped
+from compiler.frontend.arrays.conversion import astype
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.tracing import current, op
@@ -30,6 +30,7 @@ from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.moving import band, broadcast_arrays, concatenate, stack
 from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
+from compiler.frontend.tensors import broadcast_to, iota, reshaped
 from compiler.ir.sizes import largest
 from compiler.ir.value import Value, padded
 

@@ -16,7 +16,7 @@ from compiler.frontend.arrays.arguments import (
     choice,
     known,
 )
-from compiler.frontend.arrays.conversion import as_operand, astype, iota, permuted, reshaped
+from compiler.frontend.arrays.conversion import as_operand, astype
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along, get_item
 from compiler.frontend.arrays.promotion import (
@@ -34,6 +34,7 @@ from compiler.frontend.functions.elementwise import where
 from compiler.frontend.functions.moving import flat_or_along, moveaxis
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
+from compiler.frontend.tensors import iota, permuted, reshaped
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axes
 from compiler.request import Shape

@@ -15,7 +15,6 @@ from compiler.frontend.arrays.arguments import (
     whole,
     wholes,
 )
-from compiler.frontend.arrays.conversion import reshaped
 from compiler.frontend.arrays.counts import as_count, is_literal
 from compiler.frontend.arrays.promotion import inexact, promoted
 from compiler.frontend.arrays.tracing import op
@@ -27,6 +26,7 @@ from compiler.frontend.functions.moving import ravel
 from compiler.frontend.functions.reductions import mean, total
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import divide, maximum, multiply, sqrt, subtract
+from compiler.frontend.tensors import reshaped
 from compiler.ir.value import Value, padded
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from compiler.dtypes import BOOLEAN, INT64, UINT8, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, Type, known
-from compiler.frontend.arrays.conversion import astype, broadcast_to, reshaped, truth
+from compiler.frontend.arrays.conversion import astype, truth
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import checked
 from compiler.frontend.arrays.promotion import accumulating, inexact, is_inexact, promoted
@@ -17,6 +17,7 @@ from compiler.frontend.builder import carry
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import isclose
 from compiler.frontend.functions.table import function
+from compiler.frontend.tensors import broadcast_to, reshaped
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axes
 from compiler.request import Shape

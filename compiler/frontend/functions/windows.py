@@ -15,7 +15,7 @@ from compiler.frontend.arrays.arguments import (
     resolve_axis,
     whole,
 )
-from compiler.frontend.arrays.conversion import as_operand, astype, broadcast_to, iota, reshaped
+from compiler.frontend.arrays.conversion import as_operand, astype
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along
 from compiler.frontend.arrays.promotion import inexact, promoted
@@ -26,6 +26,7 @@ from compiler.frontend.functions.products import matmul
 from compiler.frontend.functions.reductions import total
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, not_equal, subtract
+from compiler.frontend.tensors import broadcast_to, iota, reshaped
 from compiler.ir.value import Value
 
 

@@ -9,7 +9,8 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import current
 from compiler.frontend.builder import carry
 from compiler.frontend.stablehlo.module import Block
-from compiler.frontend.stablehlo.tensors import broadcast, unrounded
+from compiler.frontend.stablehlo.tensors import unrounded
+from compiler.frontend.tensors import broadcast_to
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, common_shape, node
 from compiler.ops.table import OPS
@@ -52,7 +53,7 @@ class ScalarFunction:
         for step in self._steps:
             new[step] = _on_tensors(step, [new.get(arg, arg) for arg in step.args])
         shape = common_shape([x.shape for x in tensors])
-        return [broadcast(new.get(result, result), shape) for result in self.results]
+        return [broadcast_to(new.get(result, result), shape) for result in self.results]
 
     def combiners(self) -> list[str | None]:
         """For a function of a state and then as many terms: the op that joins each pair, if one.

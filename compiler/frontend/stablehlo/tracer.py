@@ -11,7 +11,8 @@ from compiler.frontend.inputs import Input
 from compiler.frontend.stablehlo.module import Block, Module, Operation, Type, from_text
 from compiler.frontend.stablehlo.regions import Region
 from compiler.frontend.stablehlo.table import RULES
-from compiler.frontend.stablehlo.tensors import operand, rounded, scalar
+from compiler.frontend.stablehlo.tensors import operand, rounded
+from compiler.frontend.tensors import scalar
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 from compiler.request import Limits

@@ -2,24 +2,13 @@
 
 import math
 
-from compiler.frontend.arrays.conversion import reshaped
+from compiler.dtypes import INT64
+from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
-from compiler.frontend.onnx.ops.common import (
-    add,
-    as_float,
-    cast,
-    clipped,
-    div,
-    equal,
-    less,
-    mul,
-    one_of,
-    positions,
-    select,
-    sub,
-)
+from compiler.frontend.onnx.ops.common import add, as_float, clipped, div, equal, less, mul, sub
 from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.frontend.tensors import cast, positions_on, reshaped, select
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axis
 
@@ -63,7 +52,9 @@ def shrink(x: Value, *, bias: float, lambd: float) -> Value:
 
 @onnx_op("Gelu")
 def gelu(x: Value, *, approximate: str) -> Value:
-    return op("Gelu", x, approximate=one_of(approximate, "approximate", "none", "tanh") == "tanh")
+    return op(
+        "Gelu", x, approximate=choice(approximate, "its approximate", "none", "tanh") == "tanh"
+    )
 
 
 def _row_axes(x: Value, axis: int, version: int) -> list[int]:
@@ -106,5 +97,7 @@ def hardmax(x: Value, *, axis: int, version: int) -> Value:
     if 0 in x.shape:
         return x
     rows = x if version >= 13 else reshaped(x, (*x.shape[:at], math.prod(x.shape[at:])))
-    is_first = equal(positions(rows.shape, at), op("ArgMax", rows, axis=at, keepdims=True))
+    is_first = equal(
+        positions_on(rows.shape, at, INT64), op("ArgMax", rows, axis=at, keepdims=True)
+    )
     return reshaped(cast(is_first, x.dtype), x.shape)

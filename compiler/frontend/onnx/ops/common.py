@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from compiler.dtypes import FLOAT64, INT64, DType, parse_dtype
+from compiler.dtypes import FLOAT64, DType, parse_dtype
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.arrays.conversion import iota, reshaped
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
 from compiler.frontend.known import elements
 from compiler.frontend.onnx.program import Constant
+from compiler.frontend.tensors import reshaped, scalar
 from compiler.ir.sizes import Symbolic, is_size
 from compiler.ir.value import Number, Value
 from compiler.ops.attributes import resolve_axis
@@ -27,19 +27,10 @@ div = functools.partial(op, "Div")
 less = functools.partial(op, "Less")
 equal = functools.partial(op, "Equal")
 both = functools.partial(op, "LogicalAnd")
-select = functools.partial(op, "SelectV2")
-
-
-def cast(x: Value, dtype: DType) -> Value:
-    return x if x.dtype is dtype is dtype.carrier else op("Cast", x, to=dtype)
 
 
 def as_float(x: Value) -> Value:
     return x if x.dtype.kind == "float" else carry(x, FLOAT64)
-
-
-def scalar(number: Number, dtype: DType) -> Value:
-    return current().builder.scalar(number, dtype)
 
 
 def constant(numbers: Sequence[Any], dtype: DType, shape: Shape) -> Value:
@@ -58,22 +49,8 @@ def literal(tensor: Constant) -> Value:
     return constant(numbers, dtype, tuple(tensor.shape))
 
 
-def full(number: Number, dtype: DType, shape: Sequence[int]) -> Value:
-    return op("BroadcastTo", scalar(number, dtype), shape=shape)
-
-
 def lowest(dtype: DType) -> Number:
     return -math.inf if dtype.kind == "float" else dtype.min
-
-
-def on_axis(vector: Value, axis: int, rank: int) -> Value:
-    """A vector, shaped to broadcast along one axis of a tensor."""
-    return reshaped(vector, (vector.size, *[1] * (rank - 1 - resolve_axis(axis, rank))))
-
-
-def positions(shape: Shape, axis: int, dtype: DType = INT64) -> Value:
-    """Each element's position on an axis, to broadcast to the shape."""
-    return on_axis(cast(iota(shape[axis]), dtype), axis, len(shape))
 
 
 def within(x: Value, least: Value | Number, most: Value | Number) -> Value:
@@ -114,9 +91,3 @@ def axes_of(given: Numbers | None, rank: int) -> list[int]:
     if len(set(axes)) < len(axes):
         raise ProgramError(f"the axes {quoted(list(numbers))} name an axis twice")
     return axes
-
-
-def one_of(word: str, what: str, *choices: str) -> str:
-    if word not in choices:
-        raise ProgramError(f"its {what} must be one of {', '.join(choices)}, not {quoted(word)}")
-    return word

@@ -7,13 +7,13 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import ProgramError, ValuesNeeded
-from compiler.frontend.arrays.conversion import reshaped
 from compiler.frontend.arrays.tracing import MustUnroll, current, op
 from compiler.frontend.functions.moving import flip, moveaxis
 from compiler.frontend.known import if_known, whole_inputs
-from compiler.frontend.onnx.ops.common import constant, full, number_of, select
+from compiler.frontend.onnx.ops.common import constant, number_of
 from compiler.frontend.onnx.ops.indexing import gather
 from compiler.frontend.onnx.ops.table import Subgraph, onnx_op
+from compiler.frontend.tensors import full, reshaped, select
 from compiler.ir.value import Value
 
 # Exporters give a while loop the largest count that an integer type holds.

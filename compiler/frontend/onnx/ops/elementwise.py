@@ -5,24 +5,14 @@ import math
 
 from compiler.dtypes import BOOLEAN, FLOAT64, UINT8
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.conversion import reshaped
+from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.known import if_known
-from compiler.frontend.onnx.ops.common import (
-    add,
-    as_float,
-    cast,
-    div,
-    equal,
-    full,
-    mul,
-    number_of,
-    one_of,
-    scalar,
-)
+from compiler.frontend.onnx.ops.common import add, as_float, div, equal, mul, number_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.onnx.program import dtype_of
+from compiler.frontend.tensors import cast, full, reshaped, scalar
 from compiler.ir.value import Value
 
 _SAME_NAMES = (
@@ -110,7 +100,7 @@ def mod(x: Value, y: Value, *, fmod: int) -> Value:
 
 @onnx_op("BitShift")
 def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
-    return op(f"{one_of(direction, 'direction', 'LEFT', 'RIGHT').title()}Shift", x, y)
+    return op(f"{choice(direction, 'its direction', 'LEFT', 'RIGHT').title()}Shift", x, y)
 
 
 @onnx_op("IsInf")

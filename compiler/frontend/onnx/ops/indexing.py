@@ -3,26 +3,22 @@
 from collections.abc import Callable
 
 from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT8
-from compiler.frontend.arrays.conversion import broadcast_to, reshaped
+from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.known import if_known
-from compiler.frontend.onnx.ops.common import (
-    add,
-    cast,
-    constant,
-    full,
-    less,
-    number_of,
-    numbers_of,
-    on_axis,
-    one_of,
-    positions,
-    select,
-    sub,
-)
+from compiler.frontend.onnx.ops.common import add, constant, less, number_of, numbers_of, sub
 from compiler.frontend.onnx.ops.moving import take_slice
 from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.frontend.tensors import (
+    broadcast_to,
+    cast,
+    full,
+    on_axis,
+    positions_on,
+    reshaped,
+    select,
+)
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axis
 
@@ -63,7 +59,10 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 
 @onnx_op("ReverseSequence")
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
-    time, lengths = positions(x.shape, time_axis), on_axis(lengths, batch_axis, len(x.shape))
+    time, lengths = (
+        positions_on(x.shape, time_axis, INT64),
+        on_axis(lengths, batch_axis, len(x.shape)),
+    )
     source = select(less(time, lengths), sub(sub(lengths, 1), time), time)
     return op("TakeAlongAxis", x, source, axis=time_axis)
 
@@ -73,7 +72,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     def scatter(name: str, x: Value, updates: Value) -> Value:
         return op(f"TensorScatter{name}", x, indices, updates)
 
-    if one_of(reduction, "reduction", *_SCATTERS, "mean") == "mean":
+    if choice(reduction, "its reduction", *_SCATTERS, "mean") == "mean":
         return _scattered_mean(x, updates, scatter)
     if x.dtype is BOOLEAN and reduction != "none":
         name = "Max" if reduction in ("add", "max") else "Min"
@@ -94,7 +93,10 @@ def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:
     at, shape = resolve_axis(axis, len(x.shape)), indices.shape
-    columns = [cast(indices, INT64) if i == at else positions(shape, i) for i in range(len(shape))]
+    columns = [
+        cast(indices, INT64) if i == at else positions_on(shape, i, INT64)
+        for i in range(len(shape))
+    ]
     places = op("Pack", *[broadcast_to(column, shape) for column in columns], axis=-1)
     return scatter_nd(x, places, updates, reduction=reduction)
 
@@ -103,8 +105,8 @@ def scatter_elements(
 def write_cache(
     cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
 ) -> Value:
-    places = positions(update.shape, axis)
+    places = positions_on(update.shape, axis, INT64)
     places = places if starts is None else add(places, on_axis(starts, 0, len(cache.shape)))
-    if one_of(mode, "mode", "linear", "circular") == "circular":
+    if choice(mode, "its mode", "linear", "circular") == "circular":
         places = op("FloorMod", places, cache.shape[axis])
     return scatter_elements(cache, broadcast_to(places, update.shape), update, axis=axis)

@@ -1,23 +1,13 @@
 """Ops that make a tensor from shapes and numbers."""
 
 from compiler.dtypes import FLOAT32, INT64
-from compiler.frontend.arrays.conversion import reshaped
 from compiler.frontend.arrays.indexing import along
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.functions.moving import band, tril, triu
-from compiler.frontend.onnx.ops.common import (
-    add,
-    cast,
-    constant,
-    full,
-    less,
-    literal,
-    number_of,
-    select,
-    sizes_of,
-)
+from compiler.frontend.onnx.ops.common import add, constant, less, literal, number_of, sizes_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.onnx.program import Constant, dtype_of
+from compiler.frontend.tensors import cast, full, reshaped, select
 from compiler.ir.sizes import is_size
 from compiler.ir.value import Value
 

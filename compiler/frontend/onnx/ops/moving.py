@@ -4,11 +4,12 @@ import itertools
 import math
 
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.arrays.conversion import broadcast_to, permuted, reshaped
+from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.functions import windows
-from compiler.frontend.onnx.ops.common import Numbers, axes_of, one_of, pairs_of, sizes_of
+from compiler.frontend.onnx.ops.common import Numbers, axes_of, pairs_of, sizes_of
 from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.frontend.tensors import broadcast_to, permuted, reshaped
 from compiler.ir.sizes import Symbolic, ceil_div, largest, smallest
 from compiler.ir.value import Value, common_shape
 from compiler.ops.attributes import resolve_axis
@@ -123,7 +124,7 @@ def pad(
     rank = len(x.shape)
     given = dict(zip(axes_of(axes, rank), pairs_of(sizes_of(pads, "the pads")), strict=True))
     pairs = [given.get(axis, (0, 0)) for axis in range(rank)]
-    if one_of(mode, "mode", "constant", "reflect", "edge", "wrap") == "constant":
+    if choice(mode, "its mode", "constant", "reflect", "edge", "wrap") == "constant":
         is_given = value is not None and not (isinstance(value, Value) and value.size == 0)
         return op("PadV2", x, value if value is not None and is_given else 0, paddings=pairs)
     cropped = op("Pad", x, paddings=[[min(n, 0) for n in pair] for pair in pairs])
@@ -134,7 +135,7 @@ def pad(
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
     depth = channels // blocksize**2
-    if one_of(mode, "mode", "DCR", "CRD") == "DCR":
+    if choice(mode, "its mode", "DCR", "CRD") == "DCR":
         blocks = permuted(reshaped(x, (batch, *block, depth, height, width)), [0, 3, 4, 1, 5, 2])
     else:
         blocks = permuted(reshaped(x, (batch, depth, *block, height, width)), [0, 1, 4, 2, 5, 3])
@@ -147,6 +148,8 @@ def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     rows, columns = height // blocksize, width // blocksize
     blocks = reshaped(x, (batch, channels, rows, blocksize, columns, blocksize))
     order = (
-        [0, 3, 5, 1, 2, 4] if one_of(mode, "mode", "DCR", "CRD") == "DCR" else [0, 1, 3, 5, 2, 4]
+        [0, 3, 5, 1, 2, 4]
+        if choice(mode, "its mode", "DCR", "CRD") == "DCR"
+        else [0, 1, 3, 5, 2, 4]
     )
     return reshaped(permuted(blocks, order), (batch, channels * blocksize**2, rows, columns))

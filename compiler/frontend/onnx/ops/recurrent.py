@@ -6,24 +6,15 @@ from typing import Any, NamedTuple
 
 from compiler.dtypes import INT64
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.conversion import permuted, reshaped
+from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.indexing import along
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.functions.moving import flip
 from compiler.frontend.onnx.ops import activations as named
-from compiler.frontend.onnx.ops.common import (
-    add,
-    cast,
-    clipped,
-    full,
-    less,
-    mul,
-    one_of,
-    select,
-    sub,
-)
+from compiler.frontend.onnx.ops.common import add, clipped, less, mul, sub
 from compiler.frontend.onnx.ops.control import item, repeat
 from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.frontend.tensors import cast, full, permuted, reshaped, select
 from compiler.ir.value import Value
 
 Activation = Callable[[Value], Value]
@@ -77,7 +68,7 @@ def _activations(
     """Those that take an alpha or a beta use up the lists in order."""
     given, found = {"alpha": iter(alphas), "beta": iter(betas)}, list[Activation]()
     for name in names:
-        function, defaults = _ACTIVATIONS[one_of(name.lower(), "activation", *_ACTIVATIONS)]
+        function, defaults = _ACTIVATIONS[choice(name.lower(), "its activation", *_ACTIVATIONS)]
         parameters = {key: next(given[key], default) for key, default in defaults.items()}
         found.append(functools.partial(function, **parameters))
     return found
@@ -99,7 +90,7 @@ def _run(
 ) -> list[Value]:
     """`cell` takes a direction, the input's share of the gates and the state, and gives a state."""
     x, w, r, bias, lengths = inputs
-    ways = one_of(direction, "direction", "forward", "reverse", "bidirectional")
+    ways = choice(direction, "its direction", "forward", "reverse", "bidirectional")
     backward = [False, True] if ways == "bidirectional" else [ways == "reverse"]
     if r.shape[0] != len(backward):
         raise ProgramError(f"it is {ways}, but has weights for {r.shape[0]} directions")

@@ -14,15 +14,13 @@ from compiler.frontend.onnx.ops.common import (
     add,
     as_float,
     axes_of,
-    cast,
-    full,
     lowest,
     mul,
     number_of,
-    select,
     sub,
 )
 from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.frontend.tensors import cast, full, select
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axis
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from compiler.dtypes import FLOAT32, FLOAT64, INT32, DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.conversion import broadcast_to, iota, reshaped
+from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.onnx.ops.common import (
@@ -20,23 +20,19 @@ from compiler.frontend.onnx.ops.common import (
     add,
     as_float,
     axes_of,
-    cast,
     clipped,
     div,
     equal,
     less,
     mul,
     numbers_of,
-    on_axis,
-    one_of,
     pairs_of,
-    scalar,
-    select,
     sizes_of,
     sub,
     within,
 )
 from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.frontend.tensors import broadcast_to, cast, iota, on_axis, reshaped, scalar, select
 from compiler.ir.sizes import largest, surely_equal
 from compiler.ir.value import Value, const
 
@@ -202,7 +198,7 @@ def _axes(
     if sizes is not None and _is_given(sizes):
         new = sizes_of(sizes, "the sizes")
         ratios = list(zip(new, old, strict=True))
-        if one_of(policy, "policy", "stretch", "not_larger", "not_smaller") != "stretch":
+        if choice(policy, "its policy", "stretch", "not_larger", "not_smaller") != "stretch":
             choose = min if policy == "not_larger" else max
             after, before = choose(ratios, key=lambda ratio: ratio[0] / ratio[1])
             new = [(2 * after * size + before) // (2 * before) for size in old]
@@ -252,13 +248,13 @@ def _resize(
     axes: list[int] | None = None,
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Value:
-    transform = one_of(coordinate_transformation_mode, "transformation", *_TRANSFORMS)
+    transform = choice(coordinate_transformation_mode, "its transformation", *_TRANSFORMS)
     resized = _axes(x, axes_of(axes, len(x.shape)), scales, sizes, keep_aspect_ratio_policy)
     is_crop = transform == "tf_crop_and_resize"
     if is_crop and roi is not None and _is_given(roi):
         regions = pairs_of(numbers_of(roi, "the region"))
         resized = [a._replace(region=b) for a, b in zip(resized, regions, strict=True)]
-    is_nearest = one_of(mode, "mode", "nearest", "linear", "cubic") == "nearest"
+    is_nearest = choice(mode, "its mode", "nearest", "linear", "cubic") == "nearest"
     if not is_crop and all(surely_equal(axis.resized, axis.size) for axis in resized):
         return x  # As in ONNX Runtime and PyTorch, even if the scales are not quite 1.
     y, inside = x if is_nearest else as_float(x), []
@@ -271,7 +267,7 @@ def _resize(
             y = op("GatherV2", y, iota(axis.resized), axis=axis.at)
         elif is_nearest:
             rounding = nearest_mode or ("ceil" if axis.factor < 1 else "floor")
-            y = _nearest(y, axis, transform, one_of(rounding, "nearest_mode", *_ROUNDINGS))
+            y = _nearest(y, axis, transform, choice(rounding, "its nearest_mode", *_ROUNDINGS))
         else:
             cubic_a = cubic_coeff_a if mode == "cubic" else None
             y = _filtered(y, axis, _sources(axis, transform), cubic_a, antialias, exclude_outside)

@@ -8,28 +8,15 @@ from typing import Any
 
 from compiler.dtypes import INT64
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.conversion import iota, reshaped
+from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.indexing import along
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
-from compiler.frontend.onnx.ops.common import (
-    add,
-    as_float,
-    both,
-    cast,
-    clipped,
-    div,
-    mul,
-    on_axis,
-    one_of,
-    positions,
-    select,
-    sub,
-    within,
-)
+from compiler.frontend.onnx.ops.common import add, as_float, both, clipped, div, mul, sub, within
 from compiler.frontend.onnx.ops.resizing import cubic_weight, linear_weight
 from compiler.frontend.onnx.ops.sliding import slides_of
 from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.frontend.tensors import cast, iota, on_axis, positions_on, reshaped, select
 from compiler.ir.value import Value
 
 # A whole position on one axis, and its weight if it has one.
@@ -80,8 +67,8 @@ def _reflected(place: Value, size: int, align_corners: int) -> Value:
 def grid_sample(
     x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: int
 ) -> Value:
-    mode = one_of(mode.removeprefix("bi"), "mode", "linear", "nearest", "cubic")
-    one_of(padding_mode, "padding_mode", "zeros", "border", "reflection")
+    mode = choice(mode.removeprefix("bi"), "its mode", "linear", "nearest", "cubic")
+    choice(padding_mode, "its padding_mode", "zeros", "border", "reflection")
     (batch, channels, *sizes), (_, *points, rank) = x.shape, grid.shape
     grid = carry(reshaped(grid, (batch, 1, math.prod(points), len(sizes))), grid.dtype.carrier)
 
@@ -119,8 +106,10 @@ def deformable_conv(
     offsets = carry(reshaped(offsets, (images, *window, rank, *plane)), x.dtype.carrier)
     grid, taps = (*window, *plane), []
     for axis, slide in enumerate(slides_of(sizes, window, **sliding)):
-        start = sub(mul(positions(grid, rank + axis), slide.stride), slide.before)
-        usual = cast(add(start, mul(positions(grid, axis), slide.dilation)), offsets.dtype)
+        start = sub(mul(positions_on(grid, rank + axis, INT64), slide.stride), slide.before)
+        usual = cast(
+            add(start, mul(positions_on(grid, axis, INT64), slide.dilation)), offsets.dtype
+        )
         moved = add(usual, reshaped(along(offsets, 1 + rank, axis, axis + 1), (images, *grid)))
         taps.append(_taps(reshaped(moved, (images, 1, math.prod(grid))), "linear"))
     patches = _sampled(reshaped(x, (images, channels // offset_group, *sizes)), taps)
@@ -147,7 +136,7 @@ def roi_align(
 ) -> Value:
     if sampling_ratio <= 0 or mode != "avg":
         raise ProgramError("the mode max, and a sampling_ratio of 0, are not supported")
-    one_of(coordinate_transformation_mode, "transformation", "half_pixel", "output_half_pixel")
+    choice(coordinate_transformation_mode, "its transformation", "half_pixel", "output_half_pixel")
     is_centred, count = coordinate_transformation_mode == "half_pixel", regions.shape[0]
     corners = sub(mul(carry(regions, x.dtype.carrier), spatial_scale), 0.5 * is_centred)
     y = op("GatherV2", x, images)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from compiler.errors import ProgramError
-from compiler.frontend.onnx.ops.common import one_of, pairs_of
-from compiler.ir.sizes import ceil_div, largest
-from compiler.ir.windows import Slide
+from compiler.frontend.arrays.arguments import choice
+from compiler.frontend.onnx.ops.common import pairs_of
+from compiler.ir.windows import Slide, halved
 
 
 def slides_of(
@@ -22,11 +22,9 @@ def slides_of(
     slides = [Slide(*entries) for entries in steps]
     if not all(x.window > 0 and x.stride > 0 and x.dilation > 0 for x in slides):
         raise ProgramError("its kernel_shape, strides and dilations must be positive")
-    one_of(auto_pad or "NOTSET", "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    choice(auto_pad or "NOTSET", "its auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     if auto_pad.startswith("SAME"):
-        lasts = [(ceil_div(x.size, x.stride) - 1) * x.stride for x in slides]
-        totals = [largest(0, at + x.reach - x.size) for at, x in zip(lasts, slides, strict=True)]
-        pairs = [halves(total, auto_pad) for total in totals]
+        pairs = [halves(x.same_padding, auto_pad) for x in slides]
     else:
         pairs = pairs_of(pads) if pads and auto_pad != "VALID" else [(0, 0)] * len(sizes)
     return [x._replace(before=a, after=b) for x, (a, b) in zip(slides, pairs, strict=True)]
@@ -34,7 +32,7 @@ def slides_of(
 
 def halves(total: int, auto_pad: str) -> tuple[int, int]:
     """The odd one goes at the end only for SAME_UPPER."""
-    lesser, greater = total // 2, total - total // 2
+    lesser, greater = halved(total)
     return (lesser, greater) if auto_pad == "SAME_UPPER" else (greater, lesser)
 
 

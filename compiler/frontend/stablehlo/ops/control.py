@@ -9,8 +9,9 @@ from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.known import if_known, known
 from compiler.frontend.stablehlo.regions import Region, stand_in
 from compiler.frontend.stablehlo.table import rule
-from compiler.frontend.stablehlo.tensors import cast, select_each
+from compiler.frontend.stablehlo.tensors import converted
 from compiler.frontend.stablehlo.trip_count import trip_count
+from compiler.frontend.tensors import select_each
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import Symbolic, hint_of
 from compiler.ir.value import Value
@@ -51,7 +52,7 @@ def shape_assertion(holds: Value, *sizes: Value, error_message: str = "") -> lis
 
 @rule("if")
 def if_else(pred: Value, *, regions: list[Region]) -> list[Value]:
-    return case(cast(pred, INT32), regions=regions[::-1])
+    return case(converted(pred, INT32), regions=regions[::-1])
 
 
 @rule("case")

@@ -10,7 +10,8 @@ from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.ops.inverse_functions import COMPLEX_FORMS, parts
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
-from compiler.frontend.stablehlo.tensors import broadcast, cast, ordered, scalar, select
+from compiler.frontend.stablehlo.tensors import converted, ordered
+from compiler.frontend.tensors import broadcast_to, scalar, select
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 
@@ -146,7 +147,7 @@ def clamp(least: Value, x: Value, most: Value) -> Value:
 
 @rule("convert")
 def convert(x: Value, *, result: Type) -> Value:
-    return cast(x if result.dtype.kind == "complex" else real(x), result.dtype)
+    return converted(x if result.dtype.kind == "complex" else real(x), result.dtype)
 
 
 @rule("bitcast_convert")
@@ -174,7 +175,9 @@ def mulhi(x: Value, y: Value) -> Value:
     if x.dtype.bits == 64:
         raise ProgramError("it is supported up to 32 bits")
     wide = sized(x.dtype.kind, 2 * x.dtype.bits)
-    return cast(op("RightShift", op("Mul", cast(x, wide), cast(y, wide)), x.dtype.bits), x.dtype)
+    return converted(
+        op("RightShift", op("Mul", converted(x, wide), converted(y, wide)), x.dtype.bits), x.dtype
+    )
 
 
 @rule("chlo.is_pos_inf")
@@ -189,12 +192,12 @@ def is_neg_inf(x: Value) -> Value:
 
 @rule("chlo.constant_like", rounds=True)
 def constant_like(x: Value, *, value: float, result: Type) -> Value:
-    return broadcast(scalar(value + 0, result.dtype), x.shape)
+    return broadcast_to(scalar(value + 0, result.dtype), x.shape)
 
 
 @rule("popcnt")
 def popcnt(x: Value) -> Value:
-    return cast(op("PopulationCount", x), x.dtype)
+    return converted(op("PopulationCount", x), x.dtype)
 
 
 @rule("count_leading_zeros")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
-from compiler.frontend.stablehlo.tensors import broadcast, scalar
+from compiler.frontend.tensors import broadcast_to, scalar
 from compiler.ir.value import Value
 
 
@@ -14,7 +14,7 @@ def fft(x: Value, *, fft_type: str, fft_length: Sequence[int], result: Type) -> 
     """The real form applies to the last axis: first on the way in, and last on the way out."""
     if 0 in fft_length:
         last = fft_length[-1] and result.shape[-1]
-        return broadcast(scalar(0, result.dtype), (*x.shape[:-1], last or 0))
+        return broadcast_to(scalar(0, result.dtype), (*x.shape[:-1], last or 0))
     x = op("RFFT", x, fft_length=fft_length[-1]) if fft_type == "RFFT" else x
     for axis in range(-len(fft_length), -fft_type.endswith("RFFT")):
         x = op(fft_type.replace("R", ""), x, axis=axis)

@@ -11,20 +11,15 @@ from compiler.frontend.known import known
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (
-    broadcast,
-    cast,
     clamped,
-    index_dtype,
+    converted,
     inverse,
-    iota,
     other_axes,
-    reshape,
-    scalar,
-    select,
     sizes_at,
     sliced_along,
-    transpose,
 )
+from compiler.frontend.tensors import broadcast_to, permuted, positions_on, reshaped, scalar, select
+from compiler.ir.movement import index_dtype
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 
@@ -61,7 +56,7 @@ def _rows(
         shapes = (list(map(hint_of, shape)) for shape in (window, x.shape))
         raise ProgramError("a window of {} does not fit {}".format(*shapes))
     if index_vector_dim == len(indices.shape):
-        indices = reshape(indices, [*indices.shape, 1])
+        indices = reshaped(indices, [*indices.shape, 1])
     batch_axes = other_axes(len(indices.shape), [index_vector_dim])
     whole = [
         axis
@@ -75,11 +70,11 @@ def _rows(
     for place, axis in enumerate(indexed, len(batch)):
         size = x.shape[axis]
         along = batch_axes.index(batching[axis]) if axis in batching else place
-        position = iota(shape, along, dtype)
+        position = positions_on(shape, along, dtype)
         if axis in started:
             column = started.index(axis)
             start = sliced_along(indices, index_vector_dim, column, column + 1)
-            start = reshape(start, [*batch, *[1] * len(indexed)])
+            start = reshaped(start, [*batch, *[1] * len(indexed)])
             last = size - window[axis]
             start = clamped(start, *((0, last) if clamps else (-1, last + 1)), dtype)
             position = op("AddV2", start, position)
@@ -88,7 +83,7 @@ def _rows(
             exists = op("BitwiseAnd", exists, is_within)
         numbers = op("AddV2", op("Mul", numbers, size), position)
     numbers = numbers if clamps else select(exists, numbers, -1)
-    return _Rows(indexed, whole, broadcast(numbers, shape))
+    return _Rows(indexed, whole, broadcast_to(numbers, shape))
 
 
 @rule("gather")
@@ -107,7 +102,7 @@ def gather(
     at = indexed[0] if indexed else 0
     before, after = whole[:at], whole[at:]
     merged = [*sizes_at(x, before), math.prod(sizes_at(x, indexed)), *sizes_at(x, after)]
-    table = reshape(transpose(x, [*before, *indexed, *after]), merged)
+    table = reshaped(permuted(x, [*before, *indexed, *after]), merged)
     found = op("GatherV2", table, numbers, axis=at, mode="clip")
     # Each axis of `found` is labelled with the operand's axis, or from `rank` up for the batch.
     batch = range(rank, rank + len(numbers.shape) - len(indexed))
@@ -115,8 +110,8 @@ def gather(
     labels = [label for label in sizes if label not in dropped]
     offsets, batches = iter(other_axes(rank, dropped)), iter(batch)
     wanted = [next(offsets if i in dims["offset_dims"] else batches) for i in range(len(labels))]
-    found = reshape(found, [sizes[label] for label in labels])
-    return transpose(found, list(map(labels.index, wanted)))
+    found = reshaped(found, [sizes[label] for label in labels])
+    return permuted(found, list(map(labels.index, wanted)))
 
 
 @rule("dynamic_gather")
@@ -139,7 +134,7 @@ def scatter(
     inputs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
     x, window_axes = inputs[0], dims["update_window_dims"]
     if 0 in x.shape or 0 in updates[0].shape:
-        return list(map(cast, inputs, result_dtypes))
+        return list(map(converted, inputs, result_dtypes))
     pairs = zip(dims["input_batching_dims"], dims["scatter_indices_batching_dims"], strict=True)
     batching = dict(pairs)
     kept = other_axes(len(x.shape), [*dims["inserted_window_dims"], *batching])
@@ -153,16 +148,16 @@ def scatter(
     update_order = other_axes(len(updates[0].shape), window_axes)
     update_order += [in_updates[axis] for axis in order if axis in kept]
     height = math.prod(sizes_at(x, indexed))
-    tables = [reshape(transpose(one, order), [height, *row]) for one in inputs]
-    rows = [reshape(transpose(one, update_order), [numbers.size, *row]) for one in updates]
+    tables = [reshaped(permuted(one, order), [height, *row]) for one in inputs]
+    rows = [reshaped(permuted(one, update_order), [numbers.size, *row]) for one in updates]
     results = scatter_rows(
-        list(map(cast, tables, result_dtypes)),
-        reshape(numbers, [numbers.size]),
-        list(map(cast, rows, result_dtypes)),
+        list(map(converted, tables, result_dtypes)),
+        reshaped(numbers, [numbers.size]),
+        list(map(converted, rows, result_dtypes)),
         ScalarFunction.traced(regions[0].run, [*result_dtypes] * 2),
         unique_indices,
     )
-    return [transpose(reshape(one, sizes_at(x, order)), inverse(order)) for one in results]
+    return [permuted(reshaped(one, sizes_at(x, order)), inverse(order)) for one in results]
 
 
 def scatter_rows(
@@ -179,7 +174,7 @@ def scatter_rows(
 
     def one_row(trip: Value, *tables: Value) -> list[Value]:
         number, *row = (
-            op("GatherV2", x, reshape(trip, [1]), mode="clip") for x in (numbers, *rows)
+            op("GatherV2", x, reshaped(trip, [1]), mode="clip") for x in (numbers, *rows)
         )
         return at_once(tables, number, row)
 
@@ -197,4 +192,4 @@ def _scatter_op(combiner: str | None, table: Value) -> str | None:
 def _scattered(combiner: str, table: Value, numbers: Value, rows: Value) -> Value:
     if combiner == "Sub":
         combiner, rows = "AddV2", op("Neg", rows)
-    return op(_SCATTERS[combiner], table, reshape(numbers, [numbers.size, 1]), rows, mode="drop")
+    return op(_SCATTERS[combiner], table, reshaped(numbers, [numbers.size, 1]), rows, mode="drop")

@@ -10,7 +10,8 @@ from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.stablehlo.ops.elementwise import imag, real
 from compiler.frontend.stablehlo.ops.linear_algebra import cholesky, line, triangular_solve
 from compiler.frontend.stablehlo.table import rule
-from compiler.frontend.stablehlo.tensors import broadcast, cast, iota, reshape, scalar, select
+from compiler.frontend.stablehlo.tensors import converted
+from compiler.frontend.tensors import broadcast_to, positions_on, reshaped, scalar, select
 from compiler.ir.sizes import smallest
 from compiler.ir.value import Value
 
@@ -43,7 +44,11 @@ def trsm(
 def potrf(a: Value, *_: Value, uplo: int) -> list[Value]:
     """The other triangle stays as it was."""
     size, lower = a.shape[-1], chr(uplo) == "L"
-    factor, rows, columns = cholesky(a, lower=lower), iota([size, 1], 0), iota([size], 0)
+    factor, rows, columns = (
+        cholesky(a, lower=lower),
+        positions_on([size, 1], 0),
+        positions_on([size], 0),
+    )
     is_written = op("GreaterEqual" if lower else "LessEqual", rows, columns)
     return [select(is_written, factor, a), _info(op("Greater", real(_diagonal(factor)), 0))]
 
@@ -53,7 +58,7 @@ def getrf(a: Value, *_: Value) -> list[Value]:
     """An LU factorisation with partial pivoting. Pivots count from 1."""
     *batch, height, width = a.shape
     steps = smallest(height, width)
-    rows, columns = iota([height, 1], 0, INT64), iota([width], 0, INT64)
+    rows, columns = positions_on([height, 1], 0, INT64), positions_on([width], 0, INT64)
 
     def eliminate(at: Value, a: Value, pivots: Value) -> list[Value]:
         column, is_left = line(a, at, -1), op("GreaterEqual", rows, at)
@@ -66,10 +71,10 @@ def getrf(a: Value, *_: Value) -> list[Value]:
         ratios = op("Div", line(a, at, -1), select(op("Equal", pivot, 0), 1, pivot))
         reduced = select(op("Greater", columns, at), op("Sub", a, op("Mul", ratios, row)), a)
         a = select(op("Greater", rows, at), select(op("Equal", columns, at), ratios, reduced), a)
-        chosen = cast(op("AddV2", reshape(best, [*batch, 1]), 1), INT32)
-        return [a, select(op("Equal", iota([steps], 0, INT64), at), chosen, pivots)]
+        chosen = converted(op("AddV2", reshaped(best, [*batch, 1]), 1), INT32)
+        return [a, select(op("Equal", positions_on([steps], 0, INT64), at), chosen, pivots)]
 
-    no_pivots = broadcast(scalar(0, INT32), [*batch, steps])
+    no_pivots = broadcast_to(scalar(0, INT32), [*batch, steps])
     a, pivots = current().builder.loop(steps, [a, no_pivots], eliminate)
     return [a, pivots, _info(op("NotEqual", _diagonal(a), 0))]
 

@@ -9,9 +9,17 @@ from compiler.dtypes import INT32, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.known import known
-from compiler.frontend.stablehlo import tensors
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
+from compiler.frontend.stablehlo.tensors import (
+    clamped,
+    inverse,
+    operand,
+    padded,
+    sliced,
+    sliced_along,
+)
+from compiler.frontend.tensors import broadcast_to, permuted, positions_on, reshaped, scalar
 from compiler.ir.sizes import hint_of
 from compiler.ir.slices import Stretch, take_slice, update_slice
 from compiler.ir.value import Value
@@ -22,16 +30,16 @@ Numbers = Sequence[int]
 @rule("constant", "chlo.constant", "arith.constant")
 def constant(*, elements: str | int, result: Type) -> Value:
     if isinstance(elements, int):
-        return tensors.operand(elements)
+        return operand(elements)
     numbers = np.frombuffer(bytes.fromhex(elements), result.name).tolist()
     if not result.shape:
-        return tensors.scalar(numbers[0], result.dtype)
+        return scalar(numbers[0], result.dtype)
     return current().builder.constant(numbers, result.dtype, result.sizes)
 
 
 @rule("iota")
 def iota(*, iota_dimension: int, result: Type) -> Value:
-    return tensors.broadcast(tensors.iota(result.sizes, iota_dimension, result.dtype), result.sizes)
+    return broadcast_to(positions_on(result.sizes, iota_dimension, result.dtype), result.sizes)
 
 
 @rule("dynamic_iota")
@@ -50,35 +58,35 @@ def _shape(shape: Value) -> tuple[int, ...]:
 def get_dimension_size(x: Value, *, dimension: int) -> Value:
     if x.shape[dimension] > INT32.max:
         raise ProgramError(f"the size {hint_of(x.shape[dimension])} does not fit int32")
-    return tensors.scalar(x.shape[dimension], INT32)
+    return scalar(x.shape[dimension], INT32)
 
 
 @rule("set_dimension_size")
 def set_dimension_size(x: Value, size: Value, *, dimension: int) -> Value:
-    return tensors.sliced_along(x, dimension, 0, known(size, "a size"))
+    return sliced_along(x, dimension, 0, known(size, "a size"))
 
 
 @rule("reshape")
 def reshape(x: Value, *, result: Type) -> Value:
-    return tensors.reshape(x, result.sizes)
+    return reshaped(x, result.sizes)
 
 
 @rule("dynamic_reshape")
 def dynamic_reshape(x: Value, shape: Value) -> Value:
-    return tensors.reshape(x, _shape(shape))
+    return reshaped(x, _shape(shape))
 
 
 @rule("broadcast")
 def broadcast(x: Value, *, broadcast_sizes: Numbers) -> Value:
-    return tensors.broadcast(x, [*broadcast_sizes, *x.shape])
+    return broadcast_to(x, [*broadcast_sizes, *x.shape])
 
 
 @rule("broadcast_in_dim")
 def broadcast_in_dim(x: Value, *, broadcast_dimensions: Numbers, result: Type) -> Value:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
-    x = tensors.transpose(x, tensors.inverse(broadcast_dimensions))
+    x = permuted(x, inverse(broadcast_dimensions))
     spaced = [sizes.get(axis, 1) for axis in range(len(result.shape))] if x.shape else []
-    return tensors.broadcast(tensors.reshape(x, spaced), result.sizes)
+    return broadcast_to(reshaped(x, spaced), result.sizes)
 
 
 @rule("dynamic_broadcast_in_dim")
@@ -91,7 +99,7 @@ def dynamic_broadcast_in_dim(
 
 @rule("transpose")
 def transpose(x: Value, *, permutation: Numbers) -> Value:
-    return tensors.transpose(x, permutation)
+    return permuted(x, permutation)
 
 
 @rule("reverse")
@@ -109,7 +117,7 @@ def take(x: Value, *, start_indices: Numbers, limit_indices: Numbers, strides: N
     spans = zip(start_indices, limit_indices, strides, x.shape, strict=True)
     if not all(0 <= start <= stop <= size and step > 0 for start, stop, step, size in spans):
         raise ProgramError(f"the slice does not lie within {list(map(hint_of, x.shape))}")
-    return tensors.sliced(x, start_indices, limit_indices, strides)
+    return sliced(x, start_indices, limit_indices, strides)
 
 
 @rule("real_dynamic_slice")
@@ -118,8 +126,8 @@ def real_dynamic_slice(x: Value, starts: Value, limits: Value, strides: Value) -
     steps = known(strides, "a stride")
     if limits.op == "AddV2" and starts in limits.args and all(step == 1 for step in steps):
         sizes = known(limits.args[limits.args[0] is starts], "a slice's size")
-        each = [tensors.sliced_along(starts, 0, axis, axis + 1) for axis in range(len(sizes))]
-        return dynamic_slice(x, *(tensors.reshape(one, ()) for one in each), slice_sizes=sizes)
+        each = [sliced_along(starts, 0, axis, axis + 1) for axis in range(len(sizes))]
+        return dynamic_slice(x, *(reshaped(one, ()) for one in each), slice_sizes=sizes)
     begin, end = known(starts, "a slice's start"), known(limits, "a slice's limit")
     return take(x, start_indices=begin, limit_indices=end, strides=steps)
 
@@ -148,7 +156,7 @@ def _box(x: Value, starts: Sequence[Value], sizes: Numbers) -> list[Stretch]:
             )
         box.append(Stretch.fixed(0, size))
         if size != whole:
-            box[-1] = box[-1]._replace(start=tensors.clamped(start, 0, whole - size, INT64))
+            box[-1] = box[-1]._replace(start=clamped(start, 0, whole - size, INT64))
     return box
 
 
@@ -164,7 +172,7 @@ def pad(
     if any(gap < 0 for gap in interior_padding):
         raise ProgramError("interior padding cannot be negative")
     edges = list(zip(edge_padding_low, edge_padding_high, strict=True))
-    return tensors.padded(x, fill, edges, [gap + 1 for gap in interior_padding])
+    return padded(x, fill, edges, [gap + 1 for gap in interior_padding])
 
 
 @rule("dynamic_pad")

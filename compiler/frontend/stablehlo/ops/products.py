@@ -10,17 +10,8 @@ from compiler.frontend.arrays.tracing import op
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
-from compiler.frontend.stablehlo.tensors import (
-    Paddings,
-    broadcast,
-    cast,
-    inverse,
-    other_axes,
-    padded,
-    reshape,
-    scalar,
-    transpose,
-)
+from compiler.frontend.stablehlo.tensors import Paddings, converted, inverse, other_axes, padded
+from compiler.frontend.tensors import broadcast_to, permuted, reshaped, scalar
 from compiler.ir.value import Value
 from compiler.ir.windows import Slide
 
@@ -33,7 +24,7 @@ def _factors(lhs: Value, rhs: Value, result: DType) -> tuple[Value, Value]:
     dtype = max(floats, key=lambda x: x.bits, default=INT64 if result is BOOLEAN else result)
     if dtype.bits == 16 and len(set(floats)) > 1:
         dtype = dtype.carrier
-    return cast(lhs, dtype), cast(rhs, dtype)
+    return converted(lhs, dtype), converted(rhs, dtype)
 
 
 @rule("dot_general", rounds=True)
@@ -60,12 +51,12 @@ def dot_general(
 @rule("einsum", rounds=True)
 def einsum(lhs: Value, rhs: Value, *, einsum_config: str, result: Type) -> Value:
     product = op("Einsum", *_factors(lhs, rhs, result.dtype), equation=einsum_config)
-    return cast(product, result.dtype)
+    return converted(product, result.dtype)
 
 
 @rule("dot", rounds=True)
 def dot(lhs: Value, rhs: Value, *, result: Type) -> Value:
-    return cast(op("MatMul", *_factors(lhs, rhs, result.dtype)), result.dtype)
+    return converted(op("MatMul", *_factors(lhs, rhs, result.dtype)), result.dtype)
 
 
 @rule("convolution", "dynamic_conv", rounds=True)
@@ -97,9 +88,9 @@ def convolution(
         return arranged(*(dims[f"{side}_{part}"] for part in parts))
 
     x, kernel = _factors(lhs, rhs, result.dtype)
-    x = _batch_groups_as_features(transpose(x, order("input")), batch_group_count)
+    x = _batch_groups_as_features(permuted(x, order("input")), batch_group_count)
     features = (dims[f"kernel_{side}_feature_dimension"] for side in ("input", "output"))
-    kernel = transpose(kernel, [*dims["kernel_spatial_dimensions"], *features])
+    kernel = permuted(kernel, [*dims["kernel_spatial_dimensions"], *features])
     if any(window_reversal):
         kernel = op("ReverseV2", kernel, axis=[i for i in range(rank) if window_reversal[i]])
     ones = [1] * rank
@@ -110,15 +101,15 @@ def convolution(
     slides = map(Slide, x.shape[1 + is_nchw :], kernel.shape, strides, dilations)
     shape = arranged(x.shape[0], [slide.positions for slide in slides], kernel.shape[-1])
     if 0 in (*shape, *kernel.shape):
-        y = broadcast(scalar(0, x.dtype), shape)
+        y = broadcast_to(scalar(0, x.dtype), shape)
     else:
         if not rank:
-            x, kernel = reshape(x, [x.shape[0], 1, -1]), reshape(kernel, [1, *kernel.shape])
+            x, kernel = reshaped(x, [x.shape[0], 1, -1]), reshaped(kernel, [1, *kernel.shape])
         attrs = {"strides": strides or 1, "dilations": dilations or 1, "padding": "VALID"}
-        y = reshape(
+        y = reshaped(
             op("Conv2D", x, kernel, data_format="NCHW" if is_nchw else "NHWC", **attrs), shape
         )
-    return cast(transpose(y, inverse(order("output"))), result.dtype)
+    return converted(permuted(y, inverse(order("output"))), result.dtype)
 
 
 def _batch_groups_as_features(x: Value, groups: int) -> Value:
@@ -126,13 +117,13 @@ def _batch_groups_as_features(x: Value, groups: int) -> Value:
     if groups == 1:
         return x
     batch, *spatial, features = x.shape
-    x = reshape(x, [groups, batch // groups, *spatial, features])
-    x = transpose(x, [*range(1, len(spatial) + 2), 0, len(spatial) + 2])
-    return reshape(x, [batch // groups, *spatial, groups * features])
+    x = reshaped(x, [groups, batch // groups, *spatial, features])
+    x = permuted(x, [*range(1, len(spatial) + 2), 0, len(spatial) + 2])
+    return reshaped(x, [batch // groups, *spatial, groups * features])
 
 
 def _by_feature(x: Value, axis: int, *vectors: Value) -> list[Value]:
-    return [reshape(v, [x.shape[axis], *[1] * (len(x.shape) - axis - 1)]) for v in vectors]
+    return [reshaped(v, [x.shape[axis], *[1] * (len(x.shape) - axis - 1)]) for v in vectors]
 
 
 @rule("batch_norm_inference", rounds=True)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from compiler.dtypes import UINT32, UINT64
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import op
+from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
-from compiler.frontend.stablehlo.tensors import cast, flat_iota, reshape, sliced_along
+from compiler.frontend.stablehlo.tensors import converted, flat_iota, sliced_along
+from compiler.frontend.tensors import reshaped
 from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value
 
@@ -26,18 +27,18 @@ def rng_bit_generator(
     if not dtype.is_integer or (is_threefry and dtype.bits < 32):
         raise ProgramError(f"{rng_algorithm} is not supported for {dtype}")
     sizes = result.sizes if shape is None else known(shape, "a shape")
-    key, *counter = (reshape(sliced_along(state, 0, at, at + 1), ()) for at in range(state.size))
+    key, *counter = (reshaped(sliced_along(state, 0, at, at + 1), ()) for at in range(state.size))
     generate = _threefry_bits if is_threefry else _philox_bits
     following, bits = generate(key, counter, sizes, dtype.bits == 64)
-    return [op("Pack", key, *following), cast(bits, dtype)]
+    return [op("Pack", key, *following), converted(bits, dtype)]
 
 
 def _split(x: Value) -> list[Value]:
-    return [cast(x, UINT32), cast(op("RightShift", x, 32), UINT32)]
+    return [converted(x, UINT32), converted(op("RightShift", x, 32), UINT32)]
 
 
 def _joined(low: Value, high: Value) -> Value:
-    return op("BitwiseOr", cast(low, UINT64), op("LeftShift", cast(high, UINT64), 32))
+    return op("BitwiseOr", converted(low, UINT64), op("LeftShift", converted(high, UINT64), 32))
 
 
 def _philox_bits(
@@ -50,20 +51,15 @@ def _philox_bits(
 
     def advanced(steps: Value | int) -> list[Value]:
         total = op("AddV2", low, steps)
-        return [total, op("AddV2", high, cast(op("Less", total, low), UINT64))]
+        return [total, op("AddV2", high, converted(op("Less", total, low), UINT64))]
 
-    a, b, c, d = (word for half in advanced(flat_iota([blocks], UINT64)) for word in _split(half))
-    keys = _split(key)
-    for _ in range(10):
-        left_low, left_high = _split(op("Mul", cast(a, UINT64), 0xD2511F53))
-        right_low, right_high = _split(op("Mul", cast(c, UINT64), 0xCD9E8D57))
-        a = op("BitwiseXor", op("BitwiseXor", right_high, b), keys[0])
-        c = op("BitwiseXor", op("BitwiseXor", left_high, d), keys[1])
-        b, d = right_low, left_low
-        keys = [op("AddV2", keys[0], 0x9E3779B9), op("AddV2", keys[1], 0xBB67AE85)]
+    counters = advanced(flat_iota([blocks], UINT64))
+    a, b, c, d = current().builder.call_all(
+        "Philox", *(word for half in (*counters, key) for word in _split(half))
+    )
     words = [_joined(a, b), _joined(c, d)] if is_wide else [a, b, c, d]
-    bits = sliced_along(reshape(op("Pack", *words, axis=1), [blocks * each]), 0, 0, size)
-    return advanced(blocks)[: len(counter)], reshape(bits, shape)
+    bits = sliced_along(reshaped(op("Pack", *words, axis=1), [blocks * each]), 0, 0, size)
+    return advanced(blocks)[: len(counter)], reshaped(bits, shape)
 
 
 def _threefry_bits(
@@ -79,9 +75,9 @@ def _threefry_bits(
     else:
         paired = [*blocks[:axis], 2 * blocks[axis], *blocks[axis + 1 :]]
         bits = sliced_along(
-            reshape(op("Pack", *words, axis=axis + 1), paired), axis, 0, sizes[axis]
+            reshaped(op("Pack", *words, axis=axis + 1), paired), axis, 0, sizes[axis]
         )
-    return [op("AddV2", counter[0], math.prod(blocks))], reshape(bits, shape)
+    return [op("AddV2", counter[0], math.prod(blocks))], reshaped(bits, shape)
 
 
 def _threefry(key: list[Value], x: Value, y: Value) -> list[Value]:

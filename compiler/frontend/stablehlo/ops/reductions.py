@@ -9,18 +9,20 @@ from compiler.frontend.known import if_known
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (
-    broadcast,
-    cast,
-    iota,
+    converted,
     other_axes,
     padded_along,
-    reshape,
     rounded,
-    select,
-    select_each,
     sizes_at,
     sliced_along,
-    transpose,
+)
+from compiler.frontend.tensors import (
+    broadcast_to,
+    permuted,
+    positions_on,
+    reshaped,
+    select,
+    select_each,
 )
 from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value
@@ -34,7 +36,7 @@ def reduction_parts(
     operands: Sequence[Value], region: Region, dtypes: Sequence[DType]
 ) -> tuple[list[Value], list[Value], ScalarFunction]:
     """The inputs and their initial values, in the types that the region combines, and that."""
-    wide = list(map(cast, operands, [*dtypes] * 2))
+    wide = list(map(converted, operands, [*dtypes] * 2))
     combine = ScalarFunction.traced(region.run, [*dtypes] * 2)
     return wide[: len(dtypes)], wide[len(dtypes) :], combine
 
@@ -52,7 +54,7 @@ def reduced(
     x = inputs[0]
     kept = other_axes(len(x.shape), axes)
     if 0 in x.shape:
-        return [broadcast(one, sizes_at(x, kept)) for one in initial]
+        return [broadcast_to(one, sizes_at(x, kept)) for one in initial]
     if extreme := _arg_extreme(inputs, initial, combine, axes):
         return extreme
     names = [
@@ -64,8 +66,8 @@ def reduced(
         totals = [rounded(op(name, one, axis=axes)) for name, one in pairs]
     else:
         shape = [math.prod(sizes_at(x, axes)), *sizes_at(x, kept)]
-        terms = [reshape(transpose(one, [*axes, *kept]), shape) for one in inputs]
-        totals = [reshape(one, shape[1:]) for one in _tree(terms, initial, combine)]
+        terms = [reshaped(permuted(one, [*axes, *kept]), shape) for one in inputs]
+        totals = [reshaped(one, shape[1:]) for one in _tree(terms, initial, combine)]
     return _started(totals, initial, combine)
 
 
@@ -89,7 +91,7 @@ def _tree(terms: list[Value], fill: list[Value], combine: ScalarFunction) -> lis
         half = ceil_div(count, 2)
         terms = [padded_along(x, y, 0, 0, 2 * half - count) for x, y in zip(terms, fill)]  # noqa: B905
         left, right = ([sliced_along(x, 0, start, 2 * half, 2) for x in terms] for start in (0, 1))
-        is_paired = op("Less", iota(left[0].shape, 0), count // 2)
+        is_paired = op("Less", positions_on(left[0].shape, 0), count // 2)
         terms = select_each(is_paired, combine(*left, *right), left)
     return terms
 
@@ -109,7 +111,7 @@ def scanned(
         moved = [padded_along(x, y, axis, shift, -shift) for x, y in zip(totals, initial)]  # noqa: B905
         joined = combine(*totals, *moved) if reverse else combine(*moved, *totals)
         test = ("Less", shape[axis] - span) if reverse else ("GreaterEqual", span)
-        totals = select_each(op(test[0], iota(shape, axis), test[1]), joined, totals)
+        totals = select_each(op(test[0], positions_on(shape, axis), test[1]), joined, totals)
         span *= 2
     return _started(totals, initial, combine)
 
@@ -131,12 +133,12 @@ def _arg_extreme(
             found = op(name, x, axis=axis, keepdims=True, to=positions.dtype)
             values = op("TakeAlongAxis", x, found, axis=axis, mode="clip")
             shape = sizes_at(x, other_axes(len(x.shape), axes))
-            return [reshape(values, shape), reshape(found, shape)]
+            return [reshaped(values, shape), reshaped(found, shape)]
     return None
 
 
 def _is_iota(x: Value, axis: int) -> bool:
-    return x is broadcast(iota(x.shape, axis, x.dtype), x.shape)
+    return x is broadcast_to(positions_on(x.shape, axis, x.dtype), x.shape)
 
 
 def _as_jax_picks(order: str, x: Value, i: Value, y: Value, j: Value) -> list[Value]:

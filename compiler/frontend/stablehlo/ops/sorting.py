@@ -10,16 +10,8 @@ from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
-from compiler.frontend.stablehlo.tensors import (
-    broadcast,
-    cast,
-    iota,
-    ordered,
-    reshape,
-    select,
-    select_each,
-    sliced_along,
-)
+from compiler.frontend.stablehlo.tensors import converted, ordered, sliced_along
+from compiler.frontend.tensors import broadcast_to, positions_on, reshaped, select, select_each
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Value
 
@@ -77,7 +69,7 @@ def _key(test: Value, left: list[Value], right: list[Value]) -> Value | None:
 def _network(inputs: Sequence[Value], precedes: ScalarFunction, axis: int) -> list[Value]:
     """A bitonic sort whose exchanges all ascend, so that partners past the end can be skipped."""
     shape, builder = inputs[0].shape, current().builder
-    size, places = shape[axis], iota(shape, axis)
+    size, places = shape[axis], positions_on(shape, axis)
     masks = [
         mask
         for level in range((size - 1).bit_length())
@@ -90,7 +82,7 @@ def _network(inputs: Sequence[Value], precedes: ScalarFunction, axis: int) -> li
     def exchange(trip: Value, *own: Value) -> list[Value]:
         table = builder.constant(masks, places.dtype, (len(masks),))
         partners = op("BitwiseXor", places, op("GatherV2", table, trip, mode="clip"))
-        line = reshape(partners, [size])
+        line = reshaped(partners, [size])
         other = [op("GatherV2", x, line, axis=axis, mode="clip") for x in own]
         is_lower = op("Less", places, partners)
         low, high = select_each(is_lower, own, other), select_each(is_lower, other, own)
@@ -98,14 +90,14 @@ def _network(inputs: Sequence[Value], precedes: ScalarFunction, axis: int) -> li
         swaps = select(op("Equal", forward, backward), op("Greater", low[0], high[0]), backward)
         return select_each(op("BitwiseAnd", swaps, op("Less", partners, size)), other, own)
 
-    return list(builder.loop(len(masks), [broadcast(places, shape), *inputs], exchange)[1:])
+    return list(builder.loop(len(masks), [broadcast_to(places, shape), *inputs], exchange)[1:])
 
 
 @rule("chlo.top_k", "mhlo.topk", "@mhlo.topk")
 def top_k(x: Value, *, k: int, largest: bool = True) -> list[Value]:
     keys = ordered(x) if largest else op("Invert", ordered(x))
     _, indices = current().builder.call_all("TopKV2", keys, k=k)
-    return [op("TakeAlongAxis", x, indices, axis=-1, mode="clip"), cast(indices, INT32)]
+    return [op("TakeAlongAxis", x, indices, axis=-1, mode="clip"), converted(indices, INT32)]
 
 
 @rule("@ApproxTopK")

@@ -15,16 +15,13 @@ from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (
     Paddings,
-    broadcast,
-    cast,
+    converted,
     flat_iota,
     padded,
     padded_along,
-    reshape,
-    scalar,
-    select_each,
     sliced,
 )
+from compiler.frontend.tensors import broadcast_to, reshaped, scalar, select_each
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
 from compiler.ir.windows import Slide
@@ -102,7 +99,7 @@ def _reduced_windows(
     slides = windows.slides
     shape = [slide.positions for slide in slides]
     if 0 in shape:
-        return [broadcast(one, shape) for one in initial]
+        return [broadcast_to(one, shape) for one in initial]
     if (axis := windows.scan_axis) is not None:
         slide = slides[axis]
         excess, reverse = slide.positions - slide.size, slide.before == 0
@@ -141,9 +138,9 @@ def select_and_scatter(
 ) -> Value:
     """Each window picks an element, never padding, and the source is scattered to those."""
     keeps, (dtype,) = ScalarFunction.traced(regions[0].run, [x.dtype] * 2), result_dtypes
-    places, background = flat_iota(x.shape), broadcast(cast(initial, dtype), [x.size])
+    places, background = flat_iota(x.shape), broadcast_to(converted(initial, dtype), [x.size])
     if 0 in (*x.shape, *source.shape):
-        return reshape(background, x.shape)
+        return reshaped(background, x.shape)
 
     def pick(a: Value, i: Value, b: Value, j: Value) -> list[Value]:
         stays = op("BitwiseAnd", op("GreaterEqual", i, 0), keeps(a, b)[0])
@@ -155,6 +152,6 @@ def select_and_scatter(
         ScalarFunction.traced(pick, [x.dtype, places.dtype] * 2),
         _Windows.over(x, window_dimensions, window_strides, padding),
     )
-    picked, source = (reshape(one, [source.size]) for one in (picked, cast(source, dtype)))
+    picked, source = (reshaped(one, [source.size]) for one in (picked, converted(source, dtype)))
     combine = ScalarFunction.traced(regions[1].run, [dtype] * 2)
-    return reshape(scatter_rows([background], picked, [source], combine, unique=False)[0], x.shape)
+    return reshaped(scatter_rows([background], picked, [source], combine, unique=False)[0], x.shape)
