@@ -149,7 +149,7 @@ class Manifest(BaseModel):
         sources, sizes = self.sources, self.blob_sizes
         is_expression = PurePath(sources.program.name).suffix.lower() == ".py"
         return (
-            all(x.dtype in _ITEM_BYTES for x in (*self.inputs, *self.outputs))
+            all(x.dtype in (None, *_ITEM_BYTES) for x in (*self.inputs, *self.outputs))
             and all(min(x.shape, default=0) >= 0 for x in sources.arrays)
             and all(sizes[x.blob] == _nbytes(x) for x in sources.arrays)
             and (not is_expression or self.inputs == (sources.declared_inputs or []))
