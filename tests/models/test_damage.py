@@ -35,7 +35,7 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(start_module_server, store):
+def service(start_module_server, store):
     return start_module_server(store=store)
 
 
@@ -44,8 +44,9 @@ def states(http, name):
     return {int(x["version"]): x["state"] for x in index if x["name"] == name}
 
 
-def test_a_blob_that_is_truncated_under_a_service_does_not_kill_it(server, store):
-    http = server.http
+@pytest.mark.sweep
+def test_a_blob_that_is_truncated_under_a_service_does_not_kill_it(service, store):
+    http = service.http
     upload(http, "ran", 1, WIDE)
     check_runs(http, "ran", 1, WIDE)
     upload(http, "waited", 2, WIDE)
@@ -62,8 +63,9 @@ def test_a_blob_that_is_truncated_under_a_service_does_not_kill_it(server, store
     assert states(http, "waited") == {1: "READY", 2: "READY"}
 
 
-def test_a_damaged_manifest_is_a_503_and_hides_no_other_version(server, store):
-    http = server.http
+@pytest.mark.sweep
+def test_a_damaged_manifest_is_a_503_and_hides_no_other_version(service, store):
+    http = service.http
     assert [upload(http, "record", seed) for seed in (3, 4)] == [1, 2]
     check_runs(http, "record", 4)
     path = store / "model-store/models/record/2.json"
@@ -78,18 +80,20 @@ def test_a_damaged_manifest_is_a_503_and_hides_no_other_version(server, store):
     check_runs(http, "record", 3)
 
 
-def test_a_changed_digit_in_a_shape_is_never_an_answer(server, store):
+@pytest.mark.sweep
+def test_a_changed_digit_in_a_shape_is_never_an_answer(service, store):
     path = store / "model-store/models/!dense/1.json"
     shutil.copytree(FORMAT_1, store, dirs_exist_ok=True)
     fields = json.loads(path.read_text())
     fields["sources"]["arrays"][0]["shape"] = [1]
     path.write_text(json.dumps(fields))
     request = {"model": "Dense:1", "inputs": [{"data": [[1, 2]]}]}
-    problem(server.http.post("/v1/execute", json=request), 503)
+    problem(service.http.post("/v1/execute", json=request), 503)
 
 
-def test_the_index_and_the_list_show_each_version_as_it_is(server, store):
-    http = server.http
+@pytest.mark.sweep
+def test_the_index_and_the_list_show_each_version_as_it_is(service, store):
+    http = service.http
     for seed in (5, 6, 7):
         upload(http, "indexed", seed)
     flip_a_bit(blob_of(store, weights(6)["w"]), random.Random(0))
@@ -145,19 +149,21 @@ def test_a_start_frees_nothing_in_a_store_whose_manifests_are_not_there_yet(two_
     assert len(files_in(root / "blobs")) == 5
 
 
-def test_a_model_that_is_deleted_elsewhere_gives_its_disk_back(server, store):
-    upload(server.http, "elsewhere", 8, WIDE)
-    check_runs(server.http, "elsewhere", 8, WIDE)
+@pytest.mark.sweep
+def test_a_model_that_is_deleted_elsewhere_gives_its_disk_back(service, store):
+    upload(service.http, "elsewhere", 8, WIDE)
+    check_runs(service.http, "elsewhere", 8, WIDE)
     (other := ModelStore(Settings(store=str(store)))).delete(Reference("elsewhere"))
     for array in weights(8, WIDE).values():
         blob_of(store, array).unlink(missing_ok=True)  # Other tests' damage stops a collection.
     names = [blob_of(store, array).name for array in weights(8, WIDE).values()]
-    maps = Path(f"/proc/{server.process.pid}/maps")
+    maps = Path(f"/proc/{service.process.pid}/maps")
     wait_until(lambda: not any(name in maps.read_text() for name in names), seconds=15)
     assert "elsewhere" not in [x["name"] for x in other.describe_all()]
 
 
-def test_a_delete_unmaps_a_model_whose_last_request_was_a_while_ago(server, store):
+def test_a_delete_unmaps_a_model_whose_last_request_was_a_while_ago(server):
+    store = server.log_path.parent / "store"
     upload(server.http, "rested", 9, WIDE)
     check_runs(server.http, "rested", 9, WIDE)
     time.sleep(1.2)

@@ -77,6 +77,7 @@ def test_a_store_of_each_format_opens_whole_and_unchanged(start_server, tmp_path
 @pytest.mark.parametrize(
     "name", ["expression", "onnx", "external", pytest.param("stablehlo", marks=pytest.mark.xla)]
 )
+@pytest.mark.sweep
 def test_each_kind_of_program_opens_from_format_1(server, restore, name):
     root = restore(FORMAT_1_PROGRAMS)
     assert answer(run(server.http, name))["outputs"][0]["data"] == [[12, 17]]
@@ -93,6 +94,7 @@ def test_each_kind_of_program_opens_from_format_1(server, restore, name):
         ("onnx", ("outputs", 0, "name"), "x"),
     ],
 )
+@pytest.mark.sweep
 def test_damage_to_format_1_is_found_without_a_checksum(server, restore, name, place, value):
     path = restore(FORMAT_1_PROGRAMS) / f"models/{name}/1.json"
     fields = field = json.loads(path.read_text())

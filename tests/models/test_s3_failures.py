@@ -48,6 +48,7 @@ def check_stored(store, columns):
         np.testing.assert_array_equal(found[array.shape], array)
 
 
+@pytest.mark.sweep
 def test_a_refusal_keeps_its_code_and_the_service_is_not_ready(mock_bucket, start_server):
     server = start_server(store=URL, env=mock_bucket.env)
     http = server.http
@@ -78,6 +79,7 @@ def test_a_bucket_that_asks_for_slowness_is_waited_for(mock_bucket, open_store):
     assert store.describe_all() == []
 
 
+@pytest.mark.sweep
 def test_writes_that_land_and_are_answered_with_errors_make_one_version(mock_bucket, open_store):
     seen = set()
 
@@ -103,6 +105,7 @@ def test_a_manifest_that_lands_and_is_answered_with_an_error_is_one_version(
     assert store.versions(Reference("m")) == [1]
 
 
+@pytest.mark.sweep
 def test_an_upload_mends_a_blob_that_was_damaged_in_the_bucket(mock_bucket, open_store):
     add(store := open_store(), "m")
     key = min(key for key, size in mock_bucket.sizes().items() if size == 4 * 3 * 4)

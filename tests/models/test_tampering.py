@@ -120,20 +120,20 @@ class Trial:
             client.result()
 
 
-def tamper(folder, seed, events, workers):
-    """An event is a damage and the folder of the file that it befalls, or a copying command."""
+def tamper(folder, seed, events, names, size):
+    """An event is a damage and the folder of the file that it befalls, or a copying command.
+
+    There are `size` services and as many workers. If there are several, one more service has none.
+    """
     draw, store = random.Random(seed), folder / "store"
     # Devices have room for one model, so that weights are read again and again.
     with Rig(folder, store=store, max_kept_bytes=30 * COLUMNS, lease_seconds=10) as rig:
-        alone = rig.serve(redis="")
-        fleet, workers = (
-            [rig.serve() for _ in range(workers)],
-            [*map(rig.worker, ["cpu"] * workers)],
-        )
+        alone = [rig.serve(redis="")] if size > 1 else []
+        fleet, workers = [rig.serve() for _ in range(size)], [rig.worker() for _ in range(size)]
         for service in fleet:
             wait_for_workers(service, len(workers))
-        trial = Trial(store, services := [alone, *fleet])
-        live = [trial.upload(draw.choice(services), name, 0) for name in ("arrays", "onnx")]
+        trial = Trial(store, services := [*alone, *fleet])
+        live = [trial.upload(draw.choice(services), name, 0) for name in names]
         trial.back_up()
         with trial.under_load(seed):
             for event in events:
@@ -156,7 +156,7 @@ def tamper(folder, seed, events, workers):
                     its_seed += draw.random() < 0.3
                     live[at] = trial.upload(draw.choice(services), name, its_seed)
                     assert [trial.ask(x, live[at]) for x in services] == [200] * len(services)
-                for one in answer(alone.http.post("/v2/repository/index")):
+                for one in answer(services[0].http.post("/v2/repository/index")):
                     reference = f"{one['name']}:{one['version']}"
                     if reference not in live and (one["reason"] or draw.random() < 0.6):
                         trial.delete(draw.choice(services), reference)
@@ -170,8 +170,8 @@ def tamper(folder, seed, events, workers):
 
 
 def test_a_sample_of_tampering_gives_no_wrong_answer(tmp_path):
-    events = [(flip_a_bit, "blobs"), ("cp", "-r"), (cut_short, "blobs")]
-    assert tamper(tmp_path, 0, events, workers=1)[503]
+    events = [(cut_short, "blobs"), ("cp", "-r"), (flip_a_bit, "models")]
+    assert tamper(tmp_path, 0, events, ["arrays"], size=1)[503]
 
 
 @pytest.mark.sweep
@@ -181,4 +181,4 @@ def test_every_kind_of_tampering_gives_no_wrong_answer(tmp_path, seed):
     events += 2 * [("cp", "-r"), ("cp", "-a"), ("rsync", "-a"), ("rsync", "-a", "--delete")]
     events += 2 * [("rsync", "-r", "--inplace", "--delete")]
     random.Random(seed).shuffle(events)
-    assert tamper(tmp_path, seed, events, workers=2)[503]
+    assert tamper(tmp_path, seed, events, ["arrays", "onnx"], size=2)[503]
