@@ -173,7 +173,7 @@ class Indexer:
 
     def _of_dot(self, value: Value) -> list[Visit]:
         (a, b), (depth,) = value.args, self.space.reduced
-        matrix = depth.high * a.shape[-2]
+        matrix = depth.high * value.shape[-2]
         self._cuts.add(matrix)
         return [
             (a, Index.of([Digits(depth.low, self.space.size)])),

@@ -72,7 +72,7 @@ class SizedProgram:
             if self.drawing.is_legal[at]:
                 self._compare(as_tuple(run(at)), at)
             else:
-                with contextlib.suppress(ProgramError, IndexError):
+                with contextlib.suppress(ProgramError):
                     run(at)
 
     def _compare(self, results, at):
