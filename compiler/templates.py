@@ -100,10 +100,14 @@ def plan_by_template(request: Request, target: str, limits: Limits) -> Plan:
 def trace_plan(
     request: Request, target: str, limits: Limits, trace: Trace, steady: Sequence[int | None] = ()
 ) -> Plan:
-    """Plan with a symbol for each named size, and for each that is None in `steady`.
+    """Plan `with_symbols`. The plan's numbers may be `Symbolic`, as may its request's shapes."""
+    return make_plan(with_symbols(request, trace, steady), target, limits)
 
-    Sizes of 0 and 1 stay plain numbers. Unnamed sizes that are equal share a symbol. The plan's
-    numbers may be `Symbolic`, as may the shapes in its request.
+
+def with_symbols(request: Request, trace: Trace, steady: Sequence[int | None] = ()) -> Request:
+    """The request with a symbol for each named size, and for each that is None in `steady`.
+
+    Sizes of 0 and 1 stay plain numbers. Unnamed sizes that are equal share a symbol.
     """
     values, places = dict[str, int](), itertools.count()
 
@@ -122,8 +126,7 @@ def trace_plan(
         return x.shape and tuple([symbolic(size, name, x.constant) for size, name in named])
 
     operands = tuple(x._replace(shape=shape(x)) for x in request.operands)
-    request = request._replace(operands=operands, shape=shape(Operand(shape=request.shape)))
-    return make_plan(request, target, limits)
+    return request._replace(operands=operands, shape=shape(Operand(shape=request.shape)))
 
 
 def _sizes(request: Request) -> list[int]:

@@ -15,10 +15,11 @@ from compiler.export.header import Signature, header
 from compiler.export.names import check_library_name
 from compiler.export.plans import PlanPrinter, Slots
 from compiler.export.sources import filled
-from compiler.export.variants import Variant, find_variants, size_names
+from compiler.export.variants import Variant, find_variants
 from compiler.float_mode import in_default_float_mode
 from compiler.ir.sizes import Trace, round_up
 from compiler.plan import ALIGNMENT, Kernel, Plan, Tensor
+from compiler.regions import size_names
 from compiler.request import Limits, Request
 from compiler.steps import each_launch
 from compiler.targets import capability, parse_target

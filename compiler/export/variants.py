@@ -1,31 +1,15 @@
-"""The plans that together serve every value of a program's named sizes.
-
-One plan holds for the sizes that pass its guards. The search plans again at points just outside
-each region that it has, and at points drawn from all over, until none of those is left uncovered.
-"""
+"""The plans that together serve every value of a program's named sizes: one for each region."""
 
 import itertools
-import math
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.errors import LimitError, ProgramError
-from compiler.frontend.builder import MOST_ELEMENTS
-from compiler.ir.sizes import LEAST_SYMBOL, Guard, Symbolic, Trace
+from compiler.ir.sizes import Symbolic, Trace
 from compiler.plan import Plan
+from compiler.regions import MOST_NAMES, MOST_REGIONS, explore, first_points, size_names
 from compiler.request import Limits, Request
 from compiler.templates import trace_plan
-
-MOST_NAMES = 5
-_MOST_REGIONS = 1000
-# Unrelated to each other, and unlike the sizes that programs fix.
-_FIRST_VALUES = (37, 41, 43, 47, 53)
-# A remainder's guard is seen among this many neighbours.
-_NEIGHBOURS = 17
-_DRAWN_POINTS = 1000
-
-Point = tuple[int, ...]
 
 
 class Variant(NamedTuple):
@@ -39,116 +23,23 @@ class Variant(NamedTuple):
         return all(isinstance(size, Symbolic) for size in self.sizes)
 
 
-class _Region(NamedTuple):
-    """Sizes for which planning goes the same way, whether to a plan or to an error."""
-
-    names: Sequence[str]
-    point: Point
-    trace: Trace
-    guards: Sequence[Guard]
-
-    def contains(self, point: Point) -> bool:
-        pairs = zip(self.point, point, strict=True)
-        if any(a != b and min(a, b) < LEAST_SYMBOL for a, b in pairs):
-            return False
-        value_of = self._at(point)
-        return all(guard.holds(value_of(guard.size)) for guard in self.guards)
-
-    def _at(self, point: Point) -> Callable[[int], int]:
-        return self.trace.evaluator(dict(zip(self.names, point, strict=True)))
-
-    @property
-    def is_pinned(self) -> bool:
-        """Whether planning used the very value of a size, so that there is no end of regions."""
-        pins = self._replace(guards=[guard for guard in self.guards if guard.pins])
-        return any(
-            not any(pins.contains(_moved(self.point, axis, size + step)) for step in (1, -1))
-            for axis, size in enumerate(self.point)
-            if size > _NEIGHBOURS
-        )
-
-    def surroundings(self) -> Iterator[Point]:
-        """Points that may lie just outside, going out from this one and from its lowest corner."""
-        axes = [axis for axis, size in enumerate(self.point) if size >= LEAST_SYMBOL]
-        corner = self.point
-        for axis in axes:
-            corner = self._edge(corner, axis, LEAST_SYMBOL - 1)[0]
-        for start, axis in itertools.product(dict.fromkeys([self.point, corner]), axes):
-            yield from (self._edge(start, axis, end)[1] for end in (1, 2 * MOST_ELEMENTS))
-            near = range(start[axis] + 1, start[axis] + _NEIGHBOURS)
-            sizes = [*near, *self._roots(start, axis), *self._multiples(start, axis)]
-            yield from (_moved(start, axis, size) for size in sizes if 0 <= size <= MOST_ELEMENTS)
-
-    def _edge(self, start: Point, axis: int, outside: int) -> tuple[Point, Point]:
-        """Neighbours inside and outside, on the way from `start` to a size that is outside."""
-        inside = start[axis]
-        while abs(outside - inside) > 1:
-            middle = (inside + outside) // 2
-            is_inside = self.contains(_moved(start, axis, middle))
-            inside, outside = (middle, outside) if is_inside else (inside, middle)
-        return _moved(start, axis, inside), _moved(start, axis, outside)
-
-    def _roots(self, start: Point, axis: int) -> Iterator[int]:
-        """Where a size that must not be 0 would be, if it is linear along this axis."""
-        here, there = self._at(start), self._at(_moved(start, axis, start[axis] + 1))
-        for size in (guard.size for guard in self.guards if guard.relation == "!="):
-            try:
-                yield start[axis] - here(size) // (there(size) - here(size))
-            except ArithmeticError:
-                continue
-
-    def _multiples(self, start: Point, axis: int) -> Iterator[int]:
-        """Where a division in a guard would be exact: the first few places, and a typical one."""
-        here, there = self._at(start), self._at(_moved(start, axis, start[axis] + 1))
-        guarded = {number for x in self.guards for number in itertools.chain(*x.size.terms)}
-        for atom in (self.trace.atoms[number] for number in sorted(guarded)):
-            if atom.function in ("floordiv", "mod"):
-                value, divisor = map(here, atom.operands)
-                slope = there(atom.operands[0]) - value
-                common = math.gcd(slope, divisor)
-                if slope and value % common == 0:
-                    period = abs(divisor) // common
-                    steps = value // common * pow(slope // common, -1, period)
-                    first = (start[axis] - steps) % period
-                    yield from (first + n * period for n in (0, 1, 2, _FIRST_VALUES[axis]))
-
-
-def size_names(request: Request) -> list[str]:
-    """In order of first appearance."""
-    return list(dict.fromkeys(name for x in request.operands for name in x.size_names if name))
-
-
 def find_variants(request: Request, target: str, limits: Limits) -> list[Variant]:
     """The most general comes first. Raises the program's own error if no sizes suit it."""
-    return sorted(search(request, target, limits), key=lambda x: not x.is_general)
-
-
-def search(request: Request, target: str, limits: Limits, least: int = 0) -> Iterator[Variant]:
-    """Each plan for sizes from `least` up, as it is found, so that a caller can stop at one."""
     names = size_names(request)
     if len(names) > MOST_NAMES:
         raise LimitError(f"{len(names)} named sizes are over the limit of {MOST_NAMES}")
-    pending = list(_first_points(len(names)))[::-1]
-    regions: list[_Region] = []
     variants: list[Variant] = []
     errors: list[tuple[ProgramError, dict[str, int]]] = []
-    while pending:
-        point = pending.pop()
-        if min(point, default=least) < least or any(x.contains(point) for x in regions):
-            continue
-        trace, values = Trace(), dict(zip(names, point, strict=True))
-        try:
-            plan = trace_plan(with_sizes(request, values), target, limits, trace)
-            variants.append(Variant(plan, trace, _named_sizes(plan.request, names)))
-            guards = trace.guards
-            yield variants[-1]
-        except ProgramError as error:
-            errors.append((error, values))
-            # The message ties the trace to the sizes that it shows, which the fault does not.
-            guards = list(itertools.takewhile(lambda guard: not guard.pins, trace.guards))
-        regions.append(_Region(names, point, trace, guards))
-        pending += regions[-1].surroundings()
-        if len(regions) > _MOST_REGIONS or regions[-1].is_pinned:
+
+    def plan_for(sized: Request, trace: Trace) -> Plan:
+        return trace_plan(sized, target, limits, trace)
+
+    for region, found in explore(request, plan_for, first_points(len(names))):
+        if isinstance(found, ProgramError):
+            errors.append((found, dict(zip(names, region.point, strict=True))))
+        else:
+            variants.append(Variant(found, region.trace, _named_sizes(found.request, names)))
+        if len(variants) + len(errors) > MOST_REGIONS or region.is_pinned:
             raise ProgramError(
                 f"the program needs other kernels for nearly every value of {', '.join(names)}, "
                 "as when a size bounds a loop that is unrolled: give that size as a number"
@@ -158,30 +49,9 @@ def search(request: Request, target: str, limits: Limits, least: int = 0) -> Ite
         if shown := [f"{name} = {x}" for name, x in values.items() if str(x) in str(fault)]:
             fault.cause += f" (trying {', '.join(shown)})"
         raise fault
-
-
-def with_sizes(request: Request, values: Mapping[str, int]) -> Request:
-    def sized(shape: Sequence[int], names: Sequence[str | None]) -> tuple[int, ...]:
-        return tuple(values[name] if name else n for n, name in zip(shape, names, strict=True))
-
-    operands = [
-        x._replace(shape=sized(x.shape or (), x.size_names)) if x.size_names else x
-        for x in request.operands
-    ]
-    return request._replace(operands=tuple(operands))
+    return sorted(variants, key=lambda x: not x.is_general)
 
 
 def _named_sizes(request: Request, names: Sequence[str]) -> list[int]:
     pairs = [zip(x.size_names, x.shape or (), strict=False) for x in request.operands]
     return list(map(dict(itertools.chain(*pairs)).__getitem__, names))
-
-
-def _first_points(count: int) -> Iterator[Point]:
-    yield from itertools.product(*((size, 1, 0) for size in _FIRST_VALUES[:count]))
-    generator, bits = random.Random(0), MOST_ELEMENTS.bit_length()
-    for _ in range(_DRAWN_POINTS * bool(count)):
-        yield tuple(int(2 ** (bits * generator.random() ** 2)) for _ in range(count))
-
-
-def _moved(point: Point, axis: int, size: int) -> Point:
-    return (*point[:axis], size, *point[axis + 1 :])

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Annotated, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
@@ -11,13 +11,23 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from compiler import pipeline
 from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, SizesRefused, ValuesNeeded, quoted
-from compiler.export.variants import search, size_names, with_sizes
 from compiler.float_mode import in_default_float_mode
 from compiler.frontend.graph import build_graph
 from compiler.frontend.model import ModelDefinition, Size, TensorSpec
-from compiler.ir.sizes import LEAST_SYMBOL, hint_of
+from compiler.ir.sizes import LEAST_SYMBOL, Symbolic, Trace, hint_of
 from compiler.plan import Tensor
+from compiler.regions import (
+    MOST_NAMES,
+    MOST_REGIONS,
+    Point,
+    Region,
+    explore,
+    first_points,
+    size_names,
+    with_sizes,
+)
 from compiler.request import HOST, Limits, Operand, Request, Shape
+from compiler.templates import with_symbols
 from kernelmill.wire import numpy_dtype
 from service.engine.deciding import Undecided, decided
 
@@ -31,8 +41,10 @@ _T = TypeVar("_T")
 # Sizes to try for those that vary, as the first and the step to each next one. Together they suit
 # programs that need two sizes to be equal, small, large or a multiple of something.
 _TRIALS = ((2, 1), (48, 48), (64, 0), (224, 32), (1024, 0), (1, 0))
-# Multiples keep whatever divided a size. The second is past the ends that slices are given.
-_FACTORS = (5, 2**16)
+# Larger sizes than this are taken never to come, so a slice to 2^31 - 1 keeps its size's name.
+_LARGEST_SIZE = 2**24
+# The outputs' formulas are compared in this many regions, and as many more for each named size.
+_REGIONS_READ = 4
 
 
 class DeclaredInput(BaseModel):
@@ -106,16 +118,25 @@ def checked_outputs(
     if len(outputs) != len(found):  # One name or call stood for a tuple.
         outputs = tuple(TensorSpec(f"output{position}") for position in range(len(found)))
     ranks = [len(x.shape or ()) for x in found]
-    shapes = [(sizes, [x.shape or () for x in found])]
-    shapes += [x for x in planner.shapes_around(sizes) if list(map(len, x[1])) == ranks]
+    seen = [x for x in planner.formulas(sizes) if list(map(len, x.shapes)) == ranks]
     return tuple(
-        _inferred(spec._replace(dtype=x.dtype.name), at, shapes, planner.has_guessed)
+        _inferred(spec._replace(dtype=x.dtype.name), at, seen, planner.has_guessed)
         for at, (spec, x) in enumerate(zip(outputs, found, strict=True))
     )
 
 
+class _Formulas(NamedTuple):
+    """The outputs' shapes in one region of the named sizes, in terms of those sizes."""
+
+    sizes: _Sizes
+    shapes: list[Shape]
+    guess: int
+    # Whether some size's own value was used, so that a number may stand for a formula.
+    is_pinned: bool
+
+
 class _Planner:
-    """Tries a model at sizes of our choosing. An input whose values decide the plan is guessed."""
+    """Traces a model at sizes of our choosing. An input whose values decide the plan is guessed."""
 
     def __init__(
         self, definition: ModelDefinition, weights: Sequence[Operand], limits: Limits
@@ -125,19 +146,41 @@ class _Planner:
         self.request = Request(definition.program, (*operands, *weights))
 
     def outputs(self, sizes: _Sizes) -> tuple[Tensor, ...]:
-        return self._tried(lambda x: pipeline.plan(x, HOST, self.limits), sizes, 1).outputs
-
-    def shapes_around(self, sizes: _Sizes) -> Iterator[tuple[_Sizes, list[Shape]]]:
-        """The outputs' shapes with each size larger, and with all of them larger, or 1."""
-        others = [{**sizes, name: sizes[name] * factor} for name in sizes for factor in _FACTORS]
-        others += [{name: size * _FACTORS[0] for name, size in sizes.items()}] * (len(sizes) > 1)
-        for other in [*others, dict.fromkeys(sizes, 1)] if sizes or self.has_guessed else ():
-            with contextlib.suppress(ProgramError):
-                graph = self._tried(lambda x: build_graph(x, self.limits), other, 2)
-                yield other, [x.shape for x in graph.outputs]
-
-    def _tried(self, attempt: Callable[[Request], _T], sizes: _Sizes, guess: int) -> _T:
         request = with_sizes(self.request, sizes)
+        return self._tried(lambda x: pipeline.plan(x, HOST, self.limits), request, 1).outputs
+
+    def traced(self, request: Request, trace: Trace, guess: int = 1) -> _Formulas:
+        graph = self._tried(
+            lambda x: build_graph(with_symbols(x, trace), self.limits), request, guess
+        )
+        operands = with_symbols(request, trace).operands
+        pairs = (zip(x.size_names, x.shape or (), strict=False) for x in operands)
+        sizes = {name: size for name, size in itertools.chain(*pairs) if name}
+        is_pinned = any(guard.pins for guard in trace.guards)
+        return _Formulas(sizes, [x.shape for x in graph.outputs], guess, is_pinned)
+
+    def formulas(self, sizes: _Sizes) -> Iterator[_Formulas]:
+        """For the region of these sizes, and for those beyond its guards.
+
+        A formula may hold in one region only: `x[:512]` has the length of `x` up to 512.
+        """
+        start = tuple(sizes.values())
+
+        def around(region: Region) -> Iterable[Point]:
+            if len(start) > MOST_NAMES:
+                return _multiples(start) if region.point == start else ()
+            near = () if region.is_pinned else region.surroundings()
+            return [x for x in (*near, *_multiples(start)) if max(x, default=0) <= _LARGEST_SIZE]
+
+        regions = explore(self.request, self.traced, [start], around, least=1)
+        for _, found in itertools.islice(regions, _REGIONS_READ * (1 + len(start))):
+            if not isinstance(found, ProgramError):
+                yield found
+        if self.has_guessed:
+            with contextlib.suppress(ProgramError):
+                yield self.traced(with_sizes(self.request, sizes), Trace(), guess=2)
+
+    def _tried(self, attempt: Callable[[Request], _T], request: Request, guess: int) -> _T:
         while True:
             try:
                 return attempt(request)
@@ -156,10 +199,21 @@ def _trials(planner: _Planner) -> Iterator[_Sizes]:
     names = size_names(planner.request)
     for first, step in _TRIALS if names else _TRIALS[:1]:
         yield dict(zip(names, itertools.count(first, step), strict=False))
-    with contextlib.suppress(ProgramError):
-        for variant in search(planner.request, HOST, planner.limits, LEAST_SYMBOL) if names else ():
-            if variant.is_general:
-                yield dict(zip(names, map(hint_of, variant.sizes), strict=True))
+    if 0 < len(names) <= MOST_NAMES:
+        points = first_points(len(names))
+        regions = explore(planner.request, planner.traced, points, least=LEAST_SYMBOL)
+        for region, found in itertools.islice(regions, MOST_REGIONS):
+            if not isinstance(found, ProgramError):
+                yield dict(zip(names, region.point, strict=True))
+            if region.is_pinned:
+                return
+
+
+def _multiples(start: Point) -> Iterator[Point]:
+    """Far points, for where a size's own value was used and so no guard shows the way."""
+    for axis, factor in itertools.product(range(len(start)), (5, 2**12)):
+        yield (*start[:axis], start[axis] * factor, *start[axis + 1 :])
+    yield from (tuple(size * 5 for size in start), (1,) * len(start))
 
 
 def _shape(spec: TensorSpec) -> Shape:
@@ -167,22 +221,34 @@ def _shape(spec: TensorSpec) -> Shape:
 
 
 def _inferred(
-    spec: TensorSpec, position: int, shapes: list[tuple[_Sizes, list[Shape]]], has_guessed: bool
+    spec: TensorSpec, position: int, seen: Sequence[_Formulas], has_guessed: bool
 ) -> TensorSpec:
-    """An axis has a name if it follows that size in every trial, and a number if it never moves."""
-    tried = [sizes for sizes, _ in shapes]
-    if spec.shape is not None and has_guessed:
+    """An axis has a name or a number if that is its formula in every region."""
+    if not seen or (spec.shape is not None and has_guessed):
         return spec
-    moves = {name: tuple(one[name] for one in tried) for name in tried[0]}
-    names = {values: name for name, values in moves.items() if "[" not in name}
-    # What did not move may yet follow a size that could not be moved alone.
-    is_sure = all(len(set(x)) > 1 for x in moves.values()) and len(tried) > has_guessed
+    # What held for one guess at an input's values may not hold for another.
+    is_sure = not has_guessed or any(x.guess != 1 for x in seen)
+    if any(x.is_pinned for x in seen):
+        is_sure &= all(len({hint_of(x.sizes[n]) for x in seen}) > 1 for n in seen[0].sizes)
+    names = [name for name in seen[0].sizes if "[" not in name]
     shape: list[Size] = []
-    for axis, found in enumerate(zip(*(all_[position] for _, all_ in shapes), strict=True)):
+    for axis, sizes in enumerate(zip(*(x.shapes[position] for x in seen), strict=True)):
         declared = spec.shape[axis] if spec.shape and axis < len(spec.shape) else None
-        if len(set(found)) == 1:
-            shape.append(found[0] if is_sure else declared)
+        pairs = list(zip(sizes, seen, strict=True))
+        followed = [n for n in names if all(_is_equal(size, x.sizes[n]) for size, x in pairs)]
+        if followed:
+            shape.append(declared if declared in followed else followed[0])
+        elif all(not isinstance(size, Symbolic) and size == sizes[0] for size in sizes):
+            shape.append(sizes[0] if is_sure else declared)
         else:
-            is_own_name = isinstance(declared, str) and declared not in moves
-            shape.append(names.get(found, declared if is_own_name else None))
+            is_own_name = isinstance(declared, str) and declared not in seen[0].sizes
+            shape.append(declared if is_own_name else None)
     return spec._replace(shape=tuple(shape))
+
+
+def _is_equal(size: int, other: int) -> bool:
+    """Whether they are equal all over their region: by formula, or because a guard says so."""
+    difference = size - other
+    if not isinstance(difference, Symbolic):
+        return difference == 0
+    return any(difference.trace.proves(x, "==") for x in (difference, -difference))  # type: ignore[arg-type]

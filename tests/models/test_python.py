@@ -117,12 +117,18 @@ def test_sizes_that_must_be_equal_or_large_pass_the_check(program):
 @pytest.mark.parametrize(
     ("text", "declared", "published"),
     [
-        ("x @ np.ones((3, 2), np.float32)", ("N", "D"), ("N", None)),
+        ("x @ np.ones((3, 2), np.float32)", ("N", "D"), ("N", 2)),
         ("x.reshape(-1, 7)", ("N",), (None, 7)),
         ("x.reshape(-1, 10)", ("N",), (None, 10)),
         ("x.reshape(len(x), -1, 7)", ("N", "T"), ("N", None, 7)),
         ("x[:, :512]", ("N", "T"), ("N", None)),
         ("x[:2]", ("N", 3), (None, 3)),
+        ("x[:1_000_000]", ("N",), (None,)),
+        ("x[: 2**31 - 1]", ("N",), ("N",)),
+        ("x[: len(x) - (len(x) == 77)]", ("N",), (None,)),
+        ("x[: len(x) // 2 * 2]", ("N",), (None,)),
+        ("np.fft.fft(x)", ("N", "T"), ("N", "T")),
+        ("np.fft.rfft(x)", ("N", "T"), ("N", None)),
         ("x.squeeze()", ("N", 3), ("N", 3)),
     ],
 )
