@@ -5,7 +5,7 @@ import { Problem } from "./api.js";
 import { opDefaults } from "./examples.js";
 import { opOf, shownInputs, withDefaults } from "./form.js";
 import { compileProgram, isRefusal } from "./program.js";
-import { checkValues, sampleTypes } from "./samples.js";
+import { checkValues, sampleTypes, suitsDtype } from "./samples.js";
 import { ASIDE, fieldsAside, INPUT_PARTS } from "./state.js";
 import { subsets } from "./subsets.js";
 
@@ -28,8 +28,9 @@ export function carrySettings(state) {
 async function works(state, signal) {
   try {
     const { plan } = await compileProgram(state, opOf(state).inputs, signal);
-    for (const input of sampleTypes(withDefaults(state), plan)) checkValues(state, input);
-    return true;
+    const inputs = sampleTypes(withDefaults(state), plan);
+    for (const input of inputs) checkValues(state, input);
+    return inputs.every((input) => suitsDtype(state, input));
   } catch (error) {
     if (isRefusal(error) || (error instanceof Problem && error.field)) return false;
     throw error;

@@ -104,6 +104,14 @@ export function checkValues(state, input) {
   throw fault(name, `there are ${list.data.length}, and it needs ${sizeOf(shape)}, or one for all`);
 }
 
+/** Whether an input's list, if it has one, is of its dtype's kind: truth values, whole numbers or any. */
+export function suitsDtype(state, input) {
+  const text = typed(state, input.name);
+  if (!isList(text) || !isWhole(input.dtype)) return true;
+  const suits = (value) => (input.dtype === "bool" ? value === 0 || value === 1 : Number.isInteger(value));
+  return listIn(text, input).data.every((json) => suits(Number(JSON.parse(json))));
+}
+
 function dataOf(state, input, position) {
   checkValues(state, input);
   const { name, dtype, shape } = input;

@@ -55,7 +55,7 @@ def test_a_list_fills_the_shape_on_show(visit):
 def test_what_an_op_cannot_take_waits_for_one_that_can(visit):
     fields = {"op": "Sum", "shape": "2x1x3", "attr.axis": "2", "input.values": "1,2,3,4,5,6"}
     mill = visit(fields=fields)
-    for op in ("GatherV2", "MaxPool", "MatMul"):
+    for op in ("GatherV2", "LogicalNot", "MaxPool", "MatMul"):
         mill.choose("op", op)
         assert mill.run()
     assert "shape" in mill.text("#aside")
