@@ -60,7 +60,10 @@ class Results:
         save(self.path, {"hardware": self._hardware, "summary": summary, "tables": tables})
 
     def report(self) -> None:
-        report("gpu", *self._contents(), self.path.parent)
+        tables, summary = self._contents()
+        report("gpu", tables, summary, self.path.parent)
+        lost = [f"{peer} ran no case" for peer in self.lost_peers()]
+        print(f"Steps: {summary['steps']}", *lost, sep="; ")
 
     def _contents(self) -> tuple[dict[str, list[Row]], Row]:
         untimed = {step.kind for step in self._steps if self.outcome(step) != PASSED}

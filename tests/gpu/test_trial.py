@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu_peers import PEERS
 from service.system.deadline import Deadline
 from tests.ptx import StandInGpus
 from tests.servers import ROOT, RedisServer, wait_until
@@ -95,7 +96,7 @@ def test_the_trial_runs_from_a_pack_alone(tmp_path):
     env |= {"PYTHONPATH": gpus.import_path, "XDG_CACHE_HOME": str(tmp_path / "cache")}
     command = [python, "pack/run.py", "-m", "tools.gpu.trial", "-o", "out"]
     command += [f"--stage={name}" for name in ("self-check", "main-job", "benchmark")]
-    command += ["--operand-bytes=4096", "--without=torch", "--without=torch.compile", "MiniLM"]
+    command += ["--operand-bytes=4096", *(f"--without={name}" for name in PEERS), "op request"]
     subprocess.run(command, cwd=tmp_path, env=env, check=True)
     assert list(outcomes(tmp_path / "out").values()) == ["passed"] * 3
     assert (tmp_path / "out/gpu.json").exists()
