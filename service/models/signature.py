@@ -40,7 +40,7 @@ _T = TypeVar("_T")
 
 # Sizes to try for those that vary, as the first and the step to each next one. Together they suit
 # programs that need two sizes to be equal, small, large or a multiple of something.
-_TRIALS = ((2, 1), (48, 48), (64, 0), (224, 32), (1024, 0), (1, 0))
+_TRIALS = ((2, 1), (48, 48), (64, 0), (224, 32), (1024, 0), (1, 0), (48, 0))
 # Larger sizes than this are taken never to come, so a slice to 2^31 - 1 keeps its size's name.
 _LARGEST_SIZE = 2**24
 # The outputs' formulas are compared in this many regions, and as many more for each named size.

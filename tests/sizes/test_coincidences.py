@@ -50,3 +50,13 @@ def test_attention_with_four_named_sizes(tmp_path, sizes):
 def test_attention_with_four_named_sizes_exports():
     types = {name: TensorType("float32", shape) for name, shape in ATTENTION.items()}
     assert Engine().export("softmax(a @ b) @ c", types).startswith(b"PK")
+
+
+def test_a_model_loads_whose_sizes_must_be_equal_and_multiples_of_three(tmp_path):
+    text = "t = np.concatenate([x, y])\nt.reshape(len(t), t.shape[1], -1, 3, t.shape[3]) + z"
+    (tmp_path / "model.py").write_text(text)
+    shapes = {"x": (3, "A", "A", "A"), "y": ("B", "C", "C", "D"), "z": ("E", 1, 3, "A")}
+    types = {name: TensorType("float32", shape) for name, shape in shapes.items()}
+    x, y, z = normal(3, 6, 6, 6), normal(2, 6, 6, 6), normal(6, 1, 3, 6)
+    model = Engine().load(tmp_path / "model.py", inputs=types)
+    assert_close(model(x, y, z), [np.concatenate([x, y]).reshape(5, 6, 2, 3, 6) + z])
