@@ -22,6 +22,10 @@ class LimitError(ProgramError):
     """The request is well formed, but larger than a limit allows."""
 
 
+class Failure(ProgramError):
+    """What NumPy raises on too. In a branch that data decides, it waits for that to be taken."""
+
+
 class ValuesNeeded(ProgramError):
     """The plan depends on the values of the input at `position`, which the request lacks.
 

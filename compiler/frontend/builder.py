@@ -32,6 +32,8 @@ def check_shape(shape: Shape, limits: Limits) -> None:
 
 def carry(value: Value, dtype: DType) -> Value:
     """`value` as a `dtype` that, if a half, is not rounded below float32."""
+    if value.op == "bounded":
+        return node("bounded", dtype, (carry(value.args[0], dtype),), None, value.shape)
     return value if value.dtype is dtype else node("carry", dtype, (value,), None, value.shape)
 
 

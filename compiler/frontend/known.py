@@ -51,7 +51,9 @@ def constants(x: Value) -> bool:
 
 def whole_inputs(x: Value) -> bool:
     """Integer and bool inputs too. A float input would seldom be the same twice."""
-    is_few = all(type(size) is int for size in x.shape) and x.size <= FEW_ELEMENTS
+    is_few = (
+        x.op != "bounded" and all(type(size) is int for size in x.shape) and x.size <= FEW_ELEMENTS
+    )
     return is_few and not (x.op in _INPUTS and x.dtype.kind == "float")
 
 
@@ -60,9 +62,16 @@ def scalars(x: Value) -> bool:
     return not x.shape
 
 
+def given_scalars(x: Value) -> bool:
+    """Scalars, from just those inputs whose values the plan is tied to already."""
+    return scalars(x) and (x.op not in _INPUTS or current().inputs[x.attr].values is not None)
+
+
 def small_tensors(x: Value) -> bool:
     """Tensors of up to 4,096 elements, from inputs of any real type."""
-    return math.prod([hint_of(size) or 1 for size in x.shape]) <= _MOST_ELEMENTS
+    return (
+        x.op != "bounded" and math.prod([hint_of(size) or 1 for size in x.shape]) <= _MOST_ELEMENTS
+    )
 
 
 class Unknown(ProgramError):
@@ -86,6 +95,20 @@ def if_known(x: Value, reach: Reach = constants) -> Any:
         return None
 
 
+def is_within_reach(x: Value, reach: Reach) -> bool:
+    """Whether `known` would find nothing in its way. No input is read."""
+    try:
+        _steps([x], "", reach, _memory())
+    except (Unknown, MustUnroll):
+        return False
+    return True
+
+
+def _memory() -> "_Memory":
+    tracing = current()
+    return _memories.get(tracing) or _memories.setdefault(tracing, _Memory({}, {}, {}))
+
+
 def elements(
     roots: Sequence[Value],
     what: str,
@@ -96,8 +119,7 @@ def elements(
 
     Raises `Unknown`, or `MustUnroll` if nothing but a loop's state is in the way.
     """
-    tracing = current()
-    memory = _memories.get(tracing) or _memories.setdefault(tracing, _Memory({}, {}, {}))
+    tracing, memory = current(), _memory()
     if given:
         memory = _Memory(dict(given), {}, memory.definitions)
     steps = _steps(roots, what, reach, memory)
@@ -141,7 +163,7 @@ def _operands(x: Value) -> Sequence[Value]:
 
 def _steps(roots: Sequence[Value], what: str, reach: Reach, memory: _Memory) -> list[Value]:
     """What is left to work out. No input is read until all of that is seen to be within reach."""
-    loops, obstacles = current().loops, memory.obstacles.setdefault(reach, {})
+    loops, obstacles = current().flows, memory.obstacles.setdefault(reach, {})
 
     def is_state(x: Value) -> bool:
         return x in loops or x.op == "state"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from compiler.dtypes import INT64, DType
 from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.extents import Extent
 from compiler.ir.movement import index_dtype
 from compiler.ir.sizes import is_same_formula
 from compiler.ir.value import Number, Value
@@ -55,6 +56,9 @@ def on_axis(vector: Value, axis: int, rank: int) -> Value:
 
 
 def iota(count: int, start: int = 0, dtype: DType = INT64) -> Value:
+    if isinstance(count, Extent):
+        builder = current().builder
+        return builder.shaped(iota(count.bound, start, dtype), (builder.dense(count),))
     return op("Range", start=start, limit=start + count, dtype=dtype)
 
 

@@ -94,7 +94,7 @@ def _resolve(
             spans.append(Span(_position(start or 0, axis, shape[axis]), 1))
         else:
             start, stop = None if entry.begin else start, None if entry.end else stop
-            spans.append(_span(start, stop, step, shape[axis]))
+            spans.append(span_of(start, stop, step, shape[axis]))
             result.append(spans[-1].length)
     rest = shape[len(spans) :]
     return [*spans, *(Span(0, size) for size in rest)], (*result, *rest)
@@ -106,7 +106,7 @@ def _position(index: int, axis: int, size: int) -> int:
     return index + size if index < 0 else index
 
 
-def _span(start: int | None, stop: int | None, step: int, size: int) -> Span:
+def span_of(start: int | None, stop: int | None, step: int, size: int) -> Span:
     """As `slice.indices`, which would not keep a size's formula."""
     if step == 0:
         raise ProgramError("a slice's step cannot be 0")

@@ -19,13 +19,13 @@ import numpy as np
 from compiler.dtypes import BOOLEAN, DTYPES, INT64, DType, parse_dtype
 from compiler.errors import ProgramError, ValuesNeeded
 from compiler.frontend.arrays.cells import Cell, held
-from compiler.frontend.arrays.conversion import Masked
 from compiler.frontend.arrays.counts import is_count
 from compiler.frontend.arrays.tracing import Tracing
 from compiler.frontend.arrays.untyped import Untyped, kind_of, shape_of
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.namespaces import PREDEFINED
 from compiler.frontend.expression.source import Source
+from compiler.frontend.extents import extents_in
 from compiler.frontend.graph import value_of
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import DependsOnData
@@ -289,8 +289,6 @@ class Trace:
         self.lines.append(line._replace(changes=True))
         if memory is not None and (value is UNKNOWN or not sources <= changed.sources):
             self._unmirrored |= {memory, changed.content.root}
-        if isinstance(changed.content, Masked):
-            changed.content, changed.value = self._interpreter.scope.names["_0"], UNKNOWN
         return changed
 
     def _add_sizes(self, line: Line, result: Any) -> Any:
@@ -368,7 +366,7 @@ class Trace:
             Tracer(self, name, held(content), known, sources, is_python)
             for name, content, known in zip(names, contents, values, strict=True)
         )
-        if isinstance(result, Masked):
+        if any(extents_in(getattr(_inner(x), "shape", ())) for x in contents):
             self.masked_at[names[0]] = users_line()
         self.lines.append(line._replace(targets=names, unpacks=isinstance(result, tuple)))
         return made if isinstance(result, tuple) else made[0]
@@ -415,13 +413,13 @@ def _parts(result: Any) -> list[Any]:
 
 
 def _is_traced(content: object) -> bool:
-    return isinstance(content, Cell | Masked | Value | Untyped)
+    return isinstance(content, Cell | Value | Untyped)
 
 
 def _inner(content: object) -> object:
     if isinstance(content, Cell):
         return content.content
-    return content.value if isinstance(content, Masked) else content
+    return content
 
 
 def _is_narrow(content: object) -> bool:

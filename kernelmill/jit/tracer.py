@@ -9,9 +9,10 @@ import numpy as np
 
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.cells import Cell
-from compiler.frontend.arrays.conversion import Masked, as_operand
+from compiler.frontend.arrays.conversion import as_operand
 from compiler.frontend.arrays.sequences import contents
 from compiler.frontend.arrays.untyped import kind_of, shape_of
+from compiler.frontend.extents import extents_in
 from compiler.frontend.functions.table import FUNCTIONS
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class Tracer:
         """So that `isinstance` takes the branch that it would take for the real thing."""
         if self.is_python:
             return _PYTHON_TYPES[kind_of(self.content)]
-        return np.ndarray if isinstance(self.content, Masked | Cell) else self.dtype.type
+        return np.ndarray if isinstance(self.content, Cell) else self.dtype.type
 
     def __repr__(self) -> str:
         return self._as_text(repr)
@@ -95,9 +96,13 @@ class Tracer:
     def traced_shape(self) -> tuple[int, ...]:
         """The shape in this trace, for jit's own use."""
         try:
-            return shape_of(as_operand(contents(self.content)))
+            shape = shape_of(as_operand(contents(self.content)))
         except ProgramError as error:
-            raise self.owner.error(error.cause, self.owner.masked_at.get(self.name)) from None
+            raise self.owner.error(error.cause) from None
+        if extents_in(shape):
+            cause = "this array's shape depends on the values, and is needed when planning"
+            raise self.owner.error(cause, self.owner.masked_at.get(self.name))
+        return shape
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -362,7 +367,7 @@ def _add_operator(name: str, symbol: str) -> None:
         )
 
     def in_place(self: Tracer, other: Any) -> Any:
-        if not isinstance(self.content, Masked | Cell):
+        if not isinstance(self.content, Cell):
             return NotImplemented
         return self.owner.record(
             lambda text: f"{text(self)} {symbol}= {text.operand(other)}",

@@ -219,8 +219,9 @@ def test_a_scalar_may_become_a_python_number(engine):
     picked, total, scaled = engine.evaluate(text, {"x": X, "h": X.astype(np.float16)})
     assert (picked, total, total.dtype) == (0.125, int(X.sum() * 1e10), np.int64)
     np.testing.assert_array_equal(scaled, X.astype(np.float16) * 2, strict=True)
-    with pytest.raises(ProgramError, match="may not fit uint8"):
-        engine.evaluate("u + int(x.sum())", {"x": X, "u": np.uint8([1])})
+    assert engine.evaluate("u + int(x.sum())", {"x": X, "u": np.uint8([1])}) == 1 + int(X.sum())
+    with pytest.raises(ProgramError, match="does not fit uint8"):
+        engine.evaluate("u + int(x.sum())", {"x": -X, "u": np.uint8([1])})
 
 
 def test_the_function_reference_is_up_to_date():

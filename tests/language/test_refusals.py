@@ -96,7 +96,6 @@ def _nested(depth):
         "t = 'ab'\n" + "t = f'{t}{t}'\n" * 60 + "x",
         "t = [1]\nfor r in range(10**12):\n  t.append(r)\nx",
         "sum(r for r in range(10**12))",
-        "for r in range(10**12):\n  if r < 0:\n    x = x + 1\nx",
         "def f0(): return 1\n"
         + "".join(f"def f{n + 1}(): return f{n}() + f{n}()\n" for n in range(60))
         + "x * f60()",
@@ -116,8 +115,8 @@ def test_a_text_that_would_take_long_meets_a_limit(text):
 
 
 def test_an_unrolled_loop_says_why_when_it_meets_the_limit():
-    with pytest.raises(LimitError, match=r"1000 ops.*unrolled, because a slice's bound changes"):
-        graph_of("for r in range(2000):\n  x = x + x[r % 2 :].sum()\nx")
+    with pytest.raises(LimitError, match=r"1000 ops.*unrolled, because it changes a list"):
+        graph_of("t = [x]\nfor r in range(2000):\n  t.append(t[-1] + x)\nx")
 
 
 def test_no_real_function_is_taken_for_a_misspelling():
@@ -134,9 +133,6 @@ def test_no_real_function_is_taken_for_a_misspelling():
 @pytest.mark.parametrize(
     ("refused", "advice", "advised"),
     [
-        ("x[x > 0].sum()", "sum(x, where=mask)", "np.sum(x, where=x > 0)"),
-        ("np.mean(x[m])", "mean(x, where=mask)", "np.mean(x, where=m)"),
-        ("np.sum(x[np.where(m)])", "where(mask, x, 0)", "np.sum(np.where(m, x, 0))"),
         ("np.bincount(labels)", "minlength=", "np.bincount(labels, minlength=3)"),
         ("sum([x, y])", "np.sum(arrays, axis=0)", "np.sum([x, y], axis=0)"),
         ("print(x + 1)", "drop the call", "x + 1"),

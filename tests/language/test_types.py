@@ -134,7 +134,7 @@ def test_a_formula_of_bare_numbers_must_fit_as_one_of_literals_does(engine):
     for text, inputs in [("x + a * b", {"a": 200, "b": 100}), ("x + 200 * 100", {})]:
         with pytest.raises(ProgramError, match="20000 does not fit uint8"):
             engine.evaluate(text, {"x": x, **inputs})
-    with pytest.raises(ProgramError, match="256 does not fit uint8"):
+    with pytest.raises(ProgramError, match=r"line 2.* does not fit uint8"):
         engine.evaluate("for i in range(300):\n  x = x + i\nx", {"x": x})
     with pytest.raises(ProgramError, match="does not fit int64"):
         engine.evaluate("x * (a * a % 7)", {"x": np.float32([1]), "a": 2**40})

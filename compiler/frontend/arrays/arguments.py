@@ -1,21 +1,33 @@
 """The kinds of argument that functions take. Each annotation carries its converter."""
 
+import math
 from typing import Annotated, Any
 
 from compiler.dtypes import BFLOAT16, COMPLEX128, DTYPES, FLOAT64, INT64, DType, parse_dtype
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
 from compiler.frontend.arrays.counts import as_size, is_count
+from compiler.frontend.arrays.integers import at_run_time, ends
 from compiler.frontend.arrays.python_numbers import value_of
 from compiler.frontend.arrays.tracing import current, op
-from compiler.frontend.arrays.untyped import Operand, Untyped, is_number
+from compiler.frontend.arrays.untyped import (
+    Operand,
+    Untyped,
+    is_number,
+    is_operand,
+    kind_of,
+    shape_of,
+)
+from compiler.frontend.extents import bounds_of, extents_in
 from compiler.frontend.known import elements, scalars
-from compiler.ir.sizes import is_size
+from compiler.ir.sizes import is_size, largest, surely_at_most
 from compiler.ir.value import Number, Value
 from compiler.ops.attributes import resolve_axes
 from compiler.request import Shape
 
 _MOST_ITEMS = 64
+# An array whose size only a run can tell takes the memory of its bound.
+_LARGEST_BOUND = 1 << 26
 _LETTERS = {"bool": "b", "signed": "i", "unsigned": "u", "float": "f", "complex": "c"}
 _NUMPYS_WORDS = {f"{_LETTERS[x.kind]}{x.itemsize}": x for x in DTYPES if x is not BFLOAT16}
 _NUMPYS_WORDS |= {"int": INT64, "float": FLOAT64, "complex": COMPLEX128}
@@ -51,6 +63,27 @@ def wholes(x: object, what: str) -> Shape:
     if len(items) > _MOST_ITEMS:
         raise LimitError(f"{what} has {len(items)} items, over the limit of {_MOST_ITEMS}")
     return tuple(whole(item, what) for item in items)
+
+
+def size(x: object, what: str) -> int:
+    """A whole number or, if only a run can tell it but it has a bound, an extent."""
+    length = at_run_time(x) if is_operand(x) and kind_of(x) == "int" else None
+    if length is None or not surely_at_most(ends(length)[1], _LARGEST_BOUND):
+        return whole(x, what)
+    builder, (least, most) = current().builder, ends(length)
+    if not surely_at_most(0, least):
+        length = builder.check(length, op("Less", length, 0), "a size is negative")
+    return builder.extent(length, largest(most, 0))  # type: ignore[no-any-return]
+
+
+def _sizes(x: object, what: str) -> Shape:
+    items = x if isinstance(x, list | tuple) else [x]
+    if len(items) > _MOST_ITEMS or not all(is_operand(y) and not shape_of(y) for y in items):
+        return wholes(x, what)
+    shape = tuple(size(item, what) for item in items)
+    if extents_in(shape) and not surely_at_most(math.prod(bounds_of(shape)), _LARGEST_BOUND):
+        return wholes(x, what)
+    return shape
 
 
 def _axis(x: object, what: str) -> int:
@@ -112,7 +145,7 @@ Arrays = Annotated[list[Value], _tensors]
 Loose = Annotated[Operand, lambda x, what: as_operand(x)]
 Known = Annotated[Any, known]
 Size = Annotated[int, whole]
-Sizes = Annotated[Shape, wholes]
+Sizes = Annotated[Shape, _sizes]
 Axis = Annotated[int, _axis]
 Axes = Annotated[Shape, _axes]
 Flag = Annotated[bool, _flag]

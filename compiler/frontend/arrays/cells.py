@@ -2,26 +2,39 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import as_tensor
-from compiler.frontend.arrays.indexing import get_item, set_item
+from compiler.frontend.arrays.indexing import get_item, set_item, transposed_back
+from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Untyped
 from compiler.frontend.tensors import iota, reshaped
+from compiler.ir.tensor import count
 from compiler.ir.value import Value
+from compiler.request import Shape
 
 Content = Value | Untyped
-# What each cell held before its first change, so that a trial run of a loop can be undone.
-Journal = dict["Cell", tuple[Content | None, "Cell | None", Content | None]]
+
+
+class Held(NamedTuple):
+    """What a cell holds at one moment."""
+
+    content: Content | None
+    base: "Cell | None"
+    seen: Content | None
+
+
+Journal = dict["Cell", Held]
 
 # Deeper views are attached to the root, so that a read or a write takes few steps.
 _DEEPEST_VIEW = 8
 
 _serials = itertools.count()
-_journals: ContextVar[tuple[Journal, ...]] = ContextVar("journals", default=())
+# What each cell held before its first change in the body that is being traced.
+_journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
 
 
 class View(NamedTuple):
@@ -41,9 +54,25 @@ class View(NamedTuple):
         """The view that any function gives which moves elements about, such as `transpose`."""
 
         def write(base: Value, new: Value) -> Value:
+            old = read(base)
+            match "Identity" if old is base else old.args[:1] == (base,) and old.op:
+                case "Transpose":
+                    return transposed_back(old, new)
+                case "ReverseV2":
+                    return read(new)  # type: ignore[no-any-return]
+                case "Identity" | "Reshape" | "Squeeze" | "ExpandDims":
+                    return reshaped(new, base.shape)
             return reshaped(set_item(_flat(base), read(_positions(base)), new), base.shape)
 
         return cls(read, write)
+
+    def reshaping(self, before: Shape, after: Shape) -> "View":
+        """The same elements in another shape."""
+        return View(
+            lambda base: reshaped(self.read(base), after),
+            lambda base, new: self.write(base, reshaped(new, before)),
+            self.picks,
+        )
 
 
 def _flat(x: Value) -> Value:
@@ -55,7 +84,10 @@ def _positions(x: Value) -> Value:
 
 
 class Cell:
-    __slots__ = "base content depth is_row_major loss refusal seen serial view".split()
+    __slots__ = (
+        *("base", "content", "depth", "is_row_major", "loss", "refusal", "seen", "serial", "view"),
+        *("candidates", "identity", "is_reshaped", "sharers"),
+    )
 
     def __init__(
         self, content: Content, base: "Cell | None" = None, view: View | None = None
@@ -77,14 +109,38 @@ class Cell:
         self.refusal: Exception | None = None
         # Whether NumPy's array is surely contiguous, in C order.
         self.is_row_major = False
+        # Whether its shape has been assigned to, which does not change the views taken before.
+        self.is_reshaped = False
         self.serial = next(_serials)
+        # After a loop or a branch: the arrays that may or may not have this one's memory, each
+        # with what reading it raises once this one has been written to.
+        self.sharers: dict[Cell, Exception] = {}
+        # The arrays that it is one of, as a run decides, and a number that says which.
+        self.candidates: frozenset[Cell | None] = frozenset([None if base else self])
+        self.identity: Value | None = None
+
+    def may_share(self, other: "Cell", loss: Exception) -> None:
+        if other is not self:
+            self.sharers[other] = other.sharers[self] = loss
+            self.refusal = self.refusal or other.refusal
+
+    def is_one_of(self, cells: Sequence["Cell | None"], identity: Value) -> None:
+        self.candidates = frozenset().union(*(x.candidates if x else [None] for x in cells))
+        self.identity = identity
+
+    @staticmethod
+    def identity_of(cell: "Cell | None") -> Value:
+        if cell is None or cell.identity is None:
+            numbers = current().identities
+            return count(numbers.setdefault(cell, len(numbers)))
+        return cell.identity
 
     @property
     def root(self) -> "Cell":
         return self.base.root if self.base else self
 
     def get(self) -> Content:
-        if self.base and (source := self.base.get()) is not self.seen:
+        if self.base and (source := self._source(self.base)) is not self.seen:
             if self.view is None:
                 raise self.loss or _shared()
             self.replace(self.view.read(as_tensor(source)), self.base, source)
@@ -96,12 +152,28 @@ class Cell:
         if refusal := self.root.refusal:
             raise refusal
         if self.base and self.view:
-            self.base.set(self.view.write(as_tensor(self.base.get()), as_tensor(content)))
-            self.replace(content, self.base, self.base.content)
+            new = self.view.write(as_tensor(self._source(self.base)), as_tensor(content))
+            self.base.set(reshaped(new, self.base.get().shape) if self.base.is_reshaped else new)
             return
+        for other, loss in self.root.sharers.items():
+            other.lose(loss)
         if self.base:
             self.root.lose(self.loss)
         self.replace(content)
+
+    def _source(self, base: "Cell") -> Content:
+        """What the base holds, in the shape that it had when this view was taken."""
+        source = base.get()
+        if not base.is_reshaped or self.seen is None:
+            return source
+        return reshaped(as_tensor(source), self.seen.shape)
+
+    def reshape(self, shape: Shape) -> None:
+        """`x.shape = shape`, for every name that this very array has."""
+        old = as_tensor(self.get())
+        new = op("Reshape", old, shape=shape)
+        self.view, self.is_reshaped = self.view and self.view.reshaping(old.shape, new.shape), True
+        self.replace(new, self.base, self.seen)
 
     def lose(self, loss: Exception | None) -> None:
         """Its memory changes in a way that is not tracked, so it can no longer be read."""
@@ -111,8 +183,8 @@ class Cell:
     def replace(
         self, content: Content | None, base: "Cell | None" = None, seen: Content | None = None
     ) -> None:
-        for journal in _journals.get():
-            journal.setdefault(self, (self.content, self.base, self.seen))
+        if (journal := _journal.get()) is not None:
+            journal.setdefault(self, Held(self.content, self.base, self.seen))
         self.content, self.base, self.seen = content, base, seen
 
 
@@ -120,6 +192,8 @@ def _from_root(base: Cell, last: View | None) -> View | None:
     """The one view of the root that does what a chain of views does."""
     views = [last]
     while base.base:
+        if base.base.is_reshaped:
+            return None
         views.append(base.view)
         base = base.base
     positions = _positions(as_tensor(base.get()))
@@ -148,14 +222,32 @@ def next_serial() -> int:
 
 
 @contextlib.contextmanager
-def undone_on_error() -> Iterator[Journal]:
-    journal: Journal = {}
-    token = _journals.set((*_journals.get(), journal))
+def changes() -> Iterator[Journal]:
+    """Undoes every change to a cell. The journal is then filled with what those cells last held."""
+    before: Journal = {}
+    after: Journal = {}
+    token = _journal.set(before)
     try:
-        yield journal
-    except BaseException:
-        for cell, before in journal.items():
-            cell.content, cell.base, cell.seen = before
-        raise
+        yield after
     finally:
-        _journals.reset(token)
+        _journal.reset(token)
+        for cell, first in before.items():
+            after[cell] = Held(cell.content, cell.base, cell.seen)
+            cell.content, cell.base, cell.seen = first
+
+
+@contextlib.contextmanager
+def restored(journal: Journal) -> Iterator[None]:
+    """For a while, cells hold again what they held at the end of some `changes`."""
+    with changes():
+        for cell, last in journal.items():
+            cell.replace(*last)
+        yield
+
+
+@contextlib.contextmanager
+def undone_on_error() -> Iterator[None]:
+    with changes() as written:
+        yield
+    for cell, last in written.items():
+        cell.replace(*last)

@@ -1,6 +1,5 @@
 """Making tensors of what a text can write: numbers, lists of them, and tensors of other dtypes."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from compiler.dtypes import BOOLEAN, INT64, UINT64, DType
@@ -23,22 +22,6 @@ from compiler.frontend.tensors import cast, reshaped
 from compiler.ir.value import Value
 from compiler.request import Shape
 
-MASK_ADVICE = (
-    "its shape depends on the values, which is not supported: keep the shape with "
-    "where(mask, x, 0), or reduce with sum(x, where=mask) or mean(x, where=mask)"
-)
-
-
-@dataclass(frozen=True, eq=False)
-class Masked:
-    """`x[mask]`, kept at the shape of `x`. It can go through elementwise ops to `y[mask] = ...`."""
-
-    value: Operand
-    # With an axis of size 1 for each axis of `x` that follows it.
-    mask: Value
-    # The highest rank of an operand that broadcasts against it without meeting the mask's axis.
-    free_rank: int
-
 
 def describe(x: object) -> str:
     """For a message. It never prints a value, which may be huge."""
@@ -55,8 +38,6 @@ def as_operand(x: object) -> Operand:
         return x
     if isinstance(x, list | tuple):
         return array(x)
-    if isinstance(x, Masked):
-        raise ProgramError(f"x[mask] can only be computed on and assigned back: {MASK_ADVICE}")
     raise ProgramError(f"an array or a number is needed here, not {describe(x)}")
 
 

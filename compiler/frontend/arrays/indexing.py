@@ -1,71 +1,32 @@
 """`x[key]`, and the array that `x[key] = value` makes, by NumPy's rules."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-from compiler.dtypes import BOOLEAN, INT64, UINT64
-from compiler.errors import LimitError, ProgramError
-from compiler.frontend.arrays.arguments import whole
-from compiler.frontend.arrays.conversion import (
-    MASK_ADVICE,
-    Masked,
-    array,
-    as_operand,
-    astype,
-    describe,
-)
-from compiler.frontend.arrays.counts import as_size
+from compiler.errors import ProgramError
+from compiler.frontend.arrays.conversion import as_operand, astype
+from compiler.frontend.arrays.integers import as_int64, as_scalar, plus, times
+from compiler.frontend.arrays.keys import WHOLE, Cut, Selection, select
+from compiler.frontend.arrays.masks import masked, with_masked
 from compiler.frontend.arrays.tracing import current, op
-from compiler.frontend.arrays.untyped import Operand, Untyped, is_operand, kind_of, shape_of, typed
-from compiler.frontend.builder import carry
+from compiler.frontend.arrays.untyped import Operand, kind_of
+from compiler.frontend.extents import Extent, bounds_of, is_bounded, storage
 from compiler.frontend.tensors import broadcast_to, permuted, reshaped
-from compiler.ir.sizes import is_size
-from compiler.ir.value import Value, common_shape
+from compiler.ir.slices import Stretch, box_of, take_slice, update_slice
+from compiler.ir.value import Value
 from compiler.request import Shape
-
-WHOLE = slice(None)
-
-
-class Selection(NamedTuple):
-    """A key, as a slice and then the integer arrays or the mask that index the slice."""
-
-    # StridedSlice's attributes, or None if the slice is all of the array.
-    slicing: dict[str, Any] | None
-    # By the axis of the slice that each one indexes.
-    indices: dict[int, Value]
-    # Where the indices' axes stand in the result: in place if they are side by side, else first.
-    place: int
-
-    def sliced(self, x: Value) -> Value:
-        return x if self.slicing is None else op("StridedSlice", x, **self.slicing)
-
-    def restored(self, x: Value, part: Value) -> Value:
-        if self.slicing is None:
-            return broadcast_to(part, x.shape)
-        return op("TensorStridedSliceUpdate", x, part, **self.slicing)
-
-    @property
-    def is_masked(self) -> bool:
-        return any(index.dtype is BOOLEAN for index in self.indices.values())
-
-
-def is_view(key: object) -> bool:
-    """Whether NumPy's result shares the array's memory."""
-    return not any(
-        isinstance(item, list | tuple) or (is_operand(item) and shape_of(item))
-        for item in (key if isinstance(key, tuple) else [key])
-    )
 
 
 def along(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
     """A slice along one axis, which is counted from the front."""
-    return _select(x.shape, (*[WHOLE] * axis, slice(start, stop, step))).sliced(x)
+    return get_item(x, (*[WHOLE] * axis, slice(start, stop, step)))
 
 
-def get_item(x: Value, key: object) -> Value | Masked:
-    selection = _select(x.shape, key)
-    part = selection.sliced(x)
-    if selection.is_masked:
-        return _masked(part, selection)
+def get_item(x: Value, key: object) -> Value:
+    x, selection = _selected(x, key)
+    part = _sliced(x, selection)
+    if mask := selection.mask:
+        found, axis = masked(part, *mask), mask[0]
+        return found if axis == selection.place else permuted(found, _first(axis, len(found.shape)))
     if not selection.indices:
         return part
     if list(selection.indices) == [selection.place]:
@@ -77,57 +38,124 @@ def get_item(x: Value, key: object) -> Value | Masked:
 
 def set_item(x: Value, key: object, value: object, scatter: str = "TensorScatterUpdate") -> Value:
     """Another `scatter` combines the value with what is there, once for each time it is named."""
-    selection = _select(x.shape, key)
-    part = selection.sliced(x)
-    if selection.is_masked:
-        target = _masked(part, selection)
-        stored = _stored(unmasked(value, target), x)
-        _check_broadcasts(stored.shape, part.shape)
-        return selection.restored(x, op("SelectV2", target.mask, stored, part))
+    x, selection = _selected(x, key)
     stored = _stored(as_operand(value), x)
     if not selection.indices:
-        return selection.restored(x, _fitted(stored, part.shape))
+        return _restored(x, selection, _fitted(stored, selection.shape))
+    part = _sliced(x, selection)
+    if mask := selection.mask:
+        axis, rank = mask[0], len(part.shape) - len(mask[1].shape) + 1
+        if axis != selection.place and stored.shape:
+            stored = reshaped(stored, (1,) * (rank - len(stored.shape)) + stored.shape)
+            stored = permuted(stored, _inverse(_first(axis, rank)))
+        return _restored(x, selection, with_masked(part, *mask, stored))
     indices, perm = _stacked(selection), _indexed_first(part, selection)
     moved = permuted(part, perm)
     shape = indices.shape[:-1] + moved.shape[len(selection.indices) :]
     placing = _placing(len(indices.shape) - 1, selection.place, len(shape))
     as_written = tuple(shape[axis] for axis in placing)
     updates = permuted(broadcast_to(_fitted(stored, as_written), as_written), _inverse(placing))
-    return selection.restored(x, permuted(op(scatter, moved, indices, updates), _inverse(perm)))
+    return _restored(x, selection, permuted(op(scatter, moved, indices, updates), _inverse(perm)))
 
 
-def checked(x: Value, is_valid: Value) -> Value:
-    """Integers that fail the run unless `is_valid`. A kernel's one error is a bad index."""
-    zero = reshaped(typed(0, x.dtype), (1,))
-    return op("AddV2", x, op("GatherV2", zero, carry(op("LogicalNot", is_valid), INT64), axis=0))
+def _selected(x: Value, key: object) -> tuple[Value, Selection]:
+    """The array, packed along the axes that are cut, and what the key selects of it."""
+    selection = select(x.shape, key)
+    if is_bounded(x):
+        x = current().builder.packed(x, [at for at, cut in enumerate(selection.cuts) if cut])
+    return x, selection
 
 
-def unmasked(x: object, like: Masked) -> Operand:
-    """An operand beside `like`, at the shape that its array had before it was masked."""
-    if isinstance(x, Masked):
-        if x.mask is not like.mask or x.free_rank != like.free_rank:
-            raise ProgramError(f"two different masks meet, and for each {MASK_ADVICE}")
-        return x.value
-    operand = as_operand(x)
-    if len(shape_of(operand)) > like.free_rank:
-        raise ProgramError(f"an array meets x[mask], and {MASK_ADVICE}")
-    return operand
+def _cuts(x: Value, selection: Selection) -> list[Cut]:
+    return [cut or Cut(0, size) for cut, size in zip(selection.cuts, x.shape, strict=True)]
 
 
-def _masked(part: Value, selection: Selection) -> Masked:
-    (axis, mask), *others = selection.indices.items()
-    if others:
-        raise ProgramError(f"a mask stands beside another array in this index, and {MASK_ADVICE}")
-    end = axis + len(mask.shape)
-    if part.shape[axis:end] != mask.shape:
-        raise ProgramError(
-            f"the mask has shape {list(mask.shape)}, and the axes that it indexes "
-            f"{list(part.shape[axis:end])}"
-        )
-    after = len(part.shape) - end
-    return Masked(
-        part, reshaped(mask, mask.shape + (1,) * after), after * (axis == selection.place)
+def _box(cuts: Sequence[Cut]) -> list[Stretch]:
+    return [current().builder.stretch(x.size, as_scalar(x.start), x.step) for x in cuts]
+
+
+def _sliced(x: Value, selection: Selection) -> Value:
+    builder, cuts = current().builder, _cuts(x, selection)
+    written = [
+        x.written if isinstance(x.written, slice) else slice(x.written, None, 1) for x in cuts
+    ]
+    is_known = not is_bounded(x) and not any(
+        isinstance(end, Value) for at in written for end in (at.start, at.stop)
     )
+    if any(selection.cuts) and is_known:
+        begin, end = ([getattr(at, name) for at in written] for name in ("start", "stop"))
+        dropped = sum(1 << at for at, cut in enumerate(cuts) if not isinstance(cut.written, slice))
+        strides = [at.step or 1 for at in written]
+        x = op("StridedSlice", x, begin=begin, end=end, strides=strides, shrink_axis_mask=dropped)
+    elif any(selection.cuts):
+        taken = builder.built(take_slice(storage(x), _box(cuts)))
+        x = builder.shaped(taken, tuple(cut.size for cut in cuts))
+    return reshaped(x, selection.shape)
+
+
+def _restored(x: Value, selection: Selection, part: Value) -> Value:
+    """`x` with a part, which broadcasts to the selection's shape, in its box."""
+    builder, cuts = current().builder, _cuts(x, selection)
+    if any(selection.cuts) and (inner := _write_within(part, x, selection)) is not None:
+        return builder.shaped(builder.built(inner), x.shape)
+    part = broadcast_to(part, selection.shape)
+    # The part's extents are those of the box, and may carry a check of that.
+    sizes = iter([size for size in part.shape if size != 1])
+    cuts = [cut if cut.size == 1 else cut._replace(size=next(sizes)) for cut in cuts]
+    if not any(selection.cuts):
+        return reshaped(part, tuple(cut.size for cut in cuts))
+    x = builder.packed(x, [at for at, cut in enumerate(cuts) if cut.size is not x.shape[at]])
+    stored = reshaped(storage(part), bounds_of(tuple(cut.size for cut in cuts)))
+    return builder.shaped(builder.built(update_slice(storage(x), stored, _box(cuts))), x.shape)
+
+
+def _write_within(part: Value, x: Value, selection: Selection) -> Value | None:
+    """If the part is just the box of `x` after one write, that write on `x` itself.
+
+    So a write through a view costs what it writes, and not what the view holds.
+    """
+    inner, cuts = _unwrapped(part), _cuts(x, selection)
+    if inner.op != "update_slice" or _unwrapped(inner.args[0]) is not _unwrapped(
+        _sliced(x, selection)
+    ):
+        return None
+    if len(inner.shape) != len(selection.shape):
+        return None
+    within = iter([at for at, size in zip(box_of(inner), inner.shape, strict=True) if size != 1])
+    if any(
+        size == 1 and not at.is_full for at, size in zip(box_of(inner), inner.shape, strict=True)
+    ):
+        return None
+    box = _box(cuts)
+    for axis, cut in enumerate(cuts):
+        if box[axis].bound != 1:
+            at = next(within)
+            start = plus(
+                cut.start, times(at.start.attr if at.start.op == "count" else at.start, cut.step)
+            )
+            box[axis] = at._replace(start=as_scalar(start), step=at.step * cut.step)
+    return update_slice(storage(x), reshaped(inner.args[1], tuple(at.bound for at in box)), box)
+
+
+def transposed_back(transposed: Value, new: Value) -> Value:
+    """The array whose transpose is now `new`. A write to a box of it stays a write to a box."""
+    (x,), order = transposed.args, dict(transposed.attr)["perm"]
+    back = _inverse([axis % len(x.shape) for axis in order or range(len(x.shape))[::-1]])
+    if new.op != "update_slice" or new.args[0] is not transposed:
+        return permuted(new, back)
+    box = [box_of(new)[axis] for axis in back]
+    return current().builder.built(update_slice(x, permuted(new.args[1], back), box))
+
+
+def _unwrapped(x: Value) -> Value:
+    """Without what only marks its extents, or adds or drops axes of size 1."""
+    while x.op in ("bounded", "trim") or (x.op == "Reshape" and _only_ones_differ(x, x.args[0])):
+        x = x.args[0]
+    return x
+
+
+def _only_ones_differ(x: Value, y: Value) -> bool:
+    return [size for size in x.shape if size != 1] == [size for size in y.shape if size != 1]
 
 
 def _stored(value: Operand, x: Value) -> Value:
@@ -141,31 +169,30 @@ def _fitted(value: Value, shape: Shape) -> Value:
     extra = len(value.shape) - len(shape)
     if extra > 0 and all(size == 1 for size in value.shape[:extra]):
         value = reshaped(value, value.shape[extra:])
-    _check_broadcasts(value.shape, shape)
+    pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+    known = [(a, b) for a, b in pairs if not (isinstance(a, Extent) or isinstance(b, Extent))]
+    if len(value.shape) > len(shape) or any(a != 1 and a != b for a, b in known):
+        raise ProgramError(
+            f"a value of shape {list(value.shape)} does not fit a place of {list(shape)}"
+        )
     return value
-
-
-def _check_broadcasts(shape: Shape, target: Shape) -> None:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    if len(shape) > len(target) or any(a != 1 and a != b for a, b in pairs):
-        raise ProgramError(f"a value of shape {list(shape)} does not fit a place of {list(target)}")
 
 
 def _stacked(selection: Selection) -> Value:
     indices = [as_int64(index) for index in selection.indices.values()]
-    shape = common_shape([index.shape for index in indices])
+    shape = current().builder.common_shape([index.shape for index in indices])
     if len(indices) == 1:
         return reshaped(indices[0], (*shape, 1))
     return op("Pack", *[broadcast_to(index, shape) for index in indices], axis=-1)
 
 
-def as_int64(index: Value) -> Value:
-    """A huge unsigned index stays out of range, and does not wrap to count from the end."""
-    return carry(op("Minimum", index, INT64.max) if index.dtype is UINT64 else index, INT64)
-
-
 def _indexed_first(part: Value, selection: Selection) -> list[int]:
     return [*selection.indices, *(a for a in range(len(part.shape)) if a not in selection.indices)]
+
+
+def _first(axis: int, rank: int) -> list[int]:
+    """The permutation that moves an axis to the front."""
+    return [axis, *range(axis), *range(axis + 1, rank)]
 
 
 def _placing(count: int, place: int, rank: int) -> list[int]:
@@ -175,83 +202,3 @@ def _placing(count: int, place: int, rank: int) -> list[int]:
 
 def _inverse(perm: list[int]) -> list[int]:
     return sorted(range(len(perm)), key=perm.__getitem__)
-
-
-def _select(shape: Shape, key: object) -> Selection:
-    written = key if isinstance(key, tuple) else (key,)
-    if len(written) > 2 * current().limits.rank + 1:
-        raise LimitError(f"an index has {len(written)} parts, which is past the limit on rank")
-    items = [_item(item) for item in written]
-    spare = len(shape) - sum(map(_axes_taken, items))
-    if spare < 0 or sum(item is ... for item in items) > 1:
-        raise ProgramError(f"too many indices for an array of shape {list(shape)}")
-    ranges: list[tuple[int | None, int | None, int]] = []
-    indices: dict[int, Value] = {}
-    new_axes = dropped = axis = rank = 0
-    picks: list[tuple[int, int]] = []
-    for at, item in enumerate(items):
-        taken = spare if item is ... else _axes_taken(item)
-        if item is None:
-            new_axes |= 1 << len(ranges)
-            ranges.append((None, None, 1))
-        elif isinstance(item, slice):
-            ranges.append((item.start, item.stop, item.step))
-        elif is_size(item):
-            if not -shape[axis] <= item < shape[axis]:
-                raise ProgramError(
-                    f"index {item} is out of range for axis {axis}, whose size is {shape[axis]}"
-                )
-            dropped |= 1 << len(ranges)
-            ranges.append((item, None, 1))
-        else:
-            ranges += [(None, None, 1)] * taken
-        if isinstance(item, Value):
-            indices[rank] = item
-        if isinstance(item, Value) or is_size(item):
-            picks.append((at, rank))
-        rank += 1 if item is None else 0 if is_size(item) else taken
-        axis += taken
-    side_by_side = bool(picks) and picks[-1][0] - picks[0][0] == len(picks) - 1
-    slicing = None
-    if new_axes or dropped or any(b is not None or e is not None or s != 1 for b, e, s in ranges):
-        begin, end, strides = zip(*ranges, strict=True)
-        slicing = {"begin": begin, "end": end, "strides": strides}
-        slicing |= {"new_axis_mask": new_axes, "shrink_axis_mask": dropped}  # type: ignore[dict-item]
-    if len(indices) == 1 and not next(iter(indices.values())).shape:
-        return Selection(slicing, indices, next(iter(indices)))
-    return Selection(slicing, indices, picks[0][1] if side_by_side else 0)
-
-
-def _axes_taken(item: object) -> int:
-    if isinstance(item, Value) and item.dtype is BOOLEAN:
-        return len(item.shape)
-    return item is not None and item is not ...
-
-
-def _item(item: Any) -> Any:
-    """None, `...`, a slice of whole numbers, a whole number, or a tensor of integers or bools."""
-    if item is None or item is ...:
-        return item
-    if is_size(item) and not isinstance(item, bool):
-        return as_size(item)
-    if isinstance(item, slice):
-        start, stop, step = (
-            x if x is None else whole(x, "a slice's bound")
-            for x in (item.start, item.stop, item.step)
-        )
-        if step == 0:
-            raise ProgramError("a slice's step cannot be 0")
-        return slice(start, stop, 1 if step is None else int(step))
-    if isinstance(item, list | tuple):
-        item = array(item, None if item else INT64)
-    if isinstance(item, Untyped) and item.kind == "int":
-        return typed(item, INT64)
-    if isinstance(item, Value) and (
-        item.dtype.is_integer or (item.dtype is BOOLEAN and item.shape)
-    ):
-        return item
-    if isinstance(item, Masked):
-        as_operand(item)
-    raise ProgramError(
-        f"an index is made of integers, slices, None, ... and masks, not of {describe(item)}"
-    )

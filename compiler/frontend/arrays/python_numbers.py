@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from compiler.dtypes import BOOLEAN, INT64, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.counts import as_count, is_count
 from compiler.frontend.arrays.tracing import current
-from compiler.frontend.known import DependsOnData, known, scalars
+from compiler.frontend.known import given_scalars, is_within_reach, known, scalars
 from compiler.frontend.whole_numbers import OPERATORS, WHOLE_NUMBER_OPS, attempt
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import is_size, largest, smallest
@@ -18,7 +18,14 @@ from compiler.ir.value import Number, Value
 Bounds = tuple[int, int]
 
 _CONVERSIONS = ("carry", "Cast")
-_MONOTONIC = frozenset({"Identity", "Neg", "AddV2", "Sub", "Mul", "Maximum", "Minimum", "carry"})
+# Their extremes are at the ends of their operands' intervals, for `Abs` and `Square` of one sign.
+_MONOTONIC = frozenset("Identity Neg AddV2 Sub Mul Maximum Minimum Abs Square Invert".split())
+_GROWING = ("Pow", "LeftShift")
+_WITH_RULES = _MONOTONIC | {
+    *_CONVERSIONS,
+    *_GROWING,
+    *("FloorDiv", "FloorMod", "RightShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+}
 
 
 def fold(op: str, numbers: Sequence[Number]) -> Number | None:
@@ -66,61 +73,91 @@ def _check_fit(number: int, dtype: DType) -> None:
         raise ProgramError(f"whole numbers reach {number:.6g} here, which does not fit {dtype}")
 
 
-def bounds_of(root: Value) -> Bounds | None:
-    """The least and the most that an int64 formula can be, of which no step may overflow.
+class Interval(NamedTuple):
+    """What an integer formula can be."""
 
-    None if it comes from an array's values, as `int(x.sum())` does.
+    least: int
+    most: int
+    # Whether a step in int64 may have wrapped, where Python's integers would not have.
+    may_wrap: bool = False
+    # Whether it comes from an array's values, or from the state of a loop or a branch.
+    is_from_data: bool = False
+
+
+def interval_of(root: Value, reads_inputs: bool = False) -> Interval:
+    """With `reads_inputs`, the plan is tied to the values of the scalar inputs in the formula.
+
+    A formula whose every step is known raises if one of them does not fit int64.
     """
     tracing = current()
+    ranges = tracing.builder.ranges
 
     def parts(value: Value) -> Sequence[Value]:
-        if value.op == "SelectV2":
-            return value.args[1:]
-        is_whole = value not in tracing.loops and all(x.dtype.is_integer for x in value.args)
+        if value in ranges or not value.dtype.is_integer:
+            return ()
+        if value.op in ("SelectV2", "check", "bounded", "trim"):
+            return value.args[1:] if value.op == "SelectV2" else value.args[:1]
+        is_whole = value.op in _WITH_RULES and all(x.dtype.is_integer for x in value.args)
         return value.args if is_whole else ()
 
     order = walk([root], children=parts)
     tracing.spend(len(order))
-    bounds: dict[Value, Bounds] = {}
+    found: dict[Value, Interval] = {}
     for value in order:
-        found = _bounds(value, [bounds[x] for x in parts(value)])
-        if found is None:
-            try:
-                exact: Any = value_of(value, "the range of this whole number")
-            except DependsOnData:
-                return None
-            found = exact, exact
-        for end in found:
-            _check_fit(end, value.dtype)
-        bounds[value] = found
-    return bounds[root]
+        if value in ranges:
+            found[value] = Interval(*ranges[value], is_from_data=value not in tracing.counters)
+            continue
+        operands = [found[x] for x in parts(value)]
+        ends = _bounds(value, [x[:2] for x in operands]) or _value(value, reads_inputs)
+        may_wrap = value.op != "check" and any(x.may_wrap for x in operands)
+        is_from_data = ends is None or any(x.is_from_data for x in operands)
+        dtype = value.dtype
+        if ends and not (dtype.min <= ends[0] and ends[1] <= dtype.max):
+            if not is_from_data and all(x.least == x.most for x in operands):
+                _check_fit(ends[0], dtype)
+            ends, may_wrap = None, True
+        may_wrap |= (ends is None and value.op in _GROWING) or value in tracing.wrapping
+        least, most = (dtype.min, dtype.max) if ends is None or may_wrap else ends
+        found[value] = Interval(least, most, may_wrap and dtype is INT64, is_from_data)
+    return found[root]
+
+
+def _value(value: Value, reads_inputs: bool) -> Bounds | None:
+    if not is_within_reach(value, scalars if reads_inputs else given_scalars):
+        return None
+    exact: Any = value_of(value, "the range of this whole number")
+    return exact, exact
 
 
 def _bounds(value: Value, operands: list[Bounds]) -> Bounds | None:
-    if value in current().trips:
-        return 0, current().trips[value] - 1
-    if value.op == "carry" and value.args[0].dtype is BOOLEAN:
+    name = value.op
+    if name in ("literal", "count"):
+        return (value.attr if name == "count" else value.attr.number,) * 2
+    if name in _CONVERSIONS and value.args[0].dtype is BOOLEAN:
         return 0, 1
     if not operands:
         return None
-    name, (least, most), (last_least, last_most) = value.op, operands[0], operands[-1]
+    (least, most), (last_least, last_most) = operands[0], operands[-1]
+    if name in ("check", "bounded", "trim", *_CONVERSIONS):
+        return least, most
     if name == "SelectV2":
         return smallest(least, last_least), largest(most, last_most)
-    if name == "FloorMod" and last_least > 0:
+    is_exact = least == most and last_least == last_most
+    if name == "FloorMod" and last_least > 0 and not is_exact:
         return 0, last_most - 1
-    if name == "BitwiseAnd" and last_least >= 0:
-        return 0, last_most
+    if name == "BitwiseAnd" and not is_exact and (masks := [x for low, x in operands if low >= 0]):
+        return 0, smallest(*masks)
+    if name in ("BitwiseAnd", "BitwiseOr", "BitwiseXor") and not is_exact:
+        reach = 1 << largest(most, last_most, -1 - least, -1 - last_least).bit_length()
+        return (0 if least >= 0 and last_least >= 0 else -reach), reach - 1
     if name in ("Abs", "Square") and least < 0 < most:
         operands = [(0, largest(-least, most))]
     elif not (
-        name in _MONOTONIC
-        or name in ("Abs", "Square", "Invert")
-        or (name == "FloorDiv" and last_least > 0)
-        or (name in ("Pow", "LeftShift", "RightShift") and least >= 0 and last_least >= 0)
+        is_exact
+        or name in _MONOTONIC
+        or (name in ("FloorDiv", "RightShift") and last_least >= (name == "FloorDiv"))
+        or (name in ("Pow", "LeftShift") and least >= 0 and last_least >= 0 and last_most < 64)
     ):
         return None
-    function = WHOLE_NUMBER_OPS["Identity" if name == "carry" else name]
-    corners = [attempt(function, corner) for corner in itertools.product(*operands)]
-    if any(corner is None for corner in corners):
-        raise ProgramError("whole numbers outgrow 64 bits here: write one of them as a float")
-    return smallest(*corners), largest(*corners)
+    corners = [attempt(WHOLE_NUMBER_OPS[name], x) for x in itertools.product(*operands)]
+    return (smallest(*corners), largest(*corners)) if all(map(is_size, corners)) else None

@@ -1,15 +1,22 @@
 """Python's lists, tuples, ranges and iterators, which hold arrays in their cells."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from compiler.errors import ProgramError
+from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.cells import Cell, View, held, next_serial
-from compiler.frontend.arrays.conversion import Masked, as_operand, as_tensor, describe
-from compiler.frontend.arrays.indexing import get_item, is_view
+from compiler.frontend.arrays.conversion import as_tensor, describe
+from compiler.frontend.arrays.counts import as_count, is_count
+from compiler.frontend.arrays.indexing import get_item
+from compiler.frontend.arrays.integers import Integer
+from compiler.frontend.arrays.keys import is_view
+from compiler.frontend.arrays.python_numbers import interval_of, value_of
 from compiler.frontend.arrays.tracing import current
-from compiler.frontend.arrays.untyped import is_operand, shape_of
+from compiler.frontend.arrays.untyped import Untyped, is_operand, shape_of
+from compiler.frontend.extents import Extent
+from compiler.ir.sizes import largest, smallest
 from compiler.ir.value import Value
 
 # The steps that an item of an array counts as, since taking one makes an op.
@@ -26,18 +33,48 @@ class DatedList(list[object]):
 
 @dataclass(frozen=True)
 class Range:
-    start: int
-    step: int
-    count: int
+    """Its numbers are sizes, or int64 scalars if only a run can tell them."""
+
+    start: Integer
+    step: Integer
+    count: Integer
+    # The least and the most that an item can be.
+    limits: tuple[int, int]
+
+    def item(self, at: Integer) -> object:
+        number = integers.plus(self.start, integers.times(at, self.step))
+        if not isinstance(number, Value):
+            return as_count(number) if is_count(self.start) or is_count(at) else number
+        tracing = current()
+        if number not in tracing.builder.ranges and not interval_of(number).is_from_data:
+            tracing.counters.add(number)
+        least, most = integers.ends(number)
+        tracing.builder.ranges[number] = (
+            largest(least, self.limits[0]),
+            smallest(most, self.limits[1]),
+        )
+        return Untyped.whole(number)
+
+
+class Indexed(NamedTuple):
+    """Items that can be taken by their number, even one that only a run can tell."""
+
+    count: Integer  # type: ignore[assignment]
+    item: Callable[[Integer], object]
+    is_range: bool = False
+    # The iterators that they would have been taken from.
+    sources: tuple["Lazy", ...] = ()
 
 
 class Lazy:
     """A generator, or what `zip` and its kin give. An item is made when it is taken, and once."""
 
-    def __init__(self, items: Iterator[object], numbers: Range | None = None) -> None:
+    def __init__(
+        self, items: Iterator[object], indexed: Callable[[], Indexed | None] = lambda: None
+    ) -> None:
         self._items, self._serial, self._is_running = items, next_serial(), False
-        # The range that its items are, until one is taken.
-        self._numbers = numbers
+        # Gives the same items by their numbers, until one is taken.
+        self._indexed = indexed
 
     def __iter__(self) -> "Lazy":
         return self
@@ -47,19 +84,23 @@ class Lazy:
         current().spend(1)
         if self._is_running:
             raise ProgramError("this generator takes its items from itself")
-        self._numbers, self._is_running = None, True
+        self._indexed, self._is_running = (lambda: None), True
         try:
             return next(self._items)
         finally:
             self._is_running = False
 
-    def taken_whole(self) -> "Range | Lazy":
-        """Its items as a range, if they are one, for a loop that runs to its end."""
-        if (numbers := self._numbers) is None:
-            return self
+    def as_indexed(self) -> Indexed | None:
+        return self._indexed()
+
+    def exhaust(self, error: Exception) -> None:
+        """A loop has taken its items by their numbers, so it is not known which ones are left."""
+
+        def unknown() -> object:
+            raise error
+
         current().changing(self._serial, "an iterator")
-        self._items, self._numbers = iter(()), None
-        return numbers
+        self._items, self._indexed = iter(unknown, None), lambda: None
 
 
 class Generated(tuple[object, ...]):
@@ -83,18 +124,34 @@ def contents(x: object) -> Any:
     return x
 
 
-def length(x: object) -> int:
+def size_of(x: object) -> Integer:
+    """The number of its items."""
     if isinstance(x, Range):
         return x.count
     if isinstance(x, list | tuple | str):
         return len(x)
     if isinstance(x, Lazy):
         raise ProgramError("an iterator has no length and no order to reverse: make it a list()")
-    content = x.get() if isinstance(x, Cell) else as_operand(x) if isinstance(x, Masked) else x
+    content = x.get() if isinstance(x, Cell) else x
     if not is_operand(content) or not shape_of(content):
         raise ProgramError(f"{describe(content)} has no length, and no items")
     current().need_shapes("a length")
-    return shape_of(content)[0]
+    size = shape_of(content)[0]
+    return size.length if isinstance(size, Extent) else size
+
+
+def length(x: object) -> int:
+    """The number of its items, which must be known when planning."""
+    size = size_of(x)
+    return value_of(size, "the number of items") if isinstance(size, Value) else size
+
+
+def as_indexed(x: object) -> Indexed | None:
+    if isinstance(x, Range):
+        return Indexed(x.count, x.item, is_range=True)
+    if isinstance(x, Cell):
+        return Indexed(size_of(x), lambda at: indexed(x, at))
+    return x.as_indexed() if isinstance(x, Lazy) else None
 
 
 def indexed(x: object, key: object) -> object:
@@ -112,7 +169,7 @@ def item_at(x: object, at: int) -> object:
     is_array = not isinstance(x, Range | list | tuple | str)
     current().spend(_STEPS_PER_ROW if is_array else 1)
     if isinstance(x, Range):
-        return x.start + at * x.step
+        return x.item(at)
     return x[at] if isinstance(x, list | tuple | str) else indexed(x, at)
 
 
@@ -122,7 +179,8 @@ def iterate(x: object) -> Iterator[object]:
         return x
     if isinstance(x, list):
         return (item_at(x, at) for at, _ in enumerate(x))
-    return (item_at(x, at) for at in range(length(x)))
+    size_of(x)  # What has no items is refused at once, but a size is not fixed until one is taken.
+    return (item_at(x, at) for whole in [x] for at in range(length(whole)))
 
 
 def items_of(x: object) -> list[object]:

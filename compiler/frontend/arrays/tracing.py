@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 
-from compiler.dtypes import COMPLEX128, FLOAT64, DType
-from compiler.errors import LimitError, ProgramError
+from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, DType
+from compiler.errors import LimitError, Place, ProgramError
 from compiler.frontend.arrays.counts import as_size, is_count
+from compiler.frontend.bounded import BoundedBuilder
 from compiler.frontend.builder import Builder
 from compiler.frontend.inputs import Input
 from compiler.ir.value import Number, Value
@@ -19,17 +20,21 @@ _STEPS_PER_OP = 40
 
 
 class MustUnroll(Exception):
-    """Something that varies from trip to trip of a loop has to be known when planning."""
+    """What a loop or a branch computes has to be known when planning.
 
-    def __init__(self, loop: Hashable, reason: str) -> None:
-        self.loop, self.reason = loop, reason
+    The loop must then be written out, or the branch decided. If it `may_peel`, writing out the
+    loop's first trip may be enough.
+    """
+
+    def __init__(self, flow: Hashable, reason: str, may_peel: bool = False) -> None:
+        self.flow, self.reason, self.may_peel = flow, reason, may_peel
 
 
 class Tracing:
     def __init__(
         self, limits: Limits, inputs: Sequence[Input], default: DType | None, ranked: bool = True
     ) -> None:
-        self.builder = Builder(limits)
+        self.builder = BoundedBuilder(limits)
         self.limits = limits
         self.inputs = inputs
         # The request's dtype, which a bare number takes when nothing else gives it one.
@@ -37,11 +42,18 @@ class Tracing:
         self.ranked = ranked
         self.ops = 0
         self.steps_left = _LEAST_STEPS + _STEPS_PER_OP * limits.expression_ops
-        # The loop that each piece of loop state belongs to, and each counter's number of trips.
-        self.loops: dict[Value, Hashable] = {}
-        self.trips: dict[Value, int] = {}
-        # The loops that are being traced, each with the serial number at which it began.
-        self.counting: list[tuple[Hashable, int]] = []
+        # The loop or the branch that each piece of state, and each result, belongs to.
+        self.flows: dict[Value, Hashable] = {}
+        # The values of loops' counters whose ranges are known when planning.
+        self.counters: set[Value] = set()
+        # State that is one of Python's whole numbers, but may have wrapped in int64.
+        self.wrapping: set[Value] = set()
+        # The loops and branches that are being traced, each with the serial number it began at.
+        self.bodies: list[tuple[Hashable, int]] = []
+        # A true bool whose computation makes the checks of the body so far that no value needs.
+        self.token: Value | None = None
+        # A number for each array that a loop or a branch has had to tell from others.
+        self.identities: dict[Hashable, int] = {}
         # Bare bools, and comparisons of numbers alone. In arithmetic they count as untyped.
         self.plain_bools: set[Value] = set()
 
@@ -70,10 +82,38 @@ class Tracing:
                 f"the expression is over the limit of {self.limits.expression_ops} ops"
             )
 
+    @contextlib.contextmanager
+    def body(self, flow: Hashable, began: int) -> Iterator[None]:
+        """Around the tracing of a loop's body or a branch's arm, which has a token of its own."""
+        token, self.token = self.token, None
+        self.bodies.append((flow, began))
+        try:
+            with self.builder.body():
+                yield
+        finally:
+            self.bodies.pop()
+            self.token = token
+
+    @contextlib.contextmanager
+    def at(self, place: Place) -> Iterator[None]:
+        """Around the tracing of ops that come from this place."""
+        outer, self.builder.place = self.builder.place, place
+        try:
+            yield
+        finally:
+            self.builder.place = outer
+
     def changing(self, serial: int, what: str) -> None:
-        """A loop that is traced once cannot change a list or an iterator from before it."""
-        if self.counting and serial < self.counting[-1][1]:
-            raise MustUnroll(self.counting[-1][0], f"it changes {what}")
+        """A body that is traced once cannot change a list or an iterator from before it."""
+        if self.bodies and serial < self.bodies[-1][1]:
+            raise MustUnroll(self.bodies[-1][0], f"it changes {what}")
+
+    def fail_if(self, is_wrong: Value, cause: str) -> None:
+        """The run fails if it comes here and the bool is true, whatever its results depend on."""
+        self.add_token(self.builder.check(self.builder.scalar(True, BOOLEAN), is_wrong, cause))
+
+    def add_token(self, token: Value) -> None:
+        self.token = token if self.token is None else op("LogicalAnd", self.token, token)
 
     def need_shapes(self, what: str) -> None:
         if not self.ranked:

@@ -20,10 +20,11 @@ from compiler.dtypes import (
     DType,
 )
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.arrays.counts import as_size, is_count
-from compiler.frontend.arrays.python_numbers import bounds_of, fold
+from compiler.frontend.arrays.counts import as_count, as_size, is_count
+from compiler.frontend.arrays.python_numbers import fold, interval_of
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
+from compiler.frontend.extents import Extent
 from compiler.ir.sizes import Symbolic
 from compiler.ir.value import Number, Value, const, node
 from compiler.request import NumberKind, Shape
@@ -62,6 +63,11 @@ class Untyped:
     @property
     def shape(self) -> Shape:
         return self.as_float.shape
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the int64 is the number itself, and so cannot have wrapped."""
+        return self.as_integer is not None and self.as_float is carry(self.as_integer, FLOAT64)
 
     @property
     def formula(self) -> Value:
@@ -109,8 +115,10 @@ def dtype_alone(x: Weak) -> DType:
     ):
         return x.default
     kind = kind_of(x)
-    if isinstance(x, Untyped) and x.as_integer is not None and not bounds_of(x.as_integer):
-        return INT64
+    if isinstance(x, Untyped) and x.as_integer is not None:
+        interval = interval_of(x.as_integer, reads_inputs=True)
+        if interval.is_from_data or interval.may_wrap:
+            return INT64
     return (WIDEST if kind != "int" and current().has_doubles else _NARROW)[kind]
 
 
@@ -152,14 +160,28 @@ def typed(x: Operand, dtype: DType) -> Value:
     if x.as_integer is None:
         why = "outgrows int64" if x.kind == "int" else "may have a fraction"
         raise ProgramError(f"a number that {why} does not fit {dtype}: use a cast")
-    if bounds := bounds_of(x.as_integer):
-        _check_range(*bounds, dtype)
-    elif dtype is not INT64:
-        raise ProgramError(
-            f"a whole number that comes from an array's values may not fit {dtype}: leave out "
-            "int() or .item(), and convert it with .astype()"
-        )
-    return carry(x.as_integer, dtype)
+    return carry(_checked_integer(x, x.as_integer, dtype), dtype)
+
+
+def _checked_integer(x: Untyped, whole: Value, dtype: DType) -> Value:
+    """What cannot be shown to fit the dtype is checked at run time."""
+    builder, (least, most, may_wrap, is_from_data) = current().builder, interval_of(whole, True)
+    if may_wrap and not x.is_exact:
+        error = op("Abs", op("Sub", x.as_float, carry(whole, FLOAT64)))
+        is_near = op("Less", error, op("AddV2", op("Mul", op("Abs", x.as_float), 2.0**-40), 0.5))
+        whole = builder.check(whole, op("LogicalNot", is_near), "a whole number outgrows int64")
+    if not is_from_data and least == most:
+        _check_range(least, most, dtype)
+    tests = [op("Less", whole, int(dtype.min))] if least < dtype.min else []
+    tests += [op("Greater", whole, int(dtype.max))] if most > dtype.max else []
+    for is_outside in tests:
+        whole = builder.check(whole, is_outside, f"a whole number does not fit {dtype}")
+    return whole
+
+
+def size_as_number(size: Any) -> Weak:
+    """A size as the text sees it: a count or, if only a run can tell, a formula."""
+    return Untyped.whole(size.length) if isinstance(size, Extent) else as_count(size)
 
 
 def _check_range(least: int, most: int, dtype: DType) -> None:
@@ -201,6 +223,8 @@ def on_numbers(
     if dtype is INT64 and (name in _NEVER_CANCEL or is_shifted):
         integers = [unchecked_integer(x) for x in numbers]
         as_integer = None if any(x is None for x in integers) else compute(*integers)
+        if as_integer is not None and _stays_whole(as_integer):
+            return Untyped("int", carry(as_integer, FLOAT64), as_integer, default)
         return Untyped("int", compute(*[typed(x, FLOAT64) for x in numbers]), as_integer, default)
     result = compute(*[typed(x, dtype) for x in numbers])
     if result.dtype is BOOLEAN:
@@ -208,10 +232,15 @@ def on_numbers(
         return result
     if result.dtype.is_integer:
         as_float = carry(result, FLOAT64)
-        if name in ("AddV2", "Sub", "LeftShift"):
+        if name in ("AddV2", "Sub", "LeftShift") and not _stays_whole(result):
             as_float = _unless_wrapped(as_float, name, *[typed(x, FLOAT64) for x in numbers])
         return Untyped("int", as_float, carry(result, INT64), default)
     return Untyped(kind_of(result), result, None, default)
+
+
+def _stays_whole(result: Value) -> bool:
+    """Whether a formula of loops' counters and state surely fits int64."""
+    return bool(current().builder.ranges) and not interval_of(result).may_wrap
 
 
 def _unless_wrapped(exact: Value, name: str, x: Value, y: Value) -> Value:

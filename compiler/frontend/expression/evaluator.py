@@ -1,15 +1,17 @@
 """Interpreting expressions when planning. Each op on arrays adds to the graph."""
 
 import ast
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from compiler.dtypes import DType
-from compiler.errors import LimitError, ProgramError, quoted
+from compiler.dtypes import BOOLEAN, DType
+from compiler.errors import Failure, LimitError, ProgramError, quoted
 from compiler.frontend.arrays.arguments import whole
 from compiler.frontend.arrays.cells import Cell, held
-from compiler.frontend.arrays.conversion import Masked, describe
+from compiler.frontend.arrays.conversion import as_operand, describe
+from compiler.frontend.arrays.python_numbers import value_of
 from compiler.frontend.arrays.sequences import (
     DatedList,
     Lazy,
@@ -19,17 +21,25 @@ from compiler.frontend.arrays.sequences import (
     items_of,
     iterate,
 )
-from compiler.frontend.arrays.tracing import MustUnroll, Tracing
-from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of
+from compiler.frontend.arrays.tracing import Tracing, op
+from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of, typed
 from compiler.frontend.expression import members, operators
+from compiler.frontend.expression.bindings import Maybe, Unreadable
+from compiler.frontend.expression.branches import Exit, Flag, branch
 from compiler.frontend.expression.free_names import WEIGHTS, defaults_of, words_of
 from compiler.frontend.expression.members import Method, Place
 from compiler.frontend.expression.namespaces import PREDEFINED, callee
-from compiler.frontend.expression.operators import LONGEST_TEXT, decided, is_elementwise_truth
+from compiler.frontend.expression.operators import (
+    LONGEST_TEXT,
+    decided,
+    is_elementwise_truth,
+    truth_of,
+)
 from compiler.frontend.expression.scopes import UNBOUND, Closure, Scope
 from compiler.frontend.expression.source import Source
+from compiler.frontend.extents import SizeNeeded
 from compiler.frontend.functions.table import FUNCTIONS, Function
-from compiler.frontend.known import DependsOnData
+from compiler.frontend.known import DependsOnData, is_within_reach, scalars
 from compiler.ir.value import Value
 
 _NOT_FORMULAS = "is not supported: an expression holds arrays, numbers, lists, operators and calls"
@@ -49,7 +59,7 @@ class Evaluator:
     def __init__(self, source: Source, tracing: Tracing, inputs: dict[str, object]) -> None:
         self.source, self.tracing, self.inputs = source, tracing, inputs
         self.scope = Scope({}, Scope(inputs))
-        # Why each of these loops cannot be traced once, or each `a if c else b` be a `where`.
+        # Why each of these loops must be written out, or each of these branches decided.
         self.unrolled: dict[object, str] = {}
         self._calling: list[ast.AST] = []
 
@@ -66,7 +76,16 @@ class Evaluator:
                 raise ProgramError(f"{_UNSUPPORTED.get(type(tree), 'this')} {_NOT_FORMULAS}")
             return rule(self, tree)
         except ProgramError as error:
-            raise self.source.locate(error, tree) from None
+            raise self.located(error, tree) from None
+
+    def located(self, error: ProgramError, tree: ast.expr | ast.stmt) -> ProgramError:
+        """The error, with its place. A size that is needed may be found by unrolling a loop."""
+        if isinstance(error, SizeNeeded):
+            try:
+                value_of(error.length, "this array's size")
+            except ProgramError as unknown:
+                error = unknown
+        return self.source.locate(error, tree)
 
     def _constant(self, tree: ast.Constant) -> object:
         if isinstance(tree.value, bytes):
@@ -77,13 +96,21 @@ class Evaluator:
 
     def _name(self, tree: ast.Name) -> object:
         if (found := self.scope.find(tree.id)) is not UNBOUND:
-            return found
+            return self._bound(found)
         if tree.id in PREDEFINED:
             return PREDEFINED[tree.id]
         raise self.undefined(tree.id)
 
+    def _bound(self, found: object) -> object:
+        if isinstance(found, Unreadable):
+            raise found.error
+        if isinstance(found, Maybe):
+            self.tracing.fail_if(op("LogicalNot", found.is_bound), found.cause)
+            return found.value
+        return found
+
     def undefined(self, name: str) -> ProgramError:
-        return ProgramError(
+        return (Failure if name in self.source.stored else ProgramError)(
             f"{quoted(name)} is not defined; the inputs are {quoted(list(self.inputs), 200)}"
         )
 
@@ -98,7 +125,7 @@ class Evaluator:
             try:
                 result = self.operate(step.op, result, right)
             except ProgramError as error:
-                raise self.source.locate(error, step) from None
+                raise self.located(error, step) from None
         return result
 
     def operate(self, symbol: ast.AST, *operands: object) -> object:
@@ -107,25 +134,75 @@ class Evaluator:
     def _counted(self, result: object) -> object:
         """What is worked out when planning is no op."""
         self.tracing.spend(2)
-        if isinstance(result, Value | Untyped | Cell | Masked):
+        if isinstance(result, Value | Untyped | Cell):
             self.tracing.count_op()
         return result
 
     def _unary(self, tree: ast.UnaryOp) -> object:
         operand = self.evaluate(tree.operand)
         if isinstance(tree.op, ast.Not) and not is_elementwise_truth(operand, "not"):
-            return not decided(operand)
+            return self._negated(truth_of(operand))
         return self.operate(tree.op, operand)
 
+    def _negated(self, answer: Flag) -> Flag:
+        if isinstance(answer, bool):
+            return not answer
+        self.tracing.plain_bools.add(opposite := op("LogicalNot", answer))
+        return opposite
+
+    def test(self, tree: ast.expr) -> Flag:
+        """The truth of a condition, whose parts may be of any types."""
+        match tree:
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                return self._negated(self.test(operand))
+            case ast.BoolOp(op=word, values=[first, *others]):
+                answer = self.test(first)
+                for other in others:
+                    arms = (lambda: self.test(other), lambda: isinstance(word, ast.Or))  # noqa: B023
+                    found = self.choose(
+                        tree, answer, *(arms if isinstance(word, ast.And) else arms[::-1])
+                    )
+                    answer = truth_of(found)
+                return answer
+        try:
+            return truth_of(self.evaluate(tree))
+        except ProgramError as error:
+            raise self.located(error, tree) from None
+
+    def flag(self, tree: ast.expr | ast.stmt, condition: Flag) -> Flag:
+        """The condition of a branch, which is decided if the branch cannot be traced."""
+        if tree not in self.unrolled:
+            return condition
+        try:
+            return decided(condition)
+        except DependsOnData:
+            raise DependsOnData(
+                f"this branch depends on an array's values, and {self.unrolled[tree]}"
+            ) from None
+
+    def choose(
+        self,
+        tree: ast.expr,
+        condition: Flag,
+        then: Callable[[], object],
+        otherwise: Callable[[], object],
+    ) -> object:
+        """The value of one of two expressions. The other is not evaluated."""
+        arms = (lambda: Exit(value=held(then()))), (lambda: Exit(value=held(otherwise())))
+        condition = self.flag(tree, condition)
+        return self._counted(branch(self.scope, tree, condition, *arms).value)
+
     def _compare(self, tree: ast.Compare) -> object:
-        left = self.evaluate(tree.left)
-        result: object = True
-        for symbol, comparator in zip(tree.ops, tree.comparators, strict=True):
-            right = self.evaluate(comparator)
-            holds = self.operate(symbol, left, right)
-            result = holds if result is True else self.operate(ast.And(), result, holds)
-            left = right
-        return result
+        def chain(left: object, at: int) -> object:
+            right = self.evaluate(tree.comparators[at])
+            holds = self.operate(tree.ops[at], left, right)
+            if at + 1 == len(tree.ops):
+                return holds
+            if is_elementwise_truth(holds, "and"):
+                return self.operate(ast.And(), holds, chain(right, at + 1))
+            return self._either(tree, ast.And(), holds, lambda: chain(right, at + 1))
+
+        return chain(self.evaluate(tree.left), 0)
 
     def _logical(self, tree: ast.BoolOp) -> object:
         word = "and" if isinstance(tree.op, ast.And) else "or"
@@ -133,34 +210,42 @@ class Evaluator:
         for following in tree.values[1:]:
             if is_elementwise_truth(result, word):
                 other = self.evaluate(following)
-                if not is_elementwise_truth(other, word) and not isinstance(other, bool):
+                if kind_of(as_operand(contents(other))) != "bool":
                     raise ProgramError(f"`{word}` takes bools: write where(condition, a, b)")
                 result = self.operate(tree.op, result, other)
-            elif decided(result) == (word == "and"):
-                result = self.evaluate(following)
+            else:
+                result = self._either(
+                    tree, tree.op, result, functools.partial(self.evaluate, following)
+                )
         return result
 
+    def _either(
+        self, tree: ast.expr, word: ast.boolop, first: object, second: Callable[[], object]
+    ) -> object:
+        """`first and second()`, or the same with `or`. Beside an array it is elementwise."""
+        may_be_mixed = tree in self.unrolled and isinstance(first, Value) and first.dtype is BOOLEAN
+        if may_be_mixed and is_elementwise_truth(other := second(), "and"):
+            return self.operate(word, first, other)
+        arms = (second, lambda: first)
+        return self.choose(
+            tree, truth_of(first), *(arms if isinstance(word, ast.And) else arms[::-1])
+        )
+
     def _choice(self, tree: ast.IfExp) -> object:
+        arms = [functools.partial(self.evaluate, x) for x in (tree.body, tree.orelse)]
         condition = self.evaluate(tree.test)
         if is_elementwise_truth(condition, "if"):
-            choices = [self.evaluate(tree.body), self.evaluate(tree.orelse)]
-            is_scalar = isinstance(condition, Value) and not condition.shape
-            are_alike = _are_alike(*map(contents, choices))
-            if is_scalar and (not are_alike or tree in self.unrolled):
-                try:
-                    return choices[not decided(condition)]
-                except DependsOnData:
-                    if not (are_alike or _are_scalars(*map(contents, choices))):
-                        raise
-            chosen = self._counted(members.call(FUNCTIONS["np.where"], [condition, *choices], {}))
-            arrays = [x for x in choices if isinstance(x, Cell)]
-            if is_scalar and arrays and isinstance(chosen, Value) and tree not in self.unrolled:
-                # Python gives one of the arrays itself, which matters only if one is written to.
-                chosen = Cell(chosen)
-                for root in (chosen, *(x.root for x in arrays)):
-                    root.refusal = root.refusal or MustUnroll(tree, "it chooses an array")
-            return chosen
-        return self.evaluate(tree.body if decided(condition) else tree.orelse)
+            return self._where(condition, *(arm() for arm in arms))
+        answer = truth_of(condition)
+        if tree in self.unrolled and not is_within_reach(typed(answer, BOOLEAN), scalars):
+            # Numbers of two dtypes are promoted, as by `where`.
+            choices = [arm() for arm in arms]
+            if all(is_operand(x) and not shape_of(x) for x in map(contents, choices)):
+                return self._where(answer, *choices)
+        return self.choose(tree, answer, *arms)
+
+    def _where(self, *operands: object) -> object:
+        return self._counted(members.call(FUNCTIONS["np.where"], operands, {}))
 
     def _items(self, trees: Sequence[ast.expr]) -> list[object]:
         items: list[object] = []
@@ -234,7 +319,7 @@ class Evaluator:
             found = items[position(key, len(items))]
             self.tracing.spend(len(items) if isinstance(key, slice) else 0)
             return DatedList(found) if isinstance(key, slice) and isinstance(found, list) else found
-        if not (isinstance(owner, Cell | Masked) or is_operand(owner)):
+        if not (isinstance(owner, Cell) or is_operand(owner)):
             raise ProgramError(f"{describe(owner)} cannot be indexed")
         if not _is_one_mask(key):
             self.tracing.need_shapes("indexing")
@@ -263,7 +348,7 @@ class Evaluator:
     def _call(self, tree: ast.Call) -> object:
         if isinstance(tree.func, ast.Name):
             # A value may be called `max` or `mean`, and the function still be used.
-            function = self.scope.find(tree.func.id)
+            function = self._bound(self.scope.find(tree.func.id))
             if not isinstance(function, Closure | Function | Method | DType):
                 function = callee(tree.func.id)
         else:
@@ -284,7 +369,7 @@ class Evaluator:
         return self._counted(members.call(function, args, keywords))
 
     def _word(self, tree: Any) -> object:
-        found = self.scope.find(tree.id)
+        found = self._bound(self.scope.find(tree.id))
         if found is UNBOUND:
             return FUNCTIONS[tree.id] if tree.id in ("float", "int", "complex") else tree.id
         return (
@@ -321,25 +406,12 @@ def position(key: object, length: int) -> Any:
             raise ProgramError("a slice's step cannot be 0")
         return slice(*bounds)
     if not -length <= (at := int(whole(key, what))) < length:
-        raise ProgramError(f"index {at} is out of range for {length} items")
+        raise Failure(f"index {at} is out of range for {length} items")
     return at
 
 
 def _is_one_mask(key: object) -> bool:
     return isinstance(key, Value) and key.dtype.kind == "bool"
-
-
-def _are_alike(x: object, y: object) -> bool:
-    """Whether `where` gives what Python's `if` would, for a condition that is one bool."""
-    if isinstance(x, Value) and isinstance(y, Value):
-        return x.dtype is y.dtype and x.shape == y.shape
-    if isinstance(x, Value) or isinstance(y, Value) or not (is_operand(x) and is_operand(y)):
-        return False
-    return _are_scalars(x, y) and kind_of(x) == kind_of(y)
-
-
-def _are_scalars(*choices: object) -> bool:
-    return all(is_operand(x) and not shape_of(x) for x in choices)
 
 
 _RULES: dict[type, Callable[[Evaluator, Any], object]] = {

@@ -133,8 +133,10 @@ def free_reads(statements: Sequence[ast.AST]) -> Iterator[tuple[str, Role]]:
                 parts = [value, tree.target]
             case ast.AugAssign(target=ast.Name(id=name)):
                 parts = [ast.Name(name, ast.Load()), tree.value, tree.target]
+            case ast.Raise():
+                parts = []
             case ast.For():
-                parts = [tree.iter, tree.target, *tree.body]
+                parts = [tree.iter, tree.target, *tree.body, *tree.orelse]
             case ast.Call(func=callee):
                 roles |= _roles_in(tree)
                 words = words_of(tree)

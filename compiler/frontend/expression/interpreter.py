@@ -1,84 +1,118 @@
 """Interpreting statements when planning. No part of a text is ever run as Python."""
 
 import ast
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import TypeVar
 
-from compiler.errors import LimitError, ProgramError
-from compiler.frontend.arrays.cells import Cell, held
-from compiler.frontend.arrays.conversion import Masked, as_operand, as_tensor, describe
+from compiler.errors import Failure, LimitError, ProgramError
+from compiler.frontend.arrays.arguments import wholes
+from compiler.frontend.arrays.cells import Cell, held, undone_on_error
+from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
 from compiler.frontend.arrays.indexing import set_item
 from compiler.frontend.arrays.sequences import (
     DatedList,
     Lazy,
-    Range,
+    as_indexed,
     contents,
     items_of,
     iterate,
     length,
 )
-from compiler.frontend.arrays.tracing import MustUnroll, Tracing
+from compiler.frontend.arrays.tracing import MustUnroll, Tracing, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, settled
 from compiler.frontend.expression import namespaces
+from compiler.frontend.expression.branches import Exit, branch
 from compiler.frontend.expression.evaluator import Evaluator, position
 from compiler.frontend.expression.free_names import WEIGHTS, parameters
-from compiler.frontend.expression.loops import CountedLoop, LoopFacts
+from compiler.frontend.expression.liveness import Liveness, always_jumps
+from compiler.frontend.expression.loops import Loop, TracedLoop, unless_broken
 from compiler.frontend.expression.operators import decided
-from compiler.frontend.expression.scopes import Closure, Scope
+from compiler.frontend.expression.scopes import UNBOUND, Closure
 from compiler.frontend.expression.source import Source, too_deep
+from compiler.frontend.extents import SizeNeeded, extents_in
 from compiler.frontend.functions.elementwise import in_place
+from compiler.frontend.known import DependsOnData
+from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 
-_ADVICE: dict[type, str] = {
-    ast.While: "`while` is not supported, as a loop's count must be known when planning: "
-    "write `for i in range(n)`, and keep finished elements with where()",
-    ast.Expr: "this line's value is not used: write `name = value`, or make it the last line",
-}
+Result = TypeVar("Result")
 
-
-class Jump(NamedTuple):
-    """A `return`, `break` or `continue` on its way out of a block."""
-
-    statement: ast.stmt
-    value: object = None
+_UNUSED = "this line's value is not used: write `name = value`, or make it the last line"
+_GOES_ON = Exit()
 
 
 class Interpreter(Evaluator):
     def __init__(self, source: Source, tracing: Tracing, inputs: dict[str, object]) -> None:
         super().__init__(source, tracing, inputs)
-        self._facts: dict[ast.For, LoopFacts] = {}
+        self.peeled: set[object] = set()
+        self.written: dict[Loop, set[str]] = {}
+
+    @functools.cached_property
+    def liveness(self) -> Liveness:
+        result = self.source.result
+        names = [x.id for x in ast.walk(result) if isinstance(x, ast.Name)] if result else []
+        return Liveness(self.source.statements, names)
 
     def outputs(self) -> list[Value]:
-        contents_at_first = {x: x.content for x in self.inputs.values() if isinstance(x, Cell)}
+        return self.replanned(self._outputs)
+
+    def replanned(self, work: Callable[[], Result]) -> Result:
+        """What a loop or a branch gave may be in use anywhere, so unrolling one starts afresh."""
+        tracing, names, ops, token = (
+            self.tracing,
+            self.scope.names,
+            self.tracing.ops,
+            self.tracing.token,
+        )
         while True:
+            self.scope.names, tracing.ops, tracing.token = dict(names), ops, token
             try:
-                return self._outputs()
+                with undone_on_error():
+                    return work()
             except MustUnroll as stop:
-                # What it gave may be in use anywhere after it, so planning starts again.
-                self.unrolled[stop.loop] = stop.reason
-                self.scope, self.tracing.ops = Scope({}, Scope(self.inputs)), 0
-                for cell, content in contents_at_first.items():
-                    cell.content, cell.refusal = content, None
+                tree = stop.flow
+                assert isinstance(tree, ast.stmt | ast.expr)
+                if stop.may_peel and isinstance(tree, Loop) and tree not in self.peeled:
+                    self.peeled.add(tree)
+                elif tree in self.unrolled:
+                    raise self.source.locate(ProgramError(stop.reason), tree) from None
+                else:
+                    self.unrolled[tree] = stop.reason
             except RecursionError:
                 raise too_deep() from None
 
     def _outputs(self) -> list[Value]:
         *earlier, last = self.source.statements
         is_value = isinstance(last, ast.Expr | ast.Return)
-        if jump := self.run(earlier if is_value else [*earlier, last]):
+        if self.run(earlier if is_value else [*earlier, last]).jumped is not False:
+            jumps = [x for one in self.source.statements for x in _jumps_in(one)]
             raise self.source.locate(
-                ProgramError("only the last line can give the output"), jump.statement
+                ProgramError("only the last line can give the output"), jumps[0]
             )
         try:
-            result = self._result(last)
+            with self.tracing.at(self.source.place(last)):
+                result = self._result(last)
             several = result if isinstance(result, tuple) and result else [result]
             limit = self.tracing.limits.operands
             if len(several) > limit:
                 raise LimitError(f"{len(several)} outputs are over the limit of {limit}")
             if any(isinstance(x, tuple) for x in several):
                 raise ProgramError("an output cannot be a tuple itself: list each array")
-            return [settled(as_operand(contents(x))) for x in several]
+            outputs = [settled(as_operand(contents(x))) for x in several]
+            for extent in (x for output in outputs for x in extents_in(output.shape).values()):
+                raise SizeNeeded(extent.length)
+            return self._with_token(outputs)
         except ProgramError as error:
-            raise self.source.locate(error, last) from None
+            raise self.located(error, last) from None
+
+    def _with_token(self, outputs: list[Value]) -> list[Value]:
+        """The smallest output is made to depend on the checks that no value needs."""
+        filled = [at for at, x in enumerate(outputs) if x.size]
+        if (token := self.tracing.token) is not None and filled:
+            at = min(filled, key=lambda at: hint_of(outputs[at].size))
+            outputs[at] = self.tracing.builder.check(outputs[at], op("LogicalNot", token), "")
+        return outputs
 
     def _result(self, last: ast.stmt) -> object:
         if isinstance(last, ast.FunctionDef):
@@ -98,23 +132,57 @@ class Interpreter(Evaluator):
             )
         return result
 
-    def run(self, body: list[ast.stmt]) -> Jump | None:
-        for statement in body:
+    def run(self, body: list[ast.stmt]) -> Exit:
+        for at, statement in enumerate(body):
             self.tracing.spend(1)
             try:
-                if jump := self._execute(statement):
-                    return jump
+                with self.tracing.at(self.source.place(statement)):
+                    if isinstance(statement, ast.If):
+                        ended, is_finished = self._if(statement, body[at + 1 :])
+                    else:
+                        ended, is_finished = self._execute(statement), False
             except ProgramError as error:
-                raise self.source.locate(error, statement) from None
-        return None
+                raise self.located(error, statement) from None
+            if is_finished or (ended.jumped is not False and at + 1 == len(body)):
+                return ended
+            if ended.jumped is not False:
+                return self._unless_jumped(ended, statement, body[at + 1 :])
+        return _GOES_ON
+
+    def _unless_jumped(self, ended: Exit, statement: ast.stmt, rest: list[ast.stmt]) -> Exit:
+        if ended.jumped is True:
+            return ended
+        jumped, live = ended._replace(jumped=True), self.liveness.after[rest[-1]]
+        if ended.returned is ended.jumped:
+            jumped = jumped._replace(broke=True, returned=True)
+        return branch(
+            self.scope, statement, ended.jumped, lambda: jumped, lambda: self.run(rest), live
+        )
+
+    def _if(self, statement: ast.If, rest: list[ast.stmt]) -> tuple[Exit, bool]:
+        """If one arm always jumps, the other takes the rest of the block and finishes it."""
+        condition = self.flag(statement, self.test(statement.test))
+        arms = [statement.body, statement.orelse]
+        last: ast.stmt = statement
+        if isinstance(condition, bool):
+            return self.run(arms[not condition]), False
+        if takes_rest := bool(rest) and any(map(always_jumps, arms)):
+            arms, last = [arm if always_jumps(arm) else [*arm, *rest] for arm in arms], rest[-1]
+        then, otherwise = (functools.partial(self.run, arm) for arm in arms)
+        self.tracing.count_op()
+        live = self.liveness.after[last]
+        return branch(self.scope, statement, condition, then, otherwise, live), takes_rest
 
     def run_function(self, body: list[ast.stmt]) -> object:
-        jump = self.run(body)
-        if jump and not isinstance(jump.statement, ast.Return):
-            raise self.source.locate(ProgramError("this is outside any loop"), jump.statement)
-        return jump and jump.value
+        ended = self.run(body)
+        if ended.value is UNBOUND or ended.value is None:
+            return None
+        if isinstance(ended.returned, Value):
+            cause = "the function has come to its end without returning a value"
+            self.tracing.fail_if(op("LogicalNot", ended.returned), cause)
+        return ended.value
 
-    def _execute(self, statement: ast.stmt) -> Jump | None:
+    def _execute(self, statement: ast.stmt) -> Exit:
         match statement:
             case ast.Assign(targets=targets, value=value):
                 result = held(self.evaluate(value))
@@ -128,18 +196,21 @@ class Interpreter(Evaluator):
                 self.evaluate(value)
             case ast.Pass() | ast.Expr(value=ast.Constant(value=str())):
                 pass
-            case ast.If(test=test, body=body, orelse=orelse):
-                return self.run(body if decided(self.evaluate(test)) else orelse)
-            case ast.For(orelse=[]):
+            case ast.For() | ast.While():
                 return self._loop(statement)
             case ast.Return(value=returned):
-                return Jump(statement, returned and self.evaluate(returned))
+                return Exit(True, True, True, returned and held(self.evaluate(returned)))
             case ast.Break() | ast.Continue():
-                return Jump(statement)
+                return Exit(jumped=True, broke=isinstance(statement, ast.Break))
             case ast.Assert(test=test, msg=message):
-                if not decided(self.evaluate(test)):
-                    why = f": {message.value!s:.200}" if isinstance(message, ast.Constant) else ""
-                    raise ProgramError(f"this assertion fails{why}")
+                cause = f"this assertion fails{_message(message)}"
+                if isinstance(holds := self.test(test), Value):
+                    self.tracing.fail_if(op("LogicalNot", holds), cause)
+                elif not holds:
+                    raise Failure(cause)
+            case ast.Raise(exc=ast.expr() as error):
+                arguments = error.args if isinstance(error, ast.Call) else []
+                raise Failure(f"this raises {_last_name(error)}{_message(*arguments[:1])}")
             case ast.FunctionDef(name=name, decorator_list=decorators):
                 if any(_last_name(x) != "jit" for x in decorators):
                     raise ProgramError("a function takes no decorator here, except a `jit`")
@@ -147,10 +218,11 @@ class Interpreter(Evaluator):
             case ast.Import() | ast.ImportFrom():
                 self._import(statement)
             case _:
+                is_unused = isinstance(statement, ast.Expr)
                 raise ProgramError(
-                    _ADVICE.get(type(statement), "this kind of statement is not supported")
+                    _UNUSED if is_unused else "this kind of statement is not supported"
                 )
-        return None
+        return _GOES_ON
 
     def _import(self, statement: ast.Import | ast.ImportFrom) -> None:
         for alias in statement.names:
@@ -172,6 +244,11 @@ class Interpreter(Evaluator):
                     self.assign(part.value if isinstance(part, ast.Starred) else part, item)
             case ast.Subscript():
                 self._store(*self.owner_and_key(target), value)
+            case ast.Attribute(value=owner, attr="shape") if isinstance(
+                array := self.evaluate(owner), Cell
+            ):
+                self.tracing.changing(array.serial, "an array's shape")
+                array.reshape(wholes(contents(value), "a shape"))
             case _:
                 raise ProgramError("only a name, an index or a tuple of those can be assigned to")
 
@@ -194,9 +271,7 @@ class Interpreter(Evaluator):
         place = self.owner_and_key(target) if isinstance(target, ast.Subscript) else None
         old = self.subscript(*place) if place else self.evaluate(target)
         new = self.operate(statement.op, old, self.evaluate(statement.value))
-        if isinstance(old, Masked) and isinstance(new, Masked) and isinstance(old.value, Value):
-            in_place(new.value, old.value, "an update in place")
-        elif isinstance(old, list) and isinstance(new, list):
+        if isinstance(old, list) and isinstance(new, list):
             self.changing(old)
             old[:], new = new, old
         elif isinstance(old, Cell):
@@ -209,27 +284,59 @@ class Interpreter(Evaluator):
         else:
             self.assign(target, new)
 
-    def _loop(self, loop: ast.For) -> Jump | None:
-        over = held(self.evaluate(loop.iter))
-        if loop not in self._facts:
-            self._facts[loop] = LoopFacts.of(loop, self.source, self.tracing)
-        may_count = loop not in self.unrolled and self._facts[loop].is_regular
-        over = over.taken_whole() if may_count and isinstance(over, Lazy) else over
-        if may_count and isinstance(over, Range | Cell):
-            CountedLoop(self, loop, self._facts[loop], over).run()
-            return None
-        try:
-            for item in iterate(over):
+    def _loop(self, loop: Loop) -> Exit:
+        over = held(self.evaluate(loop.iter)) if isinstance(loop, ast.For) else None
+        items = as_indexed(over)
+        if loop in self.unrolled or (isinstance(loop, ast.For) and items is None):
+            ended = self._unrolled(loop, over)
+        else:
+            for source in (*items.sources, over) if items else ():
+                if isinstance(source, Lazy):
+                    source.exhaust(MustUnroll(loop, "its iterator is used again"))
+            ended = TracedLoop(self, loop, items).run()
+        left = Exit(ended.returned, ended.returned, ended.returned, ended.value)
+        if not loop.orelse:
+            return left
+        otherwise, live = functools.partial(self.run, loop.orelse), self.liveness.after[loop]
+        return branch(self.scope, loop, ended.broke, lambda: left, otherwise, live)
+
+    def _unrolled(self, loop: Loop, over: object) -> Exit:
+        def trip(item: object) -> Exit:
+            if isinstance(loop, ast.For):
                 self.assign(loop.target, item)
-                if (jump := self.run(loop.body)) and not isinstance(jump.statement, ast.Continue):
-                    return jump if isinstance(jump.statement, ast.Return) else None
-        except LimitError as error:
-            if loop not in self.unrolled or "unrolled" in error.cause:
+            return self.run(loop.body)
+
+        ended, why = _GOES_ON, self.unrolled.get(loop)
+        try:
+            if isinstance(loop, ast.For):
+                items = iterate(over)
+            else:
+                items = iter(lambda: decided(self.test(loop.test)), False)
+            for item in items:
+                ended = unless_broken(self, loop, ended, functools.partial(trip, item))
+                if ended.broke is True:
+                    break
+        except DependsOnData as error:
+            if why is None or error.line is not None:
                 raise
-            raise LimitError(
-                f"{error.cause}. This loop is unrolled, because {self.unrolled[loop]}"
-            ) from None
-        return None
+            raise DependsOnData(f"an array's values end this loop, and {why}") from None
+        except LimitError as error:
+            if why is None or "unrolled" in error.cause:
+                raise
+            raise LimitError(f"{error.cause}. This loop is unrolled, because {why}") from None
+        return ended
+
+
+def _message(text: ast.expr | None = None) -> str:
+    return f": {text.value!s:.200}" if isinstance(text, ast.Constant) else ""
+
+
+def _jumps_in(tree: ast.AST) -> list[ast.stmt]:
+    """Those that leave it, or the `return`s if it is a loop."""
+    if isinstance(tree, ast.Break | ast.Continue | ast.Return | ast.FunctionDef):
+        return [] if isinstance(tree, ast.FunctionDef) else [tree]
+    found = [x for child in ast.iter_child_nodes(tree) for x in _jumps_in(child)]
+    return [x for x in found if isinstance(x, ast.Return)] if isinstance(tree, Loop) else found
 
 
 def _in_place_of(old: Value | Untyped, new: Operand) -> Value | Untyped:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from compiler.dtypes import DType
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays.cells import Cell
-from compiler.frontend.arrays.conversion import MASK_ADVICE, Masked, as_operand, as_tensor, describe
+from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import set_item
 from compiler.frontend.arrays.sequences import contents
@@ -26,6 +26,7 @@ from compiler.ir.value import Value
 _PROPERTIES = {"T": "transpose", "mT": "matrix_transpose"}
 _PROPERTIES |= {name: name for name in ("real", "imag", "shape", "ndim", "size")}
 _ALSO_FUNCTIONS = frozenset(
+    "nonzero "
     "all any argmax argmin argsort astype clip cumprod cumsum diagonal dot max "
     "mean min prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var".split()
 )
@@ -76,7 +77,7 @@ METHODS = {
 def attribute(owner: object, name: str) -> object:
     if isinstance(owner, Module):
         return member(owner, name)
-    if isinstance(owner, Cell | Masked) or is_operand(owner):
+    if isinstance(owner, Cell) or is_operand(owner):
         return _of_array(owner, name)
     members: Mapping[str, object] = {}
     match owner:
@@ -98,7 +99,7 @@ def _of_array(owner: object, name: str) -> object:
     if name in _PROPERTIES:
         return call(FUNCTIONS[f"np.{_PROPERTIES[name]}"], [owner], {})
     if name == "dtype":
-        return as_tensor(owner.value if isinstance(owner, Masked) else contents(owner)).dtype
+        return as_tensor(contents(owner)).dtype
     if name in ("itemsize", "nbytes"):
         x = as_tensor(contents(owner))
         return x.dtype.itemsize if name == "itemsize" else as_count(x.size * x.dtype.itemsize)
@@ -107,8 +108,6 @@ def _of_array(owner: object, name: str) -> object:
         return Place(as_tensor(contents(owner)))
     if name in METHODS:
         return Method(METHODS[name], owner)
-    if name in ("nonzero", "compress"):
-        raise ProgramError(f"{name} is refused, as {MASK_ADVICE}")
     raise ProgramError(f"arrays have no attribute or method {quoted(name)} here")
 
 
@@ -133,6 +132,10 @@ def call(callee: object, args: Sequence[object], keywords: Mapping[str, object])
     if callee.keeps_cells:
         return callee(args, keywords)
     out = keywords.get("out")
+    if out is None and callee.name in UFUNCS and len(args) == UFUNCS[callee.name].operands + 1:
+        *args, out = args
+    if isinstance(out, tuple) and len(out) == 1:
+        out = out[0]
     args, keywords = callee.by_position(args, {k: x for k, x in keywords.items() if k != "out"})
     values, options = [contents(x) for x in args], {k: contents(x) for k, x in keywords.items()}
     if out is not None:

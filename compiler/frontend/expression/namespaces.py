@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import compiler.frontend.functions  # noqa: F401  (fills the table)
 from compiler.dtypes import BOOLEAN, DTYPES, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.arrays.conversion import MASK_ADVICE
 from compiler.frontend.functions.table import FUNCTIONS
 from compiler.frontend.functions.tensorflow import op_function
 from compiler.frontend.names import SPELLINGS, misspelt, normalised
@@ -60,7 +59,6 @@ PREDEFINED: dict[str, object] = {
 }
 # With no prefix these are ops, and mean something else in NumPy.
 _OPS_FIRST = ("identity", "select")
-_SHAPED_BY_VALUES = "nonzero flatnonzero argwhere unique extract compress trim_zeros".split()
 _ADVICE = {
     "print": "drop the call, and return each value that you want to see",
     "random": "random_uniform(seed, shape) and random_normal(seed, shape) draw on the device",
@@ -114,8 +112,6 @@ def callee(name: str) -> object:
 
 
 def _why_not(name: str, alternatives: list[str]) -> str:
-    if name in _SHAPED_BY_VALUES:
-        return f"is refused, as {MASK_ADVICE}"
     if name in _ADVICE:
         return f"is not supported: {_ADVICE[name]}"
     if nearest := misspelt(name, alternatives):

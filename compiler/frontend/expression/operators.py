@@ -8,19 +8,20 @@ from compiler.dtypes import DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import dtype_of, known, whole
 from compiler.frontend.arrays.cells import Cell
-from compiler.frontend.arrays.conversion import Masked, as_operand, as_tensor, describe
-from compiler.frontend.arrays.indexing import unmasked
-from compiler.frontend.arrays.sequences import DatedList, Lazy, contents
+from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe, truth
+from compiler.frontend.arrays.integers import compared
+from compiler.frontend.arrays.sequences import DatedList, Lazy, Range, contents
 from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
     is_operand,
     kind_of,
-    shape_of,
 )
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.products import matmul
+from compiler.frontend.known import constants, is_within_reach
+from compiler.frontend.tensors import reshaped
 from compiler.ir.value import Value
 
 LONGEST_TEXT = 1024
@@ -64,11 +65,6 @@ _ON_PYTHON_VALUES = (ast.Is, ast.IsNot, ast.In, ast.NotIn)
 def apply(symbol: ast.AST, *given: object) -> object:
     operands = [x.get() if type(x) is Cell else x for x in given]
     if isinstance(symbol, _ON_PYTHON_VALUES) or not all(map(is_operand, operands)):
-        if masked := next((x for x in operands if isinstance(x, Masked)), None):
-            if isinstance(symbol, ast.MatMult):
-                as_operand(masked)
-            result = apply(symbol, *[unmasked(contents(x), masked) for x in operands])
-            return Masked(as_operand(result), masked.mask, masked.free_rank)
         if len(operands) == 2 and (result := _on_python_values(symbol, *operands)) is not None:
             return result
         operands = [as_operand(contents(x)) for x in operands]
@@ -126,22 +122,34 @@ def _are_equal(x: Any, y: Any) -> bool:
     return x is y or (isinstance(x, str) and x == y)
 
 
+def truth_of(condition: object) -> bool | Value:
+    """A bool scalar, unless the answer is plain when planning."""
+    x = condition.get() if isinstance(condition, Cell) else condition
+    if isinstance(x, Range):
+        return truth_of(x.count)
+    if not isinstance(x, Value | Untyped):
+        return bool(x)
+    if any(size != 1 for size in x.shape):
+        raise ProgramError(
+            "an array is neither true nor false: write where(condition, a, b), any() or all()"
+        )
+    answer = reshaped(truth(x), ())
+    if is_within_reach(answer, constants):
+        return bool(known(answer, ""))
+    return answer if (settled := compared(answer)) is None else settled
+
+
 def decided(condition: object) -> bool:
     """The truth of a condition that must be known when planning."""
-    x = condition.get() if isinstance(condition, Cell) else condition
-    if isinstance(x, Masked) or (is_operand(x) and shape_of(x)):
-        raise ProgramError("`if` cannot branch on an array: write where(condition, a, b)")
-    if isinstance(x, Value | Untyped):
-        return bool(known(x, "the condition of an `if`, unlike that of where(condition, a, b),"))
-    return bool(x)
+    answer = truth_of(condition)
+    return answer if isinstance(answer, bool) else bool(known(answer, "this condition"))
 
 
 def is_elementwise_truth(condition: object, word: str) -> bool:
-    """Whether it is a tensor of bools. `word` is what applies to it, for an error."""
+    """Whether it is an array of bools. `word` is what applies to it, for an error."""
     x = condition.get() if isinstance(condition, Cell) else condition
-    x = x.value if isinstance(x, Masked) else x
-    if not isinstance(x, Value | Untyped):
+    if not isinstance(x, Value | Untyped) or not x.shape:
         return False
-    if kind_of(x) != "bool" and x.shape:
+    if kind_of(x) != "bool":
         raise ProgramError(f"`{word}` takes bools, not {describe(x)}: compare it, as in x != 0")
-    return kind_of(x) == "bool"
+    return True

@@ -18,8 +18,8 @@ class Scope:
     def find(self, name: str) -> object:
         scope: Scope | None = self
         while scope is not None:
-            if (found := scope.names.get(name, UNBOUND)) is not UNBOUND:
-                return found
+            if name in scope.names:
+                return scope.names[name]
             scope = scope.outer
         return UNBOUND
 

@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 
-from compiler.errors import LimitError, ProgramError
+from compiler.errors import LimitError, Place, ProgramError
 from compiler.request import Limits
 
 # What word processors and web pages turn a formula into. One for one, so that columns hold.
@@ -45,17 +45,26 @@ class Source:
     def locate(self, error: ProgramError, tree: Located) -> ProgramError:
         """Give the error the tree's line and column, unless it has a nearer place already."""
         if error.line is None:
-            before = self.lines[tree.lineno - 1].encode(errors="replace")[: tree.col_offset]
-            error.line = tree.lineno
-            error.column = self._margins[tree.lineno - 1] + len(before.decode(errors="replace")) + 1
+            error.line, error.column, _ = self.place(tree)
             error.args = error.cause, error.line, error.column
         return error
+
+    def place(self, tree: Located) -> Place:
+        before = self.lines[tree.lineno - 1].encode(errors="replace")[: tree.col_offset]
+        column = self._margins[tree.lineno - 1] + len(before.decode(errors="replace")) + 1
+        return Place(tree.lineno, column)
+
+    @functools.cached_property
+    def stored(self) -> frozenset[str]:
+        """The names that it assigns to anywhere."""
+        names = [x for root in self.statements for x in ast.walk(root) if isinstance(x, ast.Name)]
+        return frozenset(x.id for x in names if isinstance(x.ctx, ast.Store))
 
     @functools.cached_property
     def result(self) -> ast.expr | None:
         """What the last line gives or assigns to. A closing `def` is called instead."""
         last = self.statements[-1]
-        while isinstance(last, ast.For | ast.If):
+        while isinstance(last, ast.For | ast.While | ast.If | ast.With):
             last = last.body[-1]
         match last:
             case ast.Expr(value=value) | ast.Return(value=value) if last is self.statements[-1]:

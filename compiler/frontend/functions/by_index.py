@@ -4,6 +4,7 @@ import math
 
 from compiler.dtypes import BOOLEAN, FLOAT64, INT64
 from compiler.errors import ProgramError
+from compiler.frontend.arrays import masks
 from compiler.frontend.arrays.arguments import (
     Array,
     Axes,
@@ -16,11 +17,13 @@ from compiler.frontend.arrays.arguments import (
     choice,
     whole,
 )
-from compiler.frontend.arrays.conversion import Masked, as_operand, as_tensor, astype
+from compiler.frontend.arrays.conversion import as_operand, as_tensor, astype
 from compiler.frontend.arrays.counts import as_count
-from compiler.frontend.arrays.indexing import along, as_int64, checked, get_item, is_view, set_item
+from compiler.frontend.arrays.indexing import along, get_item, set_item
+from compiler.frontend.arrays.integers import as_int64
+from compiler.frontend.arrays.keys import has_mask, is_view
 from compiler.frontend.arrays.promotion import accumulating, is_same_kind, result_type
-from compiler.frontend.arrays.tracing import op
+from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, shape_of, typed, widest
 from compiler.frontend.builder import carry
 from compiler.frontend.functions.elementwise import in_place, where
@@ -137,7 +140,11 @@ def histogram(
     place = op("SelectV2", op("Less", place, 0), as_count(count), place)
     lower, upper = along(edges, 0, None, -1), along(edges, 0, 1, None)
     # NumPy raises if the edges fall, or if a NaN or an infinity is to give their range.
-    place = checked(place, op("All", op("LessEqual", lower, upper)))
+    place = current().builder.check(
+        place,
+        op("LogicalNot", op("All", op("LessEqual", lower, upper))),
+        "histogram's bins must be finite, and must not fall",
+    )
     terms = typed(1, INT64) if weights is None else accumulating(ravel(weights))
     terms = carry(terms, FLOAT64) if terms.dtype.kind == "float" else terms
     zeros = broadcast_to(typed(0, terms.dtype), (count + 1,))
@@ -166,11 +173,8 @@ def combine_at(name: str, a: Value, key: object, b: Operand) -> Value:
     dtype = result_type([a, b])
     if not is_same_kind(dtype, a.dtype):
         raise ProgramError(f"{name}.at cannot store {dtype} in an array of {a.dtype}")
-    old = get_item(a, key)
-    if isinstance(old, Masked):
-        return set_item(a, key, FUNCTIONS[f"np.{name}"]([old, b], {}))
-    if is_view(key):
-        return set_item(a, key, UFUNCS[name](old, b))
+    if is_view(key) or has_mask(key):
+        return set_item(a, key, UFUNCS[name](get_item(a, key), b))
     b = negative(typed(b, a.dtype)) if name == "subtract" else b
     return set_item(a, key, b, f"TensorScatter{_SCATTERS[name]}")
 
@@ -204,3 +208,13 @@ def _add_methods(name: str, ufunc: Ufunc) -> None:
 for _name, _ufunc in UFUNCS.items():
     if _ufunc.operands == 2:
         _add_methods(_ufunc.name, _ufunc)
+
+
+@function("np.nonzero")
+def positions(a: Array) -> tuple[Value, ...]:
+    return masks.nonzero(a)
+
+
+@function("np.flatnonzero")
+def flat_positions(a: Array) -> Value:
+    return masks.flat_nonzero(a)

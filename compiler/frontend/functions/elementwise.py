@@ -8,12 +8,14 @@ from compiler.dtypes import BOOLEAN
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays import conversion
 from compiler.frontend.arrays.arguments import Array, Arrays, Axis, Flag, Loose, Type, Word
-from compiler.frontend.arrays.conversion import MASK_ADVICE, as_operand, truth
+from compiler.frontend.arrays.conversion import as_operand, truth
 from compiler.frontend.arrays.indexing import get_item
+from compiler.frontend.arrays.masks import nonzero
 from compiler.frontend.arrays.promotion import inexact, is_inexact, is_same_kind, result_type
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, kind_of, on_numbers, typed, widest
 from compiler.frontend.builder import carry
+from compiler.frontend.extents import is_bounded
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.tensorflow import op_function
@@ -28,13 +30,16 @@ from compiler.frontend.functions.ufuncs import (
     multiply,
     subtract,
 )
+from compiler.frontend.tensors import broadcast_to
 from compiler.ir.value import Value
 
 
 @function("np.where", elementwise=True)
-def _where(condition: Loose, x: Loose | None = None, y: Loose | None = None) -> Operand:
+def _where(condition: Loose, x: Loose | None = None, y: Loose | None = None) -> object:
+    if x is None and y is None:
+        return nonzero(widest(condition))
     if x is None or y is None:
-        raise ProgramError(f"where with no x and y lists positions, so {MASK_ADVICE}")
+        raise ProgramError("where takes both of x and y, or neither")
     return where(condition, x, y)
 
 
@@ -214,7 +219,13 @@ def in_place(result: Operand, like: Value, what: str, any_shape: bool = False) -
             f"{what} cannot store {value.dtype} in an array of {like.dtype}: "
             "give the result a name of its own, as in x = x + y"
         )
-    if not any_shape and value.shape != like.shape:
+    if (
+        not any_shape
+        and (is_bounded(value) or is_bounded(like))
+        and len(value.shape) == len(like.shape)
+    ):
+        value = broadcast_to(value, like.shape)
+    elif not any_shape and value.shape != like.shape:
         raise ProgramError(
             f"{what} cannot store shape {list(value.shape)} in an array of {list(like.shape)}: "
             "give the result a name of its own, as in x = x + y"

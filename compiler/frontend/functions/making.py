@@ -18,16 +18,19 @@ from compiler.frontend.arrays.arguments import (
     Word,
     choice,
     known,
+    size,
     whole,
 )
 from compiler.frontend.arrays.conversion import astype
 from compiler.frontend.arrays.counts import as_count
+from compiler.frontend.arrays.integers import as_scalar, at_run_time
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.tracing import current, op
-from compiler.frontend.arrays.untyped import Operand, highest_kind, shape_of, typed, widest
+from compiler.frontend.arrays.untyped import Operand, Untyped, highest_kind, shape_of, typed, widest
 from compiler.frontend.builder import carry
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.moving import band, broadcast_arrays, concatenate, stack
+from compiler.frontend.functions.python import make_range
 from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
 from compiler.frontend.tensors import broadcast_to, iota, reshaped
@@ -98,6 +101,10 @@ def arange(
     ends = [start, stop, 1 if step is None else step]
     if highest_kind(ends) == "complex":
         raise ProgramError("arange takes real numbers")
+    if highest_kind(ends) == "int" and any(at_run_time(x) is not None for x in ends[:2]):
+        steps = make_range(*ends)
+        places = iota(size(Untyped.whole(as_scalar(steps.count)), "arange's length"))
+        return astype(add(multiply(places, ends[2]), typed(start, INT64)), dtype or INT64)
     first, limit, delta = numbers = [known(x, "each of arange's arguments") for x in ends]
     if delta == 0:
         raise ProgramError("arange's step cannot be 0")
@@ -192,6 +199,24 @@ def join_rows(*items: object) -> Value:
 def join_columns(*items: object) -> Value:
     parts = [x if len(x.shape) > 1 else reshaped(x, (x.size, 1)) for x in _joined(items)]
     return concatenate(parts, -1)
+
+
+def _grid(items: tuple[object, ...], sparse: bool) -> tuple[Value, ...]:
+    if not items or not all(isinstance(x, slice) for x in items):
+        raise ProgramError("mgrid and ogrid take slices, such as [0:4, 0:1:5j]")
+    return meshgrid(*_joined(items), sparse=sparse, indexing="ij")
+
+
+@function("np.mgrid", is_indexed=True)
+def dense_grid(*items: object) -> Value:
+    lines = _grid(items, sparse=False)
+    return lines[0] if len(lines) == 1 else stack(list(lines))
+
+
+@function("np.ogrid", is_indexed=True)
+def open_grid(*items: object) -> Value | tuple[Value, ...]:
+    lines = _grid(items, sparse=True)
+    return lines[0] if len(lines) == 1 else lines
 
 
 def _window(name: str, *weights: float) -> None:

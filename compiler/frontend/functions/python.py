@@ -2,16 +2,17 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, DType
 from compiler.errors import ProgramError
+from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.arguments import (
     Array,
     Axis,
     Loose,
-    Size,
     Type,
     dtype_of,
     resolve_axis,
@@ -19,19 +20,23 @@ from compiler.frontend.arrays.arguments import (
 )
 from compiler.frontend.arrays.conversion import as_operand, truth
 from compiler.frontend.arrays.counts import as_count, is_literal
+from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.sequences import (
     DatedList,
     Generated,
+    Indexed,
     Lazy,
     Range,
+    as_indexed,
     contents,
     item_at,
     items_of,
     iterate,
     length,
+    size_of,
 )
-from compiler.frontend.arrays.tracing import current
+from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
@@ -40,6 +45,7 @@ from compiler.frontend.arrays.untyped import (
     is_operand,
     kind_of,
     shape_of,
+    size_as_number,
     typed,
 )
 from compiler.frontend.functions import ufuncs
@@ -47,9 +53,8 @@ from compiler.frontend.functions.elementwise import where
 from compiler.frontend.functions.special import as_python, to_integer
 from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.tensorflow import op_function
-from compiler.ir.sizes import largest
+from compiler.ir.sizes import largest, smallest
 from compiler.ir.value import Value
-from compiler.request import Shape
 
 
 @dataclass(frozen=True)
@@ -60,19 +65,40 @@ class Record:
 
 
 @function("range", elementwise=True)
-def make_range(start: Loose, stop: Size | None = None, step: Axis = 1) -> Range:
-    first = whole(start, "range's start")
-    first, limit = (
-        (0, first) if stop is None else (first if is_literal(start) else as_count(first), stop)
+def make_range(start: Loose, stop: Loose | None = None, step: Loose = 1) -> Range:
+    given = (0, start, step) if stop is None else (start, stop, step)
+    first, limit, stride = (
+        _integer(x, f"range's {name}") for x, name in zip(given, _RANGE, strict=True)
     )
-    if step == 0:
+    (lowest, highest), (least, most) = integers.ends(first), integers.ends(limit)
+    if isinstance(stride, Value):
+        stride = current().builder.check(stride, op("Equal", stride, 0), "range's step cannot be 0")
+        short = op("Sub", integers.as_scalar(integers.minus(limit, first)), op("Sign", stride))
+        count = integers.greater(integers.plus(op("FloorDiv", short, stride), 1), 0)
+        return Range(first, stride, count, (smallest(lowest, least), largest(highest, most)))
+    if (stride := int(stride)) == 0:
         raise ProgramError("range's step cannot be 0")
-    return Range(first, step, largest(0, (limit - first + step - (1 if step > 0 else -1)) // step))
+    distance = integers.minus(*((limit, first) if stride > 0 else (first, limit)))
+    count = integers.divided_up(integers.greater(distance, 0), abs(stride))
+    if not isinstance(first, Value) and not is_literal(given[0]):
+        first = as_count(first)
+    return Range(first, stride, count, (lowest, most - 1) if stride > 0 else (least + 1, highest))
+
+
+_RANGE = ("start", "stop", "step")
+
+
+def _integer(x: Operand, what: str) -> Integer:
+    return whole(x, what) if (found := integers.at_run_time(x)) is None else found
+
+
+def _as_number(size: Integer) -> Operand:
+    return Untyped.whole(size) if isinstance(size, Value) else as_count(size)
 
 
 @function("len", elementwise=True, keeps_cells=True)
-def measure(obj: object) -> int:
-    return length(obj) if isinstance(obj, list | tuple | str) else as_count(length(obj))
+def measure(obj: object) -> Operand:
+    return length(obj) if isinstance(obj, list | tuple | str) else _as_number(size_of(obj))
 
 
 @function("tuple", elementwise=True, keeps_cells=True)
@@ -86,23 +112,58 @@ def make_list(iterable: object = ()) -> DatedList:
 
 
 @function("reversed", elementwise=True, keeps_cells=True)
-def reverse(sequence: object) -> object:
-    if isinstance(sequence, Range):
-        last = sequence.start + (sequence.count - 1) * sequence.step
-        numbers = Range(as_count(last), -sequence.step, sequence.count)
-        # `iterate` fixes a symbolic count, so it is put off until an item is taken.
-        return Lazy((x for whole_range in [numbers] for x in iterate(whole_range)), numbers)
-    return Lazy(item_at(sequence, at) for at in reversed(range(length(sequence))))
+def reverse(sequence: object) -> Lazy:
+    last = integers.minus(size_of(sequence), 1)
+
+    def by_number() -> Indexed | None:
+        items = as_indexed(sequence)
+        return items and items._replace(item=lambda at: items.item(integers.minus(last, at)))
+
+    places = (at for whole_sequence in [sequence] for at in reversed(range(length(whole_sequence))))
+    return Lazy((item_at(sequence, at) for at in places), by_number)
 
 
 @function("enumerate", elementwise=True, keeps_cells=True)
 def number_items(iterable: object, start: Axis = 0) -> Lazy:
-    return Lazy(enumerate(iterate(iterable), start))
+    def by_number() -> Indexed | None:
+        items = as_indexed(iterable)
+        return items and Indexed(
+            items.count,
+            lambda at: (_as_number(integers.plus(at, start)), items.item(at)),
+            sources=items.sources,
+        )
+
+    return Lazy(enumerate(iterate(iterable), start), _once(by_number, [iterable]))
 
 
 @function("zip", elementwise=True, keeps_cells=True)
 def pair_items(*iterables: object) -> Lazy:
-    return Lazy(zip(*map(iterate, iterables), strict=False))
+    def by_number() -> Indexed | None:
+        every = [x for x in map(as_indexed, iterables) if x]
+        if not every or len(every) < len(iterables):
+            return None
+        count = functools.reduce(integers.lesser, [x.count for x in every])
+        return Indexed(
+            count,
+            lambda at: tuple(x.item(at) for x in every),
+            sources=tuple(y for x in every for y in x.sources),
+        )
+
+    return Lazy(zip(*map(iterate, iterables), strict=False), _once(by_number, iterables))
+
+
+def _once(
+    by_number: Callable[[], Indexed | None], iterables: Sequence[object]
+) -> Callable[[], Indexed | None]:
+    """Taking items by number uses up the iterators that they come from, which must be distinct."""
+
+    def taken() -> Indexed | None:
+        inner = [x for x in iterables if isinstance(x, Lazy)]
+        if len(set(inner)) < len(inner) or (items := by_number()) is None:
+            return None
+        return items._replace(sources=(*items.sources, *inner))
+
+    return taken
 
 
 @function("slice", elementwise=True)
@@ -206,8 +267,8 @@ def product(iterable: object) -> Operand:
 
 
 @function("np.shape")
-def shape(a: Array) -> Shape:
-    return tuple(map(as_count, a.shape))
+def shape(a: Array) -> tuple[Operand, ...]:
+    return tuple(map(size_as_number, a.shape))
 
 
 @function("np.ndim")
@@ -216,8 +277,8 @@ def ndim(a: Array) -> int:
 
 
 @function("np.size")
-def size(a: Array, axis: Axis | None = None) -> int:
-    return as_count(a.size if axis is None else a.shape[resolve_axis(axis, len(a.shape))])
+def size(a: Array, axis: Axis | None = None) -> Operand:
+    return size_as_number(a.size if axis is None else a.shape[resolve_axis(axis, len(a.shape))])
 
 
 @function("np.dtype", elementwise=True)

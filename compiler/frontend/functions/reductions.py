@@ -8,11 +8,9 @@ from compiler.dtypes import BOOLEAN, INT64, UINT8, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, Type, known
 from compiler.frontend.arrays.conversion import astype, truth
-from compiler.frontend.arrays.counts import as_count
-from compiler.frontend.arrays.indexing import checked
 from compiler.frontend.arrays.promotion import accumulating, inexact, is_inexact, promoted
-from compiler.frontend.arrays.tracing import op
-from compiler.frontend.arrays.untyped import Operand, typed, widest
+from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.arrays.untyped import Operand, size_as_number, typed, widest
 from compiler.frontend.builder import carry
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import isclose
@@ -73,7 +71,7 @@ def product(
 
 def _count(a: Value, axis: Shape | None, keepdims: bool, where: Value | None) -> Operand:
     if where is None:
-        return as_count(math.prod(a.shape[at] for at in resolve_axes(axis, len(a.shape))))
+        return size_as_number(math.prod(a.shape[at] for at in resolve_axes(axis, len(a.shape))))
     return total(broadcast_to(where, a.shape), axis, keepdims=keepdims)
 
 
@@ -191,7 +189,11 @@ def _extremes(name: str, pairwise: ufuncs.Ufunc, beyond: float) -> None:
         if (present := _present(a)) is None:
             return position(a, axis, keepdims=keepdims)
         found = position(_kept(a, present, beyond), axis, keepdims=keepdims)
-        return checked(found, op("Any", present, axis=axis, keepdims=keepdims))
+        return current().builder.check(
+            found,
+            op("All", op("IsNan", a), axis=axis, keepdims=keepdims),
+            f"nanarg{word} was given nothing but NaN",
+        )
 
 
 _extremes("Max", ufuncs.maximum, -math.inf)

@@ -8,10 +8,7 @@ from typing import Any, TypeVar
 
 from compiler.dtypes import DType
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.arrays.conversion import Masked, as_operand
-from compiler.frontend.arrays.indexing import unmasked
 from compiler.frontend.arrays.tracing import current
-from compiler.frontend.arrays.untyped import is_operand
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 Converter = Callable[[object, str], object]
@@ -53,8 +50,6 @@ class Function:
     def __call__(self, args: Sequence[object], keywords: Mapping[str, object]) -> Any:
         if not self.elementwise:
             current().need_shapes(self.name)
-        elif masked := next((x for x in (*args, *keywords.values()) if type(x) is Masked), None):
-            return self._on_masked(masked, args, keywords)
         count = len(self._ordered)
         if len(args) > count and not self._rest:
             raise self._misuse(f"was given {len(args)} arguments by position")
@@ -97,16 +92,6 @@ class Function:
 
     def _misuse(self, what: str) -> ProgramError:
         return ProgramError(f"{self.name} {what}; it takes ({self.parameters})")
-
-    def _on_masked(
-        self, masked: Masked, args: Sequence[object], keywords: Mapping[str, object]
-    ) -> Masked:
-        def plain(x: object) -> object:
-            is_array = is_operand(x) or isinstance(x, Masked | list | tuple)
-            return unmasked(x, masked) if is_array else x
-
-        result = self([*map(plain, args)], {name: plain(x) for name, x in keywords.items()})
-        return Masked(as_operand(result), masked.mask, masked.free_rank)
 
 
 def _plain(keyword: str) -> str:

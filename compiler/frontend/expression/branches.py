@@ -1,0 +1,303 @@
+"""A branch that data decides. Both arms are traced, and what they change becomes its results."""
+
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import NamedTuple
+
+from compiler.dtypes import BOOLEAN
+from compiler.errors import Failure, Place, ProgramError
+from compiler.frontend.arrays.cells import Cell, Journal, changes, next_serial, restored
+from compiler.frontend.arrays.tracing import MustUnroll, current
+from compiler.frontend.arrays.untyped import Operand, typed
+from compiler.frontend.expression.bindings import (
+    Leaf,
+    Maybe,
+    Snapshot,
+    Unreadable,
+    has_older_list,
+    link_sharers,
+    nested,
+)
+from compiler.frontend.expression.forms import (
+    ArrayForm,
+    Form,
+    Mismatch,
+    all_flattened,
+    form_of,
+    is_exact,
+    joined,
+    rebuilt,
+    with_own_lengths,
+)
+from compiler.frontend.expression.scopes import UNBOUND, Scope
+from compiler.frontend.known import Unknown, is_within_reach, scalars
+from compiler.ir.flow import TensorBranch
+from compiler.ir.value import Value
+
+Flag = bool | Value
+
+_FLAG = ArrayForm(BOOLEAN, ())
+
+
+class Exit(NamedTuple):
+    """How a block has ended. Each flag implies those before it."""
+
+    # Whether it has jumped, so that the rest of the block is skipped.
+    jumped: Flag = False
+    # Whether the loop around it ends.
+    broke: Flag = False
+    returned: Flag = False
+    # What it returns, or what an expression gives.
+    value: object = UNBOUND
+
+
+Arm = Callable[[], Exit]
+
+
+class _Path(NamedTuple):
+    """The state at the end of an arm."""
+
+    names: dict[str, object]
+    cells: Journal
+    exit: Exit
+    token: Value | None
+    has_failed: bool
+
+
+class _Slot(NamedTuple):
+    """One of the branch's results, with what each arm has for it. None: nothing that matters."""
+
+    form: Form
+    leaves: tuple[Leaf | None, ...]
+
+
+def branch(
+    scope: Scope,
+    tree: Hashable,
+    condition: Flag,
+    then: Arm,
+    otherwise: Arm,
+    live: Collection[str] = (),
+    prefers_then: bool = False,
+) -> Exit:
+    """Run one of the arms. `tree` is what must be decided when planning if this cannot be done.
+
+    Only the `live` variables have a value afterwards. If the arms give one different types and the
+    branch `prefers_then`, the variable has a value after that arm alone.
+    """
+    if isinstance(condition, bool):
+        return then() if condition else otherwise()
+    return _Branch(scope, tree, condition, prefers_then).run((then, otherwise), live)
+
+
+class _Branch:
+    def __init__(self, scope: Scope, tree: Hashable, condition: Value, prefers_then: bool) -> None:
+        self.scope, self.tree, self.condition, self.prefers_then = (
+            scope,
+            tree,
+            condition,
+            prefers_then,
+        )
+        self.tracing, self.began = current(), next_serial()
+        # A branch on inputs alone need not promote or refuse anything, as it can be decided.
+        self.is_decidable = is_within_reach(condition, scalars)
+        self.slots: list[_Slot] = []
+        self.results: list[object] = []
+        self.paths: list[_Path] = []
+
+    def run(self, arms: tuple[Arm, Arm], live: Collection[str]) -> Exit:
+        self.paths = paths = list(map(self._traced, arms))
+        names = [
+            name
+            for name in dict.fromkeys(name for path in paths for name in path.names)
+            if any(path.names.get(name) is not self.scope.names.get(name) for path in paths)
+        ]
+        merged = {name: self._variable(name) for name in names if name in live}
+        flags = [self._flag([getattr(x.exit, name) for x in paths]) for name in Exit._fields[:3]]
+        try:
+            value = self._value([UNBOUND if x.has_failed else x.exit.value for x in paths])
+        except Mismatch as mismatch:
+            raise MustUnroll(self.tree, f"what it gives is {mismatch}") from None
+        written = self._written()
+        tokens = [path.token for path in paths]
+        token = any(x is not None for x in tokens) and self._flag(
+            [x is None or x for x in tokens], True
+        )
+        self._close()
+        for cell, content in written.items():
+            cell.replace(content())  # type: ignore[arg-type]
+        for name in names:
+            self.scope.names[name] = merged[name]() if name in merged else UNBOUND
+        if token:
+            self.tracing.add_token(typed(token(), BOOLEAN))
+        jumped, broke, returned = (flag() for flag in flags)
+        return Exit(jumped, broke, returned, value())
+
+    def _traced(self, arm: Arm) -> _Path:
+        tracing, before = self.tracing, self.scope.names
+        self.scope.names = names = dict(before)
+        with tracing.body(self.tree, self.began), changes() as cells:
+            try:
+                return _Path(names, cells, arm(), tracing.token, has_failed=False)
+            except Failure as failure:
+                with tracing.at(Place(failure.line, failure.column)):
+                    tracing.fail_if(typed(True, BOOLEAN), failure.cause)
+                return _Path(dict(before), {}, Exit(), tracing.token, has_failed=True)
+            except ProgramError as error:
+                if self.is_decidable and type(error) in (ProgramError, Unknown):
+                    raise MustUnroll(self.tree, error.cause) from None
+                raise
+            finally:
+                self.scope.names = before
+
+    @contextlib.contextmanager
+    def _on(self, path: _Path) -> Iterator[None]:
+        """Back at the end of an arm, with what is computed there belonging to that arm."""
+        with self.tracing.builder.body(), restored(path.cells):
+            yield
+
+    def _add(self, form: Form, leaves: list[Leaf | None]) -> Callable[[], object]:
+        """A new result, which can be taken once the branch is closed."""
+        cells = [leaf and leaf.cell for leaf in leaves]
+        for at, slot in enumerate(self.slots):
+            if any(cells) and [leaf and leaf.cell for leaf in slot.leaves] == cells:
+                return lambda: self.results[at]
+        self.slots.append(_Slot(form, tuple(leaves)))
+        at = len(self.slots) - 1
+        return lambda: self.results[at]
+
+    def _flag(self, flags: list[Flag], is_token: bool = False) -> Callable[[], Flag]:
+        taken = [
+            x for x, path in zip(flags, self.paths, strict=True) if is_token or not path.has_failed
+        ]
+        if all(isinstance(x, bool) and x is taken[0] for x in taken):
+            return lambda: bool(taken and taken[0])
+        return self._add(_FLAG, [Leaf(x) for x in flags])  # type: ignore[return-value]
+
+    def _variable(self, name: str) -> Callable[[], object]:
+        values, flags, cause = [], list[Flag](), f"{name} has no value on the path that was taken"
+        for path in self.paths:
+            value = path.names[name] if name in path.names else self.scope.find(name)
+            is_gone = path.has_failed or path.exit.returned is True
+            if isinstance(value, Unreadable) and not is_gone:
+                return lambda: value
+            flags.append(
+                is_gone or (value.is_bound if isinstance(value, Maybe) else value is not UNBOUND)
+            )
+            cause = value.cause if isinstance(value, Maybe) else cause
+            values.append(
+                UNBOUND if is_gone else value.value if isinstance(value, Maybe) else value
+            )
+        count = len(self.slots)
+        try:
+            try:
+                merged = self._value(values)
+            except Mismatch as mismatch:
+                if not self.prefers_then or self.is_decidable:
+                    raise
+                del self.slots[count:]
+                merged, flags[1] = self._value([values[0], UNBOUND]), False
+                cause = f"{name} must keep its type, but is {mismatch}"
+        except (Mismatch, MustUnroll, ProgramError) as error:
+            del self.slots[count:]
+            if isinstance(error, ProgramError) and type(error) is not ProgramError:
+                raise
+            reason = f"{name} must keep its type, but is {error}"
+            reason = reason if isinstance(error, Mismatch) else getattr(error, "reason", str(error))
+            unreadable = Unreadable(getattr(error, "flow", self.tree), reason)
+            return lambda: unreadable
+        is_bound = self._flag(flags)
+
+        def binding() -> object:
+            value, flag = merged(), is_bound()
+            if isinstance(flag, bool) or value is UNBOUND:
+                return value if flag else UNBOUND
+            return Maybe(value, flag, cause)
+
+        return binding
+
+    def _value(self, values: list[object]) -> Callable[[], object]:
+        """What is `UNBOUND` on one path is never read after that one."""
+        given = [x for x in values if x is not UNBOUND]
+        if not given or (
+            len(given) == len(values) and given[0] is given[1] and self._is_older(given[0])
+        ):
+            return lambda: values[0]
+        if any(has_older_list(x, self.began) for x in given):
+            raise Mismatch("a list that another name may hold too")
+        snapshots: list[Snapshot | None] = []
+        for value, path in zip(values, self.paths, strict=True):
+            with self._on(path):
+                snapshots.append(None if value is UNBOUND else Snapshot.of(value))
+        first, *others = [x for x in snapshots if x is not None]
+        if any(x.layout != first.layout for x in others):
+            raise Mismatch("a different kind of thing on each path")
+        parts = [
+            self._leaf([x and x.leaves[at] for x in snapshots]) for at in range(len(first.leaves))
+        ]
+        return lambda: nested(first.layout, (part() for part in parts))
+
+    def _is_older(self, value: object) -> bool:
+        """Whether it means the same outside the arms. Values are computed where they are used."""
+        return getattr(value, "serial", -1) < self.began and not isinstance(value, tuple)
+
+    def _leaf(self, leaves: list[Leaf | None]) -> Callable[[], object]:
+        given = [x for x in leaves if x is not None]
+        first, last = given[0], given[-1]
+        if first.cell and first.cell is last.cell and first.cell.serial < self.began:
+            return lambda: first.cell
+        is_number = not isinstance(first.content, Value) and not first.cell and not last.cell
+        if is_number and type(first.content) in (bool, int) and first.content is last.content:
+            return lambda: first.content
+        return self._add(self._form([x.content for x in given]), leaves)
+
+    def _form(self, contents: list[Operand]) -> Form:
+        with self.tracing.builder.body():
+            forms = list(map(form_of, contents))
+        form = joined(*forms) if len(forms) > 1 else with_own_lengths(forms[0])
+        if self.is_decidable and not all(is_exact(form, x) for x in forms):
+            raise Mismatch(f"{forms[0]} on one path, and {forms[-1]} on another")
+        return form
+
+    def _written(self) -> dict[Cell, Callable[[], object]]:
+        """The new contents of the older arrays that an arm writes to."""
+        written: dict[Cell, Callable[[], object]] = {}
+        changed = [x for path in self.paths for x, now in path.cells.items() if now.base is None]
+        for cell in dict.fromkeys(x for x in changed if x.serial < self.began):
+            contents = []
+            for path in self.paths:
+                with self._on(path):
+                    contents.append(cell.get() if cell.base else cell.content)
+            if any(x is None for x in contents):
+                written[cell] = lambda: None
+            elif any(x is not cell.content for x in contents):
+                given = [x for x in contents if x is not None]
+                written[cell] = self._add(self._form(list(given)), list(map(Leaf, given)))
+        return written
+
+    def _close(self) -> None:
+        tracing, forms = self.tracing, [slot.form for slot in self.slots]
+        paths = [[slot.leaves[at] for slot in self.slots] for at in range(len(self.paths))]
+        are_arrays = [all(x is None or x.cell for x in slot.leaves) for slot in self.slots]
+        arms = []
+        for path, leaves in zip(self.paths, paths, strict=True):
+            with self._on(path):
+                values = all_flattened([x and x.content for x in leaves], forms)
+                cells = [
+                    x and x.cell for x, is_array in zip(leaves, are_arrays, strict=True) if is_array
+                ]
+                arms.append((*values, *map(Cell.identity_of, cells)))
+        results = tracing.builder.closed(TensorBranch(self.condition, *arms)) if forms else ()
+        tracing.flows |= dict.fromkeys(results, self.tree)
+        rest = iter(results)
+        contents = [rebuilt(form, rest) for form in forms]
+        new = [
+            Cell(x) if is_array or (x.shape and any(y and y.cell for y in slot.leaves)) else None
+            for x, is_array, slot in zip(contents, are_arrays, self.slots, strict=True)
+        ]
+        for cell, is_array, slot in zip(new, are_arrays, self.slots, strict=True):
+            if cell and is_array:
+                cell.is_one_of([x and x.cell for x in slot.leaves], next(rest))
+        reason = "an array is written to that is one array or another, as a branch has chosen"
+        link_sharers(new, paths, self.began, MustUnroll(self.tree, reason, may_peel=True))
+        self.results = [cell or x for cell, x in zip(new, contents, strict=True)]

@@ -1,0 +1,215 @@
+"""How a variable passes through a loop or a branch: as some tensors, of types that never change."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, DType
+from compiler.frontend.arrays.conversion import as_tensor
+from compiler.frontend.arrays.python_numbers import Bounds, interval_of
+from compiler.frontend.arrays.tracing import current, op
+from compiler.frontend.arrays.untyped import (
+    KINDS,
+    Operand,
+    Untyped,
+    kind_of,
+    shape_of,
+    typed,
+    unchecked_integer,
+)
+from compiler.frontend.builder import carry
+from compiler.frontend.extents import Extent, bound_of, storage
+from compiler.frontend.tensors import broadcast_to
+from compiler.ir.sizes import largest, smallest, surely_at_most
+from compiler.ir.value import Value
+from compiler.request import NumberKind
+
+# A counter that starts within these and moves by short steps cannot leave int64 in any real run.
+_FAR = 2**60 - 1
+_SHORT_STEP = 256
+_ASSUMED: tuple[Bounds, ...] = ((0, _FAR), (-_FAR - 1, _FAR), (INT64.min, INT64.max))
+
+
+class Mismatch(Exception):
+    """Two values have no form in common. The message says how they differ."""
+
+
+class Varying(NamedTuple):
+    """A size whose length is carried too."""
+
+    bound: int
+
+
+class ArrayForm(NamedTuple):
+    dtype: DType
+    shape: tuple[Any, ...]
+    # Whether it is one of Python's bools, which counts as a number with no dtype.
+    is_plain: bool = False
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if isinstance(x, Varying) else repr(x) for x in self.shape)
+        return f"{self.dtype} [{sizes}]" if self.shape else str(self.dtype)
+
+
+class NumberForm(NamedTuple):
+    """One of Python's numbers. A whole one that may outgrow int64 is carried as a float too."""
+
+    kind: NumberKind
+    default: DType | None = None
+    # For a whole number that surely fits int64: its interval.
+    limits: Bounds | None = None
+    has_integer: bool = False
+
+    def __str__(self) -> str:
+        return f"a Python {self.kind}"
+
+
+Form = ArrayForm | NumberForm
+
+
+def form_of(x: Operand) -> Form:
+    if isinstance(x, bool):
+        return ArrayForm(BOOLEAN, (), is_plain=True)
+    if isinstance(x, Value) or shape_of(x):
+        tensor = as_tensor(x)
+        return ArrayForm(tensor.dtype, tensor.shape, tensor in current().plain_bools)
+    default, whole = getattr(x, "default", None), None
+    if kind_of(x) == "int" and (whole := unchecked_integer(x)) is not None:
+        interval = interval_of(whole)
+        if not interval.may_wrap or (isinstance(x, Untyped) and x.is_exact):
+            return NumberForm("int", default, interval[:2], has_integer=True)
+    return NumberForm(kind_of(x), default, has_integer=whole is not None)
+
+
+def joined(a: Form, b: Form) -> Form:
+    """The form that holds both. A Python number is promoted to meet the other."""
+    if isinstance(a, ArrayForm) and isinstance(b, ArrayForm):
+        if a.is_plain != b.is_plain and a.dtype is not b.dtype:
+            a, b = (NumberForm("bool") if x.is_plain else x for x in (a, b))
+        elif a.dtype is b.dtype and len(a.shape) == len(b.shape):
+            sizes = tuple(map(_joined_size, a.shape, b.shape))
+            return ArrayForm(a.dtype, sizes, a.is_plain and b.is_plain)
+    if isinstance(a, ArrayForm) != isinstance(b, ArrayForm):
+        tensor, number = (a, b) if isinstance(a, ArrayForm) else (b, a)
+        assert isinstance(tensor, ArrayForm) and isinstance(number, NumberForm)
+        if tensor.is_plain:
+            return joined(number, NumberForm("int", None, (0, 1), has_integer=True))
+        if not tensor.shape and KINDS.index(number.kind) <= KINDS.index(kind_of(tensor.dtype)):
+            return tensor
+    if not (isinstance(a, NumberForm) and isinstance(b, NumberForm)):
+        raise Mismatch(f"{a} on one path, and {b} on another")
+    limits = None
+    if a.limits and b.limits:
+        limits = smallest(a.limits[0], b.limits[0]), largest(a.limits[1], b.limits[1])
+    kind = max(a.kind, b.kind, key=KINDS.index)
+    return NumberForm(kind, a.default or b.default, limits, a.has_integer and b.has_integer)
+
+
+def _joined_size(a: Any, b: Any) -> Any:
+    are_fixed = not any(isinstance(x, Extent | Varying) for x in (a, b))
+    if a is b or (are_fixed and a == b):
+        return a
+    return Varying(largest(_bound(a), _bound(b)))
+
+
+def _bound(size: Any) -> int:
+    return size.bound if isinstance(size, Varying) else bound_of(size)
+
+
+def is_exact(form: Form, own: Form) -> bool:
+    """Whether a value keeps its type, and every size that is known, in another form."""
+    if isinstance(form, NumberForm) or isinstance(own, NumberForm):
+        return getattr(form, "kind", None) == getattr(own, "kind", None)
+    pairs = zip(form.shape, own.shape, strict=True)
+    stays_known = all(isinstance(b, Extent | Varying) for a, b in pairs if isinstance(a, Varying))
+    return form.dtype is own.dtype and stays_known
+
+
+def steady(form: Form) -> Form:
+    """The form with an interval that many trips of a loop are likely to stay in."""
+    if isinstance(form, NumberForm) and form.limits:
+        return form._replace(limits=next(x for x in _ASSUMED if _is_within(form.limits, x, 0)))
+    return form
+
+
+def holds(form: Form, following: Form) -> bool:
+    """Whether state that has this form before a trip has it afterwards too."""
+    both = joined(form, following)
+    if isinstance(form, NumberForm) and isinstance(both, NumberForm):
+        if form.limits and both.limits:
+            return _is_within(both.limits, form.limits, _SHORT_STEP)
+        return (both.kind, both.limits, both.has_integer) == (
+            form.kind,
+            form.limits,
+            form.has_integer,
+        )
+    if isinstance(form, NumberForm) or isinstance(both, NumberForm):
+        return False
+    return (
+        both.is_plain == form.is_plain
+        and both.dtype is form.dtype
+        and all(
+            a is b or (isinstance(a, Varying) and surely_at_most(b.bound, a.bound))
+            for a, b in zip(form.shape, both.shape, strict=True)
+        )
+    )
+
+
+def _is_within(inner: Bounds, outer: Bounds, slack: int) -> bool:
+    lowest = outer[0] and outer[0] - slack
+    return inner[0] >= lowest and inner[1] <= outer[1] + slack
+
+
+def with_own_lengths(form: Form) -> Form:
+    """For a value that leaves the body in which its extents were computed."""
+    if isinstance(form, NumberForm):
+        return form
+    sizes = tuple(Varying(x.bound) if isinstance(x, Extent) else x for x in form.shape)
+    return form._replace(shape=sizes)
+
+
+def flattened(x: Operand | None, form: Form) -> list[Value]:
+    """The tensors that carry a value. For None they hold nothing that matters."""
+    builder = current().builder
+    if isinstance(form, NumberForm):
+        number = 0 if x is None else x
+        if isinstance(number, Value):
+            number = Untyped.whole(carry(number, INT64))
+        if form.limits:
+            return [typed(number, INT64)]
+        whole = [unchecked_integer(number)] if form.has_integer else []
+        wide = typed(number, COMPLEX128 if form.kind == "complex" else FLOAT64)
+        return [wide, *(y for y in whole if y is not None)]
+    varying = [axis for axis, size in enumerate(form.shape) if isinstance(size, Varying)]
+    bounds = tuple(map(_bound, form.shape))
+    if x is None:
+        return [broadcast_to(typed(0, form.dtype), bounds), *(typed(0, INT64) for _ in varying)]
+    tensor = builder.packed(as_tensor(x) if shape_of(x) else typed(x, form.dtype), varying)
+    tensor = carry(tensor, form.dtype)
+    stored = storage(tensor)
+    paddings = [(0, bound - size) for bound, size in zip(bounds, stored.shape, strict=True)]
+    if any(after != 0 for _, after in paddings):
+        stored = op("Pad", stored, paddings=paddings)
+    return [stored, *(builder.length_of(tensor.shape[axis]) for axis in varying)]
+
+
+def rebuilt(form: Form, values: Iterator[Value]) -> Value | Untyped:
+    """The value that the next of these tensors carry."""
+    tracing, first = current(), next(values)
+    if isinstance(form, ArrayForm):
+        tracing.plain_bools.update([first] * form.is_plain)
+        extent = tracing.builder.extent
+        shape = tuple(
+            extent(next(values), x.bound) if isinstance(x, Varying) else x for x in form.shape
+        )
+        return tracing.builder.shaped(first, shape)
+    if form.limits:
+        tracing.builder.ranges[first] = form.limits
+        return Untyped("int", carry(first, FLOAT64), first, form.default)
+    if not form.has_integer:
+        return Untyped(form.kind, first, None, form.default)
+    tracing.wrapping.add(whole := next(values))
+    return Untyped(form.kind, first, whole, form.default)
+
+
+def all_flattened(items: Sequence[Operand | None], forms: Sequence[Form]) -> list[Value]:
+    return [x for item, form in zip(items, forms, strict=True) for x in flattened(item, form)]

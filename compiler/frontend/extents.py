@@ -1,0 +1,235 @@
+"""Tensors with a size that is known only at run time, such as those of `x[:i]` and `x[mask]`.
+
+Such a tensor is a `bounded` node, with an `Extent` in its shape. Its operand is its storage, which
+has the extent's bound in that place. Only storage reaches the graph, so the rest of the compiler
+sees sizes that are known when planning, and the ops of `ir/slices.py`.
+
+The elements lie at the start of their storage, except in `x[mask]`. That is *sparse*: they stay
+where they were in `x`, until an op needs their positions and they are packed.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from compiler.dtypes import INT64
+from compiler.errors import Failure, ProgramError
+from compiler.frontend.builder import Builder
+from compiler.ir.sizes import is_size, smallest, surely_equal
+from compiler.ir.slices import Stretch, fill_tail, nonzero, take_slice, trim
+from compiler.ir.tensor import count
+from compiler.ir.value import Number, Value, common_shape, node
+from compiler.request import Limits, Shape
+
+_DIFFERENT_LENGTHS = "two arrays have different lengths, and do not fit together"
+
+
+class SizeNeeded(ProgramError):
+    """Something needs, when planning, a size that is known only at run time."""
+
+    def __init__(self, length: Value) -> None:
+        super().__init__("this needs a size that is known when planning")
+        self.length = length
+
+
+class Extent:
+    """Stands in a shape for a `length`, an int64 scalar from 0 to `bound`.
+
+    Code that is written for ints can pass it on and compare it with other sizes. Two extents count
+    as equal, since any op that joins their tensors checks at run time that they are. Whatever needs
+    its value raises `SizeNeeded`.
+    """
+
+    __slots__ = ("_builder", "bound", "length", "mask", "span")
+
+    def __init__(
+        self, builder: "ExtentBuilder", length: Value, bound: int, mask: Value | None, span: Any
+    ) -> None:
+        self._builder, self.length, self.bound = builder, length, bound
+        # If it is sparse: which places hold elements, and the size of the axis that was masked.
+        self.mask, self.span = mask, span
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return "?"
+
+    def __index__(self) -> NoReturn:
+        raise SizeNeeded(self.length)
+
+    def __eq__(self, other: object) -> bool:
+        if is_size(other) and other not in (0, 1):
+            raise SizeNeeded(self.length)
+        return isinstance(other, Extent)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __lt__(self, other: object) -> bool:
+        return False if type(other) is int and other <= 0 else self.__index__()
+
+    def __ge__(self, other: object) -> bool:
+        return not self < other
+
+    def __mul__(self, other: Any) -> Any:
+        if type(other) is int and other in (0, 1):
+            return other and self
+        builder = self._builder
+        length = builder.call("Mul", self.length, builder.length_of(other))
+        return builder.extent(length, self.bound * bound_of(other))
+
+    __rmul__ = __mul__
+
+    def _needs_value(self, *_: object) -> NoReturn:
+        raise SizeNeeded(self.length)
+
+    __le__ = __gt__ = __neg__ = __abs__ = __add__ = __radd__ = __sub__ = __rsub__ = _needs_value
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __divmod__ = __truediv__ = _needs_value
+
+
+def is_bounded(x: object) -> bool:
+    return isinstance(x, Value) and x.op == "bounded"
+
+
+def is_sparse(size: object) -> bool:
+    return isinstance(size, Extent) and size.mask is not None
+
+
+def storage(x: Value) -> Value:
+    return x.args[0] if x.op == "bounded" else x
+
+
+def bound_of(size: Any) -> int:
+    return size.bound if isinstance(size, Extent) else size
+
+
+def bounds_of(shape: Shape) -> Shape:
+    return tuple(map(bound_of, shape))
+
+
+def extents_in(shape: Sequence[Any]) -> dict[int, Extent]:
+    return {axis: size for axis, size in enumerate(shape) if isinstance(size, Extent)}
+
+
+def with_size(shape: Shape, axis: int, size: Any) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+class ExtentBuilder(Builder):
+    """Makes bounded tensors, and brings their extents together."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self._extents: dict[tuple[object, ...], Extent] = {}
+        # The least and the most that some int64 scalars can be.
+        self.ranges: dict[Value, tuple[int, int]] = {}
+
+    def extent(self, length: Value, bound: int, mask: Value | None = None, span: Any = None) -> Any:
+        """The size for a length that is surely from 0 to `bound`."""
+        if bound == 0:
+            return 0
+        key = length, bound, mask, span
+        if key not in self._extents:
+            self._extents[key] = Extent(self, length, bound, mask, span)
+            self.ranges.setdefault(length, (0, bound))
+        return self._extents[key]
+
+    def length_of(self, size: Any) -> Value:
+        return size.length if isinstance(size, Extent) else count(size)
+
+    def stretch(self, size: Any, start: Value | None = None, step: int = 1) -> Stretch:
+        """The part of an axis's storage that holds its elements, if it begins at `start`."""
+        length = self.length_of(size.span if is_sparse(size) else size)
+        return Stretch(count(0) if start is None else start, length, step, bound_of(size))
+
+    def shaped(self, stored: Value, shape: Shape) -> Value:
+        """The tensor that has this storage."""
+        extents = extents_in(shape)
+        for axis, extent in extents.items():
+            if not (stretch := self.stretch(extent)).is_full:
+                stored = trim(stored, axis, stretch.length)
+        return node("bounded", stored.dtype, (stored,), None, shape) if extents else stored
+
+    def filled(self, x: Value, fill: Number | Value, axes: Sequence[int] | None = None) -> Value:
+        """The storage, with a scalar in all that it has to spare along these axes."""
+        stored, rank = storage(x), len(x.shape)
+        fill = fill if isinstance(fill, Value) else self.scalar(fill, x.dtype)
+        extents = [x for x in extents_in(x.shape).items() if axes is None or x[0] in axes]
+        for axis, extent in extents:
+            if extent.mask is not None:
+                mask = self.call("Reshape", extent.mask, shape=(-1, *[1] * (rank - axis - 1)))
+                stored = self.call("SelectV2", mask, stored, fill)
+        for axis, extent in extents:
+            if not (stretch := self.stretch(extent)).is_full:
+                stored = fill_tail(stored, axis, stretch.length, fill)
+        return stored
+
+    def dense(self, size: Any) -> Any:
+        return self.extent(size.length, size.bound) if is_sparse(size) else size
+
+    def packed(self, x: Value, axes: Sequence[int] | None = None) -> Value:
+        """`x`, with its elements at the start of their storage along these axes."""
+        for axis, extent in extents_in(x.shape).items():
+            if extent.mask is not None and (axes is None or axis in axes):
+                dense = self.dense(extent)
+                places = storage(self.shaped(self.built(nonzero(extent.mask)), (dense,)))
+                found = self.call("GatherV2", storage(x), places, axis=axis, mode="clip")
+                x = self.shaped(found, with_size(x.shape, axis, dense))
+        return x
+
+    def agreed(self, size: Any, other: Any) -> Any:
+        """One size for two that must be equal. If it is an extent, its length checks that."""
+        if size is other:
+            return size
+        if not (isinstance(size, Extent) and isinstance(other, Extent)):
+            fixed, rest = (other, size) if isinstance(size, Extent) else (size, other)
+            if fixed > rest.bound if isinstance(rest, Extent) else fixed != rest:
+                raise Failure(f"the sizes {size} and {other} do not fit together")
+            return fixed
+        return self.extent(
+            self._equal(size.length, other.length), smallest(size.bound, other.bound)
+        )
+
+    def _equal(self, length: Value, other: Value) -> Value:
+        if length is other:
+            return length
+        return self.check(length, self.call("NotEqual", length, other), _DIFFERENT_LENGTHS)
+
+    def fitted(self, x: Value, sizes: Sequence[Any]) -> Value:
+        """`x` with sizes that were `agreed` on for its last axes. An axis of size 1 stays."""
+        shape = tuple(sizes[len(sizes) - len(x.shape) :])
+        shape = tuple(own if own == 1 else new for own, new in zip(x.shape, shape, strict=True))
+        changed = [axis for axis in extents_in(x.shape) if x.shape[axis] is not shape[axis]]
+        if not changed:
+            return x
+        x = self.packed(x, changed)
+        box = [self.stretch(size) for size in shape]
+        for axis in changed:
+            if not isinstance(shape[axis], Extent):
+                # No length is left to carry the check, so the start does.
+                differs = self.call("NotEqual", self.length_of(x.shape[axis]), count(shape[axis]))
+                start = self.check(self.scalar(0, INT64), differs, _DIFFERENT_LENGTHS)
+                box[axis] = box[axis]._replace(start=start)
+        stored = storage(x)
+        if any(
+            box[at].start.op != "count" or not surely_equal(box[at].bound, stored.shape[at])
+            for at in changed
+        ):
+            stored = self.built(take_slice(stored, box))
+        return self.shaped(stored, shape)
+
+    def common_shape(self, shapes: Sequence[Shape]) -> Shape:
+        """What these broadcast to. An extent is never repeated, even if its length is 1."""
+        if not any(map(extents_in, shapes)):
+            return common_shape(list(shapes))
+        result: list[Any] = [1] * max(map(len, shapes))
+        for shape in shapes:
+            for at, size in enumerate(shape, len(result) - len(shape)):
+                if size != 1:
+                    result[at] = size if result[at] == 1 else self.agreed(result[at], size)
+        return tuple(result)
+
+    def check(self, x: Value, is_wrong: Value, cause: str) -> Value:
+        if not is_bounded(x):
+            return super().check(x, is_wrong, cause)
+        is_wrong = self.filled(self.call("BroadcastTo", is_wrong, shape=x.shape), False)
+        return self.shaped(super().check(storage(x), is_wrong, cause), x.shape)
