@@ -149,7 +149,8 @@ def tamper(folder, seed, events, names, size):
                     for reference in live * 2:
                         trial.ask(service, reference)
                     answer(service.http.get("/v1/models"))
-                    answer(service.http.post("/v2/repository/index"))
+                    index = answer(service.http.post("/v2/repository/index"))
+                    trial.statuses.update(one["state"] for one in index)
 
                 for at, old in enumerate(live):
                     name, its_seed = old.partition(":")[0], trial.seeds[old]
@@ -158,7 +159,7 @@ def tamper(folder, seed, events, names, size):
                     assert [trial.ask(x, live[at]) for x in services] == [200] * len(services)
                 for one in answer(services[0].http.post("/v2/repository/index")):
                     reference = f"{one['name']}:{one['version']}"
-                    if reference not in live and (one["reason"] or draw.random() < 0.6):
+                    if reference not in live and (one["state"] != "READY" or draw.random() < 0.6):
                         trial.delete(draw.choice(services), reference)
                 if draw.random() < 0.2:
                     trial.back_up()
@@ -170,8 +171,8 @@ def tamper(folder, seed, events, names, size):
 
 
 def test_a_sample_of_tampering_gives_no_wrong_answer(tmp_path):
-    events = [(cut_short, "blobs"), ("cp", "-r"), (flip_a_bit, "models")]
-    assert tamper(tmp_path, 0, events, ["arrays"], size=1)[503]
+    events = [(flip_a_bit, "blobs"), ("cp", "-r"), (cut_short, "models")]
+    assert tamper(tmp_path, 0, events, ["arrays"], size=1)["UNAVAILABLE"]
 
 
 @pytest.mark.sweep
