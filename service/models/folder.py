@@ -62,6 +62,10 @@ class FolderBackend:
         path = self._root / key
         if _stamp(path):
             return False
+        if not content and path.parent.is_dir():  # An empty file is never seen half written.
+            self.empty(key)
+            _sync(path.parent)
+            return True
         with self.scratch.folder() as folder:
             (folder / path.name).write_bytes(content)
             _sync(folder / path.name)
