@@ -227,7 +227,7 @@ def test_every_check_passes_on_the_interpreter():
 
 @pytest.mark.sweep
 def test_every_timed_case_passes_on_the_interpreter(gpus, tmp_path):
-    passed, tables = run_command(tmp_path, *ALONE, "--step-seconds=900", "op request", *CASES)
+    passed, tables = run_command(tmp_path, *ALONE, "op request", *CASES)
     assert passed, [row for row in tables["Steps"] if row["why"]]
     assert len(tables["Kernels, ms"]) == len(CASES)
     assert all(row["through a worker"] > 0 for row in tables["Maximum of uint32, ms"])

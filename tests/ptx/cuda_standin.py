@@ -189,6 +189,8 @@ class _Event:
     def record(self, stream):
         self._stream, self.reached = stream, None
         stream.enqueue("record", lambda: setattr(self, "reached", time.perf_counter()))
+        if len(stream._queue) == 1:
+            stream.advance()  # An idle stream reaches an event at once.
 
     def synchronize(self):
         if self._stream:
