@@ -1,5 +1,6 @@
 """Memory that has been dropped can be used again, whatever was allocated in between."""
 
+import gc
 import mmap
 import random
 
@@ -19,7 +20,10 @@ SMALL = np.arange(4, dtype=np.int32)
 
 @pytest.fixture
 def engine():
-    return Engine(gpu=interpreted_gpu(memory_bytes=CARD))
+    """Memory must come back at once, and not when the garbage collector next runs."""
+    gc.disable()
+    yield Engine(gpu=interpreted_gpu(memory_bytes=CARD))
+    gc.enable()
 
 
 def share(fraction):

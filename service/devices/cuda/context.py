@@ -148,7 +148,6 @@ class CudaContext:
     def finish(self, deadline: Deadline) -> None:
         with self._recovering(deadline):
             self._wait(deadline)
-            self._status = None
             # Only now, as giving memory back waits for the GPU with no time limit.
             self._memory.trim()
 
@@ -217,8 +216,13 @@ class CudaContext:
                     unwaited = 0
                     each([] if is_set else segment.others)
 
-        with contextlib.suppress(_Faulted):
-            each(program.segments)
+        try:
+            with contextlib.suppress(_Faulted):
+                each(program.segments)
+        finally:
+            # `each` refers to itself, so it would keep the buffers until a garbage collection.
+            pointers.clear()
+            self._status = None
 
     def _catch_up(self, flag: Any = None) -> bool:
         """Wait for all that is queued, and say whether a flag's first byte is then set."""
