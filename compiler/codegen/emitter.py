@@ -163,7 +163,7 @@ class Emitter(Function):
 
         def going(trip: Value, *state: Value) -> Value:
             if trips is None:
-                return at([loop.going], trip, state)[0]
+                return self.any(at([loop.going], trip, state)[0])
             if loop.going.op == "const":
                 return trip < trips
             return (trip < trips) & self.any(at([loop.going], trip, state)[0])

@@ -17,6 +17,8 @@ class Input(NamedTuple):
     shape: Shape | None
     number: NumberKind | None = None
     values: tuple[Number, ...] | None = None
+    # Whether it is a weight, which is the same in every call.
+    is_constant: bool = False
 
     def known(self) -> tuple[Number, ...]:
         """The elements, for a shape or a count. Asking ties the plan to them."""

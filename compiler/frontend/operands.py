@@ -91,7 +91,7 @@ def _declared(position: int, operand: Operand, limits: Limits) -> Input:
     """An imported model's operands come in its own order, each with its dtype and shape."""
     check_shape(shape := operand.shape or (), limits)
     dtype = parse_dtype(operand.dtype or "")
-    return Input(position, operand.name or "", dtype, shape, None, operand.values)
+    return Input(position, operand.name or "", dtype, shape, None, operand.values, operand.constant)
 
 
 def _too_many(count: int, limits: Limits) -> LimitError:

@@ -85,7 +85,10 @@ def repeat(
 def counted_repeat(
     trips: Value, initial: Sequence[Value], step: Callable[..., Sequence[Value]], label: int
 ) -> tuple[Value, ...]:
-    """Apply `step(*state)` as often as a uniform int32 says. `label` is unique in its kernel."""
+    """Apply `step(*state)` as often as an int32 says, which is the same in all lanes.
+
+    `label` is unique in its kernel.
+    """
     trip, flat = node("carried", INT32, (), (f"loop{label}", -1)), _real_parts(initial)
     carried = [node("carried", x.dtype, (), (f"loop{label}", i)) for i, x in enumerate(flat)]
     following = _real_parts(step(*_typed_like(initial, carried)))

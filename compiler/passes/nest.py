@@ -192,16 +192,18 @@ class _NestBuilder:
 
     def _repeat(self, loop: Value, args: tuple[Value, ...]) -> Value:
         """A node whose operands are the loop's results."""
-        following, trips, _ = loop.attr
+        following, trips, most = loop.attr
         self.labels += 1
         label, outside, self.trips = self.labels, self.trips, 1
 
         def step(*state: Value) -> list[Value]:
             return self._applied(following, (*state, *args[len(state) :]))
 
-        count = convert(self._argument(("trips", label), trips), INT32)
+        count = (
+            args[-1] if trips is None else convert(self._argument(("trips", label), trips), INT32)
+        )
         results = counted_repeat(count, args[: len(following)], step, label)
-        self.trips = largest(outside, trips * self.trips)
+        self.trips = largest(outside, most * self.trips)
         return node("results", BOOLEAN, results)
 
     def _size(self, key: Hashable, size: int) -> str:

@@ -243,10 +243,10 @@ def test_a_shape_that_depends_on_computed_values_is_refused(engine):
         engine.load(model_of(text))
 
 
-def test_a_loop_that_never_stops_is_refused():
+def test_a_loop_that_grows_for_ever_is_refused():
     text = (
         '(float[2] x) => (y) { go = Constant<value = bool {1}>() y = Loop("", go, x) '
-        "<body = b (int64 i, bool c, float s) => (bool c, float s) {}> }"
+        "<body = b (int64 i, bool c, float s) => (bool c, float t) {t = Concat<axis = 0>(s, x)}> }"
     )
     with pytest.raises(LimitError, match="over the limit of 100 ops"):
         read(model_of(text), Limits(expression_ops=100))

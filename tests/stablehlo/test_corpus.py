@@ -24,11 +24,6 @@ _ENUMS = {"comparison_direction": "comparison_direction", "compare_type": "compa
 
 def check_program(program, engine=None):
     arrays = map(as_array, program["inputs"])
-    # The incomplete gamma functions loop until their terms are small.
-    if program["id"].startswith("igamma"):
-        with pytest.raises(ProgramError, match=r"stablehlo\.while needs a count"):
-            run(program["module"], *arrays)
-        return
     outputs = run(program["module"], *arrays, engine=engine)
     for got, expected in zip(outputs, map(as_array, program["expected"]), strict=True):
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape), program["id"]

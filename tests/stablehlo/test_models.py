@@ -224,12 +224,6 @@ def test_too_many_ops():
         define(function("main", *lines, f"%y = stablehlo.negate %x : {VECTOR}"))
 
 
-def test_a_loop_that_only_data_ends_is_refused():
-    module = exported(lambda x: jax.lax.while_loop(lambda x: x.sum() < 9, jnp.exp, x), X)
-    with pytest.raises(ProgramError, match=r"stablehlo\.while needs a count"):
-        plan(module.mlir_module_serialized, X)
-
-
 def test_the_coverage_table_is_current():
     if stablehlo_reference.HEADING not in stablehlo_reference.PAGE.read_text():
         pytest.skip("the table lists the ops of another jaxlib")

@@ -159,7 +159,7 @@ def test_a_loop_keeps_its_shapes():
         %longer = stablehlo.concatenate %x, %x, dim = 0 : ({vector}, {vector}) -> {vector}
         stablehlo.return %longer, %next : {vector}, {I32}
       }}"""
-    with pytest.raises(ProgramError, match="must keep its shapes"):
+    with pytest.raises(ProgramError, match="state must keep its type"):
         run(module([vector], [vector], body), tensor((3,), "float32"))
 
 

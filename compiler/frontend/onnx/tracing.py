@@ -4,8 +4,8 @@ import contextlib
 import functools
 from collections.abc import Sequence
 
-from compiler.errors import LimitError, ProgramError, ValuesNeeded
-from compiler.frontend.arrays.tracing import Tracing
+from compiler.errors import LimitError, Place, ProgramError, ValuesNeeded
+from compiler.frontend.arrays.tracing import Tracing, current
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import FEW_ELEMENTS, Unknown
 from compiler.frontend.onnx.ops import ONNX_OPS
@@ -14,7 +14,7 @@ from compiler.frontend.onnx.program import Constant, Graph, Node, from_text
 from compiler.ir.value import Value
 from compiler.request import Limits
 
-# Constants count here too, and a loop's body is traced twice or else once for each trip.
+# Constants count here too, and a loop's body is traced once, or else once more for each trip.
 _STEPS_PER_OP = 3
 
 
@@ -59,7 +59,8 @@ class _Tracer:
         operands = list(map(self._values.get, node.inputs))
         graphs = {name: functools.partial(self.run, x) for name, x in node.graphs.items()}
         try:
-            results = ONNX_OPS[node.op].apply(node, operands, graphs)
+            with current().at(Place(node=node.label)):
+                results = ONNX_OPS[node.op].apply(node, operands, graphs)
         except ValuesNeeded:
             raise
         except ProgramError as error:

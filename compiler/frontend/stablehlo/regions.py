@@ -10,7 +10,8 @@ from compiler.frontend.arrays.tracing import current
 from compiler.frontend.builder import carry
 from compiler.frontend.stablehlo.module import Block
 from compiler.frontend.stablehlo.tensors import unrounded
-from compiler.frontend.tensors import broadcast_to
+from compiler.frontend.tensors import broadcast_to, select_each
+from compiler.ir.flow import TensorBranch, replace_flow, results_of
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, common_shape, node
 from compiler.ops.table import OPS
@@ -45,7 +46,7 @@ class ScalarFunction:
         cls, run: Callable[..., Sequence[Value]], dtypes: Sequence[DType]
     ) -> "ScalarFunction":
         parameters = [stand_in(dtype) for dtype in dtypes]
-        return cls(parameters, run(*parameters))
+        return cls(parameters, replace_flow(run(*parameters), _for_each_place))
 
     def __call__(self, *tensors: Value) -> list[Value]:
         current().spend(len(self._steps))
@@ -63,6 +64,15 @@ class ScalarFunction:
         count = len(self.results)
         pairs = zip(self.parameters[:count], self.parameters[count:], strict=True)
         return [_combiner(unrounded(x), *pair) for x, pair in zip(self.results, pairs, strict=True)]
+
+
+def _for_each_place(flow: Value, wanted: list[int]) -> Sequence[Value]:
+    """Each place takes an arm of its own, so a branch is a select."""
+    if flow.op != "if":
+        return [results_of(flow, flow.attr.following)[at] for at in wanted]
+    condition, *arms = TensorBranch.of(flow)
+    then, otherwise = (replace_flow([arm[at] for at in wanted], _for_each_place) for arm in arms)
+    return select_each(condition, then, otherwise)
 
 
 def _combiner(result: Value, state: Value, term: Value) -> str | None:

@@ -8,7 +8,7 @@ The state then stays in registers for all the trips.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compiler.dtypes import BOOLEAN, INT64
+from compiler.dtypes import BOOLEAN, INT32, INT64
 from compiler.errors import ProgramError
 from compiler.ir.flow import (
     LoopBody,
@@ -19,6 +19,7 @@ from compiler.ir.flow import (
     with_bodies,
 )
 from compiler.ir.kinds import is_elementwise
+from compiler.ir.machine import convert, minimum
 from compiler.ir.movement import Span, take_spans
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import surely_equal
@@ -30,6 +31,8 @@ from compiler.request import Shape
 
 # A kernel cannot be stopped within one element, so this bounds the instructions that one runs.
 _MOST_WORK = 1 << 27
+# A launch is cut into tasks as if it made all these trips, so they are not many.
+_MOST_IN_A_ROUND = 256
 
 
 class _NotElementwise(Exception):
@@ -45,6 +48,8 @@ def as_elementwise(loop: Value) -> Sequence[Value] | None:
     if surely_equal(body.first[0].size, 1):
         return None
     state, trips = body.first, loop.attr.trips
+    if trips is None:
+        return body.finished(_in_rounds(body, loop.args[-1]))
     if trips > (most := _MOST_WORK // body.work):
         # Each launch makes as many trips as it may, and a last one makes the rest.
         trip, *inside = map(placeholder, (const(0, INT64), *state))
@@ -52,6 +57,17 @@ def as_elementwise(loop: Value) -> Sequence[Value] | None:
         launches = TensorLoop(trips // most, None, trip, tuple(inside), state, following)
         state, trips = launches.closed(set(body.invariants)), trips % most
     return body.finished(body.run(trips, state))
+
+
+def _in_rounds(body: "_ScalarBody", trips: Value) -> Sequence[Value]:
+    """The last state, for a count that is computed at run time. Each launch makes a round."""
+    most = max(1, min(_MOST_IN_A_ROUND, _MOST_WORK // body.work))
+    initial = (trips > 0, trips, *body.first)
+    trip, going, left, *inside = map(placeholder, (trips, *initial))
+    made = body.run(most, inside, convert(minimum(left, most), INT32))
+    following = (left > most, left - most, *made)
+    rounds = TensorLoop(None, None, trip, (going, left, *inside), initial, following)
+    return rounds.closed(set(body.invariants))[2:]
 
 
 def with_counter(loop: TensorLoop, outside: set[Value]) -> TensorLoop:
@@ -78,7 +94,7 @@ class _ScalarBody(NamedTuple):
 
     @classmethod
     def of(cls, flow: Value) -> "_ScalarBody":
-        if flow.op != "for" or flow.attr.trips is None:
+        if flow.op != "for":
             raise _NotElementwise
         outside = set(flow.args)
         opened = TensorLoop.of(with_bodies(flow, lambda body: replace_flow(body, _inner)))
@@ -108,10 +124,14 @@ class _ScalarBody(NamedTuple):
         following = tuple(scalars[x] for x in loop.following)
         return cls(following, spread(loop.initial), spread(invariants), opened.state, is_flat, work)
 
-    def run(self, trips: int, state: Sequence[Value]) -> tuple[Value, ...]:
-        attr, shape = LoopBody(self.following, trips, trips), state[0].shape
-        loop = node("elementwise_for", BOOLEAN, (*state, *self.invariants), attr, shape)
-        return results_of(loop, state)
+    def run(
+        self, trips: int, state: Sequence[Value], count: Value | None = None
+    ) -> tuple[Value, ...]:
+        """With a `count`, an int32 scalar, `trips` is only its bound."""
+        shape = state[0].shape
+        operands = (*state, *self.invariants, *([] if count is None else [broadcast(count, shape)]))
+        attr = LoopBody(self.following, trips if count is None else None, trips)
+        return results_of(node("elementwise_for", BOOLEAN, operands, attr, shape), state)
 
     def finished(self, state: Sequence[Value]) -> list[Value]:
         """State that is smaller than the whole has been carried by every element."""
@@ -125,6 +145,8 @@ class _ScalarBody(NamedTuple):
 def _inner(flow: Value, wanted: list[int]) -> Sequence[Value]:
     if flow.op == "if":
         results = as_selects(with_bodies(flow, lambda arm: replace_flow(arm, _inner)))
+    elif flow.attr.trips is None:
+        results = None
     else:
         body = _ScalarBody.of(flow)
         results = body.finished(body.run(flow.attr.trips, body.first))

@@ -30,7 +30,14 @@ _SMALL_SHARE = 4
 
 def lower_flow(outputs: Sequence[Value], rules: SerialRules, prepare: Prepare) -> Sequence[Value]:
     def replace(flow: Value, wanted: list[int]) -> Sequence[Value]:
-        results = as_elementwise(flow) or serial_flow(flow, rules) or launched(flow)
+        # A count that is computed takes launches of its own in an elementwise loop.
+        is_planned = flow.op == "for" and flow.attr.trips is not None
+        results = (
+            (as_elementwise(flow) if is_planned else None)
+            or serial_flow(flow, rules)
+            or (None if is_planned else as_elementwise(flow))
+            or launched(flow)
+        )
         return [results[at] for at in wanted]
 
     def launched(flow: Value) -> Sequence[Value]:

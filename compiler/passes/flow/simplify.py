@@ -17,6 +17,7 @@ from compiler.ir.primitive import PRIMITIVES
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
+from compiler.passes.flow.counting import counted, unrolled, with_formulas_inside, without_counters
 from compiler.passes.scalarise import instructions
 
 # Computing both arms costs less than a branch that is mispredicted, up to about this.
@@ -49,6 +50,7 @@ class _Simplifier:
 
     def block(self, outputs: Sequence[Value], in_loop: bool) -> Sequence[Value]:
         def replace(flow: Value, wanted: list[int]) -> Sequence[Value]:
+            flow = with_formulas_inside(flow)
             if flow.op == "if":
                 return self._branch(flow, wanted, in_loop)
             return self._loop(flow, wanted)
@@ -122,8 +124,26 @@ class _Simplifier:
         results = dict(enumerate(loop.initial))
         if not set(wanted).isdisjoint(kept):
             loop = loop._replace(state=state, initial=initial, following=following)
-            outside = _viewed(flow.args, initial)
-            results |= zip(kept, loop.closed(outside | _invariants(loop, outside)), strict=True)
+            used = [number for number, at in enumerate(kept) if at in wanted]
+            found = self._closed(loop, used, flow.args)
+            results |= zip((kept[number] for number in used), found, strict=True)
+        return [results[at] for at in wanted]
+
+    def _closed(
+        self, loop: TensorLoop, wanted: list[int], operands: Sequence[Value]
+    ) -> Sequence[Value]:
+        """The wanted results of a loop whose body has been simplified."""
+        outside = _viewed(operands, loop.initial)
+        if loop.count is None and (loop := counted(loop, outside)).count is not None:
+            if (results := unrolled(loop, outside)) is not None:
+                return [results[at] for at in wanted]
+            loop, last = without_counters(loop, outside)
+            # As a `for`, it has no more need of its flag and of the counters that ended it.
+            if rest := [at for at in wanted if at not in last]:
+                flow = loop.closed(outside)[0].args[0]
+                last |= zip(rest, self._loop(flow, rest), strict=True)
+            return [last[at] for at in wanted]
+        results = loop.closed(outside | _invariants(loop, outside))
         return [results[at] for at in wanted]
 
 

@@ -1,4 +1,8 @@
-"""Branches, and loops whose count is known when planning."""
+"""If, Loop and Scan.
+
+A body is traced once and becomes a node of the IR. Only one whose shapes depend on the trip is
+written out, and its trips must then be known when planning.
+"""
 
 import contextlib
 import itertools
@@ -6,76 +10,124 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.dtypes import BOOLEAN, INT64
-from compiler.errors import ProgramError, ValuesNeeded
+from compiler.errors import LimitError, ProgramError, ValuesNeeded
 from compiler.frontend.arrays.tracing import MustUnroll, current, op
 from compiler.frontend.functions.moving import flip, moveaxis
-from compiler.frontend.known import if_known, whole_inputs
-from compiler.frontend.onnx.ops.common import constant, number_of
+from compiler.frontend.known import (
+    Unknown,
+    if_known,
+    is_within_reach,
+    small_tensors,
+    whole_inputs,
+)
+from compiler.frontend.onnx.ops.common import add, both, less, number_of
 from compiler.frontend.onnx.ops.indexing import gather
 from compiler.frontend.onnx.ops.table import Subgraph, onnx_op
-from compiler.frontend.tensors import full, reshaped, select
+from compiler.frontend.tensors import cast, full, reshaped, scalar
+from compiler.ir.flow import TRIP, TensorLoop, parameter, placeholder
+from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Value
-
-# Exporters give a while loop the largest count that an integer type holds.
-_NO_LIMIT = 2**31 - 1
+from compiler.passes.flow.counting import planned_number
+from compiler.passes.flow.simplify import simplify_flow
+from compiler.passes.legalise import legalise
 
 # From the trip's number and the state, to the next state and then the results to stack.
 Step = Callable[..., Sequence[Value]]
 
+_SHAPES_CHANGE = "its shapes change from trip to trip"
 
-def _alike(xs: Sequence[Value], ys: Sequence[Value]) -> bool:
-    return [(x.dtype, x.shape) for x in xs] == [(y.dtype, y.shape) for y in ys]
+
+def _one(x: Value, what: str) -> Value:
+    if x.size != 1:
+        raise ProgramError(f"{what} must be one number, not {x.size}")
+    return reshaped(x, ())
+
+
+def _truth(x: Value) -> Value:
+    return cast(_one(x, "a condition"), BOOLEAN)
 
 
 @onnx_op("If")
-def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
-    """On a condition that is computed from data, both branches run and one's results are kept."""
-    if if_known(condition, whole_inputs) is None:
+def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
+    """An arm is picked when planning if shapes decide it, or if the arms cannot share a plan."""
+    condition = _truth(condition)
+    if if_known(condition) is None:
         try:
-            then, otherwise = then_branch(), else_branch()
-        except ValuesNeeded:
-            raise
+            results = current().builder.branch(condition, then_branch, else_branch)
+        except (ValuesNeeded, LimitError):
+            if not is_within_reach(condition, whole_inputs):
+                raise
         except ProgramError:
-            pass  # The branch that fails may be one that is never taken.
+            # The arms differ in shape, or the one that fails may never be taken.
+            if not is_within_reach(condition, small_tensors):
+                raise
         else:
-            if _alike(then, otherwise):
-                chosen = reshaped(condition, ())
-                return [select(chosen, *pair) for pair in zip(then, otherwise, strict=True)]
+            # A plan for each value of a flag costs little, and has the weights packed.
+            if not (is_within_reach(condition, whole_inputs) and _reads_weights(results)):
+                return results
     return then_branch() if number_of(condition, "the condition") else else_branch()
 
 
+def _reads_weights(results: Sequence[Value]) -> bool:
+    operands = [x for result in results[:1] for x in result.args[0].args]
+    return any(x.op == "input" and current().inputs[x.attr].is_constant for x in operands)
+
+
 def repeat(trips: int, initial: Sequence[Value], step: Step) -> list[Value]:
-    """The last state, then each result with the trips as its first axis.
-
-    The step is traced once if it can be. It is written out if a shape in it changes.
-    """
-    count, first = len(initial), step(constant([0], INT64, ()), *initial)
-    if trips <= 0:
-        return [*initial, *(full(0, x.dtype, (0, *x.shape)) for x in first[count:])]
-
-    def stacking(trip: Value, *state: Value) -> list[Value]:
-        results = step(trip, *state[:count])
-        place, pairs = reshaped(trip, (1,)), zip(state[count:], results[count:], strict=True)
-        stacks = [op("TensorScatterUpdate", stack, place, x, mode="drop") for stack, x in pairs]
-        return [*results[:count], *stacks]
-
-    if trips > 1 and _alike(initial, first[:count]):
-        stacks = [full(0, x.dtype, (trips, *x.shape)) for x in first[count:]]
+    """The last state, then each result with the trips as its first axis."""
+    if trips > 1:
         with contextlib.suppress(MustUnroll):
-            return list(current().builder.loop(trips, [*initial, *stacks], stacking))
-    steps = [first]
-    for trip in range(1, trips):
-        steps.append(step(constant([trip], INT64, ()), *steps[-1][:count]))
-    return _stacked(steps, count)
+            return _stacking(trips, initial, step)
+    return _written_out(trips, initial, step)
 
 
-def _stacked(steps: Sequence[Sequence[Value]], count: int) -> list[Value]:
-    results = zip(*(step[count:] for step in steps), strict=True)
-    return [*steps[-1][:count], *(op("Pack", *each) for each in results)]
+def _traced(initial: Sequence[Value], step: Step) -> tuple[TensorLoop, Sequence[Value]]:
+    """A `while` with this body, and the results that each trip gives beside its state."""
+    trip, *state = map(placeholder, (TRIP, *initial))
+    with current().builder.body():
+        results = step(trip, *state)
+    following = tuple(results[: len(state)])
+    if [(x.dtype, x.shape) for x in state] != [(x.dtype, x.shape) for x in following]:
+        raise MustUnroll(trip, _SHAPES_CHANGE)
+    loop = TensorLoop(None, None, trip, tuple(state), tuple(initial), following)
+    return loop, results[len(state) :]
 
 
-class _MayStop(Exception):
-    """A loop's condition may turn false before its count is reached."""
+def _stacking(trips: int, initial: Sequence[Value], step: Step) -> list[Value]:
+    loop, rows = _traced(initial, step)
+    return _with_stacks(loop._replace(count=trips), trips, rows)
+
+
+def _with_stacks(loop: TensorLoop, trips: int, rows: Sequence[Value]) -> list[Value]:
+    empty = [full(0, x.dtype, (trips, *x.shape)) for x in rows]
+    stacks = list(map(placeholder, empty))
+    with current().builder.body():
+        place, pairs = reshaped(loop.trip, (1,)), zip(stacks, rows, strict=True)
+        filled = [op("TensorScatterUpdate", stack, place, x, mode="drop") for stack, x in pairs]
+    loop = loop._replace(
+        state=(*loop.state, *stacks),
+        initial=(*loop.initial, *empty),
+        following=(*loop.following, *filled),
+    )
+    return list(current().builder.closed(loop))
+
+
+def _written_out(
+    trips: int | None, initial: Sequence[Value], step: Step, has_flag: bool = False
+) -> list[Value]:
+    """With a flag as its first piece of state, the loop also ends once that is false."""
+    count, steps = len(initial), list[Sequence[Value]]()
+    state = initial
+    for trip in itertools.count() if trips is None else range(trips):
+        if has_flag and not number_of(state[0], "the loop's condition"):
+            break
+        steps.append(step(scalar(trip, INT64), *state))
+        state = steps[-1][:count]
+    if steps:
+        return [*state, *(op("Pack", *x) for x in zip(*(y[count:] for y in steps), strict=True))]
+    with current().builder.body():
+        rows = step(scalar(0, INT64), *initial)[count:]
+    return [*initial, *(full(0, x.dtype, (0, *x.shape)) for x in rows)]
 
 
 @onnx_op("Loop")
@@ -84,31 +136,55 @@ def loop(
 ) -> list[Value]:
     if most is None and condition is None:
         raise ProgramError("it has neither a count nor a condition, so it never ends")
-    trips = None if most is None else number_of(most, "the count")
-    going = constant([True], BOOLEAN, ()) if condition is None else condition
+    limit = None if most is None else cast(_one(most, "the count"), INT64)
+    true, zero = scalar(True, BOOLEAN), scalar(0, INT64)
+    given = true if condition is None else full(True, BOOLEAN, condition.shape)
 
-    def step(trip: Value, *state: Value) -> list[Value]:
-        return body(trip, going, *state)[1:]
+    def going(holds: Value, done: Value) -> Value:
+        holds = true if condition is None else _truth(holds)
+        return holds if limit is None else both(holds, less(done, limit))
 
-    def checked_step(trip: Value, *state: Value) -> list[Value]:
-        again, *results = body(trip, going, *state)
-        if not number_of(again, "the loop's condition"):
-            raise _MayStop
-        return results
+    def step(trip: Value, _going: Value, done: Value, *state: Value) -> list[Value]:
+        again, *results = body(trip, given, *state)
+        return [going(again, done := add(done, 1)), done, *results]
 
-    if not number_of(going, "the loop's condition") or (trips is not None and trips <= 0):
-        return repeat(0, initial, step)
-    if trips is not None and (condition is None or trips < _NO_LIMIT):
-        with contextlib.suppress(_MayStop):
-            return repeat(trips, initial, step if condition is None else checked_step)
-    steps, state = [], list(initial)
-    for trip in itertools.count() if trips is None else range(trips):
-        again, *results = body(constant([trip], INT64, ()), going, *state)
-        steps.append(results)
-        state = results[: len(initial)]
-        if condition is not None and not number_of(again, "the loop's condition"):
-            break
-    return _stacked(steps, len(initial))
+    first = [going(true if condition is None else condition, zero), zero, *initial]
+    try:
+        flow, rows = _traced(first, step)
+    except MustUnroll as error:
+        reason = error.reason
+    else:
+        results = current().builder.closed(flow)
+        if not rows:
+            return list(results[2:])
+        reason = "it has scan outputs"
+        if (trips := _planned(results[1])) is None:
+            # An input may give the count, and the plan is then tied to its value.
+            pinned = {x: scalar(if_known(x, whole_inputs), x.dtype) for x in _flags(first[0])}
+            trips = _planned(substitute(results[1:2], pinned)[0])
+        if trips is not None and trips > 0:
+            return _with_stacks(flow, trips, rows)[2:]
+    try:
+        return _written_out(None, first, step, has_flag=True)[2:]
+    except Unknown:
+        raise ProgramError(
+            f"{reason}, so its number of trips must be known when planning, but data decides it"
+        ) from None
+
+
+def _flags(x: Value) -> list[Value]:
+    """The largest parts of a scalar that integer and bool inputs decide."""
+    parts = walk([x], children=lambda y: y.args if y.op in ("LogicalAnd", "Less") else ())
+    leaves = [y for y in parts if y.op not in ("LogicalAnd", "Less") and if_known(y) is None]
+    return [y for y in leaves if is_within_reach(y, whole_inputs)]
+
+
+def _planned(counter: Value) -> int | None:
+    """The last value of a loop's counter, if the loop turns out to be counted when planning."""
+    outer = [x for x in walk([counter]) if x.op == "state"]
+    (alone,) = substitute([counter], {x: parameter(-1, x) for x in outer})
+    trips: int | None = planned_number(simplify_flow(legalise([alone]))[0])
+    return trips
 
 
 @onnx_op("Scan")

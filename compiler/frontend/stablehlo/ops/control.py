@@ -1,24 +1,16 @@
 """Calls, branches, loops, and the ops that only pass values along."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from compiler.dtypes import INT32
-from compiler.errors import ProgramError, SizesRefused, quoted
+from compiler.errors import SizesRefused, quoted
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.known import if_known, known
-from compiler.frontend.stablehlo.regions import Region, stand_in
+from compiler.frontend.stablehlo.regions import Region
 from compiler.frontend.stablehlo.table import rule
-from compiler.frontend.stablehlo.tensors import converted
-from compiler.frontend.stablehlo.trip_count import trip_count
-from compiler.frontend.tensors import select_each
-from compiler.ir.rewrite import substitute, walk
-from compiler.ir.sizes import Symbolic, hint_of
+from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
-
-# A loop this short is written out, so that its trips fuse. JAX's random bits take 5 trips.
-_MOST_UNROLLED_TRIPS = 5
-_MOST_UNROLLED_OPS = 600
 
 
 @rule("func.call", "composite")
@@ -51,62 +43,48 @@ def shape_assertion(holds: Value, *sizes: Value, error_message: str = "") -> lis
 
 
 @rule("if")
-def if_else(pred: Value, *, regions: list[Region]) -> list[Value]:
-    return case(converted(pred, INT32), regions=regions[::-1])
+def if_else(pred: Value, *, regions: list[Region]) -> Sequence[Value]:
+    then, otherwise = regions
+    if (holds := if_known(pred)) is not None:
+        return (then if holds else otherwise).run()
+    return current().builder.branch(pred, then.run, otherwise.run)
 
 
 @rule("case")
-def case(index: Value, *, regions: list[Region]) -> list[Value]:
-    """If the index is data, every branch is computed. Out of range, it means the last."""
+def case(index: Value, *, regions: list[Region]) -> Sequence[Value]:
+    """An index that is out of range means the last branch."""
+    last = len(regions) - 1
     if (number := if_known(index)) is not None:
-        return regions[number if 0 <= number < len(regions) else -1].run()
-    results = regions[-1].run()
-    for number, branch in enumerate(regions[:-1]):
-        others = branch.run()
-        if [x.shape for x in others] != [x.shape for x in results]:
-            raise ProgramError("the branches of a stablehlo.case or if give different shapes")
-        results = select_each(op("Equal", index, number), others, results)
-    return results
+        return regions[number if 0 <= number < last else last].run()
+    unsigned = op("Bitcast", index, to=index.dtype.unsigned)
+
+    def one_of(first: int, stop: int) -> Sequence[Value]:
+        if stop - first == 1:
+            return regions[first].run()
+        middle = (first + stop) // 2
+        return current().builder.branch(
+            op("Less", unsigned, middle),
+            lambda: one_of(first, middle),
+            lambda: one_of(middle, stop),
+        )
+
+    return one_of(0, len(regions))
 
 
 @rule("while")
 def while_loop(*initial: Value, regions: list[Region]) -> list[Value]:
-    """A loop that may stop early on its data runs to its bound, and holds its state once done."""
     condition, body = regions
-    # What the body hands straight on stays as it is, so that a size there is still known.
-    handed_on = map(int.__eq__, body.block.parameters, body.block.results)
-    state = [
-        x if is_fixed else stand_in(x.dtype, x.shape)
-        for x, is_fixed in zip(initial, handed_on, strict=True)
-    ]
-    traced = [*condition.run(*state), *body.run(*state)]
-    fixed = {x: first for x, first, y in zip(state, initial, traced[1:], strict=True) if x is y}
-    goes_on, *following = substitute(traced, fixed)
-    if [x.shape for x in following] != [x.shape for x in state]:
-        raise ProgramError("the state of a stablehlo.while must keep its shapes from trip to trip")
-    first = {x: start for x, start in zip(state, initial, strict=True) if x not in fixed}
-    steps = {x: y for x, y in zip(state, following, strict=True) if x not in fixed}
-    trips, may_stop = trip_count(goes_on, first, steps)
-    following = select_each(goes_on, [*steps.values()], [*steps]) if may_stop else [*steps.values()]
+    # What the body hands straight on is no state, so that a size there is still known.
+    pairs = enumerate(zip(body.block.parameters, body.block.results, strict=True))
+    changing = [at for at, (before, after) in pairs if before != after]
 
-    def step(*values: Value) -> list[Value]:
-        return substitute(following, dict(zip(steps, values, strict=True)))
+    def whole(state: Sequence[Value]) -> list[Value]:
+        return [*(dict(enumerate(initial)) | dict(zip(changing, state, strict=True))).values()]
 
-    last = [*first.values()]
-    if _is_short(trips, following, [*steps]):
-        for _ in range(trips):
-            last = step(*last)
-    else:
-        last = [*current().builder.loop(trips, last, lambda _, *values: step(*values))]
-    results = fixed | dict(zip(steps, last, strict=True))
-    return [results[x] for x in state]
+    def tested(values: Sequence[Value]) -> list[Value]:
+        return [*condition.run(*values), *(values[at] for at in changing)]
 
+    def step(_trip: Value, _going: Value, *state: Value) -> list[Value]:
+        return tested(body.run(*whole(state)))
 
-def _is_short(trips: int, following: list[Value], state: list[Value]) -> bool:
-    if isinstance(trips, Symbolic) or trips > _MOST_UNROLLED_TRIPS:
-        return False
-    varying = set(state)
-    for value in walk(following):
-        if not varying.isdisjoint(value.args):
-            varying.add(value)
-    return trips * len(varying) <= _MOST_UNROLLED_OPS
+    return whole(current().builder.while_loop(tested(initial), step)[1:])
