@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from compiler.dtypes import DType
+from compiler.dtypes import INT64, DType
 from compiler.errors import Fault
 from compiler.request import Limits, Request, Shape
 from compiler.steps import Launch, Steps, launch_count, written_out
@@ -28,6 +28,21 @@ class Tensor(NamedTuple):
     name: str | None = None
     # For a bare number: every type it is used as. It must fit each, and is stored as `dtype`.
     used_as: tuple[DType, ...] = ()
+    # For an output: the axes whose sizes data decides. The shape has their upper bounds.
+    varying: tuple[int, ...] = ()
+
+    @property
+    def known_shape(self) -> tuple[int | None, ...] | None:
+        """The shape, with None for each size that data decides."""
+        sizes = enumerate(self.shape or ())
+        return self.shape and tuple(None if at in self.varying else size for at, size in sizes)
+
+    @property
+    def least(self) -> Tensor:
+        """The smallest that it can turn out to be."""
+        if not self.varying:
+            return self
+        return Tensor(self.dtype, tuple(size or 0 for size in self.known_shape or ()))
 
     @property
     def nbytes(self) -> int:
@@ -95,6 +110,12 @@ class Plan:
         for position in self.replaced:
             tensors[position] = tensors[position]._replace(shape=(0,))
         return tuple(tensors)
+
+    @functools.cached_property
+    def written(self) -> tuple[Tensor, ...]:
+        """The "output" buffers: the outputs and then, if any sizes vary, a vector of those."""
+        count = sum(len(x.varying) for x in self.outputs)
+        return (*self.outputs, Tensor(INT64, (count,))) if count else self.outputs
 
     def of_setup(self, setup: Setup) -> Plan:
         """A set-up as a plan of its own, with the same kernels."""

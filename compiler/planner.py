@@ -88,7 +88,7 @@ def make_plan(request: Request, target: str, limits: Limits) -> Plan:
         id=f"{name.replace('_', '-')}-{target}-{digest}",
         kernels=kernels,
         inputs=graph.inputs,
-        outputs=tuple(Tensor(x.dtype, x.shape if graph.ranked else None) for x in graph.outputs),
+        outputs=graph.results,
         scratch_bytes=scratch_bytes,
         steps=steps if graph.ranked else None,
         abi=abi,

@@ -32,7 +32,13 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
     errors: list[tuple[ProgramError, dict[str, int]]] = []
 
     def plan_for(sized: Request, trace: Trace) -> Plan:
-        return trace_plan(sized, target, limits, trace)
+        plan = trace_plan(sized, target, limits, trace)
+        for position in (at for at, output in enumerate(plan.outputs) if output.varying):
+            raise ProgramError(
+                f"output {position} has a size that data decides, which a library cannot return: "
+                "give it a fixed size, as np.where(mask, x, 0) has"
+            )
+        return plan
 
     for region, found in explore(request, plan_for, first_points(len(names))):
         if isinstance(found, ProgramError):

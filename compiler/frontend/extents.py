@@ -39,12 +39,12 @@ class Extent:
     its value raises `SizeNeeded`.
     """
 
-    __slots__ = ("_builder", "bound", "length", "mask", "span")
+    __slots__ = ("bound", "builder", "length", "mask", "span")
 
     def __init__(
         self, builder: "ExtentBuilder", length: Value, bound: int, mask: Value | None, span: Any
     ) -> None:
-        self._builder, self.length, self.bound = builder, length, bound
+        self.builder, self.length, self.bound = builder, length, bound
         # If it is sparse: which places hold elements, and the size of the axis that was masked.
         self.mask, self.span = mask, span
 
@@ -73,7 +73,7 @@ class Extent:
     def __mul__(self, other: Any) -> Any:
         if type(other) is int and other in (0, 1):
             return other and self
-        builder = self._builder
+        builder = self.builder
         length = builder.call("Mul", self.length, builder.length_of(other))
         return builder.extent(length, self.bound * bound_of(other))
 
@@ -112,6 +112,16 @@ def extents_in(shape: Sequence[Any]) -> dict[int, Extent]:
 
 def with_size(shape: Shape, axis: int, size: Any) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def with_lengths(outputs: Sequence[Value]) -> list[Value]:
+    """The outputs' storage and then, if they have extents, a vector of those lengths."""
+    extents = [extent for x in outputs for extent in extents_in(x.shape).values()]
+    if not extents:
+        return list(outputs)
+    builder = extents[0].builder
+    lengths = builder.call("Pack", *(x.length for x in extents))
+    return [*(storage(builder.packed(x)) for x in outputs), lengths]
 
 
 class ExtentBuilder(Builder):
@@ -227,6 +237,14 @@ class ExtentBuilder(Builder):
                 if size != 1:
                     result[at] = size if result[at] == 1 else self.agreed(result[at], size)
         return tuple(result)
+
+    def checked_whole(self, x: Value, is_wrong: Value, cause: str) -> Value:
+        """As `check` for a scalar, which is looked at even if `x` turns out to be empty."""
+        for axis, extent in extents_in(x.shape).items():
+            length = self.check(extent.length, is_wrong, cause)
+            size = self.extent(length, extent.bound)
+            return self.shaped(storage(self.packed(x, [axis])), with_size(x.shape, axis, size))
+        return self.check(x, is_wrong, cause)
 
     def check(self, x: Value, is_wrong: Value, cause: str) -> Value:
         if not is_bounded(x):

@@ -10,6 +10,7 @@ from compiler.frontend.arrays.untyped import WIDEST, Untyped, settled
 from compiler.frontend.builder import carry
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.source import parse
+from compiler.frontend.extents import bounds_of, extents_in, with_lengths
 from compiler.frontend.functions.tensorflow import apply_op
 from compiler.frontend.imported import trace_imported
 from compiler.frontend.inputs import Input
@@ -26,7 +27,9 @@ STAND_IN_SHAPE = (1024,)
 
 class Graph(NamedTuple):
     inputs: tuple[Tensor, ...]
+    # The values of a plan's `written` buffers, and the types of its outputs.
     outputs: tuple[Value, ...]
+    results: tuple[Tensor, ...]
     ranked: bool
 
     def shape_of(self, tensor: Tensor) -> Shape:
@@ -86,6 +89,11 @@ def _op_results(request: Request, inputs: list[Input]) -> list[Value]:
 
 def _store_numbers(inputs: list[Input], outputs: list[Value], ranked: bool) -> Graph:
     """Choose each bare number's storage type, now that all its uses are known."""
+    results = tuple(
+        Tensor(x.dtype, bounds_of(x.shape) if ranked else None, varying=tuple(extents_in(x.shape)))
+        for x in outputs
+    )
+    outputs = with_lengths(outputs)
     has_numbers = any(operand.dtype is None for operand in inputs)
     uses = [value for value in walk(outputs) if value.op == "number"] if has_numbers else []
     used_as: dict[int, dict[DType, None]] = {}
@@ -97,7 +105,8 @@ def _store_numbers(inputs: list[Input], outputs: list[Value], ranked: bool) -> G
         dtype = operand.dtype or _storage(dtypes, operand.number or "float")
         tensors.append(Tensor(dtype, operand.shape, operand.name, dtypes))
     reads = {x: carry(node("input", tensors[x.attr].dtype, (), x.attr), x.dtype) for x in uses}
-    return Graph(tuple(tensors), tuple(substitute(outputs, reads) if uses else outputs), ranked)
+    values = substitute(outputs, reads) if uses else outputs
+    return Graph(tuple(tensors), tuple(values), results, ranked)
 
 
 def _storage(used_as: tuple[DType, ...], kind: NumberKind) -> DType:

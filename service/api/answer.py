@@ -12,6 +12,7 @@ from service.api.responses import ChunksResponse, json_text_response
 from service.engine import Execution
 from service.engine.answers import describe_outputs, rounded
 from service.models.model import Model
+from service.scheduling.jobs import type_of
 from service.scheduling.references import TensorRef
 
 _ASK_FOR_BINARY = f"the header Accept: {wire.MEDIA_TYPE}"
@@ -27,7 +28,7 @@ class Answer:
     ) -> None:
         """It is made before any work, and refuses outputs that would be too long as JSON."""
         self._exchange = exchange
-        self._outputs = describe_outputs(outputs, model.output_names if model else ())
+        self._names = model.output_names if model else ()
         self._model = {"model": model.reference} if model else {}
         self._limit_bytes = exchange.runtime.settings.max_json_bytes
         self._as_json = not _accepts_binary(exchange.headers.get(b"accept", b""))
@@ -37,9 +38,10 @@ class Answer:
         )
 
     async def of(self, execution: Execution) -> Response:
+        types = describe_outputs(list(map(type_of, execution.outputs)), self._names)
         outputs = [
             (fields | {"tensor": value.id}, None) if type(value) is TensorRef else (fields, value)
-            for fields, value in zip(self._outputs, execution.outputs, strict=True)
+            for fields, value in zip(types, execution.outputs, strict=True)
         ]
         summary = {
             **self._model,

@@ -32,7 +32,8 @@ def admit(outputs: Sequence[Tensor], limit_bytes: int, fix: str) -> int:
     for output in outputs:
         shape = output.shape or ()
         punctuation = 2 * sum(math.prod(shape[:axis]) for axis in range(len(shape)))
-        fewest += punctuation + math.prod(shape) * _FEWEST_BYTES[output.dtype.kind]
+        if not output.varying:
+            fewest += punctuation + math.prod(shape) * _FEWEST_BYTES[output.dtype.kind]
         most += 2 * punctuation + math.prod(shape) * _MOST_BYTES * (
             1 + (output.dtype.kind == "complex")
         )

@@ -37,8 +37,17 @@ class InputType(TensorType):
     name: str | None
 
 
-class OutputType(TensorType):
+class OutputType(_Closed):
     name: OutputName = None
+    dtype: str
+    shape: list[int | None] | None = Field(
+        description="Null where the kernel is unranked. A size that data decides is null."
+    )
+    bound: list[int] | None = Field(
+        None,
+        description="Only if a size is null: the shape of the output's buffer. The launches then "
+        "write one more output, an int64 for each null size of each output, in order.",
+    )
 
 
 class Output(_Closed):

@@ -68,6 +68,9 @@ class Device(Protocol):
 
     def download(self, buffers: Sequence[Any], deadline: Deadline) -> list[Array]: ...
 
+    def trimmed(self, buffer: Any, shape: Shape, is_kept: bool, deadline: Deadline) -> Any:
+        """A buffer's first elements along each axis: as a buffer if kept, or else as an array."""
+
     def collect(self) -> None:
         """Give back now the memory of dropped buffers, which else may wait for the next job."""
 

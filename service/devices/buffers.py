@@ -92,6 +92,15 @@ def aligned(array: Array) -> Array:
     return copy
 
 
+def corner_of(array: Array, shape: Shape) -> Array:
+    """The first elements along each axis, in an array that does not keep the others' memory."""
+    if shape == array.shape:
+        return array
+    corner = pool.allocate(shape, array.dtype)
+    corner[...] = array[tuple(map(slice, shape))]
+    return corner
+
+
 def _rounded_up(size: int) -> int:
     """Sizes that differ by little share a class, and large ones are whole huge pages."""
     step = 1 << size.bit_length() - 3 if size < _HUGE_PAGE else _HUGE_PAGE

@@ -79,7 +79,8 @@ def describe_outputs(outputs: Sequence[Tensor], names: Sequence[str]) -> list[Js
 
 
 def describe_tensor(tensor: Tensor) -> Json:
-    return {"dtype": tensor.dtype.name, "shape": tensor.shape}
+    bound = {"bound": tensor.shape} if tensor.varying else {}
+    return {"dtype": tensor.dtype.name, "shape": tensor.known_shape, **bound}
 
 
 def rounded(timings_ms: Mapping[str, float]) -> dict[str, float]:

@@ -33,6 +33,7 @@ from service.engine.compilation import Compilation, Compiled, Compiler, InProces
 from service.engine.deciding import Undecided, decided, is_quick_to_read
 from service.engine.setups import operands_for
 from service.engine.tensors import DeviceTensor, Weight, WeightCache, copy_of
+from service.engine.trimming import Trimming
 from service.errors import UnavailableError
 from service.numbers import kind_of, stored
 from service.system.deadline import NO_DEADLINE, Deadline
@@ -314,8 +315,11 @@ class Engine(Jitting):
         self, planned: _Planned, device: Device, deadline: Deadline
     ) -> tuple[Executable, dict[str, float]]:
         compilation = Compilation(planned.plan, self.cache, self.compiler, deadline)
-        planned.executable = device.load(planned.plan, compilation.fetch_code)
-        return planned.executable, compilation.timings_ms
+        executable = device.load(planned.plan, compilation.fetch_code)
+        if any(output.varying for output in planned.plan.outputs):
+            executable = Trimming(executable, planned.plan, device)
+        planned.executable = executable
+        return executable, compilation.timings_ms
 
     def _run(
         self,

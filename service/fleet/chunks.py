@@ -20,7 +20,7 @@ _CHUNKS_AHEAD = 8
 
 
 class TensorChunks:
-    """The inputs or the outputs of a job. Both ends work out the same chunks from their plans.
+    """The inputs or the outputs of a job. Both ends work out the same chunks from their types.
 
     Small tensors travel inside their message. Large ones follow it in chunks, which are read while
     others are being written. Each chunk is a list, which can be waited for, and has a key of its
@@ -34,6 +34,7 @@ class TensorChunks:
         self._tensors = tensors
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self.is_inline = may_ride and self.nbytes <= INLINE_BYTES
+        self.streamed_bytes = 0 if self.is_inline else self.nbytes
 
     @classmethod
     def on_demand(cls, job_id: str, position: int, tensor: Tensor) -> "TensorChunks":

@@ -16,8 +16,8 @@ from kernelmill.arrays import Array
 from service.engine import Execution
 from service.errors import BusyError, NotTakenError, TooLargeError, UnavailableError
 from service.fleet import absence
-from service.fleet.chunks import INLINE_BYTES
-from service.fleet.messages import JobLostError, Reply
+from service.fleet.chunks import INLINE_BYTES, TensorChunks
+from service.fleet.messages import JobLostError, Reply, from_pairs
 from service.fleet.peer import Peer
 from service.fleet.registry import FAILURE_SECONDS
 from service.fleet.transport import Attempt, RedisTransport
@@ -197,6 +197,10 @@ class Dispatcher:
                     await self._transfers.run(self._supply, attempt, job, reply.wanted)
                 reply, inline = await _next_reply(outcomes)
             summary = reply.result()
+            named = summary.pop("outputs")
+            types = from_pairs(x for x in named if not isinstance(x, str))
+            attempt.outputs = TensorChunks(attempt.id, "out", types)
+            self.check_size(attempt.outputs.nbytes)
             arrays = iter(await self._collect(attempt, inline))
         except BaseException:
             attempt.deadline.cancel()
@@ -204,7 +208,7 @@ class Dispatcher:
             raise
         finally:
             del self._pending[attempt.id]
-        outputs = [TensorRef.parse(x) if x else next(arrays) for x in summary.pop("outputs")]
+        outputs = [TensorRef.parse(x) if isinstance(x, str) else next(arrays) for x in named]
         timings_ms = summary["timings_ms"]
         timings_ms["dispatch"] = (time.perf_counter() - started) * 1e3 - sum(timings_ms.values())
         return Execution(outputs, **summary)
@@ -228,7 +232,7 @@ class Dispatcher:
                 self._abandoned.append(attempt)
 
     async def _collect(self, attempt: Attempt, inline: memoryview) -> list[Array]:
-        if not attempt.budget_bytes:
+        if attempt.outputs.is_inline and not attempt.budget_bytes:
             return self._transport.collect(attempt, inline)
         with self._noticing_failure(JobLostError):
             return await self._transfers.run(self._transport.collect, attempt, inline)

@@ -6,9 +6,11 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from compiler.dtypes import parse_dtype
 from compiler.errors import CompilerError, LimitError, ProgramError
-from compiler.plan import Plan
-from compiler.request import Limits, Operand, Program, Request
+from compiler.plan import Plan, Tensor
+from compiler.request import Limits, Operand, Program, Request, Shape
+from kernelmill.arrays import Array
 from service.devices.base import DeviceKind
 from service.engine import Weight
 from service.errors import DeviceFullError, NotFoundError, UnavailableError
@@ -80,7 +82,7 @@ class JobMessage(NamedTuple):
             [x.digest] if type(x) is Weight else x.id if type(x) is TensorRef else None
             for x in job.inputs
         ]
-        types = [(type_of(array).dtype.name, array.shape) for array in job.sent]
+        types = list(map(as_pair, job.sent))
         actions = job.device, sorted(job.keep), list(job.free), list(job.spent), job.only_frees
         return cls(request, long_bytes, sources, types, *actions, request_id, reply_to)
 
@@ -106,7 +108,7 @@ class Reply(NamedTuple):
     """A job's result, or its failure, or on the way there a request for something that it lacks."""
 
     job_id: str
-    # The fields of an Execution. Its outputs are the ids of kept tensors, and None for the others.
+    # The fields of an Execution. Each output is a kept tensor's id, or a dtype's name and a shape.
     summary: dict[str, Any] | None = None
     failure: tuple[str, list[Any]] | None = None  # The error's kind and arguments.
     wanted: int | None = None
@@ -132,6 +134,15 @@ class Reply(NamedTuple):
     def decode(cls, data: bytes) -> tuple["Reply", memoryview]:
         fields, inline = _unpack(data)
         return cls(*fields), inline
+
+
+def as_pair(array: Array) -> tuple[str, Shape]:
+    """An array's type, as a message gives it."""
+    return type_of(array).dtype.name, array.shape
+
+
+def from_pairs(pairs: Iterable[tuple[str, Sequence[int]]]) -> list[Tensor]:
+    return [Tensor(parse_dtype(name), tuple(shape)) for name, shape in pairs]
 
 
 def _as_tuples(value: Any) -> Any:

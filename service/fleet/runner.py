@@ -9,7 +9,7 @@ from typing import Any
 
 import redis
 
-from compiler.dtypes import UINT8, parse_dtype
+from compiler.dtypes import UINT8
 from compiler.errors import ProgramError
 from compiler.plan import Plan, Tensor
 from compiler.request import Limits, Request
@@ -21,9 +21,17 @@ from service.engine import Weight
 from service.errors import NotFoundError, UnavailableError
 from service.fleet.chunks import TensorChunks
 from service.fleet.leases import Leases
-from service.fleet.messages import REQUEST_TEXT, JobLostError, JobMessage, Reply, read_request
+from service.fleet.messages import (
+    REQUEST_TEXT,
+    JobLostError,
+    JobMessage,
+    Reply,
+    as_pair,
+    from_pairs,
+    read_request,
+)
 from service.numbers import NUMPY_DTYPES
-from service.scheduling.jobs import Job
+from service.scheduling.jobs import Job, type_of
 from service.scheduling.references import TensorRef
 from service.scheduling.store import TensorStore
 from service.system import logs
@@ -78,10 +86,10 @@ class Runner:
             failure = Reply.of_failure(job_id, _for_user(error)).encode([])
             is_wanted = self._leases.reply(job_id, message.reply_to, failure)
             return f"failed: {error}" if is_wanted else _UNWANTED
-        ids = [x.id if type(x) is TensorRef else None for x in execution.outputs]
+        outputs = [x.id if type(x) is TensorRef else as_pair(x) for x in execution.outputs]
         arrays = [x for x in execution.outputs if type(x) is not TensorRef]
-        summary = execution._replace(outputs=ids, worker=self._name)._asdict()
-        chunks = TensorChunks(job_id, "out", job.returned_types)
+        summary = execution._replace(outputs=outputs, worker=self._name)._asdict()
+        chunks = TensorChunks(job_id, "out", list(map(type_of, arrays)))
         is_wanted = False
         try:
             reply = Reply(job_id, summary).encode(chunks.inline(arrays))
@@ -92,7 +100,7 @@ class Runner:
             pass
         finally:
             if not is_wanted:
-                self._store.free([tensor_id for tensor_id in ids if tensor_id])
+                self._store.free([x for x in outputs if isinstance(x, str)])
                 chunks.erase(self._client)  # The service may have done so before the last came.
         if not is_wanted:
             return _UNWANTED
@@ -101,8 +109,7 @@ class Runner:
     def _receive(
         self, job_id: str, message: JobMessage, inline: memoryview, deadline: Deadline
     ) -> Job:
-        types = [Tensor(parse_dtype(name), tuple(shape)) for name, shape in message.sent_types]
-        chunks = TensorChunks(job_id, "in", types)
+        chunks = TensorChunks(job_id, "in", from_pairs(message.sent_types))
         sent = iter(chunks.receive(self._client, inline, deadline, self._leases.seconds))
 
         def fetch(position: int, tensor: Tensor) -> Array:

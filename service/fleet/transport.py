@@ -39,7 +39,9 @@ class Attempt:
         self.holder = holder
         self.deadline = Deadline(job.deadline.seconds_left)
         self.inputs = TensorChunks(self.id, "in", list(map(type_of, job.sent)))
-        self.outputs = TensorChunks(self.id, "out", job.returned_types)
+        self.outputs = TensorChunks(self.id, "out", [x.least for x in job.returned_types])
+        # The most that is in Redis at once: the inputs leave it before the outputs arrive.
+        self.budget_bytes = max(self.inputs.streamed_bytes, self.outputs.streamed_bytes)
         self.wanted: TensorChunks | None = None
         self.queued_at: float | None = None
         self.times_queued = 0
@@ -52,11 +54,6 @@ class Attempt:
     def queue(self) -> str:
         address = self.holder or self.device
         return replies_key(address) if self.is_for_a_service else queue_name(address)
-
-    @property
-    def budget_bytes(self) -> int:
-        """The most that is in Redis at once: the inputs leave it before the outputs arrive."""
-        return max(0 if one.is_inline else one.nbytes for one in (self.inputs, self.outputs))
 
 
 class RedisTransport:
@@ -105,7 +102,12 @@ class RedisTransport:
         return data[1:].decode() if data.startswith(_JOB) else Reply.decode(data)
 
     def collect(self, attempt: Attempt, inline: memoryview) -> list[Array]:
-        """The outputs. It blocks only for an attempt that has a share of the budget."""
+        """The outputs. It blocks only if they are streamed, or have a share of the budget."""
+        if (nbytes := attempt.outputs.streamed_bytes) > attempt.budget_bytes:
+            # Data has decided their size, so only now can they have their share.
+            self.budget.release(attempt.id, attempt.budget_bytes)
+            attempt.budget_bytes = nbytes
+            self.budget.reserve(attempt.id, nbytes, expiry_ms(attempt.deadline))
         outputs = attempt.outputs.receive(self.client, inline, attempt.deadline, self._patience)
         if attempt.budget_bytes:
             self.budget.release(attempt.id, attempt.budget_bytes)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
@@ -129,7 +129,8 @@ class _Formulas(NamedTuple):
     """The outputs' shapes in one region of the named sizes, in terms of those sizes."""
 
     sizes: _Sizes
-    shapes: list[Shape]
+    # A size that data decides is None.
+    shapes: list[tuple[Any, ...]]
     guess: int
     # Whether some size's own value was used, so that a number may stand for a formula.
     is_pinned: bool
@@ -157,7 +158,7 @@ class _Planner:
         pairs = (zip(x.size_names, x.shape or (), strict=False) for x in operands)
         sizes = {name: size for name, size in itertools.chain(*pairs) if name}
         is_pinned = any(guard.pins for guard in trace.guards)
-        return _Formulas(sizes, [x.shape for x in graph.outputs], guess, is_pinned)
+        return _Formulas(sizes, [x.known_shape or () for x in graph.results], guess, is_pinned)
 
     def formulas(self, sizes: _Sizes) -> Iterator[_Formulas]:
         """For the region of these sizes, and for those beyond its guards.
@@ -235,6 +236,9 @@ def _inferred(
     for axis, sizes in enumerate(zip(*(x.shapes[position] for x in seen), strict=True)):
         declared = spec.shape[axis] if spec.shape and axis < len(spec.shape) else None
         pairs = list(zip(sizes, seen, strict=True))
+        if any(size is None for size in sizes):
+            shape.append(None)
+            continue
         followed = [n for n in names if all(_is_equal(size, x.sizes[n]) for size, x in pairs)]
         if followed:
             shape.append(declared if declared in followed else followed[0])

@@ -58,8 +58,9 @@ class Job(NamedTuple):
 
     @property
     def travelling_bytes(self) -> int:
-        """The larger of what goes with the job and what comes back."""
-        return max(sum(x.nbytes for x in tensors) for tensors in (self.sent, self.returned_types))
+        """The larger of what goes with the job and what is sure to come back."""
+        returned = sum(x.least.nbytes for x in self.returned_types)
+        return max(sum(x.nbytes for x in self.sent), returned)
 
 
 def type_of(value: Any) -> Tensor:

@@ -73,7 +73,7 @@ class Placement:
         """Refuse, before its other inputs are read, a job that could reach no device."""
         staying = {i for i, x in known.items() if type(x) is TensorRef or type(x) is Weight}
         sent = sum(x.nbytes for i, x in enumerate(plan.inputs) if i not in staying)
-        returned = sum(x.nbytes for i, x in enumerate(plan.outputs) if i not in keep)
+        returned = sum(x.least.nbytes for i, x in enumerate(plan.outputs) if i not in keep)
         self.fleet_for(device, max(sent, returned))
 
     def fleet_for(self, device: DeviceKind, travelling_bytes: int) -> Fleet | None:

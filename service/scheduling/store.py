@@ -41,16 +41,21 @@ class TensorStore:
         if not job.keep:
             return self._execute(job, inputs)
         types = job.output_types
-        nbytes = sum(types[position].nbytes + _OVERHEAD_BYTES for position in job.keep)
+        nbytes = sum(types[position].least.nbytes + _OVERHEAD_BYTES for position in job.keep)
         self._reserve(job.device, nbytes, job.spent)
         try:
             execution = self._execute(job, inputs)
+            # Data may have decided that the outputs take more than the least.
+            kept = [at for at, x in enumerate(execution.outputs) if type(x) is DeviceTensor]
+            if more := sum(execution.outputs[at].nbytes + _OVERHEAD_BYTES for at in kept) - nbytes:
+                self._reserve(job.device, more, job.spent)
+                nbytes += more
             job.deadline.check()  # Or nobody would learn the ids.
         except BaseException:
             with self._lock:
                 self.engine.weights[job.device].kept_bytes -= nbytes
             raise
-        for position in job.keep:
+        for position in kept:
             execution.outputs[position] = self._add(execution.outputs[position])
         return execution
 

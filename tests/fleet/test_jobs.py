@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from kernelmill import Client
 from service.fleet.budget import TensorBudget
 from service.fleet.chunks import CHUNK_BYTES, INLINE_BYTES
 from tests.fleet.load import add, client_of, in_background
@@ -173,3 +174,14 @@ def test_mistakes_in_the_command_get_one_line_and_show_no_password(rig):
         assert result.stderr.count("\n") == 1
         assert "not-the-secret" not in result.stderr
         assert PASSWORD not in result.stderr
+
+
+@pytest.mark.parametrize("count", [0, 5, MIB // 4])
+def test_an_output_travels_at_the_size_that_data_gives_it(rig, count):
+    """Its bound is more than could pass through this Redis."""
+    inputs = {"x": np.arange(3000, dtype=np.int32), "k": np.array([count])}
+    with Client(rig.api.url) as client:
+        done = client.execute("y = (x[:, None] * 3000 + x).ravel()\ny[y < k[0]]", inputs)
+    assert done.worker == rig.cpu.name
+    assert np.array_equal(done.outputs[0], np.arange(count))
+    rig.wait_until_clean()

@@ -30,7 +30,7 @@ from compiler.frontend.expression.loops import Loop, TracedLoop, unless_broken
 from compiler.frontend.expression.operators import decided
 from compiler.frontend.expression.scopes import UNBOUND, Closure
 from compiler.frontend.expression.source import Source, too_deep
-from compiler.frontend.extents import SizeNeeded, extents_in
+from compiler.frontend.extents import is_bounded, storage
 from compiler.frontend.functions.elementwise import in_place
 from compiler.frontend.known import DependsOnData
 from compiler.ir.sizes import hint_of
@@ -99,19 +99,18 @@ class Interpreter(Evaluator):
                 raise LimitError(f"{len(several)} outputs are over the limit of {limit}")
             if any(isinstance(x, tuple) for x in several):
                 raise ProgramError("an output cannot be a tuple itself: list each array")
-            outputs = [settled(as_operand(contents(x))) for x in several]
-            for extent in (x for output in outputs for x in extents_in(output.shape).values()):
-                raise SizeNeeded(extent.length)
-            return self._with_token(outputs)
+            return self._with_token([settled(as_operand(contents(x))) for x in several])
         except ProgramError as error:
             raise self.located(error, last) from None
 
     def _with_token(self, outputs: list[Value]) -> list[Value]:
         """The smallest output is made to depend on the checks that no value needs."""
-        filled = [at for at, x in enumerate(outputs) if x.size]
+        filled = [at for at, x in enumerate(outputs) if is_bounded(x) or x.size]
         if (token := self.tracing.token) is not None and filled:
-            at = min(filled, key=lambda at: hint_of(outputs[at].size))
-            outputs[at] = self.tracing.builder.check(outputs[at], op("LogicalNot", token), "")
+            at = min(filled, key=lambda at: hint_of(storage(outputs[at]).size))
+            outputs[at] = self.tracing.builder.checked_whole(
+                outputs[at], op("LogicalNot", token), ""
+            )
         return outputs
 
     def _result(self, last: ast.stmt) -> object:

@@ -7,12 +7,12 @@ import numpy as np
 
 from compiler.errors import CompilerError
 from compiler.plan import Plan
-from compiler.request import HOST
+from compiler.request import HOST, Shape
 from compiler.steps import each_launch, work_bound
 from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
 from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, check_status, loaded_modules
-from service.devices.buffers import pool
+from service.devices.buffers import corner_of, pool
 from service.devices.cpu.driver import BRIEF, WRONG_SIZE, driver
 from service.devices.cpu.native import Library, load_object
 from service.devices.cpu.table import launch_table, threads_for
@@ -36,8 +36,8 @@ class CpuExecutable:
         kernels = {entry: at for library in libraries for entry, at in library.items()}
         self._table = launch_table(plan, kernels, threads)
         self._drive = driver().drive
-        self._outputs = len(plan.outputs)
-        self._allocations = [(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in plan.outputs]
+        self._outputs = len(plan.written)
+        self._allocations = [(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in plan.written]
         self._allocations += [((size,), _BYTE) for size in plan.scratch_bytes]
         self._plan = plan
         self._is_brief = work_bound(plan.steps) <= _BRIEF_INSTRUCTIONS
@@ -91,6 +91,9 @@ class CpuDevice:
 
     def download(self, buffers: Sequence[Array], deadline: Deadline) -> list[Array]:
         return list(buffers)
+
+    def trimmed(self, buffer: Array, shape: Shape, is_kept: bool, deadline: Deadline) -> Array:
+        return corner_of(buffer, shape)
 
     def collect(self) -> None:
         """An array's memory goes back as it is dropped."""

@@ -20,9 +20,9 @@ def threads_for(launch: Launch, most: int) -> int:
 
 def launch_table(plan: Plan, kernels: Mapping[str, int], most_threads: int) -> bytes:
     """For arrays in the order inputs, outputs, scratch. `kernels` has each entry's address."""
-    sizes = [*(x.nbytes for x in (*plan.operands, *plan.outputs)), *plan.scratch_bytes]
+    sizes = [*(x.nbytes for x in (*plan.operands, *plan.written)), *plan.scratch_bytes]
     starts = {"input": 0, "output": len(plan.operands)}
-    starts["scratch"] = starts["output"] + len(plan.outputs)
+    starts["scratch"] = starts["output"] + len(plan.written)
     repeats = itertools.count()
 
     def place(buffer: Buffer) -> int:

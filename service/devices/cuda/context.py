@@ -163,6 +163,9 @@ class CudaContext:
     def clear(self, buffer: int, size: int) -> None:
         self._buffers[buffer].memset_async(0, size, self._stream)
 
+    def copy(self, buffer: int, source: int, size: int) -> None:
+        self._buffers[buffer].copy_from_device_async(self._buffers[source], size, self._stream)
+
     def upload(self, buffer: int, start: int, staging_offset: int, size: int) -> None:
         source = self._staging_address + staging_offset
         (self._buffers[buffer] + start).copy_from_host_async(source, size, self._stream)

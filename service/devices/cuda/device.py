@@ -18,7 +18,7 @@ from kernel_cache.lru import Lru
 from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
 from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, check_status, loaded_modules
-from service.devices.buffers import pool
+from service.devices.buffers import corner_of, pool
 from service.devices.cuda.commands import Channel, CommandQueue
 from service.devices.cuda.context import IDLE_SHARE, CudaContext, GpuLostError, GpuMemoryError
 from service.errors import UnavailableError
@@ -98,14 +98,14 @@ class GpuExecutable:
         self._device = device
         self._plan = plan
         self._modules = modules
-        self._sizes = [*(x.nbytes for x in (*plan.operands, *plan.outputs)), *plan.scratch_bytes]
+        self._sizes = [*(x.nbytes for x in (*plan.operands, *plan.written)), *plan.scratch_bytes]
         self._has_several_launches = launch_count(plan.steps) not in (0, 1)
         self._key = next(device.numbers)
         self._handle: _Handle | None = None
 
     def run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
         if not (self._plan.steps or keep):
-            return pool.allocate_for(self._plan.outputs)
+            return pool.allocate_for(self._plan.written)
         return self._device.making_room(self._run, inputs, keep, deadline)
 
     def _run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
@@ -131,7 +131,7 @@ class GpuExecutable:
                 else:
                     add_private()
                     job.queue.upload(numbers[-1], raw_bytes(value))
-            for position, tensor in enumerate(plan.outputs):
+            for position, tensor in enumerate(plan.written):
                 dtype, shape = NUMPY_DTYPES[tensor.dtype], tensor.shape or ()
                 if position in keep:
                     outputs.append(job.new_tensor(dtype, shape))
@@ -162,7 +162,7 @@ class GpuExecutable:
     def _prepared(self, job: _Job) -> int:
         if not (self._handle and job.has(self._handle)):
             plan, modules = self._plan, [module.loaded(job) for module in self._modules]
-            counts = len(plan.operands), len(plan.outputs)
+            counts = len(plan.operands), len(plan.written)
             self._handle = job.create("prepare", modules, plan.steps or (), *counts, plan.status)
         return self._handle.number
 
@@ -227,6 +227,23 @@ class GpuDevice:
             for buffer, array in zip(buffers, arrays, strict=True):
                 job.queue.download(job.number_of(buffer), raw_bytes(array))
         return arrays
+
+    def trimmed(self, buffer: GpuBuffer, shape: Shape, is_kept: bool, deadline: Deadline) -> Any:
+        """Only the rows that are in use are moved. Shorter rows are made on the host."""
+        rows = GpuBuffer(buffer.handle, buffer.dtype, (shape[0], *buffer.shape[1:]))
+        if is_kept and shape == buffer.shape:
+            return buffer
+        if is_kept and shape == rows.shape:
+            return self.making_room(self._copy, rows, deadline)[0]
+        array = corner_of(self.download([rows], deadline)[0], shape)
+        return self.upload([array], deadline)[0] if is_kept else array
+
+    def _copy(self, buffer: GpuBuffer, deadline: Deadline) -> list[GpuBuffer]:
+        with self.turn(deadline) as job:
+            copy = job.new_tensor(buffer.dtype, buffer.shape)
+            if copy.nbytes:
+                job.queue.add("copy", copy.handle.number, job.number_of(buffer), copy.nbytes)
+        return [copy]
 
     def collect(self) -> None:
         if self.dropped and not self._turn.locked():  # A job frees them itself.
