@@ -80,7 +80,9 @@ def signature(x: Any, inputs: list[Any]) -> object:
         if refusal := why_not_plain(x):
             raise TypeError(refusal)
         is_ready = type(x) is np.ndarray or isinstance(x, KeptTensor | np.generic)
-        inputs.append(x := x if is_ready else as_operand(x))
+        # A subclass's array is taken as a view, so that a write reaches it.
+        convert = np.asarray if isinstance(x, np.ndarray) else as_operand
+        inputs.append(x := x if is_ready else convert(x))
         return x.dtype, x.shape, isinstance(x, np.generic)
     if _is_container(x) and _holds_array(x):
         return (

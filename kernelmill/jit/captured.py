@@ -26,6 +26,7 @@ from kernelmill.jit.arguments import mapped, why_not_plain
 from kernelmill.jit.builtin_names import STAND_INS, is_stand_in, lent, stand_in_for
 from kernelmill.jit.effects import Holder
 from kernelmill.jit.libraries import Ops, is_library, stand_in
+from kernelmill.jit.rewriting import rewritten, rewritten_code
 from kernelmill.jit.trace import Trace
 from kernelmill.jit.tracer import Tracer
 from kernelmill.tensors import KeptTensor
@@ -113,6 +114,27 @@ class Captured:
         self._modules: dict[tuple[int, bool, frozenset[str]], types.ModuleType] = {}
         self._copies: list[tuple[str, Guard]] = []
         self._holders: list[Holder] = []
+        self.has_leaked = self.has_copied_methods = False
+        trace.prepared = self.prepared
+
+    def prepared(self, callee: Any) -> Any:
+        """What is called in place of a callable, so that its loops and branches can be compiled."""
+        kind = type(callee)
+        if kind is types.MethodType:
+            function = self.prepared(callee.__func__)
+            return callee if function is callee.__func__ else kind(function, callee.__self__)
+        if kind is not types.FunctionType:
+            if hasattr(kind, "traced_function"):
+                return self.prepared(callee.traced_function)
+            method = inspect.getattr_static(kind, "__call__", None)
+            is_users = type(method) is types.FunctionType and not _is_foreign(kind.__module__)
+            return self.prepared(types.MethodType(method, callee)) if is_users else callee
+        if _is_foreign(callee.__globals__.get("__name__") or "unknown"):
+            return callee
+        if (id(callee), False) in self._seen and self._trace.hints.copies_methods:
+            self.has_copied_methods = True
+            callee = self.visit(callee, callee.__name__)
+        return rewritten(callee)
 
     @contextlib.contextmanager
     def effects(self) -> Iterator[None]:
@@ -127,6 +149,7 @@ class Captured:
             self._settle()
             raise
         if leak := self._settle():
+            self.has_leaked = True
             raise JitError(
                 f"the function stores a traced value in {leak}, where it would outlive the call: "
                 "return the value, and store it outside the function"
@@ -307,7 +330,11 @@ class Captured:
             self._holders += [Holder("its closure", cell) for cell in function.__closure__ or ()]
         cells = tuple(types.CellType() for _ in code.co_freevars)
         twin = types.FunctionType(
-            code, scope | {"__builtins__": _BUILTINS}, function.__name__, None, cells
+            rewritten_code(function),
+            scope | {"__builtins__": _BUILTINS},
+            function.__name__,
+            None,
+            cells,
         )
         self._seen[id(function), replace] = function, twin if replace else function
         for name in sorted(read):

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from compiler.errors import ProgramError
+from kernelmill.errors import RequestError
 from kernelmill.jit.arguments import mapped, signature
+from kernelmill.jit.failures import at_users_line
 from kernelmill.jit.formulas import replay
-from kernelmill.jit.program import (
-    Computed,
-    Literals,
-    Output,
-    Program,
-    first_occurrences,
-    trace_function,
-)
+from kernelmill.jit.lines import Text
+from kernelmill.jit.memory import common_memory, layout_of
+from kernelmill.jit.number_inputs import Literals
+from kernelmill.jit.program import Computed, Output, Program, first_occurrences
+from kernelmill.jit.running import trace_function
 from kernelmill.jit.standalone import Standalone, standalone, traced_for_any_size
 from kernelmill.jit.trace import active
 from kernelmill.tensors import Keep
@@ -36,7 +36,7 @@ class Jitted:
         self._literals = Literals()
         # By signature: the arguments whose values a trace has seen.
         self._seen: dict[object, tuple[int, ...]] = {}
-        # By signature, with those values where there are any.
+        # By signature, with those values and an unusual layout where there are any.
         self._programs: dict[object, Program] = {}
 
     @property
@@ -47,15 +47,22 @@ class Jitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        if active.get() is not None:
-            return self._function(*args, **keywords)
+        if (trace := active.get()) is not None:
+            return trace.prepared(self._function)(*args, **keywords)
         program, values = self._program(args, keywords)
         inputs = {name: values[at] for name, at in program.arguments} | program.constants
-        outputs = program.text and self._mill.evaluate(
-            program.text, inputs, self._device, self._keep
-        )
-        if type(program.result) is Output:
-            return _result(program.result, outputs, values)
+        outputs: Any
+        if program.writes or program.earlier:
+            outputs = self._run_in_steps(program, values, inputs)
+        else:
+            try:
+                outputs = program.text.expr and self._mill.evaluate(
+                    program.text.expr, inputs, self._device, self._keep
+                )
+            except (ProgramError, RequestError) as error:
+                raise at_users_line(error, program.text) from None
+            if type(program.result) is Output:
+                return _result(program.result, outputs, values)
         several = outputs if isinstance(outputs, tuple) else (outputs,)
         return mapped(
             program.result,
@@ -64,11 +71,40 @@ class Jitted:
 
     def expr(self, /, *args: Any, **keywords: Any) -> str:
         """The function's text for such arguments. At other sizes it is right, or it is refused."""
-        return traced_for_any_size(self._function, args, keywords)[0].text
+        return traced_for_any_size(self._function, args, keywords)[0].text.expr
 
     def standalone(self, inputs: Any, dtype: object = None, shape: Any = None) -> Standalone:
         """The function as a program of its own, which `export` and `load` ask for."""
         return standalone(self._function, inputs, dtype, shape)
+
+    def _run_in_steps(
+        self, program: Program, values: list[Any], inputs: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        """The outputs. The caller's arrays change only once all of them have been computed."""
+        keep, writes = self._keep, program.writes
+        if writes:
+            arrays = values[: writes.count] + writes.captured
+            for name, members in writes.common:
+                inputs[name] = common_memory([arrays[at] for at in members])
+            keep = keep and [at for at in range(writes.results) if keep is True or at in keep]
+        for part in program.earlier:
+            given = {name: inputs[x] for name, x in part.inputs.items()}
+            for name in part.dropped:
+                del inputs[name]
+            inputs.update(zip(part.outputs, self._evaluate(part.text, given, True), strict=False))
+        if program.earlier:
+            inputs = {name: inputs[x] for name, x in program.last_inputs.items()}
+        outputs = self._evaluate(program.text, inputs, keep)
+        for at, position in writes.targets if writes else ():
+            np.copyto(arrays[at], outputs[position])
+        return outputs
+
+    def _evaluate(self, text: Text, inputs: dict[str, Any], keep: Keep) -> tuple[Any, ...]:
+        try:
+            outputs = self._mill.evaluate(text.expr, inputs, self._device, keep)
+        except (ProgramError, RequestError) as error:
+            raise at_users_line(error, text) from None
+        return outputs if isinstance(outputs, tuple) else (outputs,)
 
     def _program(
         self, args: tuple[Any, ...], keywords: dict[str, Any]
@@ -84,14 +120,28 @@ class Jitted:
                 parts.append(signature(x, values))
         key = tuple(parts)
         registers = _registers(program := self._programs.get(key), values)
-        if registers is None and (seen := self._seen.get(key)):
-            program = self._programs.get(_with_values(key, seen, values))
-            registers = _registers(program, values)
+        if registers is None:
+            program, registers = self._found(key, values)
+        if program and program.writes:
+            layout = layout_of(values + program.writes.captured)
+            if layout != program.writes.layout:
+                program, registers = self._found((key, layout), values)
         if program is None or registers is None:
-            program = trace_function(self._function, args, keywords, values, self._literals)
+            program = trace_function(
+                self._function, args, keywords, values, self._literals, self._keep is not False
+            )
             self._remember(key, program, values)
+            if program.writes:
+                self._remember((key, program.writes.layout), program, values)
             registers = values + program.registers
         return program, registers
+
+    def _found(self, key: object, values: list[Any]) -> tuple[Program | None, list[Any] | None]:
+        seen = self._seen.get(key)
+        for whole in [key] if not seen else [key, _with_values(key, seen, values)]:
+            if (registers := _registers(program := self._programs.get(whole), values)) is not None:
+                return program, registers
+        return None, None
 
     def _remember(self, key: object, program: Program, values: list[Any]) -> None:
         """Each step is one operation on a dict, so threads need no lock."""

@@ -9,7 +9,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ _MAKERS = frozenset(
 # Classes that make an array or a scalar when they are called, by their names in the language.
 _CONSTRUCTORS = {getattr(np, x.name): x.name for x in DTYPES if hasattr(np, x.name)}
 _CONSTRUCTORS[np.ndarray] = "ndarray"
+_INDEXED = ("r_", "c_", "mgrid", "ogrid")
 _STOOD_IN = ("numpy", "scipy", "math", "cmath")
 
 
@@ -44,8 +45,9 @@ def stand_in(x: Any) -> Any:
         return _Module(x, x.__name__) if is_library(x) else x
     if type(x).__name__ == "norm_gen":
         return _Module(x, "scipy.stats.norm")
-    if x is np.r_ or x is np.c_:
-        return _Joiner(x)
+    for name in _INDEXED:
+        if x is getattr(np, name):
+            return _Indexed(x, f"np.{name}")
     if not callable(x) or isinstance(x, type | np.ufunc) or not is_library(x):
         return x
     owner = ".".join(part for part in x.__module__.split(".") if not part.startswith("_"))
@@ -90,11 +92,11 @@ def _callees(code: CodeType) -> frozenset[int]:
     )
 
 
-class _Joiner:
-    """Stands in for `np.r_` or `np.c_`."""
+class _Indexed:
+    """Stands in for `np.r_` or one of its kin, which take their arguments in square brackets."""
 
-    def __init__(self, real: Any) -> None:
-        self._real, self._name = real, "np.r_" if real is np.r_ else "np.c_"
+    def __init__(self, real: Any, name: str) -> None:
+        self._real, self._name = real, name
 
     def __getitem__(self, key: Any) -> Any:
         if (trace := active.get()) is None:
@@ -119,7 +121,22 @@ def _function(function: Callable[..., Any], dotted: str) -> Callable[..., Any]:
             return traced_call(trace, name, function, args, keywords)
         return trace.adopted(function(*args, **keywords))
 
+    vars(call)["language_name"] = name
     return call
+
+
+def language_name(x: Any) -> str | None:
+    """What a text calls a library's module or function, or the stand-in for one."""
+    if type(x) is Tracer:
+        return None
+    if isinstance(x, np.ufunc):
+        return f"{'np' if getattr(np, x.__name__, None) is x else 'scipy.special'}.{x.__name__}"
+    x = stand_in(x)
+    if type(x) is _Module:
+        return str(vars(x)["_Module__name"]).replace("numpy", "np", 1)
+    if type(x) is _Indexed:
+        return x._name
+    return vars(x).get("language_name") if isinstance(x, FunctionType) else None
 
 
 def _has_tracer(x: Any) -> bool:
@@ -138,6 +155,7 @@ class Ops:
                 raise JitError(f"ops.{name} works only inside a function that is under jit")
             return trace.record(lambda text: f"{name}({text.arguments(args, keywords)})", None)
 
+        vars(call)["language_name"] = name
         return call
 
 

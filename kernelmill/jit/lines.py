@@ -2,12 +2,19 @@
 
 import ast
 import collections
+import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from kernelmill.jit.names import with_final_names
+
 # A value that is read once is written where it is read, while the text stays about this short.
 _LONGEST_INLINED = 120
+
+# A file, and a line in it.
+Place = tuple[str, int]
 
 
 class Literal(NamedTuple):
@@ -33,33 +40,28 @@ class Line(NamedTuple):
     # Whether it changes an array or a variable that exists, so that nothing may move past it.
     changes: bool = False
     unpacks: bool = False
+    # Where the user wrote it. A block has a place for each of its statements.
+    places: tuple[Place, ...] = ()
+    # Whether the template is a loop or a branch, which assigns to the targets itself.
+    is_block: bool = False
+    # How many of an expression's ops it counts as.
+    ops: int = 1
+    # The memory that it writes to, as the front end has it.
+    writes: tuple[object, ...] = ()
 
 
-class Loop(NamedTuple):
-    counter: str
-    trips: int
-    body: "Block"
+class Text(NamedTuple):
+    expr: str
+    # By the number of a line, where the user wrote it.
+    places: dict[int, Place]
 
 
-Block = list[Line | Loop]
+def names_read(lines: Sequence[Line]) -> Iterator[str]:
+    return (slot for line in lines for slot in line.slots if isinstance(slot, str))
 
 
-def lines_in(block: Sequence[Line | Loop]) -> Iterator[Line]:
-    for item in block:
-        yield from lines_in(item.body) if isinstance(item, Loop) else [item]
-
-
-def names_read(block: Sequence[Line | Loop]) -> Iterator[str]:
-    return (slot for line in lines_in(block) for slot in line.slots if isinstance(slot, str))
-
-
-def with_slots(block: Block, new: Callable[[Slot], Slot]) -> Block:
-    return [
-        x._replace(body=with_slots(x.body, new))
-        if isinstance(x, Loop)
-        else x._replace(slots=tuple(map(new, x.slots)))
-        for x in block
-    ]
+def with_slots(lines: Sequence[Line], new: Callable[[Slot], Slot]) -> list[Line]:
+    return [x._replace(slots=tuple(map(new, x.slots))) for x in lines]
 
 
 def without_dead_lines(lines: Sequence[Line]) -> list[Line]:
@@ -80,23 +82,40 @@ def literal_text(number: Any) -> str:
     return f"({number!r})"
 
 
-def text_of(block: Block) -> str:
-    text = "\n".join(_printed(block, collections.Counter(names_read(block))))
-    tree = ast.parse(text)
-    # Variables are numbered afresh, so that a loop's text is the same for any count.
-    made = {name for line in lines_in(block) for name in line.targets}
-    names = [x for x in ast.walk(tree) if isinstance(x, ast.Name) and x.id in made]
+def statements_in(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    """These and those within them, in the order of their text."""
+    for statement in body:
+        yield statement
+        yield from statements_in(
+            [*getattr(statement, "body", ()), *getattr(statement, "orelse", ())]
+        )
+
+
+def text_of(lines: Sequence[Line], is_strict: bool) -> Text:
+    printed = [("import strict", (None,))] * is_strict + [*_printed(lines)]
+    made = {name for line in lines for name in line.targets}
     numbers: dict[str, int] = {}
-    for name in sorted(names, key=lambda x: (x.lineno, x.col_offset)):
-        name.id = f"t{numbers.setdefault(name.id, len(numbers))}"
-    return ast.unparse(tree)  # It also drops spare brackets.
+
+    def renumbered(match: re.Match[str]) -> str:
+        name = match[0]
+        return f"t{numbers.setdefault(name, len(numbers))}" if name in made else name
+
+    text = re.sub(r"\bt\d+_\d+\b", renumbered, "\n".join(text for text, _ in printed))
+    text = ast.unparse(ast.parse(with_final_names(text)))  # This drops spare brackets.
+    text = "\n".join(filter(None, text.split("\n")))
+    places = itertools.chain(*(places for _, places in printed))
+    pairs = zip(statements_in(ast.parse(text).body), places, strict=True)
+    return Text(text, {statement.lineno: place for statement, place in pairs if place})
 
 
-def _printed(block: Block, reads: collections.Counter[str]) -> Iterator[str]:
+def _printed(lines: Sequence[Line]) -> Iterator[tuple[str, Sequence[Place | None]]]:
+    """A statement holds only what one line of the user's has computed, for an error to name."""
+    reads = collections.Counter(names_read(lines))
     waiting: dict[str, str] = {}
+    place: Place | None = None
 
-    def flush() -> list[str]:
-        texts = [f"{name} = {text}" for name, text in waiting.items()]
+    def flush() -> list[tuple[str, Sequence[Place | None]]]:
+        texts: list[Any] = [(f"{name} = {text}", [place]) for name, text in waiting.items()]
         waiting.clear()
         return texts
 
@@ -105,20 +124,21 @@ def _printed(block: Block, reads: collections.Counter[str]) -> Iterator[str]:
             return literal_text(slot.value)
         return f"({waiting.pop(slot)})" if slot in waiting else slot
 
-    for item in block:
-        if isinstance(item, Loop):
+    for line in lines:
+        if line.is_block or (line.places and line.places[0] != place):
             yield from flush()
-            yield f"for {item.counter} in range({item.trips}):"
-            yield from (f"    {text}" for text in _printed(item.body, reads))
-            continue
-        is_update = item.changes and item.template.startswith("{0}") and not item.targets
-        if is_update and item.slots[0] in waiting:
-            yield f"{item.slots[0]} = {waiting.pop(str(item.slots[0]))}"
-        text = item.template.format(*map(slot_text, item.slots))
-        is_read_once = not (item.changes or item.unpacks) and reads[item.targets[0]] == 1
-        if is_read_once and len(text) - 2 * text.count("(") <= _LONGEST_INLINED:
-            waiting[item.targets[0]] = text
-            continue
-        yield from flush() if item.changes else ()
-        yield f"{', '.join(item.targets)}{',' * item.unpacks} = {text}" if item.targets else text
+        place = line.places[0] if line.places else place
+        is_update = line.changes and line.template.startswith("{0}") and not line.targets
+        if is_update and line.slots[0] in waiting:
+            yield f"{line.slots[0]} = {waiting.pop(str(line.slots[0]))}", [place]
+        text = line.template.format(*map(slot_text, line.slots))
+        is_read_once = not (line.changes or line.unpacks) and reads[line.targets[0]] == 1
+        if line.is_block:
+            yield text, line.places
+        elif is_read_once and len(text) - 2 * text.count("(") <= _LONGEST_INLINED:
+            waiting[line.targets[0]] = text
+        else:
+            yield from flush() if line.changes else ()
+            head = f"{', '.join(line.targets)}{',' * line.unpacks} = " * bool(line.targets)
+            yield head + text, [place]
     yield from flush()

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from compiler.dtypes import parse_dtype
+from compiler.dtypes import INT64, parse_dtype
 from compiler.errors import ProgramError
+from compiler.frontend.arrays.cells import Cell
+from compiler.ir.value import Value
 from kernelmill.arrays import as_operand
 from kernelmill.jit.lines import Literal, Slot
 from kernelmill.jit.tracer import Tracer
@@ -57,8 +59,9 @@ class Rendering:
         is_known = self.trace.has_value(x) and np.asarray(x.value).dtype.kind in "iu"
         return is_known and not self._are_operands and (bool(self.slots) or not x.traced_shape)
 
-    def line_slots(self, is_narrow: bool) -> tuple[Slot, ...]:
-        """`is_narrow`: whether the line works on integers that not every whole number fits."""
+    def line_slots(self, contents: Sequence[object]) -> tuple[Slot, ...]:
+        """`contents` are what the line works on."""
+        is_narrow = any(map(_is_narrow, contents))
         slots: list[Slot] = []
         for at, x in enumerate(self.slots):
             must_fit = is_narrow and at not in self._indices
@@ -119,6 +122,12 @@ class Rendering:
         text = "".join(f"{part(x)}, " for x in key) if isinstance(key, tuple) and key else part(key)
         self._indices.update(range(first, len(self.slots)))
         return text
+
+
+def _is_narrow(content: object) -> bool:
+    """Whether it holds integers of a dtype that not every whole number fits."""
+    x = content.content if isinstance(content, Cell) else content
+    return isinstance(x, Value) and x.dtype.is_integer and x.dtype is not INT64
 
 
 def dtype_name(dtype: np.dtype[Any], trace: "Trace") -> str:

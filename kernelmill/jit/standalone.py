@@ -13,7 +13,9 @@ from kernelmill.bodies import TensorType
 from kernelmill.errors import JitError
 from kernelmill.jit.arguments import mapped, signature
 from kernelmill.jit.lines import literal_text
-from kernelmill.jit.program import Literals, Output, Program, parameter_names, trace_function
+from kernelmill.jit.number_inputs import Literals
+from kernelmill.jit.program import Output, Program
+from kernelmill.jit.running import parameter_names, trace_function
 
 # A captured array of up to this size is written into the text.
 _MOST_WRITTEN = 64
@@ -64,7 +66,7 @@ def standalone(function: Callable[..., Any], given: Any, dtype: object, shape: A
     )
     if any(other != text for other, _ in others):
         raise JitError(
-            "the function hands a size that varies to Python, as range(len(x)), int(n) or a loop "
+            "the function hands a size that varies to Python, as int(n) or a comprehension "
             f"over an array does: give {' or '.join(varying)} as a number, or compute with the size"
         )
     name = getattr(function, "__name__", "")
@@ -101,9 +103,10 @@ def _written(function: Callable[..., Any], examples: dict[str, Any]) -> tuple[st
     """The text, which reads the inputs by their own names, and the weights that it needs."""
     program, registers = traced_for_any_size(function, (), examples)
     results: list[Any] = []
-    mapped(program.result, results.append)
+    if program.result is not None or not program.writes:
+        mapped(program.result, results.append)
     positions = [x.position if type(x) is Output else None for x in results]
-    if not results or positions != [*range(len(results))]:
+    if not (results or program.writes) or positions != [*range(len(results))]:
         raise JitError("each result must be computed from the inputs, and be returned once")
     names, lines, weights = [*examples], [], {}
     constants = dict(program.constants)
@@ -120,4 +123,4 @@ def _written(function: Callable[..., Any], examples: dict[str, Any]) -> tuple[st
             lines.append(f"{name} = np.array([{items}], np.{array.dtype}).reshape({array.shape})")
         else:
             weights[name] = array
-    return "\n".join([*lines, program.text]), weights
+    return "\n".join([*lines, program.text.expr]), weights

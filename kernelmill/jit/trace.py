@@ -4,26 +4,26 @@ That gives every result its dtype and shape, and any error the user's own line.
 """
 
 import ast
+import contextlib
 import functools
-import keyword
 import sys
 import typing
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from compiler.dtypes import BOOLEAN, DTYPES, INT64, DType, parse_dtype
+from compiler.dtypes import BOOLEAN, DTYPES, DType, parse_dtype
 from compiler.errors import ProgramError, ValuesNeeded
+from compiler.frontend.arrays import sequences
 from compiler.frontend.arrays.cells import Cell, held
+from compiler.frontend.arrays.conversion import as_operand
 from compiler.frontend.arrays.counts import is_count
-from compiler.frontend.arrays.tracing import Tracing
-from compiler.frontend.arrays.untyped import Untyped, kind_of, shape_of
+from compiler.frontend.arrays.tracing import MustUnroll, Tracing
+from compiler.frontend.arrays.untyped import Operand, Untyped, is_number, kind_of, shape_of
 from compiler.frontend.expression.interpreter import Interpreter
-from compiler.frontend.expression.namespaces import PREDEFINED
 from compiler.frontend.expression.source import Source
 from compiler.frontend.extents import extents_in
 from compiler.frontend.graph import value_of
@@ -36,7 +36,10 @@ from kernelmill.arrays import Number
 from kernelmill.errors import JitError
 from kernelmill.jit.arguments import why_not_plain
 from kernelmill.jit.formulas import Formulas
-from kernelmill.jit.lines import Line, Literal
+from kernelmill.jit.hints import Hints, Unrolled, Untranslatable
+from kernelmill.jit.lines import Line, Literal, Place
+from kernelmill.jit.memory import Memory
+from kernelmill.jit.names import Names, with_users_names
 from kernelmill.jit.rendering import Rendering, dtype_name
 from kernelmill.jit.tracer import UNKNOWN, Tracer
 from kernelmill.tensors import KeptTensor
@@ -47,7 +50,7 @@ _MOST_LINES = 200_000
 _MOST_MIRRORED = 4096
 # So have larger ones, such as a mask, up to this many elements in a whole trace.
 _MIRRORED_IN_ALL = 2**24
-_NOT_THE_USERS = (str(Path(__file__).parent), str(Path(np.__file__).parent))
+_NOT_THE_USERS = (str(Path(__file__).parent), str(Path(np.__file__).parent), contextlib.__file__)
 
 # Does what a line does in NumPy, given the function that turns tracers into their values.
 Mirror = Callable[[Callable[[Any], Any]], Any]
@@ -70,11 +73,13 @@ def _source_of(template: str, count: int) -> Source:
 
 
 class Trace:
-    def __init__(self, arguments: Sequence[Any], resolves_masks: bool, keeps_sizes: bool) -> None:
+    def __init__(self, arguments: Sequence[Any], hints: Hints, keeps_sizes: bool) -> None:
         """`arguments` are the arrays and numbers that will be the first inputs."""
-        self.argument_count = len(arguments)
-        # Whether a mask whose value is known picks by its indices, and whether there has been one.
-        self.resolves_masks, self.has_known_mask = resolves_masks, False
+        self.argument_count, self.hints = len(arguments), hints
+        # Whether a mask whose value is known has been used.
+        self.has_known_mask = False
+        self.names, self.memory = Names(), Memory(self)
+        self.tracers: dict[str, Tracer] = {}
         self.lines: list[Line] = []
         # Whether sizes are traced too, for a text that may be run at other ones. Each size is a
         # source with a negative number, and has a line that asserts it, in case Python sees it.
@@ -91,20 +96,77 @@ class Trace:
         self.planned: set[int] = set()
         self._left_to_mirror = _MIRRORED_IN_ALL
         self.failure: JitError | None = None
-        # Where each `x[mask]` was written, which is an error only if its shape is ever needed.
-        self.masked_at: dict[str, tuple[str, int]] = {}
+        # The tracer whose value it has failed for want of, and whether it has changed the hints.
+        self.needed: Tracer | None = None
+        self.asks_again = False
+        self._place: Place | None = None
+        self.written_at: dict[Cell, Place] = {}
+        # Whether the text needs Python's own rules for numbers.
+        self.is_strict = False
+        # What the function calls in place of a callable, so that its loops are seen too.
+        self.prepared: Callable[[Any], Any] = lambda function: function
+        # The loops that Python is running, and its trips of those on plain numbers.
+        self.unrolled: list[Unrolled] = []
+        self.plain_trips = 0
+        # The key in the hints for each loop and branch of a block.
+        self.flows: dict[object, object] = {}
+        # The compiled loops whose numbers Python would have known, and if all their results.
+        self.hides_values: dict[object, bool] = {}
         limits = Limits(expression_ops=10 * _MOST_LINES)
         self.tracing = Tracing(limits, self.inputs, None)
         self._interpreter = Interpreter(Source("0"), self.tracing, {})
         self._constants: dict[int, Tracer] = {}
-        self._names: set[str] = set()
         # The memory that has been assigned something of which we have no value.
         self._unmirrored: set[Cell] = set()
 
-    def error(self, cause: str, place: tuple[str, int] | None = None) -> JitError:
-        file, line = place or users_line()
-        self.failure = JitError(f"{file}, line {line}: {cause}", line=line)
+    def place(self) -> Place:
+        return self._place or users_line()
+
+    @contextlib.contextmanager
+    def at(self, place: Place) -> Iterator[None]:
+        """Around work on behalf of a line that has run already."""
+        self._place = place
+        try:
+            yield
+        finally:
+            self._place = None
+
+    def error(
+        self, cause: str, place: Place | None = None, needs: Tracer | None = None
+    ) -> JitError:
+        file, line = place or self.place()
+        self.failure, self.needed = JitError(f"{file}, line {line}: {cause}", line=line), needs
         return self.failure
+
+    def again(self) -> JitError:
+        """What to raise once the hints have changed."""
+        self.asks_again = True
+        return self.error("the function is being traced again")
+
+    def unknown_branch(self, condition: Tracer) -> JitError:
+        if not (loops := [x for x in self.unrolled if x.place[0] == self.place()[0]]):
+            return self.error(_BRANCH, needs=condition)
+        loop = loops[-1]
+        return self.error(
+            f"an array's value decides how the loop at line {loop.place[1]} goes on, and jit "
+            f"cannot compile that loop: {loop.reason}",
+            loop.cause_place or loop.place,
+            needs=condition,
+        )
+
+    def is_unknown(self, x: object) -> bool:
+        return type(x) is Tracer and x.owner is self and not self.has_value(x)
+
+    def refusal_for(self, name: str, array: object) -> str | None:
+        """Why one of the caller's arrays may not be written to."""
+        if isinstance(array, KeptTensor):
+            return (
+                f"this writes to {name}, and a kept tensor never changes: write to a .copy() of it"
+            )
+        is_read_only = isinstance(array, np.ndarray) and not array.flags.writeable
+        if is_read_only and not self.keeps_sizes:
+            return f"this writes to {name}, which is read-only: write to a .copy() of it"
+        return None
 
     @property
     def needs_true_text(self) -> bool:
@@ -115,31 +177,21 @@ class Trace:
         unseen = {at for source, at in self._size_checks.items() if source not in self.seen}
         return [line for at, line in enumerate(self.lines) if at not in unseen]
 
+    def operand_of(self, tracer: Tracer) -> Operand:
+        try:
+            return as_operand(sequences.contents(tracer.content))
+        except MustUnroll as stop:
+            raise self.with_flow_unrolled(stop) from None
+        except ProgramError as error:
+            raise self.error(error.cause) from None
+
     def check_plain(self, array: object) -> None:
         if refusal := why_not_plain(array):
             raise self.error(refusal)
 
-    def new_name(self, wish: str) -> str:
-        """Names with digits are the trace's own, and those of the language cannot be hidden."""
-        name = unicodedata.normalize("NFKC", wish)[:40]
-        name = name if name.isidentifier() and not keyword.iskeyword(name) else "input"
-        is_ours = name.rstrip("0123456789_") in ("t", "step") and name not in ("t", "step")
-        name = f"in_{name}" if is_ours or name in PREDEFINED or name == "weights" else name
-        name = (
-            next(
-                x
-                for x in (name, *(f"in_{name}_{n}" for n in range(len(self._names) + 1)))
-                if x not in self._names
-            )
-            if name in self._names
-            else name
-        )
-        self._names.add(name)
-        return name
-
     def input(self, wish: str, data: Any, refusal: str | None, is_constant: bool) -> Tracer:
         """`refusal` says why it may not be written to. Python may see the value of a constant."""
-        position, name = len(self.inputs), self.new_name(wish)
+        position, name = len(self.inputs), self.names.input(wish)
         is_bare = isinstance(data, Number) and not isinstance(data, np.generic)
         if is_bare:
             described = Input(position, name, None, (), kind_of(data))
@@ -159,13 +211,7 @@ class Trace:
         if isinstance(content, Cell) and refusal:
             content.refusal = ProgramError(refusal)
         is_known = is_constant or isinstance(data, Number | np.generic)
-        value = (
-            UNKNOWN
-            if not is_known or isinstance(data, KeptTensor)
-            else data
-            if refusal or is_bare
-            else data.copy()
-        )
+        value = data if is_known and not isinstance(data, KeptTensor) else UNKNOWN
         tracer = Tracer(self, name, content, value, frozenset([position]), is_bare)
         if position < self.argument_count and isinstance(data, Number | np.generic):
             tracer.register = position
@@ -204,10 +250,12 @@ class Trace:
         return x.value if is_left else x
 
     def constant(self, array: Any, name: str = "constant", is_owned: bool = False) -> Tracer:
-        """An array that is no argument. Unless the function `is_owned` by it, it is read-only."""
+        """An array that is no argument. It `is_owned` by the function, or is the caller's."""
         self.check_plain(array)
         if is_owned:
-            return self.input(name, array.copy(), None, is_constant=True)
+            tracer = self.input(name, array.copy(), None, is_constant=True)
+            tracer.value = array.copy()  # The input stays as it is when this is written to.
+            return tracer
         if name == "constant" and not isinstance(array, KeptTensor):
             # The function may go on to change it, in ways that we cannot see.
             known = self._constants.get(id(array))
@@ -215,7 +263,10 @@ class Trace:
                 known = self.input(name, array.copy(), _READ_ONLY.format(name), is_constant=True)
             self._constants[id(array)] = known
             return known
-        return self.input(name, array, _READ_ONLY.format(name), is_constant=True)
+        if self.keeps_sizes or isinstance(array, KeptTensor):
+            return self.input(name, array, _READ_ONLY.format(name), is_constant=True)
+        tracer = self.input(name, array, self.refusal_for(name, array), is_constant=True)
+        return self.memory.tracer_for(array, tracer)
 
     def check_writable(self, target: Any) -> None:
         if type(target) is not Tracer:
@@ -227,7 +278,7 @@ class Trace:
     def value(self, tracer: Tracer, need: str) -> Any:
         """Its value, for Python to use. The trace then holds only for its sources' values."""
         if not self.has_value(tracer):
-            raise self.error(need)
+            raise self.error(need, needs=tracer)
         self.seen |= tracer.sources
         return _frozen(tracer.value)
 
@@ -260,22 +311,34 @@ class Trace:
         if is_python and mirror and tracers and all(x.register is not None for x in tracers):
             return self._left_to_python(mirror, sources)
         memory = changed.content.root if changed is not None and changed.is_array else None
+        mirror = None if memory in self.memory.roots else mirror
+        # Python's numbers that come from arrays still follow Python's rules.
+        is_strict = is_python and any(not self.has_value(x) and x.is_python for x in tracers)
+        self._interpreter.is_strict, ops = is_strict, self.tracing.ops
+        self.is_strict |= is_strict
         try:
             result = self._interpreted(template, contents)
             is_size = is_count(result) and self.keeps_sizes and all(x.is_python for x in tracers)
             if (isinstance(result, Untyped) or is_size) and not is_python:
                 typed = "np.array({0})" if shape_of(result) else "np.array({0})[()]"
                 template, result = typed.format(template), self._interpreted(typed, [result])
+        except MustUnroll as stop:
+            raise self.with_flow_unrolled(stop) from None
         except ProgramError as error:
             if isinstance(error, DependsOnData) and not writes_values:
                 return self.record(write, mirror, changed, gives, writes_values=True)
             if mirror is None or changed is not None:
-                raise self.error(error.cause) from None
+                unknown = next((x for x in tracers if not self.has_value(x)), None)
+                raise self.error(error.cause, needs=unknown) from None
             return self._left_to_python(mirror, sources, tracers)
+        has_extent = extents_in(getattr(_inner(result), "shape", ()))
+        if has_extent and changed is None and not writes_values:
+            return self.record(write, mirror, changed, gives, writes_values=True)
         if changed is None and isinstance(result, Cell):
             for same in (x for x in tracers if x.content is result):
                 return same
-        line = Line((), template, rendering.line_slots(any(map(_is_narrow, contents))))
+        line = Line((), template, rendering.line_slots(contents), places=(self.place(),))
+        line = line._replace(ops=self.tracing.ops - ops)
         if self.keeps_sizes and any(map(is_count, _parts(result))):
             return self._add_sizes(line, result)
         if changed is None and not any(map(_is_traced, _parts(result))):
@@ -286,20 +349,44 @@ class Trace:
             return self._left_to_python(mirror, sources)
         if changed is None:
             return self._add_results(line, result, value, sources, is_python)
-        self.lines.append(line._replace(changes=True))
-        if memory is not None and (value is UNKNOWN or not sources <= changed.sources):
-            self._unmirrored |= {memory, changed.content.root}
+        roots = () if memory is None else (memory, changed.content.root, *memory.sharers)
+        self.lines.append(line._replace(changes=True, writes=roots))
+        for root in roots:
+            self.note_write(root, value is not UNKNOWN and sources <= changed.sources)
         return changed
+
+    def note_write(self, root: Cell, is_mirrored: bool) -> None:
+        """`is_mirrored`: whether the tracers' values have been written to as well."""
+        self.written_at[root] = self.place()
+        if not is_mirrored:
+            self._unmirrored.add(root)
+
+    def with_flow_unrolled(self, stop: MustUnroll) -> JitError:
+        """A block's result is needed in a way that the text allows only with its loop unrolled."""
+        key, hints = self.flows[stop.flow], self.hints
+        if stop.may_peel and isinstance(stop.flow, ast.For | ast.While) and key not in hints.peeled:
+            hints.peeled.add(key)
+        elif key not in hints.written_out:
+            hints.written_out[key] = with_users_names(stop.reason)
+        else:
+            return self.error(with_users_names(stop.reason))
+        return self.again()
 
     def _add_sizes(self, line: Line, result: Any) -> Any:
         made = self._add_results(line, result, UNKNOWN, frozenset(), is_python=True)
         for size in _parts(made):
-            source = -1 - len(self._size_checks)
-            size.value, size.sources = int(size.content), frozenset([source])
-            self._size_checks[source] = len(self.lines)
-            slots = size.name, Literal(size.value)
-            self.lines.append(Line((), f"assert {{0}} == {{1}}, {_OTHER_SIZES!r}", slots, True))
+            if is_number(size.content):
+                self.hold_to_size(size)
         return made
+
+    def hold_to_size(self, size: Tracer) -> None:
+        """Let Python see a number that follows from sizes. If it looks, the text asserts that."""
+        source = -1 - len(self._size_checks)
+        size.value = int(size.content) if is_count(size.content) else size.content
+        size.sources = frozenset([source])
+        self._size_checks[source] = len(self.lines)
+        slots = size.name, Literal(size.value)
+        self.lines.append(Line((), f"assert {{0}} == {{1}}, {_OTHER_SIZES!r}", slots, True))
 
     def _hold_to(self, line: Line, result: object, operands: list[Tracer]) -> None:
         """Python is given a plain result, so the text must refuse sizes that would change it."""
@@ -320,9 +407,14 @@ class Trace:
         if active.get() is not self:
             raise self.error("this array was left over from another call of a jit function")
         if len(self.lines) >= _MOST_LINES:
+            loops = [x for x in self.unrolled if not x.is_plain]
+            why = (
+                loops[0].reason if loops else "its source is not at hand, or it is a comprehension"
+            )
             raise self.error(
-                f"the function runs over {_MOST_LINES:,} operations: call it for fewer steps "
-                "at a time, or write its loop as an expression's `for`"
+                f"the function runs over {_MOST_LINES:,} operations, in a loop that jit cannot "
+                f"compile: {why}",
+                loops[0].cause_place if loops else None,
             )
 
     def _is_mistyped(self, result: object, value: Any, is_python: bool) -> bool:
@@ -363,11 +455,11 @@ class Trace:
         values = [UNKNOWN] * len(contents) if value is UNKNOWN else _parts(value)
         names = tuple(f"t{len(self.lines)}_{at}" for at in range(len(contents)))
         made = tuple(
-            Tracer(self, name, held(content), known, sources, is_python)
+            int(content)
+            if is_count(content) and not self.keeps_sizes
+            else Tracer(self, name, held(content), known, sources, is_python)
             for name, content, known in zip(names, contents, values, strict=True)
         )
-        if any(extents_in(getattr(_inner(x), "shape", ())) for x in contents):
-            self.masked_at[names[0]] = users_line()
         self.lines.append(line._replace(targets=names, unpacks=isinstance(result, tuple)))
         return made if isinstance(result, tuple) else made[0]
 
@@ -380,15 +472,24 @@ class Trace:
     def _interpreted(self, template: str, contents: list[Any]) -> Any:
         interpreter = self._interpreter
         interpreter.source = source = _source_of(template, len(contents))
-        while True:
+
+        def run() -> Any:
             interpreter.scope.names = {f"_{at}": x for at, x in enumerate(contents)}
+            (statement,) = source.statements
+            if isinstance(statement, ast.Expr):
+                return interpreter.evaluate(statement.value)
+            return interpreter.run([statement])
+
+        return self.with_values(run)
+
+    def with_values(self, interpret: Callable[[], Any]) -> Any:
+        """Give the front end the value of each input that it needs, and hold the trace to those."""
+        while True:
             try:
-                (statement,) = source.statements
-                if isinstance(statement, ast.Expr):
-                    return interpreter.evaluate(statement.value)
-                return interpreter.run([statement])
+                return interpret()
             except ValuesNeeded as needed:
-                values = tuple(np.asarray(self.data[needed.position]).ravel().tolist())
+                data = self.data[needed.position]
+                values = tuple(np.asarray(data).ravel().tolist())
                 self.inputs[needed.position] = self.inputs[needed.position]._replace(values=values)
                 if (register := self._registers.get(needed.position)) is None:
                     self.seen.add(needed.position)
@@ -396,10 +497,37 @@ class Trace:
                     self.seen |= self.formulas.sources[register]
                     self.planned.add(register)
 
+    @contextlib.contextmanager
+    def within(self, limits: Limits) -> Iterator[None]:
+        """Around a block, which has to fit one text."""
+        tracing, own = self.tracing, Tracing(limits, (), None)
+        before = tracing.limits, tracing.ops, tracing.steps_left
+        tracing.limits, tracing.ops, tracing.steps_left = limits, 0, own.steps_left
+        try:
+            yield
+        finally:
+            tracing.ops += before[1]
+            tracing.limits, _, tracing.steps_left = before
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Around a translation, whose failure is no failure of the trace."""
+        try:
+            yield
+        except JitError as error:
+            if self.asks_again:
+                raise
+            self.failure = None
+            raise Untranslatable(error.detail.partition(": ")[2]) from None
+
 
 _OTHER_SIZES = "the function was traced for other sizes"
 _VIEWED = "NumPy has made a view of this array that jit cannot follow: write to a .copy() of it"
 _READ_ONLY = "this writes to {}, which the function did not make: write to a .copy() of it"
+_BRANCH = (
+    "this branches on an array's value in code that jit cannot compile, such as sorted() or a "
+    "function whose source is not at hand: write np.where(condition, a, b), or an `if` in a file"
+)
 
 
 def _is_equal(array: Any, other: Any) -> bool:
@@ -420,11 +548,6 @@ def _inner(content: object) -> object:
     if isinstance(content, Cell):
         return content.content
     return content
-
-
-def _is_narrow(content: object) -> bool:
-    x = _inner(content)
-    return isinstance(x, Value) and x.dtype.is_integer and x.dtype is not INT64
 
 
 def _as_python(result: Any) -> Any:

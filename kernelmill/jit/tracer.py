@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from compiler.errors import ProgramError
 from compiler.frontend.arrays.cells import Cell
-from compiler.frontend.arrays.conversion import as_operand
-from compiler.frontend.arrays.sequences import contents
 from compiler.frontend.arrays.untyped import kind_of, shape_of
 from compiler.frontend.extents import extents_in
 from compiler.frontend.functions.table import FUNCTIONS
@@ -20,10 +17,6 @@ if TYPE_CHECKING:
 
 UNKNOWN: Any = object()
 
-_BRANCH = (
-    "this branches on an array's value, which is not known while the function is traced: "
-    "write np.where(condition, a, b), and run a loop for a fixed number of steps"
-)
 _AS_NUMBER = (
     "this needs an array's value as a Python number, which is not known while the function is "
     "traced: compute with the array itself, through NumPy's functions"
@@ -60,6 +53,7 @@ class Tracer:
         is_python: bool,
     ) -> None:
         self.owner, self.name = trace, name
+        trace.tracers[name] = self
         # What the front end has for it.
         self.content = content
         # Its value, where that follows from the `sources`, which are numbers and constants alone.
@@ -95,27 +89,20 @@ class Tracer:
     @property
     def traced_shape(self) -> tuple[int, ...]:
         """The shape in this trace, for jit's own use."""
-        try:
-            shape = shape_of(as_operand(contents(self.content)))
-        except ProgramError as error:
-            raise self.owner.error(error.cause) from None
-        if extents_in(shape):
-            cause = "this array's shape depends on the values, and is needed when planning"
-            raise self.owner.error(cause, self.owner.masked_at.get(self.name))
-        return shape
+        return shape_of(self.owner.operand_of(self))
 
     @property
     def shape(self) -> tuple[int, ...]:
         if self.is_python:
             raise AttributeError("a Python number has no shape")
         shape = self.traced_shape
-        if self.owner.keeps_sizes and shape:
-            shape = self.owner.record(lambda text: f"{text(self)}.shape", None)
+        if shape and (self.owner.keeps_sizes or extents_in(shape)):
+            shape = self.owner.record(lambda text: f"{text(self)}.shape", None, gives="python")
         return shape
 
     @shape.setter
-    def shape(self, _: object) -> None:
-        raise self.owner.error(".shape cannot be assigned to under jit: write x = x.reshape(...)")
+    def shape(self, shape: object) -> None:
+        self.owner.record(lambda text: f"{text(self)}.shape = {text(shape)}", None, changed=self)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -177,7 +164,9 @@ class Tracer:
         return hash(self._known(_AS_NUMBER))
 
     def __bool__(self) -> bool:
-        return bool(self._known(_BRANCH))
+        if not self.owner.has_value(self):
+            raise self.owner.unknown_branch(self)
+        return bool(self._known(""))
 
     def __index__(self) -> int:
         return operator.index(self._known(_AS_NUMBER))
@@ -192,6 +181,11 @@ class Tracer:
         return complex(self._known(_AS_NUMBER))
 
     def __round__(self, digits: int | None = None) -> Any:
+        if self.owner.is_unknown(self):
+            number = self.item() if digits is None and not self.is_python else self
+            return self.owner.record(
+                lambda text: f"round({text(number)}, {text(digits)})", None, gives="alike"
+            )
         return self._by_python(round, *[digits] * (digits is not None))
 
     def __floor__(self) -> Any:
@@ -239,7 +233,7 @@ class Tracer:
         trace, items = self.owner, key if isinstance(key, tuple) else (key,)
         known = [_is_mask(x) and (type(x) is not Tracer or trace.has_value(x)) for x in items]
         trace.has_known_mask |= any(known)
-        if not (trace.resolves_masks and any(known)):
+        if not (trace.hints.resolves_masks and any(known)):
             return key
         indices: list[Any] = []
         trial = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import linecache
 import re
 import shlex
 import subprocess
@@ -82,5 +83,6 @@ class Reader:
 
     def _python(self, text, place):
         with contextlib.chdir(self._folder), contextlib.redirect_stdout(io.StringIO()) as printed:
+            linecache.cache[place] = len(text), None, text.splitlines(keepends=True), place
             exec(compile(text, place, "exec"), self._variables)
         return printed.getvalue()

@@ -1,6 +1,7 @@
 """NumPy as the oracle: one text is run by Python, as an expression, and as a function under jit."""
 
 import ast
+import linecache
 import math
 import warnings
 
@@ -76,7 +77,11 @@ def as_function(text, names):
     hidden = {"sum", "bool", "max", "min", "round", "abs", "pow", "divmod"}
     scope = {name: getattr(np, name) for name in np.__all__ if name not in hidden}
     scope |= {"np": np, "numpy": np, "jnp": np, "math": math, "scipy": scipy}
-    exec(compile(ast.fix_missing_locations(tree), "<line>", "exec"), scope)
+    # As in a notebook, whose cells' source only `linecache` has.
+    source = ast.unparse(ast.fix_missing_locations(tree))
+    file = f"<line {hash(source)}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), scope)
     return scope["line"]
 
 
@@ -88,12 +93,10 @@ def by_numpy(text, inputs):
 
 
 def by_jit(mill, text, inputs):
-    """A function may not write to its arguments, so it is given copies, as NumPy's is."""
-    arrays = [name for name, x in inputs.items() if isinstance(x, np.ndarray)]
-    copying = "".join(f"{name} = {name}.copy()\n" for name in arrays)
+    copies = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in inputs.items()}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return mill.jit(as_function(copying + text, inputs))(**inputs)
+        return mill.jit(as_function(text, inputs))(**copies)
 
 
 def assert_agrees(got, expected, epsilon=0.0):

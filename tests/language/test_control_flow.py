@@ -111,8 +111,8 @@ def test_an_argument_of_rank_0_is_an_array(engine):
         t += 1
         return u
 
-    with pytest.raises(JitError, match="writes to the argument s"):
-        engine.jit(bump)(np.array(1.0))
+    s = np.array(1.0)
+    assert engine.jit(bump)(s) is s and s == 2
     assert engine.jit(bump)(np.float64(1)) == 2
     assert engine.jit(shared)(np.array(1.0)) == 2
     assert engine.jit(shared)(np.float64(1)) == 1

@@ -123,7 +123,7 @@ def test_asarray_gives_the_same_array(engine):
     ("function", "words"),
     [
         (lambda x: np.apply_along_axis(np.sum, 0, x), "apply_along_axis is given a function"),
-        (lambda x: setattr(x.copy(), "shape", (2, 2)), "reshape"),
+        (lambda x: setattr(x, "shape", (2, 2)), "reshape"),
         (lambda x: setattr(x.copy(), "dtype", np.int32), "dtype cannot be assigned"),
         (lambda x: setattr(x.copy(), "flat", 1), "flat cannot be assigned"),
         (lambda x: {1: 2}[x[0]], "as a Python number"),

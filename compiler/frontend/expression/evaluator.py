@@ -23,7 +23,7 @@ from compiler.frontend.arrays.sequences import (
 )
 from compiler.frontend.arrays.tracing import Tracing, op
 from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of, typed
-from compiler.frontend.expression import members, operators
+from compiler.frontend.expression import members, operators, strict
 from compiler.frontend.expression.bindings import Maybe, Unreadable
 from compiler.frontend.expression.branches import Exit, Flag, branch
 from compiler.frontend.expression.free_names import WEIGHTS, defaults_of, words_of
@@ -61,6 +61,8 @@ class Evaluator:
         self.scope = Scope({}, Scope(inputs))
         # Why each of these loops must be written out, or each of these branches decided.
         self.unrolled: dict[object, str] = {}
+        # Whether the text has said `import strict`.
+        self.is_strict = False
         self._calling: list[ast.AST] = []
 
     def assign(self, target: ast.expr, value: object) -> None:
@@ -129,7 +131,7 @@ class Evaluator:
         return result
 
     def operate(self, symbol: ast.AST, *operands: object) -> object:
-        return self._counted(operators.apply(symbol, *operands))
+        return self._counted((strict if self.is_strict else operators).apply(symbol, *operands))
 
     def _counted(self, result: object) -> object:
         """What is worked out when planning is no op."""
@@ -350,7 +352,8 @@ class Evaluator:
             # A value may be called `max` or `mean`, and the function still be used.
             function = self._bound(self.scope.find(tree.func.id))
             if not isinstance(function, Closure | Function | Method | DType):
-                function = callee(tree.func.id)
+                own = strict.BUILTINS.get(tree.func.id) if self.is_strict else None
+                function = own or callee(tree.func.id)
         else:
             function = self.evaluate(tree.func)
         args = self._items(tree.args)
@@ -366,7 +369,8 @@ class Evaluator:
             )
         if isinstance(function, Closure):
             return self.call_closure(function, args, keywords)
-        return self._counted(members.call(function, args, keywords))
+        result = members.call(function, args, keywords)
+        return self._counted(strict.result_of(function, args, result) if self.is_strict else result)
 
     def _word(self, tree: Any) -> object:
         found = self._bound(self.scope.find(tree.id))

@@ -63,7 +63,9 @@ def stored_names(trees: Iterable[ast.AST]) -> Iterator[str]:
                 yield name
             case ast.alias():
                 yield tree.asname or tree.name.partition(".")[0]
-            case ast.Lambda() | ast.ListComp() | ast.GeneratorExp():
+            case ast.ClassDef(name=name):
+                yield name
+            case ast.Lambda() | ast.comprehension():
                 pass
             case _:
                 stack += ast.iter_child_nodes(tree)

@@ -214,6 +214,8 @@ class Interpreter(Evaluator):
                 if any(_last_name(x) != "jit" for x in decorators):
                     raise ProgramError("a function takes no decorator here, except a `jit`")
                 self.scope.names[name] = self.closure(statement)
+            case ast.Import(names=[ast.alias(name="strict", asname=None)]):
+                self.is_strict = True
             case ast.Import() | ast.ImportFrom():
                 self._import(statement)
             case _:

@@ -66,8 +66,8 @@ class Liveness:
             case ast.If(test=test, body=body, orelse=orelse):
                 arms = [self._block(x, live, targets, is_recorded) for x in (body, orelse)]
                 return _reads(test).union(*arms)
-            case ast.With(body=body):
-                return self._block(body, live, targets, is_recorded)
+            case ast.With(items=items, body=body):
+                return self._block(body, live, targets, is_recorded).union(*map(_reads, items))
             case ast.For() | ast.While():
                 return self._loop(statement, live, targets, is_recorded)
             case ast.FunctionDef(name=name, args=args):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from compiler.dtypes import BOOLEAN
+from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import (
     Array,
@@ -15,12 +15,12 @@ from compiler.frontend.arrays.arguments import (
     resolve_axis,
     whole,
 )
-from compiler.frontend.arrays.conversion import as_operand, astype
+from compiler.frontend.arrays.conversion import as_operand, as_tensor, astype
 from compiler.frontend.arrays.counts import as_count
-from compiler.frontend.arrays.indexing import along
+from compiler.frontend.arrays.indexing import along, get_item
 from compiler.frontend.arrays.promotion import inexact, promoted
 from compiler.frontend.arrays.tracing import current, op
-from compiler.frontend.arrays.untyped import Operand, shape_of, widest
+from compiler.frontend.arrays.untyped import Operand, shape_of, typed, widest
 from compiler.frontend.functions.moving import atleast_1d, concatenate, flip
 from compiler.frontend.functions.products import matmul
 from compiler.frontend.functions.reductions import total
@@ -180,6 +180,24 @@ def sliding_window_view(x: Array, window_shape: Sizes, axis: Axes | None = None)
         windows = op("ExtractWindows", x, window=window)
         x = reshaped(windows, (*windows.shape[: len(window)], size))
     return x
+
+
+@function("np.lib.stride_tricks.as_strided", view=True)
+def as_strided(x: Array, shape: Sizes, strides: Sizes) -> Value:
+    """Of a vector, whose own bounds the view must keep to. The strides are in bytes."""
+    size = x.dtype.itemsize
+    if len(x.shape) != 1 or len(shape) != len(strides) or any(s % size or s < 0 for s in strides):
+        raise ProgramError(
+            "as_strided takes a vector, and for each axis a stride of some whole elements"
+        )
+    last = sum((n - 1) * (stride // size) for n, stride in zip(shape, strides, strict=True))
+    if all(shape) and last >= x.size:
+        raise ProgramError("as_strided would reach past the end of its array")
+    positions = broadcast_to(typed(0, INT64), tuple(shape))
+    for axis, (n, stride) in enumerate(zip(shape, strides, strict=True)):
+        steps = reshaped(op("Mul", iota(n), stride // size), (n, *[1] * (len(shape) - axis - 1)))
+        positions = op("AddV2", positions, steps)
+    return as_tensor(get_item(x, positions))
 
 
 def _slid(longer: Value, shorter: Value, mode: str) -> Value:
