@@ -12,6 +12,7 @@ from compiler.frontend.arrays.indexing import get_item, set_item, transposed_bac
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Untyped
 from compiler.frontend.tensors import iota, reshaped
+from compiler.ir.sizes import is_same_formula
 from compiler.ir.tensor import count
 from compiler.ir.value import Value
 from compiler.request import Shape
@@ -19,10 +20,17 @@ from compiler.request import Shape
 Content = Value | Untyped
 
 
+class Deferred(NamedTuple):
+    """What the `writer` holds, if a run finds the two to be one array, and otherwise `own`."""
+
+    writer: "Cell"
+    own: "Content | Deferred"
+
+
 class Held(NamedTuple):
     """What a cell holds at one moment."""
 
-    content: Content | None
+    content: Content | Deferred | None
     base: "Cell | None"
     seen: Content | None
 
@@ -86,7 +94,7 @@ def _positions(x: Value) -> Value:
 class Cell:
     __slots__ = (
         *("base", "content", "depth", "is_row_major", "loss", "refusal", "seen", "serial", "view"),
-        *("candidates", "identity", "is_reshaped", "sharers"),
+        *("candidates", "identity", "is_reshaped", "is_whole", "sharers"),
     )
 
     def __init__(
@@ -100,11 +108,11 @@ class Cell:
         self.loss: Exception | None = base.loss if base and view else None
         if base and base.depth >= _DEEPEST_VIEW:
             base, view = base.root, _from_root(base, view)
-        self.content: Content | None = content
+        self.content: Content | Deferred | None = content
         self.base, self.view = base, view
         self.depth: int = base.depth + 1 if base else 0
         # What the base held when `content` was taken from it.
-        self.seen: Content | None = base.content if base else None
+        self.seen: Content | None = base.get() if base else None
         # What an assignment raises, if it may not be assigned to.
         self.refusal: Exception | None = None
         # Whether NumPy's array is surely contiguous, in C order.
@@ -118,15 +126,18 @@ class Cell:
         # The arrays that it is one of, as a run decides, and a number that says which.
         self.candidates: frozenset[Cell | None] = frozenset([None if base else self])
         self.identity: Value | None = None
+        # Whether it shares memory only by being the very same array, which its identity tells.
+        self.is_whole = base is None
 
     def may_share(self, other: "Cell", loss: Exception) -> None:
         if other is not self:
             self.sharers[other] = other.sharers[self] = loss
             self.refusal = self.refusal or other.refusal
+            current().sharing.update((self, other))
 
     def is_one_of(self, cells: Sequence["Cell | None"], identity: Value) -> None:
         self.candidates = frozenset().union(*(x.candidates if x else [None] for x in cells))
-        self.identity = identity
+        self.identity, self.is_whole = identity, all(x is None or x.is_whole for x in cells)
 
     @staticmethod
     def identity_of(cell: "Cell | None") -> Value:
@@ -146,7 +157,14 @@ class Cell:
             self.replace(self.view.read(as_tensor(source)), self.base, source)
         if self.content is None:
             raise self.loss or _shared()
-        return self.content
+        return self._resolved(self.content) if type(self.content) is Deferred else self.content
+
+    def _resolved(self, content: Content | Deferred) -> Content:
+        if not isinstance(content, Deferred):
+            return content
+        is_same = op("Equal", Cell.identity_of(self), Cell.identity_of(content.writer))
+        new, own = as_tensor(content.writer.get()), as_tensor(self._resolved(content.own))
+        return op("SelectV2", is_same, new, own)
 
     def set(self, content: Content) -> None:
         if refusal := self.root.refusal:
@@ -155,8 +173,12 @@ class Cell:
             new = self.view.write(as_tensor(self._source(self.base)), as_tensor(content))
             self.base.set(reshaped(new, self.base.get().shape) if self.base.is_reshaped else new)
             return
+        deferring = [x for x in self.root.sharers if x.can_defer_to(self)]
         for other, loss in self.root.sharers.items():
-            other.lose(loss)
+            if other not in deferring:
+                other.lose(loss)
+        for other in deferring:
+            other.defer_to(self)
         if self.base:
             self.root.lose(self.loss)
         self.replace(content)
@@ -175,17 +197,47 @@ class Cell:
         self.view, self.is_reshaped = self.view and self.view.reshaping(old.shape, new.shape), True
         self.replace(new, self.base, self.seen)
 
+    def holds(self, content: Content | Deferred) -> bool:
+        is_deferred = isinstance(self.content, Deferred)
+        return content is self.content or (is_deferred and content is self.get())
+
+    def can_defer_to(self, writer: "Cell") -> bool:
+        """Two identities that a run decides may be equal for arrays from different trips."""
+        if not (self.is_whole and writer.is_whole) or None in (self.content, writer.content):
+            return False
+        if (self.identity is None) == (writer.identity is None):
+            return False
+        shape, other = self.get().shape, writer.get().shape
+        return len(shape) == len(other) and all(map(is_same_formula, shape, other))
+
+    def defer_to(self, writer: "Cell") -> None:
+        own = self.content
+        if own is not None and not (isinstance(own, Deferred) and own.writer is writer):
+            self.replace(Deferred(writer, own))
+
     def lose(self, loss: Exception | None) -> None:
         """Its memory changes in a way that is not tracked, so it can no longer be read."""
+        for other in self.sharers:
+            if self.content is not None and self in _writers(other.content):
+                other.replace(other.get())
         self.loss = loss
         self.replace(None)
 
     def replace(
-        self, content: Content | None, base: "Cell | None" = None, seen: Content | None = None
+        self,
+        content: Content | Deferred | None,
+        base: "Cell | None" = None,
+        seen: Content | None = None,
     ) -> None:
         if (journal := _journal.get()) is not None:
             journal.setdefault(self, Held(self.content, self.base, self.seen))
         self.content, self.base, self.seen = content, base, seen
+
+
+def _writers(content: Content | Deferred | None) -> Iterator[Cell]:
+    while isinstance(content, Deferred):
+        yield content.writer
+        content = content.own
 
 
 def _from_root(base: Cell, last: View | None) -> View | None:
@@ -214,6 +266,14 @@ def _shared() -> ProgramError:
 def held(x: object) -> object:
     """What a variable or a list keeps: an array is put in a cell, and a scalar cannot change."""
     return Cell(x) if isinstance(x, Value | Untyped) and x.shape else x
+
+
+def forget_sharers(first: int, end: int) -> None:
+    """The arrays with these serial numbers were a body's own, and are gone."""
+    sharing = current().sharing
+    sharing -= {x for x in sharing if first <= x.serial < end}
+    for cell in sharing:
+        cell.sharers = {x: loss for x, loss in cell.sharers.items() if x in sharing}
 
 
 def next_serial() -> int:

@@ -13,6 +13,7 @@ from compiler.frontend.arrays.masks import nonzero
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Untyped, is_operand, shape_of, typed
 from compiler.frontend.extents import Extent, bound_of
+from compiler.frontend.tensors import iota
 from compiler.ir.sizes import ceil_div, is_size, largest, smallest, surely_at_most
 from compiler.ir.value import Value
 from compiler.ops.slicing import span_of
@@ -72,6 +73,10 @@ def select(shape: Shape, key: object) -> Selection:
     if spare < 0 or sum(item is ... for item in items) > 1:
         raise ProgramError(f"too many indices for an array of shape {list(shape)}")
     has_several = sum(isinstance(x, Value) and bool(x.shape) for x in items) > 1
+    stepped = [x for x in items if isinstance(x, slice) and isinstance(x.step, Value)]
+    if len(stepped) + sum(isinstance(x, Value) and bool(x.shape) for x in items) > 1:
+        for item in stepped:
+            whole(item.step, "a slice's step")
     cuts: list[Cut | None] = []
     sizes: list[int] = []
     indices: dict[int, Value] = {}
@@ -84,6 +89,10 @@ def select(shape: Shape, key: object) -> Selection:
             picks.append((at, rank))
         if item is None:
             sizes.append(1)
+        elif isinstance(item, slice) and isinstance(item.step, Value):
+            indices[rank] = _stepped(item, shape[axis])
+            cuts.append(None)
+            sizes.append(shape[axis])
         elif isinstance(item, slice):
             cuts.append(cut := _sliced(item, shape[axis]))
             sizes.append(shape[axis] if cut is None else cut.size)
@@ -97,7 +106,22 @@ def select(shape: Shape, key: object) -> Selection:
                 is_listed = has_several and item.dtype is BOOLEAN
                 indices |= enumerate(_listed(item, taken) if is_listed else [item], rank)
     side_by_side = bool(picks) and picks[-1][0] - picks[0][0] == len(picks) - 1
-    return Selection(cuts, tuple(sizes), indices, picks[0][1] if side_by_side else 0)
+    place = min(indices) if stepped else picks[0][1] if side_by_side else 0
+    return Selection(cuts, tuple(sizes), indices, place)
+
+
+def _stepped(item: slice, size: Any) -> Value:
+    """The positions of a slice whose step only a run can tell."""
+    builder, step = current().builder, item.step
+    ways = [_sliced(slice(item.start, item.stop, x), size) or Cut(0, size) for x in (1, -1)]
+    start, distance = as_scalar(ways[0].start), builder.length_of(ways[0].size)
+    if not surely_at_most(1, ends(step)[0]):
+        step = builder.check(step, op("Equal", step, 0), "a slice's step cannot be 0")
+        is_back = op("Less", step, 0)
+        start = op("SelectV2", is_back, as_scalar(ways[1].start), start)
+        distance = op("SelectV2", is_back, builder.length_of(ways[1].size), distance)
+    taken = op("Neg", op("FloorDiv", op("Neg", distance), op("Abs", step)))
+    return op("AddV2", start, op("Mul", iota(builder.extent(taken, bound_of(size))), step))
 
 
 def _listed(mask: Value, sizes: Shape) -> tuple[Value, ...]:
@@ -181,8 +205,9 @@ def _item(item: Any) -> Any:
     if is_size(item) and not isinstance(item, bool):
         return as_size(item)
     if isinstance(item, slice):
-        step = 1 if item.step is None else int(whole(item.step, "a slice's step"))
-        if step == 0:
+        step = 1 if item.step is None else at_run_time(item.step)
+        step = int(whole(item.step, "a slice's step")) if step is None else step
+        if type(step) is int and step == 0:
             raise ProgramError("a slice's step cannot be 0")
         return slice(_bound(item.start), _bound(item.stop), step)
     if isinstance(item, list | tuple):

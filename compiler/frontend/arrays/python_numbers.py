@@ -135,6 +135,9 @@ def _bounds(value: Value, operands: list[Bounds]) -> Bounds | None:
         return (value.attr if name == "count" else value.attr.number,) * 2
     if name in _CONVERSIONS and value.args[0].dtype is BOOLEAN:
         return 0, 1
+    if name in ("ArgMax", "ArgMin"):
+        shape, axis = value.args[0].shape, dict(value.attr)["axis"]
+        return 0, (math.prod(shape) if axis is None else shape[axis]) - 1
     if not operands:
         return None
     (least, most), (last_least, last_most) = operands[0], operands[-1]

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, DType
 from compiler.errors import LimitError, Place, ProgramError
@@ -54,6 +55,8 @@ class Tracing:
         self.token: Value | None = None
         # A number for each array that a loop or a branch has had to tell from others.
         self.identities: dict[Hashable, int] = {}
+        # The arrays that may share their memory with others.
+        self.sharing: set[Any] = set()
         # Bare bools, and comparisons of numbers alone. In arithmetic they count as untyped.
         self.plain_bools: set[Value] = set()
 

@@ -1,12 +1,13 @@
 """A branch that data decides. Both arms are traced, and what they change becomes its results."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN
 from compiler.errors import Failure, Place, ProgramError
-from compiler.frontend.arrays.cells import Cell, Journal, changes, next_serial, restored
+from compiler.frontend.arrays.cells import Cell, Deferred, Journal, changes, next_serial, restored
 from compiler.frontend.arrays.tracing import MustUnroll, current
 from compiler.frontend.arrays.untyped import Operand, typed
 from compiler.frontend.expression.bindings import (
@@ -210,9 +211,9 @@ class _Branch:
 
         def binding() -> object:
             value, flag = merged(), is_bound()
-            if isinstance(flag, bool) or value is UNBOUND:
-                return value if flag else UNBOUND
-            return Maybe(value, flag, cause)
+            if value is UNBOUND or flag is False:
+                return UNBOUND
+            return value if flag is True else Maybe(value, flag, cause)
 
         return binding
 
@@ -264,16 +265,26 @@ class _Branch:
         written: dict[Cell, Callable[[], object]] = {}
         changed = [x for path in self.paths for x, now in path.cells.items() if now.base is None]
         for cell in dict.fromkeys(x for x in changed if x.serial < self.began):
-            contents = []
-            for path in self.paths:
-                with self._on(path):
-                    contents.append(cell.get() if cell.base else cell.content)
-            if any(x is None for x in contents):
+            ends = [path.cells[cell].content for path in self.paths if cell in path.cells]
+            writers = {x.writer for x in ends if isinstance(x, Deferred)}
+            if None in ends:
                 written[cell] = lambda: None
-            elif any(x is not cell.content for x in contents):
-                given = [x for x in contents if x is not None]
-                written[cell] = self._add(self._form(list(given)), list(map(Leaf, given)))
+            elif all(isinstance(x, Deferred) and cell.holds(x.own) for x in ends) and (
+                len(writers) == 1 and min(x.serial for x in writers) < self.began
+            ):
+                written[cell] = functools.partial(_itself, ends[0])
+            elif any(x is not cell.content for x in ends):
+                written[cell] = self._contents(cell)
         return written
+
+    def _contents(self, cell: Cell) -> Callable[[], object]:
+        contents: list[Operand] = []
+        for path in self.paths:
+            with self._on(path):
+                if cell.content is None:
+                    return lambda: None
+                contents.append(cell.get())
+        return self._add(self._form(contents), list(map(Leaf, contents)))
 
     def _close(self) -> None:
         tracing, forms = self.tracing, [slot.form for slot in self.slots]
@@ -298,6 +309,12 @@ class _Branch:
         for cell, is_array, slot in zip(new, are_arrays, self.slots, strict=True):
             if cell and is_array:
                 cell.is_one_of([x and x.cell for x in slot.leaves], next(rest))
+            elif cell:
+                cell.is_whole = False
         reason = "an array is written to that is one array or another, as a branch has chosen"
         link_sharers(new, paths, self.began, MustUnroll(self.tree, reason, may_peel=True))
         self.results = [cell or x for cell, x in zip(new, contents, strict=True)]
+
+
+def _itself(x: object) -> object:
+    return x

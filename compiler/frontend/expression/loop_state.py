@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from compiler.dtypes import BOOLEAN
-from compiler.frontend.arrays.cells import Cell, Journal
+from compiler.frontend.arrays.cells import Cell, Deferred, Journal
 from compiler.frontend.arrays.conversion import as_tensor
 from compiler.frontend.arrays.tracing import MustUnroll, current, op
 from compiler.frontend.arrays.untyped import Untyped, typed
@@ -54,6 +54,8 @@ class _Piece:
     # Where its tensors begin among the state, and where that one is which says what array it is.
     position: int = 0
     identity: int | None = None
+    # As for a cell.
+    is_whole: bool = True
 
 
 @dataclass
@@ -75,6 +77,10 @@ class LoopState:
         self.cells: dict[Cell, _Piece] = {}
         # The older arrays that a trip may change in a way that is not tracked.
         self.lost: set[Cell] = set()
+        # Those that a trip changes if they are the same array as an older one that it writes to.
+        self.deferred: dict[Cell, Cell] = {}
+        # Whether any that may be one of the loop's own arrays are carried, at a select a trip.
+        self.carries_sharers = False
         self.loss = MustUnroll(loop, "it writes to an array that two names may share", True)
         # For each tensor of the state: its placeholder, its first value and its next one.
         self.parts: list[list[Value]] = []
@@ -138,13 +144,13 @@ class LoopState:
     def enter(self) -> None:
         for cell, piece in self.cells.items():
             cell.replace(self._inside(piece))
-        for cell in self.lost:
-            cell.lose(self.loss)
+        self._mark_untracked()
         for piece in self._pieces():
             piece.inside = self._inside(piece)
             if piece.identity is not None:
                 piece.inside = Cell(piece.inside)
                 piece.inside.identity = self.parts[piece.identity][0]
+                piece.inside.is_whole = piece.is_whole
         for piece in self._pieces():
             for other in piece.sharers:
                 sharer = other.inside if isinstance(other, _Piece) else other
@@ -155,7 +161,14 @@ class LoopState:
             flag = variable.is_bound and self._inside(variable.is_bound)
             self.scope.names[name] = _maybe(name, value, flag if isinstance(flag, Value) else True)
 
-    def leave(self, read_later: Collection[str], ended: Exit, trip: Value) -> None:
+    def _mark_untracked(self) -> None:
+        for cell in self.lost:
+            cell.lose(self.loss)
+        for cell, writer in self.deferred.items():
+            if cell not in self.cells:
+                cell.defer_to(writer)
+
+    def leave(self, read_later: Collection[str], ended: Exit) -> None:
         """At the end of the body: the state's next values, and what the last trip leaves."""
         self.is_wrong = False
         for name in [*self.variables, *sorted(self.unbound)]:
@@ -234,7 +247,16 @@ class LoopState:
         ):
             part[2] = value
         if piece.identity is not None:
-            self.parts[piece.identity][2] = Cell.identity_of(leaf.cell)
+            self.parts[piece.identity][2] = self._lasting(Cell.identity_of(leaf.cell))
+            if piece.is_whole and not (leaf.cell and leaf.cell.is_whole):
+                piece.is_whole, self.is_wrong = False, True
+
+    def _lasting(self, identity: Value) -> Value:
+        """An array that a trip has made is not the one that the next trip makes in its place."""
+        numbers = self.tracing.identities.items()
+        for number in [x for cell, x in numbers if getattr(cell, "serial", -1) >= self.began]:
+            identity = op("SelectV2", op("Equal", identity, number), -1, identity)
+        return identity
 
     def _final(self, value: object) -> _Variable | Unreadable | None:
         """State for what only the last trip gives, or the last one to give it."""
@@ -268,11 +290,19 @@ class LoopState:
     def check(self, written: Journal) -> None:
         """After the body, whose changes to arrays are undone. Raises if the guess was wrong."""
         older = {x: now for x, now in written.items() if x.serial < self.began and now.base is None}
-        lost = {
-            cell for cell, now in older.items() if now.content is None and cell.content is not None
-        }
-        more = [x for x, now in older.items() if x not in lost and x not in self.cells]
-        more = [x for x in more if older[x].content is not x.content]
+        lost, more = set[Cell](), list[Cell]()
+        for cell, (content, _, _) in older.items():
+            if content is None or content is cell.content or cell in self.cells:
+                lost.update([cell] * (content is None and cell.content is not None))
+            elif not isinstance(content, Deferred):
+                more += [cell] * (not cell.holds(content))
+            elif content.writer.serial < self.began and cell.holds(content.own):
+                self.is_wrong |= cell not in self.deferred
+                self.deferred[cell] = content.writer
+            elif self.carries_sharers:
+                more.append(cell)
+            else:
+                lost.add(cell)
         for cell in more:
             if cell.base:
                 raise Unsteady("it writes to an array that may share its memory, as after reshape")
@@ -294,7 +324,7 @@ class LoopState:
         older = [x for x in last.memory if x.serial < self.began]
         return {*older, *(x for x in pieces if x.last and last.shares(x.last))}
 
-    def finish(self, results: Sequence[Value], going: Flag, live: Collection[str]) -> Exit:
+    def finish(self, results: Sequence[Value], going: Flag) -> Exit:
         """Bind what the loop has changed. `going` says whether it has made any trip."""
         names, finals = self.scope.names, [*self.finals.values(), *self.ending]
         later = [x for one in finals if isinstance(one, _Variable) for x in one.pieces]
@@ -305,8 +335,7 @@ class LoopState:
 
         for cell, piece in self.cells.items():
             cell.replace(content(piece))
-        for cell in self.lost:
-            cell.lose(self.loss)
+        self._mark_untracked()
         made = self._arrays(pieces, later, content, results, going)
         self._restore_exchanged(made, results)
 
@@ -361,12 +390,16 @@ class LoopState:
             by_cell |= {cell: made[piece]} if is_sure and cell else {}
             if piece.identity is not None:
                 made[piece].identity = results[piece.identity]
+            made[piece].is_whole = piece.is_whole and piece.identity is not None
         for piece, cell in made.items():
             sharers = self._sharers_after(piece, pieces)
             for other in sharers if going is True else sharers | piece.sharers:
                 found = made.get(other) if isinstance(other, _Piece) else other
                 if found and max(cell.serial, found.serial) >= self.began:
                     cell.root.may_share(found.root, self.loss)
+        for cell in made.values():
+            if cell.serial >= self.began and not cell.sharers:
+                cell.is_whole = True
         return made
 
     def _restore_exchanged(self, made: dict[_Piece, Cell], results: Sequence[Value]) -> None:
@@ -389,8 +422,9 @@ class LoopState:
         for piece in closed:
             first = piece.first and piece.first.cell
             if first in self.lost and first is not None:
-                found, *others = [as_tensor(made[x].get()) for x in closed]
-                for other, tensor in zip(closed[1:], others, strict=True):
+                alike = [x for x in closed if x.form == piece.form]
+                found, *others = [as_tensor(made[x].get()) for x in alike]
+                for other, tensor in zip(alike[1:], others, strict=True):
                     is_it = op("Equal", results[other.identity or 0], Cell.identity_of(first))
                     found = op("SelectV2", is_it, tensor, found)
                 first.replace(found)
@@ -400,7 +434,9 @@ class LoopState:
 def _piece_for(leaf: Leaf, is_first: bool = True) -> _Piece:
     form = steady(form_of(leaf.content))
     form = form if is_first else with_own_lengths(form)
-    return _Piece(form, leaf if is_first else None, leaf.cell is not None, set())
+    piece = _Piece(form, leaf if is_first else None, leaf.cell is not None, set())
+    piece.is_whole = leaf.cell is not None and leaf.cell.is_whole
+    return piece
 
 
 def _maybe(name: str, value: object, is_bound: Flag) -> object:

@@ -12,7 +12,7 @@ from typing import Protocol
 from compiler.dtypes import BOOLEAN
 from compiler.errors import Failure, LimitError, ProgramError, ValuesNeeded
 from compiler.frontend.arrays import integers
-from compiler.frontend.arrays.cells import changes, next_serial
+from compiler.frontend.arrays.cells import changes, forget_sharers, next_serial
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.sequences import Indexed
 from compiler.frontend.arrays.tracing import MustUnroll, current
@@ -21,7 +21,7 @@ from compiler.frontend.expression.branches import Exit, Flag, branch
 from compiler.frontend.expression.free_names import stored_names
 from compiler.frontend.expression.liveness import Liveness
 from compiler.frontend.expression.loop_state import Again, LoopState, Unsteady
-from compiler.frontend.expression.scopes import Scope
+from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.ir.flow import TRIP, TensorLoop, placeholder
 from compiler.ir.value import Value
 
@@ -100,10 +100,11 @@ class TracedLoop:
         written = host.written.setdefault(loop, _written_names(loop))
         may_widen = not (self.is_counted and self.count <= _SHORT)  # type: ignore[operator]
         state = LoopState(host.scope, loop, may_promote=not self.is_counted, may_widen=may_widen)
+        state.carries_sharers = loop in host.peeled
         state.guess(bound & host.liveness.into_trip[loop], _only_updated(loop), written)
         for _ in range(_MOST_ATTEMPTS):
             try:
-                return self._attempt(state, done, going, bound & host.liveness.after[loop])
+                return self._attempt(state, done, going, bound)
             except Again:
                 self.tracing.ops = ops
                 written.update(state.written_names())
@@ -121,8 +122,9 @@ class TracedLoop:
                 raise Unsteady(getattr(stop, "cause", getattr(stop, "reason", stop))) from None
         raise Unsteady("the shapes of its variables keep growing")
 
-    def _attempt(self, state: LoopState, done: int, going: Flag, read_later: set[str]) -> Exit:
-        tracing, scope = self.tracing, self.host.scope
+    def _attempt(self, state: LoopState, done: int, going: Flag, bound: set[str]) -> Exit:
+        """`bound` has the names that a trip may bind."""
+        tracing, scope, liveness = self.tracing, self.host.scope, self.host.liveness
         tracing.spend(_STEPS_PER_ATTEMPT + 2 * len(scope.names))
         remaining = None if self.count is None else integers.minus(self.count, done)
         most = None if remaining is None else integers.ends(remaining)[1]
@@ -133,15 +135,18 @@ class TracedLoop:
             tracing.builder.ranges[trip] = 0, most - 1
             tracing.counters.add(trip)
         state.begin(began)
-        scope.names = dict(before)
+        scope.names = before | dict.fromkeys(bound - liveness.into_trip[self.loop], UNBOUND)
         try:
             with tracing.body(self.loop, began), changes() as written:
                 state.enter()
                 ended = self._trip(integers.plus(trip, done))
                 is_plain = ended.broke is False and remaining is not None
                 again = None if is_plain else self._again(ended, integers.plus(trip, done + 1))
-                state.leave(read_later, ended, trip)
+                state.leave(bound & liveness.after[self.loop], ended)
             state.check(written)
+        except Exception:
+            forget_sharers(began, next_serial())
+            raise
         finally:
             scope.names = before
         parts = state.parts if again is None else [_flag(going, again), *state.parts]
@@ -152,7 +157,9 @@ class TracedLoop:
         loop = TensorLoop(count, most, trip, inside, initial, following)
         results = tracing.builder.closed(loop) if parts else ()
         tracing.flows |= dict.fromkeys(results, self.loop)
-        finished = state.finish(results[again is not None :], going, self.live)
+        end = next_serial()
+        finished = state.finish(results[again is not None :], going)
+        forget_sharers(began, end)
         if self.is_counted and is_plain:
             self._assign_last_number()
         return finished
