@@ -83,7 +83,7 @@ def signature(x: Any, inputs: list[Any]) -> object:
         # A subclass's array is taken as a view, so that a write reaches it.
         convert = np.asarray if isinstance(x, np.ndarray) else as_operand
         inputs.append(x := x if is_ready else convert(x))
-        return x.dtype, x.shape, isinstance(x, np.generic)
+        return x.dtype, x.shape, not isinstance(x, np.ndarray) and type(x)
     if _is_container(x) and _holds_array(x):
         return (
             type(x),

@@ -14,6 +14,7 @@ import functools
 import inspect
 import itertools
 import operator
+import random
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +25,7 @@ import numpy as np
 from kernelmill.errors import JitError
 from kernelmill.jit.arguments import mapped, why_not_plain
 from kernelmill.jit.builtin_names import STAND_INS, is_stand_in, lent, stand_in_for
-from kernelmill.jit.effects import Holder
+from kernelmill.jit.effects import Holder, restorer
 from kernelmill.jit.libraries import Ops, is_library, stand_in
 from kernelmill.jit.rewriting import rewritten, rewritten_code
 from kernelmill.jit.trace import Trace
@@ -114,6 +115,7 @@ class Captured:
         self._modules: dict[tuple[int, bool, frozenset[str]], types.ModuleType] = {}
         self._copies: list[tuple[str, Guard]] = []
         self._holders: list[Holder] = []
+        self._restorers: list[Callable[[], object] | None] = []
         self.has_leaked = self.has_copied_methods = False
         trace.prepared = self.prepared
 
@@ -176,6 +178,8 @@ class Captured:
     def _undo(self) -> None:
         for holder in self._holders:
             holder.undo()
+        for restore in filter(None, reversed(self._restorers)):
+            restore()
 
     def forbid_changes(self, arguments: Iterable[tuple[str, Any]]) -> None:
         """The lists and dicts among the arguments are copies too."""
@@ -252,6 +256,7 @@ class Captured:
             self.is_guarded &= is_pure and (
                 not isinstance(x, types.FunctionType) or not x.__closure__ or is_library(x)
             )
+            self._restorers += [] if is_pure else [restorer(x)]
             return stand_in(x)
         if isinstance(x, types.FunctionType):
             return self._function(x, replace)
@@ -322,6 +327,8 @@ class Captured:
         read, names, assigns, is_pure = _scan(code)
         self.is_guarded &= is_pure and not assigns
         replace &= not assigns
+        if "random" in names:
+            self._restorers += map(restorer, (np.random.rand, random.random))
         self.compares_identities |= _compares_identities(code)
         if not replace and (names_read := read & STAND_INS.keys()):
             self._loans.enter_context(lent(scope, names_read))
@@ -387,7 +394,7 @@ class Captured:
                     else None
                 )
                 is_users = code is not None and not code.co_filename.startswith("<string")
-                if is_users or not name.startswith(("__", "_abc")):
+                if not _is_generated(owner, name) and (is_users or not name.startswith("__")):
                     self._named(vars(owner), name, False, frozenset())
         return kind
 
@@ -414,6 +421,14 @@ class Captured:
         vars(twin).update(fields)
         self._holders.append(Holder(name, vars(x), vars(twin)))
         return twin
+
+
+def _is_generated(owner: type, name: str) -> bool:
+    """Whether `abc`, `enum` or `namedtuple` has put this entry in the class."""
+    if issubclass(owner, tuple) and "_fields" in vars(owner):
+        return name.startswith("_") or name in vars(owner)["_fields"]
+    is_enums = issubclass(owner, enum.Enum) and name[0] == name[-1] == "_" != name[1]
+    return is_enums or name.startswith("_abc")
 
 
 def _content(cell: types.CellType) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
+from compiler.frontend.expression.free_names import stored_names
 from compiler.frontend.expression.liveness import Liveness
 
 FunctionTree = ast.FunctionDef | ast.Lambda
@@ -32,6 +33,18 @@ class Definition:
         """The names that it assigns to outside itself."""
         found = [x for x in own_nodes(self.body) if isinstance(x, ast.Global | ast.Nonlocal)]
         return frozenset(name for x in found for name in x.names)
+
+    @functools.cached_property
+    def read_outside_loops(self) -> frozenset[str]:
+        """The names that it reads anywhere but within a `for` that binds them."""
+
+        def reads(tree: ast.AST) -> set[str]:
+            if isinstance(tree, ast.Name):
+                return {tree.id} if isinstance(tree.ctx, ast.Load) else set()
+            found = set[str]().union(*map(reads, ast.iter_child_nodes(tree)))
+            return found - {*stored_names([tree.target])} if isinstance(tree, ast.For) else found
+
+        return frozenset(reads(self.tree))
 
     @functools.cached_property
     def _liveness(self) -> Liveness | None:

@@ -2,10 +2,14 @@
 
 import collections
 import contextlib
+import functools
 import gc
+import random
 import types
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from kernelmill.jit.builtin_names import is_stand_in
 from kernelmill.jit.tracer import Tracer
@@ -45,6 +49,18 @@ class Holder:
         if self._used is self._real and (changes := self.changes()):
             earlier = {key: self._before.get(key, _ABSENT) for key in changes}
             _store(self._real, self._before if isinstance(self._real, _SEQUENCES) else earlier)
+
+
+def restorer(x: object) -> Callable[[], object] | None:
+    """For a source of random numbers, what puts it back, so that a second trace draws the same."""
+    x = getattr(x, "__self__", None) if callable(x) else x
+    if isinstance(x, np.random.Generator):
+        return functools.partial(setattr, x.bit_generator, "state", x.bit_generator.state)
+    if isinstance(x, np.random.RandomState):
+        return functools.partial(x.set_state, x.get_state())
+    if isinstance(x, random.Random) and not isinstance(x, random.SystemRandom):
+        return functools.partial(x.setstate, x.getstate())
+    return None
 
 
 def _entries(x: Any) -> dict[Any, Any]:

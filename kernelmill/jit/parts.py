@@ -10,14 +10,25 @@ from typing import NamedTuple
 
 from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.extents import extents_in
+from compiler.ir.value import Value
 from compiler.request import Limits
-from kernelmill.jit.lines import Line, Text, names_read, text_of, with_slots
+from kernelmill.jit.lines import (
+    Line,
+    Slot,
+    Text,
+    names_read,
+    text_of,
+    with_slots,
+    without_dead_lines,
+)
 from kernelmill.jit.trace import Trace
 from kernelmill.jit.tracer import Tracer
 
 _LIMITS = Limits()
 # A longer part would save few calls, and take longer to compile.
 _OPS_IN_A_PART = 200
+# A view is old once this many lines have followed it.
+_OLD = 20
 
 
 class Part(NamedTuple):
@@ -40,6 +51,7 @@ def fits(lines: Sequence[Line], inputs: Collection[str]) -> bool:
 
 def parts_of(trace: Trace, lines: list[Line], inputs: Collection[str]) -> list[Part]:
     """The last line gives the outputs."""
+    lines = without_dead_lines(_with_views_retaken(trace, lines))
     last_read = {name: at for at, line in enumerate(lines) for name in names_read([line])}
     can_pass = _passing(trace, lines)
     parts, start = [], 0
@@ -66,6 +78,28 @@ def parts_of(trace: Trace, lines: list[Line], inputs: Collection[str]) -> list[P
     return parts
 
 
+def _with_views_retaken(trace: Trace, lines: list[Line]) -> list[Line]:
+    """A view cannot pass between parts, so an old one is taken again where it is read."""
+    views: dict[str, tuple[int, Line]] = {}
+    found: list[Line] = []
+
+    def retaken(slot: Slot) -> Slot:
+        if slot not in views or len(found) - views[str(slot)][0] < _OLD:
+            return slot
+        (line,) = with_slots([views[str(slot)][1]], retaken)
+        found.append(line._replace(targets=(name := f"t{len(found)}_000",)))
+        trace.tracers[name] = trace.tracers[str(slot)]
+        return name
+
+    for line in lines:
+        found.extend(with_slots([line], retaken))
+        if len(line.targets) == 1 and not (line.changes or line.unpacks):
+            cell = getattr(trace.tracers.get(line.targets[0]), "content", None)
+            if isinstance(cell, Cell) and cell.view and not cell.is_reshaped:
+                views[line.targets[0]] = len(found), line
+    return found
+
+
 def _root(trace: Trace, name: str) -> Cell | None:
     content = trace.tracers[name].content
     return content.root if isinstance(content, Cell) else None
@@ -85,7 +119,7 @@ def _passing(trace: Trace, lines: list[Line]) -> Callable[[str, int], bool]:
         is_whole = content.base is None and not content.sharers
         if not is_whole and any(last_write.get(x, -1) >= at for x in roots):
             return False
-        return content.content is not None and not extents_in(content.content.shape)
+        return isinstance(content.content, Value) and not extents_in(content.content.shape)
 
     return can_pass
 

@@ -18,6 +18,7 @@ from typing import Any
 
 from compiler.frontend.expression.free_names import stored_names
 from kernelmill.jit.definitions import Definition, FunctionTree, compiled, definition_of, own_nodes
+from kernelmill.jit.expressions import FOLDS
 from kernelmill.jit.sites import KEPT, Site
 
 _MOST_REMEMBERED = 1024
@@ -53,7 +54,10 @@ def rewritten(function: types.FunctionType) -> types.FunctionType:
 
 def _rewritten(definition: Definition, code: types.CodeType) -> types.CodeType:
     sites: dict[str, Site] = {}
-    new = compiled(_Rewriter(definition, sites).function(), code)
+    try:
+        new = compiled(_Rewriter(definition, sites).function(), code)
+    except (SyntaxError, RecursionError):  # Python has limits on nesting, which this adds to.
+        return code
     return _with_sites(new, sites) if new.co_freevars == code.co_freevars else code
 
 
@@ -130,6 +134,11 @@ class _Rewriter:
         for field, value in ast.iter_fields(tree):
             setattr(new, field, self._new(value, is_test=field == "test"))
         match tree:
+            case ast.Call(func=ast.Name(id=name), args=[ast.GeneratorExp()], keywords=[]) if (
+                name in FOLDS
+            ):
+                site = self._site(tree)
+                return _like(tree, ast.IfExp(site("compiles_fold"), site("taken"), new))
             case ast.Call():
                 new.func = _Calls(self._own.key, tree.func)("callee", new.func)
             case ast.If() | ast.Assert():

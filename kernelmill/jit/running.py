@@ -92,9 +92,10 @@ def _writes(
     """Add an output for each of the caller's arrays that has changed."""
     if not (written := trace.memory.written()):
         return None
-    given = {id(x) for x in inputs}
-    others = [x.array for x in trace.memory.owned if id(x.array) not in given]
+    given = sum(isinstance(x, np.ndarray) for x in inputs)
+    others = [x.array for x in trace.memory.owned[given:]]
     arrays, results = inputs + others, len(outputs)
+    # Where one array has two numbers, any later call that has this layout has equal views there.
     numbers = {id(x): at for at, x in enumerate(arrays)}
     layout = USUAL if trace.keeps_sizes else layout_of(arrays)
     groups = [[arrays[at] for at, _, _ in group] for group in layout.groups]

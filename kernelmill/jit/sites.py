@@ -13,9 +13,10 @@ from compiler.frontend.expression.free_names import stored_names
 from kernelmill.jit.blocks import interpreted
 from kernelmill.jit.definitions import Definition, FunctionTree, live_before, own_nodes
 from kernelmill.jit.hints import Unrolled, Untranslatable
+from kernelmill.jit.meanings import Variables
 from kernelmill.jit.trace import Trace, active
 from kernelmill.jit.tracer import Tracer
-from kernelmill.jit.translation import Translation, Variables
+from kernelmill.jit.translation import Translation
 
 # The names that a translated tree has for its condition, for its result, and for the middle of a
 # chain of comparisons. No variable can have them.
@@ -94,7 +95,7 @@ class Site:
         try:
             self._compile(trace, sys._getframe(1), given, self._with_condition())
         except Untranslatable as refusal:
-            if trace.unrolled and _leaves_loop(tree):
+            if trace.unrolled and (_leaves_loop(tree) or self._returns_from_loop()):
                 raise trace.unknown_branch(condition) from None
             raise trace.error(
                 f"an array's value decides the branch at line {tree.lineno}, which jit cannot "
@@ -104,13 +105,13 @@ class Site:
             ) from None
         return True
 
+    def _returns_from_loop(self) -> bool:
+        returns = any(isinstance(x, ast.Return) for x in own_nodes([self._tree]))
+        return returns and self._definition.rest(self._tree) is None  # type: ignore[arg-type]
+
     def _with_condition(self) -> ast.stmt:
         """The site as a statement, whose condition has been evaluated."""
         condition, tree = ast.Name(CONDITION, ast.Load()), self._tree
-
-        def result(value: ast.expr) -> ast.stmt:
-            return ast.copy_location(ast.Assign([ast.Name(RESULT, ast.Store())], value), tree)
-
         new: Any
         match tree:
             case ast.BoolOp(op=word, values=[_, rest]):
@@ -119,8 +120,8 @@ class Site:
                 new = copy.copy(tree)
                 new.test = condition
         if self._is_test:
-            new = ast.If(new, [result(ast.Constant(True))], [result(ast.Constant(False))])
-        statement = new if isinstance(new, ast.stmt) else result(new)
+            new = ast.If(new, *[[_result_of(ast.Constant(x), tree)] for x in (True, False)])
+        statement = new if isinstance(new, ast.stmt) else _result_of(new, tree)
         return ast.fix_missing_locations(ast.copy_location(statement, tree))
 
     def compiles_loop(self) -> bool:
@@ -137,6 +138,16 @@ class Site:
             refusal = found.reason, found.place
         _pending.unrolled = Unrolled(self, place, *refusal or ("", place), is_plain)
         return False
+
+    def compiles_fold(self) -> bool:
+        """For `sum`, `any` or `all` of a generator. `taken` then gives its value."""
+        if (trace := active.get()) is None or self in trace.hints.unrolled:
+            return False
+        assert isinstance(self._tree, ast.expr)
+        try:
+            return self._compile(trace, sys._getframe(1), {}, _result_of(self._tree, self._tree))
+        except Untranslatable:
+            return False
 
     @contextlib.contextmanager
     def unrolled(self) -> Iterator[None]:
@@ -167,24 +178,30 @@ class Site:
             raise Untranslatable("it leaves a loop that Python runs", place)
         if returns:
             if (rest := definition.rest(tree)) is None:  # type: ignore[arg-type]
-                raise Untranslatable("it returns from within a try, or a loop that is not", place)
+                raise Untranslatable(
+                    "it returns from a try, or from a loop that Python runs", place
+                )
             statements, live = [first, *rest], frozenset()
         stored = set(stored_names(statements))
         if outside := sorted(stored & definition.declared):
             raise Untranslatable(f"it assigns to {outside[0]}, outside the function", place)
         scopes = [given, dict(frame.f_locals), frame.f_globals, frame.f_builtins]
         own = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}
-        translation = Translation(trace, self.definition_of)
         variables = Variables(definition, scopes, own - scopes[1].keys())
+        translation = Translation(trace, self.definition_of, variables, place)
         with trace.attempt():
-            block = translation.block(
-                statements, variables, live_before(statements, live), live, returns
-            )
+            block = translation.block(statements, live_before(statements, live), live, returns)
             if not given and translation.is_plain and self not in trace.hints.long:
                 return False
             _pending.variables = interpreted(trace, self, block, is_loop=not given)
-        _pending.value = _pending.variables.pop(RESULT if not returns else "return", None)
+        _pending.value = block.rebuild(
+            _pending.variables.pop("return" if returns else RESULT, None)
+        )
         return True
+
+
+def _result_of(value: ast.expr, place: ast.AST) -> ast.stmt:
+    return ast.copy_location(ast.Assign([ast.Name(RESULT, ast.Store())], value), place)
 
 
 def _leaves_loop(tree: ast.AST) -> bool:

@@ -132,7 +132,7 @@ def branching(x):
 
 
 def looping(x):
-    return sum(x[at] for at in range(len(x)))
+    return sum([x[at] for at in range(len(x))])
 
 
 def iterating(x):
