@@ -128,10 +128,14 @@ class TensorBranch(NamedTuple):
                     f"a branch must give one type, but gives {x.dtype} {list(x.shape)} on one "
                     f"side and {y.dtype} {list(y.shape)} on the other"
                 )
+        pairs = list(zip(self.then, self.otherwise, strict=True))
         captured = _captured([*self.then, *self.otherwise], (), outside)
         inputs = {x: parameter(at, x) for at, x in enumerate(captured, 1)}
         arms = Arms(*(tuple(substitute(arm, inputs)) for arm in (self.then, self.otherwise)))
-        return results_of(node("if", BOOLEAN, (self.condition, *captured), arms), self.then)
+        results = results_of(node("if", BOOLEAN, (self.condition, *captured), arms), self.then)
+        # Results that are the same on both sides are one, so that what follows is shared too.
+        firsts: dict[tuple[Value, Value], Value] = {}
+        return tuple(map(firsts.setdefault, pairs, results))
 
 
 def applied(

@@ -141,7 +141,7 @@ class _Order:
 
     def run(self) -> Ordered:
         while ready := self._advance():
-            writer = next((x for x in ready if not self._is_still_read(x)), ready[0])
+            writer = min(ready, key=self._copies) if len(ready) > 1 else ready[0]
             for position in self.writes[writer]:
                 self._protect(writer, bare(writer.args[position]))
             self.done[writer] = None
@@ -187,9 +187,11 @@ class _Order:
         is_given_twice = writer.op in STEPS and sum(bare(x) is base for x in writer.args) > 1
         return [base] if is_given_twice or any(bare(x) is base for x in found) else found
 
-    def _is_still_read(self, writer: Value) -> bool:
+    def _copies(self, writer: Value) -> tuple[bool, bool]:
+        """Whether a whole buffer must be saved if this writer goes next, and whether a part."""
         bases = [bare(writer.args[at]) for at in self.writes[writer]]
-        return any(base in self._needed_later(writer, base) for base in bases)
+        needed = [x for base in bases for x in self._needed_later(writer, base)]
+        return any(x in bases for x in needed), any(x.size != 1 for x in needed)
 
     def _protect(self, writer: Value, base: Value) -> None:
         self.copied.update(needed := self._needed_later(writer, base))

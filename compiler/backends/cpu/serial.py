@@ -56,6 +56,10 @@ def _suits(profile: Profile) -> bool:
     whole = [x for x in profile.sweeps if not x.is_cut]
     if any(x.is_product for x in whole):
         return False
+    # Launches would do all the work that the lengths spare a nest.
+    spared = sum(x.work for x in profile.sweeps if x.is_cut)
+    if surely_at_most(sum(x.work for x in whole), spared) and not profile.shareable:
+        return True
     inner = [*(x.work for x in whole), *profile.shareable]
     return profile.is_shared or all(x is not None and surely_at_most(x, _MOST_SWEPT) for x in inner)
 

@@ -157,7 +157,7 @@ class Cell:
             self.replace(self.view.read(as_tensor(source)), self.base, source)
         if self.content is None:
             raise self.loss or _shared()
-        return self._resolved(self.content) if type(self.content) is Deferred else self.content
+        return self._resolved(self.content)
 
     def _resolved(self, content: Content | Deferred) -> Content:
         if not isinstance(content, Deferred):

@@ -15,6 +15,7 @@ from compiler.frontend.expression.forms import (
     ArrayForm,
     Form,
     Mismatch,
+    Varying,
     flattened,
     form_of,
     holds,
@@ -84,6 +85,8 @@ class LoopState:
         self.loss = MustUnroll(loop, "it writes to an array that two names may share", True)
         # For each tensor of the state: its placeholder, its first value and its next one.
         self.parts: list[list[Value]] = []
+        # Lengths that start equal are guessed to stay so. Those found to differ get other labels.
+        self.labels: dict[tuple[_Piece, int], int] = {}
 
     def guess(self, carried: Collection[str], updated: Collection[str], written: set[str]) -> None:
         for name in sorted({*carried, *updated, *written}):
@@ -127,6 +130,33 @@ class LoopState:
             if piece.is_array:
                 piece.identity = len(self.parts)
                 self._add_part(Cell.identity_of(piece.first and piece.first.cell))
+        leaders: dict[object, int] = {}
+        # For each length, the part of the state that stands for it.
+        self.leaders = {
+            at: leaders.setdefault((self.parts[at][1], self.labels.get(key)), at)
+            for key, at in self._lengths()
+        }
+
+    def _lengths(self) -> list[tuple[tuple[_Piece, int], int]]:
+        """The lengths that are carried, each with its position in the state."""
+        return [
+            ((piece, number), piece.position + 1 + number)
+            for piece in self._pieces()
+            for number in range(
+                sum(isinstance(x, Varying) for x in getattr(piece.form, "shape", ()))
+            )
+        ]
+
+    def _part_differing_lengths(self) -> None:
+        labels: dict[tuple[int, Value], int] = {}
+        for key, at in self._lengths():
+            leader, following = self.leaders[at], self.parts[at][2]
+            self.labels[key] = labels.setdefault((leader, following), len(labels))
+            self.is_wrong |= following is not self.parts[leader][2]
+
+    def _content(self, piece: _Piece, state: Sequence[Value]) -> Value | Untyped:
+        positions = range(piece.position, len(state))
+        return rebuilt(piece.form, (state[self.leaders.get(at, at)] for at in positions))
 
     def _place(self, piece: _Piece, initial: Sequence[Value]) -> None:
         piece.position, piece.identity = len(self.parts), None
@@ -139,7 +169,7 @@ class LoopState:
         self.parts.append([inside, initial, inside])
 
     def _inside(self, piece: _Piece) -> Value | Untyped:
-        return rebuilt(piece.form, (part[0] for part in self.parts[piece.position :]))
+        return self._content(piece, [part[0] for part in self.parts])
 
     def enter(self) -> None:
         for cell, piece in self.cells.items():
@@ -176,6 +206,8 @@ class LoopState:
         for cell, piece in self.cells.items():
             if cell.content is not None:
                 self._follow(piece, Leaf(cell.get()), "an array that it writes to")
+        if not self.is_wrong:
+            self._part_differing_lengths()
         if self.is_wrong:
             return
         names = sorted({*read_later} - {*self.variables})
@@ -331,7 +363,7 @@ class LoopState:
         pieces = [*self._pieces(), *later]
 
         def content(piece: _Piece) -> Value | Untyped:
-            return rebuilt(piece.form, iter(results[piece.position :]))
+            return self._content(piece, results)
 
         for cell, piece in self.cells.items():
             cell.replace(content(piece))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from compiler.ir.kinds import is_elementwise
 from compiler.ir.movement import Coordinate
-from compiler.ir.sizes import surely_equal
+from compiler.ir.sizes import surely_at_most, surely_equal
 from compiler.ir.slices import box_of
 from compiler.ir.value import Value, const
 from compiler.passes.serial.survey import axis_groups
@@ -82,5 +82,5 @@ def _same_axes(value: Value) -> dict[int, int]:
         axis: at.steps[0][0]
         for axis, at in enumerate(value.attr.coordinates)
         if at.steps and at.steps[0][1] == 1 and at == Coordinate.along(at.steps[0][0])
-        if surely_equal(at.start, 0) and not value.attr.padded
+        if surely_equal(at.start, 0) and surely_at_most(value.shape[at.steps[0][0]], source[axis])
     }

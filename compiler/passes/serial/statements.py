@@ -216,9 +216,8 @@ class Body:
             if x.size != 1 and any(elements.slots.get(bare(y)) == slot for y in inline):
                 elements.slots[x] = self._stored(x)  # They are complete before anything changes.
         elements.begin_statement()
-        (number,), outer = elements.loops(
-            positions.shape, _lengths(elements.tails.get(updates, {}), 0)
-        )
+        tails = _lengths(elements.tails.get(updates, {}), 0)
+        (number,), outer = elements.loops(positions.shape, tails)
         (column,), inner = elements.loops(updates.shape[1:], {})
         with draft.nested() as one_row:
             row = self._assigned(convert(elements.element(positions, (number,)), INT64))
