@@ -1,4 +1,4 @@
-"""LLVM's code generator, with no optimisation pipeline in front: the emitter leaves it no work."""
+"""LLVM's code generator. The emitter leaves an optimiser no work, except in `hot` functions."""
 
 import functools
 import os
@@ -53,4 +53,16 @@ def generate(text: str, machine: Any, assembly: bool) -> Any:
                 module.verify()
             except RuntimeError as error:
                 raise CompilerError(f"LLVM found the module invalid: {error}") from None
+            if " hot " in text:
+                _optimise(module, machine)
             return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+
+
+def _optimise(module: Any, machine: Any) -> None:
+    """Loops over single elements gain most from keeping what they have stored in registers."""
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    for function in module.functions:
+        if any(b"hot" in x.split() for x in function.attributes):
+            with binding.create_pass_builder(machine, options) as builder:
+                with builder.getFunctionPassManager() as passes:
+                    passes.run(function, builder)

@@ -38,6 +38,8 @@ class SerialWriter(Generic[Out]):
         self.variables: dict[Value, Value] = {}
         self._known: dict[Value, Value] = {}
         self._loaded: dict[tuple[Element, Value], Parts] = {}
+        # Positions that have been checked in this block, each with what it was found to be.
+        self._positions: dict[Value, Value] = {}
         # The lanes that the current statement is written for, and which of them count.
         self.lanes: Lanes = UNIFORM
         self.mask: Value | None = None
@@ -59,12 +61,15 @@ class SerialWriter(Generic[Out]):
         self.out.begin(self.out.fresh("unreachable"))
 
     def run(self, statements: Statements) -> None:
+        outer, self._positions = self._positions, dict(self._positions)
         for statement in statements:
             match statement:
                 case Assign(targets, values):
                     self.bind(targets, self.evaluate(values))
                 case Write(slot, position, values):
                     self.write(self.pointers[slot], position, self.evaluate(values))
+                case Check(is_wrong, code) if self.lanes == UNIFORM and _wrapped(is_wrong):
+                    self._check_position(is_wrong, code)
                 case Check(is_wrong, code):
                     self._check(self.evaluate([is_wrong])[0], code)
                 case Spend(work):
@@ -77,13 +82,28 @@ class SerialWriter(Generic[Out]):
                     self._while(statement)
                 case If():
                     self._if(statement)
+        self._positions = outer
+
+    def _check_position(self, is_wrong: Value, code: str) -> None:
+        """One comparison passes an index that is in range and does not count from the end."""
+        position = is_wrong.args[1].args[0]
+        index, length = self.evaluate([position.args[2], is_wrong.args[0]])
+
+        def from_end() -> State:
+            wrapped = index + bitcast(length, INT64)
+            self._check(length <= bitcast(wrapped, UINT64), code)
+            return [wrapped]
+
+        is_unusual = length <= bitcast(index, UINT64)
+        (found,) = self.out.when(is_unusual, from_end, lambda: [index], likely=False)
+        self._positions[position] = found
 
     def bind(self, variables: Sequence[Value], values: Sequence[Value]) -> None:
         self.variables.update(zip(variables, values, strict=True))
 
     def evaluate(self, values: Sequence[Value]) -> list[Value]:
         """A statement's expressions, with memory as it is now."""
-        self._known, self._loaded = {}, {}
+        self._known, self._loaded = dict(self._positions), {}
         results = self.evaluated(values)
         self.out.emit(results)
         return results
@@ -209,3 +229,13 @@ class SerialWriter(Generic[Out]):
             return run(ZERO, extent, state)
 
         return accumulator.finish(over(0, accumulator.start))
+
+
+def _wrapped(is_wrong: Value) -> bool:
+    """Whether it tests an index that has had its axis's length added if it was negative."""
+    match is_wrong:
+        case Value("le", (length, Value(_, (Value("select", (is_negative, wrapped, x)),)))):
+            own = length.args[0] if len(length.args) == 1 else None
+            is_same = own is not None and length.dtype is UINT64 and x.dtype is own.dtype is INT64
+            return is_same and is_negative is (x < 0) and wrapped is x + own
+    return False

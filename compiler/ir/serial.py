@@ -210,6 +210,16 @@ class SerialNest(NamedTuple):
         return True
 
     @property
+    def has_scalar_loop(self) -> bool:
+        """Whether some innermost loop makes one trip at a time."""
+
+        def loops(body: Statements) -> list[For | While]:
+            return [x for x in each_statement(body) if isinstance(x, For | While)]
+
+        innermost = [x for x in loops(self.statements) if not loops(x.body)]
+        return any(not getattr(x, "vectors", 0) for x in innermost)
+
+    @property
     def results(self) -> list[Value]:
         """All its expressions."""
         return [x for statement in each_statement(self.statements) for x in own_values(statement)]

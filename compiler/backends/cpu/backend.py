@@ -26,7 +26,7 @@ from compiler.codegen.memory import Pointer
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Fusion
-from compiler.ir.serial import SerialFusion
+from compiler.ir.serial import SerialFusion, SerialNest
 from compiler.ir.value import Value
 from compiler.passes.ordering import OrderingRules
 from compiler.plan import Code
@@ -90,9 +90,10 @@ class CpuBackend:
             out.arguments[name] = out.register(INT64, [f"%{name}"])
         kernel.schedule.emit(kernel.body(out, pointers))
         bits, inner = 8 * self.processor.vector_bytes, f"{kernel.name}.tasks"
+        hot = "hot " * (isinstance(kernel.nest, SerialNest) and kernel.nest.has_scalar_loop)
         return (
             f"{entry_point(kernel.name, inner, self.processor)}\n\n"
-            f"define internal void @{inner}({PARAMETERS}) nounwind noinline "
+            f"define internal void @{inner}({PARAMETERS}) nounwind noinline {hot}"
             f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{\n{out.body()}\n}}'
         ), out.globals
 

@@ -8,17 +8,19 @@ from compiler.ir.value import Value
 from compiler.passes.serial.draft import Touch
 
 
-def is_independent(counter: Value, touches: Sequence[Touch], first_private: int) -> bool:
+def is_independent(
+    counter: Value, touches: Sequence[Touch], first_private: int, first_inner: Value
+) -> bool:
     """Whether no trip of a loop touches what another one writes.
 
     So it is if each buffer that is written has an axis on which every touch is at one position,
-    which moves with the counter. Buffers from `first_private` on are made afresh by each trip.
+    which moves with the counter. Buffers from `first_private` on are made afresh by each trip,
+    and variables from `first_inner` on are set within it.
     """
 
     def is_steady(term: Value) -> bool:
-        """Variables are numbered in order, so the counter and those within the loop are last."""
         leaves = [x for x in walk([term]) if x.op in ("variable", "load")]
-        return all(x.op == "variable" and x.attr.of < counter.attr.of for x in leaves)
+        return all(x.op == "variable" and x.attr.of < first_inner.attr.of for x in leaves)
 
     def moves(form: Linear) -> bool:
         return counter in form.terms and all(is_steady(x) for x in form.terms if x is not counter)

@@ -5,7 +5,7 @@ memory, and a reduction along the lanes pays once to bring them together.
 """
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from compiler.ir.rewrite import walk
 from compiler.ir.serial import (
@@ -16,12 +16,14 @@ from compiler.ir.serial import (
     Statements,
     While,
     Write,
+    depends_on,
     each_statement,
     lane_variables,
     own_values,
     step_along,
     vector_width,
 )
+from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
 from compiler.passes.scalarise import instructions
 from compiler.passes.serial.draft import Draft
@@ -30,13 +32,14 @@ _SCALAR_OP, _VECTOR_OP = 0.4, 0.6
 # For each lane.
 _GATHER, _SCATTER = 1.0, 2.5
 _MASK, _JOINING_LANES, _ADDITION_LATENCY = 3, 12, 3
+_CACHED_BYTES, _BYTES_PER_CYCLE = 1 << 22, 6
 # Several vectors a trip hide latency, but only a short body is worth writing out so often.
 _VECTORS, _LONGEST_REPEATED = 4, 150
 
 
 def swept(draft: Draft, extents: Mapping[Value, Value], body: Statements) -> Statements:
     """Loops around a body whose trips are all independent, in the best order."""
-    lanes = _Lanes(draft, body)
+    lanes = _Lanes(draft, body, extents)
     scalar = tuple(lanes.best_fold(x)[0] if isinstance(x, Fold) else x for x in body)
     trips = {counter: draft.trips[counter] for counter in extents}
     costs: dict[Value | None, float] = {None: math.prod(trips.values()) * lanes.cost(scalar)}
@@ -54,12 +57,16 @@ def swept(draft: Draft, extents: Mapping[Value, Value], body: Statements) -> Sta
 def vectorised(draft: Draft, loop: For) -> For:
     """A loop of the program's own, with several trips at once if that pays and is possible."""
     inner = list(each_statement(loop.body))
-    lanes, varying = _Lanes(draft, loop.body), lane_variables(loop.counter, loop.body)
+    lanes, varying = (
+        _Lanes(draft, loop.body, [loop.counter]),
+        lane_variables(loop.counter, loop.body),
+    )
 
     def allows_lanes(x: Statement) -> bool:
         if isinstance(x, For | Fold):
             extents = [x.extent] if isinstance(x, For) else x.extents
-            return not x.vectors and varying.isdisjoint(walk(extents))
+            is_free = not x.vectors or (isinstance(x, Fold) and x in loop.body)
+            return is_free and varying.isdisjoint(walk(extents))
         if isinstance(x, If):
             return not x.targets and varying.isdisjoint(walk([x.condition]))
         return not isinstance(x, While)
@@ -69,15 +76,21 @@ def vectorised(draft: Draft, loop: For) -> For:
     scalar_cost = draft.trips[loop.counter] * lanes.cost(loop.body)
     if lanes.vector_cost(loop.counter, loop.body) >= scalar_cost:
         return loop
-    return loop._replace(vectors=lanes.vectors(loop.counter))
+    body = tuple(x._replace(vectors=0) if isinstance(x, Fold) else x for x in loop.body)
+    return loop._replace(body=body, vectors=lanes.vectors(loop.counter))
 
 
 class _Lanes:
-    def __init__(self, draft: Draft, body: Statements) -> None:
-        self.trips = draft.trips
+    def __init__(self, draft: Draft, body: Statements, counters: Iterable[Value]) -> None:
+        self.trips, self.most, self.buffers = draft.trips, draft.most, draft.buffers
         self.width = vector_width(body, draft.buffers, draft.rules.vector_bytes)
         values = [x for statement in each_statement(body) for x in own_values(statement)]
-        self.size = sum(map(instructions, walk(values)))
+        # The rest is computed once, before the loops.
+        self.changing = {*counters, *(x for one in each_statement(body) for x in _set_by(one))}
+        for value in walk(values):
+            if value.op == "load" or not self.changing.isdisjoint(value.args):
+                self.changing.add(value)
+        self.size = sum(map(instructions, self.changing))
 
     def vectors(self, counter: Value) -> int:
         is_long = self.trips[counter] >= 2 * _VECTORS * self.width
@@ -92,7 +105,8 @@ class _Lanes:
         best = fold, terms * max(_ADDITION_LATENCY, self._of_values(fold.terms, None, ()))
         for at, counter in enumerate(fold.counters if self.width else ()):
             steps = terms // self.trips[counter] * math.ceil(self.trips[counter] / self.width)
-            cost = _JOINING_LANES + steps * (2 + self._of_values(fold.terms, counter, {counter}))
+            step = 2 + self._of_values(fold.terms, counter, {counter})
+            cost = _JOINING_LANES + steps * max(step, self.width * self._fetching(fold))
             if cost <= best[1]:
                 counters, extents = (
                     (*x[:at], *x[at + 1 :], x[at]) for x in (fold.counters, fold.extents)
@@ -100,6 +114,15 @@ class _Lanes:
                 vectors = self.vectors(counter)
                 best = fold._replace(counters=counters, extents=extents, vectors=vectors), cost
         return best
+
+    def _fetching(self, fold: Fold) -> float:
+        """The cycles that each term waits for memory, if the terms are too many for the caches."""
+        loads = [
+            x for x in walk(fold.terms) if x.op == "load" and depends_on(x.args, fold.counters)
+        ]
+        size = sum(x.dtype.itemsize for x in loads)
+        terms = math.prod(self.most[x] or 1 for x in fold.counters)
+        return 0 if surely_at_most(terms * size, _CACHED_BYTES) else size / _BYTES_PER_CYCLE
 
     def cost(
         self, body: Statements, along: Value | None = None, varying: Container[Value] = ()
@@ -133,6 +156,12 @@ class _Lanes:
         for x in walk(values, children=lambda x: () if x.op == "load" else x.args):
             if x.op == "load" and is_gathered(x):
                 cycles += _GATHER * self.width * (2 if x.dtype.kind == "complex" else 1)
-            elif x.args:
+            elif x.args and x in self.changing:
                 cycles += instructions(x) * (_SCALAR_OP if along is None else _VECTOR_OP)
         return cycles
+
+
+def _set_by(statement: Statement) -> list[Value]:
+    own = [statement.counter] if isinstance(statement, For | While) else []
+    fields = ("targets", "state", "counters")
+    return [*own, *(x for name in fields for x in getattr(statement, name, ()))]

@@ -31,6 +31,7 @@ from compiler.passes.serial.elements import Elements
 from compiler.passes.serial.lanes import swept, vectorised
 from compiler.passes.serial.lengths import Tail, Tails, tails_of
 from compiler.passes.serial.rules import Sweep
+from compiler.passes.serial.strips import Sweeping, in_strips
 from compiler.passes.serial.survey import stored_tensors
 from compiler.request import Shape
 
@@ -59,6 +60,7 @@ class Body:
         self.work: int | None = 1
         # The same, without the work that its statements `Spend` themselves.
         self.unspent = 1
+        self.sweeps: dict[Statement, Sweeping] = {}
 
     def run(
         self,
@@ -130,6 +132,8 @@ class Body:
         """Adds loops over `size` elements at most, whose trips are independent."""
         self._account(size, extents, body)
         self.draft.statements += swept(self.draft, extents, tuple(body))
+        if extents:
+            self.sweeps[self.draft.statements[-1]] = Sweeping(extents, tuple(body))
 
     def _account(
         self, size: int, extents: Mapping[Value, Value], body: Sequence[Statement]
@@ -316,25 +320,28 @@ class Body:
         changes = state, _expressions(operands, scalars), _expressions(found, scalars)
         work = None if most is None or body.work is None else most * body.work
         made: For | While
+        strips = None
         if loop.op == "while":
             made = While(counter, tuple(statements), *changes)
         else:
             extent = operands[-1] if trips is None else draft.argument(trips, counter)
-            is_free = not state and is_independent(
-                counter, draft.touches[first_touch:], first_private
-            )
+            touches = draft.touches[first_touch:]
+            is_free = not state and is_independent(counter, touches, first_private, counter)
             made = For(
                 counter, _expressions([extent], [0])[0], tuple(statements), *changes, is_free
             )
             if len(draft.buffers) == first_private:
                 made = vectorised(draft, made)
-            draft.shareable += [work] * (is_free and self.is_nested)
+            if not is_free and (work is None or not surely_at_most(work, _UNWATCHED)):
+                strips = in_strips(draft, made, body.sweeps, touches)
+                made = strips[2] if strips else made
+            draft.shareable += [work] * (bool(is_free or strips) and self.is_nested)
         if self.is_nested and work is not None and surely_at_most(work, _UNWATCHED):
             self._count(work, work)
         else:
             self._count(work, _UNWATCHED)
             made = made._replace(body=(*made.body, *self._watch(made, body.unspent)))
-        draft.statements.append(made)
+        draft.statements.append(For(*strips[:2], (made,), is_independent=True) if strips else made)
         for at, result in enumerate(results_of(loop, following)):
             self._bind(result, inputs[at])
 
