@@ -63,6 +63,8 @@ def _optimise(module: Any, machine: Any) -> None:
     options = binding.create_pipeline_tuning_options(speed_level=2)
     for function in module.functions:
         if any(b"hot" in x.split() for x in function.attributes):
-            with binding.create_pass_builder(machine, options) as builder:
-                with builder.getFunctionPassManager() as passes:
-                    passes.run(function, builder)
+            with (
+                binding.create_pass_builder(machine, options) as builder,
+                builder.getFunctionPassManager() as passes,
+            ):
+                passes.run(function, builder)

@@ -235,7 +235,6 @@ def _wrapped(is_wrong: Value) -> bool:
     """Whether it tests an index that has had its axis's length added if it was negative."""
     match is_wrong:
         case Value("le", (length, Value(_, (Value("select", (is_negative, wrapped, x)),)))):
-            own = length.args[0] if len(length.args) == 1 else None
-            is_same = own is not None and length.dtype is UINT64 and x.dtype is own.dtype is INT64
-            return is_same and is_negative is (x < 0) and wrapped is x + own
+            if length.op == "bitcast" and x.dtype is length.args[0].dtype is INT64:
+                return is_negative is (x < 0) and wrapped is x + length.args[0]
     return False
