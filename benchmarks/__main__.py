@@ -11,6 +11,8 @@ COMMANDS = {
     "compile": ["benchmarks.compile"],
     "cpu": ["benchmarks.cpu", "headline"],
     "programs": ["benchmarks.programs"],
+    "npbench": ["benchmarks.npbench"],
+    "stencils": ["benchmarks.stencils"],
     "products": ["benchmarks.products"],
     "fourier": ["benchmarks.fourier"],
     "models": ["benchmarks.models"],
