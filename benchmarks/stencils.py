@@ -68,7 +68,7 @@ def measure(engine: Engine, rule: Rule, shape: tuple[int, ...], steps: int) -> R
         "kernelmill": lambda: ours(rule, steps, a, b),
         "xla": lambda: jax.block_until_ready(with_jax(rule, steps, *placed)),
     }
-    name = f"{rule.__name__}, {'×'.join(map(str, shape))}, {steps} steps"
+    name = f"{rule.__name__}, {'x'.join(map(str, shape))}, {steps} steps"
     calls["kernelmill"]()
     check(name, (a, b), calls["xla"]())
     seconds = interleaved(calls)

@@ -235,6 +235,6 @@ def _wrapped(is_wrong: Value) -> bool:
     """Whether it tests an index that has had its axis's length added if it was negative."""
     match is_wrong:
         case Value("le", (length, Value(_, (Value("select", (is_negative, wrapped, x)),)))):
-            if length.op == "bitcast" and x.dtype is length.args[0].dtype is INT64:
+            if length.op in ("bitcast", "convert") and x.dtype is length.args[0].dtype is INT64:
                 return is_negative is (x < 0) and wrapped is x + length.args[0]
     return False

@@ -187,6 +187,27 @@ def swap_buffers(old, new, steps):
     return old.sum()
 
 
+@kernel(lambda n: (uniform(n, n), uniform(n, n)))
+def swap_until_steady(old, new):
+    change, sweeps = 1.0, 0
+    while change > 2e-3:
+        new[1:-1, 1:-1] = (old[2:, 1:-1] + old[:-2, 1:-1] + old[1:-1, 2:] + old[1:-1, :-2]) / 4
+        change = np.abs(new - old).mean()
+        old, new = new, old
+        sweeps += 1
+    return old * sweeps
+
+
+@kernel(lambda n: (uniform(n, n), 31))
+def leapfrog(u, steps):
+    before, after = u.copy(), np.zeros_like(u)
+    for t in range(steps):
+        curve = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+        after[1:-1, 1:-1] = 2 * u[1:-1, 1:-1] - before[1:-1, 1:-1] + 0.1 * curve + 0.01 * t
+        before, u, after = u, after, before
+    return u
+
+
 @kernel(lambda n: (uniform(n + 1, n, n), uniform(n, n, n), uniform(n, n, n) + 1))
 def column_solver(wind, field, out):
     ni, nj, nk = field.shape

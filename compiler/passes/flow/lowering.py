@@ -12,6 +12,7 @@ from compiler.ir.flow import TensorLoop, placeholder, replace_flow, results_of, 
 from compiler.ir.kinds import MOVEMENTS, SLICING, SOURCES, is_elementwise
 from compiler.ir.ordering import Scatter
 from compiler.ir.rewrite import walk
+from compiler.ir.serial import SerialFusion
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.slices import expanded
 from compiler.ir.value import Value
@@ -82,8 +83,9 @@ def _updated_in_place(outputs: Sequence[Value], rules: SerialRules) -> Sequence[
         is_update = value.op == "update_slice" or isinstance(value.attr, Scatter)
         if is_update and is_in_memory(bare(value.args[0])):
             leaves = _leaves(value, users)
-            if _is_better_in_place(value, leaves, rules):
-                new[value] = serial_update(value, {x: new[x] for x in leaves}, rules)
+            result = serial_update(value, {x: new[x] for x in leaves}, rules)
+            if _is_better_in_place(value, result.args[0].attr.fusion, rules):
+                new[value] = result
     return expanded([new[x] for x in outputs])
 
 
@@ -103,11 +105,11 @@ def _leaves(update: Value, users: dict[Value, set[Value | None]]) -> list[Value]
     return [x for x in order if x not in inside]
 
 
-def _is_better_in_place(update: Value, leaves: Sequence[Value], rules: SerialRules) -> bool:
+def _is_better_in_place(update: Value, nest: SerialFusion, rules: SerialRules) -> bool:
     base, part = bare(update.args[0]), update.args[1 if update.op == "update_slice" else 2]
     is_small = surely_at_most(_SMALL_SHARE * part.size, base.size)
     if update.op == "scatter":
         is_one_row = surely_at_most(update.args[1].size, 1)
         return is_one_row or (is_small and surely_at_most(part.size, rules.most_scattered))
-    # A large part that is computed from its own tensor would be written twice.
-    return is_small or base not in walk([part], children=lambda x: () if x in leaves else x.args)
+    # A large part that needs a temporary would be written twice.
+    return is_small or not nest.temporary_bytes

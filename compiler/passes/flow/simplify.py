@@ -18,6 +18,7 @@ from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
 from compiler.passes.flow.counting import counted, unrolled, with_formulas_inside, without_counters
+from compiler.passes.flow.rotation import without_rotation
 from compiler.passes.scalarise import instructions
 
 # Computing both arms costs less than a branch that is mispredicted, up to about this.
@@ -143,7 +144,11 @@ class _Simplifier:
                 flow = loop.closed(outside)[0].args[0]
                 last |= zip(rest, self._loop(flow, rest), strict=True)
             return [last[at] for at in wanted]
-        results = loop.closed(outside | _invariants(loop, outside))
+
+        def close(loop: TensorLoop) -> Sequence[Value]:
+            return loop.closed(outside | _invariants(loop, outside))
+
+        results = without_rotation(loop, outside, close) or close(loop)
         return [results[at] for at in wanted]
 
 
