@@ -278,7 +278,8 @@ class Trace:
     def value(self, tracer: Tracer, need: str) -> Any:
         """Its value, for Python to use. The trace then holds only for its sources' values."""
         if not self.has_value(tracer):
-            raise self.error(need, needs=tracer)
+            is_head = self.unrolled and self.unrolled[-1].place == self.place()
+            raise self.unknown_branch(tracer) if is_head else self.error(need, needs=tracer)
         self.seen |= tracer.sources
         return _frozen(tracer.value)
 

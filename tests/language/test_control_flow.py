@@ -22,6 +22,7 @@ INPUTS = {
     "A": np.arange(9.0).reshape(3, 3),
 }
 PROGRAMS = [
+    "a, c = x + 1, x * 2\nfor _ in range(3):\n b = np.flip(a)\n a = c\nc -= 2\nb",
     "u = x * 1\nfor _ in range(4):\n v = x * 0\n for _ in range(12): v = v * 0.5 + u\n u = v\nu",
     "u = x * 1\nfor _ in range(4):\n v = u\n for _ in range(4):\n  w = x * 0\n"
     "  for _ in range(12): w = w * 0.5 + v - u / 4\n  v = w\n u = v\nu",

@@ -342,10 +342,10 @@ class LoopState:
         self.is_wrong |= bool(more) or not lost <= self.lost
         self.lost |= lost
         pieces = self._pieces()
-        is_written = bool(written)
+        # What a piece shares as one trip begins, another may share as the next one ends.
         for piece in pieces:
             sharers = self._sharers_after(piece, pieces)
-            self.is_wrong |= is_written and not sharers <= piece.sharers
+            self.is_wrong |= not sharers <= piece.sharers
             piece.sharers |= sharers
         if self.is_wrong:
             raise Again
