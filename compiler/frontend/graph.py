@@ -11,6 +11,7 @@ from compiler.frontend.builder import carry
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.source import parse
 from compiler.frontend.extents import bounds_of, extents_in, with_lengths
+from compiler.frontend.functions.table import FUNCTIONS
 from compiler.frontend.functions.tensorflow import apply_op
 from compiler.frontend.imported import trace_imported
 from compiler.frontend.inputs import Input
@@ -75,7 +76,7 @@ def value_of(operand: Input) -> Value | Untyped:
 
 def _op_results(request: Request, inputs: list[Input]) -> list[Value]:
     spelling = request.program.op or ""
-    op = find_op(spelling)
+    op = find_op(spelling, FUNCTIONS)
     given = {name: value for name, value, _ in request.program.attrs}
     # An op that makes a tensor from nothing has the request's dtype, unless it is told another.
     makes = len(op.inputs) == len(op.indices) and any(x.name == "to" for x in op.attrs)

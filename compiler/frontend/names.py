@@ -25,7 +25,8 @@ def all_ops() -> list[Op]:
     return sorted(OPS.values(), key=lambda op: op.name)
 
 
-def find_op(spelling: str) -> Op:
+def find_op(spelling: str, functions: Iterable[str] = ()) -> Op:
+    """The error for a name that is one of the `functions` says so."""
     word = normalised(spelling)
     # TensorFlow's Mod truncates, where NumPy's and Python's `mod` floors.
     if word == "mod" and spelling.strip().rpartition(".")[2] != "Mod":
@@ -35,19 +36,17 @@ def find_op(spelling: str) -> Op:
         )
     if op := SPELLINGS.get(word):
         return op
-    raise ProgramError(f"unknown op {quoted(spelling)}; {_advice(word[:40])}")
+    raise ProgramError(f"unknown op {quoted(spelling)}; {_advice(word[:40], functions)}")
 
 
-def _advice(word: str) -> str:
-    from compiler.frontend.functions.table import FUNCTIONS  # The functions are built on the ops.
-
+def _advice(word: str, functions: Iterable[str]) -> str:
     if word == "clamp":
         return "write clip(x, lo, hi): libraries disagree on the order of clamp's operands"
     if any(word == dtype.name for dtype in DTYPES):
         return f'write cast(x, to="{word}")'
     if not word.isalnum() and word:
         return 'a formula goes in "expr", not in "op"'
-    for name in FUNCTIONS:
+    for name in functions:
         if name[0] != "." and normalised(name.rpartition(".")[2]) == word:
             return f"{name} is a function of expressions, with its own library's rules"
     nearest = misspelt(word, SPELLINGS)

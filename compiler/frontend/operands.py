@@ -8,6 +8,7 @@ from compiler.frontend.builder import check_shape
 from compiler.frontend.expression import free_names
 from compiler.frontend.expression.free_names import Role, input_roles
 from compiler.frontend.expression.source import parse
+from compiler.frontend.functions.table import FUNCTIONS
 from compiler.frontend.functions.tensorflow import check_arity
 from compiler.frontend.inputs import Input
 from compiler.frontend.names import find_op
@@ -101,7 +102,7 @@ def _too_many(count: int, limits: Limits) -> LimitError:
 def _roles(program: Program, limits: Limits, count: int) -> dict[str, Role]:
     if program.expr is not None:
         return input_roles(parse(program.expr, limits))
-    op = find_op(program.op or "")
+    op = find_op(program.op or "", FUNCTIONS)
     if count:
         check_arity(op, count)
     names = (

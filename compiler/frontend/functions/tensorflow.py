@@ -20,7 +20,7 @@ from compiler.frontend.arrays.untyped import (
     widest,
 )
 from compiler.frontend.builder import Attrs
-from compiler.frontend.functions.table import Function
+from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.names import find_op, normalised
 from compiler.ir.value import Value
 from compiler.ops.table import Op
@@ -32,7 +32,7 @@ _ELEMENTWISE_TWIN = {"Max": "maximum", "Min": "minimum"}
 
 @functools.lru_cache(maxsize=1024)
 def op_function(spelling: str) -> Function:
-    op = find_op(spelling)
+    op = find_op(spelling, FUNCTIONS)
 
     def call(*args: object, **keywords: object) -> object:
         operands = list(args)
