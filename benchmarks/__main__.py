@@ -15,6 +15,7 @@ COMMANDS = {
     "stencils": ["benchmarks.stencils"],
     "products": ["benchmarks.products"],
     "fourier": ["benchmarks.fourier"],
+    "linear_algebra": ["benchmarks.linear_algebra"],
     "models": ["benchmarks.models"],
     "model_start": ["benchmarks.model_start"],
     "serving": ["benchmarks.serving"],

@@ -20,6 +20,7 @@ _TITLES = {
     "making": "Making arrays",
     "products": "Products",
     "fourier": "Fourier transforms",
+    "linear_algebra": "Solvers, determinants and factorisations",
     "by_index": "By index",
     "python": "Python's functions, shapes and dtypes",
 }

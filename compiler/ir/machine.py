@@ -118,3 +118,8 @@ def imag(z: Value) -> Value:
 def parts_of(x: Value) -> tuple[Value, ...]:
     """A complex value's two parts, or a real one alone."""
     return (real(x), imag(x)) if x.dtype.kind == "complex" else (x,)
+
+
+def conjugate(x: Value) -> Value:
+    """A real value is its own conjugate."""
+    return make_complex(real(x), -imag(x)) if x.dtype.kind == "complex" else x

@@ -12,7 +12,17 @@ longer length that has none, by Bluestein's method.
 import math
 
 from compiler.dtypes import FLOAT64, INT32, INT64, DType, sized
-from compiler.ir.machine import convert, eq, imag, make_complex, minimum, real, rint, select
+from compiler.ir.machine import (
+    conjugate,
+    convert,
+    eq,
+    imag,
+    make_complex,
+    minimum,
+    real,
+    rint,
+    select,
+)
 from compiler.ir.movement import (
     Span,
     concatenate,
@@ -26,7 +36,7 @@ from compiler.ir.movement import (
 from compiler.ir.sizes import ceil_div
 from compiler.ir.tensor import cast, count, dot, reshape
 from compiler.ir.value import Value, const
-from compiler.math.complex.arithmetic import plain_product
+from compiler.math.complex.arithmetic import plain_times
 from compiler.math.trig import cos, sin
 from compiler.request import Shape
 
@@ -98,7 +108,7 @@ def transform_to_real(x: Value, length: int) -> Value:
 def _untangled(z: Value, mirrored: Value, length: int, sign: int) -> Value:
     """Between a real signal's spectrum, and that of its even and odd samples as one signal."""
     roots = stored(_roots(iota(z.shape, 1, INT64), length, sign, z.dtype))
-    odd = _times(z - mirrored, roots)
+    odd = plain_times(z - mirrored, roots)
     return z + mirrored + make_complex(imag(odd) * -sign, real(odd) * sign)
 
 
@@ -131,7 +141,7 @@ def _twiddled(x: Value, later: list[int], sign: int) -> Value:
     x, digits = reshape(x, (rows, *shape)), iota(shape, 0, INT64)
     places = [iota(shape, 2, INT64), *[iota(shape, 1, INT64) * count(low)] * (low < rest)]
     for place in places:
-        x = _times(x, stored(_roots(digits * place, radix * rest, sign, x.dtype)))
+        x = plain_times(x, stored(_roots(digits * place, radix * rest, sign, x.dtype)))
     return x
 
 
@@ -144,10 +154,10 @@ def _by_convolution(x: Value, sign: int, kept: int) -> Value:
     turns = distances * distances % count(2 * length)
     chirp = stored(reshape(_roots(turns, 2 * length, sign, x.dtype), (1, longer, 1)))
     near = take_span(chirp, 1, Span(0, length))
-    signal = pad(_times(x, near), [(0, 0), (0, longer - length), (0, 0)], const(0, x.dtype))
+    signal = pad(plain_times(x, near), [(0, 0), (0, longer - length), (0, 0)], const(0, x.dtype))
     response = stored(scaled(transform(conjugate(chirp), -1), 1 / longer))
-    convolved = transform(_times(transform(stored(signal), -1), response), 1, kept)
-    return _times(convolved, take_span(chirp, 1, Span(0, kept)))
+    convolved = transform(plain_times(transform(stored(signal), -1), response), 1, kept)
+    return plain_times(convolved, take_span(chirp, 1, Span(0, kept)))
 
 
 def _matrix(shape: Shape, radix: int, sign: int, dtype: DType) -> Value:
@@ -164,15 +174,6 @@ def _roots(steps: Value, period: int, sign: int, dtype: DType) -> Value:
     x, y = select(is_even, x, 0 - y), select(is_even, y, x)
     x, y = select(is_first_half, x, 0 - x), select(is_first_half, y, 0 - y)
     return cast(make_complex(x, y * convert(count(sign), FLOAT64)), dtype)
-
-
-def _times(z: Value, w: Value) -> Value:
-    """A product that makes no attempt to save infinities, which the sums lose anyway."""
-    return make_complex(*plain_product(real(z), imag(z), real(w), imag(w)))
-
-
-def conjugate(z: Value) -> Value:
-    return make_complex(real(z), -imag(z))
 
 
 def scaled(x: Value, factor: Value | float) -> Value:

@@ -28,7 +28,7 @@ def imaginary_part(input: Value) -> Value:
 @op("Conj", COMPLEX, aliases=("conjugate",))
 def conj(input: Value) -> Value:
     """The complex conjugate."""
-    return machine.make_complex(machine.real(input), -machine.imag(input))
+    return machine.conjugate(input)
 
 
 @op("Angle", COMPLEX, max_ulps=2)

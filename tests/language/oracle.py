@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import scipy
 import scipy.fft
+import scipy.linalg
 import scipy.special
 import scipy.stats
 

@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from tests.onnx.node_cases import node_cases
 
 OPS = {
-    *"DequantizePacked Det ImageDecoder MelWeightMatrix NonMaxSuppression NonZero".split(),
+    *"DequantizePacked ImageDecoder MelWeightMatrix NonMaxSuppression NonZero".split(),
     *"RandomUniformLike RegexFullMatch TfIdfVectorizer Unique".split(),
 }
 # Each is refused for the value of an attribute or an input.

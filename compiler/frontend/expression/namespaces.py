@@ -21,13 +21,12 @@ CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}
 _MODULES = {
     **dict.fromkeys(["np", "numpy", "jnp", "jax.numpy"], "np"),
     **dict.fromkeys(["tf", "tensorflow"], "tf"),
-    **dict.fromkeys(["np.linalg", "scipy.linalg"], "np.linalg"),
     **{name: name for name in ("math", "jax", "scipy", "scipy.special", "ml_dtypes")},
     **{
         name: name for name in ("np.lib", "np.lib.stride_tricks", "scipy.stats", "scipy.stats.norm")
     },
     **{f"tf.{name}": f"tf.{name}" for name in ("math", "nn", "raw_ops", "linalg", "bitwise")},
-    **{name: name for name in ("np.fft", "scipy.fft")},
+    **{name: name for name in ("np.fft", "scipy.fft", "np.linalg", "scipy.linalg")},
     "jax.scipy": "scipy",
 }
 _MEMBERS: dict[str, object] = {
@@ -71,7 +70,7 @@ def module(dotted: str) -> Module:
     if first not in _MODULES:
         raise ProgramError(
             f"{quoted(first)} cannot be imported: the modules are numpy, jax.numpy, math, "
-            "scipy.special, scipy.fft and tensorflow"
+            "scipy.special, scipy.fft, scipy.linalg and tensorflow"
         )
     found: object = Module(_MODULES[first])
     for name in rest:

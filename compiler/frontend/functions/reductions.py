@@ -292,7 +292,7 @@ def average(
     return op("RealDiv", total(op("Mul", a, weights), axis, keepdims=keepdims), weight)
 
 
-@function("np.linalg.norm norm")
+@function("np.linalg.norm scipy.linalg.norm norm")
 def norm(x: Array, ord: object = None, axis: Axes | None = None, keepdims: Flag = False) -> Value:
     x, axes = inexact(x), resolve_axes(axis, len(x.shape))
     order: Any = ord if ord is None or isinstance(ord, str) else known(ord, "norm's ord")

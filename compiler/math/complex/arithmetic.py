@@ -100,3 +100,10 @@ def _div(z: Value, w: Value) -> Value:
         return select(eq(lo, 0), hi, hi + lo) * first * second
 
     return make_complex(part(dot(a, c, b, d)), part(dot(b, c, -a, d)))
+
+
+def plain_times(z: Value, w: Value) -> Value:
+    """A term of a sum, which would lose any infinity that a complex product took care to save."""
+    if z.dtype.kind != "complex":
+        return z * w
+    return make_complex(*plain_product(*parts(z), *parts(w)))

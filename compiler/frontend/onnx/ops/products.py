@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Matrix products, determinants and convolutions."""
 
 from typing import Any
 
@@ -15,6 +15,11 @@ from compiler.ir.value import Value
 @onnx_op("MatMul")
 def matmul(a: Value, b: Value) -> Value:
     return op("MatMul", a, b)
+
+
+@onnx_op("Det")
+def determinant(x: Value) -> Value:
+    return op("MatrixDeterminant", x)
 
 
 @onnx_op("Gemm")

@@ -5,7 +5,6 @@ from compiler.frontend.stablehlo.ops import (  # noqa: F401
     elementwise,
     fourier,
     indexing,
-    lapack,
     linear_algebra,
     moving,
     products,

@@ -1,16 +1,18 @@
-"""Triangular systems and Cholesky factors, as loops over rows."""
+"""Triangular systems and factorisations, as ops and as the calls of LAPACK that JAX writes.
 
-from compiler.dtypes import INT64
+With symbolic sizes, such a call also takes its results' shapes, which follow from the rest.
+"""
+
+from collections.abc import Sequence
+
+from compiler.dtypes import INT32
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.stablehlo.ops.elementwise import conj, real
 from compiler.frontend.stablehlo.table import rule
-from compiler.frontend.stablehlo.tensors import converted
-from compiler.frontend.tensors import positions_on, reshaped, select, swapped
+from compiler.frontend.tensors import positions_on, select, swapped
 from compiler.ir.value import Value
 
-
-def line(x: Value, at: Value, axis: int) -> Value:
-    return op("GatherV2", x, reshaped(at, [1]), axis=axis, mode="clip")
+_TRANSPOSES = {"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}
 
 
 @rule("triangular_solve", rounds=True)
@@ -20,33 +22,60 @@ def triangular_solve(
     a = conj(a) if transpose_a == "ADJOINT" else a
     if (transpose_a != "NO_TRANSPOSE") == left_side:
         a, lower = swapped(a), not lower
-    b, size = b if left_side else swapped(b), a.shape[-1]
-    rows, columns = positions_on([size, 1], 0, INT64), positions_on([size], 0, INT64)
-
-    def substitute(trip: Value, x: Value) -> list[Value]:
-        at = trip if lower else op("Sub", size - 1, trip)
-        row = line(a, at, -2)
-        solved = select(op("Less" if lower else "Greater", columns, at), row, 0)
-        rest = op("Sub", line(b, at, -2), op("MatMul", solved, x))
-        new = rest if unit_diagonal else op("Div", rest, line(row, at, -1))
-        return [select(op("Equal", rows, at), new, x)]
-
-    (x,) = current().builder.loop(size, [op("ZerosLike", b)], substitute)
+    b = b if left_side else swapped(b)
+    x = op("MatrixTriangularSolve", a, b, lower=lower, unit_diagonal=unit_diagonal)
     return x if left_side else swapped(x)
 
 
 @rule("cholesky", rounds=True)
 def cholesky(a: Value, *, lower: bool = False) -> Value:
-    """The other triangle is 0. From a pivot that is not positive on, the factor is NaN."""
-    a, size = a if lower else swapped(a), a.shape[-1]
-    rows, columns = positions_on([size, 1], 0, INT64), positions_on([size], 0, INT64)
+    return op("Cholesky", a) if lower else swapped(op("Cholesky", swapped(a)))
 
-    def add_column(at: Value, factor: Value) -> list[Value]:
-        done = op("MatMul", factor, swapped(conj(line(factor, at, -2))))
-        column = op("Sub", line(a, at, -1), done)
-        column = op("Div", column, converted(op("Sqrt", real(line(column, at, -2))), a.dtype))
-        is_new = op("BitwiseAnd", op("Equal", columns, at), op("GreaterEqual", rows, at))
-        return [select(is_new, column, factor)]
 
-    (factor,) = current().builder.loop(size, [op("ZerosLike", a)], add_column)
-    return factor if lower else swapped(factor)
+def _targets(routine: str) -> list[str]:
+    return [f"@lapack_{dtype}{routine}_ffi" for dtype in "sdcz"]
+
+
+@rule(*_targets("trsm"))
+def trsm(
+    a: Value,
+    b: Value,
+    *others: Value,
+    side: int,
+    uplo: int,
+    trans_x: int,
+    diag: int,
+    indices_of_shape_operands: Sequence[int] = (),
+) -> Value:
+    if len(others) > len(indices_of_shape_operands):
+        b = op("Mul", b, others[0])
+    flags = {"left_side": chr(side) == "L", "lower": chr(uplo) == "L"}
+    transpose = _TRANSPOSES[chr(trans_x)]
+    return triangular_solve(a, b, unit_diagonal=chr(diag) == "U", transpose_a=transpose, **flags)
+
+
+@rule(*_targets("potrf"))
+def potrf(a: Value, *_: Value, uplo: int) -> list[Value]:
+    """The other triangle stays as it was."""
+    size, lower = a.shape[-1], chr(uplo) == "L"
+    factor = cholesky(a, lower=lower)
+    rows, columns = positions_on([size, 1], 0), positions_on([size], 0)
+    is_written = op("GreaterEqual" if lower else "LessEqual", rows, columns)
+    return [select(is_written, factor, a), _info(op("Greater", real(_diagonal(factor)), 0))]
+
+
+@rule(*_targets("getrf"))
+def getrf(a: Value, *_: Value) -> list[Value]:
+    """An LU factorisation with partial pivoting. Pivots count from 1."""
+    lu, pivots, _order = current().builder.call_all("LuFactor", a)
+    return [lu, op("AddV2", pivots, 1), _info(op("NotEqual", _diagonal(lu), 0))]
+
+
+def _diagonal(a: Value) -> Value:
+    return op("Diagonal", a, axis1=-2, axis2=-1)
+
+
+def _info(is_sound: Value) -> Value:
+    """LAPACK's status: 0, or the number of the first pivot that is not sound."""
+    first = op("AddV2", op("ArgMin", is_sound, axis=-1, to=INT32), 1)
+    return select(op("All", is_sound, axis=-1), 0, first)
