@@ -33,6 +33,12 @@ LOOPS = {
         "(bool d, float[?] t, float u) { d = Identity(c) t = Mul(s, half) "
         "u = ReduceMax<keepdims = 0>(t) }>"
     ),
+    "arms whose shapes differ by the trip": (
+        'z = Identity(n) y = Loop(n, "", x) <body = b (int64 i, bool c, float[?] s) => '
+        "(bool d, float[?] t) { d = Identity(c) h = Less(i, one) a = If(h) <then_branch = p () => "
+        "(float[?] q) { q = ReduceMax(s) }, else_branch = r () => (float[?] w) { w = Sin(s) }> "
+        "t = Add(s, a) }>"
+    ),
     "nested, with a branch": (
         'z = Identity(n) y = Loop(n, "", x) <body = b (int64 i, bool c, float[?] s) => '
         '(bool d, float[?] t) { d = Identity(c) t = Loop(i, "", s) <body = e (int64 j, bool f, '
@@ -127,11 +133,37 @@ def test_scan_outputs_of_a_loop_that_a_counter_ends(engine, trips):
         assert_close(engine.load(proto)(normal(2)), reference(proto, {"x": normal(2)}))
 
 
-def test_scan_outputs_of_a_loop_that_data_ends_are_refused(engine):
-    text = (
-        f'(float[5000] x) => (y, z) {{ {CONSTANTS} y, z = Loop("", go, x) <body = b (int64 i, '
-        "bool c, float[?] s) => (bool d, float[?] t, float m) { t = Mul(s, half) "
-        "m = ReduceMax<keepdims = 0>(t) d = Greater(m, half) }> }"
+def stacking(count, after, size=5000):
+    return model_of(
+        f"(float[{size}] x, int64 n) => (y, z) {{ four = Constant<value = int64 {{4}}>() "
+        f"{CONSTANTS} y, a = Loop({count}, go, x) <body = b (int64 i, bool c, float[?] s) => "
+        "(bool d, float[?] t, float[1] u) { t = Mul(s, half) u = ReduceMax(t) "
+        f"m = ReduceMax<keepdims = 0>(t) d = Greater(m, half) }}> z = {after}(a) }}"
     )
-    with pytest.raises(ProgramError, match=r"Loop: it has scan outputs, so .* data decides"):
-        engine.load(model_of(text))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("count", "after"), [("four", "Identity"), ("n", "ReduceMean"), ('""', "Cast<to = 11>")]
+)
+def test_scan_outputs_of_a_loop_that_data_ends(engine, count, after, device):
+    if device == "gpu" and count == '""':
+        count = "n"  # The interpreter would take long to clear the room for a million rows.
+    proto = stacking(count, after)
+    model = engine.load(proto)
+    for scale in (0.01, 1, 1000):
+        inputs = {"x": normal(5000, scale=scale), "n": np.array(7)}
+        assert_close(model(inputs, device=device), reference(proto, inputs))
+
+
+def test_scan_outputs_past_their_room_are_an_error(engine):
+    model = engine.load(stacking('""', "Identity", size=2))
+    with pytest.raises(ProgramError, match="Loop: it makes over 1,048,576 trips"):
+        model([np.inf, 0], 0, device="cpu")
+
+
+def test_an_op_that_needs_the_length_of_a_scan_output(engine):
+    proto, inputs = stacking('""', "Transpose", size=3), {"x": normal(3, scale=9), "n": np.array(0)}
+    assert_close(engine.load(proto)(inputs, device="cpu"), reference(proto, inputs))
+    with pytest.raises(ProgramError, match=r"Loop: more is computed from its scan .* data decides"):
+        engine.load(stacking('""', "Transpose"))

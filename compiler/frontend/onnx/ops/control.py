@@ -14,9 +14,11 @@ from compiler.errors import LimitError, ProgramError, ValuesNeeded
 from compiler.frontend.arrays.tracing import MustUnroll, current, op
 from compiler.frontend.functions.moving import flip, moveaxis
 from compiler.frontend.known import (
+    Reach,
     Unknown,
     if_known,
     is_within_reach,
+    known,
     small_tensors,
     whole_inputs,
 )
@@ -26,6 +28,7 @@ from compiler.frontend.onnx.ops.table import Subgraph, onnx_op
 from compiler.frontend.tensors import cast, full, reshaped, scalar
 from compiler.ir.flow import TRIP, TensorLoop, parameter, placeholder
 from compiler.ir.rewrite import substitute, walk
+from compiler.ir.sizes import hint_of, largest
 from compiler.ir.value import Value
 from compiler.passes.flow.counting import planned_number
 from compiler.passes.flow.simplify import simplify_flow
@@ -33,6 +36,11 @@ from compiler.passes.legalise import legalise
 
 # From the trip's number and the state, to the next state and then the results to stack.
 Step = Callable[..., Sequence[Value]]
+
+# Exporters give a while loop the largest count that an integer type holds.
+_NO_LIMIT = 2**31 - 1
+# The room that is made for the scan outputs of a loop that has no count.
+_MOST_STACKED_ROWS, _MOST_STACKED_BYTES = 1 << 20, 1 << 26
 
 _SHAPES_CHANGE = "its shapes change from trip to trip"
 
@@ -59,13 +67,21 @@ def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) ->
                 raise
         except ProgramError:
             # The arms differ in shape, or the one that fails may never be taken.
-            if not is_within_reach(condition, small_tensors):
+            if _unless_data(condition, small_tensors) is None:
                 raise
         else:
             # A plan for each value of a flag costs little, and has the weights packed.
             if not (is_within_reach(condition, whole_inputs) and _reads_weights(results)):
                 return results
     return then_branch() if number_of(condition, "the condition") else else_branch()
+
+
+def _unless_data(x: Value, reach: Reach) -> Any:
+    """As `if_known`, but a loop around it is written out if that would tell the value."""
+    try:
+        return known(x, "a condition or a count", reach)
+    except Unknown:
+        return None
 
 
 def _reads_weights(results: Sequence[Value]) -> bool:
@@ -132,8 +148,13 @@ def _written_out(
 
 @onnx_op("Loop")
 def loop(
-    most: Value | None = None, condition: Value | None = None, *initial: Value, body: Subgraph
+    most: Value | None = None,
+    condition: Value | None = None,
+    *initial: Value,
+    body: Subgraph,
+    may_vary: bool = True,
 ) -> list[Value]:
+    """If they `may_vary`, scan outputs can have a length that data decides."""
     if most is None and condition is None:
         raise ProgramError("it has neither a count nor a condition, so it never ends")
     limit = None if most is None else cast(_one(most, "the count"), INT64)
@@ -157,11 +178,15 @@ def loop(
         results = current().builder.closed(flow)
         if not rows:
             return list(results[2:])
-        reason = "it has scan outputs"
-        if (trips := _planned(results[1])) is None:
+        is_counted = limit is not None and if_known(flow.following[0].args[0])
+        reason = "more is computed from its scan outputs"
+        if (trips := _planned(results[1])) is None and (is_counted or not may_vary):
             # An input may give the count, and the plan is then tied to its value.
             pinned = {x: scalar(if_known(x, whole_inputs), x.dtype) for x in _flags(first[0])}
             trips = _planned(substitute(results[1:2], pinned)[0])
+        if trips is None and may_vary:
+            bound = None if limit is None else _unless_data(limit, whole_inputs)
+            return _with_varying_stacks(flow, bound, rows)
         if trips is not None and trips > 0:
             return _with_stacks(flow, trips, rows)[2:]
     try:
@@ -170,6 +195,23 @@ def loop(
         raise ProgramError(
             f"{reason}, so its number of trips must be known when planning, but data decides it"
         ) from None
+
+
+def _with_varying_stacks(loop: TensorLoop, most: int | None, rows: Sequence[Value]) -> list[Value]:
+    """The results of a Loop, whose second piece of state counts the rows that it has stacked."""
+    builder = current().builder
+    if most is None or hint_of(most) >= _NO_LIMIT:
+        row_bytes = sum(hint_of(x.size) * x.dtype.itemsize for x in rows)
+        most = min(_MOST_STACKED_ROWS, _MOST_STACKED_BYTES // max(1, row_bytes))
+    room, (going, done, *following) = largest(most, 2), loop.following
+    # One trip more than there is room for shows that the loop had not ended.
+    with builder.body():
+        loop = loop._replace(following=(both(going, op("LessEqual", done, room)), done, *following))
+    _, done, *results = _with_stacks(loop, room, rows)
+    cause = f"it makes over {hint_of(room):,} trips, too many for its scan outputs: give it a count"
+    done = builder.check(op("Minimum", done, room), op("Greater", done, room), cause)
+    length, count = builder.extent(done, room), len(results) - len(rows)
+    return [*results[:count], *(builder.shaped(x, (length, *x.shape[1:])) for x in results[count:])]
 
 
 def _flags(x: Value) -> list[Value]:
