@@ -7,7 +7,7 @@ from compiler.dtypes import BFLOAT16, COMPLEX128, DTYPES, FLOAT64, INT64, DType,
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
 from compiler.frontend.arrays.counts import as_size, is_count
-from compiler.frontend.arrays.integers import at_run_time, ends
+from compiler.frontend.arrays.integers import as_scalar, at_run_time, ends
 from compiler.frontend.arrays.python_numbers import value_of
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
@@ -28,6 +28,11 @@ from compiler.request import Shape
 _MOST_ITEMS = 64
 # An array whose size only a run can tell takes the memory of its bound.
 _LARGEST_BOUND = 1 << 26
+_LEAST_ROOM = 1024
+_NO_ROOM = (
+    "within a loop, a size that data decides may be at most 1,024 or an input's longest axis: "
+    "give it a bound of its own, as in min(n, 5000)"
+)
 _LETTERS = {"bool": "b", "signed": "i", "unsigned": "u", "float": "f", "complex": "c"}
 _NUMPYS_WORDS = {f"{_LETTERS[x.kind]}{x.itemsize}": x for x in DTYPES if x is not BFLOAT16}
 _NUMPYS_WORDS |= {"int": INT64, "float": FLOAT64, "complex": COMPLEX128}
@@ -68,9 +73,15 @@ def wholes(x: object, what: str) -> Shape:
 def size(x: object, what: str) -> int:
     """A whole number or, if only a run can tell it but it has a bound, an extent."""
     length = at_run_time(x) if is_operand(x) and kind_of(x) == "int" else None
-    if length is None or not surely_at_most(ends(length)[1], _LARGEST_BOUND):
+    if length is None:
         return whole(x, what)
-    builder, (least, most) = current().builder, ends(length)
+    tracing, builder, (least, most) = current(), current().builder, ends(length)
+    if not surely_at_most(most, _LARGEST_BOUND):
+        tracing.lacks_room |= bool(tracing.bodies)
+        if not (tracing.bodies and tracing.guesses_room):
+            return whole(x, what)
+        most = largest(_LEAST_ROOM, *(size for y in tracing.inputs for size in y.shape or ()))
+        length = builder.check(length, op("Greater", length, as_scalar(most)), _NO_ROOM)
     if not surely_at_most(0, least):
         length = builder.check(length, op("Less", length, 0), "a size is negative")
     return builder.extent(length, largest(most, 0))  # type: ignore[no-any-return]

@@ -94,7 +94,7 @@ def _positions(x: Value) -> Value:
 class Cell:
     __slots__ = (
         *("base", "content", "depth", "is_row_major", "loss", "refusal", "seen", "serial", "view"),
-        *("candidates", "identity", "is_reshaped", "is_whole", "sharers"),
+        *("candidates", "identity", "is_in_c_order", "is_reshaped", "is_whole", "sharers"),
     )
 
     def __init__(
@@ -115,8 +115,8 @@ class Cell:
         self.seen: Content | None = base.get() if base else None
         # What an assignment raises, if it may not be assigned to.
         self.refusal: Exception | None = None
-        # Whether NumPy's array is surely contiguous, in C order.
-        self.is_row_major = False
+        # Whether NumPy's array is surely contiguous in C order, or at least a slice of such a one.
+        self.is_row_major = self.is_in_c_order = False
         # Whether its shape has been assigned to, which does not change the views taken before.
         self.is_reshaped = False
         self.serial = next(_serials)
@@ -265,7 +265,12 @@ def _shared() -> ProgramError:
 
 def held(x: object) -> object:
     """What a variable or a list keeps: an array is put in a cell, and a scalar cannot change."""
-    return Cell(x) if isinstance(x, Value | Untyped) and x.shape else x
+    if not (isinstance(x, Value | Untyped) and x.shape):
+        return x
+    cell, row_major = Cell(x), current().row_major
+    cell.is_row_major = x in row_major
+    row_major.discard(x)
+    return cell
 
 
 def forget_sharers(first: int, end: int) -> None:

@@ -12,6 +12,7 @@ from compiler.frontend.arrays.counts import as_count, is_count
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.keys import is_view
+from compiler.frontend.arrays.order import keeps_rows_whole
 from compiler.frontend.arrays.python_numbers import interval_of, value_of
 from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import Untyped, is_operand, shape_of
@@ -161,7 +162,12 @@ def indexed(x: object, key: object) -> object:
     parts = key if isinstance(key, tuple) else (key,)
     # With `...` in the key, one element is an array of rank 0 and not a scalar.
     if isinstance(part, Value) and is_view(key) and (part.shape or any(k is ... for k in parts)):
-        return Cell(part, x, View.indexing(key)) if isinstance(x, Cell) else Cell(part)
+        if not isinstance(x, Cell):
+            return Cell(part)
+        cell = Cell(part, x, View.indexing(key))
+        cell.is_in_c_order = x.is_row_major or x.is_in_c_order
+        cell.is_row_major = x.is_row_major and keeps_rows_whole(key)
+        return cell
     return held(part)
 
 

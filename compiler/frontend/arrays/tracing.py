@@ -57,6 +57,10 @@ class Tracing:
         self.identities: dict[Hashable, int] = {}
         # The arrays that may share their memory with others.
         self.sharing: set[Any] = set()
+        # Results with no name yet that NumPy would lay out in C order.
+        self.row_major: set[object] = set()
+        # Whether a body has needed an array whose size has no bound, and whether it may guess one.
+        self.lacks_room = self.guesses_room = False
         # Bare bools, and comparisons of numbers alone. In arithmetic they count as untyped.
         self.plain_bools: set[Value] = set()
 

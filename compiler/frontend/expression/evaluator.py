@@ -11,6 +11,7 @@ from compiler.errors import Failure, LimitError, ProgramError, quoted
 from compiler.frontend.arrays.arguments import whole
 from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import as_operand, describe
+from compiler.frontend.arrays.order import note_order
 from compiler.frontend.arrays.python_numbers import value_of
 from compiler.frontend.arrays.sequences import (
     DatedList,
@@ -42,6 +43,7 @@ from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.known import DependsOnData, is_within_reach, scalars
 from compiler.ir.value import Value
 
+_DEEPEST_RECURSION = 24
 _NOT_FORMULAS = "is not supported: an expression holds arrays, numbers, lists, operators and calls"
 _UNSUPPORTED = {
     ast.Dict: "a dict",
@@ -131,7 +133,9 @@ class Evaluator:
         return result
 
     def operate(self, symbol: ast.AST, *operands: object) -> object:
-        return self._counted((strict if self.is_strict else operators).apply(symbol, *operands))
+        result = (strict if self.is_strict else operators).apply(symbol, *operands)
+        note_order(result, operands)
+        return self._counted(result)
 
     def _counted(self, result: object) -> object:
         """What is worked out when planning is no op."""
@@ -386,9 +390,10 @@ class Evaluator:
         self, function: Closure, args: Sequence[object], keywords: dict[str, object]
     ) -> object:
         tree = function.tree
-        if tree in self._calling:
+        if self._calling.count(tree) == _DEEPEST_RECURSION:
             raise ProgramError(
-                f"{function.name} calls itself, and recursion is not supported: write a for loop"
+                f"{function.name} calls itself over {_DEEPEST_RECURSION} deep. A recursion must "
+                "end on shapes or on numbers that are known when planning: write a loop"
             )
         self.tracing.spend(len(tree.args.args) + len(tree.args.kwonlyargs))
         scope = function.bound(args, keywords)

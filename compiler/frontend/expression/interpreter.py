@@ -32,7 +32,7 @@ from compiler.frontend.expression.scopes import UNBOUND, Closure
 from compiler.frontend.expression.source import Source, too_deep
 from compiler.frontend.extents import is_bounded, storage
 from compiler.frontend.functions.elementwise import in_place
-from compiler.frontend.known import DependsOnData
+from compiler.frontend.known import DependsOnData, Unknown
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 
@@ -59,12 +59,8 @@ class Interpreter(Evaluator):
 
     def replanned(self, work: Callable[[], Result]) -> Result:
         """What a loop or a branch gave may be in use anywhere, so unrolling one starts afresh."""
-        tracing, names, ops, token = (
-            self.tracing,
-            self.scope.names,
-            self.tracing.ops,
-            self.tracing.token,
-        )
+        tracing, names = self.tracing, self.scope.names
+        ops, token, steps = tracing.ops, tracing.token, tracing.steps_left
         while True:
             self.scope.names, tracing.ops, tracing.token = dict(names), ops, token
             try:
@@ -79,6 +75,12 @@ class Interpreter(Evaluator):
                     raise self.source.locate(ProgramError(stop.reason), tree) from None
                 else:
                     self.unrolled[tree] = stop.reason
+            except (Unknown, LimitError):
+                if tracing.guesses_room or not tracing.lacks_room:
+                    raise
+                # Unrolling has not found the size of an array, so that gets a bound instead.
+                tracing.guesses_room, tracing.steps_left = True, steps
+                self.unrolled.clear()
             except RecursionError:
                 raise too_deep() from None
 

@@ -5,16 +5,23 @@ from typing import Any
 
 from compiler.frontend.arrays.cells import Cell, View, held
 from compiler.frontend.arrays.conversion import as_tensor
-from compiler.frontend.arrays.tracing import op
+from compiler.frontend.arrays.order import note_order
+from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import is_operand, kind_of, shape_of
 from compiler.frontend.functions.moving import reinterpret
 from compiler.frontend.functions.table import Function
+from compiler.frontend.functions.ufuncs import UFUNCS
 from compiler.frontend.tensors import broadcast_to, reshaped
 from compiler.ir.value import Value
 
 # These make an array in C order, whatever they are given.
 _ROW_MAJOR = frozenset(
     "zeros ones empty ndarray full eye identity arange flatten ndarray.copy".split()
+)
+# Beside the universal functions, these make an array in the order of their operands.
+_TAKE_ORDER = frozenset(
+    "where clip astype copy zeros_like ones_like empty_like full_like sum mean max min "
+    "matmul dot outer linspace".split()
 )
 # A result of rank 0 is an array from these, and a scalar from the others.
 _GIVE_ARRAYS = frozenset(
@@ -56,10 +63,16 @@ def with_memory(
                 return again if index is None else again[index]
 
             return _in_memory_of(base, part, name, read, in_c_order)
+        takes_order = name in _TAKE_ORDER or name in UFUNCS
+        if takes_order and "order" not in options:
+            note_order(part, args)
+        elif isinstance(part, Value):
+            current().row_major.discard(part)
         is_array = name in _GIVE_ARRAYS or (name in _KEEP_ARRAYS and isinstance(args[0], Cell))
         if isinstance(part, Value) and (is_array or (name in _ROW_MAJOR and part.shape)):
             cell = Cell(part)
-            cell.is_row_major = name in _ROW_MAJOR and in_c_order
+            is_row_major = name in _ROW_MAJOR and in_c_order
+            cell.is_row_major = is_row_major or part in current().row_major
             return cell
         return part if index is None else held(part)
 
