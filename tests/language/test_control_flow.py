@@ -53,6 +53,13 @@ PROGRAMS = [
     "s = np.float64(2)\nt = s\ns += 1\nt + x",
     "s = x[:1].reshape(())\ns[...] = 7\nx",
     "y = A.copy()\nflat = y.reshape(-1)\nflat[::4] = 0\ny",
+    "y = np.sin(A.copy()) * 2 + x[1:]\ny.ravel()[::4] = 0\ny[1:].reshape(-1)[2] = 7\ny",
+    "def power(y, n): return y if n == 1 else y @ power(y, n - 1)\npower(A, 3)",
+    "k = 0\nfor r in range(4):\n for s in range(r, 3): k = int(x[r])\nx + k",
+    "y = x\nif x[0] > x[1]: y = y / 2\ny[0] = 7\nx, y",
+    "y = x\nif x[0] < x[1]: y = y / 2\ny[0] = 7\nx, y",
+    "for r in range(3): x[:np.ones(i[r] + 1).size] += np.arange(i[r] + 1)\nx",
+    "while x[0] < 9: x[0] += np.arange(int(x[0])).sum() + 1\nx",
     "y = np.zeros((2, 2))\ny.ravel()[1:] = x[1:]\ny",
 ]
 # NumPy answers these with a view, with the argument itself, or with a copy that looks like one.
