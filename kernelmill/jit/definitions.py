@@ -35,6 +35,10 @@ class Definition:
         return frozenset(name for x in found for name in x.names)
 
     @functools.cached_property
+    def has_try(self) -> bool:
+        return any(isinstance(x, ast.ExceptHandler) for x in own_nodes(self.body))
+
+    @functools.cached_property
     def read_outside_loops(self) -> frozenset[str]:
         """The names that it reads anywhere but within a `for` that binds them."""
 

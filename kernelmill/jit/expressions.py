@@ -261,6 +261,10 @@ class ExpressionTranslation:
         # Its arguments may have no text either, which would say less.
         if isinstance(callee, Known) and callee.value in (print, STAND_INS["print"]):
             raise Untranslatable("it calls print")
+        if isinstance(callee, Known) and callee.value is super and not tree.args:
+            first = ast.Name(parameters(variables.definition.tree.args)[0])
+            if isinstance(owner := self._meaning(first, variables), Known):
+                return Known(super(variables.value("__class__"), owner.value))
         name = BUILTINS.get(id(callee.value), "") if isinstance(callee, Known) else ""
         if name in FOLDS and not tree.keywords and not variables.is_within_expression:
             match tree.args:

@@ -25,12 +25,17 @@ class RunError(JitError, ProgramError):
 
 
 def at_users_line(error: ProgramError | RequestError, text: Text) -> Exception:
-    if error.line not in text.places or isinstance(error, LimitError):
+    if error.line not in text.places or isinstance(error, LimitError | RunError):
         return error
     file, line = text.places[error.line]
     cause = re.sub(r"^line \d+, column \d+: ", "", str(error))
     detail = f"{file}, line {line}: {cause}"
     return _also(_pythons_error(cause))(detail, getattr(error, "request_id", None), line)
+
+
+def is_beyond_compiled_numbers(error: Exception) -> bool:
+    """Whether Python would have gone on, with a larger whole number or one of another type."""
+    return any(words in str(error) for words in ("outgrows int64", "write the base as a"))
 
 
 def _pythons_error(cause: str) -> type | None:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from compiler.errors import ProgramError
-from kernelmill.errors import RequestError
+from kernelmill.errors import JitError, RequestError
 from kernelmill.jit.arguments import mapped, signature
-from kernelmill.jit.failures import at_users_line
+from kernelmill.jit.failures import RunError, at_users_line, is_beyond_compiled_numbers
 from kernelmill.jit.formulas import replay
+from kernelmill.jit.hints import Hints
 from kernelmill.jit.lines import Text
 from kernelmill.jit.memory import common_memory, layout_of
 from kernelmill.jit.number_inputs import Literals
@@ -51,18 +52,18 @@ class Jitted:
             return trace.prepared(self._function)(*args, **keywords)
         program, values = self._program(args, keywords)
         inputs = {name: values[at] for name, at in program.arguments} | program.constants
-        outputs: Any
-        if program.writes or program.earlier:
-            outputs = self._run_in_steps(program, values, inputs)
-        else:
-            try:
-                outputs = program.text.expr and self._mill.evaluate(
-                    program.text.expr, inputs, self._device, self._keep
-                )
-            except (ProgramError, RequestError) as error:
-                raise at_users_line(error, program.text) from None
-            if type(program.result) is Output:
-                return _result(program.result, outputs, values)
+        try:
+            if program.writes or program.earlier:
+                outputs: Any = self._run_in_steps(program, values, inputs)
+            elif outputs := program.text.expr:
+                outputs = self._mill.evaluate(outputs, inputs, self._device, self._keep)
+        except (ProgramError, RequestError) as error:
+            failure = at_users_line(error, program.text)
+            if not self._unrolls_instead(program, failure, args, keywords):
+                raise failure from None
+            return self(*args, **keywords)
+        if type(program.result) is Output and not program.writes:
+            return _result(program.result, outputs, values)
         several = outputs if isinstance(outputs, tuple) else (outputs,)
         return mapped(
             program.result,
@@ -77,9 +78,36 @@ class Jitted:
         """The function as a program of its own, which `export` and `load` ask for."""
         return standalone(self._function, inputs, dtype, shape)
 
-    def _run_in_steps(
-        self, program: Program, values: list[Any], inputs: dict[str, Any]
-    ) -> tuple[Any, ...]:
+    def _unrolls_instead(
+        self, program: Program, failure: Exception, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> bool:
+        """Trace again with Python running the loops, if its numbers or an `except` may go on."""
+        if not program.has_loops or program.guards is None or not isinstance(failure, RunError):
+            return False
+        if not (program.has_try or is_beyond_compiled_numbers(failure)):
+            return False
+        values: list[Any] = []
+        key = (*keywords, *[signature(x, values) for x in (*args, *keywords.values())])
+        self._programs = {}
+        try:
+            self._traced(key, args, keywords, values, Hints(unrolls_all=True))
+        except JitError:
+            return False
+        return True
+
+    def _traced(
+        self, key: object, args: Any, keywords: dict[str, Any], values: list[Any], hints: Hints
+    ) -> Program:
+        keeps = self._keep is not False
+        program = trace_function(
+            self._function, args, keywords, values, self._literals, hints, keeps
+        )
+        self._remember(key, program, values)
+        if program.writes:
+            self._remember((key, program.writes.layout), program, values)
+        return program
+
+    def _run_in_steps(self, program: Program, values: list[Any], inputs: dict[str, Any]) -> Any:
         """The outputs. The caller's arrays change only once all of them have been computed."""
         keep, writes = self._keep, program.writes
         if writes:
@@ -97,7 +125,7 @@ class Jitted:
         outputs = self._evaluate(program.text, inputs, keep)
         for at, position in writes.targets if writes else ():
             np.copyto(arrays[at], outputs[position])
-        return outputs
+        return outputs if writes or len(outputs) > 1 else outputs[0]
 
     def _evaluate(self, text: Text, inputs: dict[str, Any], keep: Keep) -> tuple[Any, ...]:
         try:
@@ -127,12 +155,7 @@ class Jitted:
             if layout != program.writes.layout:
                 program, registers = self._found((key, layout), values)
         if program is None or registers is None:
-            program = trace_function(
-                self._function, args, keywords, values, self._literals, self._keep is not False
-            )
-            self._remember(key, program, values)
-            if program.writes:
-                self._remember((key, program.writes.layout), program, values)
+            program = self._traced(key, args, keywords, values, Hints())
             registers = values + program.registers
         return program, registers
 

@@ -18,6 +18,8 @@ class Hints:
     shared: list[list[Any]] = field(default_factory=list)
     # The loops that Python must run, each with the reason and the place that has it.
     unrolled: dict[object, tuple[str, Place | None]] = field(default_factory=dict)
+    # Whether Python runs every loop.
+    unrolls_all: bool = False
     # The loops over Python's numbers that are too long for Python to run.
     long: set[object] = field(default_factory=set)
     # The loops and branches within blocks that the interpreter must peel, or unroll for a reason.

@@ -62,6 +62,9 @@ class Program(NamedTuple):
     # If the trace is too long for one text: the parts before the last, and the last one's inputs.
     earlier: tuple[Part, ...]
     last_inputs: dict[str, str]
+    # Whether a loop has been compiled, and whether one is in a function that has a `try`.
+    has_loops: bool
+    has_try: bool
 
 
 def first_occurrences(inputs: list[Any]) -> list[int]:
@@ -128,6 +131,8 @@ def program_of(
         writes,
         tuple(parts[:-1]),
         parts[-1].inputs if parts else {},
+        bool(trace.compiled_loops),
+        any(x.has_try for x in trace.compiled_loops),
     )
 
 

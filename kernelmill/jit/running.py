@@ -28,6 +28,7 @@ def trace_function(
     keywords: dict[str, Any],
     inputs: list[Any],
     literals: Literals,
+    hints: Hints,
     keeps_results: bool = False,
     keeps_sizes: bool = False,
 ) -> Program:
@@ -36,7 +37,7 @@ def trace_function(
     With `keeps_sizes` the text is for any inputs: it reads their sizes, or asserts them. With that
     or with `keeps_results`, an argument that is returned is an output like any other.
     """
-    hints, first_error = Hints(), None
+    first_error = None
     while True:
         trace = Trace(inputs, hints, keeps_sizes)
         captured = Captured(trace)

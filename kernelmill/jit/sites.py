@@ -24,6 +24,7 @@ CONDITION, RESULT, KEPT = " condition", " result", " kept"
 
 # Python runs a loop over its own numbers alone for this many trips, before it is compiled instead.
 _MOST_PLAIN_TRIPS = 1000
+_MOST_TRIPS_IN_A_SECOND_TRY = 20_000
 
 
 class _Pending(threading.local):
@@ -162,11 +163,16 @@ class Site:
             trace.unrolled.remove(loop)
 
     def trip(self) -> None:
-        if (trace := active.get()) and (plain := [x for x in trace.unrolled if x.is_plain]):
+        """Called as each trip that Python makes begins."""
+        if (trace := active.get()) is None:
+            return
+        if (plain := [x for x in trace.unrolled if x.is_plain]) or trace.hints.unrolls_all:
             trace.plain_trips += 1
-            if trace.plain_trips > _MOST_PLAIN_TRIPS:
-                trace.hints.long.add(plain[0].site)
-                raise trace.again()
+        if plain and trace.plain_trips > _MOST_PLAIN_TRIPS:
+            trace.hints.long.add(plain[0].site)
+            raise trace.again()
+        if trace.hints.unrolls_all and trace.plain_trips > _MOST_TRIPS_IN_A_SECOND_TRY:
+            raise trace.error("the loop is too long for Python to run")
 
     def _compile(self, trace: Trace, frame: Any, given: dict[str, Any], first: ast.stmt) -> bool:
         """Add the statement to the trace as a block. False if Python had better run it."""
@@ -182,6 +188,8 @@ class Site:
                     "it returns from a try, or from a loop that Python runs", place
                 )
             statements, live = [first, *rest], frozenset()
+        if not given and trace.hints.unrolls_all:
+            raise Untranslatable("it needs Python's own numbers", place)
         stored = set(stored_names(statements))
         if outside := sorted(stored & definition.declared):
             raise Untranslatable(f"it assigns to {outside[0]}, outside the function", place)
@@ -189,11 +197,12 @@ class Site:
         own = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}
         variables = Variables(definition, scopes, own - scopes[1].keys())
         translation = Translation(trace, self.definition_of, variables, place)
-        with trace.attempt():
+        with trace.translating():
             block = translation.block(statements, live_before(statements, live), live, returns)
             if not given and translation.is_plain and self not in trace.hints.long:
                 return False
             _pending.variables = interpreted(trace, self, block, is_loop=not given)
+        trace.compiled_loops += [] if given else [definition]
         _pending.value = block.rebuild(
             _pending.variables.pop("return" if returns else RESULT, None)
         )

@@ -12,6 +12,7 @@ from kernelmill.arrays import Number, as_attribute
 from kernelmill.bodies import TensorType
 from kernelmill.errors import JitError
 from kernelmill.jit.arguments import mapped, signature
+from kernelmill.jit.hints import Hints
 from kernelmill.jit.lines import literal_text
 from kernelmill.jit.number_inputs import Literals
 from kernelmill.jit.program import Output, Program
@@ -45,7 +46,9 @@ def traced_for_any_size(
     values: list[Any] = []
     for x in (*args, *keywords.values()):
         signature(x, values)
-    program = trace_function(function, args, keywords, values, Literals(), keeps_sizes=True)
+    program = trace_function(
+        function, args, keywords, values, Literals(), Hints(), keeps_sizes=True
+    )
     return program, values + program.registers
 
 

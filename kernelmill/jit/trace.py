@@ -6,11 +6,9 @@ That gives every result its dtype and shape, and any error the user's own line.
 import ast
 import contextlib
 import functools
-import sys
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,13 +31,14 @@ from compiler.ir.value import Value
 from compiler.request import Limits
 from kernelmill import wire
 from kernelmill.arrays import Number
-from kernelmill.errors import JitError
 from kernelmill.jit.arguments import why_not_plain
+from kernelmill.jit.attempt import Attempt
 from kernelmill.jit.formulas import Formulas
-from kernelmill.jit.hints import Hints, Unrolled, Untranslatable
+from kernelmill.jit.hints import Hints
 from kernelmill.jit.lines import Line, Literal, Place
 from kernelmill.jit.memory import Memory
-from kernelmill.jit.names import Names, with_users_names
+from kernelmill.jit.mirrors import frozen, is_equal, read_only, values_of
+from kernelmill.jit.names import Names
 from kernelmill.jit.rendering import Rendering, dtype_name
 from kernelmill.jit.tracer import UNKNOWN, Tracer
 from kernelmill.tensors import KeptTensor
@@ -50,7 +49,6 @@ _MOST_LINES = 200_000
 _MOST_MIRRORED = 4096
 # So have larger ones, such as a mask, up to this many elements in a whole trace.
 _MIRRORED_IN_ALL = 2**24
-_NOT_THE_USERS = (str(Path(__file__).parent), str(Path(np.__file__).parent), contextlib.__file__)
 
 # Does what a line does in NumPy, given the function that turns tracers into their values.
 Mirror = Callable[[Callable[[Any], Any]], Any]
@@ -60,22 +58,16 @@ Gives = typing.Literal["numpy", "python", "alike"]
 active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
-def users_line() -> tuple[str, int]:
-    frame: Any = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
-
-
 @functools.lru_cache(maxsize=4096)
 def _source_of(template: str, count: int) -> Source:
     return Source(template.format(*[f"_{at}" for at in range(count)]))
 
 
-class Trace:
+class Trace(Attempt):
     def __init__(self, arguments: Sequence[Any], hints: Hints, keeps_sizes: bool) -> None:
         """`arguments` are the arrays and numbers that will be the first inputs."""
-        self.argument_count, self.hints = len(arguments), hints
+        super().__init__(hints)
+        self.argument_count = len(arguments)
         # Whether a mask whose value is known has been used.
         self.has_known_mask = False
         self.names, self.memory = Names(), Memory(self)
@@ -95,64 +87,17 @@ class Trace:
         self._registers: dict[int, int] = {}
         self.planned: set[int] = set()
         self._left_to_mirror = _MIRRORED_IN_ALL
-        self.failure: JitError | None = None
-        # The tracer whose value it has failed for want of, and whether it has changed the hints.
-        self.needed: Tracer | None = None
-        self.asks_again = False
-        self._place: Place | None = None
         self.written_at: dict[Cell, Place] = {}
         # Whether the text needs Python's own rules for numbers.
         self.is_strict = False
         # What the function calls in place of a callable, so that its loops are seen too.
         self.prepared: Callable[[Any], Any] = lambda function: function
-        # The loops that Python is running, and its trips of those on plain numbers.
-        self.unrolled: list[Unrolled] = []
-        self.plain_trips = 0
-        # The key in the hints for each loop and branch of a block.
-        self.flows: dict[object, object] = {}
-        # The compiled loops whose numbers Python would have known, and if all their results.
-        self.hides_values: dict[object, bool] = {}
         limits = Limits(expression_ops=10 * _MOST_LINES)
         self.tracing = Tracing(limits, self.inputs, None)
         self._interpreter = Interpreter(Source("0"), self.tracing, {})
         self._constants: dict[int, Tracer] = {}
         # The memory that has been assigned something of which we have no value.
         self._unmirrored: set[Cell] = set()
-
-    def place(self) -> Place:
-        return self._place or users_line()
-
-    @contextlib.contextmanager
-    def at(self, place: Place) -> Iterator[None]:
-        """Around work on behalf of a line that has run already."""
-        self._place = place
-        try:
-            yield
-        finally:
-            self._place = None
-
-    def error(
-        self, cause: str, place: Place | None = None, needs: Tracer | None = None
-    ) -> JitError:
-        file, line = place or self.place()
-        self.failure, self.needed = JitError(f"{file}, line {line}: {cause}", line=line), needs
-        return self.failure
-
-    def again(self) -> JitError:
-        """What to raise once the hints have changed."""
-        self.asks_again = True
-        return self.error("the function is being traced again")
-
-    def unknown_branch(self, condition: Tracer) -> JitError:
-        if not (loops := [x for x in self.unrolled if x.place[0] == self.place()[0]]):
-            return self.error(_BRANCH, needs=condition)
-        loop = loops[-1]
-        return self.error(
-            f"an array's value decides how the loop at line {loop.place[1]} goes on, and jit "
-            f"cannot compile that loop: {loop.reason}",
-            loop.cause_place or loop.place,
-            needs=condition,
-        )
 
     def is_unknown(self, x: object) -> bool:
         return type(x) is Tracer and x.owner is self and not self.has_value(x)
@@ -221,7 +166,7 @@ class Trace:
         """A result that Python computes at each call, from operands that `is_computable` allows."""
         trace = active.get()
         if trace is None:
-            return function(*_values_of(operands))
+            return function(*values_of(operands))
         if trace is not self:
             return trace.computed(function, *operands)
         result = self.formulas.computed(
@@ -259,7 +204,7 @@ class Trace:
         if name == "constant" and not isinstance(array, KeptTensor):
             # The function may go on to change it, in ways that we cannot see.
             known = self._constants.get(id(array))
-            if known is None or not _is_equal(known.value, array):
+            if known is None or not is_equal(known.value, array):
                 known = self.input(name, array.copy(), _READ_ONLY.format(name), is_constant=True)
             self._constants[id(array)] = known
             return known
@@ -281,7 +226,7 @@ class Trace:
             is_head = self.unrolled and self.unrolled[-1].place == self.place()
             raise self.unknown_branch(tracer) if is_head else self.error(need, needs=tracer)
         self.seen |= tracer.sources
-        return _frozen(tracer.value)
+        return frozen(tracer.value)
 
     def has_value(self, tracer: Tracer) -> bool:
         content = tracer.content
@@ -300,7 +245,7 @@ class Trace:
         if (trace := active.get()) and trace is not self:
             return trace.record(write, mirror, changed, gives)
         if not trace and mirror and changed is None:
-            return mirror(functools.partial(_values_of, of=self._left_over))
+            return mirror(functools.partial(values_of, of=self._left_over))
         self._check_open()
         rendering = Rendering(self, writes_values)
         template = write(rendering)
@@ -344,7 +289,7 @@ class Trace:
             return self._add_sizes(line, result)
         if changed is None and not any(map(_is_traced, _parts(result))):
             self._hold_to(line, result, tracers)
-            return mirror(_values_of) if mirror and not tracers else _as_python(result)
+            return mirror(values_of) if mirror and not tracers else _as_python(result)
         value = self._mirrored(mirror, [*contents, *_parts(result)])
         if mirror and value is not UNKNOWN and self._is_mistyped(result, value, is_python):
             return self._left_to_python(mirror, sources)
@@ -361,17 +306,6 @@ class Trace:
         self.written_at[root] = self.place()
         if not is_mirrored:
             self._unmirrored.add(root)
-
-    def with_flow_unrolled(self, stop: MustUnroll) -> JitError:
-        """A block's result is needed in a way that the text allows only with its loop unrolled."""
-        key, hints = self.flows[stop.flow], self.hints
-        if stop.may_peel and isinstance(stop.flow, ast.For | ast.While) and key not in hints.peeled:
-            hints.peeled.add(key)
-        elif key not in hints.written_out:
-            hints.written_out[key] = with_users_names(stop.reason)
-        else:
-            return self.error(with_users_names(stop.reason))
-        return self.again()
 
     def _add_sizes(self, line: Line, result: Any) -> Any:
         made = self._add_results(line, result, UNKNOWN, frozenset(), is_python=True)
@@ -407,7 +341,8 @@ class Trace:
     def _check_open(self) -> None:
         if active.get() is not self:
             raise self.error("this array was left over from another call of a jit function")
-        if len(self.lines) >= _MOST_LINES:
+        # A call that has failed already should not wait long for a second try.
+        if len(self.lines) >= _MOST_LINES // (10 if self.hints.unrolls_all else 1):
             loops = [x for x in self.unrolled if not x.is_plain]
             why = (
                 loops[0].reason if loops else "its source is not at hand, or it is a comprehension"
@@ -434,13 +369,13 @@ class Trace:
                 return UNKNOWN
             self._left_to_mirror -= size
         with np.errstate(all="ignore"):
-            return mirror(_values_of)
+            return mirror(values_of)
 
     def _left_to_python(
         self, mirror: Mirror, sources: frozenset[int], operands: Sequence[Tracer] = ()
     ) -> Any:
         self.seen |= sources
-        result = mirror(_read_only)
+        result = mirror(read_only)
         adopted = self.adopted(result)
         # A view that NumPy made is sent as a constant, so its base may no longer change.
         for array, tracer in zip(_parts(result), _parts(adopted), strict=True):
@@ -510,31 +445,10 @@ class Trace:
             tracing.ops += before[1]
             tracing.limits, _, tracing.steps_left = before
 
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Around a translation, whose failure is no failure of the trace."""
-        try:
-            yield
-        except JitError as error:
-            if self.asks_again:
-                raise
-            self.failure = None
-            raise Untranslatable(error.detail.partition(": ")[2]) from None
-
 
 _OTHER_SIZES = "the function was traced for other sizes"
 _VIEWED = "NumPy has made a view of this array that jit cannot follow: write to a .copy() of it"
 _READ_ONLY = "this writes to {}, which the function did not make: write to a .copy() of it"
-_BRANCH = (
-    "this branches on an array's value in code that jit cannot compile, such as sorted() or a "
-    "function whose source is not at hand: write np.where(condition, a, b), or an `if` in a file"
-)
-
-
-def _is_equal(array: Any, other: Any) -> bool:
-    return bool(
-        (array.dtype, array.shape, array.tobytes()) == (other.dtype, other.shape, other.tobytes())
-    )
 
 
 def _parts(result: Any) -> list[Any]:
@@ -553,25 +467,3 @@ def _inner(content: object) -> object:
 
 def _as_python(result: Any) -> Any:
     return wire.numpy_dtype(result.name) if isinstance(result, DType) else result
-
-
-def _values_of(x: Any, of: Callable[[Any], Any] = lambda value: value) -> Any:
-    if type(x) is Tracer:
-        return of(x.value)
-    if isinstance(x, slice):
-        return slice(*_values_of((x.start, x.stop, x.step), of))
-    if isinstance(x, dict):
-        return {name: _values_of(item, of) for name, item in x.items()}
-    return type(x)(_values_of(item, of) for item in x) if type(x) in (tuple, list) else x
-
-
-def _frozen(value: Any) -> Any:
-    """For code that is not traced: a write there would not reach the program."""
-    if isinstance(value, np.ndarray):
-        value = value.view()
-        value.flags.writeable = False
-    return value
-
-
-def _read_only(x: Any) -> Any:
-    return _values_of(x, _frozen)

@@ -313,6 +313,35 @@ def test_a_long_loop_with_no_source_runs_in_parts(request, mill):
     agrees(request.getfixturevalue(mill).jit(scope["heat"]), X, 0.25)
 
 
+def hashed(x, a):
+    state = 1
+    for _ in range(len(x)):
+        state = (state * 6364136223846793005 + 1) % (2**61 - 1)
+        x = x + state % 7
+    return x
+
+
+def powers(x, a):
+    for k in range(-1, 2):
+        x = x * (a - 1) ** 0.5 + 2**k
+    return x
+
+
+def caught(x, a):
+    try:
+        for _ in range(3):
+            x += 1 / a
+    except ZeroDivisionError:
+        x[0] = 0
+
+
+@pytest.mark.parametrize("function", [hashed, powers, caught])
+def test_a_loop_whose_numbers_only_python_has_is_run_by_python(engine, function):
+    jitted = engine.jit(function)
+    for a in (2.0, 0.0, 0.0, 2.0):
+        agrees(jitted, X, a)
+
+
 def test_a_second_trace_draws_the_same_random_numbers(engine):
     def noisy(a, b):
         a += rng.normal(size=5) + np.random.rand()
