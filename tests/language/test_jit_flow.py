@@ -162,13 +162,13 @@ def with_a_named_result(x):
     return Outcome(steps=-1, x=x)
 
 
-def insertion_sort(x):
-    for i in range(1, len(x)):
-        key, j = x[i], i - 1
-        while j >= 0 and x[j] > key:
-            x[j + 1] = x[j]
-            j -= 1
-        x[j + 1] = key
+def gnome_sort(x):
+    at = 1
+    while at < len(x):
+        if at and x[at - 1] > x[at]:
+            x[at - 1], x[at] = x[at], x[at - 1]
+            at -= 2
+        at += 1
 
 
 FUNCTIONS = [first_above, guarded, conditions, skipping, numpys_types, own_functions, in_a_try]
@@ -178,7 +178,7 @@ FUNCTIONS += [
     layered,
     over_indices,
     with_a_named_result,
-    insertion_sort,
+    gnome_sort,
     lambda x: x if x.sum() > 0 else -x,
 ]
 
