@@ -98,6 +98,7 @@ def test_on_a_gpu(name, shape, dtype):
 @pytest.mark.parametrize("name", TEXTS)
 def test_tiles_on_a_gpu(monkeypatch, name):
     monkeypatch.setattr("compiler.math.linear_algebra.tiles._MOST_UNTILED", 8)
+    monkeypatch.setattr("compiler.math.linear_algebra.triangular._MOST_UNTILED", 8)
     monkeypatch.setattr("compiler.math.linear_algebra.tiles._WIDEST_TILE", 8)
     compare(interpreted_engine(), f"({TEXTS[name]})", matrices((), 19, "float64"), "gpu")
 
@@ -118,6 +119,11 @@ def test_solve_triangular(engine, size, trans, lower, unit, dtype):
     arrays["a"] = arrays["a"] / 4 + 2 * np.eye(size, dtype=dtype)
     call = f"scipy.linalg.solve_triangular(a, %s, {trans!r}, {lower}, unit_diagonal={unit})"
     compare(engine, f"{call % 'b'}, {call % 'v'}", arrays)
+
+
+def test_a_short_system_with_many_columns(engine):
+    arrays = {"a": matrices((), 5, "float64")["a"], "b": normal((5, 700), "float64")}
+    compare(engine, "np.linalg.solve(a, b)", arrays)
 
 
 def test_the_other_triangle_is_not_read(engine):

@@ -24,8 +24,8 @@ from compiler.math.linear_algebra.tiles import (
 
 # With up to this many columns, each element of the matrix is used too seldom to be worth tiles.
 _FEW_COLUMNS = 4
-# A small system's columns are shared among threads in strips of up to this many.
-_STRIP = 64
+# A system has more work for its size than a factorisation has, so tiles pay sooner.
+_MOST_UNTILED, _LOW_TILE = 128, 48
 # Wide tiles of the right-hand side make quicker products, and add no other work.
 _WIDEST_TILE = 256
 
@@ -46,12 +46,11 @@ def substituted(lower: Value, b: Value, has_unit_diagonal: bool) -> Value:
 def solved(lower: Value, b: Value, has_unit_diagonal: bool) -> Value:
     """As `substituted`, for any size."""
     size, columns = b.shape
-    if surely_at_most(columns, _STRIP if is_small(size) else _FEW_COLUMNS):
+    is_short = surely_at_most(size, _MOST_UNTILED)
+    if surely_at_most(columns, _WIDEST_TILE if is_short else _FEW_COLUMNS):
         return substituted(lower, b, has_unit_diagonal)
-    if is_small(size):
-        height, width = size, tile_size(columns, _STRIP)
-    else:
-        height, width = tile_size(size), tile_size(columns, _WIDEST_TILE)
+    height = size if is_short else tile_size(size, _LOW_TILE if is_small(size) else None)
+    width = tile_size(columns, _WIDEST_TILE)
     factor = tiled(lower, height, height)
 
     def step(row: Value, x: Value) -> list[Value]:
