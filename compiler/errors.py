@@ -22,6 +22,10 @@ class LimitError(ProgramError):
     """The request is well formed, but larger than a limit allows."""
 
 
+class TooManyTrips(LimitError):
+    """A loop has been written out, and that has passed a limit."""
+
+
 class Failure(ProgramError):
     """What NumPy raises on too. In a branch that data decides, it waits for that to be taken."""
 

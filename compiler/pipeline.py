@@ -64,6 +64,8 @@ def explain(plan: Plan) -> dict[str, str]:
     definitions = [pickle.loads(kernel.definition) for kernel in plan.kernels]
     scalar = list(map(scalarised, plan.kernels))
     note = "" if graph.ranked else "// Unranked: the size shown stands for any.\n"
+    if plan.is_probe:
+        note = "// Only the first part: the rest is planned once this has given its numbers.\n"
     stages = {
         "tf": note + print_tf(graph.outputs, [tensor.name or "" for tensor in graph.inputs]),
         "hlo": note + print_stablehlo(legalise(graph.outputs), input_values(graph)),

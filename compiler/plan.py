@@ -99,9 +99,28 @@ class Plan:
     # The scratch buffer that holds the status word, if a kernel can fail or be stopped.
     status: int | None
     setups: tuple[Setup, ...] = ()
-    # The inputs that only set-ups read.
+    # The inputs that only set-ups read, or only other parts.
     replaced: tuple[int, ...] = ()
     faults: tuple[Fault, ...] = ()
+    # The parts that run first, one for each reading. Each gives that reading, and then tensors
+    # that the later parts take as further inputs.
+    earlier: tuple[Plan, ...] = ()
+    # Set for a probe, whose output is a reading: why it cannot stand for the whole program.
+    refusal: Fault | None = None
+
+    @property
+    def is_probe(self) -> bool:
+        return self.refusal is not None
+
+    def check_whole(self) -> None:
+        """For those who want a program's plan, and will not run it."""
+        if self.refusal:
+            raise self.refusal.error()
+
+    def runs_as(self, other: Plan) -> bool:
+        """Whether the two give the same outputs for the same inputs."""
+        fields = ("id", "steps", "inputs", "outputs", "scratch_bytes", "setups")
+        return self is other or all(getattr(self, x) == getattr(other, x) for x in fields)
 
     @functools.cached_property
     def operands(self) -> tuple[Tensor, ...]:

@@ -4,6 +4,7 @@ Sizes may be `Symbolic`, and the plan's numbers are then formulas in them.
 """
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import hashlib
@@ -17,6 +18,7 @@ from compiler.codegen.kernel import Definition
 from compiler.dtypes import INT64
 from compiler.errors import Fault, LimitError
 from compiler.frontend.graph import Graph, build_graph
+from compiler.frontend.parts import in_parts
 from compiler.ir.equalities import Equalities
 from compiler.ir.kinds import Stage
 from compiler.ir.loops import Fusion
@@ -60,7 +62,15 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def make_plan(request: Request, target: str, limits: Limits) -> Plan:
-    backend, graph = backend_for(target), _graph(request, limits)
+    graph = _graph(request, limits)
+    if not (graph.readings or graph.refusal):
+        return _plan(request, target, limits, graph, is_part=False)
+    *earlier, last = (_plan(request, target, limits, x, is_part=True) for x in in_parts(graph))
+    return dataclasses.replace(last, earlier=tuple(earlier), refusal=graph.refusal)
+
+
+def _plan(request: Request, target: str, limits: Limits, graph: Graph, is_part: bool) -> Plan:
+    backend = backend_for(target)
     hlo: Sequence[Value] = expanded(simplify_flow(legalise(channels_last(graph.outputs))))
     verify(hlo, Stage.HLO)
 
@@ -73,6 +83,7 @@ def make_plan(request: Request, target: str, limits: Limits) -> Plan:
     scratch_bytes, steps, status = scheduler.launches(hlo, inputs)
     setups = tuple(map(scheduler.setup, hoisted))
     replaced = {position for setup in setups for position in setup.sources}
+    replaced |= set(range(len(graph.inputs) if is_part else 0))
     replaced -= {x.attr for x in walk(hlo) if x.op == "input"} if replaced else set()
     _check_size(scheduler, steps, limits, graph.ranked)
     kernels, abi = tuple(scheduler.kernels.values()), None
@@ -126,12 +137,14 @@ class _Launches(NamedTuple):
 def _graph(request: Request, limits: Limits) -> Graph:
     """Built again if the program turns out to tie some of its symbolic sizes together."""
     graph = build_graph(request, limits)
-    symbols = [n for x in request.operands for n in x.shape or () if isinstance(n, Symbolic)]
+    sizes = [*(x.shape or () for x in request.operands), *request.readings]
+    symbols = [n for numbers in sizes for n in numbers if isinstance(n, Symbolic)]
     if not symbols or not (equalities := Equalities(symbols[0].trace)).formulas:
         return graph
     shapes = [x.shape and tuple(map(equalities.rewritten, x.shape)) for x in request.operands]
     operands = [x._replace(shape=shape) for x, shape in zip(request.operands, shapes, strict=True)]
-    return build_graph(request._replace(operands=tuple(operands)), limits)
+    readings = tuple(tuple(map(equalities.rewritten, x)) for x in request.readings)
+    return build_graph(request._replace(operands=tuple(operands), readings=readings), limits)
 
 
 class _Scheduler:

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 from compiler.errors import ProgramError, quoted
 
 Shape = tuple[int, ...]
+# The numbers that a part of a program has computed, and that planning the rest needs.
+Reading = tuple[int, ...]
 NumberKind = Literal["bool", "int", "float", "complex"]
 
 HOST = "host"
@@ -92,6 +94,8 @@ class Request(NamedTuple):
     operands: tuple[Operand, ...] = ()
     dtype: str | None = None
     shape: Shape | None = None
+    # What the program's probes have given so far: see `frontend/readings.py`.
+    readings: tuple[Reading, ...] = ()
 
     def without_constants(self) -> Request:
         """Its plan has no set-ups, and so is one flat list of launches."""

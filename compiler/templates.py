@@ -68,6 +68,7 @@ def plan_by_template(request: Request, target: str, limits: Limits) -> Plan:
         request.shape and len(request.shape),
         target,
         limits,
+        tuple(map(len, request.readings)),
         *operands,
     )
     with _lock:
@@ -80,7 +81,7 @@ def plan_by_template(request: Request, target: str, limits: Limits) -> Plan:
     )
     steady = tuple(x if x == size else None for x, size in zip(family.steady, sizes, strict=True))
     is_named = any(any(operand.size_names) for operand in request.operands)
-    if is_named or (None in steady and len(family.templates) < _MOST_TEMPLATES):
+    if is_named or request.readings or (None in steady and len(family.templates) < _MOST_TEMPLATES):
         trace = Trace()
         traced = trace_plan(request, target, limits, trace, [] if is_named else steady)
         template, nbytes = _Printer(trace).template(traced)
@@ -105,7 +106,7 @@ def trace_plan(
 
 
 def with_symbols(request: Request, trace: Trace, steady: Sequence[int | None] = ()) -> Request:
-    """The request with a symbol for each named size, and for each that is None in `steady`.
+    """The request with symbols for named sizes, readings, and sizes that are None in `steady`.
 
     Sizes of 0 and 1 stay plain numbers. Unnamed sizes that are equal share a symbol.
     """
@@ -126,11 +127,17 @@ def with_symbols(request: Request, trace: Trace, steady: Sequence[int | None] = 
         return x.shape and tuple([symbolic(size, name, x.constant) for size, name in named])
 
     operands = tuple(x._replace(shape=shape(x)) for x in request.operands)
-    return request._replace(operands=operands, shape=shape(Operand(shape=request.shape)))
+    own_shape = shape(Operand(shape=request.shape))
+    readings = tuple(
+        tuple(symbolic(size, f"reading {number}[{at}]", False) for at, size in enumerate(reading))
+        for number, reading in enumerate(request.readings)
+    )
+    return request._replace(operands=operands, shape=own_shape, readings=readings)
 
 
 def _sizes(request: Request) -> list[int]:
-    return [*[size for x in request.operands for size in x.shape or ()], *(request.shape or ())]
+    shapes = [*[x.shape for x in request.operands], request.shape, *request.readings]
+    return [size for shape in shapes for size in shape or ()]
 
 
 class _Printer(SizePrinter):
@@ -151,12 +158,12 @@ class _Printer(SizePrinter):
 
     def template(self, plan: Plan) -> tuple[Template, int]:
         self.check(_sizes(plan.request))
-        fields = [getattr(plan, field.name) for field in dataclasses.fields(Plan)[1:]]
-        arguments = ", ".join(self._formula(field) or self._constant(field) for field in fields)
-        lines = ["def template(request, sizes):", *self.lines, f"return Plan(request, {arguments})"]
+        formula = self._formula(plan)
+        lines = ["def template(request, sizes):", *self.lines, f"return {formula}"]
         source = "\n    ".join(lines)
         exec(source, self.constants)
-        nbytes = _CODE_BYTES * len(source) + sum(len(x.definition) for x in plan.kernels)
+        kernels = [x for part in (*plan.earlier, plan) for x in part.kernels]
+        nbytes = _CODE_BYTES * len(source) + sum(len(x.definition) for x in kernels)
         return self.constants["template"], nbytes
 
     def _constant(self, value: object) -> str:
@@ -168,6 +175,10 @@ class _Printer(SizePrinter):
         """What rebuilds a value from the sizes, or None if it holds none of them."""
         if isinstance(value, Symbolic):
             return self.size(value)
+        if isinstance(value, Plan):
+            fields = [getattr(value, field.name) for field in dataclasses.fields(Plan)[1:]]
+            arguments = ", ".join(self._formula(field) or self._constant(field) for field in fields)
+            return f"Plan(request, {arguments})"
         if not isinstance(value, tuple) or not any(formulas := list(map(self._formula, value))):
             return None
         pairs = zip(formulas, value, strict=True)

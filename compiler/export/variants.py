@@ -33,6 +33,7 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
 
     def plan_for(sized: Request, trace: Trace) -> Plan:
         plan = trace_plan(sized, target, limits, trace)
+        plan.check_whole()
         for position in (at for at, output in enumerate(plan.outputs) if output.varying):
             raise ProgramError(
                 f"output {position} has a size that data decides, which a library cannot return: "

@@ -1,6 +1,7 @@
 """Building the `tf` stage, a typed graph of ops. Every front end goes through this."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from compiler.dtypes import BOOLEAN, INT64, DType, names
 from compiler.errors import Fault, LimitError, Place, ProgramError, quoted
 from compiler.frontend.names import find_op
-from compiler.ir.flow import TRIP, TensorBranch, TensorLoop, placeholder, results_of
+from compiler.ir.flow import FLOW, TRIP, TensorBranch, TensorLoop, placeholder, results_of
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import Symbolic
 from compiler.ir.value import Number, Value, const, node, to_bits
@@ -54,6 +55,8 @@ class Builder:
         self._traced: dict[Hashable, _Typed] = {}
         # What has been built outside the bodies that are finished, and what was given for each.
         self._built: dict[Value, Value] = {}
+        # For each body that is being traced, how much had been built when it began.
+        self._bodies: list[int] = []
 
     def input(self, position: int, dtype: DType, shape: Shape) -> Value:
         return node("input", dtype, (), position, shape)
@@ -122,12 +125,24 @@ class Builder:
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
         """Around the tracing of a body. What is built within it is computed only if it runs."""
-        count = len(self._built)
+        self._bodies.append(len(self._built))
         try:
             yield
         finally:
+            count = self._bodies.pop()
             while len(self._built) > count:
                 self._built.popitem()
+
+    @property
+    def is_in_body(self) -> bool:
+        return bool(self._bodies)
+
+    def can_run_first(self, values: Sequence[Value]) -> bool:
+        """Whether they need no state and cannot fail, and so can come before the open bodies."""
+        if not self._bodies:
+            return True
+        outside = set(itertools.islice(self._built.values(), self._bodies[0]))
+        return all(x.op not in ("state", "check", "located", *FLOW) for x in walk(values, outside))
 
     def closed(self, flow: TensorLoop | TensorBranch) -> tuple[Value, ...]:
         """The results of a loop or a branch whose bodies have been traced."""

@@ -1,22 +1,26 @@
 """The `tf` stage: a request's program, checked against its operands, as a typed graph of ops."""
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import COMPLEX128, FLOAT64, INT64, UINT64, DType, parse_dtype
-from compiler.errors import ProgramError
+from compiler.errors import Fault, ProgramError, TooManyTrips
 from compiler.frontend.arrays.cells import held
 from compiler.frontend.arrays.tracing import Tracing, current
 from compiler.frontend.arrays.untyped import WIDEST, Untyped, settled
 from compiler.frontend.builder import carry
 from compiler.frontend.expression.interpreter import Interpreter
-from compiler.frontend.expression.source import parse
-from compiler.frontend.extents import bounds_of, extents_in, with_lengths
+from compiler.frontend.expression.source import Source, parse
+from compiler.frontend.extents import SizeNeeded, bounds_of, extents_in, with_lengths
 from compiler.frontend.functions.table import FUNCTIONS
 from compiler.frontend.functions.tensorflow import apply_op
 from compiler.frontend.imported import trace_imported
 from compiler.frontend.inputs import Input
+from compiler.frontend.known import Unknown
 from compiler.frontend.names import find_op
 from compiler.frontend.operands import bind
+from compiler.frontend.readings import ReadingNeeded, Readings
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Value, node
 from compiler.plan import Tensor
@@ -32,12 +36,17 @@ class Graph(NamedTuple):
     outputs: tuple[Value, ...]
     results: tuple[Tensor, ...]
     ranked: bool
+    # The vector behind each of the request's readings that the program has used.
+    readings: tuple[Value, ...] = ()
+    # Set if this is a probe, whose one output is the next such vector.
+    refusal: Fault | None = None
 
     def shape_of(self, tensor: Tensor) -> Shape:
         return STAND_IN_SHAPE if tensor.shape is None else tensor.shape
 
 
 def build_graph(request: Request, limits: Limits) -> Graph:
+    """The program is cut only if it cannot be planned whole."""
     expr = request.program.expr
     source = None if expr is None else parse(expr, limits)
     inputs = bind(request, limits)
@@ -48,8 +57,29 @@ def build_graph(request: Request, limits: Limits) -> Graph:
             f"operand {missing} has no shape: give every operand one, "
             "or none for the unranked kernel"
         )
+    trace = functools.partial(_outputs, request, source, inputs, limits, ranked)
+    if not request.readings:
+        try:
+            return _store_numbers(inputs, trace(), ranked)
+        except (Unknown, SizeNeeded, TooManyTrips):
+            if not ranked:
+                raise
+    readings, refusal = Readings(request.readings), None
+    try:
+        with readings.active():
+            outputs = trace()
+    except ReadingNeeded as needed:
+        outputs, refusal = [needed.vector], needed.refusal
+    is_cut = bool(request.readings or refusal)
+    graph = _store_numbers(inputs, outputs, ranked, readings.vectors if is_cut else None)
+    return graph._replace(refusal=refusal)
+
+
+def _outputs(
+    request: Request, source: Source | None, inputs: list[Input], limits: Limits, ranked: bool
+) -> list[Value]:
     if request.program.format:
-        return _store_numbers(inputs, [*trace_imported(request.program, inputs, limits)], ranked)
+        return [*trace_imported(request.program, inputs, limits)]
     tracing = Tracing(
         limits, inputs, None if request.dtype is None else parse_dtype(request.dtype), ranked
     )
@@ -62,7 +92,7 @@ def build_graph(request: Request, limits: Limits) -> Graph:
             ).outputs()
     if not ranked and any(output.shape == () for output in outputs):
         raise ProgramError("each output of an unranked kernel must depend on a tensor: give shapes")
-    return _store_numbers(inputs, outputs, ranked)
+    return outputs
 
 
 def value_of(operand: Input) -> Value | Untyped:
@@ -88,13 +118,18 @@ def _op_results(request: Request, inputs: list[Input]) -> list[Value]:
     return [settled(x) for x in results]
 
 
-def _store_numbers(inputs: list[Input], outputs: list[Value], ranked: bool) -> Graph:
-    """Choose each bare number's storage type, now that all its uses are known."""
+def _store_numbers(
+    inputs: list[Input], outputs: list[Value], ranked: bool, readings: Sequence[Value] | None = None
+) -> Graph:
+    """Choose each bare number's storage type, now that all its uses are known.
+
+    In a program that is cut some are not known yet, so it is the widest of the number's kind.
+    """
     results = tuple(
         Tensor(x.dtype, bounds_of(x.shape) if ranked else None, varying=tuple(extents_in(x.shape)))
         for x in outputs
     )
-    outputs = with_lengths(outputs)
+    outputs = [*(readings or ()), *with_lengths(outputs)]
     has_numbers = any(operand.dtype is None for operand in inputs)
     uses = [value for value in walk(outputs) if value.op == "number"] if has_numbers else []
     used_as: dict[int, dict[DType, None]] = {}
@@ -104,10 +139,14 @@ def _store_numbers(inputs: list[Input], outputs: list[Value], ranked: bool) -> G
     for operand in inputs:
         dtypes = tuple(used_as.get(operand.position, ()))
         dtype = operand.dtype or _storage(dtypes, operand.number or "float")
+        if operand.dtype is None and readings is not None:
+            dtype = WIDEST[operand.number or "float"]
+            dtypes = (*dtypes, dtype)
         tensors.append(Tensor(dtype, operand.shape, operand.name, dtypes))
     reads = {x: carry(node("input", tensors[x.attr].dtype, (), x.attr), x.dtype) for x in uses}
     values = substitute(outputs, reads) if uses else outputs
-    return Graph(tuple(tensors), tuple(values), results, ranked)
+    count = len(readings or ())
+    return Graph(tuple(tensors), tuple(values[count:]), results, ranked, tuple(values[:count]))
 
 
 def _storage(used_as: tuple[DType, ...], kind: NumberKind) -> DType:

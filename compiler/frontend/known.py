@@ -15,6 +15,7 @@ import numpy as np
 from compiler.dtypes import HALF
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import MustUnroll, Tracing, current
+from compiler.frontend.readings import Readings, current_readings
 from compiler.frontend.whole_numbers import WHOLE_NUMBER_OPS, attempt
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import hint_of
@@ -51,10 +52,11 @@ def constants(x: Value) -> bool:
 
 def whole_inputs(x: Value) -> bool:
     """Integer and bool inputs too. A float input would seldom be the same twice."""
-    is_few = (
-        x.op != "bounded" and all(type(size) is int for size in x.shape) and x.size <= FEW_ELEMENTS
-    )
-    return is_few and not (x.op in _INPUTS and x.dtype.kind == "float")
+    return _is_few(x) and not (x.op in _INPUTS and x.dtype.kind == "float")
+
+
+def _is_few(x: Value) -> bool:
+    return all(type(size) is int for size in x.shape) and x.size <= FEW_ELEMENTS
 
 
 def scalars(x: Value) -> bool:
@@ -117,12 +119,21 @@ def elements(
 ) -> list[Elements]:
     """Arrays of Python numbers and sizes. `given` holds the elements of stand-ins, such as state.
 
-    Raises `Unknown`, or `MustUnroll` if nothing but a loop's state is in the way.
+    Raises `Unknown`, or `MustUnroll` if nothing but a loop's state is in the way. If the program
+    may be cut, and `what` says that they decide something, a run gives them instead.
     """
     tracing, memory = current(), _memory()
     if given:
         memory = _Memory(dict(given), {}, memory.definitions)
-    steps = _steps(roots, what, reach, memory)
+    try:
+        steps = _steps(roots, what, reach, memory)
+    except (Unknown, MustUnroll) as stop:
+        if given or not what or (readings := current_readings()) is None:
+            raise
+        if not _have_been_read(roots, what, reach, readings):
+            # A branch that meets this error is decided, and its arm is then outside any body.
+            raise Unknown(stop.cause) if isinstance(stop, Unknown) else stop from None
+        steps = _steps(roots, what, reach, memory)
     tracing.spend(len(steps))
     for step in steps:
         try:
@@ -131,6 +142,25 @@ def elements(
             name = _call(step).op
             raise Unknown(f"{what} must be known when planning, but in {name}, {error}") from None
     return [_as_output(x, memory.found[x]) for x in roots]
+
+
+def _have_been_read(roots: Sequence[Value], what: str, reach: Reach, readings: Readings) -> bool:
+    """Take from a run what is out of reach. Arithmetic on whole numbers is left as formulas."""
+    memory = _memory()
+
+    def parts(x: Value) -> Sequence[Value]:
+        is_formula = x.op in _SHORT_CUTS and x.dtype.is_integer and reach(x)
+        return x.args if is_formula and all(y.dtype.is_integer and reach(y) for y in x.args) else ()
+
+    leaves = [x for x in walk(roots, memory.found, parts) if not parts(x)]
+    wanted = [x for x in leaves if not is_within_reach(x, reach)]
+    is_small = all(x.dtype.kind != "complex" and _is_few(x) for x in wanted)
+    if not (is_small and current().builder.can_run_first(wanted)):
+        return False
+    for x, numbers in zip(wanted, readings.read(wanted, what), strict=True):
+        memory.found[x] = as_elements(numbers, x.shape)
+    memory.obstacles.clear()
+    return True
 
 
 class _Definition(NamedTuple):

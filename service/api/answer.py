@@ -55,8 +55,10 @@ class Answer:
             header = {"outputs": [fields for fields, _ in outputs], **summary}
             frame = wire.Frame(header, [array for _, array in outputs if array is not None])
             return ChunksResponse(frame, frame.http_headers)
+        # Only now is the size sure, if data decides it.
+        sent = [type_of(array) for _, array in outputs if array is not None]
         text = await self._exchange.convert(
-            self.json_bytes > json_output.INLINE_BYTES,
+            json_output.admit(sent, self._limit_bytes, _ASK_FOR_BINARY) > json_output.INLINE_BYTES,
             lambda end: json_output.encode_answer(outputs, summary, self._limit_bytes, end),
         )
         return json_text_response(text)

@@ -13,6 +13,9 @@ from kernelmill.tensors import Keep
 from service.engine.tensors import Weight
 from service.numbers import NUMPY_DTYPES, stored
 
+# In place of the positions to keep, while it is not known how many outputs there are.
+ALL = -1
+
 _NUMBERS = (bool, int, float, complex, np.generic)
 
 
@@ -68,6 +71,15 @@ def as_planned(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
                 f"shape {list(tensor.shape or ())}, not {value.dtype} {list(value.shape)}"
             )
     return values
+
+
+def kept_of(keep: Keep, plan: Plan) -> frozenset[int]:
+    """A probe does not know the program's outputs, so its positions are checked again later."""
+    if not plan.is_probe:
+        return kept_positions(keep, len(plan.outputs))
+    if isinstance(keep, bool | np.bool_):
+        return frozenset([ALL] if keep else [])
+    return kept_positions(keep, plan.limits.operands)
 
 
 def kept_positions(keep: Keep, outputs: int) -> frozenset[int]:

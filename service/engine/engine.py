@@ -14,7 +14,7 @@ from compiler import pipeline
 from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, ValuesNeeded, quoted
 from compiler.plan import Plan
-from compiler.request import Limits, NumberKind, Operand, Program, Request, Shape
+from compiler.request import Limits, NumberKind, Operand, Program, Reading, Request, Shape
 from compiler.steps import each_launch
 from compiler.stopping import stopped_by
 from compiler.targets import parse_target
@@ -28,9 +28,10 @@ from kernelmill.models import Model
 from kernelmill.tensors import Keep
 from service.devices.base import Device, Executable
 from service.devices.cpu import CpuDevice
-from service.engine.checks import as_planned, check_count, check_runnable, kept_positions
+from service.engine.checks import ALL, as_planned, check_count, check_runnable, kept_of
 from service.engine.compilation import Compilation, Compiled, Compiler, InProcessCompiler
 from service.engine.deciding import Undecided, decided, is_quick_to_read
+from service.engine.parts import run_in_parts
 from service.engine.setups import operands_for
 from service.engine.tensors import DeviceTensor, Weight, WeightCache, copy_of
 from service.engine.trimming import Trimming
@@ -63,10 +64,14 @@ class Execution(NamedTuple):
 class _Planned:
     """A plan, with what its first run has established."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, has_parts: bool = True) -> None:
         self.plan = plan
         self.is_runnable = False
         self.executable: Executable | None = None
+        # If the program is cut: its parts, and for its first probe the readings of the last call.
+        is_cut = has_parts and (plan.request.readings or plan.is_probe)
+        self.parts = {x: _Planned(x, False) for x in (*plan.earlier, plan)} if is_cut else {}
+        self.readings: tuple[Reading, ...] = ()
 
 
 class Engine(Jitting):
@@ -168,6 +173,7 @@ class Engine(Jitting):
         return self.compile_plan(self.plan(request, self._gpu_target(target)))
 
     def compile_plan(self, plan: Plan, deadline: Deadline = NO_DEADLINE) -> Compiled:
+        plan.check_whole()
         return Compilation(plan, self.cache, self.compiler, deadline).whole()
 
     def explain(
@@ -210,7 +216,8 @@ class Engine(Jitting):
         chosen = self.device(device)
         with stopped_by(deadline.check):
             planned = self._runnable(request, chosen.target)
-        return self._load(planned, chosen, deadline)[1]
+        # The later parts of a program that is cut can be compiled only as it runs.
+        return {} if planned.parts else self._load(planned, chosen, deadline)[1]
 
     def execute(
         self,
@@ -229,6 +236,8 @@ class Engine(Jitting):
         planned = self._runnable(request, chosen.target, limits, dict(enumerate(inputs)))
         values = as_planned(planned.plan, inputs)
         deadline.check()
+        if planned.parts:
+            return self._execute_in_parts(planned, chosen, values, keep, deadline)
         started, timings_ms = time.perf_counter(), {}
         executable, stages_ms = planned.executable, dict[str, float]()
         if executable is None:
@@ -344,6 +353,47 @@ class Engine(Jitting):
             outputs[position] = DeviceTensor(device, outputs[position], device.generation)
         return outputs
 
+    def _execute_in_parts(
+        self,
+        first: _Planned,
+        device: Device,
+        values: list[Any],
+        keep: Collection[int],
+        deadline: Deadline,
+    ) -> Execution:
+        started, timings_ms, parts = time.perf_counter(), dict[str, float](), first.parts
+
+        def parts_for(readings: tuple[Reading, ...]) -> list[Plan]:
+            nonlocal parts
+            request, inputs = (
+                first.plan.request._replace(readings=readings),
+                dict(enumerate(values)),
+            )
+            with stopped_by(deadline.check):
+                parts = self._planned(request, device.target, first.plan.limits, inputs).parts
+            return list(parts)
+
+        def run(plan: Plan, handed_on: list[Any]) -> list[Any]:
+            if (executable := parts[plan].executable) is None:
+                check_runnable(plan, self.max_output_bytes - sum(x.nbytes for x in handed_on))
+                began = time.perf_counter()
+                executable, stages_ms = self._load(parts[plan], device, deadline)
+                if stages_ms:
+                    spent = (time.perf_counter() - began) * 1e3
+                    timings_ms["compile"] = timings_ms.get("compile", 0) + spent
+            for position, tensor in enumerate(plan.inputs):
+                if tensor.used_as:  # A bare number must fit each type that this part uses it as.
+                    stored(values[position].item(), tensor, position)
+            kept: Collection[int] = range(1, len(plan.outputs))
+            if plan is list(parts)[-1] and not plan.is_probe:
+                kept = kept_of(ALL in keep or list(keep), plan)
+            return self._run(plan, executable, device, [*values, *handed_on], kept, deadline)
+
+        outputs, first.readings = run_in_parts(first.readings, parts_for, run)
+        is_cached = not timings_ms
+        timings_ms["run"] = (time.perf_counter() - started) * 1e3 - sum(timings_ms.values())
+        return Execution(outputs, device.kind, None, is_cached, timings_ms)
+
     def _call(
         self,
         program: Program,
@@ -376,11 +426,14 @@ class Engine(Jitting):
                 self._by_signature[key] = planned
         for position in numbers:
             values[position] = stored(values[position], planned.plan.inputs[position], position)
-        executable = planned.executable or self._load(planned, chosen, NO_DEADLINE)[0]
-        if are_arrays:
-            outputs = executable.run(values, (), NO_DEADLINE)
+        if are_arrays and planned.executable:
+            outputs = planned.executable.run(values, (), NO_DEADLINE)
+        elif planned.parts:
+            kept = kept_of(keep, planned.plan)
+            outputs = self._execute_in_parts(planned, chosen, values, kept, NO_DEADLINE).outputs
         else:
-            kept = kept_positions(keep, len(planned.plan.outputs))
+            executable = planned.executable or self._load(planned, chosen, NO_DEADLINE)[0]
+            kept = kept_of(keep, planned.plan)
             outputs = self._run(planned.plan, executable, chosen, values, kept, NO_DEADLINE)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -409,7 +462,10 @@ def _plan_bytes(planned: _Planned | Undecided) -> int:
     if isinstance(planned, Undecided):
         request = planned.request
         return 1024 + 512 * len(request.operands) + 4 * len(request.program.expr or "")
-    plan = planned.plan
+    return sum(map(_part_bytes, (*planned.plan.earlier, planned.plan)))
+
+
+def _part_bytes(plan: Plan) -> int:
     launches = sum(512 + 128 * len(launch.args) for launch in each_launch(plan.steps))
     tensors = 384 * (len(plan.inputs) + len(plan.outputs))
     kernels = sum(len(kernel.definition) for kernel in plan.kernels)

@@ -21,7 +21,7 @@ def operands_for(
 ) -> list[Any]:
     """`values` are the plan's inputs. Only the weights that the device lacks are read."""
     digests = _digests(values)
-    if not (plan.setups or any(digests)):
+    if not (plan.setups or plan.replaced or any(digests)):
         return values
     bindings = cache.bindings()
     if binding := _binding_for(plan, digests, bindings):
@@ -36,7 +36,8 @@ def operands_for(
     for position, one in zip(positions, held, strict=True):
         operands[position] = one.buffer
     if all(digests[at] for setup in plan.setups for at in setup.sources):
-        others, shared = [at for at, digest in enumerate(digests) if not digest], list(operands)
+        others = [at for at, digest in enumerate(digests) if not (digest or at in plan.replaced)]
+        shared = list(operands)
         for position in others:
             shared[position] = None
         # If the cache has dropped anything meanwhile, these bindings are no longer its own.

@@ -12,10 +12,10 @@ from compiler import pipeline
 from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, SizesRefused, ValuesNeeded, quoted
 from compiler.float_mode import in_default_float_mode
-from compiler.frontend.graph import build_graph
+from compiler.frontend.graph import Graph, build_graph
 from compiler.frontend.model import ModelDefinition, Size, TensorSpec
 from compiler.ir.sizes import LEAST_SYMBOL, Symbolic, Trace, hint_of
-from compiler.plan import Tensor
+from compiler.plan import Plan, Tensor
 from compiler.regions import (
     MOST_NAMES,
     MOST_REGIONS,
@@ -36,7 +36,7 @@ MOST_INPUTS = 4096
 
 _Word = Annotated[str, Field(min_length=1, max_length=256)]
 _Sizes = Mapping[str, int]
-_T = TypeVar("_T")
+_T = TypeVar("_T", Plan, Graph)
 
 # Sizes to try for those that vary, as the first and the step to each next one. Together they suit
 # programs that need two sizes to be equal, small, large or a multiple of something.
@@ -137,7 +137,7 @@ class _Formulas(NamedTuple):
 
 
 class _Planner:
-    """Traces a model at sizes of our choosing. An input whose values decide the plan is guessed."""
+    """Traces a model at sizes of our choosing. Values that decide the plan are guessed."""
 
     def __init__(
         self, definition: ModelDefinition, weights: Sequence[Operand], limits: Limits
@@ -184,7 +184,11 @@ class _Planner:
     def _tried(self, attempt: Callable[[Request], _T], request: Request, guess: int) -> _T:
         while True:
             try:
-                return attempt(request)
+                if (found := attempt(request)).refusal is None:
+                    return found
+                self.has_guessed = True
+                reading = (guess,) * (found.outputs[0].shape or ())[0]
+                request = request._replace(readings=(*request.readings, reading))
             except ValuesNeeded as needed:
                 name, dtype, shape, *_ = request.operands[needed.position]
                 if needed.position < len(self.definition.inputs):

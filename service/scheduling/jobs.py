@@ -43,8 +43,9 @@ class Job(NamedTuple):
 
     @property
     def output_types(self) -> Sequence[Tensor]:
+        """A probe does not know them yet."""
         if self.plan:
-            return self.plan.outputs
+            return () if self.plan.is_probe else self.plan.outputs
         return () if self.only_frees else list(map(type_of, self.inputs))
 
     @property

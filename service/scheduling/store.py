@@ -40,8 +40,8 @@ class TensorStore:
             self.free(job.free)
         if not job.keep:
             return self._execute(job, inputs)
-        types = job.output_types
-        nbytes = sum(types[position].least.nbytes + _OVERHEAD_BYTES for position in job.keep)
+        types = [x for position, x in enumerate(job.output_types) if position in job.keep]
+        nbytes = sum(x.least.nbytes + _OVERHEAD_BYTES for x in types)
         self._reserve(job.device, nbytes, job.spent)
         try:
             execution = self._execute(job, inputs)

@@ -19,7 +19,7 @@ from compiler.frontend.arrays.untyped import (
     shape_of,
 )
 from compiler.frontend.extents import bounds_of, extents_in
-from compiler.frontend.known import elements, scalars
+from compiler.frontend.known import elements, scalars, whole_inputs
 from compiler.ir.sizes import is_size, largest, surely_at_most
 from compiler.ir.value import Number, Value
 from compiler.ops.attributes import resolve_axes
@@ -64,6 +64,12 @@ def wholes(x: object, what: str) -> Shape:
     """One whole number or a list of them, which may be a small input."""
     if isinstance(x, Value) and x.op == "input" and len(x.shape) == 1 and x.shape[0] <= _MOST_ITEMS:
         x = current().inputs[x.attr].known()
+    elif isinstance(x, Value) and len(x.shape) == 1 and x.shape[0] <= _MOST_ITEMS:
+        x = elements([x], what, whole_inputs)[0].tolist()
+    elif isinstance(x, list | tuple) and len(x) <= _MOST_ITEMS:
+        # All at once, so that the program is cut only once if an array's values decide them.
+        formulas = [y.formula if isinstance(y, Untyped) else y for y in x]
+        elements([y for y in formulas if isinstance(y, Value) and not y.shape], what, scalars)
     items = x if isinstance(x, list | tuple) else [x]
     if len(items) > _MOST_ITEMS:
         raise LimitError(f"{what} has {len(items)} items, over the limit of {_MOST_ITEMS}")
@@ -73,7 +79,7 @@ def wholes(x: object, what: str) -> Shape:
 def size(x: object, what: str) -> int:
     """A whole number or, if only a run can tell it but it has a bound, an extent."""
     length = at_run_time(x) if is_operand(x) and kind_of(x) == "int" else None
-    if length is None:
+    if length is None or not current().makes_extents:
         return whole(x, what)
     tracing, builder, (least, most) = current(), current().builder, ends(length)
     if not surely_at_most(most, _LARGEST_BOUND):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import as_operand, astype
+from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.integers import as_int64, as_scalar, plus, times
 from compiler.frontend.arrays.keys import WHOLE, Cut, Selection, select
 from compiler.frontend.arrays.masks import masked, with_masked
@@ -22,6 +23,10 @@ def along(x: Value, axis: int, start: int | None, stop: int | None, step: int = 
 
 
 def get_item(x: Value, key: object) -> Value:
+    return with_sizes(_get_item, x, key)
+
+
+def _get_item(x: Value, key: object) -> Value:
     x, selection = _selected(x, key)
     part = _sliced(x, selection)
     if mask := selection.mask:
@@ -38,6 +43,10 @@ def get_item(x: Value, key: object) -> Value:
 
 def set_item(x: Value, key: object, value: object, scatter: str = "TensorScatterUpdate") -> Value:
     """Another `scatter` combines the value with what is there, once for each time it is named."""
+    return with_sizes(_set_item, x, key, value, scatter)
+
+
+def _set_item(x: Value, key: object, value: object, scatter: str) -> Value:
     x, selection = _selected(x, key)
     stored = _stored(as_operand(value), x)
     if not selection.indices:

@@ -10,6 +10,7 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.counts import as_count, is_count
 from compiler.frontend.arrays.tracing import current
 from compiler.frontend.known import given_scalars, is_within_reach, known, scalars
+from compiler.frontend.readings import current_readings
 from compiler.frontend.whole_numbers import OPERATORS, WHOLE_NUMBER_OPS, attempt
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import is_size, largest, smallest
@@ -50,7 +51,7 @@ def value_of(formula: Value, what: str) -> Any:
         is_python = value.op not in _CONVERSIONS or value.args[0].dtype.bits == 64
         return value.args if is_python else ()
 
-    steps = walk([formula], children=parts)
+    steps = walk([formula], current_readings() or (), parts)
     current().spend(len(steps))
     for step in steps:
         if step.dtype is INT64 and (step.op in _CONVERSIONS or step.op in WHOLE_NUMBER_OPS):

@@ -41,6 +41,8 @@ class Tracing:
         # The request's dtype, which a bare number takes when nothing else gives it one.
         self.default = default
         self.ranked = ranked
+        # Whether a size that only a run can tell may be given to an array as an extent.
+        self.makes_extents = True
         self.ops = 0
         self.steps_left = _LEAST_STEPS + _STEPS_PER_OP * limits.expression_ops
         # The loop or the branch that each piece of state, and each result, belongs to.

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from compiler.errors import Failure, LimitError, ProgramError
+from compiler.errors import Failure, LimitError, ProgramError, TooManyTrips
 from compiler.frontend.arrays.arguments import wholes
 from compiler.frontend.arrays.cells import Cell, held, undone_on_error
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
@@ -326,7 +326,7 @@ class Interpreter(Evaluator):
         except LimitError as error:
             if why is None or "unrolled" in error.cause:
                 raise
-            raise LimitError(f"{error.cause}. This loop is unrolled, because {why}") from None
+            raise TooManyTrips(f"{error.cause}. This loop is unrolled, because {why}") from None
         return ended
 
 

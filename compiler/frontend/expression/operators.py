@@ -9,6 +9,7 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import dtype_of, known, whole
 from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe, truth
+from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.integers import compared
 from compiler.frontend.arrays.sequences import DatedList, Lazy, Range, contents
 from compiler.frontend.arrays.tracing import current
@@ -68,7 +69,7 @@ def apply(symbol: ast.AST, *given: object) -> object:
         if len(operands) == 2 and (result := _on_python_values(symbol, *operands)) is not None:
             return result
         operands = [as_operand(contents(x)) for x in operands]
-    return _FUNCTIONS[type(symbol)](*operands)
+    return with_sizes(_FUNCTIONS[type(symbol)], *operands)
 
 
 def _on_python_values(symbol: ast.AST, x: Any, y: Any) -> object:

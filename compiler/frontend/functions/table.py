@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from compiler.dtypes import DType
 from compiler.errors import ProgramError, quoted
+from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.tracing import current
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
@@ -48,6 +49,9 @@ class Function:
         self._required = [p.name for p in named if p.default is p.empty]
 
     def __call__(self, args: Sequence[object], keywords: Mapping[str, object]) -> Any:
+        return with_sizes(self._call, args, keywords)
+
+    def _call(self, args: Sequence[object], keywords: Mapping[str, object]) -> Any:
         if not self.elementwise:
             current().need_shapes(self.name)
         count = len(self._ordered)

@@ -28,6 +28,7 @@ async def compile(request: Request) -> Response:
     exchange = Exchange.of(request)
     runtime = exchange.runtime
     plan, model = await _read_plan(exchange)
+    plan.check_whole()
     count = listed_launches(plan)
     compiled = runtime.local.compiled_already(plan)
     if compiled is None:

@@ -11,7 +11,7 @@ from service.api.exchange import Exchange
 from service.api.execution import plan_execution, run_plan
 from service.api.operands import Operands, read_operands
 from service.api.requests import ExecuteRequest
-from service.engine.checks import kept_positions
+from service.engine.checks import kept_of
 from service.models.model import Model
 from service.scheduling.references import TensorRef
 
@@ -48,7 +48,7 @@ async def _execute(
         body.is_long, lambda end: read_operands(asked, model, runtime.engine.limits, end)
     )
     plan = await plan_execution(exchange, body, operands)
-    keep, free = kept_positions(asked.keep, len(plan.outputs)), asked.ids_to_free()
+    keep, free = kept_of(asked.keep, plan), asked.ids_to_free()
     free, spent = _apart_from_inputs(free, operands) if free else ([], [])
     answer = Answer(exchange, plan.outputs, keep, model)
     execution = await run_plan(
@@ -57,7 +57,7 @@ async def _execute(
     try:
         response = await answer.of(execution)
     except BaseException:  # Nobody will learn the ids of the outputs that were kept.
-        runtime.placement.free_tensors(execution.outputs[position].id for position in keep)
+        runtime.placement.free_tensors(x.id for x in execution.outputs if type(x) is TensorRef)
         raise
     if spent:
         await runtime.placement.free_spent(spent)

@@ -1,11 +1,12 @@
 """Stored models over the Open Inference Protocol."""
 
 import importlib.metadata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from compiler.plan import Tensor
 from kernelmill import wire
 from service.api import json_output, spec
 from service.api import open_inference as protocol
@@ -19,6 +20,7 @@ from service.engine.answers import Json
 from service.errors import UnavailableError
 from service.models.model import Model
 from service.models.names import Reference
+from service.scheduling.jobs import type_of
 
 TAG = "Open Inference Protocol"
 # Routes are matched in order, so inference has a router of its own that can come early.
@@ -82,13 +84,19 @@ async def _infer(
     )
     plan = await plan_execution(exchange, body, operands)
     limit_bytes = runtime.settings.max_json_bytes
-    as_json = [plan.outputs[at] for at, is_binary in wanted.items() if not is_binary]
-    json_bytes = json_output.admit(as_json, limit_bytes, "the parameter binary_data_output")
+
+    def admit(types: Sequence[Tensor]) -> int:
+        as_json = [types[at] for at, is_binary in wanted.items() if not is_binary]
+        return json_output.admit(as_json, limit_bytes, "the parameter binary_data_output")
+
+    json_bytes = 0 if plan.is_probe else admit(plan.outputs)
     execution = await run_plan(exchange, body, plan, operands, asked.device, json_bytes)
+    types = list(map(type_of, execution.outputs))
+    json_bytes = admit(types)
 
     outputs, raw = [], []
     for at, is_binary in wanted.items():
-        array, dtype = execution.outputs[at], plan.outputs[at].dtype
+        array, dtype = execution.outputs[at], types[at].dtype
         name, datatype = model.signature.outputs[at].name, protocol.DATATYPES[dtype.name]
         fields: Json = {"name": name, "datatype": datatype, "shape": array.shape}
         if is_binary:
