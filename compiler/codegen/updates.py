@@ -29,6 +29,7 @@ def updated(out: Emitter, update: Update, element: Parts, term: Parts) -> Parts:
     """A half is rounded after every update, as it is in NumPy."""
     if update == "replace":
         return term
+    assert update != "append"
     dtype = element[0].dtype
     x, y = ([convert(part, dtype.carrier) for part in parts] for parts in (element, term))
     results = [convert(part, dtype) for part in Plain(update, tuple(y)).merge(x, y)]

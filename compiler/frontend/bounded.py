@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.dtypes import BOOLEAN, INT64, UINT8, UINT64
-from compiler.errors import OUT_OF_RANGE, ProgramError
+from compiler.errors import OUT_OF_RANGE, LimitError, ProgramError
 from compiler.frontend.builder import Attrs, carry
 from compiler.frontend.extents import (
     Extent,
@@ -21,7 +21,7 @@ from compiler.frontend.extents import (
     with_size,
 )
 from compiler.ir.slices import take_slice, update_slice
-from compiler.ir.value import Value
+from compiler.ir.value import Value, padded
 from compiler.ops.attributes import resolve_axes, resolve_axis
 from compiler.ops.table import Op
 from compiler.request import Shape
@@ -30,6 +30,7 @@ from compiler.request import Shape
 Rule = Callable[..., Value | None]
 
 _RULES: dict[str, Rule] = {}
+_LARGE = 1 << 20
 
 
 class BoundedBuilder(ExtentBuilder):
@@ -40,19 +41,37 @@ class BoundedBuilder(ExtentBuilder):
             if result is None:
                 raise SizeNeeded(next(iter(extents.values())).length)
             return (result,)
+        for extent in _extents_among(list(attrs.values())):
+            raise SizeNeeded(extent.length)
         return super().call_all(name, *operands, **attrs)
 
     def apply(self, op: Op, operands: Sequence[Value], attrs: Attrs) -> tuple[Value, ...]:
         if not any(x.op == "bounded" for x in operands):
             return super().apply(op, operands, attrs)
+        needed = SizeNeeded(next(x for y in operands for x in extents_in(y.shape).values()).length)
+        try:
+            results = self._by_bounds(op, operands, attrs)
+        except LimitError:
+            raise needed from None
+        if not results or self._is_wasteful(results[0], operands):
+            raise needed
+        return results
+
+    def _by_bounds(self, op: Op, operands: Sequence[Value], attrs: Attrs) -> tuple[Value, ...]:
         if op.elementwise:
-            shape = self.common_shape([x.shape for x in operands])
-            stored = [storage(self.fitted(x, shape)) for x in operands]
+            shape = self.broadcast_shape([x.shape for x in operands])
+            stored = [storage(self.stretched(x, shape)) for x in operands]
             return tuple(self.shaped(x, shape) for x in super().apply(op, stored, attrs))
         rule = _RULES.get(op.name)
-        if rule is None or (result := rule(self, op.name, *operands, **dict(attrs))) is None:
-            raise SizeNeeded(next(x for y in operands for x in extents_in(y.shape).values()).length)
-        return (result,)
+        result = rule and rule(self, op.name, *operands, **dict(attrs))
+        return () if result is None else (result,)
+
+    def _is_wasteful(self, result: Value, operands: Sequence[Value]) -> bool:
+        """Whether bounds multiply into so much work that it pays to wait for the true sizes."""
+        if self.is_in_body or len(extents_in(result.shape)) < 2:
+            return False
+        size = storage(result).size
+        return size > _LARGE and all(size > 8 * storage(x).size for x in operands)
 
     def positions(self, indices: Value, size: Any, may_be_negative: bool = True) -> Value:
         """int64 positions on an axis, with negative ones counted from its end. Each is checked."""
@@ -65,6 +84,12 @@ class BoundedBuilder(ExtentBuilder):
             )
         is_outside = self.call("GreaterEqual", carry(at, UINT64), carry(length, UINT64))
         return self.check(at, is_outside, OUT_OF_RANGE.cause)
+
+
+def _extents_among(x: object) -> list[Extent]:
+    if isinstance(x, list | tuple):
+        return [extent for item in x for extent in _extents_among(item)]
+    return [x] if isinstance(x, Extent) else []
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
@@ -80,12 +105,15 @@ def _moved(builder: BoundedBuilder, x: Value, shape: Shape) -> Value:
 
 
 @rule("BroadcastTo")
-def _broadcast(builder: BoundedBuilder, name: str, x: Value, *, shape: Shape) -> Value:
-    common = builder.common_shape([tuple(shape), x.shape])
-    if len(common) > len(shape) or any(a == 1 != b for a, b in zip(shape, common, strict=True)):
+def _broadcast(builder: BoundedBuilder, name: str, x: Value, *, shape: Shape) -> Value | None:
+    pairs = list(zip(padded(x.shape, len(shape)), shape, strict=False))
+    if any(isinstance(own, Extent) and size == 1 for own, size in pairs):
+        return None
+    if len(x.shape) > len(shape) or any(size == 1 != own for own, size in pairs):
         raise ProgramError(f"shape {list(x.shape)} does not broadcast to {list(shape)}")
-    stored = builder.call(name, storage(builder.fitted(x, common)), shape=bounds_of(common))
-    return builder.shaped(stored, common)
+    common = tuple(builder.checked_target(*pair) for pair in pairs)
+    stored = storage(builder.stretched(x, common))
+    return builder.shaped(builder.call(name, stored, shape=bounds_of(common)), common)
 
 
 @rule("Reshape")
@@ -209,7 +237,7 @@ def _unless_empty(
     for axis, extent in extents_in(x.shape).items():
         if axis in axes:
             is_empty = builder.call("Equal", extent.length, builder.scalar(0, INT64))
-            result = builder.check(
+            result = builder.checked_whole(
                 result, is_empty, f"there is no {what.lower()} of an empty array"
             )
     return result
@@ -281,11 +309,14 @@ def _scan(builder: BoundedBuilder, name: str, x: Value, *, axis: int, **attrs: A
 def _sort(builder: BoundedBuilder, name: str, x: Value, *, axis: int, descending: bool) -> Value:
     """The spare places are given what comes last, and a stable sort leaves them at the end."""
     at = resolve_axis(axis, len(x.shape))
-    is_float = x.dtype.kind == "float"
-    last = _neutral("Max", x) if descending else math.nan if is_float else x.dtype.max
+    last = _neutral("Max", x) if descending else _last_in_order(x)
     x = builder.packed(x, [at])
     ordered = builder.call(name, builder.filled(x, last, [at]), axis=at, descending=descending)
     return builder.shaped(ordered, x.shape)
+
+
+def _last_in_order(x: Value) -> Any:
+    return math.nan if x.dtype.kind == "float" else x.dtype.max
 
 
 @rule("MatMul")
@@ -321,12 +352,49 @@ def _gather(
     builder: BoundedBuilder, name: str, x: Value, indices: Value, *, axis: int, **attrs: Any
 ) -> Value | None:
     at = resolve_axis(axis, len(x.shape))
-    if attrs != {"batch_dims": 0, "mode": "error"} or x.shape[at] == 0:
+    if attrs["batch_dims"] or x.shape[at] == 0:
         return None
     x = builder.packed(x, [at])
-    places = builder.positions(indices, x.shape[at])
+    if (places := _places(builder, indices, x.shape[at], attrs["mode"])) is None:
+        return None
     found = builder.call(name, storage(x), storage(places), axis=at, mode="clip")
     return builder.shaped(found, (*x.shape[:at], *indices.shape, *x.shape[at + 1 :]))
+
+
+def _places(builder: BoundedBuilder, indices: Value, size: Any, mode: str) -> Value | None:
+    if mode != "clip":
+        return builder.positions(indices, size) if mode == "error" else None
+    if not isinstance(size, Extent):
+        return indices
+    last = builder.call("Sub", size.length, builder.scalar(1, INT64))
+    return None if indices.dtype is UINT64 else builder.call("Minimum", carry(indices, INT64), last)
+
+
+@rule("TakeAlongAxis")
+def _take_along(
+    builder: BoundedBuilder, name: str, x: Value, indices: Value, *, axis: int, mode: str
+) -> Value | None:
+    at = resolve_axis(axis, len(x.shape))
+    if len(indices.shape) != len(x.shape) or x.shape[at] == 0:
+        return None
+    x = builder.packed(x, [at])
+    if (places := _places(builder, indices, x.shape[at], mode)) is None:
+        return None
+    shape = builder.broadcast_shape([with_size(x.shape, at, 1), indices.shape])
+    x, places = (
+        builder.stretched(x, with_size(shape, at, x.shape[at])),
+        builder.stretched(places, shape),
+    )
+    return builder.shaped(
+        builder.call(name, storage(x), storage(places), axis=at, mode="clip"), shape
+    )
+
+
+@rule("SearchSorted")
+def _search(builder: BoundedBuilder, name: str, table: Value, x: Value, *, side: str) -> Value:
+    table = builder.packed(table)
+    found = builder.call(name, builder.filled(table, _last_in_order(table)), storage(x), side=side)
+    return builder.shaped(builder.call("Minimum", found, builder.length_of(table.size)), x.shape)
 
 
 def _rows_of(builder: BoundedBuilder, x: Value, indices: Value) -> tuple[Value, Value, int]:

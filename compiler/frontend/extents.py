@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 from compiler.dtypes import INT64
 from compiler.errors import Failure, ProgramError
 from compiler.frontend.builder import Builder
-from compiler.ir.sizes import is_size, smallest, surely_equal
-from compiler.ir.slices import Stretch, fill_tail, nonzero, take_slice, trim
+from compiler.ir.sizes import is_size, largest, smallest, surely_equal
+from compiler.ir.slices import Stretch, compress, fill_tail, nonzero, take_slice, trim
 from compiler.ir.tensor import count
-from compiler.ir.value import Number, Value, common_shape, node
+from compiler.ir.value import Number, Value, common_shape, node, padded
 from compiler.request import Limits, Shape
 
 _DIFFERENT_LENGTHS = "two arrays have different lengths, and do not fit together"
@@ -181,8 +181,11 @@ class ExtentBuilder(Builder):
         for axis, extent in extents_in(x.shape).items():
             if extent.mask is not None and (axes is None or axis in axes):
                 dense = self.dense(extent)
-                places = storage(self.shaped(self.built(nonzero(extent.mask)), (dense,)))
-                found = self.call("GatherV2", storage(x), places, axis=axis, mode="clip")
+                if len(x.shape) == 1 and not self.is_in_body:
+                    found = self.built(compress(storage(x), extent.mask))
+                else:
+                    places = storage(self.shaped(self.built(nonzero(extent.mask)), (dense,)))
+                    found = self.call("GatherV2", storage(x), places, axis=axis, mode="clip")
                 x = self.shaped(found, with_size(x.shape, axis, dense))
         return x
 
@@ -237,6 +240,75 @@ class ExtentBuilder(Builder):
                 if size != 1:
                     result[at] = size if result[at] == 1 else self.agreed(result[at], size)
         return tuple(result)
+
+    def broadcast_shape(self, shapes: Sequence[Shape]) -> Shape:
+        """As `common_shape`, but an extent whose length is 1 stretches, if it `may_stretch`."""
+        rank = max(map(len, shapes))
+        result: list[Any] = []
+        for sizes in zip(*(padded(shape, rank) for shape in shapes), strict=True):
+            size, *others = [x for x in sizes if x != 1] or [1]
+            for other in others:
+                size = self._broadcast_size(size, other)
+            result.append(size)
+        return tuple(result)
+
+    def _broadcast_size(self, size: Any, other: Any) -> Any:
+        if not (self.may_stretch(size, other) or self.may_stretch(other, size)):
+            return self.agreed(size, other)
+        if not (isinstance(size, Extent) and isinstance(other, Extent)):
+            return other if isinstance(size, Extent) else size
+        is_one = self.call("Equal", size.length, count(1))
+        length = self.call("SelectV2", is_one, other.length, size.length)
+        length = self.check(length, self._misfits(other, length), _DIFFERENT_LENGTHS)
+        return self.extent(length, largest(size.bound, other.bound))
+
+    def checked_target(self, size: Any, target: Any) -> Any:
+        """The size that another is broadcast to. If it is an extent, its length checks that."""
+        if size == 1 or (self.may_stretch(size, target) and not isinstance(target, Extent)):
+            return target
+        if isinstance(target, Extent) and not isinstance(size, Extent):
+            # The lesser of the two is safe for both, even in a run that is about to fail.
+            fixed = count(self.agreed(size, target))
+            is_wrong = self.call("NotEqual", target.length, fixed)
+            length = self.call("Minimum", target.length, fixed)
+            return self.extent(self.check(length, is_wrong, _DIFFERENT_LENGTHS), size)
+        if not self.may_stretch(size, target):
+            return self.agreed(size, target)
+        length = self.check(target.length, self._misfits(size, target.length), _DIFFERENT_LENGTHS)
+        return self.extent(length, target.bound)
+
+    def may_stretch(self, size: Any, other: Any) -> bool:
+        """In a body only a mask's count does: slices there are kept as plain as they can be."""
+        if not isinstance(size, Extent) or size.length is self.length_of(other):
+            return False
+        return not self.is_in_body or size.length.op == "Sum"
+
+    def _misfits(self, size: Extent, length: Value) -> Value:
+        tests = [self.call("NotEqual", size.length, x) for x in (length, count(1))]
+        return self.call("LogicalAnd", *tests)
+
+    def stretched(self, x: Value, sizes: Sequence[Any]) -> Value:
+        """As `fitted`, for sizes that `x` broadcasts to."""
+        for axis, extent in extents_in(x.shape).items():
+            size = sizes[axis - len(x.shape)]
+            if size == 1 or not self.may_stretch(extent, size):
+                continue
+            x, bound, whole = self.packed(x, [axis]), bound_of(size), [None] * axis
+            stored, begin = self.filled(x, 0, [axis]), [0] * (axis + 1)
+            first = self.call("StridedSlice", stored, begin=begin, end=[*whole, 1])
+            if bound > extent.bound:
+                paddings = [
+                    (0, (bound - extent.bound) * (at == axis)) for at in range(len(x.shape))
+                ]
+                stored = self.call("Pad", stored, paddings=paddings)
+            elif bound < extent.bound:
+                stored = self.call("StridedSlice", stored, begin=begin, end=[*whole, bound])
+            is_one = self.call("Equal", extent.length, count(1))
+            is_wrong = self._misfits(extent, self.length_of(size))
+            is_one = self.check(is_one, is_wrong, _DIFFERENT_LENGTHS)
+            stored = self.call("SelectV2", is_one, first, stored)
+            x = self.shaped(stored, with_size(x.shape, axis, self.dense(size)))
+        return self.fitted(x, sizes)
 
     def checked_whole(self, x: Value, is_wrong: Value, cause: str) -> Value:
         """As `check` for a scalar, which is looked at even if `x` turns out to be empty."""

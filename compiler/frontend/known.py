@@ -127,12 +127,11 @@ def elements(
         memory = _Memory(dict(given), {}, memory.definitions)
     try:
         steps = _steps(roots, what, reach, memory)
-    except (Unknown, MustUnroll) as stop:
+    except (Unknown, MustUnroll):
         if given or not what or (readings := current_readings()) is None:
             raise
         if not _have_been_read(roots, what, reach, readings):
-            # A branch that meets this error is decided, and its arm is then outside any body.
-            raise Unknown(stop.cause) if isinstance(stop, Unknown) else stop from None
+            raise
         steps = _steps(roots, what, reach, memory)
     tracing.spend(len(steps))
     for step in steps:

@@ -68,4 +68,4 @@ def _only_moves(x: Value) -> bool:
 def _is_costly(x: Value) -> bool:
     if x.op in OPS:
         return not (OPS[x.op].elementwise or _only_moves(x))
-    return x.op in FLOW or x.op == "nonzero"
+    return x.op in FLOW or x.op in ("nonzero", "compress")

@@ -16,7 +16,8 @@ from compiler.ir.value import Value, broadcast, const, node
 from compiler.request import Shape
 
 # How a scatter's update meets the element that is there.
-Update = Literal["replace", "add", "mul", "max", "min"]
+# With "append" the positions are flags, and each flagged update goes after the one before it.
+Update = Literal["replace", "add", "mul", "max", "min", "append"]
 
 
 class Scan(NamedTuple):
@@ -38,6 +39,7 @@ class Scheduled(NamedTuple):
     sort(keys): each run of the target's length along the last axis, sorted.
     merge(run, keys): each pair of sorted runs along the last axis, merged.
     scatter(tensor, rows, positions, updates): as in `hlo`, with a position for each element.
+    To "append", its tensor has where each range of `rows` updates starts in the result.
     fold(terms, step, first, end, start): the start, updated by each of terms[first:end:step].
     """
 
@@ -61,6 +63,13 @@ def scan(x: Value, combiner: Combiner, axis: int) -> Value:
     if x.size == 0 or x.shape[axis] == 1:
         return x
     return node("scan", x.dtype, (x,), Scan(combiner, axis), x.shape)
+
+
+def compact(x: Value, mask: Value) -> Value:
+    """A vector's elements where the mask is true, in order. The rest of it is unspecified."""
+    if x.size in (0, 1):
+        return x
+    return node("compact", x.dtype, (broadcast(mask, x.shape), x), None, x.shape)
 
 
 def range_length(length: int, splits: int) -> int:

@@ -9,6 +9,7 @@ and so may whatever is computed from them. Only `fill_tail` makes them definite 
     trim(x, length)                        x, unspecified from the length on along one axis
     fill_tail(x, length, fill)             x, with a scalar from the length on
     nonzero(mask)                          the positions of a vector's true elements, in order
+    compress(x, mask)                      a vector's elements at those positions; never in a body
 
 Starts and lengths are int64 scalars, and whoever builds these ops must keep each box within its
 tensor. A serial nest loops just to the lengths, and updates in place. For all other kernels,
@@ -23,7 +24,7 @@ from typing import NamedTuple
 from compiler.dtypes import INT64, UINT64
 from compiler.ir.machine import bitcast, convert, eq, select
 from compiler.ir.movement import Coordinate, gather, index_dtype, iota, place, reverse, view
-from compiler.ir.ordering import partition_point, scan
+from compiler.ir.ordering import compact
 from compiler.ir.rewrite import rewrite
 from compiler.ir.sizes import surely_equal
 from compiler.ir.tensor import count, reshape
@@ -72,6 +73,11 @@ def nonzero(mask: Value) -> Value:
     return node("nonzero", INT64, (mask,), None, mask.shape)
 
 
+def compress(x: Value, mask: Value) -> Value:
+    """Past the number of true elements it is unspecified."""
+    return node("compress", x.dtype, (x, mask), None, x.shape)
+
+
 def box_of(value: Value) -> list[Stretch]:
     """The box of a `slice` or an `update_slice`."""
     rank, bounds = len(value.attr), (value if value.op == "slice" else value.args[1]).shape
@@ -104,9 +110,9 @@ def expansion(value: Value) -> Value | None:
             positions = iota(x.shape, value.attr)
             return select(positions < convert(length, positions.dtype), x, fill)
         case Value("nonzero", (mask,)):
-            ranks = iota(mask.shape, 0)
-            totals = scan(convert(mask, ranks.dtype), "add", 0)
-            return convert(partition_point(totals, mask.shape, lambda x: x <= ranks), INT64)
+            return compact(convert(iota(mask.shape, 0), INT64), mask)
+        case Value("compress", (x, mask)):
+            return compact(x, mask)
     return None
 
 

@@ -5,8 +5,9 @@ import math
 from compiler.dtypes import BOOL, FLOAT, INT64, NUMBER, REAL, UINT8, DType, sized
 from compiler.errors import ProgramError
 from compiler.ir import tensor
-from compiler.ir.machine import convert, eq, is_nan, ne, select
-from compiler.ir.movement import iota
+from compiler.ir.machine import convert, eq, is_nan, minimum, ne, select
+from compiler.ir.movement import Span, concatenate, gather, iota, take_span
+from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
 from compiler.math.exp import exp
 from compiler.ops.attributes import (
@@ -18,6 +19,9 @@ from compiler.ops.attributes import (
     resolve_axis,
 )
 from compiler.ops.table import op
+
+# A row this long does not stay in the cache for a second pass.
+_LONG_ROW, _BLOCK = 1 << 15, 1 << 11
 
 
 def _reduce(x: Value, combiner: tensor.Combiner, axis: Axes, keepdims: bool) -> Value:
@@ -90,12 +94,30 @@ def _position_of(
     x, at = convert(x, UINT8) if x.dtype in BOOL else x, resolve_axis(int(axis), len(x.shape))
     if not to.is_integer or x.shape[at] - 1 > to.max:
         raise ProgramError(f"positions on an axis of size {x.shape[at]} do not fit {to}")
+    if at == len(x.shape) - 1 and surely_at_most(_LONG_ROW, x.shape[at]):
+        found = convert(_position_by_blocks(x, extreme), to)
+        return found if keepdims else tensor.reshape(found, x.shape[:-1])
     is_extreme = eq(x, _reduce(x, extreme, (at,), keepdims=True))
     is_extreme = is_extreme | is_nan(x) if x.dtype in FLOAT else is_extreme
     positions = iota(x.shape, at)
     return convert(
         _reduce(select(is_extreme, positions, positions.dtype.max), "min", (at,), keepdims), to
     )
+
+
+def _position_by_blocks(x: Value, extreme: tensor.Combiner) -> Value:
+    """One pass takes the extreme of each block of a row. Only the block that wins is read again."""
+    (*outer, length), last = x.shape, len(x.shape) - 1
+    blocks = (length - 1) // _BLOCK
+    whole = tensor.reshape(take_span(x, last, Span(0, blocks * _BLOCK)), (*outer, blocks, _BLOCK))
+    # The last block overlaps the one before it, which comes first if they tie.
+    rest = _reduce(take_span(x, last, Span(length - _BLOCK, _BLOCK)), extreme, (last,), True)
+    extremes = concatenate([_reduce(whole, extreme, (last + 1,), False), rest], last)
+    block = _position_of(extremes, extreme, last, True, INT64)
+    start = minimum(block * _BLOCK, tensor.count(length - _BLOCK))
+    shape = (*outer, _BLOCK)
+    winner = gather(x, [*range(last), start + iota(shape, last, INT64)], shape)
+    return start + _position_of(winner, extreme, last, True, INT64)
 
 
 @op("Max", REAL, aliases=("reduce_max", "amax"), elementwise=False)

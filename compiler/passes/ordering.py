@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from compiler.dtypes import INT64, DType
-from compiler.ir.kinds import ORDERINGS
+from compiler.dtypes import INT32, INT64, DType
+from compiler.ir.kinds import ORDERINGS, is_elementwise
 from compiler.ir.machine import convert, make_complex, parts_of, select
 from compiler.ir.movement import Span, gather, iota, pad, stored, take_span
 from compiler.ir.ordering import (
@@ -14,12 +14,13 @@ from compiler.ir.ordering import (
     Scheduled,
     partition_point,
     range_length,
+    scan,
     sorting_order,
     take,
 )
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.sizes import Symbolic, ceil_div, largest, smallest
-from compiler.ir.tensor import Combiner, cast, count, identity, reshape
+from compiler.ir.tensor import Combiner, cast, count, identity, reduce, reshape
 from compiler.ir.value import Value, broadcast, const, node
 from compiler.math.scaling import times_power_of_two
 from compiler.passes.rescale import results_of
@@ -31,6 +32,7 @@ from compiler.passes.split import Partial, SplitRule
 _MOST_WORK_IN_A_SORT, _MOST_WORK_IN_A_SCATTER = 2048, 128
 # One task may have to apply all of a launch's updates, to a register's worth of their columns.
 _MOST_UPDATES, _COLUMNS_TOGETHER = 1 << 23, 16
+_MOST_IN_ONE_RANGE, _COMPACTED_RANGE = 1 << 20, 1 << 15
 
 
 class OrderingRules(NamedTuple):
@@ -44,11 +46,18 @@ class OrderingRules(NamedTuple):
 
 
 def lower_ordering(outputs: Sequence[Value], rules: OrderingRules) -> Sequence[Value]:
-    if all(value.op not in ORDERINGS for value in walk(outputs)):
+    if all(value.op not in ORDERINGS and value.op != "compact" for value in walk(outputs)):
         return outputs
+    if rules.scatters_in_order:
+        outputs = _counted_by_ranges(outputs)
     work = functools.cache(functools.partial(work_per_term, outputs))
 
     def rule(value: Value) -> Value | None:
+        if value.op == "compact":
+            mask, x = value.args
+            if not rules.scatters_in_order:
+                return _compact_by_searching(mask, x)
+            return _compact_in_ranges(mask, x, work(x.size) > _MOST_WORK_IN_A_SCATTER)
         if value.op not in ORDERINGS or isinstance(value.attr, Scheduled):
             return None
         cost = work(value.args[-1].size)
@@ -147,8 +156,6 @@ def _sort(keys: Value, run_bytes: int, stands_alone: bool) -> Value:
 def _scatter_in_order(scatter: Value, stands_alone: bool) -> Value:
     tensor, positions, updates = scatter.args
     (rows, columns), length = tensor.shape, positions.size
-    if stands_alone:
-        positions, updates = stored(positions), stored(updates)
     # Each launch copies the tensor, so it takes at least as many updates as that has rows.
     most = largest(rows, _MOST_UPDATES // smallest(columns, _COLUMNS_TOGETHER))
     if isinstance(length, Symbolic) and length.named:
@@ -160,13 +167,91 @@ def _scatter_in_order(scatter: Value, stands_alone: bool) -> Value:
     for number in range(launches):
         start = number * most
         span = Span(start, most if number < launches - 1 else length - start)
-        own = take_span(updates, 0, span)
-        places = broadcast(reshape(take_span(positions, 0, span), (span.length, 1)), own.shape)
+        places, own = positions, updates
+        if launches > 1:
+            places = _computed_for(positions, span)
+            own = _computed_for(updates, span) if columns == 1 else take_span(updates, 0, span)
+        if stands_alone:
+            places, own = stored(places), own if _only_element(own) is not None else stored(own)
+        own = reshape(own, (span.length, columns))
+        places = broadcast(reshape(places, (span.length, 1)), own.shape)
         element = _only_element(tensor)
         attr = Scheduled(scatter.attr._replace(is_filled=element is not None), 0, whole=2)
         operands = (_unshaped(tensor) if element is None else element, count(rows), places, own)
         tensor = node("scatter", scatter.dtype, operands, attr, scatter.shape)
     return tensor
+
+
+def _computed_for(x: Value, span: Span) -> Value:
+    """A span of the flat elements, from just those spans of whatever they follow elementwise.
+
+    Launches that take spans of one value would have it stored whole. These share no work.
+    """
+
+    def follows(value: Value) -> Sequence[Value]:
+        if value.op == "gather" and not any(axis is not None for axis in value.attr):
+            return value.args[1:]
+        is_passed = is_elementwise(value.op) and value.op not in ("copy", "pad")
+        return value.args if is_passed or value.op == "reshape" else ()
+
+    new, shape = dict[Value, Value](), (span.length,)
+    for value in walk([x], children=follows):
+        if own := follows(value):
+            args = (*value.args[: -len(own)], *(new[y] for y in own))
+            if value.op == "reshape":
+                new[value] = args[0]
+            else:
+                new[value] = node(value.op, value.dtype, args, value.attr, shape)
+        elif (element := _only_element(value)) is not None:
+            new[value] = broadcast(reshape(element, ()), shape)
+        else:
+            new[value] = take_span(reshape(value, (x.size,)), 0, span)
+    return new[x]
+
+
+def _range_counts(mask: Value) -> Value:
+    """How many elements are true in each range of a long mask, except the last."""
+    ranges = (mask.size - 1) // _COMPACTED_RANGE
+    (totals,) = _totals({"add": INT32}, (convert(mask, INT32),), 0, ranges, _COMPACTED_RANGE)
+    return convert(totals, INT64)
+
+
+def _counted_by_ranges(outputs: Sequence[Value]) -> Sequence[Value]:
+    """The count of a long mask that is compacted follows from its ranges', and saves a pass."""
+    order, counts = walk(outputs), {}
+    masks = {x.args[0] for x in order if x.op == "compact" and x.size > _MOST_IN_ONE_RANGE}
+    for value in order:
+        match value:
+            case Value("reduce", (Value("cast", (mask,)),)) if mask in masks:
+                if (value.dtype, value.attr.combiner) == (INT64, "add"):
+                    totals = _range_counts(mask)
+                    counted = totals.size * _COMPACTED_RANGE
+                    rest = take_span(mask, 0, Span(counted, mask.size - counted))
+                    sums = [reduce(convert(x, INT64), "add", (0,)) for x in (totals, rest)]
+                    counts[value] = sums[0] + sums[1]
+    return rewrite(outputs, counts.get) if counts else outputs
+
+
+def _compact_in_ranges(mask: Value, x: Value, stands_alone: bool) -> Value:
+    """Each range is counted first, so that a task can append it while others append theirs."""
+    length, chunk, starts = x.size, x.size, const(0, INT64)
+    if length > _MOST_IN_ONE_RANGE:
+        chunk = _COMPACTED_RANGE
+        # One more entry, past the end, says where the last range must stop.
+        counts = pad(pad(_range_counts(mask), [(1, 0)], starts), [(0, 1)], count(length))
+        starts = scan(counts, "add", 0)
+    if stands_alone:
+        mask, x = stored(mask), stored(x)
+    attr = Scheduled(Scatter("append", is_filled=not starts.shape), 0, whole=2)
+    operands = (starts, count(chunk), *(reshape(y, (length, 1)) for y in (mask, x)))
+    return node("scatter", x.dtype, operands, attr, x.shape)
+
+
+def _compact_by_searching(mask: Value, x: Value) -> Value:
+    """Each element of the result finds its source among the mask's running counts."""
+    ranks = iota(mask.shape, 0)
+    totals = scan(convert(mask, ranks.dtype), "add", 0)
+    return gather(x, [partition_point(totals, mask.shape, lambda total: total <= ranks)], x.shape)
 
 
 def _unshaped(x: Value) -> Value:

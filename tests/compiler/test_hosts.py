@@ -28,6 +28,8 @@ PROGRAMS = [
     ("Sort(x), ArgSort(Reshape(x, shape=-1)), Cummax(x, axis=3), Cumsum(Rint(x))", np.float32),
     ("UnsortedSegmentSum(x[0, 0].T, ArgSort(b) // 2, num_segments=19), b[ArgSort(x)]", np.float16),
     ("exp(x) / b", np.complex64),
+    ("b[b > 0], (b > 3)[b > 0], np.flatnonzero(x), (b + 1j)[b < 0]", np.float16),
+    ("b[b > 0], x[x < 0]", np.int8),
     ("p = cast(matmul(x, x, transpose_a=True), to=float32)\nmaximum(p, -p), erfc(p)", np.int8),
     ("Attention(x / 9, x / 9, x, causal=True), x @ Transpose(x, perm=[0, 1, 3, 2])", np.float32),
     ("m = cast(x[0, 0], to=int32)\n(cast(x, to=int32) - 3) @ m.T, m.T @ (m + 1)", np.uint8),

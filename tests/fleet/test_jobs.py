@@ -185,3 +185,12 @@ def test_an_output_travels_at_the_size_that_data_gives_it(rig, count):
     assert done.worker == rig.cpu.name
     assert np.array_equal(done.outputs[0], np.arange(count))
     rig.wait_until_clean()
+
+
+def test_a_worker_runs_every_part_of_a_program_that_is_cut(rig):
+    i = np.array([3, 40_000, 3])
+    with Client(rig.api.url) as client:
+        done = client.execute("np.bincount(i), np.repeat(i, i % 7)", {"i": i}, keep=[1])
+        assert done.worker == rig.cpu.name
+        assert np.array_equal(done.outputs[0], np.bincount(i))
+        assert np.array_equal(done.outputs[1].numpy(), np.repeat(i, i % 7))

@@ -20,9 +20,9 @@ LINES = [x.replace("\n    ", "\n") for x in re.split(r"\n+(?=\S)", _TEXT.strip()
 SIZES = [(7, 4, 5), (9, 6, 8), (12, 8, 7)]
 
 
-def sample(every):
-    marks = [() if at % every == 0 else pytest.mark.sweep for at in range(len(LINES))]
-    pairs = zip(LINES, marks, strict=True)
+def sample(texts, every):
+    marks = [() if at % every == 0 else pytest.mark.sweep for at in range(len(texts))]
+    pairs = zip(texts, marks, strict=True)
     return [pytest.param(x, marks=mark, id=" ".join(x.split())[:60]) for x, mark in pairs]
 
 
@@ -32,7 +32,7 @@ def flat(results):
     return [leaf for result in results for leaf in flat(result)]
 
 
-@pytest.mark.parametrize("line", sample(7))
+@pytest.mark.parametrize("line", sample(LINES, 7))
 def test_as_text(engine, line):
     for seed, sizes in enumerate(SIZES):
         inputs = used_by(line, inputs_for(seed, *sizes))
@@ -40,7 +40,7 @@ def test_as_text(engine, line):
         assert_agrees(flat(got), flat(by_numpy(line, inputs)), narrowest_epsilon(inputs))
 
 
-@pytest.mark.parametrize("line", sample(7))
+@pytest.mark.parametrize("line", sample(LINES, 7))
 def test_through_jit(engine, line):
     inputs = used_by(line, inputs_for())
     assert_agrees(by_jit(engine, line, inputs), by_numpy(line, inputs), narrowest_epsilon(inputs))

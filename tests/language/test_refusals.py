@@ -133,7 +133,6 @@ def test_no_real_function_is_taken_for_a_misspelling():
 @pytest.mark.parametrize(
     ("refused", "advice", "advised"),
     [
-        ("np.bincount(labels)", "minlength=", "np.bincount(labels, minlength=3)"),
         ("sum([x, y])", "np.sum(arrays, axis=0)", "np.sum([x, y], axis=0)"),
         ("print(x + 1)", "drop the call", "x + 1"),
         ("float(x[:1])", "x.astype(float)", "x[0].astype(float)"),

@@ -53,8 +53,8 @@ BAD = {
     "odd length": (with_external_data(location="data", length=8), "does not fit float32 .20."),
     "negative offset": (with_external_data(location="data", offset=-4), "has the offset '-4'"),
     "unsupported ops": (
-        unary("a = NonZero(x) b = local.Mine(a) c = Unique(b) y = Cast<to = 17>(c)"),
-        "not supported: NonZero, Unique, local.Mine; Cast: the element type float8e4m3fn is not",
+        unary("a = ImageDecoder(x) b = local.Mine(a) c = RegexFullMatch(b) y = Cast<to = 17>(c)"),
+        "not supported: ImageDecoder, RegexFullMatch, local.Mine; Cast: the element type float8",
     ),
     "old opset": (unary("y = Add(x, x)", 6), "Add of opset 6"),
     "future opset": (unary("y = Add(x, x)", 99), "Add of opset 99"),

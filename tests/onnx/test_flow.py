@@ -165,5 +165,7 @@ def test_scan_outputs_past_their_room_are_an_error(engine):
 def test_an_op_that_needs_the_length_of_a_scan_output(engine):
     proto, inputs = stacking('""', "Transpose", size=3), {"x": normal(3, scale=9), "n": np.array(0)}
     assert_close(engine.load(proto)(inputs, device="cpu"), reference(proto, inputs))
-    with pytest.raises(ProgramError, match=r"Loop: more is computed from its scan .* data decides"):
-        engine.load(stacking('""', "Transpose"))
+    inputs["x"] = normal(5000, scale=9)
+    for op in ("Transpose", "Softmax"):
+        proto = stacking('""', op)
+        assert_close(engine.load(proto)(inputs, device="cpu"), reference(proto, inputs))

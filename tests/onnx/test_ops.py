@@ -237,10 +237,11 @@ def test_an_index_out_of_range_is_an_error(engine):
         model([3, 20])
 
 
-def test_a_shape_that_depends_on_computed_values_is_refused(engine):
+def test_a_shape_may_depend_on_computed_values(engine):
     text = "(float[5000] x) => (y) { a = ArgMax(x) y = ConstantOfShape(a) }"
-    with pytest.raises(ProgramError, match=r"ConstantOfShape: .* depends on an array's values"):
-        engine.load(model_of(text))
+    model = engine.load(model_of(text))
+    assert model.outputs["y"].shape == (None,)
+    assert model(np.eye(1, 5000, 77, np.float32)[0]).shape == (77,)
 
 
 def test_a_loop_that_grows_for_ever_is_refused():

@@ -8,8 +8,8 @@ from google.protobuf.message import Message
 from tests.onnx.node_cases import node_cases
 
 OPS = {
-    *"DequantizePacked ImageDecoder MelWeightMatrix NonMaxSuppression NonZero".split(),
-    *"RandomUniformLike RegexFullMatch TfIdfVectorizer Unique".split(),
+    *"DequantizePacked ImageDecoder MelWeightMatrix NonMaxSuppression".split(),
+    *"RandomUniformLike RegexFullMatch TfIdfVectorizer".split(),
 }
 # Each is refused for the value of an attribute or an input.
 SINGLE_CASES = {

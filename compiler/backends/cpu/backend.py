@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence
 
 from compiler.backends.cpu import (
     attention,
+    compaction,
     elementwise,
     narrow,
     reduction,
@@ -65,6 +66,8 @@ class CpuBackend:
     def schedule(self, fusion: Fusion | SerialFusion) -> LaunchConfig:
         if isinstance(fusion, SerialFusion):
             return serial.schedule(fusion)
+        if compaction.is_compaction(fusion.nest):
+            return compaction.schedule(fusion, self.processor)
         return _SCHEDULES[fusion.nest.kind](fusion, self.processor)
 
     def emit(self, kernels: Sequence[Definition]) -> str:

@@ -162,6 +162,8 @@ Arrays = Annotated[list[Value], _tensors]
 Loose = Annotated[Operand, lambda x, what: as_operand(x)]
 Known = Annotated[Any, known]
 Size = Annotated[int, whole]
+# A size that may be an extent.
+Length = Annotated[int, size]
 Sizes = Annotated[Shape, _sizes]
 Axis = Annotated[int, _axis]
 Axes = Annotated[Shape, _axes]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import as_tensor
+from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.indexing import get_item, set_item, transposed_back
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Untyped
@@ -170,7 +171,7 @@ class Cell:
         if refusal := self.root.refusal:
             raise refusal
         if self.base and self.view:
-            new = self.view.write(as_tensor(self._source(self.base)), as_tensor(content))
+            new = with_sizes(self.view.write, *map(as_tensor, (self._source(self.base), content)))
             self.base.set(reshaped(new, self.base.get().shape) if self.base.is_reshaped else new)
             return
         deferring = [x for x in self.root.sharers if x.can_defer_to(self)]

@@ -10,7 +10,7 @@ from compiler.frontend.arrays.keys import WHOLE, Cut, Selection, select
 from compiler.frontend.arrays.masks import masked, with_masked
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, kind_of
-from compiler.frontend.extents import Extent, bounds_of, is_bounded, storage
+from compiler.frontend.extents import Extent, SizeNeeded, bounds_of, extents_in, is_bounded, storage
 from compiler.frontend.tensors import broadcast_to, permuted, reshaped
 from compiler.ir.slices import Stretch, box_of, take_slice, update_slice
 from compiler.ir.value import Value
@@ -176,6 +176,8 @@ def _stored(value: Operand, x: Value) -> Value:
 def _fitted(value: Value, shape: Shape) -> Value:
     """NumPy drops a stored value's leading axes of size 1."""
     extra = len(value.shape) - len(shape)
+    for extent in extents_in(value.shape[: max(extra, 0)]).values():
+        raise SizeNeeded(extent.length)
     if extra > 0 and all(size == 1 for size in value.shape[:extra]):
         value = reshaped(value, value.shape[extra:])
     pairs = zip(value.shape[::-1], shape[::-1], strict=False)
@@ -189,7 +191,7 @@ def _fitted(value: Value, shape: Shape) -> Value:
 
 def _stacked(selection: Selection) -> Value:
     indices = [as_int64(index) for index in selection.indices.values()]
-    shape = current().builder.common_shape([index.shape for index in indices])
+    shape = current().builder.broadcast_shape([index.shape for index in indices])
     if len(indices) == 1:
         return reshaped(indices[0], (*shape, 1))
     return op("Pack", *[broadcast_to(index, shape) for index in indices], axis=-1)

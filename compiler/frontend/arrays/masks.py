@@ -8,8 +8,9 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import truth
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
-from compiler.frontend.extents import bound_of, bounds_of, is_sparse, storage, with_size
-from compiler.frontend.tensors import broadcast_to, iota, reshaped
+from compiler.frontend.extents import bound_of, bounds_of, is_bounded, is_sparse, storage, with_size
+from compiler.frontend.tensors import broadcast_to, iota, positions_on, reshaped
+from compiler.ir.sizes import is_same_formula
 from compiler.ir.value import Value, padded
 
 
@@ -19,9 +20,18 @@ def masked(x: Value, axis: int, mask: Value) -> Value:
     return current().builder.shaped(storage(x), with_size(x.shape, axis, kept))
 
 
+def compressed(x: Value, axis: int, mask: Value) -> Value:
+    """As `masked`, for a vector that may be shorter than the axis, or longer if false there."""
+    size = x.shape[axis]
+    if is_same_formula(mask.shape[0], size):
+        return masked(x, axis, mask)
+    return op("GatherV2", x, flat_nonzero(mask), axis=axis)
+
+
 def with_masked(x: Value, axis: int, mask: Value, part: Value) -> Value:
     """`x` once `part`, which broadcasts, has been assigned to `x[..., mask]`."""
     builder = current().builder
+    x = builder.packed(x) if len(mask.shape) > 1 else x
     flat, kept = _joined(x, axis, mask)
     if kept == 0:
         return x
@@ -35,6 +45,9 @@ def with_masked(x: Value, axis: int, mask: Value, part: Value) -> Value:
         ranks = op("Minimum", ranks, op("Maximum", op("Sub", length, 1), 0))
         spread = op("GatherV2", storage(part), ranks, axis=axis, mode="clip")
         part = builder.shaped(spread, with_size(part.shape, axis, kept))
+    if is_bounded(part) and len(part.shape) == len(shape):
+        # Along the masked axis it has one element for all, or one for each.
+        part = broadcast_to(part, with_size(shape, axis, part.shape[axis]))
     part = builder.fitted(part, builder.common_shape([shape, part.shape]))
     if len(part.shape) > len(shape) or any(
         a != 1 and b == 1 for a, b in zip(part.shape, shape, strict=False)
@@ -78,6 +91,9 @@ def nonzero(x: Value) -> tuple[Value, ...]:
     """The positions of the true elements along each axis."""
     if not x.shape:
         raise ProgramError("nonzero takes an array of at least one axis")
+    if len(x.shape) > 1 and not is_bounded(x):
+        grids = (positions_on(x.shape, axis, INT64) for axis in range(len(x.shape)))
+        return tuple(masked(broadcast_to(grid, x.shape), 0, truth(x)) for grid in grids)
     rest, positions = flat_nonzero(x), []
     for size in reversed(x.shape[1:]):
         length = current().builder.length_of(size)

@@ -31,7 +31,8 @@ from compiler.frontend.expression.forms import (
     with_own_lengths,
 )
 from compiler.frontend.expression.scopes import UNBOUND, Scope
-from compiler.frontend.known import Unknown, is_within_reach, scalars
+from compiler.frontend.known import DependsOnData, Unknown, is_within_reach, scalars
+from compiler.frontend.readings import current_readings
 from compiler.ir.flow import TensorBranch
 from compiler.ir.value import Value
 
@@ -145,7 +146,10 @@ class _Branch:
                     tracing.fail_if(typed(True, BOOLEAN), failure.cause)
                 return _Path(dict(before), {}, Exit(), tracing.token, has_failed=True)
             except ProgramError as error:
-                if self.is_decidable and type(error) in (ProgramError, Unknown):
+                # Outside any loop, a cut can decide any branch.
+                may_cut = current_readings() is not None and len(tracing.bodies) == 1
+                kinds = (ProgramError, Unknown, *[DependsOnData] * may_cut)
+                if (self.is_decidable or may_cut) and type(error) in kinds:
                     raise MustUnroll(self.tree, error.cause) from None
                 raise
             finally:

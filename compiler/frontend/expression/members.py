@@ -7,11 +7,10 @@ from compiler.dtypes import DType
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
-from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import set_item
 from compiler.frontend.arrays.sequences import contents
 from compiler.frontend.arrays.tracing import current
-from compiler.frontend.arrays.untyped import Operand, Untyped, is_operand
+from compiler.frontend.arrays.untyped import Operand, Untyped, is_operand, size_as_number
 from compiler.frontend.expression.namespaces import Module, member
 from compiler.frontend.expression.views import with_memory
 from compiler.frontend.functions.by_index import combine_at
@@ -102,7 +101,7 @@ def _of_array(owner: object, name: str) -> object:
         return as_tensor(contents(owner)).dtype
     if name in ("itemsize", "nbytes"):
         x = as_tensor(contents(owner))
-        return x.dtype.itemsize if name == "itemsize" else as_count(x.size * x.dtype.itemsize)
+        return x.dtype.itemsize if name == "itemsize" else size_as_number(x.size * x.dtype.itemsize)
     if name == "at":
         current().need_shapes("indexing")
         return Place(as_tensor(contents(owner)))

@@ -110,7 +110,7 @@ def _shared_argument(
         case "diff" | "linalg.matrix_power":
             shares = part is first
         case name:
-            shares = callee.view or name in ("real", "view")
+            shares = callee.view or name in ("real", "view", "trim_zeros")
     return 0 if shares else None
 
 
@@ -127,6 +127,8 @@ def _in_memory_of(
         return Cell(part, base, View(read, lambda z, new: _with_part(z, name, new), picks=False))
     if name == "view":
         return Cell(part, base, View(read, lambda x, new: reinterpret(new, x.dtype), picks=False))
+    if name == "trim_zeros":  # Which elements it shares depends on their values.
+        return Cell(part, base)
     if name in _BY_LAYOUT:
         is_row_major = base.is_row_major and in_c_order
         if not (is_row_major or (name == "reshape" and len(source.shape) < 2 and in_c_order)):

@@ -4,7 +4,6 @@ import math
 
 from compiler.dtypes import BOOLEAN, FLOAT64, INT64
 from compiler.errors import ProgramError
-from compiler.frontend.arrays import masks
 from compiler.frontend.arrays.arguments import (
     Array,
     Axes,
@@ -15,6 +14,7 @@ from compiler.frontend.arrays.arguments import (
     Sizes,
     Word,
     choice,
+    size,
     whole,
 )
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, astype
@@ -26,10 +26,12 @@ from compiler.frontend.arrays.promotion import accumulating, is_same_kind, resul
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, shape_of, typed, widest
 from compiler.frontend.builder import carry
+from compiler.frontend.extents import is_bounded
 from compiler.frontend.functions.elementwise import in_place, where
 from compiler.frontend.functions.making import linspace, meshgrid
 from compiler.frontend.functions.moving import flat_or_along, ravel
 from compiler.frontend.functions.ordering import scan, searchsorted
+from compiler.frontend.functions.reductions import largest_or
 from compiler.frontend.functions.table import FUNCTIONS, Function, function
 from compiler.frontend.functions.ufuncs import (
     UFUNCS,
@@ -54,7 +56,7 @@ _SCANS = {"add": "Cumsum", "multiply": "Cumprod", "maximum": "Cummax", "minimum"
 def take(a: Array, indices: Array, axis: Axis | None = None, *, mode: Word = "raise") -> Value:
     a, axis = flat_or_along(a, axis)
     if choice(mode, "take's mode", "raise", "wrap", "clip") == "wrap" and indices.dtype.is_integer:
-        indices = op("FloorMod", carry(indices, INT64), as_count(a.shape[axis]))
+        indices = op("FloorMod", carry(indices, INT64), current().builder.length_of(a.shape[axis]))
     return op("GatherV2", a, indices, axis=axis, mode="clip" if mode == "clip" else "error")
 
 
@@ -66,32 +68,42 @@ def take_along_axis(arr: Array, indices: Array, axis: Axis | None = -1) -> Value
 
 @function("np.bincount")
 def bincount(x: Array, weights: Array | None = None, minlength: Size = 0) -> Value:
-    """The length is `minlength`, and a value past it is an index out of range."""
-    if minlength <= 0:
-        raise ProgramError(
-            "bincount's length depends on the values: give minlength=, above the largest of them"
-        )
+    """With a `minlength` that is the length, and a value past it is an index out of range."""
+    if minlength < 0:
+        raise ProgramError("bincount's minlength cannot be negative")
     if len(x.shape) != 1 or not (x.dtype.is_integer or x.dtype is BOOLEAN):
         raise ProgramError("bincount takes a vector of integers")
     if weights is not None and (weights.shape != x.shape or weights.dtype.kind == "complex"):
         raise ProgramError("bincount's weights must be real, and have the shape of x")
     bins = as_int64(x)
-    bins = op("SelectV2", op("Less", bins, 0), as_count(minlength), bins)
+    length = minlength or _bins_for(x)
+    bins = op("SelectV2", op("Less", bins, 0), current().builder.length_of(length), bins)
     terms = typed(1, INT64) if weights is None else carry(weights, FLOAT64)
-    zeros = broadcast_to(typed(0, terms.dtype), (minlength,))
-    return set_item(zeros, bins, terms, "TensorScatterAdd")
+    zeros = broadcast_to(typed(0, terms.dtype), (length,))
+    return zeros if x.size == 0 else set_item(zeros, bins, terms, "TensorScatterAdd")
+
+
+def _bins_for(x: Value) -> int:
+    """One more than the largest value. Narrow integers bound that, so they need no cut."""
+    builder, top = current().builder, largest_or(as_int64(x), -1)
+    top = builder.check(
+        top, op("Any", op("Less", as_int64(x), 0)), "bincount takes no negative value"
+    )
+    if x.dtype.bits <= 16:
+        builder.ranges[top] = -1, x.dtype.max
+    return size(op("AddV2", op("Minimum", top, INT64.max - 1), 1), "bincount's length")
 
 
 @function("np.unravel_index")
 def unravel_index(indices: Array, shape: Sizes) -> tuple[Value, ...]:
-    if not indices.dtype.is_integer or not shape or any(size < 1 for size in shape):
+    if not indices.dtype.is_integer or not shape or any(x < 1 for x in shape):
         raise ProgramError("unravel_index takes integers, and a shape that is not empty")
     flat, total = as_int64(indices), math.prod(shape)
     # A gather reports an index that is out of range.
     flat = op("GatherV2", iota(total), op("SelectV2", op("Less", flat, 0), as_count(total), flat))
     strides = [as_count(math.prod(shape[at + 1 :])) for at in range(len(shape))]
     pairs = zip(strides, map(as_count, shape), strict=True)
-    return tuple(op("FloorMod", op("FloorDiv", flat, stride), size) for stride, size in pairs)
+    return tuple(op("FloorMod", op("FloorDiv", flat, stride), x) for stride, x in pairs)
 
 
 @function("np.ix_")
@@ -99,13 +111,6 @@ def open_mesh(*args: Array) -> tuple[Value, ...]:
     if any(len(x.shape) != 1 or not x.dtype.is_integer for x in args):
         raise ProgramError("ix_ takes vectors of integers")
     return meshgrid(*args, sparse=True, indexing="ij")
-
-
-@function("np.isin")
-def isin(element: Array, test_elements: Array, *, invert: Flag = False) -> Value:
-    matches = equal(reshaped(element, (*element.shape, 1)), ravel(test_elements))
-    found = op("Any", widest(matches), axis=-1)
-    return op("LogicalNot", found) if invert else found
 
 
 @function("np.copyto", in_place=True)
@@ -158,7 +163,7 @@ def histogram(
 
 def _even_edges(a: Value, count: int, limits: object) -> Value:
     if limits is None:
-        limits = op("Min", a), op("Max", a)
+        limits = (0, 1) if a.size == 0 else _limits_of(a)
     if not isinstance(limits, list | tuple) or len(limits) != 2:
         raise ProgramError("histogram's range must be a pair")
     low, high = map(as_operand, limits)
@@ -166,6 +171,17 @@ def _even_edges(a: Value, count: int, limits: object) -> Value:
     dtype = dtype if dtype.kind == "float" else FLOAT64
     margin = multiply(where(equal(low, high), 1, 0), 0.5)
     return linspace(subtract(low, margin), add(high, margin), count + 1, dtype=dtype)
+
+
+def _limits_of(a: Value) -> tuple[Value, ...]:
+    """The least and the most. NumPy takes 0 and 1 for an array that turns out to be empty."""
+    if not is_bounded(a):
+        return op("Min", a), op("Max", a)
+    builder = current().builder
+    is_empty = op("Equal", builder.length_of(a.size), 0)
+    first = op("GatherV2", a, typed(0, INT64), axis=0, mode="clip")
+    ends = [op(name, builder.filled(a, first)) for name in ("Min", "Max")]
+    return tuple(op("SelectV2", is_empty, at, end) for at, end in enumerate(ends))
 
 
 def combine_at(name: str, a: Value, key: object, b: Operand) -> Value:
@@ -208,13 +224,3 @@ def _add_methods(name: str, ufunc: Ufunc) -> None:
 for _name, _ufunc in UFUNCS.items():
     if _ufunc.operands == 2:
         _add_methods(_ufunc.name, _ufunc)
-
-
-@function("np.nonzero")
-def positions(a: Array) -> tuple[Value, ...]:
-    return masks.nonzero(a)
-
-
-@function("np.flatnonzero")
-def flat_positions(a: Array) -> Value:
-    return masks.flat_nonzero(a)

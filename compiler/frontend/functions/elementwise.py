@@ -15,7 +15,7 @@ from compiler.frontend.arrays.promotion import inexact, is_inexact, is_same_kind
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, kind_of, on_numbers, typed, widest
 from compiler.frontend.builder import carry
-from compiler.frontend.extents import is_bounded
+from compiler.frontend.extents import bound_of, is_bounded, storage
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.tensorflow import op_function
@@ -204,6 +204,15 @@ def divide_with_remainder(x1: Loose, x2: Loose) -> tuple[Operand, Operand]:
 def polyval(p: Array, x: Loose) -> Operand:
     if len(p.shape) != 1:
         raise ProgramError(f"polyval's p must be a vector, not of shape {list(p.shape)}")
+    if is_bounded(p) and not is_bounded(point := typed(x, result_type([p, x]))):
+        builder, terms = current().builder, current().builder.packed(carry(p, point.dtype))
+
+        def step(at: Value, total: Value) -> list[Value]:
+            term = op("GatherV2", storage(terms), at, axis=0, mode="clip")
+            return [widest(add(multiply(total, point), term))]
+
+        length, first = builder.length_of(p.shape[0]), op("ZerosLike", point)
+        return builder.loop(length, [first], step, bound_of(p.shape[0]))[0]
     current().spend(20 * p.shape[0])
     total: Operand = op("ZerosLike", widest(x))
     for at in range(p.shape[0]):

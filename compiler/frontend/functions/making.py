@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 from compiler.dtypes import FLOAT32, FLOAT64, INT64
 from compiler.errors import ProgramError
@@ -11,6 +10,7 @@ from compiler.frontend.arrays.arguments import (
     Array,
     Axis,
     Flag,
+    Length,
     Loose,
     Size,
     Sizes,
@@ -23,18 +23,19 @@ from compiler.frontend.arrays.arguments import (
 )
 from compiler.frontend.arrays.conversion import astype
 from compiler.frontend.arrays.counts import as_count
-from compiler.frontend.arrays.integers import as_scalar, at_run_time
+from compiler.frontend.arrays.integers import as_scalar, at_run_time, greater, minus
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, highest_kind, shape_of, typed, widest
 from compiler.frontend.builder import carry
+from compiler.frontend.extents import Extent
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.moving import band, broadcast_arrays, concatenate, stack
 from compiler.frontend.functions.python import make_range
 from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
+from compiler.frontend.known import is_within_reach, scalars
 from compiler.frontend.tensors import broadcast_to, iota, reshaped
-from compiler.ir.sizes import largest
 from compiler.ir.value import Value, padded
 
 
@@ -101,42 +102,55 @@ def arange(
     ends = [start, stop, 1 if step is None else step]
     if highest_kind(ends) == "complex":
         raise ProgramError("arange takes real numbers")
-    if highest_kind(ends) == "int" and any(at_run_time(x) is not None for x in ends[:2]):
+    if highest_kind(ends) == "int" and any(at_run_time(x) is not None for x in ends):
         steps = make_range(*ends)
         places = iota(size(Untyped.whole(as_scalar(steps.count)), "arange's length"))
         return astype(add(multiply(places, ends[2]), typed(start, INT64)), dtype or INT64)
-    first, limit, delta = numbers = [known(x, "each of arange's arguments") for x in ends]
-    if delta == 0:
-        raise ProgramError("arange's step cannot be 0")
     if highest_kind(ends) != "float":
-        first, limit, delta = (whole(x, "each of arange's arguments") for x in numbers)
+        first, limit, delta = (whole(x, "each of arange's arguments") for x in ends)
+        if delta == 0:
+            raise ProgramError("arange's step cannot be 0")
         return astype(
             op("Range", start=first, limit=limit, delta=delta, dtype=INT64), dtype or INT64
         )
     if dtype is not None and dtype.kind != "float":
         raise ProgramError(f"arange cannot step through {dtype} by floats: convert it with astype")
-    span: Any = (limit - first) / delta
-    if not abs(span) < 2**62:
-        raise ProgramError("arange would have too many elements")
     origin = typed(start, FLOAT64)
     # NumPy steps by the distance between its first two elements.
     stride = subtract(add(origin, ends[2]), origin)
-    return astype(add(origin, multiply(iota(max(0, math.ceil(span))), stride)), dtype or FLOAT64)
+    return astype(add(origin, multiply(iota(_steps_in(ends)), stride)), dtype or FLOAT64)
+
+
+def _steps_in(ends: list[Operand]) -> int:
+    """The length of a range of floats. From data only that is read, so that one plan serves."""
+    if all(is_within_reach(typed(x, FLOAT64), scalars) for x in ends):
+        first, limit, delta = (known(x, "each of arange's arguments") for x in ends)
+        if delta == 0:
+            raise ProgramError("arange's step cannot be 0")
+        span: float = (limit - first) / delta  # type: ignore[assignment]
+        if not abs(span) < 2**62:
+            raise ProgramError("arange would have too many elements")
+        return max(0, math.ceil(span))
+    steps = op("Ceil", typed(divide(subtract(ends[1], ends[0]), ends[2]), FLOAT64))
+    is_wrong = op("LogicalNot", op("Less", op("Abs", steps), 2.0**62))
+    steps = current().builder.check(steps, is_wrong, "arange's step is 0, or its length not finite")
+    return whole(carry(op("Maximum", steps, 0), INT64), "arange's length")
 
 
 @function("np.linspace")
 def linspace(
-    start: Loose, stop: Loose, num: Size = 50, endpoint: Flag = True, *, dtype: Type | None = None
+    start: Loose, stop: Loose, num: Length = 50, endpoint: Flag = True, *, dtype: Type | None = None
 ) -> Value:
     if num < 0:
         raise ProgramError("linspace's num cannot be negative")
     working = result_type([start, stop, 0.0])
     first, last = broadcast_arrays(typed(start, working), typed(stop, working))
     count = reshaped(iota(num), (num, *[1] * len(first.shape)))
-    step = divide(subtract(last, first), as_count(largest(num - endpoint, 1)))
+    steps = greater(minus(num.length if isinstance(num, Extent) else num, int(endpoint)), 1)
+    step = divide(subtract(last, first), Untyped.whole(as_scalar(steps)))
     points = widest(add(multiply(carry(count, working), step), first))
-    if endpoint and num > 1:
-        points = op("SelectV2", op("Equal", count, as_count(num - 1)), last, points)
+    if endpoint:
+        points = op("SelectV2", op("Equal", count, as_scalar(steps)), last, points)
     if dtype is None:
         return points
     return astype(ufuncs.floor(points) if dtype.is_integer else points, dtype)

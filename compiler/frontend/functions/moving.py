@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from compiler.dtypes import INT64
 from compiler.errors import ProgramError
@@ -11,24 +12,23 @@ from compiler.frontend.arrays.arguments import (
     Arrays,
     Axes,
     Axis,
-    Loose,
     Size,
     Sizes,
     Type,
     Word,
     resolve_axis,
     whole,
-    wholes,
 )
-from compiler.frontend.arrays.conversion import as_operand, astype
+from compiler.frontend.arrays.conversion import as_operand
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along
 from compiler.frontend.arrays.promotion import promoted
 from compiler.frontend.arrays.tracing import current, op
-from compiler.frontend.arrays.untyped import Untyped, kind_of, shape_of, typed
+from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of, typed
+from compiler.frontend.extents import Extent
 from compiler.frontend.functions.table import function
 from compiler.frontend.tensors import broadcast_to, iota, permuted, reshaped
-from compiler.ir.value import Value, common_shape, padded
+from compiler.ir.value import Value, padded
 from compiler.ops.attributes import resolve_axes
 from compiler.request import Shape
 
@@ -125,7 +125,7 @@ def _broadcast_to(array: Array, shape: Sizes) -> Value:
 
 @function("np.broadcast_arrays")
 def broadcast_arrays(*args: Array) -> tuple[Value, ...]:
-    shape = common_shape([x.shape for x in args])
+    shape = current().builder.broadcast_shape([x.shape for x in args])
     return tuple(broadcast_to(x, shape) for x in args)
 
 
@@ -153,33 +153,6 @@ def concatenate(arrays: Arrays, axis: Axis | None = 0) -> Value:
 @function("np.append")
 def append(arr: Array, values: Array, axis: Axis | None = None) -> Value:
     return concatenate([arr, values], axis)
-
-
-def _place(index: int, size: int, most: int, name: str) -> int:
-    if not -size <= index <= most:
-        raise ProgramError(f"{name}'s index {index} is out of range for an axis of size {size}")
-    return index + size if index < 0 else index
-
-
-@function("np.delete")
-def delete(arr: Array, obj: object, axis: Axis | None = None) -> Value:
-    arr, axis = flat_or_along(arr, axis)
-    size = arr.shape[axis]
-    if any(kind_of(as_operand(x)) != "int" for x in (obj if isinstance(obj, list) else [obj])):
-        raise ProgramError("delete takes an index or a list of indices, and no mask")
-    places = sorted(_place(x, size, size - 1, "delete") for x in wholes(obj, "delete's obj"))
-    kept = zip([0, *(x + 1 for x in places)], [*places, None], strict=True)
-    return concatenate([along(arr, axis, start, stop) for start, stop in kept], axis)
-
-
-@function("np.insert")
-def insert(arr: Array, obj: Size, values: Loose, axis: Axis | None = None) -> Value:
-    """At one index. As in NumPy, the first axis of `values` counts what is inserted."""
-    arr, axis = flat_or_along(arr, axis)
-    at, new = _place(obj, arr.shape[axis], arr.shape[axis], "insert"), astype(values, arr.dtype)
-    new = moveaxis(reshaped(new, padded(new.shape, len(arr.shape))), (0,), (axis,))
-    new = broadcast_to(new, (*arr.shape[:axis], new.shape[axis], *arr.shape[axis + 1 :]))
-    return concatenate([along(arr, axis, None, at), new, along(arr, axis, at, None)], axis)
 
 
 @function("np.resize")
@@ -217,7 +190,7 @@ def dstack(tup: Arrays) -> Value:
     return concatenate([*map(atleast_3d, tup)], 2)
 
 
-def _cut(a: Value, axis: int, edges: Sequence[int | None]) -> tuple[Value, ...]:
+def _cut(a: Value, axis: int, edges: Sequence[Any]) -> tuple[Value, ...]:
     return tuple(along(a, axis, start, stop) for start, stop in itertools.pairwise(edges))
 
 
@@ -225,7 +198,11 @@ def _cut(a: Value, axis: int, edges: Sequence[int | None]) -> tuple[Value, ...]:
 def array_split(ary: Array, indices_or_sections: object, axis: Axis = 0) -> tuple[Value, ...]:
     axis = resolve_axis(axis, len(ary.shape))
     if isinstance(indices_or_sections, list | tuple):
-        return _cut(ary, axis, [None, *wholes(indices_or_sections, "where to split"), None])
+        current().spend(20 * len(indices_or_sections))
+        return _cut(ary, axis, [None, *indices_or_sections, None])
+    if isinstance(indices_or_sections, Value) and indices_or_sections.shape:
+        current().spend(20 * int(indices_or_sections.shape[0]))
+        return _cut(ary, axis, [None, *unstack(indices_or_sections), None])
     count = int(whole(indices_or_sections, "the number of sections"))
     if count < 1:
         raise ProgramError("the number of sections must be at least 1")
@@ -237,7 +214,10 @@ def array_split(ary: Array, indices_or_sections: object, axis: Axis = 0) -> tupl
 @function("np.split", view=True)
 def split(ary: Array, indices_or_sections: object, axis: Axis = 0) -> tuple[Value, ...]:
     parts = array_split(ary, indices_or_sections, axis)
-    if not isinstance(indices_or_sections, list | tuple) and ary.shape[axis] % len(parts):
+    is_count = not isinstance(indices_or_sections, list | tuple) and not shape_of(
+        as_operand(indices_or_sections)
+    )
+    if is_count and ary.shape[axis] % len(parts):
         raise ProgramError(
             f"{ary.shape[axis]} does not split into {len(parts)} equal parts: use array_split"
         )
@@ -264,25 +244,6 @@ def unstack(x: Array, *, axis: Axis = 0) -> tuple[Value, ...]:
 def tile(A: Array, reps: Sizes) -> Value:
     rank = max(len(A.shape), len(reps))
     return op("Tile", reshaped(A, padded(A.shape, rank)), multiples=padded(reps, rank))
-
-
-@function("np.repeat")
-def repeat(a: Array, repeats: Sizes, axis: Axis | None = None) -> Value:
-    a, axis = flat_or_along(a, axis)
-    before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
-    if any(count < 0 for count in repeats):
-        raise ProgramError("repeat's counts cannot be negative")
-    if len(repeats) == 1:
-        copies = broadcast_to(
-            reshaped(a, (*before, size, 1, *after)), (*before, size, *repeats, *after)
-        )
-        return reshaped(copies, (*before, size * repeats[0], *after))
-    if len(repeats) != size:
-        raise ProgramError(f"repeat needs one count or {size}, not {len(repeats)}")
-    parts = _cut(a, axis, range(size + 1))
-    return concatenate(
-        [repeat(x, (n,), axis) for x, n in zip(parts, repeats, strict=True)] or [a], axis
-    )
 
 
 @function("np.flip", view=True)
@@ -325,8 +286,9 @@ def _rolled(a: Value, shift: object, axis: int) -> Value:
     size = a.shape[axis]
     if size == 0:
         return a
-    if isinstance(shift, Untyped | Value) and kind_of(shift) == "int" and not shape_of(shift):
-        length = typed(as_count(size), INT64)
+    is_computed = isinstance(shift, Untyped | Value) or isinstance(size, Extent)
+    if is_computed and is_operand(shift) and kind_of(shift) == "int" and not shape_of(shift):
+        length = current().builder.length_of(size)
         first = op("FloorMod", op("Neg", typed(shift, INT64)), length)
         # A negative index counts from the end.
         return op("GatherV2", a, op("Sub", op("AddV2", iota(size), first), length), axis=axis)

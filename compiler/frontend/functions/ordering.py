@@ -26,15 +26,16 @@ from compiler.frontend.arrays.promotion import (
     promoted,
     result_type,
 )
-from compiler.frontend.arrays.tracing import op
+from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import kind_of, shape_of, typed, widest
 from compiler.frontend.builder import carry
+from compiler.frontend.extents import Extent
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import where
 from compiler.frontend.functions.moving import flat_or_along, moveaxis
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
-from compiler.frontend.tensors import iota, permuted, reshaped
+from compiler.frontend.tensors import full, iota, permuted, reshaped
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axes
 from compiler.request import Shape
@@ -111,20 +112,43 @@ def digitize(x: Array, bins: Array, right: Flag = False) -> Value:
     return op("SelectV2", reshaped(falls, ()), op("Sub", as_count(bins.size), found), found)
 
 
-def _sorted_last(a: Value, axis: Shape | None) -> tuple[Value, Shape]:
-    """The axes as one sorted last axis, and the result's shape under `keepdims`."""
+def _sorted_last(a: Value, axis: Shape | None, may_be_empty: bool) -> tuple[Value, Shape]:
+    """The axes as one sorted last axis, and the result's shape under `keepdims`.
+
+    If they may be empty, an empty row is given one NaN.
+    """
     axes = resolve_axes(axis, len(a.shape))
     others = [at for at in range(len(a.shape)) if at not in axes]
     count = math.prod(a.shape[at] for at in axes)
-    if count == 0:
+    if count == 0 and not may_be_empty:
         raise ProgramError(f"there is no median or quantile of nothing: shape {list(a.shape)}")
     rows = reshaped(permuted(a, [*others, *axes]), (*[a.shape[at] for at in others], count))
+    if count == 0:
+        rows = full(math.nan, inexact(a).dtype, (*rows.shape[:-1], 1))
     return sort(rows), tuple(1 if at in axes else size for at, size in enumerate(a.shape))
+
+
+def _last_of(size: int) -> Value:
+    """The last position on an axis."""
+    return (
+        op("Sub", size.length, 1) if isinstance(size, Extent) else typed(as_count(size - 1), INT64)
+    )
+
+
+def _clipped(rows: Value, places: Value) -> Value:
+    return op("GatherV2", rows, places, axis=-1, mode="clip")
+
+
+def _nan_if_empty(rows: Value, result: Value) -> Value:
+    if not isinstance(size := rows.shape[-1], Extent):
+        return result
+    return op("SelectV2", op("Equal", size.length, 0), math.nan, result)
 
 
 def _unless_nan(rows: Value, result: Value) -> Value:
     """NaN sorts last, and spreads to the result."""
-    last = widest(as_operand(get_item(rows, (..., -1))))
+    size = rows.shape[-1]
+    last = _clipped(rows, _last_of(size)) if isinstance(size, Extent) else get_item(rows, (..., -1))
     return (
         op("SelectV2", op("IsNan", last), math.nan, result)
         if rows.dtype.kind == "float"
@@ -134,10 +158,17 @@ def _unless_nan(rows: Value, result: Value) -> Value:
 
 @function("np.median")
 def median(a: Array, axis: Axes | None = None, *, keepdims: Flag = False) -> Value:
-    rows, kept = _sorted_last(a, axis)
-    count = rows.shape[-1]
-    middle = along(rows, len(rows.shape) - 1, (count - 1) // 2, count // 2 + 1)
-    result = _unless_nan(rows, op("Mean", inexact(middle), axis=-1))
+    rows, kept = _sorted_last(a, axis, may_be_empty=True)
+    if isinstance(count := rows.shape[-1], Extent):
+        places = op("FloorDiv", op("AddV2", _last_of(count), iota(2)), 2)
+        low, high = (inexact(_clipped(rows, get_item(places, at))) for at in (0, 1))
+        is_odd = op("Equal", op("FloorMod", count.length, 2), 1)
+        result = op("SelectV2", is_odd, low, op("Mul", op("AddV2", low, high), 0.5))
+        result = _nan_if_empty(rows, result)
+    else:
+        middle = along(rows, len(rows.shape) - 1, (count - 1) // 2, count // 2 + 1)
+        result = op("Mean", inexact(middle), axis=-1)
+    result = _unless_nan(rows, result)
     return reshaped(result, kept) if keepdims else result
 
 
@@ -151,9 +182,10 @@ def _last_present(rows: Value) -> Value:
 def nanmedian(a: Array, axis: Axes | None = None, *, keepdims: Flag = False) -> Value:
     if a.dtype.kind != "float":
         return median(a, axis, keepdims=keepdims)
-    rows, kept = _sorted_last(a, axis)
+    rows, kept = _sorted_last(a, axis, may_be_empty=True)
     places = op("FloorDiv", op("AddV2", _last_present(rows), iota(2)), 2)
-    result = op("Mean", op("TakeAlongAxis", rows, places, axis=-1), axis=-1)
+    result = op("Mean", op("TakeAlongAxis", rows, places, axis=-1, mode="clip"), axis=-1)
+    result = _nan_if_empty(rows, result)
     return reshaped(result, kept) if keepdims else result
 
 
@@ -164,20 +196,26 @@ def _quantiles(name: str, top: int, skips_nan: bool = False) -> None:
         levels: list[Any] = [known(x, "q") for x in (q if isinstance(q, list | tuple) else [q])]
         if not all(not isinstance(x, complex) and 0 <= x <= top for x in levels):
             raise ProgramError(f"q must be from 0 to {top}")
-        rows, kept = _sorted_last(a, axis)
+        rows, kept = _sorted_last(a, axis, may_be_empty=skips_nan)
         level, skips = as_operand(q), skips_nan and a.dtype.kind == "float"
-        last = _last_present(rows) if skips else typed(as_count(rows.shape[-1] - 1), INT64)
+        last = _last_present(rows) if skips else _last_of(rows.shape[-1])
 
         def at(places: Value) -> Value:
             if skips:
-                return op("TakeAlongAxis", rows, op("Minimum", places, last), axis=-1)
-            return op("GatherV2", rows, places, axis=-1, mode="clip")
+                places = op("Minimum", places, last)
+                return op("TakeAlongAxis", rows, places, axis=-1, mode="clip")
+            return _clipped(rows, places)
 
         def by_level(result: Value) -> Value:
             """Several quantiles lie along the first axis."""
             result = reshaped(result, rows.shape[:-1] + shape_of(level))
             result = moveaxis(result, (-1,), (0,)) if shape_of(level) else result
             result = result if skips else _unless_nan(rows, result)
+            if skips:
+                result = _nan_if_empty(rows, result)
+            elif isinstance(size := rows.shape[-1], Extent):
+                cause = "there is no quantile of an empty array"
+                result = current().builder.check(result, op("Equal", size.length, 0), cause)
             return reshaped(result, shape_of(level) + kept) if keepdims else result
 
         if top == 1 and kind_of(level) == "int":  # NumPy takes the ends as they are.
@@ -216,7 +254,12 @@ def interp(
     x0, y0 = at(xp, before), at(fp, before)
     slope = divide(subtract(at(fp, after), y0), subtract(at(xp, after), x0))
     result = where(op("Equal", x, x0), y0, add(multiply(slope, subtract(x, x0)), y0))
-    last = as_count(xp.size - 1)
+    last = _last_of(xp.size)
+    if isinstance(xp.size, Extent) or isinstance(fp.size, Extent):
+        builder, cause = current().builder, "interp's xp and fp must have one length, and not 0"
+        differ = op("NotEqual", last, _last_of(fp.size))
+        is_wrong = op("LogicalOr", differ, op("Less", last, 0))
+        result = builder.checked_whole(widest(result), is_wrong, cause)
     result = where(op("Less", x, at(xp, 0)), at(fp, 0) if left is None else left, result)
     result = where(op("Greater", x, at(xp, last)), at(fp, last) if right is None else right, result)
     return widest(result)

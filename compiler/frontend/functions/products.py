@@ -20,6 +20,7 @@ from compiler.frontend.arrays.promotion import inexact, promoted
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.arrays.untyped import typed, widest
 from compiler.frontend.builder import carry
+from compiler.frontend.extents import is_bounded
 from compiler.frontend.functions import moving
 from compiler.frontend.functions.elementwise import clip, real
 from compiler.frontend.functions.moving import ravel
@@ -70,6 +71,8 @@ def vecdot(x1: Array, x2: Array, *, axis: Axis = -1) -> Value:
 
 @function("np.inner")
 def inner(a: Array, b: Array) -> Value:
+    if len(a.shape) == len(b.shape) == 1 and (is_bounded(a) or is_bounded(b)):
+        return matmul(a, b)
     return tensordot(a, b, (-1, -1)) if a.shape and b.shape else widest(multiply(a, b))
 
 

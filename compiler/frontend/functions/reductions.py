@@ -8,6 +8,7 @@ from compiler.dtypes import BOOLEAN, INT64, UINT8, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, Type, known
 from compiler.frontend.arrays.conversion import astype, truth
+from compiler.frontend.arrays.exact import exact
 from compiler.frontend.arrays.promotion import accumulating, inexact, is_inexact, promoted
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, size_as_number, typed, widest
@@ -147,6 +148,12 @@ def extreme(name: str, a: Value, axis: Shape | None, keepdims: bool = False) -> 
     return op(name, a, axis=axis, keepdims=keepdims)
 
 
+def largest_or(a: Value, least: int) -> Value:
+    """The largest of some integers and `least`, even if there are none."""
+    stored = current().builder.filled(a, least)
+    return typed(least, a.dtype) if stored.size == 0 else op("Maximum", op("Max", stored), least)
+
+
 def _extremes(name: str, pairwise: ufuncs.Ufunc, beyond: float) -> None:
     word = name.lower()
 
@@ -166,7 +173,10 @@ def _extremes(name: str, pairwise: ufuncs.Ufunc, beyond: float) -> None:
         start = astype(initial, a.dtype)
         if a.size == 0:
             return broadcast_to(start, total(a, axis, keepdims=keepdims).shape)
-        return pairwise(extreme(name, _kept(a, where, start), axis, keepdims), start)
+        builder, axes = current().builder, resolve_axes(axis, len(a.shape))
+        terms = _kept(a, where, start)
+        found = extreme(name, builder.filled(terms, start, axes), axis, keepdims)
+        return pairwise(builder.shaped(found, total(terms, axis, keepdims=keepdims).shape), start)
 
     @function(f"np.nan{word}")
     def ignoring_nan(a: Array, axis: Axes | None = None, *, keepdims: Flag = False) -> Value:
@@ -228,6 +238,8 @@ def allclose(
 
 @function("np.array_equal")
 def array_equal(a1: Array, a2: Array) -> Operand:
+    if any(x is not y for x, y in zip(a1.shape, a2.shape, strict=False)):
+        a1, a2 = exact((a1, a2))
     return a1.shape == a2.shape and every(widest(ufuncs.equal(a1, a2)))
 
 

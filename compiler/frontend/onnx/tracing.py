@@ -5,8 +5,8 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from compiler.errors import LimitError, Place, ProgramError, ValuesNeeded
+from compiler.frontend.arrays.exact import exact, with_sizes
 from compiler.frontend.arrays.tracing import Tracing, current
-from compiler.frontend.extents import SizeNeeded, is_bounded
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import FEW_ELEMENTS, Unknown
 from compiler.frontend.onnx.ops import ONNX_OPS
@@ -18,12 +18,12 @@ from compiler.request import Limits
 
 # Constants count here too, and a loop's body is traced once, or else once more for each trip.
 _STEPS_PER_OP = 3
-# These take a tensor whose length data decides.
-_ON_ANY_LENGTH = ("Identity", "Cast", "ReduceSum", "ReduceMean")
-
-
-class _LengthNeeded(Exception):
-    """Something needs the length of a Loop's scan output when planning."""
+# These can work on the bound of a size that data decides. Any other op waits for the size itself.
+_TAKE_BOUNDS = frozenset(
+    "Abs Add And Cast Compress Concat Div Equal Exp Gather Greater GreaterOrEqual Identity Less "
+    "LessOrEqual Max Min Mul Neg NonZero Not Or ReduceMean ReduceSum Relu Sigmoid Sqrt Sub Tanh "
+    "Transpose Unique Unsqueeze Where".split()
+)
 
 
 def trace(source: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:
@@ -36,10 +36,16 @@ def trace(source: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Valu
 
     try:
         return traced(ONNX_OPS)
-    except _LengthNeeded:
+    except Unknown as unknown:
+        # What is needed may be the length of a scan output, and a Loop's trips may give it.
         loop = ONNX_OPS["Loop"]
         planned = loop._replace(define=functools.partial(loop.define, may_vary=False))
-        return traced(ONNX_OPS | {"Loop": planned})
+        try:
+            return traced(ONNX_OPS | {"Loop": planned})
+        except ValuesNeeded:
+            raise
+        except ProgramError:
+            raise unknown from None
 
 
 class _Tracer:
@@ -69,10 +75,7 @@ class _Tracer:
         return [self._values[number] for number in graph.outputs]
 
     def _subgraph(self, graph: Graph, *inputs: Value) -> list[Value]:
-        results = self.run(graph, *inputs)
-        if any(map(is_bounded, results)):
-            raise _LengthNeeded
-        return results
+        return list(exact(self.run(graph, *inputs)))
 
     def _node(self, node: Node) -> Sequence[Value]:
         if node.op == "Constant":
@@ -81,16 +84,14 @@ class _Tracer:
                 self._shape_values.add(value)
             return [value]
         operands = list(map(self._values.get, node.inputs))
-        if node.op not in _ON_ANY_LENGTH and any(map(is_bounded, operands)):
-            raise _LengthNeeded
         graphs = {name: functools.partial(self._subgraph, x) for name, x in node.graphs.items()}
         try:
             with current().at(Place(node=node.label)):
-                results = self._ops[node.op].apply(node, operands, graphs)
+                operands = operands if node.op in _TAKE_BOUNDS else exact(operands)
+                apply = self._ops[node.op].apply
+                results = with_sizes(lambda given: apply(node, given, graphs), operands)
         except ValuesNeeded:
             raise
-        except SizeNeeded:
-            raise _LengthNeeded from None
         except ProgramError as error:
             raise type(error)(f"{node.label}: {error.cause}") from None
         except (ArithmeticError, LookupError, ValueError) as error:

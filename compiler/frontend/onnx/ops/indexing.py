@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT8
 from compiler.frontend.arrays.arguments import choice
+from compiler.frontend.arrays.distinct import Distinct
+from compiler.frontend.arrays.masks import compressed, nonzero
 from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.known import if_known
-from compiler.frontend.onnx.ops.common import add, constant, less, number_of, numbers_of, sub
+from compiler.frontend.onnx.ops.common import add, constant, less, number_of, sub
 from compiler.frontend.onnx.ops.moving import take_slice
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import (
@@ -15,6 +17,7 @@ from compiler.frontend.tensors import (
     cast,
     full,
     on_axis,
+    permuted,
     positions_on,
     reshaped,
     select,
@@ -52,9 +55,34 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 @onnx_op("Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    chosen = [at for at, is_kept in enumerate(numbers_of(condition, "the condition")) if is_kept]
-    indices = constant(chosen, INT64, (len(chosen),))
-    return gather(reshaped(x, (x.size,)) if axis is None else x, indices, axis=axis or 0)
+    x, at = _flat_or_along(x, axis)
+    if (flags := if_known(condition)) is None:
+        return compressed(x, at, condition)
+    chosen = [place for place, is_kept in enumerate(flags) if is_kept]
+    return gather(x, constant(chosen, INT64, (len(chosen),)), axis=at)
+
+
+def _flat_or_along(x: Value, axis: int | None) -> tuple[Value, int]:
+    return (reshaped(x, (x.size,)), 0) if axis is None else (x, resolve_axis(axis, len(x.shape)))
+
+
+@onnx_op("NonZero")
+def positions(x: Value) -> Value:
+    return op("Pack", *nonzero(x if x.shape else reshaped(x, (1,))), axis=0)
+
+
+@onnx_op("Unique")
+def unique(x: Value, *, sorted: int, axis: int | None = None) -> list[Value]:
+    """Unless they are sorted, the distinct elements come in the order that they first occur."""
+    x, at = _flat_or_along(x, axis)
+    others = [other for other in range(len(x.shape)) if other != at]
+    distinct = Distinct(permuted(x, [at, *others]))
+    firsts, inverse, counts = distinct.first_positions, distinct.inverse, distinct.counts
+    if not sorted and x.shape[at] != 0:
+        order = op("ArgSort", firsts, axis=0)
+        firsts, counts = (op("GatherV2", y, order, axis=0) for y in (firsts, counts))
+        inverse = op("GatherV2", op("ArgSort", order, axis=0), inverse, axis=0)
+    return [op("GatherV2", x, firsts, axis=at), firsts, inverse, counts]
 
 
 @onnx_op("ReverseSequence")
