@@ -74,7 +74,8 @@ SAMPLE = [
     ("inv", (257,), "float64"),
     ("det", (9,), "complex128"),
     ("cholesky", (257,), "complex128"),
-    *((name, shape, "float32") for name in TEXTS for shape in [(0,), (1,)]),
+    *((name, (0,), "float32") for name in TEXTS),
+    ("solve", (1,), "float32"),
 ]
 
 

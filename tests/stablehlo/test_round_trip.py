@@ -25,6 +25,12 @@ _ORDERING = {"x": (5, 40), "v": (40,)}
 _MORE_PROGRAMS = [
     ("IRFFT(IFFT(FFT(RFFT(Cast(x, to='float64')))))", {"x": (3, 100)}),
     (
+        "y = Cast(x, to='float64')\np = y @ y.T + 9 * eye(4)\n"
+        "MatrixTriangularSolve(Cholesky(p), y), LuFactor(y)[0], MatrixDeterminant(p / 16), "
+        "LogMatrixDeterminant(p)[1]",
+        {"x": (4, 6)},
+    ),
+    (
         "Cumsum(x, axis=1, reverse=True), Cumprod(x, exclusive=True), Cummax(x), Cummin(v)",
         _ORDERING,
     ),
