@@ -63,8 +63,9 @@ def _optimise(module: Any, machine: Any) -> None:
     options = binding.create_pipeline_tuning_options(speed_level=2)
     for function in module.functions:
         if any(b"hot" in x.split() for x in function.attributes):
-            with (
-                binding.create_pass_builder(machine, options) as builder,
-                builder.getFunctionPassManager() as passes,
-            ):
+            with binding.create_pass_builder(machine, options) as builder:
+                passes = builder.getFunctionPassManager()
                 passes.run(function, builder)
+                # llvmlite's own `close` does not free a pass manager.
+                binding.newpassmanagers.NewPassManager._dispose(passes)
+                passes.detach()
