@@ -9,10 +9,12 @@ from compiler.errors import Failure, LimitError, ProgramError, TooManyTrips
 from compiler.frontend.arrays.arguments import wholes
 from compiler.frontend.arrays.cells import Cell, held, undone_on_error
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
+from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import set_item
 from compiler.frontend.arrays.sequences import (
     DatedList,
     Lazy,
+    Range,
     as_indexed,
     contents,
     items_of,
@@ -40,6 +42,7 @@ Result = TypeVar("Result")
 
 _UNUSED = "this line's value is not used: write `name = value`, or make it the last line"
 _GOES_ON = Exit()
+_FEW_TRIPS = 8
 
 
 class Interpreter(Evaluator):
@@ -313,6 +316,9 @@ class Interpreter(Evaluator):
         try:
             if isinstance(loop, ast.For):
                 items = iterate(over)
+                if isinstance(over, Range) and length(over) > _FEW_TRIPS:
+                    # As kernels' arguments, the numbers let trips that are alike share kernels.
+                    items = (as_count(x) if type(x) is int and abs(x) < 2**62 else x for x in items)
             else:
                 items = iter(lambda: decided(self.test(loop.test)), False)
             for item in items:
