@@ -124,24 +124,18 @@ def _write_within(part: Value, x: Value, selection: Selection) -> Value | None:
     So a write through a view costs what it writes, and not what the view holds.
     """
     inner, cuts = _unwrapped(part), _cuts(x, selection)
-    if inner.op != "update_slice" or _unwrapped(inner.args[0]) is not _unwrapped(
-        _sliced(x, selection)
-    ):
+    if inner.op != "update_slice" or len(inner.shape) != len(selection.shape):
         return None
-    if len(inner.shape) != len(selection.shape):
+    stretches = [*zip(box_of(inner), inner.shape, strict=True)]
+    may_be_empty = any(size == 1 and not at.is_full for at, size in stretches)
+    if may_be_empty or _unwrapped(inner.args[0]) is not _unwrapped(_sliced(x, selection)):
         return None
-    within = iter([at for at, size in zip(box_of(inner), inner.shape, strict=True) if size != 1])
-    if any(
-        size == 1 and not at.is_full for at, size in zip(box_of(inner), inner.shape, strict=True)
-    ):
-        return None
-    box = _box(cuts)
+    box, within = _box(cuts), iter([at for at, size in stretches if size != 1])
     for axis, cut in enumerate(cuts):
         if box[axis].bound != 1:
             at = next(within)
-            start = plus(
-                cut.start, times(at.start.attr if at.start.op == "count" else at.start, cut.step)
-            )
+            offset = at.start.attr if at.start.op == "count" else at.start
+            start = plus(cut.start, times(offset, cut.step))
             box[axis] = at._replace(start=as_scalar(start), step=at.step * cut.step)
     return update_slice(storage(x), reshaped(inner.args[1], tuple(at.bound for at in box)), box)
 

@@ -94,12 +94,8 @@ def branch(
 
 class _Branch:
     def __init__(self, scope: Scope, tree: Hashable, condition: Value, prefers_then: bool) -> None:
-        self.scope, self.tree, self.condition, self.prefers_then = (
-            scope,
-            tree,
-            condition,
-            prefers_then,
-        )
+        self.scope, self.tree = scope, tree
+        self.condition, self.prefers_then = condition, prefers_then
         self.tracing, self.began = current(), next_serial()
         # A branch on inputs alone need not promote or refuse anything, as it can be decided.
         self.is_decidable = is_within_reach(condition, scalars)
@@ -122,9 +118,8 @@ class _Branch:
             raise MustUnroll(self.tree, f"what it gives is {mismatch}") from None
         written = self._written()
         tokens = [path.token for path in paths]
-        token = any(x is not None for x in tokens) and self._flag(
-            [x is None or x for x in tokens], True
-        )
+        has_token = any(x is not None for x in tokens)
+        token = has_token and self._flag([x is None or x for x in tokens], is_token=True)
         self._close()
         for cell, content in written.items():
             cell.replace(content())  # type: ignore[arg-type]
@@ -183,34 +178,23 @@ class _Branch:
         values, flags, cause = [], list[Flag](), f"{name} has no value on the path that was taken"
         for path in self.paths:
             value = path.names[name] if name in path.names else self.scope.find(name)
-            is_gone = path.has_failed or path.exit.returned is True
-            if isinstance(value, Unreadable) and not is_gone:
-                return lambda: value
-            flags.append(
-                is_gone or (value.is_bound if isinstance(value, Maybe) else value is not UNBOUND)
-            )
-            cause = value.cause if isinstance(value, Maybe) else cause
-            values.append(
-                UNBOUND if is_gone else value.value if isinstance(value, Maybe) else value
-            )
-        count = len(self.slots)
-        try:
-            try:
-                merged = self._value(values)
-            except Mismatch as mismatch:
-                if not self.prefers_then or self.is_decidable:
-                    raise
-                del self.slots[count:]
-                merged, flags[1] = self._value([values[0], UNBOUND]), False
-                cause = f"{name} must keep its type, but is {mismatch}"
-        except (Mismatch, MustUnroll, ProgramError) as error:
-            del self.slots[count:]
-            if isinstance(error, ProgramError) and type(error) is not ProgramError:
-                raise
-            reason = f"{name} must keep its type, but is {error}"
-            reason = reason if isinstance(error, Mismatch) else getattr(error, "reason", str(error))
-            unreadable = Unreadable(getattr(error, "flow", self.tree), reason)
-            return lambda: unreadable
+            flags.append(True)
+            if path.has_failed or path.exit.returned is True:
+                value = UNBOUND
+            elif isinstance(value, Unreadable):
+                return functools.partial(_itself, value)
+            elif isinstance(value, Maybe):
+                flags[-1], cause, value = value.is_bound, value.cause, value.value
+            else:
+                flags[-1] = value is not UNBOUND
+            values.append(value)
+        merged = self._merged(name, values)
+        if isinstance(merged, str) and self.prefers_then and not self.is_decidable:
+            cause, merged, flags[1] = merged, self._merged(name, [values[0], UNBOUND]), False
+        if isinstance(merged, str):
+            merged = Unreadable(self.tree, merged)
+        if isinstance(merged, Unreadable):
+            return functools.partial(_itself, merged)
         is_bound = self._flag(flags)
 
         def binding() -> object:
@@ -220,6 +204,23 @@ class _Branch:
             return value if flag is True else Maybe(value, flag, cause)
 
         return binding
+
+    def _merged(self, name: str, values: list[object]) -> Callable[[], object] | Unreadable | str:
+        """As `_value`, or what keeps the variable from being read, or how its types differ."""
+        count = len(self.slots)
+        failure: Unreadable | str
+        try:
+            return self._value(values)
+        except Mismatch as mismatch:
+            failure = f"{name} must keep its type, but is {mismatch}"
+        except MustUnroll as stop:
+            failure = Unreadable(stop.flow, stop.reason)
+        except ProgramError as error:
+            if type(error) is not ProgramError:
+                raise
+            failure = Unreadable(self.tree, error.cause)
+        del self.slots[count:]
+        return failure
 
     def _value(self, values: list[object]) -> Callable[[], object]:
         """What is `UNBOUND` on one path is never read after that one."""

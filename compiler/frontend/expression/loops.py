@@ -20,7 +20,9 @@ from compiler.frontend.arrays.untyped import typed
 from compiler.frontend.expression.branches import Exit, Flag, branch
 from compiler.frontend.expression.free_names import stored_names
 from compiler.frontend.expression.liveness import Liveness
-from compiler.frontend.expression.loop_state import Again, LoopState, Unsteady
+from compiler.frontend.expression.loop_memory import LoopMemory
+from compiler.frontend.expression.loop_parts import Part, Unsteady
+from compiler.frontend.expression.loop_state import Again, LoopState
 from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.ir.flow import TRIP, TensorLoop, placeholder
 from compiler.ir.value import Value
@@ -99,8 +101,8 @@ class TracedLoop:
         bound = set(stored_names([*head, *loop.body]))
         written = host.written.setdefault(loop, _written_names(loop))
         may_widen = not (self.is_counted and self.count <= _SHORT)  # type: ignore[operator]
-        state = LoopState(host.scope, loop, may_promote=not self.is_counted, may_widen=may_widen)
-        state.carries_sharers = loop in host.peeled
+        memory = LoopMemory(loop, carries_sharers=loop in host.peeled)
+        state = LoopState(host.scope, loop, memory, not self.is_counted, may_widen)
         state.guess(bound & host.liveness.into_trip[loop], _only_updated(loop), written)
         for _ in range(_MOST_ATTEMPTS):
             try:
@@ -149,10 +151,11 @@ class TracedLoop:
             raise
         finally:
             scope.names = before
-        parts = state.parts if again is None else [_flag(going, again), *state.parts]
-        inside, initial, following = (
-            (tuple(x) for x in zip(*parts, strict=True)) if parts else ((),) * 3
-        )
+        parts = [*state.parts]
+        if again is not None:
+            parts.insert(0, Part(typed(going, BOOLEAN), placeholder(again), again))
+        inside, initial = tuple(x.inside for x in parts), tuple(x.initial for x in parts)
+        following = tuple(x.following for x in parts)
         count = remaining if again is None else None
         loop = TensorLoop(count, most, trip, inside, initial, following)
         results = tracing.builder.closed(loop) if parts else ()
@@ -177,10 +180,6 @@ class TracedLoop:
 
         found = branch(self.host.scope, self.loop, ended.broke, lambda: Exit(value=False), goes_on)
         return typed(found.value, BOOLEAN)  # type: ignore[arg-type]
-
-
-def _flag(going: Flag, again: Value) -> tuple[Value, Value, Value]:
-    return placeholder(again), typed(going, BOOLEAN), again
 
 
 def _written_names(loop: Loop) -> set[str]:
