@@ -42,6 +42,7 @@ class Attempt:
         # The loops that Python is running, and its trips of those on plain numbers.
         self.unrolled: list[Unrolled] = []
         self.plain_trips = 0
+        self.has_short_loop = False
         # The function of each loop that has been compiled.
         self.compiled_loops: list[Definition] = []
         # The key in the hints for each loop and branch of a block.

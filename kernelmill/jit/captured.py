@@ -35,6 +35,8 @@ from kernelmill.tensors import KeptTensor
 Guard = Callable[[], bool]
 
 _MOST_OBJECTS = 2000
+# Rewriting takes milliseconds, so past this many objects a function waits until it is called.
+_MOST_REWRITTEN_EARLY = 64
 # Past this, comparing an array with its copy would cost more than tracing does.
 _MOST_COMPARED_BYTES = 2**20
 _MISSING = object()
@@ -64,7 +66,9 @@ def _scan(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], bool, b
     """Its globals, all its names, whether it assigns outside itself, and whether it is pure."""
     steps = [step for inner in _codes(code) for step in dis.get_instructions(inner)]
     names = frozenset(name for inner in _codes(code) for name in inner.co_names)
-    read = frozenset(x.argval for x in steps if x.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    loaded = [x.argval for x in steps if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    # A test runner's assertions read globals that no source could name, and only to report.
+    read = frozenset(filter(str.isidentifier, loaded))
     assigns = any(
         x.opname == "STORE_GLOBAL" or (x.opname == "STORE_DEREF" and x.argval in code.co_freevars)
         for x in steps
@@ -125,6 +129,8 @@ class Captured:
         if kind is types.MethodType:
             function = self.prepared(callee.__func__)
             return callee if function is callee.__func__ else kind(function, callee.__self__)
+        if kind is functools.partial:
+            return kind(self.prepared(callee.func), *callee.args, **callee.keywords)
         if kind is not types.FunctionType:
             if hasattr(kind, "traced_function"):
                 return self.prepared(callee.traced_function)
@@ -335,9 +341,11 @@ class Captured:
         if assigns:
             self._holders.append(Holder("its module", scope))
             self._holders += [Holder("its closure", cell) for cell in function.__closure__ or ()]
+        # Rewritten code has its callees rewritten, but `map` or code with no source does not.
+        is_near = replace and len(self._seen) <= _MOST_REWRITTEN_EARLY
         cells = tuple(types.CellType() for _ in code.co_freevars)
         twin = types.FunctionType(
-            rewritten_code(function),
+            rewritten_code(function) if is_near else code,
             scope | {"__builtins__": _BUILTINS},
             function.__name__,
             None,

@@ -18,6 +18,8 @@ class Hints:
     shared: list[list[Any]] = field(default_factory=list)
     # The loops that Python must run, each with the reason and the place that has it.
     unrolled: dict[object, tuple[str, Place | None]] = field(default_factory=dict)
+    # Whether Python runs short loops. Only a compiled one finds room for a size that data decides.
+    fuses_short_loops: bool = True
     # Whether Python runs every loop.
     unrolls_all: bool = False
     # The loops over Python's numbers that are too long for Python to run.

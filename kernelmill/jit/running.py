@@ -70,6 +70,8 @@ def _has_learnt(hints: Hints, trace: Trace, captured: Captured, error: JitError)
         hints.knows_layout = True
     elif trace.has_known_mask and not hints.resolves_masks:
         hints.resolves_masks = True
+    elif trace.has_short_loop and needed is not None and not hints.unrolled:
+        hints.fuses_short_loops = False
     elif needed is not None and hiding:
         hints.unrolled |= dict.fromkeys(hiding, ("Python needs a value that it computes", None))
     else:

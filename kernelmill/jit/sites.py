@@ -201,6 +201,9 @@ class Site:
             block = translation.block(statements, live_before(statements, live), live, returns)
             if not given and translation.is_plain and self not in trace.hints.long:
                 return False
+            if not given and trace.hints.fuses_short_loops and translation.is_short(tree, block):
+                trace.has_short_loop = True
+                raise Untranslatable("it is short", place)
             _pending.variables = interpreted(trace, self, block, is_loop=not given)
         trace.compiled_loops += [] if given else [definition]
         _pending.value = block.rebuild(

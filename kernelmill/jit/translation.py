@@ -16,6 +16,7 @@ import ast
 import copy
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,8 @@ from kernelmill.jit.rendering import Rendering
 from kernelmill.jit.tracer import Tracer
 
 _UNTRANSLATED = "untranslated"
+# Python writes out a loop of up to this many trips, and nodes of syntax in all of them.
+_MOST_FUSED_TRIPS, _MOST_FUSED_NODES = 9, 500
 # These always evaluate their first part, and do so first.
 _FROM_THE_LEFT = ast.Compare | ast.BinOp | ast.UnaryOp | ast.BoolOp | ast.Call | ast.Attribute
 _STATEMENTS = (ast.Assign, ast.AugAssign, ast.For, ast.While, ast.If, ast.Return, ast.Expr)
@@ -100,6 +103,27 @@ class Translation(ExpressionTranslation):
         lists = [statement for _, statement in self._lists.values()]
         rebuild = functools.partial(_rebuilt, next(iter(self._returned), None))
         return Block([*lists, *body], self._rendering, len(lists), results, rebuild)
+
+    def is_short(self, tree: ast.AST, block: Block) -> bool:
+        """Whether it is a loop of so few operations that its trips had better fuse."""
+        nodes = [x for statement in block.statements for x in ast.walk(statement)]
+        loops = [x for x in ast.walk(tree) if isinstance(x, ast.For)]
+        flow = ast.For | ast.While | ast.Break | ast.Continue | ast.If
+        if not loops or self._has_gaps or sum(isinstance(x, flow) for x in nodes) != len(loops):
+            return False
+        if any(isinstance(x, ast.Return) for x in ast.walk(tree)):
+            return False
+        trips = math.prod(map(self._count_of, loops))
+        return trips <= _MOST_FUSED_TRIPS and trips * len(nodes) <= _MOST_FUSED_NODES
+
+    def _count_of(self, loop: ast.For) -> float:
+        """Its trips, if it runs over a range of constants."""
+        match loop.iter:
+            case ast.Call(func=ast.Name(id="range"), args=args):
+                ends = [getattr(self._meaning(x, self._outermost), "value", None) for x in args]
+                if all(type(x) is int for x in ends) and ends[2:] != [0]:
+                    return len(range(*ends))  # type: ignore[arg-type]
+        return math.inf
 
     def _result(self, tree: ast.expr | None, variables: Variables) -> ast.expr | None:
         """What the traced function returns. The language has no dicts and no named tuples."""

@@ -84,7 +84,7 @@ def skipping(x):
 
 def numpys_types(x):
     y = x.astype(np.float32)
-    for _ in range(3):
+    for _ in range(len(x)):
         a, b, c = y * np.where(y > 0, 1, 0), y * np.sqrt(2), y * math.sqrt(2)
         d = sum(np.outer(y, y)) + max(y) + min(y[0], y[1]) + sum(np.int8([100, 20]))
         e = round(y[0]), divmod(7, 2), abs(-2), y * 2**-_
@@ -270,6 +270,16 @@ def test_the_text_does_not_depend_on_the_count():
     assert len(set(mill.texts)) == 2
 
 
+def test_a_short_loop_is_written_out_so_that_its_trips_fuse(engine):
+    def shifted(x):
+        for by in range(3):
+            x = x + np.roll(x, by)
+        return x
+
+    agrees(jitted := engine.jit(shifted), X)
+    assert "for" not in jitted.expr(X)
+
+
 def test_python_runs_what_only_it_can(engine, capsys):
     def factorial(n):
         product = 1
@@ -322,14 +332,14 @@ def hashed(x, a):
 
 
 def powers(x, a):
-    for k in range(-1, 2):
+    for k in range(-5, 6):
         x = x * (a - 1) ** 0.5 + 2**k
     return x
 
 
 def caught(x, a):
     try:
-        for _ in range(3):
+        for _ in x:
             x += 1 / a
     except ZeroDivisionError:
         x[0] = 0
@@ -451,13 +461,13 @@ def test_a_refusal_names_the_statement_that_is_its_cause(engine, function, below
 
 
 def test_source_that_has_changed_since_is_not_used(engine, tmp_path):
-    source = "def f(x):\n\tfor _ in range(3):  # é\n\t\tx = x * 2\n\treturn x\n"
+    source = "def f(x):\n\tfor _ in range(10):  # é\n\t\tx = x * 2\n\treturn x\n"
     for at, edited in enumerate([source, source.replace("* 2", "* 3"), source.replace("*", "+")]):
         (path := tmp_path / f"edited{at}.py").write_text(source, encoding="utf-8")
         spec = importlib.util.spec_from_file_location("edited", path)
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         path.write_text(edited, encoding="utf-8")
-        assert_agrees(engine.jit(module.f)(X), X * 8)
+        assert_agrees(engine.jit(module.f)(X), X * 1024)
         assert ("for" in engine.jit(module.f).expr(X)) == (edited == source)
 
 
