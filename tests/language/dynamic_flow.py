@@ -80,6 +80,19 @@ n = len(a)
 """
 FIRST = "s, t, k, m, v, w = a[0], b[1], 0, 2, a[a > 0], b[b < 3]"
 DEEPEST = 3
+# Ways in which a caller's arrays share their memory.
+OVERLAPS = [
+    *(
+        "b = a",
+        "b = a[::-1]",
+        "c = p[1]",
+        "c = q[:, 0]",
+        "q = p.T",
+        "q = p",
+        "a = p[0]; b = p[:, 2]",
+    ),
+    "u = np.concatenate([a, b]); a = u[:len(b)]; b = u[1:len(b) + 1]",
+]
 
 
 class Writer:
@@ -166,3 +179,11 @@ def random_dynamic_flow(seed):
     arrays = {name: rng.integers(-9, 10, n) for name in VARIABLES["V"]}
     arrays |= {name: rng.integers(-9, 10, (n, n)) for name in VARIABLES["M"]}
     return Writer(seed, n).text(), arrays
+
+
+def overlapping(seed, arrays):
+    """Copies of the arrays, some of which share their memory for one seed in three."""
+    names, chance = {name: x.copy() for name, x in arrays.items()}, random.Random(seed)
+    if chance.random() < 1 / 3:
+        exec(chance.choice(OVERLAPS), {"np": np}, names)
+    return {name: names[name] for name in arrays}

@@ -6,12 +6,9 @@ import functools
 import numpy as np
 import pytest
 
-from compiler.backends.cpu import serial
 from compiler.errors import ProgramError
 from kernelmill import JitError
-from service.engine import Engine
 from tests.language.control_flow import random_control_flow
-from tests.language.dynamic_flow import random_dynamic_flow
 from tests.language.oracle import assert_agrees, by_jit, by_numpy, used_by
 
 INPUTS = {
@@ -85,9 +82,8 @@ A.T.ravel(); x[::2].ravel(); A[:, :2].reshape(-1); np.ascontiguousarray(A.T); A.
 BY_LAYOUT = ("ravel()", "ascontiguousarray", "reshape(-1)", "reshape(9)")
 
 
-def runners(engine, device="cpu"):
-    as_text = functools.partial(engine.evaluate, device=device)
-    return {"text": as_text, "jit": functools.partial(by_jit, engine)}
+def runners(engine):
+    return {"text": engine.evaluate, "jit": functools.partial(by_jit, engine)}
 
 
 @pytest.mark.parametrize("way", ["text", "jit"])
@@ -163,47 +159,3 @@ def test_random_control_flow_agrees_with_numpy(engine, seeds):
                 raise
     print(f"refused: {dict(refusals)}")
     assert refusals.total() <= 1 + len(seeds) // 25
-
-
-# How loops are lowered: as the target would, all as launches, or as nests that tasks share.
-LOWERINGS = {"chosen": {}, "launches": {"_suits": lambda _: False}, "shared": {"THREAD_WORK": 1}}
-
-
-def differences(engine, seeds, ways, device="cpu"):
-    """Asserts that there are none, and gives the number of programs that were refused."""
-    refused = 0
-    for seed in seeds:
-        text, inputs = random_dynamic_flow(seed)
-        expected = by_numpy(text, inputs)
-        for way in ways:
-            try:
-                assert_agrees(runners(engine, device)[way](text, inputs), expected)
-            except (ProgramError, JitError):
-                refused += 1
-            except Exception as error:
-                error.add_note(f"seed {seed}, {way}:\n{text}")
-                raise
-    return refused
-
-
-@pytest.mark.parametrize("lowering", LOWERINGS)
-@pytest.mark.parametrize(
-    "seeds",
-    [
-        range(8),
-        *(pytest.param(range(x, x + 500), marks=pytest.mark.sweep) for x in range(8, 3500, 500)),
-    ],
-    ids=str,
-)
-def test_flow_that_data_decides_agrees_with_numpy(monkeypatch, lowering, seeds):
-    for name, value in LOWERINGS[lowering].items():
-        monkeypatch.setattr(serial, name, value)
-    own = [seed * len(LOWERINGS) + list(LOWERINGS).index(lowering) for seed in seeds]
-    assert differences(Engine(), own, ["text"]) <= 1 + len(seeds) // 20
-
-
-@pytest.mark.parametrize(
-    "seeds", [range(4), pytest.param(range(4, 300), marks=pytest.mark.sweep)], ids=str
-)
-def test_flow_that_data_decides_on_a_gpu(gpu_engine, seeds):
-    assert differences(gpu_engine, seeds, ["text"], "gpu") <= len(seeds) // 20
