@@ -197,7 +197,8 @@ class _Scheduler:
         if definition not in self.kernels:
             self.kernels[definition] = self._kernel(definition)
         entry, args = self.kernels[definition].entry, tuple(scalars.values())
-        return Launch(entry, grid, (block, 1, 1), args, task_cost=task_cost)
+        is_nest = isinstance(fusion, SerialFusion)
+        return Launch(entry, grid, (block, 1, 1), args, task_cost=task_cost, is_nest=is_nest)
 
     def _kernel(self, definition: Definition) -> Kernel:
         """Its name comes from its own text alone, so that any program can share it."""

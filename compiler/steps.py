@@ -10,6 +10,9 @@ from compiler.dtypes import DType
 
 # What a launch costs even if it has no task.
 _LAUNCH_INSTRUCTIONS = 100
+# A serial nest can be stopped within a task, so its `task_cost` is this for any more work, or none
+# that is known.
+MOST_NEST_COST = 1 << 21
 
 
 class Buffer(NamedTuple):
@@ -38,6 +41,8 @@ class Launch(NamedTuple):
     args: tuple[Buffer | Scalar, ...]
     shared_bytes: int = 0
     task_cost: int = 0
+    # Whether it is a serial nest, which may run until the status word stops it.
+    is_nest: bool = False
 
 
 class Repeat(NamedTuple):
@@ -89,14 +94,15 @@ def launch_count(steps: Steps | None) -> int | None:
 def work_bound(steps: Steps | None) -> float:
     """The most instructions that these steps run on the host, or infinity if that is not known.
 
-    This alone decides what may run on an event loop, or with no check of its deadline. A serial
-    nest that only data ends has a `task_cost` far above what either allows.
+    This alone decides what may run on an event loop, or with no check of its deadline.
     """
-    return sum(
-        math.inf if times is None else times * (_LAUNCH_INSTRUCTIONS + x.grid[0] * x.task_cost)
-        for x, times in each_step(steps)
-        if isinstance(x, Launch)
-    )
+
+    def work(launch: Launch, times: int | None) -> float:
+        if times is None or (launch.is_nest and launch.task_cost >= MOST_NEST_COST):
+            return math.inf
+        return times * (_LAUNCH_INSTRUCTIONS + launch.grid[0] * launch.task_cost)
+
+    return sum(work(x, times) for x, times in each_step(steps) if isinstance(x, Launch))
 
 
 def written_out(steps: Steps) -> tuple[Launch, ...]:

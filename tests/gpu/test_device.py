@@ -70,7 +70,7 @@ def test_staging_is_reused_and_loaded_modules_are_bounded(monkeypatch):
         engine.run(op, X, device="gpu")
         loads.append(engine.gpu.cuda.calls["load"])
     assert loads == [1, 2, 2, 3, 3, 4]
-    assert engine.gpu.cuda.calls["alloc_pinned_memory"] == 1
+    assert engine.gpu.cuda.calls["alloc_pinned_memory"] == 2
 
 
 def test_idle_memory_goes_back_to_the_card():

@@ -1,6 +1,7 @@
 """The part of `cupy.cuda` that Kernelmill calls, on top of the interpreter.
 
-As on a GPU, work on a stream happens later: only when someone waits for it.
+As on a GPU, work on a stream happens later: only when someone waits for it. A kernel that keeps
+watching a word is still running when a query returns, so that another stream can write to the word.
 """
 
 import collections
@@ -153,7 +154,7 @@ class _Stream(contextlib.nullcontext):
 
         def launch(stream):
             held = self._cuda.global_memory.live
-            stream.enqueue("graph", lambda: ([work() for work in captured], held))
+            stream.enqueue("graph", lambda: _in_turn(captured, held))
 
         return types.SimpleNamespace(launch=launch)
 
@@ -161,24 +162,35 @@ class _Stream(contextlib.nullcontext):
     def is_capturing(self):
         return self._captured is not None
 
-    def advance(self, is_far_enough=lambda: False):
+    def advance(self, is_far_enough=lambda: False, may_pause=False):
         assert not self.is_capturing, "a stream that is capturing cannot be waited for"
         try:
             while self._queue and not (self.is_hung or self._cuda.is_broken or is_far_enough()):
-                self._queue.popleft()()
+                running = self._queue.popleft()()
+                for _ in running if isinstance(running, types.GeneratorType) else ():
+                    if may_pause:
+                        self._queue.appendleft(lambda running=running: running)
+                        return
         except AssertionError:
             self._queue.clear()  # One failed test must not fail the next.
             raise
 
     def query(self):
         """CuPy returns this status, and does not raise it."""
-        self.advance()
-        return 700 if self._cuda.is_broken else 600 if self.is_hung else 0
+        self.advance(may_pause=True)
+        return 700 if self._cuda.is_broken else 600 if self.is_hung or self._queue else 0
 
     def synchronize(self, is_far_enough=lambda: False):
         self.advance(is_far_enough)
         self._cuda.call("synchronize")
         assert is_far_enough() or not self.is_hung, "this wait would never end"
+
+
+def _in_turn(works, held):
+    """`held` is the memory that must last for as long as they run."""
+    for work in works:
+        if isinstance(running := work(), types.GeneratorType):
+            yield from running
 
 
 class _Event:
@@ -274,9 +286,11 @@ class _Pointer:
 
     def copy_from_host_async(self, address, size, stream):
         stream.check_pinned(address, size)
-        stream.enqueue(
-            "upload", lambda: self._allocation.write(host_bytes(address, size), self._offset)
-        )
+
+        def copy():
+            self._allocation.write(host_bytes(address, size), self._offset)
+
+        stream.enqueue("upload", copy)
 
     def memset_async(self, value, size, stream):
         stream.enqueue("memset", lambda: self._allocation.fill(value, size, self._offset))
@@ -319,8 +333,8 @@ class _Module:
             # A pool gives freed memory only to later work on the stream, so this keeps its own.
             # A graph keeps nothing, so replaying one on freed memory is a fault.
             held = None if stream.is_capturing else self._cuda.global_memory.live
-            run = functools.partial(self._loaded.launch, name, grid, block, args, shared_mem)
-            stream.enqueue("launch", lambda: (run(), held))
+            run = functools.partial(self._loaded.start, name, grid, block, args, shared_mem)
+            stream.enqueue("launch", lambda: _in_turn([run], held))
 
         return launch
 

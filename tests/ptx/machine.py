@@ -29,8 +29,15 @@ class LoadedModule:
         for name, table in tables.items():
             self._tables[name].write(table)
 
-    def launch(self, entry, grid, block, arguments, shared_bytes=0, only_blocks=None):
-        """`arguments` are NumPy scalars. `only_blocks` picks blocks by number, x fastest."""
+    def launch(self, *parts, **options):
+        for _ in self.start(*parts, **options):
+            pass
+
+    def start(self, entry, grid, block, arguments, shared_bytes=0, only_blocks=None):
+        """`arguments` are NumPy scalars. `only_blocks` picks blocks by number, x fastest.
+
+        It yields where a kernel has watched a volatile word, so that the host may write to that.
+        """
         kernel = self.kernels[entry]
         _check_launch(kernel, grid, block, arguments, shared_bytes)
         addresses = kernel.shared_offsets | {name: t.address for name, t in self._tables.items()}
@@ -49,8 +56,7 @@ class LoadedModule:
         for start in range(0, len(numbers), step):
             chosen = np.array(numbers[start : start + step])
             batch = Batch(kernel, self._memory, symbols, grid, block, chosen, shared_bytes)
-            with np.errstate(all="ignore"):
-                batch.run()
+            yield from batch.run()
             cached |= batch.cached
             stored |= batch.stored
         if cached & stored:
@@ -71,6 +77,11 @@ def _check_launch(kernel, grid, block, arguments, shared_bytes):
         raise KernelFault(f"{kernel.name} takes arguments of {wanted} bytes, not {given}")
 
 
+@functools.lru_cache(64)
+def _watching_blocks(blocks):
+    return {x for x in blocks if any(one[2].startswith("ld.volatile") for one in x.instructions)}
+
+
 class Batch:
     """The threads of some blocks, as lanes numbered block by block."""
 
@@ -80,6 +91,8 @@ class Batch:
         size = kernel.shared_bytes + shared_bytes
         self.shared = SharedMemory(len(numbers), size, kernel.shared_grain)
         self.cached, self.stored = set(), set()
+        self.executed = 0
+        self.watching = _watching_blocks(tuple(kernel.blocks))
         self.registers = dict(symbols)
         self.lanes = np.arange(len(numbers) * math.prod(block))
         self.copies = AsyncCopies(len(self.lanes), self.shared)
@@ -111,16 +124,28 @@ class Batch:
 
     def run(self):
         waiting = {self.kernel.blocks[0]: self.lanes}
-        executed = 0
+        watched = set()
+        while waiting:
+            with np.errstate(all="ignore"):
+                self._run_until_watching(waiting, watched)
+            if waiting:
+                yield
+
+    def _run_until_watching(self, waiting, watched):
+        """Until a block that reads a volatile word has run, and not for the first time."""
         while waiting:
             block, lanes = self._take_next(waiting)
-            executed += 1 + len(block.instructions)
-            if executed > INSTRUCTION_LIMIT:
+            self.executed += 1 + len(block.instructions)
+            if self.executed > INSTRUCTION_LIMIT:
                 raise KernelFault(f"{self.kernel.name} does not stop")
             for successor, going in Frame(self, lanes).run(block):
                 if successor and len(going):
                     joined = waiting.get(successor)
                     waiting[successor] = going if joined is None else _merged(joined, going)
+            if block in self.watching:
+                if block in watched:
+                    return
+                watched.add(block)
 
     def _take_next(self, waiting):
         """The earliest block that some lanes may run: those whose warp or block is all there."""

@@ -44,22 +44,23 @@ class Allocation:
     def __init__(self, address, size):
         self.address = address
         self.size = size
-        self.is_input = False
+        self.is_input = self._was_filled = False
         self._bytes = _zeros(size)  # XORed with the poison, so untouched pages need no filling
         self._written = _zeros(size)
 
     def write(self, data, offset=0):
-        """Copy an array in from the host. From then on, kernels may only read the buffer."""
+        """Copy an array in from the host. From then on kernels may only read it, unless cleared."""
         raw = np.ascontiguousarray(data).reshape(-1).view(U8)
         span = self._span(offset, len(raw))
         self._bytes[span] = raw ^ POISON
         self._written[span] = 0xFF
-        self.is_input = True
+        self.is_input = not self._was_filled
 
     def fill(self, byte, size, offset=0):
         """Set bytes on the device, which kernels may then overwrite."""
         span = self._span(offset, size)
         self._bytes[span], self._written[span] = byte ^ POISON, 0xFF
+        self._was_filled = True
 
     def read(self, dtype, count, offset=0):
         """Copy elements out to the host. Every byte of them must have been written."""

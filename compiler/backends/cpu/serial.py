@@ -32,7 +32,7 @@ from compiler.ir.serial import (
 from compiler.ir.sizes import largest, smallest, surely_at_most
 from compiler.ir.value import Value, const
 from compiler.passes.serial.rules import Profile, SerialRules
-from compiler.steps import Scalar
+from compiler.steps import MOST_NEST_COST, Scalar
 
 # The status word is followed by the address of the caller's watch, or by 0. A watch is a structure
 # that starts with a function of itself, which may set the status word to stop the nest.
@@ -42,8 +42,6 @@ STATUS_BYTES, WATCH_OFFSET = 16, 8
 _FUEL = 1 << 22
 # Work on tensors of more than this is worth launches, as two threads can then share each.
 _MOST_SWEPT = 2 * THREAD_WORK
-# A nest can be stopped within a task, so the driver need not know how much more than this it has.
-_MOST_TASK_COST = 1 << 21
 _MOST_TASKS = 64
 _LONGEST_SPACING = 4
 
@@ -65,7 +63,7 @@ def _suits(profile: Profile) -> bool:
 
 
 def schedule(fusion: SerialFusion) -> LaunchConfig:
-    cost = _MOST_TASK_COST
+    cost = MOST_NEST_COST
     if fusion.work is not None:
         cost = smallest(cost, largest(1, fusion.work // fusion.tasks))
     scalars = {"tasks": Scalar(INT64, fusion.tasks)}

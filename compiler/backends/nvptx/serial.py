@@ -32,7 +32,14 @@ def _suits(profile: Profile) -> bool:
     return all(x is not None and surely_at_most(x, _MOST_SWEPT) for x in inner)
 
 
-RULES = SerialRules(_suits, vector_bytes=0, most_tasks=1 << 20, least_shared=0, most_scattered=1024)
+RULES = SerialRules(
+    _suits,
+    vector_bytes=0,
+    most_tasks=1 << 20,
+    least_shared=0,
+    most_scattered=1024,
+    trips_between_looks=256,
+)
 
 
 def schedule(fusion: SerialFusion) -> LaunchConfig:
@@ -69,6 +76,7 @@ class _Writer(SerialWriter[PtxEmitter]):
             trips *= extent
 
         def trip(number: Value) -> None:
+            self.stop_if_told()  # A thread's counters may all miss the trips at which a loop looks.
             for loop, extent in reversed(list(zip(loops, extents, strict=True))[1:]):
                 self.variables[loop.counter], number = number % extent, number / extent
             self.variables[loops[0].counter] = number

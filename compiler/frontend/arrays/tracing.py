@@ -14,6 +14,7 @@ from compiler.frontend.inputs import Input
 from compiler.ir.value import Number, Value
 from compiler.ops.table import OPS, Op
 from compiler.request import Limits
+from compiler.stopping import checkpoint
 
 # A step is a piece of syntax that is interpreted, or an item of a list that is made or read.
 _LEAST_STEPS = 60_000
@@ -80,6 +81,7 @@ class Tracing:
 
     def spend(self, steps: int) -> None:
         """Bounds the time and the memory that any text can take."""
+        checkpoint.get()()
         self.steps_left -= steps
         if self.steps_left < 0:
             raise LimitError("the expression takes too many steps to plan: send it in parts")

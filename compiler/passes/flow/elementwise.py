@@ -31,6 +31,8 @@ from compiler.request import Shape
 
 # A kernel cannot be stopped within one element, so this bounds the instructions that one runs.
 _MOST_WORK = 1 << 27
+# A loop that has more is cut into launches of this much. A GPU can stop only between those.
+_WORK_IN_A_LAUNCH = 1 << 18
 # A launch is cut into tasks as if it made all these trips, so they are not many.
 _MOST_IN_A_ROUND = 256
 
@@ -50,8 +52,9 @@ def as_elementwise(loop: Value) -> Sequence[Value] | None:
     state, trips = body.first, loop.attr.trips
     if trips is None:
         return body.finished(_in_rounds(body, loop.args[-1]))
-    if trips > (most := _MOST_WORK // body.work):
+    if trips > _MOST_WORK // body.work:
         # Each launch makes as many trips as it may, and a last one makes the rest.
+        most = max(1, _WORK_IN_A_LAUNCH // body.work)
         trip, *inside = map(placeholder, (const(0, INT64), *state))
         following = body.run(most, inside)
         launches = TensorLoop(trips // most, None, trip, tuple(inside), state, following)
@@ -61,7 +64,7 @@ def as_elementwise(loop: Value) -> Sequence[Value] | None:
 
 def _in_rounds(body: "_ScalarBody", trips: Value) -> Sequence[Value]:
     """The last state, for a count that is computed at run time. Each launch makes a round."""
-    most = max(1, min(_MOST_IN_A_ROUND, _MOST_WORK // body.work))
+    most = max(1, min(_MOST_IN_A_ROUND, _WORK_IN_A_LAUNCH // body.work))
     initial = (trips > 0, trips, *body.first)
     trip, going, left, *inside = map(placeholder, (trips, *initial))
     made = body.run(most, inside, convert(minimum(left, most), INT32))

@@ -33,3 +33,5 @@ class SerialRules(NamedTuple):
     least_shared: int
     # The most elements that one task should scatter.
     most_scattered: int
+    # A short loop counts its work once in this many trips, which is a power of two.
+    trips_between_looks: int = 4096

@@ -351,8 +351,9 @@ class Body:
             return [Spend(self.draft.argument(smallest(trip_work, _MOST_SPENT), "spent"))]
         if isinstance(loop, For) and loop.vectors:
             return []  # Each trip writes an element of its own, so they are no more than those.
-        is_due = eq(loop.counter & 0xFFF, 0xFFF)
-        return [If(is_due, (Spend(self.draft.argument(0x1000 * trip_work, "spent")),))]
+        trips = self.draft.rules.trips_between_looks
+        is_due = eq(loop.counter & trips - 1, trips - 1)
+        return [If(is_due, (Spend(self.draft.argument(trips * trip_work, "spent")),))]
 
 
 def _lengths(tails: Tails, only: int | None = None) -> Tails:

@@ -5,10 +5,23 @@ import os
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
-from service.devices.cuda.commands import Gpu
+from service.devices.cuda.commands import CANCELLED_AT, Gpu
 from service.devices.cuda.context import CudaContext, describe_gpu, import_cuda
 from service.errors import UnavailableError
 from service.system.deadline import Deadline, DeadlineError
+
+
+class _SharedDeadline(Deadline):
+    """One that the parent can cancel."""
+
+    def __init__(self, seconds: float, staging: mmap.mmap) -> None:
+        super().__init__(seconds)
+        self._staging = staging
+
+    def check(self) -> None:
+        if self._staging[CANCELLED_AT]:
+            self.cancel()
+        super().check()
 
 
 def serve(connection: Connection) -> None:
@@ -16,14 +29,15 @@ def serve(connection: Connection) -> None:
     try:
         connection.send(_usable_gpus())
         ordinal = connection.recv()
-        context = CudaContext(ordinal, staging=mmap.mmap(recv_handle(connection), 0))
+        staging = mmap.mmap(recv_handle(connection), 0)
+        context = CudaContext(ordinal, staging=staging)
     except UnavailableError as error:
         connection.send(error)
         return
     connection.send(None)
     while not context.is_lost:
         batch, seconds = connection.recv()
-        deadline = Deadline(seconds)
+        deadline = _SharedDeadline(seconds, staging)
         try:
             context.start(batch, deadline)
             context.finish(deadline)

@@ -8,6 +8,8 @@ from service.system.deadline import Deadline, DeadlineError
 
 # Each half of the staging memory. The host works on one while the GPU copies the other.
 HALF_BYTES = 4 * 2**20
+# Where two processes share that memory, a byte after it is set to call off the running batch.
+CANCELLED_AT = 2 * HALF_BYTES
 
 # The name of a method of `CudaContext`, and its arguments.
 Command = tuple[Any, ...]

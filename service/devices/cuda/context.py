@@ -12,26 +12,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiler.steps import Buffer, Launch, Steps
+from compiler.plan import STOPPED
+from compiler.steps import Buffer, Launch, Steps, each_launch
 from compiler.targets import gpu_targets
 from kernel_cache.entry import Entry
 from kernel_cache.lru import Lru
 from service.devices.cuda.commands import HALF_BYTES, Command, Gpu
 from service.devices.cuda.memory import GpuMemory
-from service.devices.cuda.segments import Repeated, Run, Segment, in_segments, run_count
+from service.devices.cuda.segments import Decided, Repeated, Run, Segment, in_segments, run_count
 from service.errors import UnavailableError
 from service.numbers import NUMPY_DTYPES
 from service.system.deadline import NO_DEADLINE, Deadline, DeadlineError
 
-# A running kernel cannot be stopped. It gets this long past its time limit to finish by itself.
+# Only a serial nest can be told to stop. Other kernels get this long past their limit to finish.
 GRACE_SECONDS = 1.0
 
 # The share of a card's memory that may lie idle in our pools, where no other process can use it.
 IDLE_SHARE = 1 / 16
 
 _GRAPHS_PER_SEGMENT = 8
-# A loop waits for the GPU after this many, since what is queued can no longer be called off.
+# A loop queues no more than this at a time, since what is queued can no longer be called off.
 _LAUNCHES_AHEAD = 256
+_SECONDS_AHEAD = GRACE_SECONDS / 8
 _SPIN_SECONDS = 0.002
 _NOT_READY = 600  # cudaErrorNotReady
 _OUT_OF_MEMORY = 2  # Both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY.
@@ -88,6 +90,9 @@ class _Program(NamedTuple):
     status: int | None
     # By segment and buffers' addresses. False stands for a pair that has been seen only once.
     graphs: Lru[tuple[int, tuple[int, ...]], Any]
+    has_nest: bool
+    # By a long repeat's id: the launches to queue at a time, and those that are then left.
+    paces: dict[int, tuple[tuple[Launch, ...], tuple[Launch, ...]]]
 
     def start_of(self, kind: str) -> int:
         """Where the buffers of a kind begin among all of them."""
@@ -108,11 +113,17 @@ class CudaContext:
         self._deadline = NO_DEADLINE
         # The status word of the program that is running, if it has one.
         self._status: Any = None
+        self._unwaited = 0
         try:
             self.gpu = describe_gpu(cuda, ordinal)
             self._device = cuda.Device(ordinal)
             self._device.use()
             self._stream = cuda.Stream(non_blocking=True)
+            # These are for stopping a kernel, and making them later could wait for that kernel.
+            self._stop_stream = cuda.Stream(non_blocking=True)
+            # Where a flag and the status word are read to, and what is written to stop a nest.
+            self._words = np.frombuffer(cuda.alloc_pinned_memory(12), np.int32, 3)
+            self._words[2:] = STOPPED
             self._memory = GpuMemory(cuda, self.gpu.memory_bytes * IDLE_SHARE)
             self._buffers = self._memory.pointers
             pinned = staging or cuda.alloc_pinned_memory(2 * HALF_BYTES)
@@ -189,48 +200,77 @@ class CudaContext:
         entries = {name: entry for one in modules for name, entry in self._objects[one].items()}
         segments = in_segments(steps, _LAUNCHES_AHEAD)
         graphs = Lru[Any, Any](_GRAPHS_PER_SEGMENT * run_count(segments))
-        self._objects[number] = _Program(segments, entries, inputs, outputs, status, graphs)
+        has_nest = any(launch.is_nest for launch in each_launch(steps))
+        self._objects[number] = _Program(
+            segments, entries, inputs, outputs, status, graphs, has_nest, {}
+        )
 
     def launch(self, number: int, buffers: Sequence[int]) -> None:
         program: _Program = self._objects[number]
         pointers = [self._buffers[buffer] for buffer in buffers]
-        addresses, unwaited = tuple([pointer.ptr for pointer in pointers]), 0
-        status = program.status
+        addresses, status = tuple([pointer.ptr for pointer in pointers]), program.status
         self._status = None if status is None else pointers[program.start_of("scratch") + status]
+        self._unwaited = 0
+        with contextlib.suppress(_Faulted):
+            self._each(program, program.segments, pointers, addresses)
+        if program.has_nest:
+            # The next command might wait for the GPU in a call that has no time limit.
+            self._wait(self._deadline)
 
-        def each(segments: list[Segment]) -> None:
-            nonlocal unwaited
-            for segment in segments:
-                if isinstance(segment, Run):
-                    if unwaited >= _LAUNCHES_AHEAD:
-                        unwaited = 0
+    def _each(
+        self,
+        program: _Program,
+        segments: list[Segment],
+        pointers: Sequence[Any],
+        addresses: tuple[int, ...],
+    ) -> None:
+        for segment in segments:
+            match segment:
+                case Run(launches):
+                    if self._unwaited >= _LAUNCHES_AHEAD:
                         self._catch_up()
-                    self._replay(program, segment.launches, addresses)
-                    unwaited += len(segment.launches)
-                elif isinstance(segment, Repeated):
-                    for _ in range(segment.times):
-                        each(segment.segments)
-                else:
-                    flag = pointers[program.start_of(segment.flag.kind) + segment.flag.position]
-                    while is_set := self._catch_up(flag):
-                        each(segment.segments)
-                        if not segment.loops:
+                    self._replay(program, launches, addresses)
+                case Repeated(_, [Run(trip)]):
+                    self._repeat(program, segment, trip, addresses)
+                case Repeated(times, body):
+                    for _ in range(times):
+                        self._each(program, body, pointers, addresses)
+                case Decided(flag, loops, body, others):
+                    pointer = pointers[program.start_of(flag.kind) + flag.position]
+                    while is_set := self._catch_up(pointer):
+                        self._each(program, body, pointers, addresses)
+                        if not loops:
                             break
-                    unwaited = 0
-                    each([] if is_set else segment.others)
+                    self._each(program, [] if is_set else others, pointers, addresses)
 
-        try:
-            with contextlib.suppress(_Faulted):
-                each(program.segments)
-        finally:
-            # `each` refers to itself, so it would keep the buffers until a garbage collection.
-            pointers.clear()
-            self._status = None
+    def _repeat(
+        self,
+        program: _Program,
+        repeat: Repeated,
+        trip: tuple[Launch, ...],
+        addresses: tuple[int, ...],
+    ) -> None:
+        """The first trip is timed once, to find how many of the others to queue at a time."""
+        if id(repeat) in program.paces:
+            self._replay(program, trip, addresses)
+        else:
+            self._catch_up()
+            started = time.perf_counter()
+            self._replay(program, trip, addresses)
+            self._catch_up()
+            affordable = int(_SECONDS_AHEAD / (time.perf_counter() - started))
+            copies = max(1, min(affordable, _LAUNCHES_AHEAD // len(trip)))
+            program.paces[id(repeat)] = trip * copies, trip * ((repeat.times - 1) % copies)
+        run, rest = program.paces[id(repeat)]
+        for _ in range((repeat.times - 1) * len(trip) // len(run)):
+            self._replay(program, run, addresses)
+            self._catch_up()
+        self._replay(program, rest, addresses)
 
     def _catch_up(self, flag: Any = None) -> bool:
         """Wait for all that is queued, and say whether a flag's first byte is then set."""
         address = self._words.ctypes.data
-        self._words[:] = 0
+        self._words[:2] = self._unwaited = 0
         if flag is not None:
             flag.copy_to_host_async(address, 1, self._stream)
         if self._status is not None:
@@ -241,15 +281,11 @@ class CudaContext:
             raise _Faulted
         return bool(self._words[0])
 
-    @functools.cached_property
-    def _words(self) -> Any:
-        """Where a flag and the status word are read to."""
-        return np.frombuffer(self._cuda.alloc_pinned_memory(8), np.int32, 2)
-
     def _replay(
         self, program: _Program, launches: Sequence[Launch], addresses: tuple[int, ...]
     ) -> None:
         """From their second time on the same addresses, several launches are one CUDA graph."""
+        self._unwaited += len(launches)
         key = id(launches), addresses
         graph = program.graphs.get(key)
         if graph is None:
@@ -280,20 +316,28 @@ class CudaContext:
         for call in bind_launches(launches, program.entries, by_kind):
             call(self._stream)
 
-    def _wait(self, deadline: Deadline) -> None:
+    def _stop_nests(self) -> None:
+        """Say it again and again, as the job's own clearing of the word may still be queued."""
+        if self._status is not None:
+            self._status.copy_from_host_async(self._words.ctypes.data + 8, 4, self._stop_stream)
+            # A copy needs no multiprocessor, so this does not wait for a kernel.
+            self._stop_stream.synchronize()
+
+    def _wait(self, deadline: Deadline, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Polls, because CUDA's own waits have no time limit."""
         spin_until = time.monotonic() + _SPIN_SECONDS
         # Not `Stream.done`, which stays false for ever after a sticky error.
         while self._cuda.runtime.streamQuery(self._stream.ptr) == _NOT_READY:
             deadline.check()
+            meanwhile()
             if time.monotonic() > spin_until:
                 time.sleep(_SPIN_SECONDS / 10)
         self._stream.synchronize()  # This raises the error, if that is what ended the wait.
 
     def _drain(self, deadline: Deadline) -> None:
-        """Let what a failed job has queued finish. Stopping it would lose every kept tensor."""
+        """Let what a failed job has queued finish. Ending it would lose every kept tensor."""
         try:
-            self._wait(deadline.for_unstoppable_work(GRACE_SECONDS))
+            self._wait(deadline.for_unstoppable_work(GRACE_SECONDS), self._stop_nests)
         except DeadlineError as error:
             self.is_lost = True
             raise GpuOverrunError(*error.args) from None
@@ -308,7 +352,7 @@ class CudaContext:
             with self._stream:
                 try:
                     yield
-                except DeadlineError:
+                except (DeadlineError, KeyboardInterrupt):
                     self._drain(deadline)
                     raise
                 except (self._cuda.memory.OutOfMemoryError, *self._cuda_errors) as error:
@@ -324,6 +368,8 @@ class CudaContext:
         except self._cuda_errors as error:
             self.is_lost = True
             raise GpuLostError(f"GPU {self.gpu.ordinal} failed: {error}") from error
+        finally:
+            self._status = None
 
 
 def load_entries(cuda: Any, entries: Sequence[str], binary: bytes) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 from service.devices.cuda.child import serve
-from service.devices.cuda.commands import HALF_BYTES, Command, Gpu
+from service.devices.cuda.commands import CANCELLED_AT, Command, Gpu
 from service.devices.cuda.context import GRACE_SECONDS, GpuLostError, GpuOverrunError
 from service.devices.cuda.device import GpuDevice
 from service.errors import UnavailableError
@@ -51,33 +51,43 @@ class _ChildChannel:
             self._open_gpu()
 
     def start(self, batch: list[Command], deadline: Deadline) -> None:
+        self.staging[CANCELLED_AT] = 0
         with contextlib.suppress(ChildDiedError):  # That shows in the answer.
             self.child.send((batch, deadline.seconds_left))
 
     def finish(self, deadline: Deadline) -> None:
         try:
-            failure = self._answer(deadline)
+            failure, interruption = self._answer(deadline)
         except ChildDiedError as error:
-            failure = GpuLostError(f"the process of GPU {self.gpu.ordinal} ended ({error})")
+            ended = GpuLostError(f"the process of GPU {self.gpu.ordinal} ended ({error})")
+            failure, interruption = ended, None
         except BaseException as error:
             self._replace_child(error)  # It is in the middle of a batch.
             raise
         if isinstance(failure, GpuLostError | GpuOverrunError):
             self._replace_child(failure)
-        if failure:
-            raise failure
+        if raised := interruption or failure:
+            raise raised
 
-    def _answer(self, deadline: Deadline) -> Any:
-        """The batch's error, or None. A cancelled one may finish, which spares the kept tensors."""
+    def _answer(self, deadline: Deadline) -> tuple[Any, BaseException | None]:
+        """The batch's error or None, and any Ctrl-C that came meanwhile.
+
+        A batch that is called off gets time to stop, which spares the kept tensors.
+        """
         try:
-            return self.child.receive(deadline)
-        except DeadlineError:
-            return self.child.receive(deadline.for_unstoppable_work(GRACE_SECONDS))
+            return self.child.receive(deadline), None
+        except (DeadlineError, KeyboardInterrupt) as error:
+            interruption = error if isinstance(error, KeyboardInterrupt) else None
+        self.staging[CANCELLED_AT] = 1
+        try:
+            return self.child.receive(deadline.for_unstoppable_work(GRACE_SECONDS)), interruption
+        except DeadlineError as error:
+            return GpuOverrunError(*error.args), interruption
 
     def _open_gpu(self) -> None:
         # The C library is called because conda-forge's Python has no `os.memfd_create`.
         with open(ctypes.CDLL(None).memfd_create(b"staging", _CLOSE_ON_EXEC), "r+b") as file:
-            file.truncate(2 * HALF_BYTES)
+            file.truncate(CANCELLED_AT + 1)
             self.staging = memoryview(mmap.mmap(file.fileno(), 0))
             with contextlib.suppress(ChildDiedError, OSError):  # That shows in the answer.
                 self.child.send(self.gpu.ordinal)

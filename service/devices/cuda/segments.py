@@ -1,6 +1,7 @@
 """A plan's steps with neighbouring launches joined into runs, each of which can be a CUDA graph."""
 
-from typing import Any, NamedTuple
+import itertools
+from typing import NamedTuple
 
 from compiler.steps import Buffer, If, Launch, Repeat, Steps, While, folded
 
@@ -27,41 +28,39 @@ Segment = Run | Repeated | Decided
 
 
 def in_segments(steps: Steps, most: int) -> list[Segment]:
-    """A repeat is written out as far as `most` launches, so that a short body makes a long run."""
+    """A repeat that makes no more than `most` launches is written out."""
 
     def repeat(step: Repeat, body: list[Segment]) -> list[Segment]:
-        match _joined(body):
+        match _joined(body, most):
             case []:
                 return []
-            case [Run(launches)]:
-                copies = max(1, most // len(launches))
-                whole, rest = divmod(step.times, copies)
-                repeated: list[Segment] = [Repeated(whole, [Run(launches * copies)])]
-                return repeated * bool(whole) + [Run(launches * rest)]
+            case [Run(launches)] if len(launches) * step.times <= most:
+                return [Run(launches * step.times)]
             case segments:
-                return [Repeated(step.times, segments)]
+                return [Repeated(step.times, segments)] if step.times else []
 
     def loop(step: While, body: list[Segment]) -> list[Segment]:
-        return [Decided(step.flag, True, _joined(body), [])]
+        return [Decided(step.flag, True, _joined(body, most), [])]
 
     def branch(step: If, then: list[Segment], otherwise: list[Segment]) -> list[Segment]:
-        return [Decided(step.flag, False, _joined(then), _joined(otherwise))]
+        return [Decided(step.flag, False, _joined(then, most), _joined(otherwise, most))]
 
-    return _joined(folded(steps, lambda launch: [Run((launch,))], repeat, loop, branch))
+    return _joined(folded(steps, lambda launch: [Run((launch,))], repeat, loop, branch), most)
 
 
-def _joined(segments: list[Segment]) -> list[Segment]:
-    groups: list[Any] = []
-    for segment in segments:
-        if not isinstance(segment, Run):
-            groups.append(segment)
-        elif groups and isinstance(groups[-1], list):
-            groups[-1] += segment.launches
-        elif segment.launches:
-            groups.append(list(segment.launches))
-    return [Run(tuple(x)) if isinstance(x, list) else x for x in groups]
+def _joined(segments: list[Segment], most: int) -> list[Segment]:
+    """A run with a nest is short, as a full queue behind an endless one would block the host."""
+    joined: list[Segment] = []
+    for _, group in itertools.groupby(segments, lambda x: isinstance(x, Run)):
+        neighbours = list(group)
+        joined += [x for x in neighbours if not isinstance(x, Run)]
+        launches = tuple(x for run in neighbours if isinstance(run, Run) for x in run.launches)
+        length = most if any(x.is_nest for x in launches) else max(1, len(launches))
+        joined += [Run(launches[at : at + length]) for at in range(0, len(launches), length)]
+    return joined
 
 
 def run_count(segments: list[Segment]) -> int:
+    """The most that there can be. A repeated run is also made in two other lengths."""
     inner = [x.segments + getattr(x, "others", []) for x in segments if not isinstance(x, Run)]
-    return len(segments) - len(inner) + sum(map(run_count, inner))
+    return len(segments) + len(inner) + sum(map(run_count, inner))
