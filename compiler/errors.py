@@ -1,5 +1,6 @@
 """What the compiler raises."""
 
+import re
 from typing import NamedTuple
 
 
@@ -56,6 +57,10 @@ class Fault(NamedTuple):
 
     cause: str
     place: Place = Place()
+
+    @property
+    def is_index(self) -> bool:
+        return bool(re.match(r"(an index|index -?\d+) is out of range", self.cause))
 
     def error(self) -> ProgramError:
         line, column, node = self.place

@@ -157,7 +157,7 @@ class Plan:
     def launches(self) -> tuple[Launch, ...] | None:
         """The steps with their repeats written out, unless data decides which are made."""
         is_flat = self.steps is not None and launch_count(self.steps) is not None
-        return written_out(self.steps or ()) if is_flat else None
+        return tuple(written_out(self.steps or ())) if is_flat else None
 
 
 @dataclass(frozen=True)

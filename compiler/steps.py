@@ -105,15 +105,13 @@ def work_bound(steps: Steps | None) -> float:
     return sum(work(x, times) for x, times in each_step(steps) if isinstance(x, Launch))
 
 
-def written_out(steps: Steps) -> tuple[Launch, ...]:
-    """The launches in order, for steps whose `launch_count` is known."""
-    launches: list[Launch] = []
-    for step in steps:
-        if isinstance(step, Repeat):
-            launches += written_out(step.steps) * step.times
-        elif isinstance(step, Launch):
-            launches.append(step)
-    return tuple(launches)
+def written_out(steps: Steps, form: Callable[[Launch], Any] = lambda launch: launch) -> list[Any]:
+    """The launches in order, for steps whose `launch_count` is known. Each is put in form once."""
+
+    def nothing(*_: object) -> list[Any]:
+        return []
+
+    return folded(steps, lambda x: [form(x)], lambda x, body: body * x.times, nothing, nothing)
 
 
 def renamed(steps: Steps, rename: Callable[[Buffer], Buffer]) -> Steps:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from kernelmill.bodies import Json, TensorType
-from kernelmill.launches import Abi, Launch
+from kernelmill.launches import Abi, Fault, Launch, Step
 
 
 class OpInfo(TypedDict):
@@ -21,7 +21,7 @@ class OpInfo(TypedDict):
 
 @dataclass(frozen=True)
 class Kernel:
-    """A GPU kernel and its plan. An unranked kernel has an `abi` in place of `launches`."""
+    """A GPU kernel and its plan. It has one of `launches`, `steps` and, if unranked, `abi`."""
 
     id: str
     target: str
@@ -30,8 +30,10 @@ class Kernel:
     outputs: list[TensorType]
     alignment: int
     scratch_bytes: list[int]
-    status: int | None  # The scratch buffer that is not 0 after an index out of range.
+    status: int | None  # The scratch buffer that has the word of one of the `faults`, or 0.
+    faults: list[Fault]
     launches: list[Launch] | None
+    steps: list[Step] | None
     abi: Abi | None
     timings_ms: dict[str, float]
     ptx: str = field(repr=False)
@@ -49,7 +51,9 @@ class Kernel:
             alignment=plan["alignment"],
             scratch_bytes=plan["scratch_bytes"],
             status=plan["status"],
+            faults=plan["faults"],
             launches=plan["launches"],
+            steps=plan["steps"],
             abi=plan["abi"],
             timings_ms=plan["timings_ms"],
             ptx=ptx,

@@ -31,8 +31,8 @@ _GPU_CREATE = """It uses the calling thread's CUDA context or, if there is none,
  * context of the card numbered `device`."""
 _CPU_RUN = "Large outputs are written quickest if they are aligned to 16 bytes."
 _GPU_RUN = """Buffers are device addresses, aligned to 16 bytes. The work is queued on `stream`, a
- * CUstream or cudaStream_t. It is waited for only if the program reads or writes by index, which
- * must be checked. Finish a handle's work on one stream before you give it another."""
+ * CUstream or cudaStream_t. It is waited for only if the program can fail, as by an index, or
+ * loops or branches. Finish a handle's work on one stream before you give it another."""
 
 
 class Signature(NamedTuple):

@@ -269,11 +269,16 @@ class _Builder:
         lines += [f"return {name.upper()}_BAD_DEVICE;"]
         yield _function(f"static int km_choose_plans({name}_t *self)", lines)
         yield _function(self.signature.declaration(self.signature.stems), self._run())
+        yield _function(
+            f"const char *{name}_last_fault(const {name}_t *self)",
+            ['return self && self->faults.found ? self->faults.found : "";'],
+        )
 
     def _run(self) -> list[str]:
         stems, places = self.signature.stems, [*self.given, *self.outputs]
         lines = [f"const int64_t sizes[] = {{{', '.join(stems[len(places) :]) or 0}}};"]
         lines += [f"if (!self) return {self.name.upper()}_BAD_ARGUMENT;"]
+        lines += ["self->faults.found = NULL;"]
         pointers = zip(places, stems, strict=False)
         lines += [f"self->buffers.address[{at}] = (uintptr_t){stem};" for at, stem in pointers]
         run = "km_run_plans(self, self->plans, sizes)"

@@ -1,4 +1,4 @@
-"""Which of a user's names may stand in C. No other text of theirs goes into a library."""
+"""Which of a user's names may stand in C. Their other text is only in escaped strings."""
 
 import re
 from collections.abc import Sequence

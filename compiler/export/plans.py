@@ -1,13 +1,18 @@
 """A plan as a C function, which tests its guards, works out its sizes and makes its launches."""
 
 import itertools
+import string
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from compiler.errors import Fault
 from compiler.export.variants import Variant
 from compiler.ir.size_printing import SizePrinter
 from compiler.ir.sizes import Function, Symbolic
 from compiler.steps import Buffer, If, Launch, Repeat, Steps, While, folded
+
+_TRIPS_BETWEEN_LOOKS = 256
+_PLAIN = frozenset(f"{string.ascii_letters}{string.digits} ,.:'()[]+-=<>_".encode())
 
 
 class Slots(NamedTuple):
@@ -61,6 +66,7 @@ class PlanPrinter(SizePrinter):
         nbytes += plan.scratch_bytes
         status = -1 if plan.status is None else given + plan.status
         work = [
+            *(_fault_table(plan.faults, library) if status >= 0 else ()),
             f"KM_TRY(km_begin(self, {self._array(nbytes)}, {given}, {len(nbytes)}, {status}));",
             *self._steps(plan.steps or (), status),
             f"return km_end(self, {status});",
@@ -81,7 +87,11 @@ class PlanPrinter(SizePrinter):
         def repeat(step: Repeat, body: list[str]) -> list[str]:
             trip = next(trips)
             head = f"for (int64_t {trip} = 0; {trip} < {self._word(step.times)}; {trip}++) {{"
-            return [head, *indented(body), "}"]
+            # A fault must not wait for the end of a long loop, and a look costs a GPU a wait.
+            look = (
+                f"if (({trip} + 1) % {_TRIPS_BETWEEN_LOOKS} == 0) KM_TRY(km_end(self, {status}));"
+            )
+            return [head, *indented([*body, *[look] * (status >= 0)]), "}"]
 
         def loop(step: While, body: list[str]) -> list[str]:
             return ["for (;;) {", *indented([read(step.flag), "if (!flag) break;", *body]), "}"]
@@ -112,3 +122,18 @@ class PlanPrinter(SizePrinter):
 
     def _array(self, sizes: Sequence[int]) -> str:
         return f"(const int64_t[]){{{', '.join(map(self._word, sizes))}}}"
+
+
+def _fault_table(faults: Sequence[Fault], library: str) -> list[str]:
+    statuses = [f"{library.upper()}_BAD_{'INDEX' if x.is_index else 'DATA'}" for x in faults]
+    rows = [
+        f"    {{{a}, {_literal(str(b.error()))}}}," for a, b in zip(statuses, faults, strict=True)
+    ]
+    table = ["static const km_fault faults[] = {", *rows, "};", "self->faults.possible = faults;"]
+    return table if rows else []
+
+
+def _literal(text: str) -> str:
+    """A message may hold the user's own words, so all but the plainest bytes are escaped."""
+    encoded = text.encode(errors="replace")
+    return '"' + "".join(chr(x) if x in _PLAIN else f"\\{x:03o}" for x in encoded) + '"'

@@ -5,7 +5,7 @@ import functools
 import re
 from typing import Any
 
-from compiler.errors import OUT_OF_RANGE, LimitError, ProgramError
+from compiler.errors import Fault, LimitError, ProgramError
 from kernelmill.errors import JitError, RequestError
 from kernelmill.jit.lines import Text
 
@@ -40,7 +40,7 @@ def is_beyond_compiled_numbers(error: Exception) -> bool:
 
 def _pythons_error(cause: str) -> type | None:
     """The class of what the plain function would have raised, where the cause tells."""
-    if cause.startswith(OUT_OF_RANGE.cause) or re.match(r"index -?\d+ is out of range", cause):
+    if Fault(cause).is_index:
         return IndexError
     if cause.startswith("this assertion fails"):
         return AssertionError

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -29,6 +30,18 @@ class ChunksResponse(Response):
                 await asyncio.sleep(0)  # A client that keeps up would never make `send` wait.
         # This waits for the socket to drain, so the memory stays reserved while it is in use.
         await send({"type": "http.response.body"})
+
+
+def long_json_response(answer: Mapping[str, Any], key: str) -> Response:
+    """The list at `key` is printed an item at a time, so that other threads can run meanwhile."""
+    if not answer[key]:
+        return json_response(answer)
+    text = bytearray(to_json({name: x for name, x in answer.items() if name != key} | {key: []}))
+    del text[-len("]}") :]
+    for item in answer[key]:
+        text += to_json(item) + b","
+    text[-1:] = b"]}"
+    return json_text_response(text)
 
 
 def json_text_response(text: bytearray) -> Response:

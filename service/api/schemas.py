@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from kernelmill.launches import Abi, Launch
+from kernelmill.launches import Abi, Fault, Launch, Step
 
 OutputName = Annotated[str | None, Field(description="Only a model's outputs have names.")]
 ModelVersion = Annotated[str | None, Field(description="For a model, the `NAME:VERSION` used.")]
@@ -89,10 +89,17 @@ class CompileAnswer(_Closed):
     alignment: int = Field(description="Every buffer's address must be a multiple of this.")
     scratch_bytes: list[int]
     status: int | None = Field(
-        description="The scratch buffer that holds the status word, if an index can be out of "
-        "range: an int32 to set to 0 before the launches. If it is not 0 after them, one was."
+        description="The scratch buffer that holds the status word, if a kernel can fail or be "
+        "stopped: an int32 to set to 0 before the launches. A run that fails sets it."
     )
-    launches: list[Launch] | None = Field(description="In order. Null for an unranked kernel.")
+    faults: list[Fault] = Field(description="What each value of the status word means.")
+    launches: list[Launch] | None = Field(
+        description="In order. Null for an unranked kernel, and where there are `steps`."
+    )
+    steps: list[Step] | None = Field(
+        description="Only where data decides which launches are made, or they are too many to "
+        "write out: the launches within repeats, loops and branches."
+    )
     abi: Abi | None = Field(description="Only for an unranked kernel.")
     timings_ms: Timings
 

@@ -141,9 +141,15 @@ def _ask(
 def _as_json(plan: dict[str, Any]) -> str:
     """A line to a field, and to each item of a list: `indent` would give one to every number."""
 
-    def text(value: object) -> str:
+    def text(value: object, indent: str = "  ") -> str:
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+            items = ",\n".join(f"{indent}  {item_text(item, indent + '  ')}" for item in value)
+            return f"[\n{items}\n{indent}]"
         return json.dumps(value)
+
+    def item_text(item: dict[str, Any], indent: str) -> str:
+        if "steps" not in item:
+            return json.dumps(item)
+        return "{" + ", ".join(f'"{key}": {text(x, indent)}' for key, x in item.items()) + "}"
 
     return "{\n" + ",\n".join(f'  "{key}": {text(value)}' for key, value in plan.items()) + "\n}"

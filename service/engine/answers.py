@@ -4,34 +4,47 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compiler.dtypes import in_order
-from compiler.errors import LimitError
 from compiler.ops.table import REQUIRED, Attribute, Op
 from compiler.plan import ALIGNMENT, Plan, Tensor
-from compiler.steps import Buffer, Launch, Scalar, launch_count
+from compiler.steps import (
+    Buffer,
+    If,
+    Launch,
+    Repeat,
+    Scalar,
+    Steps,
+    While,
+    each_launch,
+    folded,
+    launch_count,
+    written_out,
+)
 from kernel_cache.entry import Entry
 from kernelmill import launches
 from service.engine import Compiled
 
 Json = dict[str, Any]
 
-_MOST_LISTED = 10_000
+_MOST_WRITTEN_OUT = 100_000
+
+
+def is_flat(plan: Plan) -> bool:
+    """Whether the plan is described by a list of launches, and not by its steps."""
+    count = launch_count(plan.steps)
+    most = max(_MOST_WRITTEN_OUT, len(plan.steps or ()))
+    return plan.steps is not None and count is not None and count <= most
 
 
 def listed_launches(plan: Plan) -> int:
-    """How many launches the plan's description would list. Too many are refused."""
-    if (count := launch_count(plan.steps) or 0) > max(_MOST_LISTED, len(plan.steps or ())):
-        raise LimitError(
-            f"the loops make {count:,} launches, and a compile answer lists at most "
-            f"{_MOST_LISTED:,}: compile fewer steps, and repeat them"
-        )
-    return count
+    """How many launches the plan's description lists."""
+    return (is_flat(plan) and launch_count(plan.steps)) or len(each_launch(plan.steps))
 
 
 def describe_compiled(
     compiled: Compiled, root_path: str = "", output_names: Sequence[str] = ()
 ) -> Json:
     plan = compiled.plan
-    listed_launches(plan)
+    steps, is_listed = plan.steps, is_flat(plan)
     return {
         "id": plan.id,
         "cached": compiled.cached,
@@ -42,7 +55,9 @@ def describe_compiled(
         "alignment": ALIGNMENT,
         "scratch_bytes": plan.scratch_bytes,
         "status": plan.status,
-        "launches": None if plan.launches is None else [_launch(one) for one in plan.launches],
+        "faults": _faults(plan),
+        "launches": written_out(steps or (), _launch) if is_listed else None,
+        "steps": None if is_listed or steps is None else _steps(steps),
         "abi": plan.abi and plan.abi._asdict(),
         "timings_ms": rounded(compiled.timings_ms),
     }
@@ -92,6 +107,37 @@ def _artifacts(kernel_id: str, root_path: str) -> Json:
     return {"ptx": f"{path}/ptx", "cubin": f"{path}/cubin"}
 
 
+def _faults(plan: Plan) -> list[launches.Fault]:
+    """A check with no cause only keeps other work alive, and never fails."""
+    errors = {word: fault.error() for word, fault in enumerate(plan.faults, 1) if fault.cause}
+    return [
+        {"word": word, "detail": str(error), "line": error.line, "column": error.column}
+        for word, error in errors.items()
+    ]
+
+
+def _steps(steps: Steps) -> list[launches.Step]:
+    def launch(step: Launch) -> list[launches.Step]:
+        return [{"kind": "launch", **_launch(step)}]
+
+    def repeat(step: Repeat, body: list[launches.Step]) -> list[launches.Step]:
+        return [{"kind": "repeat", "times": step.times, "steps": body}]
+
+    def loop(step: While, body: list[launches.Step]) -> list[launches.Step]:
+        return [{"kind": "while", "flag": _buffer(step.flag), "steps": body}]
+
+    def branch(
+        step: If, then: list[launches.Step], other: list[launches.Step]
+    ) -> list[launches.Step]:
+        return [{"kind": "if", "flag": _buffer(step.flag), "steps": then, "otherwise": other}]
+
+    return folded(steps, launch, repeat, loop, branch)
+
+
+def _buffer(buffer: Buffer) -> launches.BufferArgument:
+    return {"kind": buffer.kind, "index": buffer.position}
+
+
 def _launch(launch: Launch) -> launches.Launch:
     return {
         "entry": launch.entry,
@@ -104,7 +150,7 @@ def _launch(launch: Launch) -> launches.Launch:
 
 def _argument(argument: Buffer | Scalar) -> launches.BufferArgument | launches.ScalarArgument:
     if isinstance(argument, Buffer):
-        return {"kind": argument.kind, "index": argument.position}
+        return _buffer(argument)
     return {"kind": "scalar", "dtype": argument.dtype.name, "value": argument.value}
 
 

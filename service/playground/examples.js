@@ -23,6 +23,8 @@ export const EXAMPLES = {
   "Dense layer": { expr: "relu(x @ w + b)", "x.shape": "32x64", "w.shape": "64x16", "b.shape": "16" },
   "Heat equation": { expr: "def heat(x):\n    u = np.where(np.abs(x) < 1, 1.0, 0.0)\n    for step in range(200):\n        u[1:-1] += 0.4 * (u[2:] - 2 * u[1:-1] + u[:-2])\n    return np.where(np.abs(x) < 1, 1.0, 0.0), u", shape: "201" },
   Mandelbrot: { expr: "def mandelbrot(x, y):\n    c = x[None, :] + 1j * y[:, None]\n    z = np.zeros_like(c)\n    n = np.zeros(c.shape, np.int32)\n    for i in range(40):\n        inside = np.abs(z) < 2\n        z = np.where(inside, z * z + c, z)\n        n += inside\n    return n", "x.shape": "360", "x.values": "-2.2..0.8", "y.shape": "260", "y.values": "-1.1..1.1" },
+  "Newton's iteration": { expr: "def cube_root(x):\n    y = np.ones_like(x)\n    steps = 0\n    while np.abs(y**3 - x).max() > 1e-4:\n        y -= (y**3 - x) / (3 * y * y)\n        steps += 1\n    return y, steps", shape: "200", "x.values": "0.1..27" },
+  "Collatz steps": { expr: "def collatz(n):\n    steps = np.zeros_like(n)\n    for i in range(len(n)):\n        k = n[i]\n        while k > 1:\n            k = 3 * k + 1 if k % 2 else k // 2\n            steps[i] += 1\n    return steps", dtype: "int64", shape: "200", "n.values": "1..200" },
   "Random walk": { expr: "np.cumsum(steps - steps.mean())", shape: "1000", "steps.values": "random" },
   Distances: { expr: "d = p[:, None] - p[None, :]\nnp.sqrt((d * d).sum(axis=-1))", shape: "24x3", "p.values": "random" },
   Digamma: { op: "Digamma", "x.values": "0.2..8" },

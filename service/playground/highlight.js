@@ -33,7 +33,7 @@ export const highlightStage = highlighter({
 export const highlightPython = highlighter({
   comment: /#.*/,
   string: /"""[^]*?"""|'''[^]*?'''|"[^"\n]*"|'[^'\n]*'/,
-  keyword: /(?<![\p{XIDC}.])(?:def|return|for|in|if|elif|else|and|or|not|is|import|from|as|lambda|while|pass|True|False|None)(?!\p{XIDC})/u,
+  keyword: /(?<![\p{XIDC}.])(?:def|return|for|in|if|elif|else|and|or|not|is|import|from|as|lambda|while|break|continue|assert|raise|pass|True|False|None)(?!\p{XIDC})/u,
   module: /(?<![\p{XIDC}.])(?:np|numpy|jnp|math|tf|scipy)\.(?:(?:linalg|special|math|nn|raw_ops)\.)?/u,
   type: /\b(?:bool|(?:b?float|u?int|complex)(?:8|16|32|64|128))\b/,
   number: /(?<![\p{XIDC}.])(?:0[xob][\dA-Fa-f_]+|(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d+)?j?)/u,

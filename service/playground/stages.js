@@ -34,8 +34,8 @@ export function chooseStages(names) {
   }
 }
 
-function planText({ inputs, outputs, alignment, scratch_bytes, status, launches, abi }) {
-  const text = JSON.stringify({ inputs, outputs, alignment, scratch_bytes, status, launches, abi }, null, 2);
+function planText({ inputs, outputs, alignment, scratch_bytes, status, faults, launches, steps, abi }) {
+  const text = JSON.stringify({ inputs, outputs, alignment, scratch_bytes, status, faults, launches, steps, abi }, null, 2);
   return text.replace(/\[[\d\s,]*\]|\{[^{}[\]]*\}/g, (innermost) => innermost.replace(/\s+/g, " "));
 }
 

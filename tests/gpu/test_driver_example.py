@@ -1,4 +1,4 @@
-"""examples/driver_api.py against a real service, and a driver with CUDA's C prototypes."""
+"""The examples of the driver API against a real service, and a driver with CUDA's C prototypes."""
 
 import ctypes
 import re
@@ -19,6 +19,7 @@ from tests.ptx.memory import GlobalMemory
 from tests.servers import ROOT
 
 EXAMPLE = ROOT / "examples" / "driver_api.py"
+STEPS_EXAMPLE = ROOT / "examples" / "driver_steps.py"
 
 
 def interpreted_driver(cubin, ptx):
@@ -79,6 +80,10 @@ def interpreted_driver(cubin, ptx):
     def cuMemcpyHtoD_v2(target, source, size):
         buffers[target].write(host_bytes(source, size))
 
+    @export(c_uint64, c_uint, c_size_t)
+    def cuMemsetD32_v2(target, word, count):
+        buffers[target].fill(word, 4 * count)
+
     @export(c_void_p, c_uint64, c_size_t)
     def cuMemcpyDtoH_v2(target, source, size):
         host_bytes(target, size)[:] = buffers[source].read(np.uint8, size)
@@ -98,21 +103,41 @@ def assert_right_on_several_sizes(output):
     assert len(errors) == 3 and max(errors) < 3 * 2**-23
 
 
-def test_on_the_interpreter(server, monkeypatch, capsys):
-    request = {"expr": "exp(x) * y", "dtype": "float32", "target": "sm_86"}
+def run_on_the_interpreter(example, request, server, monkeypatch):
+    request |= {"dtype": "float32", "target": "sm_86"}
     paths = server.http.post("/v1/compile", json=request).json()["artifacts"]
     cubin, ptx = (server.http.get(paths[kind]).content for kind in ("cubin", "ptx"))
     driver = interpreted_driver(cubin, ptx.decode())
     monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": driver}.get)
-    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), server.url])
+    monkeypatch.setattr(sys, "argv", [str(example), server.url])
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    runpy.run_path(str(EXAMPLE))
-    assert_right_on_several_sizes(capsys.readouterr().out)
+    variables = runpy.run_path(str(example))
     assert driver.loads == 1
+    return variables
 
 
-def test_it_imports_only_the_standard_library():
-    imported = re.findall(r"^\s*(?:from|import) (\w+)", EXAMPLE.read_text(), re.MULTILINE)
+def test_on_the_interpreter(server, monkeypatch, capsys):
+    run_on_the_interpreter(EXAMPLE, {"expr": "exp(x) * y"}, server, monkeypatch)
+    assert_right_on_several_sizes(capsys.readouterr().out)
+
+
+def assert_roots_and_then_a_fault(output):
+    roots, fault = output.splitlines()
+    assert float(roots.split()[-1]) < 1e-3
+    assert fault.startswith("from -5: line 3, column 5: ") and "there is no root" in fault
+
+
+def test_steps_on_the_interpreter(server, monkeypatch, capsys):
+    text = re.search(r'NEWTON = """\\\n(.*?)"""', STEPS_EXAMPLE.read_text(), re.DOTALL)[1]
+    request = {"expr": text, "shape": [5000]}
+    plan = run_on_the_interpreter(STEPS_EXAMPLE, request, server, monkeypatch)["plan"]
+    assert plan["launches"] is None and "while" in [step["kind"] for step in plan["steps"]]
+    assert_roots_and_then_a_fault(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("example", [EXAMPLE, STEPS_EXAMPLE], ids=lambda path: path.name)
+def test_it_imports_only_the_standard_library(example):
+    imported = re.findall(r"^\s*(?:from|import) (\w+)", example.read_text(), re.MULTILINE)
     assert imported and set(imported) <= sys.stdlib_module_names
 
 
@@ -121,3 +146,5 @@ def test_on_a_gpu(request):
     require_gpu()
     command = [sys.executable, "-I", EXAMPLE, request.getfixturevalue("server").url]
     assert_right_on_several_sizes(subprocess.check_output(command, text=True))
+    command[2] = STEPS_EXAMPLE
+    assert_roots_and_then_a_fault(subprocess.check_output(command, text=True))

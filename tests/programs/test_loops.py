@@ -75,6 +75,7 @@ def test_an_elementwise_loop_is_one_launch(target, name):
 
 def test_a_loop_too_long_for_one_launch_goes_in_several(devices, monkeypatch):
     monkeypatch.setattr(elementwise, "_MOST_WORK", 50)
+    monkeypatch.setattr(elementwise, "_WORK_IN_A_LAUNCH", 50)
     text = "for i in range(103):\n    x = x * 9 + i\nx"
     check(devices, text, x=tensor((37,), "int64"))
     assert any(isinstance(step, Repeat) for step in plan_for(text, x=("int64", (37,))).steps)

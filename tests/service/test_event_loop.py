@@ -8,11 +8,10 @@ import httpx
 import pytest
 
 from compiler import pipeline, planner
-from compiler.plan import Plan
 from compiler.request import Limits
 from service.api.app import create_app
 from service.devices.cpu.device import CpuExecutable
-from service.engine import Engine
+from service.engine import Engine, answers
 from service.scheduling.admission import WorkQueue
 from service.scheduling.runtime import Runtime
 from service.scheduling.store import TensorStore
@@ -115,10 +114,10 @@ def test_a_long_loop_over_a_tiny_tensor_runs_on_a_thread(post, spy, body):
     assert ran == [False]
 
 
-def test_too_many_launches_to_list_are_refused_without_writing_them_out(post, monkeypatch):
-    monkeypatch.delattr(Plan, "launches")
-    request = as_types(9, expr="for _ in range(500000): x = x[::-1] * 3 + x\nx")
-    assert "lists at most 10,000" in problem(post("/v1/compile", **request), 422)
+def test_too_many_launches_to_list_are_not_written_out(post, monkeypatch):
+    monkeypatch.setattr(answers, "written_out", None)
+    request = as_types(9000, expr="for _ in range(500000): x = x[::-1] * 3 + x\nx")
+    assert answer(post("/v1/compile", **request))["launches"] is None
 
 
 def test_planning_stops_at_the_deadline(post, runtime, spy):

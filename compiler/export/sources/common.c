@@ -31,6 +31,24 @@ typedef struct {
     int64_t owned[KM_BUFFERS];
 } km_buffers;
 
+/* What a value of the status word means. */
+typedef struct {
+    int status;
+    const char *text;
+} km_fault;
+
+typedef struct {
+    /* Those of the running plan, from the word 1 on. */
+    const km_fault *possible;
+    const char *found;
+} km_faults;
+
+static int km_report(km_faults *faults, int32_t word) {
+    if (!word) return ${NAME}_OK;
+    faults->found = faults->possible[word - 1].text;
+    return faults->possible[word - 1].status;
+}
+
 typedef int km_plan(${name}_t *self, const int64_t *sizes);
 
 /* Sizes are worked out in 128 bits. A result that could overflow those sets a flag instead. */
@@ -129,6 +147,7 @@ const char *${name}_error(int status) {
     case ${NAME}_NO_MEMORY: return "out of memory";
     case ${NAME}_BAD_ARGUMENT: return "a pointer is null or misaligned, or an option is invalid";
     case ${NAME}_BAD_DEVICE: return "there is no code for this hardware, or its driver failed";
+    case ${NAME}_BAD_DATA: return "the program fails on this data";
     default: return "unknown status";
     }
 }

@@ -21,6 +21,7 @@ typedef struct {
 
 struct ${name}_t {
     km_buffers buffers;
+    km_faults faults;
     km_plan *const *plans;
     int64_t *team;
     km_helper *helpers;
@@ -79,8 +80,8 @@ static int km_begin(${name}_t *self, const int64_t *bytes, int given, int count,
 }
 
 static int km_end(${name}_t *self, int status) {
-    const int is_set = status >= 0 && *(int32_t *)(uintptr_t)self->buffers.address[status];
-    return is_set ? ${NAME}_BAD_INDEX : ${NAME}_OK;
+    if (status < 0) return ${NAME}_OK;
+    return km_report(&self->faults, *(int32_t *)(uintptr_t)self->buffers.address[status]);
 }
 
 /* Reads what decides a loop or a branch. After a fault that could be anything, so the run ends. */

@@ -31,6 +31,7 @@ enum { KM_KERNELS = $kernels, KM_OUT_OF_MEMORY = 2, KM_MAJOR = 75, KM_MINOR = 76
 
 struct ${name}_t {
     km_buffers buffers;
+    km_faults faults;
     km_plan *const *plans;
     void *driver, *context, *module, *stream, *kernels[KM_KERNELS];
     int device, capability, is_retained;
@@ -66,7 +67,7 @@ static int km_end(${name}_t *self, int status) {
     if (status < 0) return ${NAME}_OK;
     KM_CUDA(cuMemcpyDtoHAsync_v2, &word, self->buffers.address[status], sizeof word, self->stream);
     KM_CUDA(cuStreamSynchronize, self->stream);
-    return word ? ${NAME}_BAD_INDEX : ${NAME}_OK;
+    return km_report(&self->faults, word);
 }
 
 /* Reads what decides a loop or a branch. After a fault that could be anything, so the run ends. */

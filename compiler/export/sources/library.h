@@ -19,7 +19,8 @@ enum {
     ${NAME}_BAD_INDEX = 2,    /* An index is out of range. The outputs then hold anything. */
     ${NAME}_NO_MEMORY = 3,    /* Memory or a thread could not be had. The handle still works. */
     ${NAME}_BAD_ARGUMENT = 4, /* A pointer is null or misaligned, or an option is out of range. */
-    ${NAME}_BAD_DEVICE = 5    /* There is no code for this hardware, or its driver failed. */
+    ${NAME}_BAD_DEVICE = 5,   /* There is no code for this hardware, or its driver failed. */
+    ${NAME}_BAD_DATA = 6      /* The program fails on this data, as by an assertion. As for an index. */
 };
 #endif
 
@@ -44,6 +45,10 @@ $restore_macros
 
 /* Frees a handle, which may be null. */
 void ${name}_destroy(${name}_t *self);
+
+/* After a run that gave ${NAME}_BAD_INDEX or ${NAME}_BAD_DATA: what was wrong, and at which line or
+ * node of the program, in UTF-8. After any other it is empty. The text is never freed. */
+const char *${name}_last_fault(const ${name}_t *self);
 
 /* A status in words. The text is never freed. */
 const char *${name}_error(int status);

@@ -56,6 +56,8 @@ class Tracing:
         self.bodies: list[tuple[Hashable, int]] = []
         # A true bool whose computation makes the checks of the body so far that no value needs.
         self.token: Value | None = None
+        # The last flag of each outermost loop that may never end. It runs even if it is unused.
+        self.loop_flags: tuple[Value, ...] = ()
         # A number for each array that a loop or a branch has had to tell from others.
         self.identities: dict[Hashable, int] = {}
         # The arrays that may share their memory with others.

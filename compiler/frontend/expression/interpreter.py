@@ -35,6 +35,7 @@ from compiler.frontend.expression.source import Source, too_deep
 from compiler.frontend.extents import is_bounded, storage
 from compiler.frontend.functions.elementwise import in_place
 from compiler.frontend.known import DependsOnData, Unknown
+from compiler.ir.rewrite import walk
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 
@@ -64,8 +65,10 @@ class Interpreter(Evaluator):
         """What a loop or a branch gave may be in use anywhere, so unrolling one starts afresh."""
         tracing, names = self.tracing, self.scope.names
         ops, token, steps = tracing.ops, tracing.token, tracing.steps_left
+        loop_flags = tracing.loop_flags
         while True:
             self.scope.names, tracing.ops, tracing.token = dict(names), ops, token
+            tracing.loop_flags = loop_flags
             try:
                 with undone_on_error():
                     return work()
@@ -109,7 +112,12 @@ class Interpreter(Evaluator):
             raise self.located(error, last) from None
 
     def _with_token(self, outputs: list[Value]) -> list[Value]:
-        """The smallest output is made to depend on the checks that no value needs."""
+        """The smallest output is made to depend on the checks and loops that no value needs."""
+        token = self.tracing.token
+        if flags := self.tracing.loop_flags:
+            needed = set(walk([*map(storage, outputs), *([] if token is None else [token])]))
+            for flag in (x for x in flags if x.op == "result" and x.args[0] not in needed):
+                self.tracing.add_token(op("LogicalNot", flag))
         filled = [at for at, x in enumerate(outputs) if is_bounded(x) or x.size]
         if (token := self.tracing.token) is not None and filled:
             at = min(filled, key=lambda at: hint_of(storage(outputs[at]).size))

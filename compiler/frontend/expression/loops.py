@@ -160,6 +160,8 @@ class TracedLoop:
         loop = TensorLoop(count, most, trip, inside, initial, following)
         results = tracing.builder.closed(loop) if parts else ()
         tracing.flows |= dict.fromkeys(results, self.loop)
+        if again is not None and remaining is None and not tracing.bodies:
+            tracing.loop_flags += (results[0],)
         end = next_serial()
         finished = state.finish(results[again is not None :], going)
         forget_sharers(began, end)

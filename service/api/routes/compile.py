@@ -8,7 +8,7 @@ from service.api import schemas, spec
 from service.api.body import Body
 from service.api.exchange import Exchange
 from service.api.requests import CompileRequest
-from service.api.responses import json_response
+from service.api.responses import json_response, long_json_response
 from service.engine.answers import describe_compiled, listed_launches
 from service.models.model import Model
 
@@ -29,7 +29,7 @@ async def compile(request: Request) -> Response:
     runtime = exchange.runtime
     plan, model = await _read_plan(exchange)
     plan.check_whole()
-    count = listed_launches(plan)
+    is_long = listed_launches(plan) > _INLINE_LAUNCHES
     compiled = runtime.local.compiled_already(plan)
     if compiled is None:
         async with exchange.with_deadline() as deadline:
@@ -42,9 +42,9 @@ async def compile(request: Request) -> Response:
         if model:
             answer["model"] = model.reference
         answer["timings_ms"]["total"] = exchange.elapsed_ms
-        return json_response(answer)
+        return long_json_response(answer, "launches") if is_long else json_response(answer)
 
-    return await exchange.convert(count > _INLINE_LAUNCHES, respond)
+    return await exchange.convert(is_long, respond)
 
 
 @router.post(
