@@ -25,6 +25,7 @@ from compiler.passes.scalarise import scalarise, scalarise_serial
 from compiler.plan import Code, Kernel, Plan
 from compiler.planner import describe, input_values
 from compiler.request import HOST, Limits, Program, Request
+from compiler.steps import Launch, print_steps
 from compiler.targets import parse_target
 from compiler.templates import plan_by_template
 
@@ -66,10 +67,12 @@ def explain(plan: Plan) -> dict[str, str]:
     note = "" if graph.ranked else "// Unranked: the size shown stands for any.\n"
     if plan.is_probe:
         note = "// Only the first part: the rest is planned once this has given its numbers.\n"
+    has_flow = not all(isinstance(step, Launch) for step in plan.steps or ())
+    flow = [print_steps(plan.steps or ())] if has_flow else []
     stages = {
         "tf": note + print_tf(graph.outputs, [tensor.name or "" for tensor in graph.inputs]),
         "hlo": note + print_stablehlo(legalise(graph.outputs), input_values(graph)),
-        "lhlo": "\n".join(map(describe, definitions)),
+        "lhlo": "\n".join([*flow, *map(describe, definitions)]),
         "scalar": "\n".join(print_nest(kernel.nest, kernel.name, opcode) for kernel in scalar),
         "llvm": backend.emit(scalar),
     }

@@ -150,3 +150,27 @@ def folded(
         else:
             items += branch(step, of(step.steps), of(step.otherwise))
     return items
+
+
+def print_steps(steps: Steps) -> str:
+    """With the buffers of each launch, and the flag that decides each loop and branch."""
+
+    def name(buffer: Buffer) -> str:
+        return f"{buffer.kind}{buffer.position}"
+
+    def block(head: str, body: list[str]) -> list[str]:
+        return [f"{head}:", *(f"  {line}" for line in body or ["pass"])]
+
+    def launch(step: Launch) -> list[str]:
+        return [f"@{step.entry}({', '.join(name(x) for x in step.args if isinstance(x, Buffer))})"]
+
+    def repeat(step: Repeat, body: list[str]) -> list[str]:
+        return block(f"repeat {step.times} times", body)
+
+    def loop(step: While, body: list[str]) -> list[str]:
+        return block(f"while {name(step.flag)}", body)
+
+    def branch(step: If, then: list[str], otherwise: list[str]) -> list[str]:
+        return block(f"if {name(step.flag)}", then) + block("else", otherwise) * bool(otherwise)
+
+    return "\n".join([*block("steps", folded(steps, launch, repeat, loop, branch)), ""])

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 
 from compiler.dtypes import DType
-from compiler.ir.flow import TRIP, bodies_of
+from compiler.ir.flow import TRIP, bodies_of, parameter
 from compiler.ir.kinds import SLICING
 from compiler.ir.loops import Nest, Part
 from compiler.ir.rewrite import walk
@@ -31,47 +31,75 @@ def tensor_type(dtype: DType, shape: Shape) -> str:
 
 
 def print_tf(outputs: Sequence[Value], input_names: Sequence[str]) -> str:
-    lines, names = [], {}
-    order = walk(outputs)
-    groups = {value.args[0] for value in order if value.op == "result"}
-    for number, value in enumerate(order):
-        names[value] = f"%{number}"
-        operands = ", ".join(names[arg] for arg in value.args)
+    lines, results = _TfPrinter(input_names).block(outputs, {})
+    return "\n".join([*lines, f"return {results}", ""])
+
+
+class _TfPrinter:
+    """Every value has a name of its own, and a body calls outer values by theirs."""
+
+    def __init__(self, input_names: Sequence[str]) -> None:
+        self._input_names, self._numbers = input_names, itertools.count()
+
+    def block(self, outputs: Sequence[Value], given: Mapping[Value, str]) -> tuple[list[str], str]:
+        lines, names = [], dict(given)
+        order = walk(outputs, given)
+        groups = {value.args[0] for value in order if value.op == "result"}
+        for value in order:
+            operands = [names[arg] for arg in value.args]
+            if value.op == "located":
+                names[value] = operands[0]
+                continue
+            names[value] = self._name()
+            typed = "" if value in groups else f" : {tensor_type(value.dtype, value.shape)}"
+            remark = (
+                f"  // {value.attr.error()}" if value.op == "check" and value.attr.cause else ""
+            )
+            remark = " ".join(remark.splitlines())
+            lines.append(f"{names[value]} = {self._text(value, operands)}{typed}{remark}")
+        return lines, ", ".join(names[output] for output in outputs)
+
+    def _name(self) -> str:
+        return f"%{next(self._numbers)}"
+
+    def _text(self, value: Value, operands: Sequence[str]) -> str:
+        listed = ", ".join(operands)
         match value.op:
             case "input":
-                text = "trip" if value is TRIP else f"input {input_names[value.attr]!r}"
+                return f"input {self._input_names[value.attr]!r}"
             case "literal":
                 parts = [part.number for part in value.attr.args or [value.attr]]
-                text = f"literal {complex(*parts) if len(parts) == 2 else parts[0]}"
+                return f"literal {complex(*parts) if len(parts) == 2 else parts[0]}"
             case "count":
-                text = f"size {value.attr}"
+                return f"size {value.attr}"
             case "table":
-                text = f"literal {[node('const', value.dtype, (), x).number for x in value.attr]}"
-            case "carry":
-                text = f"carry({operands})"
+                return f"literal {[node('const', value.dtype, (), x).number for x in value.attr]}"
             case "result":
-                text = f"{operands}[{value.attr}]"
-            case "located":
-                names[value] = operands
-                continue
+                return f"{listed}[{value.attr}]"
             case "for" | "while" | "if":
-                text = _flow(value, [names[arg] for arg in value.args])
-            case op if op in SLICING or op == "check":
-                text = f"{op}({operands})"
-            case op:
-                attrs = ", ".join(f"{name} = {attr}" for name, attr in value.attr)
-                text = f"tf.{op}({operands})" + (f" {{{attrs}}}" if attrs else "")
-        typed = "" if value in groups else f" : {tensor_type(value.dtype, value.shape)}"
-        lines.append(f"{names[value]} = {text}{typed}")
-    return "\n".join([*lines, f"return {', '.join(names[output] for output in outputs)}", ""])
+                return self._flow(value, operands)
+            case op if op in SLICING or op in ("check", "carry"):
+                return f"{op}({listed})"
+        attrs = ", ".join(f"{name} = {attr}" for name, attr in value.attr)
+        return f"tf.{value.op}({listed})" + (f" {{{attrs}}}" if attrs else "")
 
-
-def _flow(flow: Value, operands: Sequence[str]) -> str:
-    bodies = [textwrap.indent(print_tf(body, operands), "  ") for body in bodies_of(flow)]
-    head = flow.op
-    if flow.op == "for":
-        head = f"repeat {operands[-1] if flow.attr.trips is None else flow.attr.trips} times"
-    return f"{head} ({', '.join(operands)}) " + " else ".join(f"{{\n{body}}}" for body in bodies)
+    def _flow(self, flow: Value, operands: Sequence[str]) -> str:
+        """A loop's state starts as its head says, and is then what each trip yields."""
+        names, given = list(operands), dict[Value, str]()
+        head = f"if {operands[0]}"
+        if flow.op != "if":
+            given[TRIP] = trip = self._name()
+            state = [self._name() for _ in flow.attr.following]
+            names[: len(state)] = state
+            count = operands[-1] if flow.attr.trips is None else flow.attr.trips
+            head = (
+                f"for {trip} < {count}" if flow.op == "for" else f"while {state[0]} counting {trip}"
+            )
+            head += f" with {', '.join(map('{} = {}'.format, state, operands))}"
+        given |= {parameter(at, x): names[at] for at, x in enumerate(flow.args)}
+        blocks = [self.block(body, given) for body in bodies_of(flow)]
+        bodies = ["\n".join([*lines, f"yield {results}"]) for lines, results in blocks]
+        return f"{head} " + " else ".join(f"{{\n{textwrap.indent(x, '  ')}\n}}" for x in bodies)
 
 
 Mnemonic = Callable[[Value], str]

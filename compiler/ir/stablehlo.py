@@ -13,7 +13,7 @@ from compiler.ir.primitive import PRIMITIVES
 from compiler.ir.printing import tensor_type
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.slices import expansion
-from compiler.ir.stablehlo_movement import restated_gather, restated_view
+from compiler.ir.stablehlo_movement import restated_gather, restated_slice, restated_view
 from compiler.ir.stablehlo_ordering import combining, ordering_operation
 from compiler.ir.value import Value, combine, const, node
 
@@ -150,6 +150,8 @@ def _in_stablehlo_terms(value: Value) -> Value | None:
             return restated_view(value)
         case Value("gather"):
             return restated_gather(value)
+        case Value("slice" | "update_slice"):
+            return restated_slice(value)
     return expansion(value)
 
 
@@ -180,7 +182,8 @@ def _operation(value: Value) -> tuple[str, str]:
         case "iota":
             return "stablehlo.iota", " {iota_dimension = 0 : i64}"
         case op if op.startswith("stablehlo."):
-            return op, f" {{{', '.join(_attribute(*pair) for pair in value.attr)}}}"
+            attributes = ", ".join(_attribute(*pair) for pair in value.attr)
+            return op, attributes and f" {{{attributes}}}"
         case "reduce":
             region = combining(value.attr.combiner, value.dtype)
             return "stablehlo.reduce", f" ({region}) {{dimensions = {_array(value.attr.axes)}}}"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from compiler.dtypes import INT64
 from compiler.ir.machine import convert, maximum, minimum
 from compiler.ir.movement import iota
+from compiler.ir.slices import box_of, expansion
 from compiler.ir.tensor import reshape
 from compiler.ir.value import Value, broadcast, const, node
 from compiler.request import Shape
@@ -54,6 +55,19 @@ def _sliced(x: Value, starts: list[int], steps: list[int], shape: Shape) -> Valu
         return x
     starts, stops = (list(map(operator.add, bounds, low)) for bounds in (starts, stops))
     return _op("slice", (x,), shape, start_indices=starts, limit_indices=stops, strides=steps)
+
+
+def restated_slice(value: Value) -> Value | None:
+    """A box that only moves is a dynamic slice. One whose size changes too needs gathers."""
+    box, x = box_of(value), value.args[0]
+    if not all(
+        at.is_full and at.step == 1 and at.bound <= n for at, n in zip(box, x.shape, strict=True)
+    ):
+        return expansion(value)
+    starts = [at.start for at in box]
+    if value.op == "slice":
+        return _op("dynamic_slice", (x, *starts), value.shape, slice_sizes=value.shape)
+    return _op("dynamic_update_slice", (x, value.args[1], *starts), x.shape)
 
 
 def restated_gather(gather: Value) -> Value:

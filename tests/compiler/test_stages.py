@@ -12,6 +12,7 @@ from compiler.errors import CompilerError
 from compiler.ir.kinds import Stage
 from compiler.ir.value import node
 from compiler.ir.verify import verify
+from compiler.steps import each_launch
 from tests.compiler.plans import plan_for
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -42,6 +43,41 @@ def test_stages_match_their_golden_file(name):
     if os.environ.get("UPDATE_GOLDEN"):
         path.write_text(text)
     assert text == path.read_text()
+
+
+FLOW = """\
+while x.max() > 1:
+    if x[0] > 2:
+        x = x / x.sum()
+    else:
+        for i in range(int(x[1])):
+            x[i] -= x[i - 1]
+x"""
+
+
+@pytest.mark.parametrize("target", ["sm_90", "host"])
+def test_each_stage_shows_loops_and_branches(target):
+    stages = pipeline.explain(plan_for(FLOW, target, x=("float32", (2**20,))))
+    defined = re.findall(r"(%\d+) [=<]|counting (%\d+)", stages["tf"])
+    assert sorted(map("".join, defined)) == sorted(set(re.findall(r"%\d+", stages["tf"])))
+    assert re.search(r"= while %.*\n(.*\n)*  %\d+ = if %.*\n(.*\n)*    %\d+ = for %", stages["tf"])
+    assert re.search(r"check.* // line 6, column \d+: an index is out of range", stages["tf"])
+    for op in ("while", "if", "dynamic_slice", "dynamic_update_slice"):
+        assert f'"stablehlo.{op}"' in stages["hlo"]
+    assert re.match(r"steps:\n(.*\n)*  while \w+\d:\n(.*\n)*    if \w+\d:\n", stages["lhlo"])
+    assert all(re.search(r"serial @(.*\n)*  +for v", stages[x]) for x in ("lhlo", "scalar"))
+
+
+@pytest.mark.parametrize("head", ["while x.sum() > {}", "for _ in range({} + 3)", "if x[{}] > 0"])
+def test_steps_grow_in_proportion_to_their_depth(head):
+    def launches(depth):
+        levels = [
+            f"{' ' * at}{head.format(at)}:\n{' ' * at} x = x[::-1] / x.sum()" for at in range(depth)
+        ]
+        plan = plan_for("\n".join([*levels, "x"]), x=("float32", (2**20,)))
+        return len(each_launch(plan.steps))
+
+    assert launches(8) <= 2.5 * launches(4)
 
 
 def leaf(dtype, shape=(), op="load"):

@@ -13,7 +13,7 @@ import pytest
 from kernelmill import TensorType
 from service.engine import Engine
 
-OK, BAD_SIZE, BAD_INDEX, NO_MEMORY, BAD_ARGUMENT, BAD_DEVICE = range(6)
+OK, BAD_SIZE, BAD_INDEX, NO_MEMORY, BAD_ARGUMENT, BAD_DEVICE, BAD_DATA = range(7)
 STRICT = "-O2 -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror -Wno-overlength-strings"
 
 needs_compiler = pytest.mark.skipif(

@@ -74,6 +74,28 @@ def test_an_error_is_marked_where_it_is(visit):
     assert "use the client" in mill.text("#error")
 
 
+def test_a_loop_that_data_ends_is_shown_and_run(visit):
+    mill = visit()
+    mill.choose("example", "Newton's iteration")
+    mill.fill("shape", "5000")
+    assert "stablehlo.while" in mill.stage("hlo") and "while scratch" in mill.stage("lhlo")
+    assert "while" in [step["kind"] for step in json.loads(mill.stage("plan"))["steps"]]
+    roots, steps = mill.run()
+    assert float(roots.strip("[]").split()[-1]) == pytest.approx(3, abs=1e-4) and int(steps) > 3
+
+    mill.choose("example", "Collatz steps")
+    assert "serial @" in mill.stage("lhlo")
+    assert mill.run()[0].startswith("[0, 1, 7, ")
+
+
+def test_a_fault_in_a_loop_is_marked_at_its_line(visit):
+    text = "s = x[0]\nk = 0\nwhile s < 1e9:\n    s += x[k]\n    k += 1\ns"
+    mill = visit(fields={"expr": text, "shape": "4"})
+    mill.press("Run")
+    assert "line 4, column 10: an index is out of range" in mill.text("#error")
+    assert mill.text("#backdrop mark") == "x"
+
+
 def test_markup_stays_text(visit):
     markup = "<img src=x onerror=alert(1)><script>alert(2)</script>"
     mill = visit(fields={"expr": f"x + 1  # {markup}", "x.values": markup})

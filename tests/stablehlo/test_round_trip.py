@@ -46,6 +46,12 @@ _MORE_PROGRAMS = [
     ),
     ("Attention(x, x, x, causal=True), MaskedAttention(x, x, x, x[:, :5])", {"x": (5, 8)}),
     ("for i in range(30):\n    x = x / 2 + np.roll(x, 1) / 4 + v\nx", _ORDERING),
+    (
+        "k = 0\nwhile abs(v).max() > 0.1:\n    if v[k] > 0:\n        v[k : k + 2] *= 0.25\n"
+        "    else:\n        for i in range(1, k % 5):\n            x[i] += x[i - 1]\n"
+        "            x[i, :k] *= 0.5\n    v = v / 2\n    k += 1\nx, v",
+        _ORDERING,
+    ),
     ("BiasAddV1(x, v), Mean(x), Softmax(x), MatMul(x, v), Prod(x, axis=0)", _ORDERING),
 ]
 

@@ -114,6 +114,8 @@ class CudaContext:
         # The status word of the program that is running, if it has one.
         self._status: Any = None
         self._unwaited = 0
+        # The outputs that a fault has left unwritten, which are not worth copying.
+        self._spoiled: Sequence[int] = ()
         try:
             self.gpu = describe_gpu(cuda, ordinal)
             self._device = cuda.Device(ordinal)
@@ -182,6 +184,8 @@ class CudaContext:
         (self._buffers[buffer] + start).copy_from_host_async(source, size, self._stream)
 
     def download(self, buffer: int, start: int, staging_offset: int, size: int) -> None:
+        if buffer in self._spoiled:
+            return
         target = self._staging_address + staging_offset
         (self._buffers[buffer] + start).copy_to_host_async(target, size, self._stream)
 
@@ -211,11 +215,14 @@ class CudaContext:
         addresses, status = tuple([pointer.ptr for pointer in pointers]), program.status
         self._status = None if status is None else pointers[program.start_of("scratch") + status]
         self._unwaited = 0
-        with contextlib.suppress(_Faulted):
+        self._spoiled = ()
+        try:
             self._each(program, program.segments, pointers, addresses)
-        if program.has_nest:
-            # The next command might wait for the GPU in a call that has no time limit.
-            self._wait(self._deadline)
+            if program.has_nest:
+                # The next command might wait for the GPU in a call that has no time limit.
+                self._catch_up()
+        except _Faulted:
+            self._spoiled = buffers[program.inputs : program.start_of("scratch")]
 
     def _each(
         self,
