@@ -12,7 +12,6 @@ from compiler.ir.machine import bitcast, convert, imag, make_complex, ne, real, 
 from compiler.ir.primitive import PRIMITIVES
 from compiler.ir.printing import tensor_type
 from compiler.ir.rewrite import rewrite, walk
-from compiler.ir.slices import expansion
 from compiler.ir.stablehlo_movement import restated_gather, restated_slice, restated_view
 from compiler.ir.stablehlo_ordering import combining, ordering_operation
 from compiler.ir.value import Value, combine, const, node
@@ -47,7 +46,8 @@ def _block(
     outputs: Sequence[Value], names: dict[Value, str], numbers: Iterator[int]
 ) -> tuple[list[str], str]:
     """The lines that compute the outputs from the named values, and the outputs' names."""
-    outputs = rewrite(outputs, _in_stablehlo_terms)
+    # Slices come first, while their fixed starts and lengths are still sizes and not constants.
+    outputs = rewrite(rewrite(outputs, restated_slice), _in_stablehlo_terms)
     lines = []
     for value in walk(outputs, names):
         operands = [names[arg] for arg in value.args]
@@ -150,9 +150,7 @@ def _in_stablehlo_terms(value: Value) -> Value | None:
             return restated_view(value)
         case Value("gather"):
             return restated_gather(value)
-        case Value("slice" | "update_slice"):
-            return restated_slice(value)
-    return expansion(value)
+    return None
 
 
 def _operation(value: Value) -> tuple[str, str]:

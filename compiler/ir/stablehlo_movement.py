@@ -59,6 +59,8 @@ def _sliced(x: Value, starts: list[int], steps: list[int], shape: Shape) -> Valu
 
 def restated_slice(value: Value) -> Value | None:
     """A box that only moves is a dynamic slice. One whose size changes too needs gathers."""
+    if value.op not in ("slice", "update_slice"):
+        return expansion(value)
     box, x = box_of(value), value.args[0]
     if not all(
         at.is_full and at.step == 1 and at.bound <= n for at, n in zip(box, x.shape, strict=True)

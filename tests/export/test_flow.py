@@ -18,7 +18,7 @@ from tests.programs.test_faults import with_numpy
 pytestmark = needs_compiler
 
 MESSAGE = 'a "ré??/\\" */ %s'
-CHECKED = f"for j in k:\n    assert j != 77, {MESSAGE!r}\n    y[j] += 1\ny"
+CHECKED = f"for j in k:\n    assert j != 7**9, {MESSAGE!r}\n    y[j] += 1\ny"
 PROGRAMS = {
     "newton": f"y = x + 1\nwhile abs(y * y - x).max() > 1e-9:\n    y = (y + x / y) / 2\n{CHECKED}",
     "recurrence": f"y = x * 1\nfor i in range(1, len(x)):\n    y[i] += y[i - 1] / 2\n{CHECKED}",
@@ -45,7 +45,7 @@ def check(library, text, run, sizes):
         assert (
             last_fault(library.handle).decode().startswith(f"line {lines - 1}, column 5: an index")
         )
-        assert run(x, np.array([0, 77]))[0] == BAD_DATA
+        assert run(x, np.array([0, 7**9]))[0] == BAD_DATA
         found = last_fault(library.handle).decode()
         assert found.startswith(f"line {lines - 2}, column 5: ") and "ré??/" in found
         status, y = run(x, k := np.array([0, -1]))

@@ -25,6 +25,16 @@ FAULTY = {
         4,
         "far",
     ),
+    "a guarded index": (
+        f"{_EACH}    assert -8 <= k[i] < 8, 'far'\n    y[k[i]] += 1\ny",
+        3,
+        "far",
+    ),
+    "a raise before an index": (
+        f"{_EACH}    if not -8 <= k[i] < 8:\n        raise ValueError('far')\n    y[k[i]] += 1\ny",
+        4,
+        "far",
+    ),
     "a raise": (
         f"{_STEPS}    if not -8 <= k[i] < 8:\n        raise ValueError('far')\n    i += 1\ny",
         6,

@@ -72,6 +72,8 @@ class Body:
         """The last two are as for `ordered`."""
         program, elements = ordered(outputs, own_inputs, kept), self.elements
         order = walk(program.outputs, children=program.needs)
+        if checks := _checks_as_written(order):
+            order = walk([*checks, *program.outputs], children=program.needs)
         stored = stored_tensors(order)
         for value in order:
             if value.op == "input":
@@ -354,6 +356,14 @@ class Body:
         trips = self.draft.rules.trips_between_looks
         is_due = eq(loop.counter & trips - 1, trips - 1)
         return [If(is_due, (Spend(self.draft.argument(trips * trip_work, "spent")),))]
+
+
+def _checks_as_written(order: Sequence[Value]) -> list[Value]:
+    """An assertion must fail before the index that it guards, which it does not compute."""
+    checks = [x for x in order if x.op == "check" and x.size == 1 and x.attr.place.line]
+    if all(x.attr.is_index for x in checks):
+        return []
+    return sorted(checks, key=lambda x: x.attr.place[:2])
 
 
 def _lengths(tails: Tails, only: int | None = None) -> Tails:
