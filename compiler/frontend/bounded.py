@@ -68,7 +68,7 @@ class BoundedBuilder(ExtentBuilder):
 
     def _is_wasteful(self, result: Value, operands: Sequence[Value]) -> bool:
         """Whether bounds multiply into so much work that it pays to wait for the true sizes."""
-        if self.is_in_body or len(extents_in(result.shape)) < 2:
+        if self.is_in_body or self.only_types or len(extents_in(result.shape)) < 2:
             return False
         size = storage(result).size
         return size > _LARGE and all(size > 8 * storage(x).size for x in operands)

@@ -132,6 +132,8 @@ class ExtentBuilder(Builder):
         self._extents: dict[tuple[object, ...], Extent] = {}
         # The least and the most that some int64 scalars can be.
         self.ranges: dict[Value, tuple[int, int]] = {}
+        # Set where the graph is built for its types and never runs, so that any bound will do.
+        self.only_types = False
 
     def extent(self, length: Value, bound: int, mask: Value | None = None, span: Any = None) -> Any:
         """The size for a length that is surely from 0 to `bound`."""

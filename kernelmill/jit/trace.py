@@ -94,6 +94,7 @@ class Trace(Attempt):
         self.prepared: Callable[[Any], Any] = lambda function: function
         limits = Limits(expression_ops=10 * _MOST_LINES)
         self.tracing = Tracing(limits, self.inputs, None)
+        self.tracing.builder.only_types = True
         self._interpreter = Interpreter(Source("0"), self.tracing, {})
         self._constants: dict[int, Tracer] = {}
         # The memory that has been assigned something of which we have no value.

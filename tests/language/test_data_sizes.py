@@ -13,7 +13,7 @@ from service.engine import Engine
 from service.engine.answers import describe_compiled
 from tests.both_devices import as_tuple, request_for
 from tests.language.bounded_lines import FORMS, expressions_of, with_bounds
-from tests.language.oracle import assert_agrees, by_numpy, narrowest_epsilon, used_by
+from tests.language.oracle import assert_agrees, by_jit, by_numpy, narrowest_epsilon, used_by
 from tests.language.test_lines import LINES, flat, sample
 
 INPUTS = {
@@ -92,6 +92,12 @@ def test_on_the_cpu(engine, text):
 @pytest.mark.parametrize("text", sample(PROGRAMS, 20))
 def test_on_a_gpu(gpu_engine, text):
     assert_as_numpy(gpu_engine, text, used_by(text, INPUTS), "gpu")
+
+
+def test_under_jit(engine):
+    text = "np.bincount(i), np.zeros(int(x.max())), np.repeat(i, i), np.arange(x.min(), 0, 0.7)"
+    inputs = {"x": INPUTS["x"], "i": INPUTS["i"] * 999}
+    assert_agrees(by_jit(engine, text, inputs), by_numpy(text, inputs))
 
 
 @pytest.mark.parametrize("text", ["x[: i[0]] = i\nx", "for j in range(5): x[j : j + 5] = i\nx"])

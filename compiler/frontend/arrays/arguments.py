@@ -83,8 +83,10 @@ def size(x: object, what: str) -> int:
         return whole(x, what)
     tracing, builder, (least, most) = current(), current().builder, ends(length)
     if not surely_at_most(most, _LARGEST_BOUND):
-        tracing.lacks_room |= bool(tracing.bodies)
-        if not (tracing.bodies and tracing.guesses_room):
+        # A cut gives the true size, but only of what can be computed before any loop or branch.
+        needs_room = not builder.can_run_first([length])
+        tracing.lacks_room |= needs_room
+        if not (builder.only_types or (needs_room and tracing.guesses_room)):
             return whole(x, what)
         most = largest(_LEAST_ROOM, *(size for y in tracing.inputs for size in y.shape or ()))
         length = builder.check(length, op("Greater", length, as_scalar(most)), _NO_ROOM)
@@ -98,9 +100,9 @@ def _sizes(x: object, what: str) -> Shape:
     if len(items) > _MOST_ITEMS or not all(is_operand(y) and not shape_of(y) for y in items):
         return wholes(x, what)
     shape = tuple(size(item, what) for item in items)
-    if extents_in(shape) and not surely_at_most(math.prod(bounds_of(shape)), _LARGEST_BOUND):
-        return wholes(x, what)
-    return shape
+    if not extents_in(shape) or current().builder.only_types:
+        return shape
+    return shape if surely_at_most(math.prod(bounds_of(shape)), _LARGEST_BOUND) else wholes(x, what)
 
 
 def _axis(x: object, what: str) -> int:

@@ -134,7 +134,7 @@ def _steps_in(ends: list[Operand]) -> int:
     steps = op("Ceil", typed(divide(subtract(ends[1], ends[0]), ends[2]), FLOAT64))
     is_wrong = op("LogicalNot", op("Less", op("Abs", steps), 2.0**62))
     steps = current().builder.check(steps, is_wrong, "arange's step is 0, or its length not finite")
-    return whole(carry(op("Maximum", steps, 0), INT64), "arange's length")
+    return size(carry(op("Maximum", steps, 0), INT64), "arange's length")
 
 
 @function("np.linspace")

@@ -2,7 +2,7 @@
 
 from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import ProgramError
-from compiler.frontend.arrays import masks
+from compiler.frontend.arrays import arguments, masks
 from compiler.frontend.arrays.arguments import (
     Array,
     Axes,
@@ -276,7 +276,7 @@ def _repeat_each(a: Value, repeats: object, axis: int) -> Value:
         counts = op("Minimum", counts, INT64.max // (1 + bound_of(length)))
         is_negative, cause = op("Less", counts, 0), "repeat's counts cannot be negative"
         counts = current().builder.check(counts, is_negative, cause)
-        total = whole(op("Sum", counts), "the length of repeat's result")
+        total = arguments.size(op("Sum", counts), "the length of repeat's result")
     if total == 0:
         return along(a, axis, None, 0)
     sources = searchsorted(op("Cumsum", counts, axis=0), iota(total), "right")
