@@ -30,7 +30,7 @@ PROGRAMS = {
     "repeat": f"y = x * 1\nfor i in range(301):\n    y = y[::-1] / 2 + x\n{CHECKED}",
 }
 NAMES = [
-    name if name == "newton" else pytest.param(name, marks=pytest.mark.sweep) for name in PROGRAMS
+    name if name == "branch" else pytest.param(name, marks=pytest.mark.sweep) for name in PROGRAMS
 ]
 TYPES = {"x": ("float64", ("N",)), "k": ("int64", (2,))}
 

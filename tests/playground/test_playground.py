@@ -74,6 +74,7 @@ def test_an_error_is_marked_where_it_is(visit):
     assert "use the client" in mill.text("#error")
 
 
+@pytest.mark.sweep
 def test_a_loop_that_data_ends_is_shown_and_run(visit):
     mill = visit()
     mill.choose("example", "Newton's iteration")

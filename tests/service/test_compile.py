@@ -148,3 +148,17 @@ def test_an_input_that_decides_the_plan_is_asked_for_and_taken(http):
     assert [answer(compiled(values=[n]))["outputs"][0]["shape"] for n in (3, -1)] == [[3], [7]]
     for wrong in ({"values": [300]}, {"values": [1, 2]}, {"values": [1], "dtype": None}):
         assert "inputs[1].values" in compiled(**wrong).json()["detail"]
+
+
+def test_a_repeat_is_written_out_unless_that_is_too_long(http):
+    def compiled(trips):
+        text = f"for _ in range({trips}):\n    x = x[::-1] * 3 + x\nx"
+        request = {"expr": text, "dtype": "int32", "shape": [9000]}
+        return answer(http.post("/v1/compile", json=request))
+
+    def count(steps):
+        return sum(x["times"] * count(x["steps"]) if x["kind"] == "repeat" else 1 for x in steps)
+
+    flat, nested = compiled(12_000), compiled(10**15)
+    assert flat["steps"] is None and 12_000 <= len(flat["launches"]) < 12_005
+    assert nested["launches"] is None and count(nested["steps"]) - 10**15 in range(5)

@@ -78,7 +78,11 @@ class Evaluator:
         try:
             if (rule := _RULES.get(type(tree))) is None:
                 raise ProgramError(f"{_UNSUPPORTED.get(type(tree), 'this')} {_NOT_FORMULAS}")
-            return rule(self, tree)
+            if not isinstance(tree, ast.Subscript | ast.Call):
+                return rule(self, tree)
+            # A fault at run time then names this very part of its statement.
+            with self.tracing.at(self.source.place(tree)):
+                return rule(self, tree)
         except ProgramError as error:
             raise self.located(error, tree) from None
 
