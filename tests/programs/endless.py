@@ -11,6 +11,11 @@ ENDLESS = {
     "a nest": (f"{_SPIN}s", _SMALL),
     "while True": ("s = x[0]\nwhile True:\n    s = s * 0.5 + 1\n    if s < 0: break\ns", _SMALL),
     "an idle body": ("s = x[0]\nwhile s > 0:\n    pass\nx * 2", _SMALL),
+    "unused, in a branch": ("if x[0] > 0:\n    while True:\n        pass\nx * 2", _SMALL),
+    "unused, in a loop": (
+        "for i in range(len(x)):\n    while x[i] > 0:\n        pass\nx * 2",
+        _SMALL,
+    ),
     "a shared nest": (
         "y = x * 0\nfor i in range(len(x)):\n    s = x[i]\n    while s > 0:\n"
         "        s = s * 0.5 + 1\n    y[i] = s\ny",

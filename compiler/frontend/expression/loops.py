@@ -15,7 +15,7 @@ from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.cells import changes, forget_sharers, next_serial
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.sequences import Indexed
-from compiler.frontend.arrays.tracing import MustUnroll, current
+from compiler.frontend.arrays.tracing import MustUnroll, current, op
 from compiler.frontend.arrays.untyped import typed
 from compiler.frontend.expression.branches import Exit, Flag, branch
 from compiler.frontend.expression.free_names import stored_names
@@ -160,8 +160,12 @@ class TracedLoop:
         loop = TensorLoop(count, most, trip, inside, initial, following)
         results = tracing.builder.closed(loop) if parts else ()
         tracing.flows |= dict.fromkeys(results, self.loop)
-        if again is not None and remaining is None and not tracing.bodies:
-            tracing.loop_flags += (results[0],)
+        if again is not None and remaining is None:
+            if not tracing.bodies:
+                tracing.loop_flags += (results[0],)
+            elif not state.parts or again is typed(True, BOOLEAN):
+                # Once it has begun it never ends, which no later value would show.
+                tracing.add_token(op("LogicalNot", results[0]))
         end = next_serial()
         finished = state.finish(results[again is not None :], going)
         forget_sharers(began, end)
