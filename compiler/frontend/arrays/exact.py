@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from compiler.errors import ProgramError
 from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Untyped
 from compiler.frontend.extents import Extent, SizeNeeded, extents_in, storage
 from compiler.frontend.known import elements, known, scalars
+from compiler.frontend.readings import current_readings
 from compiler.ir.value import Value
 
 Result = TypeVar("Result")
@@ -19,7 +21,11 @@ def with_sizes(work: Callable[..., Result], *args: Any) -> Result:
     """`work(*args)`, which is tried again with exact sizes if it turns out to need one."""
     try:
         return work(*args)
-    except SizeNeeded:
+    except ProgramError as error:
+        # Once a length has been read, an extent may meet that very size, and seem not to fit it.
+        has_been_read = any(x.length in (current_readings() or ()) for x in _extents(args))
+        if not (isinstance(error, SizeNeeded) or has_been_read):
+            raise
         tracing = current()
         sized = exact(args)
         before, tracing.makes_extents = tracing.makes_extents, False
