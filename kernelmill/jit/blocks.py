@@ -9,6 +9,7 @@ from compiler.dtypes import DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.cells import Cell, changes, held
 from compiler.frontend.arrays.counts import is_count
+from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.tracing import MustUnroll
 from compiler.frontend.arrays.untyped import Untyped, is_number
 from compiler.frontend.expression.bindings import Maybe, Unreadable
@@ -85,6 +86,10 @@ def _run(
             if key in trace.hints.written_out:
                 interpreter.unrolled[tree] = trace.hints.written_out[key]
 
+    for made in statements[: block.lists]:
+        if made.targets[0].id not in block.growing:  # type: ignore[attr-defined]
+            interpreter.growth.barred.add(made.value)  # type: ignore[attr-defined]
+
     def run() -> dict[str, object]:
         interpreter.run(statements[: block.lists])
         lists = [(x, [*x]) for x in interpreter.scope.names.values() if isinstance(x, list)]
@@ -117,6 +122,7 @@ def _run(
         marks = found[0] if found else {}
         reason = marks.get("reason") or with_users_names(error.cause)
         raise Untranslatable(reason, marks.get("place")) from None
+    trace.has_growing_list |= bool(interpreter.growth.layouts)
     written = [x for x, now in changed.items() if now.base is None and now.content is not x.content]
     for cell, last in changed.items():
         cell.replace(*last)
@@ -137,7 +143,7 @@ def _check_result(name: str, content: object) -> None:
         raise ProgramError(f"it leaves {name} as a function, a range or an iterator")
 
 
-_RESULTS = (Cell, Value, Untyped, DType, str, type(None))
+_RESULTS = (Cell, Value, Untyped, TracedList, DType, str, type(None))
 
 
 def _result(trace: Trace, name: str, content: object, given: list[Tracer]) -> Any:
@@ -156,7 +162,9 @@ def _result(trace: Trace, name: str, content: object, given: list[Tracer]) -> An
         return int(content) if is_count(content) else content
     if content is None or isinstance(content, str):
         return content
-    for same in (x for x in given if x.content is content and x.is_array and is_sure):
+    for same in (
+        x for x in given if x.content is content and (x.is_array or x.is_list) and is_sure
+    ):
         return same
     is_python = is_number(content) or isinstance(content, Untyped)
     is_python |= isinstance(content, Value) and content in trace.tracing.plain_bools

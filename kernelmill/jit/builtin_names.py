@@ -72,6 +72,8 @@ def _extreme(real: Callable[..., Any], skipping_nan: Callable[..., Any]) -> Call
         def is_unknown(x: Any) -> bool:
             return type(x) is Tracer and not trace.has_value(x)
 
+        if len(args) == 1 and type(args[0]) is Tracer and args[0].is_list:
+            return args[0].folded(real.__name__)
         if len(args) == 1 and is_unknown(x := args[0]) and len(x.traced_shape) == 1:
             # A NaN is never chosen over another item, nor another over it.
             return np.where(x[0] != x[0], x[0], skipping_nan(x))[()]

@@ -45,6 +45,8 @@ FOLDS = {
     "any": (False, "if {item}: return True"),
     "all": (True, "if not {item}: return False"),
 }
+# A helper is written once for each set of plain objects, so a recursion may have only a few.
+_MOST_VARIANTS = 4
 _EXPRESSIONS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Slice)
 _EXPRESSIONS += (ast.Tuple, ast.List, ast.Starred)  # type: ignore[assignment]
 
@@ -328,8 +330,6 @@ class ExpressionTranslation:
             is_builtin = any(function is x for x in STAND_INS.values())
             why = "" if is_builtin else ", whose source is not at hand"
             raise Untranslatable(f"it calls {name.lstrip('_') if is_builtin else name}{why}")
-        if code in self._calling:
-            raise Untranslatable(f"{name} calls itself")
         stored = list(stored_names(definition.body))
         passed: dict[str, ast.expr] = {}
 
@@ -346,6 +346,10 @@ class ExpressionTranslation:
         key = code, id(function.__globals__), *map(id, function.__closure__ or ())
         key += (key_of(Spread(given, True)),)
         if key not in self._helpers:
+            if self._calling.count(code) == _MOST_VARIANTS:
+                raise Untranslatable(f"{name} calls itself with ever other Python objects")
+            new = self._trace.names.local(name if name.isidentifier() else "function")
+            self._helpers[key] = new, (function, given)
             variables = self._variables_of(function, definition)
             self._bind(variables, [name for name in stored if name not in given])
             variables.renamed |= {name: Names.parameter(name) for name in passed}
@@ -353,10 +357,8 @@ class ExpressionTranslation:
             self._calling.append(code)
             body = self._statements(definition.body, variables)
             self._calling.pop()
-            new = self._trace.names.local(name if name.isidentifier() else "function")
             place = definition.file, definition.tree.lineno
             self._defs.append(function_def(new, [*map(Names.parameter, passed)], body, place))
-            self._helpers[key] = new, (function, given)
         return ast.Call(ast.Name(self._helpers[key][0]), [*passed.values()], [])
 
     def _arguments(

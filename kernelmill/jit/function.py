@@ -17,6 +17,7 @@ from kernelmill.jit.lines import Text
 from kernelmill.jit.memory import common_memory, layout_of
 from kernelmill.jit.number_inputs import Literals
 from kernelmill.jit.program import Computed, Output, Program, first_occurrences
+from kernelmill.jit.room import with_more_room
 from kernelmill.jit.running import trace_function
 from kernelmill.jit.standalone import Standalone, standalone, traced_for_any_size
 from kernelmill.jit.trace import active
@@ -51,17 +52,23 @@ class Jitted:
         if (trace := active.get()) is not None:
             return trace.prepared(self._function)(*args, **keywords)
         program, values = self._program(args, keywords)
-        inputs = {name: values[at] for name, at in program.arguments} | program.constants
-        try:
-            if program.writes or program.earlier:
-                outputs: Any = self._run_in_steps(program, values, inputs)
-            elif outputs := program.text.expr:
-                outputs = self._mill.evaluate(outputs, inputs, self._device, self._keep)
-        except (ProgramError, RequestError) as error:
-            failure = at_users_line(error, program.text)
-            if not self._unrolls_instead(program, failure, args, keywords):
-                raise failure from None
-            return self(*args, **keywords)
+        while True:
+            inputs = {name: values[at] for name, at in program.arguments} | program.constants
+            try:
+                if program.writes or program.earlier:
+                    outputs: Any = self._run_in_steps(program, values, inputs)
+                elif outputs := program.text.expr:
+                    outputs = self._mill.evaluate(outputs, inputs, self._device, self._keep)
+                break
+            except (ProgramError, RequestError) as error:
+                if roomier := with_more_room(program, error):
+                    keys = [key for key, x in self._programs.copy().items() if x is program]
+                    self._programs.update(dict.fromkeys(keys, program := roomier))
+                    continue
+                failure = at_users_line(error, program.text)
+                if not self._unrolls_instead(program, failure, args, keywords):
+                    raise failure from None
+                return self(*args, **keywords)
         if type(program.result) is Output and not program.writes:
             return _result(program.result, outputs, values)
         several = outputs if isinstance(outputs, tuple) else (outputs,)
@@ -202,6 +209,8 @@ def _result(x: Any, output: Any, registers: list[Any]) -> Any:
         return registers[x.register]
     if type(x) is not Output:
         return x.copy() if isinstance(x, np.ndarray) else x
+    if x.is_list and type(output) is np.ndarray:
+        return output.tolist() if x.is_python else list(output)
     if type(output) is not np.ndarray or output.ndim:
         return output
     return output.item() if x.is_python else output[()]

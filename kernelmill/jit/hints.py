@@ -12,6 +12,8 @@ class Hints:
     resolves_masks: bool = False
     # Whether the text says which of the caller's arrays are contiguous.
     knows_layout: bool = False
+    # Whether a compiled loop or branch may append to a list. Otherwise Python runs it.
+    grows_lists: bool = True
     # Whether methods are copied as functions are, and so see NumPy's stand-in.
     copies_methods: bool = True
     # The groups of the caller's arrays that overlap, and of which one is written to.

@@ -118,8 +118,8 @@ def is_plain_object(meaning: object) -> bool:
     return isinstance(meaning, Library)
 
 
-def holds_object(x: object) -> bool:
-    if isinstance(x, list | tuple):
+def holds_object(x: Any) -> bool:
+    if issubclass(type(x), list | tuple):
         return any(map(holds_object, x)) or hasattr(x, "_fields")
     return type(x) is not Tracer and not isinstance(x, WITH_TEXT)
 

@@ -114,7 +114,7 @@ def _passing(trace: Trace, lines: list[Line]) -> Callable[[str, int], bool]:
             return False
         content = trace.tracers[name].content
         if not isinstance(content, Cell):
-            return True
+            return not trace.tracers[name].is_list
         roots = (content.root, *content.root.sharers)
         is_whole = content.base is None and not content.sharers
         if not is_whole and any(last_write.get(x, -1) >= at for x in roots):

@@ -20,6 +20,8 @@ from kernelmill.jit.trace import Trace
 class Output:
     position: int
     is_python: bool
+    # Whether it stands for the list of its rows.
+    is_list: bool = False
 
 
 @dataclass(frozen=True)

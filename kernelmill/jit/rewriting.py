@@ -19,6 +19,7 @@ from typing import Any
 from compiler.frontend.expression.free_names import stored_names
 from kernelmill.jit.definitions import Definition, FunctionTree, compiled, definition_of, own_nodes
 from kernelmill.jit.expressions import FOLDS
+from kernelmill.jit.lists import rebound_lists
 from kernelmill.jit.sites import KEPT, Site
 
 _MOST_REMEMBERED = 1024
@@ -144,12 +145,14 @@ class _Rewriter:
             case ast.If() | ast.Assert():
                 site = self._site(tree)
                 takes, new.test = site("takes", new.test), site("taken")
-                return _like(tree, ast.If(takes, site.bindings(), [new]))
+                return _like(tree, ast.If(takes, site.bindings(self._definition), [new]))
             case ast.For() | ast.While():
                 site = self._site(tree)
                 new.body.insert(0, _like(tree, ast.Expr(site("trip"))))
                 plain = _like(tree, ast.With([ast.withitem(site("unrolled"))], [new]))
-                return _like(tree, ast.If(site("compiles_loop"), site.bindings(), [plain]))
+                return _like(
+                    tree, ast.If(site("compiles_loop"), site.bindings(self._definition), [plain])
+                )
         return new
 
 
@@ -171,12 +174,12 @@ class _Calls:
         choice = ast.IfExp(self("takes", condition), self("taken"), _like(self._tree, plain))
         return ast.copy_location(choice, self._tree)
 
-    def bindings(self) -> list[ast.stmt]:
+    def bindings(self, definition: Definition) -> list[ast.stmt]:
         """What a compiled statement leaves: its variables, or the function's result."""
         statements: list[ast.stmt] = [ast.Pass()]
         if any(isinstance(x, ast.Return) for x in own_nodes([self._tree])):
             statements = [ast.Return(self("taken"))]
-        for name in sorted(set(stored_names([self._tree]))):
+        for name in sorted({*stored_names([self._tree]), *rebound_lists(definition, self._tree)}):
             bind = ast.Assign([ast.Name(name, ast.Store())], self("value", ast.Constant(name)))
             statements.append(ast.If(self("binds", ast.Constant(name)), [bind], []))
         return [ast.copy_location(x, self._tree) for x in statements]

@@ -53,7 +53,7 @@ def trace_function(
         except JitError as error:
             if not trace.asks_again and not _has_learnt(hints, trace, captured, error):
                 raise first_error or error from None
-            if hints.unrolled and not trace.asks_again:
+            if (hints.unrolled or not hints.grows_lists) and not trace.asks_again:
                 first_error = first_error or error
         finally:
             active.reset(token)
@@ -72,6 +72,8 @@ def _has_learnt(hints: Hints, trace: Trace, captured: Captured, error: JitError)
         hints.resolves_masks = True
     elif trace.has_short_loop and needed is not None and not hints.unrolled:
         hints.fuses_short_loops = False
+    elif trace.has_growing_list and hints.grows_lists:
+        hints.grows_lists = False
     elif needed is not None and hiding:
         hints.unrolled |= dict.fromkeys(hiding, ("Python needs a value that it computes", None))
     else:
@@ -196,6 +198,9 @@ def _output(trace: Trace, outputs: dict[str, Output], arguments: dict[str, int],
                 f"lists and dicts of those, not a {type(x).__name__}"
             )
         return x
+    if x.is_list:
+        rows = trace.record(lambda text: f"np.array({text(x)})", None)
+        return outputs.setdefault(rows.name, Output(len(outputs), x.content.holds_pythons, True))
     is_python = x.is_python
     if is_python and x.register is not None:
         return Computed(x.register)

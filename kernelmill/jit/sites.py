@@ -13,6 +13,7 @@ from compiler.frontend.expression.free_names import stored_names
 from kernelmill.jit.blocks import interpreted
 from kernelmill.jit.definitions import Definition, FunctionTree, live_before, own_nodes
 from kernelmill.jit.hints import Unrolled, Untranslatable
+from kernelmill.jit.lists import rebound_lists, unshared
 from kernelmill.jit.meanings import Variables
 from kernelmill.jit.trace import Trace, active
 from kernelmill.jit.tracer import Tracer
@@ -75,7 +76,7 @@ class Site:
             return function
         if any(function is x for x in (bool, int, float, complex)):
             return _conversion(trace, function)
-        return trace.prepared(function)
+        return _sum if function is sum else trace.prepared(function)
 
     def negated(self, x: Any) -> Any:
         if (trace := active.get()) and trace.is_unknown(x):
@@ -88,7 +89,7 @@ class Site:
         if trace is None or not trace.is_unknown(condition):
             _pending.value = condition
             return False
-        if any(size != 1 for size in condition.traced_shape):
+        if not condition.is_list and any(size != 1 for size in condition.traced_shape):
             raise trace.error(
                 "an array is neither true nor false: write np.where(c, a, b), any() or all()"
             )
@@ -193,12 +194,19 @@ class Site:
         stored = set(stored_names(statements))
         if outside := sorted(stored & definition.declared):
             raise Untranslatable(f"it assigns to {outside[0]}, outside the function", place)
+        changed = rebound_lists(definition, ast.Module(statements, []))
+        may_grow = isinstance(tree, ast.stmt) and trace.hints.grows_lists
+        lists = unshared(changed, frame.f_locals) if may_grow else []
         scopes = [given, dict(frame.f_locals), frame.f_globals, frame.f_builtins]
         own = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}
         variables = Variables(definition, scopes, own - scopes[1].keys())
         translation = Translation(trace, self.definition_of, variables, place)
-        with trace.translating():
-            block = translation.block(statements, live_before(statements, live), live, returns)
+        read = live_before(statements, live)
+        with trace.translating(), contextlib.ExitStack() as ending:
+            # What lingers in a cycle would count as another reference to the function's lists.
+            ending.callback(scopes[1].clear)
+            ending.callback(vars(translation).clear)
+            block = translation.block(statements, read, live, returns, lists)
             if not given and translation.is_plain and self not in trace.hints.long:
                 return False
             if not given and trace.hints.fuses_short_loops and translation.is_short(tree, block):
@@ -224,13 +232,22 @@ def _leaves_loop(tree: ast.AST) -> bool:
     return is_jump or any(map(_leaves_loop, ast.iter_child_nodes(tree)))
 
 
+def _sum(items: Any, /, *start: Any, **keywords: Any) -> Any:
+    """Python's own `sum` would take the items of a list that grows one by one."""
+    if type(items) is Tracer and items.is_list and not keywords:
+        return items.folded("sum", *start)
+    return sum(items, *start, **keywords)
+
+
 def _conversion(trace: Trace, kind: type) -> Callable[..., Any]:
     """Python's own `float` and its kin could only give a number that is known."""
 
     def convert(*args: Any, **keywords: Any) -> Any:
         if keywords or not any(map(trace.is_unknown, args)):
             return kind(*args, **keywords)
-        items = [x.item() if type(x) is Tracer and x.traced_shape else x for x in args]
+        items = [
+            x.item() if type(x) is Tracer and x.is_array and x.traced_shape else x for x in args
+        ]
         return trace.record(
             lambda text: f"{kind.__name__}({text.arguments(items, {})})", None, gives="python"
         )

@@ -19,6 +19,7 @@ from compiler.frontend.arrays import sequences
 from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import as_operand
 from compiler.frontend.arrays.counts import is_count
+from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.tracing import MustUnroll, Tracing
 from compiler.frontend.arrays.untyped import Operand, Untyped, is_number, kind_of, shape_of
 from compiler.frontend.expression.interpreter import Interpreter
@@ -70,6 +71,7 @@ class Trace(Attempt):
         self.argument_count = len(arguments)
         # Whether a mask whose value is known has been used.
         self.has_known_mask = False
+        self.has_growing_list = False
         self.names, self.memory = Names(), Memory(self)
         self.tracers: dict[str, Tracer] = {}
         self.lines: list[Line] = []
@@ -261,6 +263,7 @@ class Trace(Attempt):
         mirror = None if memory in self.memory.roots else mirror
         # Python's numbers that come from arrays still follow Python's rules.
         is_strict = is_python and any(not self.has_value(x) and x.is_python for x in tracers)
+        is_strict |= any(x.is_list for x in tracers)
         self._interpreter.is_strict, ops = is_strict, self.tracing.ops
         self.is_strict |= is_strict
         try:
@@ -453,11 +456,11 @@ _READ_ONLY = "this writes to {}, which the function did not make: write to a .co
 
 
 def _parts(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, tuple | list) else [result]
+    return list(result) if issubclass(type(result), tuple | list) else [result]
 
 
 def _is_traced(content: object) -> bool:
-    return isinstance(content, Cell | Value | Untyped)
+    return isinstance(content, Cell | Value | Untyped | TracedList)
 
 
 def _inner(content: object) -> object:

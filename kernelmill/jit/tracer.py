@@ -1,5 +1,6 @@
 """What a function is given in place of an array or a number. It records what is done to it."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from compiler.frontend.arrays.cells import Cell
+from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.untyped import kind_of, shape_of
 from compiler.frontend.extents import extents_in
 from compiler.frontend.functions.table import FUNCTIONS
@@ -70,6 +72,8 @@ class Tracer:
         """So that `isinstance` takes the branch that it would take for the real thing."""
         if self.is_python:
             return _PYTHON_TYPES[kind_of(self.content)]
+        if self.is_list:
+            return list
         return np.ndarray if isinstance(self.content, Cell) else self.dtype.type
 
     def __repr__(self) -> str:
@@ -122,6 +126,33 @@ class Tracer:
         return isinstance(self.content, Cell)
 
     @property
+    def is_list(self) -> bool:
+        """Whether it stands for a list that a compiled loop or branch has appended to."""
+        return isinstance(self.content, TracedList)
+
+    def folded(self, name: str, *start: Any) -> Any:
+        """Python's `sum`, `max` or `min` of a list."""
+        is_python = self.content.holds_pythons and all(
+            x.is_python if type(x) is Tracer else type(x) in (int, float) for x in start
+        )
+        return self.owner.record(
+            lambda text: f"{name}({text.arguments([self, *start], {})})",
+            None,
+            gives="python" if is_python else "numpy",
+        )
+
+    def _list_method(self, name: str) -> Callable[[Any], None]:
+        if not hasattr(list, name):
+            raise AttributeError(f"'list' object has no attribute {name!r}")
+        if name not in ("append", "extend"):
+            raise self.owner.error(f"a list that grows has no .{name} outside compiled loops")
+
+        def change(item: Any) -> None:
+            self.owner.record(lambda text: f"{text(self)}.{name}({text(item)})", None, changed=self)
+
+        return change
+
+    @property
     def ndim(self) -> int:
         return len(self.shape if self.is_python else self.traced_shape)
 
@@ -138,11 +169,17 @@ class Tracer:
         return self.size * self.itemsize
 
     def __len__(self) -> int:
+        if self.is_list:
+            return self.owner.record(lambda text: f"len({text(self)})", None, gives="python")  # type: ignore[no-any-return]
         if not self.traced_shape:
             raise TypeError("len() of a scalar")
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Tracer"]:
+        if self.is_list:
+            return (
+                self[at] for at in itertools.takewhile(lambda at: at < len(self), itertools.count())
+            )
         return (self[at] for at in range(len(self)))
 
     def __contains__(self, item: object) -> bool:
@@ -209,6 +246,13 @@ class Tracer:
         return self.__copy__()
 
     def __getitem__(self, key: Any) -> Any:
+        if self.is_list:
+            gives: Any = (
+                "python" if self.content.holds_pythons and type(key) is not slice else "numpy"
+            )
+            return self.owner.record(
+                lambda text: f"{text(self)}[{text.key(key)}]", None, gives=gives
+            )
         key = self._with_known_masks(key)
         part = self.owner.record(
             lambda text: f"{text(self)}[{text.key(key)}]", lambda of: of(self)[of(key)]
@@ -227,6 +271,9 @@ class Tracer:
             lambda of: operator.setitem(of(self), of(key), of(value)),
             changed=self,
         )
+
+    def __delitem__(self, key: Any) -> None:
+        raise self.owner.error("`del` takes nothing out of an array, or out of a list that grows")
 
     def _with_known_masks(self, key: Any) -> Any:
         """The key with indices for each mask whose value is known, if the trace asks for that."""
@@ -248,6 +295,8 @@ class Tracer:
         return tuple(indices)
 
     def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and self.is_list:
+            return self._list_method(name)
         if name.startswith("_") or not hasattr(
             self.__class__ if self.is_python else np.ndarray, name
         ):
@@ -361,6 +410,11 @@ def _add_operator(name: str, symbol: str) -> None:
         )
 
     def in_place(self: Tracer, other: Any) -> Any:
+        if self.is_list and name == "add" and type(other) in (list, tuple):
+            self.extend(other)
+            return self
+        if self.is_list:
+            raise self.owner.error("a list that grows has no operators: make it an np.array()")
         if not isinstance(self.content, Cell):
             return NotImplemented
         return self.owner.record(

@@ -56,6 +56,8 @@ class Block(NamedTuple):
     results: dict[str, str]
     # Makes that result of what the text gives for it.
     rebuild: Callable[[Any], Any]
+    # The text's names for those of the lists that may grow.
+    growing: list[str]
 
 
 class Translation(ExpressionTranslation):
@@ -72,13 +74,17 @@ class Translation(ExpressionTranslation):
         read: Collection[str],
         live: Collection[str],
         returns: bool,
+        growing: Collection[str],
     ) -> Block:
-        """The variables that are `read` before they are bound, and those that are `live` after."""
+        """The variables that are `read` before they are bound, and those that are `live` after.
+
+        The lists of those that are `growing` belong to the text from here on.
+        """
         variables, place, first = self._outermost, self._place, statements[0]
         variables.is_outermost = True
         # The keys of each dict, or the class of each named tuple, that is returned as a tuple.
         self._returned: set[Any] = set()
-        self._bind(variables, list(stored_names(statements)))
+        self._bind(variables, [*stored_names(statements), *growing])
         variables.single -= {*read, *live}
         try:
             if isinstance(first, ast.For) and self._items_of(first, variables) is not None:
@@ -102,7 +108,8 @@ class Translation(ExpressionTranslation):
             body = [function_def(name, [], body, place), assignment(results["return"], call, place)]
         lists = [statement for _, statement in self._lists.values()]
         rebuild = functools.partial(_rebuilt, next(iter(self._returned), None))
-        return Block([*lists, *body], self._rendering, len(lists), results, rebuild)
+        own = [self._lists.get(id(variables.value(name)), ("",))[0] for name in growing]
+        return Block([*lists, *body], self._rendering, len(lists), results, rebuild, own)
 
     def is_short(self, tree: ast.AST, block: Block) -> bool:
         """Whether it is a loop of so few operations that its trips had better fuse."""
@@ -183,7 +190,7 @@ class Translation(ExpressionTranslation):
         except Untranslatable:
             return None
         jumps = ast.Break | ast.Continue | ast.Return
-        is_list = isinstance(over, Known) and isinstance(over.value, list | tuple)
+        is_list = isinstance(over, Known) and issubclass(type(over.value), list | tuple)
         is_whole = not any(isinstance(x, jumps) for x in ast.walk(loop))
         return over.value if is_list and is_whole else None  # type: ignore[union-attr]
 

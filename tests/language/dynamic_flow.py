@@ -60,6 +60,17 @@ WHOLE = [
     *("M[:] = M @ M", "V[:] = np.where(V > S, V, J)", "V = np.roll(V, 1)", "V = V"),
     *("V, V = V, V", "M, M = M, M"),
 ]
+LISTS = [
+    *(
+        "log.append(S)",
+        "log.append(V[J] + log[-1])",
+        "log += [S, M[J, J]]",
+        "S = log[J % len(log)]",
+    ),
+    *("rows.append(V + 1)", "rows.append(M[J].copy())", "V = rows[-1] * 2", "S = S + sum(log)"),
+    *("N = len(rows) % 5", "V[:] = rows[J % len(rows)]", "S = np.array(log[-3:]).sum()"),
+    *("S = log.pop() if len(log) > 1 else S", "V = np.stack(rows).sum(0)", "rows.append(V)"),
+]
 PRELUDE = """
 def clipped(x, top):
     if x > top:
@@ -96,9 +107,10 @@ OVERLAPS = [
 
 
 class Writer:
-    def __init__(self, seed, size):
+    def __init__(self, seed, size, has_lists):
         self.random = random.Random(seed)
         self.weights = [self.random.choice([0, 1, 1, 4]) + 0.01 for _ in range(4)]
+        self.has_lists = has_lists
         # NumPy must make every trip too.
         self.deepest = DEEPEST if size < 10 else 2
 
@@ -121,6 +133,8 @@ class Writer:
         for _ in range(self.random.randint(1, most)):
             if depth < self.deepest and self.random.random() < (0.35 if depth else 0.6):
                 lines += self.random.choice(self.BLOCKS)(self, counters, depth + 1)
+            elif self.has_lists and self.random.random() < 0.4:
+                lines.append(self.filled(self.random.choice(LISTS), counters))
             else:
                 (forms,) = self.random.choices([ELEMENTS, SLICES, MASKS, WHOLE], self.weights)
                 lines.append(self.filled(self.random.choice(forms), counters))
@@ -168,17 +182,21 @@ class Writer:
 
     def text(self):
         last = "return s + 3 * t + k - m + v.sum() + len(w) * w[:1].sum(), a + 0, p + 0"
-        function = ["def main(a, b, c, p, q):", *indented([FIRST, *self.block((), 0), last])]
+        body = self.block((), 0)
+        if self.has_lists:
+            read = "s, a = s + np.cumsum(log).sum(), a + np.cumsum(rows, axis=0).sum(0)"
+            body = ["log, rows = [a[1]], [b + 1]", *body, read]
+        function = ["def main(a, b, c, p, q):", *indented([FIRST, *body, last])]
         results = "s0, r0 + 0, r1 + 0, a, b, c, p, q"
         return "\n".join([PRELUDE.strip(), *function, "s0, r0, r1 = main(a, b, c, p, q)", results])
 
 
-def random_dynamic_flow(seed):
+def random_dynamic_flow(seed, has_lists=False):
     rng = np.random.default_rng(seed)
     n = int(rng.choice([4, 5, 7, 19, 37]))
     arrays = {name: rng.integers(-9, 10, n) for name in VARIABLES["V"]}
     arrays |= {name: rng.integers(-9, 10, (n, n)) for name in VARIABLES["M"]}
-    return Writer(seed, n).text(), arrays
+    return Writer(seed, n, has_lists).text(), arrays
 
 
 def overlapping(seed, arrays):

@@ -94,7 +94,7 @@ def _nested(depth):
         "t = [0] * 10**15",
         "t = 'ab'\n" + "t = t + t\n" * 60 + "x",
         "t = 'ab'\n" + "t = f'{t}{t}'\n" * 60 + "x",
-        "t = [1]\nfor r in range(10**12):\n  t.append(r)\nx",
+        "t = [1]\nfor r in range(10**12):\n  t[0] = r\nx",
         "sum(r for r in range(10**12))",
         "def f0(): return 1\n"
         + "".join(f"def f{n + 1}(): return f{n}() + f{n}()\n" for n in range(60))
@@ -116,7 +116,7 @@ def test_a_text_that_would_take_long_meets_a_limit(text):
 
 def test_an_unrolled_loop_says_why_when_it_meets_the_limit():
     with pytest.raises(LimitError, match=r"1000 ops.*unrolled, because it changes a list"):
-        graph_of("t = [x]\nfor r in range(2000):\n  t.append(t[-1] + x)\nx")
+        graph_of("t = [x]\nfor r in range(2000):\n  t[0] = t[0] + x\nx")
 
 
 def test_no_real_function_is_taken_for_a_misspelling():

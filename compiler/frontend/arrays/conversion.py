@@ -30,7 +30,8 @@ def describe(x: object) -> str:
             return f"an array of {x.dtype}"
         return "an array" if isinstance(x, Untyped) and x.shape else f"a number ({kind_of(x)})"
     words = {str: "text", tuple: "a tuple", list: "a list", DType: "a dtype", slice: "a slice"}
-    return str(x) if x is None or x is ... else words.get(type(x), "a function or a module")
+    other = getattr(x, "description", "a function or a module")
+    return str(x) if x is None or x is ... else words.get(type(x), other)
 
 
 def as_operand(x: object) -> Operand:

@@ -1,5 +1,6 @@
 """Python's lists, tuples, ranges and iterators, which hold arrays in their cells."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from compiler.frontend.arrays.counts import as_count, is_count
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.keys import is_view
+from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.order import keeps_rows_whole
 from compiler.frontend.arrays.python_numbers import interval_of, value_of
 from compiler.frontend.arrays.tracing import current
@@ -30,6 +32,8 @@ class DatedList(list[object]):
     def __init__(self, items: list[object]) -> None:
         super().__init__(items)
         self.serial = next_serial()
+        # The expression that has made it, if that could make a list that grows instead.
+        self.origin: object = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,8 @@ def contents(x: object) -> Any:
         return x.get()
     if isinstance(x, Range):
         return items_of(x)
+    if isinstance(x, TracedList):
+        return x.rows()
     if isinstance(x, Lazy):
         return Generated(map(contents, x))
     if isinstance(x, list | tuple):
@@ -129,6 +135,8 @@ def size_of(x: object) -> Integer:
     """The number of its items."""
     if isinstance(x, Range):
         return x.count
+    if isinstance(x, TracedList):
+        return x.size()
     if isinstance(x, list | tuple | str):
         return len(x)
     if isinstance(x, Lazy):
@@ -152,7 +160,20 @@ def as_indexed(x: object) -> Indexed | None:
         return Indexed(x.count, x.item, is_range=True)
     if isinstance(x, Cell):
         return Indexed(size_of(x), lambda at: indexed(x, at))
+    if isinstance(x, TracedList):
+        return _items_by_number(x)
     return x.as_indexed() if isinstance(x, Lazy) else None
+
+
+def _items_by_number(x: TracedList) -> Indexed:
+    version = x.version()
+
+    def item(at: Integer) -> object:
+        if x.version() is not version:
+            raise ProgramError("a loop cannot change the list that it runs over: write a `while`")
+        return x.item(at)
+
+    return Indexed(x.size(), item)
 
 
 def indexed(x: object, key: object) -> object:
@@ -174,7 +195,7 @@ def indexed(x: object, key: object) -> object:
 def item_at(x: object, at: int) -> object:
     is_array = not isinstance(x, Range | list | tuple | str)
     current().spend(_STEPS_PER_ROW if is_array else 1)
-    if isinstance(x, Range):
+    if isinstance(x, Range | TracedList):
         return x.item(at)
     return x[at] if isinstance(x, list | tuple | str) else indexed(x, at)
 
@@ -185,6 +206,9 @@ def iterate(x: object) -> Iterator[object]:
         return x
     if isinstance(x, list):
         return (item_at(x, at) for at, _ in enumerate(x))
+    if isinstance(x, TracedList):
+        places = itertools.takewhile(lambda at: at < length(x), itertools.count())
+        return (item_at(x, at) for at in places)
     size_of(x)  # What has no items is refused at once, but a size is not fixed until one is taken.
     return (item_at(x, at) for whole in [x] for at in range(length(whole)))
 

@@ -19,6 +19,7 @@ from compiler.stopping import checkpoint
 # A step is a piece of syntax that is interpreted, or an item of a list that is made or read.
 _LEAST_STEPS = 60_000
 _STEPS_PER_OP = 40
+_LIST_ROOM = 2**20
 
 
 class MustUnroll(Exception):
@@ -62,6 +63,11 @@ class Tracing:
         self.identities: dict[Hashable, int] = {}
         # The arrays that may share their memory with others.
         self.sharing: set[Any] = set()
+        # By the serial number that a loop's body began at: its most trips, if they have a bound.
+        self.trips: dict[int, int | None] = {}
+        # What has been appended to lists that grow, and the bytes for one whose loop has no bound.
+        self.appends: list[Any] = []
+        self.list_room = _LIST_ROOM
         # Results with no name yet that NumPy would lay out in C order.
         self.row_major: set[object] = set()
         # Whether a body has needed an array whose size has no bound, and whether it may guess one.

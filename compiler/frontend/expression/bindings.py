@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from compiler.frontend.arrays.cells import Cell
+from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.sequences import DatedList
 from compiler.frontend.arrays.tracing import MustUnroll, current
 from compiler.frontend.arrays.untyped import Operand, is_operand
@@ -50,6 +51,10 @@ class Snapshot(NamedTuple):
             return cls(None, [Leaf(value.get(), value)])
         if is_operand(value):
             return cls(None, [Leaf(value)])
+        if isinstance(value, TracedList):
+            for flow, began in current().bodies[-1:]:
+                if value.serial > began:
+                    raise MustUnroll(flow, "a list that grows in it is used after it")
         if not isinstance(value, list | tuple):
             return cls(_Fixed(value), [])
         current().spend(len(value))
@@ -80,6 +85,12 @@ def has_older_list(value: object, serial: int) -> bool:
     if isinstance(value, list) and getattr(value, "serial", -1) < serial:
         return True
     return isinstance(value, list | tuple) and any(has_older_list(x, serial) for x in value)
+
+
+def has_newer_traced_list(value: object, serial: int) -> bool:
+    if isinstance(value, list | tuple):
+        return any(has_newer_traced_list(x, serial) for x in value)
+    return isinstance(value, TracedList) and value.serial > serial
 
 
 def link_sharers(

@@ -15,6 +15,7 @@ from compiler.frontend.expression.bindings import (
     Maybe,
     Snapshot,
     Unreadable,
+    has_newer_traced_list,
     has_older_list,
     link_sharers,
     nested,
@@ -231,6 +232,8 @@ class _Branch:
             return lambda: values[0]
         if any(has_older_list(x, self.began) for x in given):
             raise Mismatch("a list that another name may hold too")
+        if any(has_newer_traced_list(x, self.began) for x in given):
+            raise Mismatch("a list that grows on one path alone")
         snapshots: list[Snapshot | None] = []
         for value, path in zip(values, self.paths, strict=True):
             with self._on(path):

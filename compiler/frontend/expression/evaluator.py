@@ -11,6 +11,7 @@ from compiler.errors import Failure, LimitError, ProgramError, quoted
 from compiler.frontend.arrays.arguments import whole
 from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import as_operand, describe
+from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.order import note_order
 from compiler.frontend.arrays.python_numbers import value_of
 from compiler.frontend.arrays.sequences import (
@@ -22,9 +23,9 @@ from compiler.frontend.arrays.sequences import (
     items_of,
     iterate,
 )
-from compiler.frontend.arrays.tracing import Tracing, op
+from compiler.frontend.arrays.tracing import MustUnroll, Tracing, op
 from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of, typed
-from compiler.frontend.expression import members, operators, strict
+from compiler.frontend.expression import growth, members, operators, strict
 from compiler.frontend.expression.bindings import Maybe, Unreadable
 from compiler.frontend.expression.branches import Exit, Flag, branch
 from compiler.frontend.expression.free_names import WEIGHTS, defaults_of, words_of
@@ -65,6 +66,7 @@ class Evaluator:
         self.unrolled: dict[object, str] = {}
         # Whether the text has said `import strict`.
         self.is_strict = False
+        self.growth = growth.Growth()
         self._calling: list[ast.AST] = []
 
     def assign(self, target: ast.expr, value: object) -> None:
@@ -79,10 +81,11 @@ class Evaluator:
             if (rule := _RULES.get(type(tree))) is None:
                 raise ProgramError(f"{_UNSUPPORTED.get(type(tree), 'this')} {_NOT_FORMULAS}")
             if not isinstance(tree, ast.Subscript | ast.Call):
-                return rule(self, tree)
-            # A fault at run time then names this very part of its statement.
-            with self.tracing.at(self.source.place(tree)):
-                return rule(self, tree)
+                found = rule(self, tree)
+            else:  # A fault at run time then names this very part of its statement.
+                with self.tracing.at(self.source.place(tree)):
+                    found = rule(self, tree)
+            return self.growth.made(tree, found, self.scope) if type(found) is DatedList else found
         except ProgramError as error:
             raise self.located(error, tree) from None
 
@@ -324,6 +327,8 @@ class Evaluator:
             return self._counted(owner(key if isinstance(key, tuple) else [key], {}))
         if isinstance(owner, Place):
             return Place(owner.array, key)
+        if isinstance(owner, TracedList):
+            return self._counted(owner.item(key))
         if isinstance(owner, list | tuple | Range):
             items = items_of(owner) if isinstance(owner, Range) else owner
             found = items[position(key, len(items))]
@@ -335,19 +340,35 @@ class Evaluator:
             self.tracing.need_shapes("indexing")
         return self._counted(indexed(owner, key))
 
-    def changing(self, items: list[object]) -> None:
-        self.tracing.changing(getattr(items, "serial", -1), "a list")
+    def resizing(self, items: list[object]) -> None:
+        """If that has a loop unrolled, and unrolling fails, the list may grow instead."""
+        try:
+            self.tracing.changing(getattr(items, "serial", -1), "a list")
+        except MustUnroll:
+            self.growth.candidates.add(getattr(items, "origin", None))
+            raise
 
     def _attribute(self, tree: ast.Attribute) -> object:
         owner = self.evaluate(tree.value)
-        if not (isinstance(owner, list) and tree.attr == "append"):
+        if isinstance(owner, TracedList):
+            return growth.method(owner, tree.attr)
+        if not (isinstance(owner, list) and tree.attr in growth.CHANGING):
             return members.attribute(owner, tree.attr)
 
         def append(item: object) -> None:
-            self.changing(owner)
+            self.resizing(owner)
             owner.append(item)
 
-        return Function("append", append, elementwise=True, keeps_cells=True)
+        def extend(items: object) -> None:
+            self.resizing(owner)
+            owner.extend(items_of(items))
+
+        def pop(index: object = -1) -> object:
+            self.resizing(owner)
+            return owner.pop(position(contents(index), len(owner)))
+
+        define: Any = {"append": append, "extend": extend, "pop": pop}[tree.attr]
+        return Function(tree.attr, define, elementwise=True, keeps_cells=True)
 
     def closure(self, tree: ast.FunctionDef | ast.Lambda) -> Closure:
         if tree.args.kwarg:
@@ -377,6 +398,8 @@ class Evaluator:
             )
         if isinstance(function, Closure):
             return self.call_closure(function, args, keywords)
+        if (result := growth.called(function, args, keywords)) is not None:
+            return self._counted(result)
         result = members.call(function, args, keywords)
         return self._counted(strict.result_of(function, args, result) if self.is_strict else result)
 

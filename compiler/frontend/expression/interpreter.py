@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from compiler.errors import Failure, LimitError, ProgramError, TooManyTrips
+from compiler.errors import Failure, LimitError, ProgramError, TooManyTrips, ValuesNeeded
 from compiler.frontend.arrays.arguments import wholes
 from compiler.frontend.arrays.cells import Cell, held, undone_on_error
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
 from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import set_item
+from compiler.frontend.arrays.lists import Replan, TracedList, check_room, check_types
 from compiler.frontend.arrays.sequences import (
     DatedList,
     Lazy,
@@ -23,7 +24,7 @@ from compiler.frontend.arrays.sequences import (
 )
 from compiler.frontend.arrays.tracing import MustUnroll, Tracing, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, settled
-from compiler.frontend.expression import namespaces
+from compiler.frontend.expression import growth, namespaces
 from compiler.frontend.expression.branches import Exit, branch
 from compiler.frontend.expression.evaluator import Evaluator, position
 from compiler.frontend.expression.free_names import WEIGHTS, parameters
@@ -62,6 +63,41 @@ class Interpreter(Evaluator):
         return self.replanned(self._outputs)
 
     def replanned(self, work: Callable[[], Result]) -> Result:
+        """The work's result, in whichever way its lists allow: by unrolling, or as they grow."""
+        tracing, lists, names = self.tracing, self.growth, self.scope.names
+        before = tracing.ops, tracing.token, tracing.list_room, len(tracing.appends)
+        unrolled, peeled, steps = dict(self.unrolled), set(self.peeled), tracing.steps_left
+
+        def checked() -> Result:
+            tracing.list_room, tracing.appends[before[3] :] = before[2], []
+            try:
+                result = work()
+            except ProgramError:
+                check_room(tracing.appends[before[3] :])
+                raise
+            check_room(tracing.appends[before[3] :])
+            check_types(tracing.appends[before[3] :])
+            return result
+
+        while True:
+            try:
+                result = self._unrolling(checked)
+                break
+            except Replan:
+                pass
+            except ValuesNeeded:
+                raise
+            except ProgramError as error:
+                if not lists.has_other_way(error):
+                    raise lists.failure or error from None
+                tracing.steps_left = steps
+            self.scope.names, (tracing.ops, tracing.token) = names, before[:2]
+            self.unrolled, self.peeled = dict(unrolled), set(peeled)
+        for layout in lists.layouts.values():
+            layout.is_final = True
+        return result
+
+    def _unrolling(self, work: Callable[[], Result]) -> Result:
         """What a loop or a branch gave may be in use anywhere, so unrolling one starts afresh."""
         tracing, names = self.tracing, self.scope.names
         ops, token, steps = tracing.ops, tracing.token, tracing.steps_left
@@ -268,7 +304,7 @@ class Interpreter(Evaluator):
 
     def _store(self, owner: object, key: object, value: object) -> None:
         if isinstance(owner, list) and not isinstance(key, slice):
-            self.changing(owner)
+            self.tracing.changing(getattr(owner, "serial", -1), "a list")
             owner[position(key, len(owner))] = held(value)
         elif isinstance(owner, Cell):
             if not (isinstance(key, Value) and key.dtype.kind == "bool"):
@@ -284,9 +320,13 @@ class Interpreter(Evaluator):
         target = statement.target
         place = self.owner_and_key(target) if isinstance(target, ast.Subscript) else None
         old = self.subscript(*place) if place else self.evaluate(target)
+        if isinstance(old, TracedList) and isinstance(statement.op, ast.Add):
+            if not isinstance(items := self.evaluate(statement.value), list | tuple):
+                raise ProgramError("`+=` adds a list to a list that grows: write append or extend")
+            return growth.extend(old, items)
         new = self.operate(statement.op, old, self.evaluate(statement.value))
         if isinstance(old, list) and isinstance(new, list):
-            self.changing(old)
+            self.resizing(old)
             old[:], new = new, old
         elif isinstance(old, Cell):
             new = _in_place_of(old.get(), as_operand(new))
@@ -307,7 +347,9 @@ class Interpreter(Evaluator):
             for source in (*items.sources, over) if items else ():
                 if isinstance(source, Lazy):
                     source.exhaust(MustUnroll(loop, "its iterator is used again"))
-            ended = TracedLoop(self, loop, items).run()
+            if not (traced := TracedLoop(self, loop, items)).is_short:
+                self.growth.foresee(loop, self.scope)
+            ended = traced.run()
         left = Exit(ended.returned, ended.returned, ended.returned, ended.value)
         if not loop.orelse:
             return left

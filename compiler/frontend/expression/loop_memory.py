@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 from compiler.frontend.arrays.cells import Cell, Deferred, Journal
 from compiler.frontend.arrays.conversion import as_tensor
+from compiler.frontend.arrays.lists import Witness
 from compiler.frontend.arrays.tracing import MustUnroll, current, op
 from compiler.frontend.expression.bindings import Leaf
 from compiler.frontend.expression.loop_parts import Parts, Piece, Unsteady
@@ -67,6 +68,8 @@ class LoopMemory:
         for cell, (content, base, _) in changes.items():
             if cell.serial >= self.began or base is not None or content is cell.content:
                 continue
+            # A trip may write to an array before it appends it, and so to the last trip's item.
+            self._lost |= {x for x in cell.sharers if type(x) is Witness and x.serial < self.began}
             if content is None:
                 self._lost.add(cell)
             elif cell in self.written or cell.holds(content):

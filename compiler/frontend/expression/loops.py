@@ -67,6 +67,10 @@ class TracedLoop:
         self.is_counted = self.count is not None and not isinstance(self.count, Value)
         self.live = host.liveness.after[loop] | host.liveness.into_trip[loop]
 
+    @property
+    def is_short(self) -> bool:
+        return bool(self.is_counted and self.count <= _SHORT)  # type: ignore[operator]
+
     def run(self, done: int = 0) -> Exit:
         going = self._goes_on(done)
         if going is False:
@@ -100,7 +104,7 @@ class TracedLoop:
         head = [loop.target] if isinstance(loop, ast.For) else []
         bound = set(stored_names([*head, *loop.body]))
         written = host.written.setdefault(loop, _written_names(loop))
-        may_widen = not (self.is_counted and self.count <= _SHORT)  # type: ignore[operator]
+        may_widen = not self.is_short
         memory = LoopMemory(loop, carries_sharers=loop in host.peeled)
         state = LoopState(host.scope, loop, memory, not self.is_counted, may_widen)
         state.guess(bound & host.liveness.into_trip[loop], _only_updated(loop), written)
@@ -137,6 +141,7 @@ class TracedLoop:
             tracing.builder.ranges[trip] = 0, most - 1
             tracing.counters.add(trip)
         state.begin(began)
+        tracing.trips[began], appends = most, len(tracing.appends)
         scope.names = before | dict.fromkeys(bound - liveness.into_trip[self.loop], UNBOUND)
         try:
             with tracing.body(self.loop, began), changes() as written:
@@ -148,6 +153,7 @@ class TracedLoop:
             state.check(written)
         except Exception:
             forget_sharers(began, next_serial())
+            del tracing.appends[appends:]
             raise
         finally:
             scope.names = before
@@ -171,6 +177,9 @@ class TracedLoop:
         forget_sharers(began, end)
         if self.is_counted and is_plain:
             self._assign_last_number()
+            lists = dict.fromkeys(x.owner for x in tracing.appends[appends:])
+            for owner in lists:
+                owner.count_trips(loop, results)
         return finished
 
     def _assign_last_number(self) -> None:

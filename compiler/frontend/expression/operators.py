@@ -11,6 +11,7 @@ from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe, truth
 from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.integers import compared
+from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.sequences import DatedList, Lazy, Range, contents
 from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import (
@@ -18,6 +19,7 @@ from compiler.frontend.arrays.untyped import (
     Untyped,
     is_operand,
     kind_of,
+    shape_of,
 )
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.products import matmul
@@ -77,6 +79,10 @@ def _on_python_values(symbol: ast.AST, x: Any, y: Any) -> object:
     has_array = any(
         isinstance(side, Value) or (isinstance(side, Untyped) and side.shape) for side in (x, y)
     )
+    if not isinstance(symbol, _ON_PYTHON_VALUES) and any(isinstance(z, TracedList) for z in (x, y)):
+        has_array = any(is_operand(side) and shape_of(side) for side in (x, y))
+        if not has_array:
+            raise ProgramError("a list that grows has no operators: make it an np.array()")
     match symbol:
         case ast.Is() | ast.IsNot():
             if x is not None and y is not None:
@@ -110,6 +116,8 @@ def _sized(length: int, make: Callable[[], Any]) -> object:
 
 
 def _are_equal(x: Any, y: Any) -> bool:
+    if isinstance(x, TracedList) or isinstance(y, TracedList):
+        raise ProgramError("a list that grows cannot be compared: make it an np.array()")
     if isinstance(x, DType) or isinstance(y, DType):
         return dtype_of(x, "what a dtype is compared with") is dtype_of(
             y, "what a dtype is compared with"
@@ -128,6 +136,8 @@ def truth_of(condition: object) -> bool | Value:
     x = condition.get() if isinstance(condition, Cell) else condition
     if isinstance(x, Range):
         return truth_of(x.count)
+    if isinstance(x, TracedList):
+        return truth_of(x.size())
     if not isinstance(x, Value | Untyped):
         return bool(x)
     if any(size != 1 for size in x.shape):

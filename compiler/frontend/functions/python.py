@@ -111,6 +111,12 @@ def make_list(iterable: object = ()) -> DatedList:
     return DatedList(items_of(iterable))
 
 
+@function("reserve_lists", elementwise=True)
+def reserve_lists(size: Axis) -> None:
+    """The bytes that each list gets from here on, if a loop with no bound appends to it."""
+    current().list_room = size
+
+
 @function("reversed", elementwise=True, keeps_cells=True)
 def reverse(sequence: object) -> Lazy:
     last = integers.minus(size_of(sequence), 1)
