@@ -136,6 +136,10 @@ def compared(symbol: ast.cmpop, left: object, right: object) -> bool | None:
         return None
     sides: list[Any] = [side.value if isinstance(side, Known) else side for side in (left, right)]
     x, y = sides
+    if isinstance(symbol, ast.Is | ast.IsNot) and any(type(side) is bool for side in sides):
+        is_open = not all(isinstance(side, Known) for side in (left, right))
+        if is_open or any(type(side) is Tracer for side in sides):
+            return None
     if isinstance(symbol, ast.Is | ast.IsNot) and (is_plain_object(left) or is_plain_object(right)):
         return (x is y or (type(x) is type(y) is Library and x == y)) == isinstance(symbol, ast.Is)
     if any(is_operand(side) or isinstance(side, list | tuple) for side in (x, y)):

@@ -121,6 +121,10 @@ class _Rewriter:
                 )
                 plain = ast.BoolOp(ast.And(), [site("taken"), self._new(rest, is_test)])
                 return site.choice(_like(tree, first), plain)
+            case ast.Compare(ops=[ast.Is() | ast.IsNot() as symbol], comparators=[other]):
+                sides, calls = self._new([tree.left, other]), _Calls(self._own.key, tree)
+                same = calls("identical", *sides)
+                return same if isinstance(symbol, ast.Is) else calls("negated", same)
             case ast.Name(id=name) if name == KEPT:
                 return _Calls(self._own.key, tree)("kept")
             case ast.IfExp(test=test, body=then, orelse=otherwise):

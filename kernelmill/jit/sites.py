@@ -78,6 +78,10 @@ class Site:
             return _conversion(trace, function)
         return _sum if function is sum else trace.prepared(function)
 
+    def identical(self, x: Any, y: Any) -> Any:
+        """There is one True and one False, and a stand-in for a Python bool is one of them."""
+        return x == y if isinstance(x, bool) and isinstance(y, bool) else x is y
+
     def negated(self, x: Any) -> Any:
         if (trace := active.get()) and trace.is_unknown(x):
             return trace.record(lambda text: f"not bool({text(x)})", None, gives="python")

@@ -262,7 +262,8 @@ class Trace(Attempt):
         memory = changed.content.root if changed is not None and changed.is_array else None
         mirror = None if memory in self.memory.roots else mirror
         # Python's numbers that come from arrays still follow Python's rules.
-        is_strict = is_python and any(not self.has_value(x) and x.is_python for x in tracers)
+        numbers = [x for x in tracers if x.is_python or template.startswith("math.")]
+        is_strict = is_python and not all(map(self.has_value, numbers))
         is_strict |= any(x.is_list for x in tracers)
         self._interpreter.is_strict, ops = is_strict, self.tracing.ops
         self.is_strict |= is_strict

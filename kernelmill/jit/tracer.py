@@ -11,6 +11,7 @@ import numpy as np
 from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.untyped import kind_of, shape_of
+from compiler.frontend.expression.strict import GIVE_PYTHON_BOOLS
 from compiler.frontend.extents import extents_in
 from compiler.frontend.functions.table import FUNCTIONS
 
@@ -379,7 +380,7 @@ def traced_call(
         lambda text: f"{name}({text.arguments(args, keywords, are_operands)})",
         lambda of: function(*of(tuple(args)), **of(keywords)),
         changed=changed,
-        gives="python" if name.startswith("math.") else "numpy",
+        gives="python" if name.startswith("math.") or name in GIVE_PYTHON_BOOLS else "numpy",
     )
     return None if in_place else result
 

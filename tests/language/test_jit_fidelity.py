@@ -3,6 +3,7 @@
 import collections.abc
 import ctypes
 import io
+import math
 import subprocess
 import zipfile
 
@@ -190,3 +191,47 @@ def test_a_function_is_loaded_as_a_model_with_what_it_captures(request, kind):
         assert_agrees(model(x), dense(x, 30))
     with pytest.raises(JitError, match=r"export\(mill\.load"):
         mill.export(mill.jit(dense), inputs)
+
+
+def _halved(x):
+    done = False
+    while done is False:
+        x = x / 2
+        done = bool(x.max() < 1)
+    return x
+
+
+def _flagged(x):
+    found = False
+    if x[0] > 0:
+        found = True
+    return x * 2 if found is True else x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _halved,
+        _flagged,
+        lambda x: x * 2 if np.allclose(x, x) is not True else x,
+        lambda x: x * 2 if (x[0] > 0) is True else x,
+        lambda x: x * (np.allclose(x, x) + np.array_equal(x, x)),
+        lambda x: x * (bool(x[0]) + bool(x[1])) * ((x[0] != 0) + (x[1] != 0)),
+        lambda x: x * (int(x[1]) // int(x[2]) + int(x[1]) % int(x[2])),
+    ],
+)
+def test_pythons_numbers_from_an_array_follow_pythons_rules(engine, function):
+    assert_agrees(engine.jit(function)(X), function(X))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * math.sqrt(-x[0]),
+        lambda x: x * int(x[0] * np.nan),
+        lambda x: x[int(x[0] * np.nan)],
+    ],
+)
+def test_what_python_refuses_is_an_error(engine, function):
+    with pytest.raises(JitError, match="ValueError"):
+        engine.jit(function)(X)

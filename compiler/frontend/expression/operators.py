@@ -85,8 +85,10 @@ def _on_python_values(symbol: ast.AST, x: Any, y: Any) -> object:
             raise ProgramError("a list that grows has no operators: make it an np.array()")
     match symbol:
         case ast.Is() | ast.IsNot():
+            if all(map(_is_python_bool, (x, y))):
+                return (ufuncs.equal if isinstance(symbol, ast.Is) else ufuncs.not_equal)(x, y)
             if x is not None and y is not None:
-                raise ProgramError("`is` only compares with None: write ==")
+                raise ProgramError("`is` only compares with None, or Python's bools: write ==")
             return (x is y) == isinstance(symbol, ast.Is)
         case ast.In() | ast.NotIn():
             if not isinstance(y, list | tuple | Lazy):
@@ -107,6 +109,10 @@ def _on_python_values(symbol: ast.AST, x: Any, y: Any) -> object:
     if not has_array:
         raise ProgramError(f"this operator does not take {describe(x)} and {describe(y)}")
     return None
+
+
+def _is_python_bool(x: object) -> bool:
+    return isinstance(x, bool) or (isinstance(x, Value) and x in current().plain_bools)
 
 
 def _sized(length: int, make: Callable[[], Any]) -> object:

@@ -34,7 +34,8 @@ from compiler.frontend.functions.special import as_python
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.ir.value import Value
 
-_GIVE_PYTHONS = ("np.shape", "np.ndim", "np.size", "np.iscomplexobj", "np.isscalar")
+_GIVE_PYTHONS = [f"np.{x}" for x in "shape ndim size iscomplexobj isscalar".split()]
+GIVE_PYTHON_BOOLS = ("np.allclose", "np.array_equal")
 _NEVER_RAISE = "atan atan2 asinh cbrt copysign degrees erf erfc fabs hypot radians tanh sin cos tan"
 _BY_ZERO = "this raises ZeroDivisionError: a Python number is divided by zero"
 _FRACTION = "a whole number's power is a fraction here: write the base as a float"
@@ -59,7 +60,7 @@ def _checked(x: Weak, is_wrong: Operand, cause: str) -> Weak:
         return x
     if x.as_integer is not None and x.is_exact:
         return Untyped.whole(builder.check(x.as_integer, answer, cause))
-    whole = x.as_integer and builder.check(x.as_integer, answer, cause)
+    whole = None if x.as_integer is None else builder.check(x.as_integer, answer, cause)
     return Untyped(x.kind, builder.check(x.as_float, answer, cause), whole, x.default)
 
 
@@ -101,7 +102,7 @@ def _power(x: Any, y: Weak) -> Operand:
 @functools.cache
 def _numpys() -> frozenset[Function]:
     names = [x for x in FUNCTIONS if x.startswith(("np.", "scipy.")) and x not in _GIVE_PYTHONS]
-    return frozenset(FUNCTIONS[x] for x in names)
+    return frozenset(FUNCTIONS[x] for x in names if x not in GIVE_PYTHON_BOOLS)
 
 
 def result_of(function: object, args: Sequence[object], result: object) -> object:

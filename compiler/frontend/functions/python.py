@@ -206,7 +206,7 @@ def make_float(x: object) -> Operand:
 
 @function("bool", elementwise=True, as_dtype=BOOLEAN)
 def make_bool(x: Loose) -> Operand:
-    return bool(x) if is_number(x) else truth(_scalar(x, "bool"))
+    return bool(x) if is_number(x) else as_python(truth(_scalar(x, "bool")))
 
 
 @function("complex", elementwise=True, as_dtype=COMPLEX128)

@@ -15,6 +15,7 @@ from compiler.frontend.arrays.untyped import Operand, size_as_number, typed, wid
 from compiler.frontend.builder import carry
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import isclose
+from compiler.frontend.functions.special import as_python
 from compiler.frontend.functions.table import function
 from compiler.frontend.tensors import broadcast_to, reshaped
 from compiler.ir.value import Value
@@ -232,15 +233,15 @@ def some(
 @function("np.allclose")
 def allclose(
     a: Loose, b: Loose, rtol: Loose = 1e-5, atol: Loose = 1e-8, equal_nan: Flag = False
-) -> Value:
-    return every(widest(isclose(a, b, rtol, atol, equal_nan)))
+) -> Operand:
+    return as_python(every(widest(isclose(a, b, rtol, atol, equal_nan))))
 
 
 @function("np.array_equal")
 def array_equal(a1: Array, a2: Array) -> Operand:
     if any(x is not y for x, y in zip(a1.shape, a2.shape, strict=False)):
         a1, a2 = exact((a1, a2))
-    return a1.shape == a2.shape and every(widest(ufuncs.equal(a1, a2)))
+    return a1.shape == a2.shape and as_python(every(widest(ufuncs.equal(a1, a2))))
 
 
 @function("np.count_nonzero")

@@ -7,11 +7,12 @@ from typing import Any
 from compiler.dtypes import BOOLEAN, FLOAT32, FLOAT64, INT64, DType
 from compiler.frontend.arrays.arguments import Loose
 from compiler.frontend.arrays.promotion import is_inexact, promote, result_type
-from compiler.frontend.arrays.tracing import op
+from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, kind_of, typed
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.table import FUNCTIONS, Function, function
 from compiler.frontend.functions.ufuncs import UFUNCS, Compute, Ufunc, dividing
+from compiler.frontend.known import is_within_reach, scalars
 from compiler.ir.value import Value
 
 
@@ -71,8 +72,12 @@ for _name, (_compute, _arity) in _SPECIAL.items():
 
 def as_python(x: Operand) -> Operand:
     """A scalar as the Python number that it equals, which has no dtype."""
-    if not isinstance(x, Value) or x.shape or x.dtype is BOOLEAN:
+    if not isinstance(x, Value) or x.shape or x in current().plain_bools:
         return x
+    if x.dtype is BOOLEAN:
+        # It is a value of its own, so that NumPy's bool stays what it is.
+        current().plain_bools.add(plain := op("Identity", x))
+        return plain
     if x.dtype.is_integer:
         return Untyped.whole(typed(x, INT64)) if x.dtype.max <= INT64.max else x
     return Untyped(kind_of(x), typed(x, promote(x.dtype, FLOAT64)))
@@ -128,6 +133,10 @@ def log(x: Loose, base: Loose | None = None) -> Operand:
     return natural if base is None else ufuncs.divide(natural, ufuncs.log(as_python(base)))
 
 
+_NO_INTEGER = "this raises ValueError: a NaN or an infinity is no whole number"
+_NO_INT64 = "this raises ValueError: the number is not finite, or does not fit int64"
+
+
 def to_integer(x: Operand, rounding: str) -> Operand:
     """Python's `int`, `round`, `floor` and their kin, whose results are whole numbers."""
     if kind_of(x) == "int":
@@ -136,7 +145,13 @@ def to_integer(x: Operand, rounding: str) -> Operand:
         return int(getattr(math, rounding, round)(x))
     rounded = typed(UFUNCS[rounding](x), FLOAT64)
     whole = op("Cast", rounded, to=INT64)
-    return whole if isinstance(x, Value) and x.shape else Untyped("int", rounded, whole)
+    if isinstance(x, Value) and x.shape:
+        return whole
+    if not (rounded.shape or is_within_reach(rounded, scalars)):
+        check, size = current().builder.check, op("Abs", rounded)
+        whole = check(whole, op("LogicalNot", op("Less", size, 2.0**63)), _NO_INT64)
+        rounded = check(rounded, op("LogicalNot", op("IsFinite", rounded)), _NO_INTEGER)
+    return Untyped("int", rounded, whole)
 
 
 def _rounding(name: str) -> None:
