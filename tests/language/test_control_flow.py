@@ -57,6 +57,10 @@ PROGRAMS = [
     "y = x\nif x[0] < x[1]: y = y / 2\ny[0] = 7\nx, y",
     "for r in range(3): x[:np.ones(i[r] + 1).size] += np.arange(i[r] + 1)\nx",
     "while x[0] < 9: x[0] += np.arange(int(x[0])).sum() + 1\nx",
+    "done = np.zeros(4, bool)\nwhile not done.all():\n at = np.argmin(np.where(done, 9, x))\n"
+    " done[at] = True\n x[at] += done.sum()\nx",
+    "lo = np.inf\nfor v in i + 2**60: lo = min(lo, v)\ni + 2**60 - lo",
+    "hi = -np.inf\nfor v in i:\n if v > hi: hi = v\nhi",
     "y = np.zeros((2, 2))\ny.ravel()[1:] = x[1:]\ny",
 ]
 # NumPy answers these with a view, with the argument itself, or with a copy that looks like one.

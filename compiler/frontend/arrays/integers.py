@@ -3,6 +3,7 @@
 What the intervals of the operands settle is left out, so `min(i, n)` is just `i` in a loop to `n`.
 """
 
+import math
 import operator
 
 from compiler.dtypes import INT64, UINT64
@@ -135,6 +136,8 @@ def _is(x: Integer, number: int) -> bool:
 def compared(condition: Value) -> bool | None:
     """The result of a comparison of integers, if their intervals settle it."""
     name = condition.op
+    if name in _COMPARISONS and (sides := [*map(_beside_infinity, condition.args)]).count(0) == 1:
+        return None if None in sides else _COMPARISONS[name](*sides)
     if name not in (*_COMPARISONS, "Equal", "NotEqual") or condition.args[0].dtype is not INT64:
         return None
     x, y = condition.args
@@ -145,3 +148,10 @@ def compared(condition: Value) -> bool | None:
         answers = {_COMPARISONS[name](end, 0) for end in (least, most)}
         return answers.pop() if len(answers) == 1 else None
     return name == "NotEqual" if least > 0 or most < 0 else None
+
+
+def _beside_infinity(x: Value) -> float | None:
+    """An infinite literal itself, and 0 for an integer, as every integer lies between the two."""
+    if x.op == "literal" and x.dtype.kind == "float" and math.isinf(x.attr.number.real):
+        return x.attr.number.real
+    return 0 if x.op == "carry" and x.args[0].dtype.is_integer else None

@@ -23,7 +23,7 @@ from compiler.frontend.arrays.untyped import (
 )
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.products import matmul
-from compiler.frontend.known import constants, is_within_reach
+from compiler.frontend.known import if_known
 from compiler.frontend.tensors import reshaped
 from compiler.ir.value import Value
 
@@ -151,9 +151,9 @@ def truth_of(condition: object) -> bool | Value:
             "an array is neither true nor false: write where(condition, a, b), any() or all()"
         )
     answer = reshaped(truth(x), ())
-    if is_within_reach(answer, constants):
-        return bool(known(answer, ""))
-    return answer if (settled := compared(answer)) is None else settled
+    if (settled := if_known(answer)) is None:
+        settled = compared(answer)
+    return answer if settled is None else bool(settled)
 
 
 def decided(condition: object) -> bool:

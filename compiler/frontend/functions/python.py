@@ -229,6 +229,8 @@ def round_number(x: Loose, decimals: Axis | None = None) -> object:
 def _chosen(name: str, best: Operand, other: Operand) -> Operand:
     """Python's `max` and `min` keep the first of two that are not ordered, as a NaN is not."""
     beats = (ufuncs.greater if name == "max" else ufuncs.less)(other, best)
+    if isinstance(beats, Value) and (settled := integers.compared(beats)) is not None:
+        beats = settled
     return (other if beats else best) if isinstance(beats, bool) else where(beats, other, best)
 
 
