@@ -77,7 +77,10 @@ def test_two_arrays_promote_as_in_numpy(text):
     assert list(differences(text, [NAMES, NAMES])) == []
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name.startswith("scipy.")])
+# SciPy's own norm gives a Python float for some dtypes, as the manual's differences say.
+@pytest.mark.parametrize(
+    "name", [x for x in FUNCTIONS if x.startswith("scipy.") and x != "scipy.linalg.norm"]
+)
 def test_a_special_function_has_scipys_dtypes(name):
     two = name.endswith(("zeta", "xlogy", "xlog1py"))
     assert list(differences(f"{name}({'x, x' if two else 'x'})", [NAMES])) == []

@@ -136,8 +136,10 @@ def _is(x: Integer, number: int) -> bool:
 def compared(condition: Value) -> bool | None:
     """The result of a comparison of integers, if their intervals settle it."""
     name = condition.op
-    if name in _COMPARISONS and (sides := [*map(_beside_infinity, condition.args)]).count(0) == 1:
-        return None if None in sides else _COMPARISONS[name](*sides)
+    if name in _COMPARISONS:
+        left, right = map(_beside_infinity, condition.args)
+        if left is not None and right is not None and left != right:
+            return bool(_COMPARISONS[name](left, right))
     if name not in (*_COMPARISONS, "Equal", "NotEqual") or condition.args[0].dtype is not INT64:
         return None
     x, y = condition.args
@@ -153,5 +155,5 @@ def compared(condition: Value) -> bool | None:
 def _beside_infinity(x: Value) -> float | None:
     """An infinite literal itself, and 0 for an integer, as every integer lies between the two."""
     if x.op == "literal" and x.dtype.kind == "float" and math.isinf(x.attr.number.real):
-        return x.attr.number.real
+        return float(x.attr.number.real)
     return 0 if x.op == "carry" and x.args[0].dtype.is_integer else None

@@ -334,7 +334,7 @@ class Body:
             )
             if len(draft.buffers) == first_private:
                 made = vectorised(draft, made)
-            if not is_free and (work is None or not surely_at_most(work, _UNWATCHED)):
+            if not is_free:
                 strips = in_strips(draft, made, body.sweeps, touches)
                 made = strips[2] if strips else made
             draft.shareable += [work] * (bool(is_free or strips) and self.is_nested)
