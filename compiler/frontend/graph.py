@@ -7,7 +7,6 @@ from typing import NamedTuple
 from compiler.dtypes import COMPLEX128, FLOAT64, INT64, UINT64, DType, parse_dtype
 from compiler.errors import Fault, ProgramError, TooManyTrips
 from compiler.frontend.arrays.cells import held
-from compiler.frontend.arrays.tracing import Tracing, current
 from compiler.frontend.arrays.untyped import WIDEST, Untyped, settled
 from compiler.frontend.builder import carry
 from compiler.frontend.expression.interpreter import Interpreter
@@ -21,6 +20,7 @@ from compiler.frontend.known import Unknown
 from compiler.frontend.names import find_op
 from compiler.frontend.operands import bind
 from compiler.frontend.readings import ReadingNeeded, Readings
+from compiler.frontend.tracing import Tracing, current
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Value, node
 from compiler.plan import Tensor

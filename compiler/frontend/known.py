@@ -14,8 +14,8 @@ import numpy as np
 
 from compiler.dtypes import HALF
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import MustUnroll, Tracing, current
 from compiler.frontend.readings import Readings, current_readings
+from compiler.frontend.tracing import MustUnroll, Tracing, current
 from compiler.frontend.whole_numbers import WHOLE_NUMBER_OPS, attempt
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import hint_of

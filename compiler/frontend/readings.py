@@ -13,9 +13,9 @@ from contextvars import ContextVar
 
 from compiler.dtypes import FLOAT64, INT64, UINT64
 from compiler.errors import Fault, LimitError
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
 from compiler.frontend.tensors import reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Number, Value
 from compiler.request import Reading
 

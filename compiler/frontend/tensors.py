@@ -7,8 +7,8 @@ formula, as comparing values would tie the plan to whether two sizes happen to b
 from collections.abc import Sequence
 
 from compiler.dtypes import INT64, DType
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.extents import Extent
+from compiler.frontend.tracing import current, op
 from compiler.ir.movement import index_dtype
 from compiler.ir.sizes import is_same_formula
 from compiler.ir.value import Number, Value

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler.frontend.arrays.tracing import MustUnroll
+from compiler.frontend.tracing import MustUnroll
 from kernelmill.errors import JitError
 from kernelmill.jit.definitions import Definition
 from kernelmill.jit.hints import Hints, Unrolled, Untranslatable

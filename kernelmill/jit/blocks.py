@@ -8,14 +8,14 @@ from typing import Any
 from compiler.dtypes import DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.cells import Cell, changes, held
-from compiler.frontend.arrays.counts import is_count
 from compiler.frontend.arrays.lists import TracedList
-from compiler.frontend.arrays.tracing import MustUnroll
 from compiler.frontend.arrays.untyped import Untyped, is_number
+from compiler.frontend.counts import is_count
 from compiler.frontend.expression.bindings import Maybe, Unreadable
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.scopes import UNBOUND
 from compiler.frontend.expression.source import Source
+from compiler.frontend.tracing import MustUnroll
 from compiler.ir.value import Value
 from compiler.request import Limits
 from kernelmill import wire

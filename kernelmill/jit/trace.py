@@ -18,16 +18,16 @@ from compiler.errors import ProgramError, ValuesNeeded
 from compiler.frontend.arrays import sequences
 from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import as_operand
-from compiler.frontend.arrays.counts import is_count
 from compiler.frontend.arrays.lists import TracedList
-from compiler.frontend.arrays.tracing import MustUnroll, Tracing
 from compiler.frontend.arrays.untyped import Operand, Untyped, is_number, kind_of, shape_of
+from compiler.frontend.counts import is_count
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.source import Source
 from compiler.frontend.extents import extents_in
 from compiler.frontend.graph import value_of
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import DependsOnData
+from compiler.frontend.tracing import MustUnroll, Tracing
 from compiler.ir.value import Value
 from compiler.request import Limits
 from kernelmill import wire

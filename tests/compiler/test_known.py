@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from compiler.dtypes import COMPLEX, DTYPES, INT32, INT64, in_order, parse_dtype
-from compiler.frontend.arrays.tracing import Tracing, op
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import DependsOnData, Unknown, elements, if_known, known, whole_inputs
+from compiler.frontend.tracing import Tracing, op
 from compiler.ir.sizes import Trace
 from compiler.ops.table import OPS, REQUIRED
 from compiler.request import Limits

@@ -6,10 +6,8 @@ from typing import Annotated, Any
 from compiler.dtypes import BFLOAT16, COMPLEX128, DTYPES, FLOAT64, INT64, DType, parse_dtype
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
-from compiler.frontend.arrays.counts import as_size, is_count
 from compiler.frontend.arrays.integers import as_scalar, at_run_time, ends
 from compiler.frontend.arrays.python_numbers import value_of
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
@@ -18,8 +16,10 @@ from compiler.frontend.arrays.untyped import (
     kind_of,
     shape_of,
 )
+from compiler.frontend.counts import as_size, is_count
 from compiler.frontend.extents import bounds_of, extents_in
 from compiler.frontend.known import elements, scalars, whole_inputs
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import is_size, largest, surely_at_most
 from compiler.ir.value import Number, Value
 from compiler.ops.attributes import resolve_axes

@@ -10,9 +10,9 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import as_tensor
 from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.indexing import get_item, set_item, transposed_back
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Untyped
 from compiler.frontend.tensors import iota, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import is_same_formula
 from compiler.ir.tensor import count
 from compiler.ir.value import Value

@@ -4,9 +4,7 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, INT64, UINT64, DType
 from compiler.errors import LimitError, ProgramError
-from compiler.frontend.arrays.counts import is_literal
 from compiler.frontend.arrays.promotion import is_inexact, promoted, result_type
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
@@ -18,7 +16,9 @@ from compiler.frontend.arrays.untyped import (
     typed,
     widest,
 )
+from compiler.frontend.counts import is_literal
 from compiler.frontend.tensors import cast, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 from compiler.request import Shape
 

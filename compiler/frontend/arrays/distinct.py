@@ -6,9 +6,9 @@ import math
 from compiler.dtypes import INT64
 from compiler.frontend.arrays.indexing import along, get_item, set_item
 from compiler.frontend.arrays.masks import flat_nonzero, masked
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
 from compiler.frontend.tensors import full, iota, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Untyped
 from compiler.frontend.extents import Extent, SizeNeeded, extents_in, storage
 from compiler.frontend.known import elements, known, scalars
 from compiler.frontend.readings import current_readings
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
 Result = TypeVar("Result")

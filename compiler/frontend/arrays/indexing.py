@@ -8,10 +8,10 @@ from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.integers import as_int64, as_scalar, plus, times
 from compiler.frontend.arrays.keys import WHOLE, Cut, Selection, select
 from compiler.frontend.arrays.masks import masked, with_masked
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, kind_of
 from compiler.frontend.extents import Extent, SizeNeeded, bounds_of, extents_in, is_bounded, storage
 from compiler.frontend.tensors import broadcast_to, permuted, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.slices import Stretch, box_of, take_slice, update_slice
 from compiler.ir.value import Value
 from compiler.request import Shape

@@ -10,10 +10,10 @@ from compiler.dtypes import INT64, UINT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import describe
 from compiler.frontend.arrays.python_numbers import interval_of
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.arrays.untyped import Untyped, kind_of, typed
 from compiler.frontend.builder import carry
 from compiler.frontend.known import is_within_reach, scalars
+from compiler.frontend.tracing import op
 from compiler.ir.linear import Linear, linear
 from compiler.ir.sizes import largest, smallest, surely_at_most
 from compiler.ir.tensor import count

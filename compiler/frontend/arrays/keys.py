@@ -7,13 +7,13 @@ from compiler.errors import Failure, LimitError, ProgramError
 from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.arguments import whole
 from compiler.frontend.arrays.conversion import array, describe
-from compiler.frontend.arrays.counts import as_size
 from compiler.frontend.arrays.integers import Integer, as_int64, as_scalar, at_run_time, ends
 from compiler.frontend.arrays.masks import nonzero
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Untyped, is_operand, shape_of, typed
+from compiler.frontend.counts import as_size
 from compiler.frontend.extents import Extent, bound_of
 from compiler.frontend.tensors import iota
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import ceil_div, is_size, largest, smallest, surely_at_most
 from compiler.ir.value import Value
 from compiler.ops.slicing import span_of

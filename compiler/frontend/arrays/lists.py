@@ -17,7 +17,6 @@ from compiler.frontend.arrays.conversion import as_tensor, describe
 from compiler.frontend.arrays.indexing import get_item, set_item
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.promotion import promote
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
     KINDS,
     WIDEST,
@@ -30,6 +29,7 @@ from compiler.frontend.arrays.untyped import (
 )
 from compiler.frontend.extents import Extent, extents_in
 from compiler.frontend.tensors import broadcast_to
+from compiler.frontend.tracing import current, op
 from compiler.ir.flow import TensorLoop
 from compiler.ir.tensor import count
 from compiler.ir.value import Value

@@ -6,10 +6,10 @@ from typing import Any
 from compiler.dtypes import INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import truth
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
 from compiler.frontend.extents import bound_of, bounds_of, is_bounded, is_sparse, storage, with_size
 from compiler.frontend.tensors import broadcast_to, iota, positions_on, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import is_same_formula
 from compiler.ir.value import Value, padded
 

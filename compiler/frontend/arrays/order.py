@@ -6,8 +6,8 @@ A new result takes the order of its operands, so it is in C order if none of tho
 from collections.abc import Iterable
 
 from compiler.frontend.arrays.cells import Cell
-from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import is_number, is_operand, shape_of
+from compiler.frontend.tracing import current
 from compiler.ir.value import Value
 
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from compiler.dtypes import BOOLEAN, INT64, DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.counts import as_count, is_count
-from compiler.frontend.arrays.tracing import current
+from compiler.frontend.counts import as_count, is_count
 from compiler.frontend.known import given_scalars, is_within_reach, known, scalars
 from compiler.frontend.readings import current_readings
+from compiler.frontend.tracing import current
 from compiler.frontend.whole_numbers import OPERATORS, WHOLE_NUMBER_OPS, attempt
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import is_size, largest, smallest

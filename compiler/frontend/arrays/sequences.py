@@ -9,16 +9,16 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.cells import Cell, View, held, next_serial
 from compiler.frontend.arrays.conversion import as_tensor, describe
-from compiler.frontend.arrays.counts import as_count, is_count
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.keys import is_view
 from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.order import keeps_rows_whole
 from compiler.frontend.arrays.python_numbers import interval_of, value_of
-from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import Untyped, is_operand, shape_of
+from compiler.frontend.counts import as_count, is_count
 from compiler.frontend.extents import Extent
+from compiler.frontend.tracing import current
 from compiler.ir.sizes import largest, smallest
 from compiler.ir.value import Value
 

@@ -20,11 +20,11 @@ from compiler.dtypes import (
     DType,
 )
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.arrays.counts import as_count, as_size, is_count
 from compiler.frontend.arrays.python_numbers import fold, interval_of
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
+from compiler.frontend.counts import as_count, as_size, is_count
 from compiler.frontend.extents import Extent
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import Symbolic
 from compiler.ir.value import Number, Value, const, node
 from compiler.request import NumberKind, Shape

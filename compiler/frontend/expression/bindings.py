@@ -6,8 +6,8 @@ from typing import NamedTuple
 from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.sequences import DatedList
-from compiler.frontend.arrays.tracing import MustUnroll, current
 from compiler.frontend.arrays.untyped import Operand, is_operand
+from compiler.frontend.tracing import MustUnroll, current
 from compiler.ir.value import Value
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from compiler.dtypes import BOOLEAN
 from compiler.errors import Failure, Place, ProgramError
 from compiler.frontend.arrays.cells import Cell, Deferred, Journal, changes, next_serial, restored
-from compiler.frontend.arrays.tracing import MustUnroll, current
 from compiler.frontend.arrays.untyped import Operand, typed
 from compiler.frontend.expression.bindings import (
     Leaf,
@@ -34,6 +33,7 @@ from compiler.frontend.expression.forms import (
 from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.frontend.known import DependsOnData, Unknown, is_within_reach, scalars
 from compiler.frontend.readings import current_readings
+from compiler.frontend.tracing import MustUnroll, current
 from compiler.ir.flow import TensorBranch
 from compiler.ir.value import Value
 

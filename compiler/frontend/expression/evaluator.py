@@ -23,7 +23,6 @@ from compiler.frontend.arrays.sequences import (
     items_of,
     iterate,
 )
-from compiler.frontend.arrays.tracing import MustUnroll, Tracing, op
 from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of, typed
 from compiler.frontend.expression import growth, members, operators, strict
 from compiler.frontend.expression.bindings import Maybe, Unreadable
@@ -42,6 +41,7 @@ from compiler.frontend.expression.source import Source
 from compiler.frontend.extents import SizeNeeded
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.known import DependsOnData, is_within_reach, scalars
+from compiler.frontend.tracing import MustUnroll, Tracing, op
 from compiler.ir.value import Value
 
 _DEEPEST_RECURSION = 24

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, DType
 from compiler.frontend.arrays.conversion import as_tensor
 from compiler.frontend.arrays.python_numbers import Bounds, interval_of
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
     KINDS,
     Operand,
@@ -19,6 +18,7 @@ from compiler.frontend.arrays.untyped import (
 from compiler.frontend.builder import carry
 from compiler.frontend.extents import Extent, bound_of, storage
 from compiler.frontend.tensors import broadcast_to
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import largest, smallest, surely_at_most
 from compiler.ir.value import Value
 from compiler.request import NumberKind

@@ -15,12 +15,12 @@ from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.conversion import as_operand
 from compiler.frontend.arrays.lists import GrowingList, Layout, Replan, TracedList
 from compiler.frontend.arrays.sequences import DatedList, contents, items_of
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.expression import strict
 from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.tensors import reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
 CHANGING = ("append", "extend", "pop")

@@ -9,7 +9,6 @@ from compiler.errors import Failure, LimitError, ProgramError, TooManyTrips, Val
 from compiler.frontend.arrays.arguments import wholes
 from compiler.frontend.arrays.cells import Cell, held, undone_on_error
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
-from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import set_item
 from compiler.frontend.arrays.lists import Replan, TracedList, check_room, check_types
 from compiler.frontend.arrays.sequences import (
@@ -22,8 +21,8 @@ from compiler.frontend.arrays.sequences import (
     iterate,
     length,
 )
-from compiler.frontend.arrays.tracing import MustUnroll, Tracing, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, settled
+from compiler.frontend.counts import as_count
 from compiler.frontend.expression import growth, namespaces
 from compiler.frontend.expression.branches import Exit, branch
 from compiler.frontend.expression.evaluator import Evaluator, position
@@ -36,6 +35,7 @@ from compiler.frontend.expression.source import Source, too_deep
 from compiler.frontend.extents import is_bounded, storage
 from compiler.frontend.functions.elementwise import in_place
 from compiler.frontend.known import DependsOnData, Unknown
+from compiler.frontend.tracing import MustUnroll, Tracing, op
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value

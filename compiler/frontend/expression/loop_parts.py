@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from compiler.frontend.arrays.cells import Cell
-from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import Untyped
 from compiler.frontend.expression.bindings import Leaf
 from compiler.frontend.expression.forms import (
@@ -16,6 +15,7 @@ from compiler.frontend.expression.forms import (
     steady,
     with_own_lengths,
 )
+from compiler.frontend.tracing import current
 from compiler.ir.flow import placeholder
 from compiler.ir.value import Value
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from compiler.dtypes import BOOLEAN
 from compiler.frontend.arrays.cells import Cell, Journal
-from compiler.frontend.arrays.tracing import MustUnroll, current, op
 from compiler.frontend.arrays.untyped import typed
 from compiler.frontend.expression.bindings import Leaf, Maybe, Snapshot, Unreadable, nested
 from compiler.frontend.expression.branches import Exit, Flag, branch
@@ -28,6 +27,7 @@ from compiler.frontend.expression.loop_memory import LoopMemory
 from compiler.frontend.expression.loop_parts import Parts, Piece, Unsteady
 from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.frontend.extents import extents_in
+from compiler.frontend.tracing import MustUnroll, current, op
 from compiler.ir.value import Value
 
 

@@ -15,7 +15,6 @@ from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.cells import changes, forget_sharers, next_serial
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.sequences import Indexed
-from compiler.frontend.arrays.tracing import MustUnroll, current, op
 from compiler.frontend.arrays.untyped import typed
 from compiler.frontend.expression.branches import Exit, Flag, branch
 from compiler.frontend.expression.free_names import stored_names
@@ -24,6 +23,7 @@ from compiler.frontend.expression.loop_memory import LoopMemory
 from compiler.frontend.expression.loop_parts import Part, Unsteady
 from compiler.frontend.expression.loop_state import Again, LoopState
 from compiler.frontend.expression.scopes import UNBOUND, Scope
+from compiler.frontend.tracing import MustUnroll, current, op
 from compiler.ir.flow import TRIP, TensorLoop, placeholder
 from compiler.ir.value import Value
 

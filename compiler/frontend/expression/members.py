@@ -9,7 +9,6 @@ from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
 from compiler.frontend.arrays.indexing import set_item
 from compiler.frontend.arrays.sequences import contents
-from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import Operand, Untyped, is_operand, size_as_number
 from compiler.frontend.expression.namespaces import Module, member
 from compiler.frontend.expression.views import with_memory
@@ -20,6 +19,7 @@ from compiler.frontend.functions.special import as_python
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.functions.ufuncs import UFUNCS
 from compiler.frontend.tensors import broadcast_to
+from compiler.frontend.tracing import current
 from compiler.ir.value import Value
 
 _PROPERTIES = {"T": "transpose", "mT": "matrix_transpose"}

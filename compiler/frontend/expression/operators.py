@@ -13,7 +13,6 @@ from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.integers import compared
 from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.sequences import DatedList, Lazy, Range, contents
-from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
@@ -25,6 +24,7 @@ from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.products import matmul
 from compiler.frontend.known import if_known
 from compiler.frontend.tensors import reshaped
+from compiler.frontend.tracing import current
 from compiler.ir.value import Value
 
 LONGEST_TEXT = 1024

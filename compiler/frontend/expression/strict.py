@@ -16,7 +16,6 @@ from compiler.frontend.arrays.cells import Cell, held
 from compiler.frontend.arrays.conversion import as_operand, as_tensor
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.sequences import contents, indexed, items_of
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
@@ -32,6 +31,7 @@ from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import where
 from compiler.frontend.functions.special import as_python
 from compiler.frontend.functions.table import FUNCTIONS, Function
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
 _GIVE_PYTHONS = [f"np.{x}" for x in "shape ndim size iscomplexobj isscalar".split()]

@@ -6,12 +6,12 @@ from typing import Any
 from compiler.frontend.arrays.cells import Cell, View, held
 from compiler.frontend.arrays.conversion import as_tensor
 from compiler.frontend.arrays.order import note_order
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import is_operand, kind_of, shape_of
 from compiler.frontend.functions.moving import reinterpret
 from compiler.frontend.functions.table import Function
 from compiler.frontend.functions.ufuncs import UFUNCS
 from compiler.frontend.tensors import broadcast_to, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
 # These make an array in C order, whatever they are given.

@@ -18,14 +18,13 @@ from compiler.frontend.arrays.arguments import (
     whole,
 )
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, astype
-from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along, get_item, set_item
 from compiler.frontend.arrays.integers import as_int64
 from compiler.frontend.arrays.keys import has_mask, is_view
 from compiler.frontend.arrays.promotion import accumulating, is_same_kind, result_type
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, shape_of, typed, widest
 from compiler.frontend.builder import carry
+from compiler.frontend.counts import as_count
 from compiler.frontend.extents import is_bounded
 from compiler.frontend.functions.elementwise import in_place, where
 from compiler.frontend.functions.making import linspace, meshgrid
@@ -44,6 +43,7 @@ from compiler.frontend.functions.ufuncs import (
     subtract,
 )
 from compiler.frontend.tensors import broadcast_to, iota, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
 _SCATTERS = {"add": "Add", "subtract": "Add", "multiply": "Mul", "maximum": "Max", "minimum": "Min"}

@@ -12,7 +12,6 @@ from compiler.frontend.arrays.conversion import as_operand, truth
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.masks import nonzero
 from compiler.frontend.arrays.promotion import inexact, is_inexact, is_same_kind, result_type
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, kind_of, on_numbers, typed, widest
 from compiler.frontend.builder import carry
 from compiler.frontend.extents import bound_of, is_bounded, storage
@@ -31,6 +30,7 @@ from compiler.frontend.functions.ufuncs import (
     subtract,
 )
 from compiler.frontend.tensors import broadcast_to
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
 

@@ -17,14 +17,14 @@ from compiler.frontend.arrays.arguments import (
     choice,
     resolve_axis,
 )
-from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.promotion import inexact
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
+from compiler.frontend.counts import as_count
 from compiler.frontend.functions.moving import roll
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import divide, multiply
 from compiler.frontend.tensors import iota
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
 # The op for the last of the axes. A Hermitian transform is the real one in the other direction.

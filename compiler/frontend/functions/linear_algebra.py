@@ -6,10 +6,10 @@ from compiler.dtypes import COMPLEX128, FLOAT32, FLOAT64, HALF, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import Array, Flag, choice, whole
 from compiler.frontend.arrays.promotion import inexact, promote, result_type
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
 from compiler.frontend.functions.table import function
 from compiler.frontend.tensors import broadcast_to, positions_on, reshaped, swapped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value, common_shape
 from compiler.ops.linear_algebra import check_square
 

@@ -22,12 +22,11 @@ from compiler.frontend.arrays.arguments import (
     whole,
 )
 from compiler.frontend.arrays.conversion import astype
-from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.integers import as_scalar, at_run_time, greater, minus
 from compiler.frontend.arrays.promotion import result_type
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, highest_kind, shape_of, typed, widest
 from compiler.frontend.builder import carry
+from compiler.frontend.counts import as_count
 from compiler.frontend.extents import Extent
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.moving import band, broadcast_arrays, concatenate, stack
@@ -36,6 +35,7 @@ from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
 from compiler.frontend.known import is_within_reach, scalars
 from compiler.frontend.tensors import broadcast_to, iota, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value, padded
 
 

@@ -20,14 +20,14 @@ from compiler.frontend.arrays.arguments import (
     whole,
 )
 from compiler.frontend.arrays.conversion import as_operand
-from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along
 from compiler.frontend.arrays.promotion import promoted
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of, typed
+from compiler.frontend.counts import as_count
 from compiler.frontend.extents import Extent
 from compiler.frontend.functions.table import function
 from compiler.frontend.tensors import broadcast_to, iota, permuted, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value, padded
 from compiler.ops.attributes import resolve_axes
 from compiler.request import Shape

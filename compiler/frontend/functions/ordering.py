@@ -17,7 +17,6 @@ from compiler.frontend.arrays.arguments import (
     known,
 )
 from compiler.frontend.arrays.conversion import as_operand, astype
-from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along, get_item
 from compiler.frontend.arrays.promotion import (
     accumulating,
@@ -26,9 +25,9 @@ from compiler.frontend.arrays.promotion import (
     promoted,
     result_type,
 )
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import kind_of, shape_of, typed, widest
 from compiler.frontend.builder import carry
+from compiler.frontend.counts import as_count
 from compiler.frontend.extents import Extent
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import where
@@ -36,6 +35,7 @@ from compiler.frontend.functions.moving import flat_or_along, moveaxis
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, subtract
 from compiler.frontend.tensors import full, iota, permuted, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axes
 from compiler.request import Shape

@@ -15,11 +15,10 @@ from compiler.frontend.arrays.arguments import (
     whole,
     wholes,
 )
-from compiler.frontend.arrays.counts import as_count, is_literal
 from compiler.frontend.arrays.promotion import inexact, promoted
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.arrays.untyped import typed, widest
 from compiler.frontend.builder import carry
+from compiler.frontend.counts import as_count, is_literal
 from compiler.frontend.extents import is_bounded
 from compiler.frontend.functions import moving
 from compiler.frontend.functions.elementwise import clip, real
@@ -28,6 +27,7 @@ from compiler.frontend.functions.reductions import mean, total
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import divide, maximum, multiply, sqrt, subtract
 from compiler.frontend.tensors import reshaped
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value, padded
 
 

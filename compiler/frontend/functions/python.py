@@ -19,7 +19,6 @@ from compiler.frontend.arrays.arguments import (
     whole,
 )
 from compiler.frontend.arrays.conversion import as_operand, truth
-from compiler.frontend.arrays.counts import as_count, is_literal
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.sequences import (
@@ -36,7 +35,6 @@ from compiler.frontend.arrays.sequences import (
     length,
     size_of,
 )
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
@@ -48,11 +46,13 @@ from compiler.frontend.arrays.untyped import (
     size_as_number,
     typed,
 )
+from compiler.frontend.counts import as_count, is_literal
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import where
 from compiler.frontend.functions.special import as_python, to_integer
 from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.tensorflow import op_function
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import largest, smallest
 from compiler.ir.value import Value
 

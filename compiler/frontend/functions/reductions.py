@@ -10,7 +10,6 @@ from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, T
 from compiler.frontend.arrays.conversion import astype, truth
 from compiler.frontend.arrays.exact import exact
 from compiler.frontend.arrays.promotion import accumulating, inexact, is_inexact, promoted
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, size_as_number, typed, widest
 from compiler.frontend.builder import carry
 from compiler.frontend.functions import ufuncs
@@ -18,6 +17,7 @@ from compiler.frontend.functions.elementwise import isclose
 from compiler.frontend.functions.special import as_python
 from compiler.frontend.functions.table import function
 from compiler.frontend.tensors import broadcast_to, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axes
 from compiler.request import Shape

@@ -21,7 +21,6 @@ from compiler.frontend.arrays.indexing import along, get_item, set_item
 from compiler.frontend.arrays.integers import as_int64, at_run_time
 from compiler.frontend.arrays.keys import WHOLE
 from compiler.frontend.arrays.promotion import promoted
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import is_operand, kind_of, shape_of, widest
 from compiler.frontend.extents import Extent, bound_of, with_size
 from compiler.frontend.functions.moving import (
@@ -37,6 +36,7 @@ from compiler.frontend.functions.reductions import largest_or
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import equal
 from compiler.frontend.tensors import broadcast_to, full, iota, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value, padded
 from compiler.ops.attributes import resolve_axes

@@ -7,12 +7,12 @@ from typing import Any
 from compiler.dtypes import BOOLEAN, FLOAT32, FLOAT64, INT64, DType
 from compiler.frontend.arrays.arguments import Loose
 from compiler.frontend.arrays.promotion import is_inexact, promote, result_type
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, Untyped, kind_of, typed
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.table import FUNCTIONS, Function, function
 from compiler.frontend.functions.ufuncs import UFUNCS, Compute, Ufunc, dividing
 from compiler.frontend.known import is_within_reach, scalars
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from compiler.dtypes import DType
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays.exact import with_sizes
-from compiler.frontend.arrays.tracing import current
+from compiler.frontend.tracing import current
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 Converter = Callable[[object, str], object]

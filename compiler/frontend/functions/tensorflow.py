@@ -7,7 +7,6 @@ from compiler.dtypes import BOOLEAN, INT64, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import known
 from compiler.frontend.arrays.conversion import array, as_operand
-from compiler.frontend.arrays.tracing import current
 from compiler.frontend.arrays.untyped import (
     KINDS,
     WIDEST,
@@ -22,6 +21,7 @@ from compiler.frontend.arrays.untyped import (
 from compiler.frontend.builder import Attrs
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.names import find_op, normalised
+from compiler.frontend.tracing import current
 from compiler.ir.value import Value
 from compiler.ops.table import Op
 

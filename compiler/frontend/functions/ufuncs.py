@@ -20,7 +20,6 @@ from compiler.dtypes import (
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import Loose, Type
 from compiler.frontend.arrays.conversion import astype, truth
-from compiler.frontend.arrays.counts import is_count, is_literal
 from compiler.frontend.arrays.promotion import (
     is_inexact,
     is_same_kind,
@@ -28,7 +27,6 @@ from compiler.frontend.arrays.promotion import (
     result_type,
     smallest_float,
 )
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
@@ -40,7 +38,9 @@ from compiler.frontend.arrays.untyped import (
     widest,
 )
 from compiler.frontend.builder import carry
+from compiler.frontend.counts import is_count, is_literal
 from compiler.frontend.functions.table import FUNCTIONS, Function
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 from compiler.ops.table import OPS
 

@@ -16,17 +16,17 @@ from compiler.frontend.arrays.arguments import (
     whole,
 )
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, astype
-from compiler.frontend.arrays.counts import as_count
 from compiler.frontend.arrays.indexing import along, get_item
 from compiler.frontend.arrays.promotion import inexact, promoted
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.arrays.untyped import Operand, shape_of, typed, widest
+from compiler.frontend.counts import as_count
 from compiler.frontend.functions.moving import atleast_1d, concatenate, flip
 from compiler.frontend.functions.products import matmul
 from compiler.frontend.functions.reductions import total
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, not_equal, subtract
 from compiler.frontend.tensors import broadcast_to, iota, reshaped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from compiler.errors import LimitError, Place, ProgramError, ValuesNeeded
 from compiler.frontend.arrays.exact import exact, with_sizes
-from compiler.frontend.arrays.tracing import Tracing, current
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import FEW_ELEMENTS, Unknown
 from compiler.frontend.onnx.ops import ONNX_OPS
 from compiler.frontend.onnx.ops.common import constant, literal, numbers_of
 from compiler.frontend.onnx.ops.table import OnnxOp
 from compiler.frontend.onnx.program import Constant, Graph, Node, from_text
+from compiler.frontend.tracing import Tracing, current
 from compiler.ir.value import Value
 from compiler.request import Limits
 

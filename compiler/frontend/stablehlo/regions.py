@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from compiler.dtypes import DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import current
 from compiler.frontend.builder import carry
 from compiler.frontend.stablehlo.module import Block
 from compiler.frontend.stablehlo.tensors import unrounded
 from compiler.frontend.tensors import broadcast_to, select_each
+from compiler.frontend.tracing import current
 from compiler.ir.flow import TensorBranch, replace_flow, results_of
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, common_shape, node

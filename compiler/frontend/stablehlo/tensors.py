@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from compiler.dtypes import BOOLEAN, INT64, UINT64, DType
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.tensors import broadcast_to, cast, positions_on, reshaped, select
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import is_same_formula
 from compiler.ir.value import Value
 

@@ -6,13 +6,13 @@ from typing import Any
 import compiler.frontend.stablehlo.ops  # noqa: F401  (fills the table)
 from compiler.dtypes import INT32
 from compiler.errors import LimitError, ProgramError, ValuesNeeded
-from compiler.frontend.arrays.tracing import MustUnroll, Tracing, current
 from compiler.frontend.inputs import Input
 from compiler.frontend.stablehlo.module import Block, Module, Operation, Type, from_text
 from compiler.frontend.stablehlo.regions import Region
 from compiler.frontend.stablehlo.table import RULES
 from compiler.frontend.stablehlo.tensors import operand, rounded
 from compiler.frontend.tensors import scalar
+from compiler.frontend.tracing import MustUnroll, Tracing, current
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 from compiler.request import Limits

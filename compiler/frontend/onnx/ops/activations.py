@@ -4,11 +4,11 @@ import math
 
 from compiler.dtypes import INT64
 from compiler.frontend.arrays.arguments import choice
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.onnx.ops.common import add, as_float, clipped, div, equal, less, mul, sub
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import cast, positions_on, reshaped, select
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axis
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from compiler.dtypes import FLOAT64, DType, parse_dtype
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
 from compiler.frontend.known import elements
 from compiler.frontend.onnx.program import Constant
 from compiler.frontend.tensors import reshaped, scalar
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import Symbolic, is_size
 from compiler.ir.value import Number, Value
 from compiler.ops.attributes import resolve_axis

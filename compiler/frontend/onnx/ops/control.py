@@ -11,7 +11,6 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import LimitError, ProgramError, ValuesNeeded
-from compiler.frontend.arrays.tracing import MustUnroll, current, op
 from compiler.frontend.functions.moving import flip, moveaxis
 from compiler.frontend.known import (
     Reach,
@@ -26,6 +25,7 @@ from compiler.frontend.onnx.ops.common import add, both, less, number_of
 from compiler.frontend.onnx.ops.indexing import gather
 from compiler.frontend.onnx.ops.table import Subgraph, onnx_op
 from compiler.frontend.tensors import cast, full, reshaped, scalar
+from compiler.frontend.tracing import MustUnroll, current, op
 from compiler.ir.flow import TRIP, TensorLoop, parameter, placeholder
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import hint_of, largest

@@ -3,11 +3,11 @@
 from compiler.dtypes import COMPLEX128, FLOAT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.indexing import along
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.onnx.ops.common import mul, number_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import reshaped
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axis
 

@@ -6,7 +6,6 @@ from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT8
 from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.distinct import Distinct
 from compiler.frontend.arrays.masks import compressed, nonzero
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.known import if_known
 from compiler.frontend.onnx.ops.common import add, constant, less, number_of, sub
@@ -22,6 +21,7 @@ from compiler.frontend.tensors import (
     reshaped,
     select,
 )
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axis
 

@@ -2,12 +2,12 @@
 
 from compiler.dtypes import FLOAT32, INT64
 from compiler.frontend.arrays.indexing import along
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.functions.moving import band, tril, triu
 from compiler.frontend.onnx.ops.common import add, constant, less, literal, number_of, sizes_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.onnx.program import Constant, dtype_of
 from compiler.frontend.tensors import cast, full, reshaped, select
+from compiler.frontend.tracing import op
 from compiler.ir.sizes import is_size
 from compiler.ir.value import Value
 

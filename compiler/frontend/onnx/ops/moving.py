@@ -5,11 +5,11 @@ import math
 
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays.arguments import choice
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.functions import windows
 from compiler.frontend.onnx.ops.common import Numbers, axes_of, pairs_of, sizes_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import broadcast_to, permuted, reshaped
+from compiler.frontend.tracing import op
 from compiler.ir.sizes import Symbolic, ceil_div, largest, smallest
 from compiler.ir.value import Value, common_shape
 from compiler.ops.attributes import resolve_axis

@@ -1,12 +1,12 @@
 """Normalisations. A variance is the mean square of the deviations, which does not cancel."""
 
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.onnx.ops.common import add, div, equal, mul, sub
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.onnx.program import dtype_of
 from compiler.frontend.tensors import on_axis, reshaped, select
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axis
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from compiler.dtypes import INT64
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.onnx.ops.common import div, equal, lowest, sizes_of
 from compiler.frontend.onnx.ops.normalisation import p_norm
 from compiler.frontend.onnx.ops.sliding import our_attributes, slides_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import full, iota, permuted, reshaped, select
+from compiler.frontend.tracing import op
 from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Number, Value
 from compiler.ir.windows import Slide

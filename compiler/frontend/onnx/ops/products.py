@@ -3,12 +3,12 @@
 from typing import Any
 
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.onnx.ops.common import add, as_float, mul
 from compiler.frontend.onnx.ops.sliding import halves, our_attributes, slides_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import permuted
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
 

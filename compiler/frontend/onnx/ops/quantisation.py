@@ -3,13 +3,13 @@
 from typing import Any
 
 from compiler.dtypes import FLOAT32, INT32, UINT8, DType
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.onnx.ops.common import add, div, equal, mul, sub
 from compiler.frontend.onnx.ops.products import conv
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.onnx.program import dtype_of
 from compiler.frontend.tensors import cast, iota, on_axis, reshaped, scalar, select
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
 

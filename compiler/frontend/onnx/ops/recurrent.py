@@ -8,13 +8,13 @@ from compiler.dtypes import INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.indexing import along
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.functions.moving import flip
 from compiler.frontend.onnx.ops import activations as named
 from compiler.frontend.onnx.ops.common import add, clipped, less, mul, sub
 from compiler.frontend.onnx.ops.control import item, repeat
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import cast, full, permuted, reshaped, select
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
 Activation = Callable[[Value], Value]

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.indexing import along
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.builder import carry
 from compiler.frontend.onnx.ops.common import (
     Numbers,
@@ -21,6 +20,7 @@ from compiler.frontend.onnx.ops.common import (
 )
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import cast, full, select
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axis
 

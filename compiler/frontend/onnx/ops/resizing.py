@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from compiler.dtypes import FLOAT32, FLOAT64, INT32, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.onnx.ops.common import (
     Numbers,
@@ -33,6 +32,7 @@ from compiler.frontend.onnx.ops.common import (
 )
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import broadcast_to, cast, iota, on_axis, reshaped, scalar, select
+from compiler.frontend.tracing import op
 from compiler.ir.sizes import largest, surely_equal
 from compiler.ir.value import Value, const
 

@@ -10,13 +10,13 @@ from compiler.dtypes import INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.indexing import along
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.builder import carry
 from compiler.frontend.onnx.ops.common import add, as_float, both, clipped, div, mul, sub, within
 from compiler.frontend.onnx.ops.resizing import cubic_weight, linear_weight
 from compiler.frontend.onnx.ops.sliding import slides_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import cast, iota, on_axis, positions_on, reshaped, select
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
 # A whole position on one axis, and its weight if it has one.

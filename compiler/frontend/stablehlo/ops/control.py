@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler.errors import SizesRefused, quoted
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.known import if_known, known
 from compiler.frontend.stablehlo.regions import Region
 from compiler.frontend.stablehlo.table import rule
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 

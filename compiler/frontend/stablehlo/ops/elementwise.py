@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from compiler.dtypes import BOOLEAN, sized
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.ops.inverse_functions import COMPLEX_FORMS, parts
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import converted, ordered
 from compiler.frontend.tensors import broadcast_to, scalar, select
+from compiler.frontend.tracing import op
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.tensors import broadcast_to, scalar
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from compiler.dtypes import BOOLEAN, DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
@@ -19,6 +18,7 @@ from compiler.frontend.stablehlo.tensors import (
     sliced_along,
 )
 from compiler.frontend.tensors import broadcast_to, permuted, positions_on, reshaped, scalar, select
+from compiler.frontend.tracing import current, op
 from compiler.ir.movement import index_dtype
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value

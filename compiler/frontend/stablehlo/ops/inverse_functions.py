@@ -6,7 +6,7 @@ of a branch cut.
 
 from collections.abc import Callable
 
-from compiler.frontend.arrays.tracing import op
+from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
 

@@ -6,10 +6,10 @@ With symbolic sizes, such a call also takes its results' shapes, which follow fr
 from collections.abc import Sequence
 
 from compiler.dtypes import INT32
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.stablehlo.ops.elementwise import conj, real
 from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.tensors import positions_on, select, swapped
+from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
 _TRANSPOSES = {"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}

@@ -7,7 +7,6 @@ import numpy as np
 
 from compiler.dtypes import INT32, INT64
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import current, op
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.table import rule
@@ -20,6 +19,7 @@ from compiler.frontend.stablehlo.tensors import (
     sliced_along,
 )
 from compiler.frontend.tensors import broadcast_to, permuted, positions_on, reshaped, scalar
+from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import hint_of
 from compiler.ir.slices import Stretch, take_slice, update_slice
 from compiler.ir.value import Value

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from compiler.dtypes import BOOLEAN, DType
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.known import if_known
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.table import rule
@@ -24,6 +23,7 @@ from compiler.frontend.tensors import (
     select,
     select_each,
 )
+from compiler.frontend.tracing import op
 from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from compiler.dtypes import DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.tracing import op
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.ops.indexing import scatter_rows
 from compiler.frontend.stablehlo.ops.reductions import reduced, reduction_parts, scanned
@@ -22,6 +21,7 @@ from compiler.frontend.stablehlo.tensors import (
     sliced,
 )
 from compiler.frontend.tensors import broadcast_to, reshaped, scalar, select_each
+from compiler.frontend.tracing import op
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
 from compiler.ir.windows import Slide

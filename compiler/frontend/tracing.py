@@ -7,9 +7,9 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, DType
 from compiler.errors import LimitError, Place, ProgramError
-from compiler.frontend.arrays.counts import as_size, is_count
 from compiler.frontend.bounded import BoundedBuilder
 from compiler.frontend.builder import Builder
+from compiler.frontend.counts import as_size, is_count
 from compiler.frontend.inputs import Input
 from compiler.ir.value import Number, Value
 from compiler.ops.table import OPS, Op
