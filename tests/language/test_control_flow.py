@@ -19,6 +19,8 @@ INPUTS = {
     "A": np.arange(9.0).reshape(3, 3),
 }
 PROGRAMS = [
+    "s = x[0]\nfor k in range(30): s = x[k % 4] * k\nelse: x[0] = s\nx",
+    "s = x[0]\nwhile x[0] < 5:\n x += 1\n s = x[1]\nelse: x[0] = s\nx",
     "a, c = x + 1, x * 2\nfor _ in range(3):\n b = np.flip(a)\n a = c\nc -= 2\nb",
     "u = x * 1\nfor _ in range(4):\n v = x * 0\n for _ in range(12): v = v * 0.5 + u\n u = v\nu",
     "u = x * 1\nfor _ in range(4):\n v = u\n for _ in range(4):\n  w = x * 0\n"

@@ -83,8 +83,10 @@ class Liveness:
         own = frozenset(stored_names([loop.target]) if isinstance(loop, ast.For) else ())
         head = _reads(loop.target if isinstance(loop, ast.For) else loop.test)
         trip = self._block(loop.body, head, _Targets(next_trip=head), is_recorded=False) - own
-        at_head = trip | head | self._block(loop.orelse, live, targets, is_recorded)
+        into_else = self._block(loop.orelse, live, targets, is_recorded)
+        at_head = trip | head | into_else
         if is_recorded:
+            self.after[loop] |= into_else  # The `else` runs on what the trips have left.
             self.into_trip[loop] = trip | head | self._always
             self._block(loop.body, at_head | live, _Targets(live, at_head), is_recorded)
         return at_head | live | (_reads(loop.iter) if isinstance(loop, ast.For) else frozenset())
