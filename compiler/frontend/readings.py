@@ -56,6 +56,9 @@ class Readings:
 
     def _next(self, values: Sequence[Value], what: str) -> Reading:
         tracing, number = current(), len(self.vectors)
+        # A reading is computed even if its trace is then dropped, so lists must have room by now.
+        for append in tracing.appends[-1:]:
+            append.owner.check_every_room()
         if number == MOST_READINGS:
             raise LimitError(
                 f"{what} depends on an array's values, and a program may wait for such values at "

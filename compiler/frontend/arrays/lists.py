@@ -243,6 +243,10 @@ class GrowingList(TracedList):
         self._count.set(_moved(length, count(-1)))
         return last
 
+    @staticmethod
+    def check_every_room() -> None:
+        check_room(current().appends)
+
     def count_trips(self, loop: TensorLoop, results: Sequence[Value]) -> None:
         """After a counted loop. If each trip appends as many items, the length is known."""
         at = next((at for at, x in enumerate(results) if x is self._count.content), None)
