@@ -19,6 +19,10 @@ INPUTS = {
     "A": np.arange(9.0).reshape(3, 3),
 }
 PROGRAMS = [
+    "best = None\nfor k in range(np.argmax(x), 1):\n if best is None: best = x[k]\n"
+    "x[:np.argmax(x)].sum()",
+    "y = x\nfor k in range(np.argmax(x), 1):\n if x[1] > 0: y = x * 2\n for t in x: y[0] = t\n"
+    "ys = [x[0]]\nfor k in range(np.argmax(x) * 3): ys.append(x[1])\ny + 0, np.array(ys)",
     "s = x[0]\nfor k in range(30): s = x[k % 4] * k\nelse: x[0] = s\nx",
     "s = x[0]\nwhile x[0] < 5:\n x += 1\n s = x[1]\nelse: x[0] = s\nx",
     "a, c = x + 1, x * 2\nfor _ in range(3):\n b = np.flip(a)\n a = c\nc -= 2\nb",

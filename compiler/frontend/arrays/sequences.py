@@ -50,6 +50,10 @@ class Range:
         number = integers.plus(self.start, integers.times(at, self.step))
         if not isinstance(number, Value):
             return as_count(number) if is_count(self.start) or is_count(at) else number
+        if not isinstance(at, Value):
+            # The same value may be in use where the range is empty, so it cannot be given limits.
+            within = integers.lesser(integers.greater(number, self.limits[0]), self.limits[1])
+            return Untyped.whole(integers.as_scalar(within))
         tracing = current()
         if number not in tracing.builder.ranges and not interval_of(number).is_from_data:
             tracing.counters.add(number)
