@@ -158,7 +158,9 @@ class _Fuser:
             elif not is_in_memory(value):
                 uses = list(self.uses.pop(value, ()))
                 is_stored = value in self.must_store or value in self.outputs
-                if (
+                if is_stored and value.op == "count" and self._inline(value, uses):
+                    self._store(value, [])  # A schedule may need it as an argument.
+                elif (
                     is_stored
                     or self._is_better_stored(value, uses)
                     or not self._inline(value, uses)

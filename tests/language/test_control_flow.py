@@ -67,6 +67,7 @@ PROGRAMS = [
     " done[at] = True\n x[at] += done.sum()\nx",
     "lo = np.inf\nfor v in i + 2**60: lo = min(lo, v)\ni + 2**60 - lo",
     "hi = -np.inf\nfor v in i:\n if v > hi: hi = v\nhi",
+    "y = x[x > 1] * 2\nlen(x) * x[0], y, np.array(len(x))",
     "y = np.zeros((2, 2))\ny.ravel()[1:] = x[1:]\ny",
 ]
 # NumPy answers these with a view, with the argument itself, or with a copy that looks like one.

@@ -67,6 +67,14 @@ def after(seconds, action):
         timer.cancel()
 
 
+@pytest.fixture(autouse=True)
+def hears_ctrl_c():
+    """A shell starts a job in the background with Ctrl-C ignored, and Python leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def ctrl_c():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
