@@ -15,12 +15,20 @@ CHART = "images/speedups.png"
 Results = dict[str, Any]
 
 _SECTIONS = {
-    "Whole programs on the CPU": ["models", "programs", "jit", "products", "export"],
+    "Whole programs on the CPU": [
+        "models",
+        "programs",
+        "npbench",
+        "stencils",
+        "jit",
+        "products",
+        "export",
+    ],
     "Single kernels": ["compile", "cpu_headline", "cpu_sweep"],
     "The service": ["serving", "model_start", "wire", "fleet", "tensors", "interfaces"],
     "GPU instructions, counted and not timed": ["sass"],
 }
-_WITH_PEERS = ("models", "programs", "products", "cpu_headline", "cpu_sweep")
+_WITH_PEERS = ("models", "programs", "npbench", "stencils", "products", "cpu_headline", "cpu_sweep")
 _LOSSES_SHOWN, _LONGEST_VALUE = 12, 60
 
 

@@ -38,7 +38,7 @@ def engine():
         ("x + 2x", 1, 5, "2 * x"),
         ("x * 1e400", 1, 5, "too large"),
         ("sum(x, axis=1)", 1, 1, "out of range for rank 1"),
-        ("sum(x, axis=x + 1)", 1, 1, "must be known when planning"),
+        ("sum(x, axis=np.outer(x, x))", 1, 1, "must be known when planning"),
         ("sum(x, keepdims=1, keep_dims=0)", 1, 1, "twice"),
         ("cast(x)", 1, 1, "needs the attribute to"),
         ("cast(x, to='float')", 1, 1, "ambiguous"),

@@ -110,7 +110,8 @@ def test_a_library_is_small_and_needs_only_the_c_library(softmax):
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", shared], text=True).split()[
         2::3
     ]
-    assert sorted(symbols) == [f"softmax_{x}" for x in ("create", "destroy", "error", "run")]
+    names = ("create", "destroy", "error", "last_fault", "run")
+    assert sorted(symbols) == [f"softmax_{x}" for x in names]
 
 
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
@@ -254,7 +255,7 @@ def test_what_cannot_be_exported_is_refused(engine, options, words):
 
 
 def test_a_size_that_unrolls_a_loop_is_refused(engine):
-    text = "s = x[0]\nfor k in range(len(x)):\n    s = s + x[:k].sum()\ns"
+    text = "sum(x[:k].sum() for k in range(len(x)))"
     with pytest.raises(ProgramError, match="give that size as a number"):
         engine.export(text, {"x": TensorType("int32", ("N",))})
 

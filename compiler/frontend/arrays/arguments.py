@@ -18,7 +18,7 @@ from compiler.frontend.arrays.untyped import (
 )
 from compiler.frontend.counts import as_size, is_count
 from compiler.frontend.extents import bounds_of, extents_in
-from compiler.frontend.known import elements, scalars, whole_inputs
+from compiler.frontend.known import DependsOnData, elements, scalars, whole_inputs
 from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import is_size, largest, surely_at_most
 from compiler.ir.value import Number, Value
@@ -42,6 +42,8 @@ def known(x: object, what: str) -> Number:
     """A number's value when planning. `what` names it in an error."""
     if is_number(x):
         return as_size(x) if is_count(x) else x
+    if isinstance(x, Value | Untyped) and x.shape:
+        raise DependsOnData(f"{what} must be known when planning as one number, not {describe(x)}")
     if isinstance(x, Untyped):
         return value_of(x.formula, what)  # type: ignore[no-any-return]
     if isinstance(x, Value):
