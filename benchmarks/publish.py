@@ -28,7 +28,8 @@ _SECTIONS = {
     "The service": ["serving", "model_start", "wire", "fleet", "tensors", "interfaces"],
     "GPU instructions, counted and not timed": ["sass"],
 }
-_WITH_PEERS = ("models", "programs", "npbench", "stencils", "products", "cpu_headline", "cpu_sweep")
+_WHOLE_PROGRAMS = ("models", "programs", "npbench", "stencils", "products")
+_WITH_PEERS = (*_WHOLE_PROGRAMS, "cpu_headline", "cpu_sweep")
 _LOSSES_SHOWN, _LONGEST_VALUE = 12, 60
 
 
@@ -94,7 +95,7 @@ def _draw_chart() -> None:
 
     headline, sweep = load("cpu_headline")["tables"], load("cpu_sweep")["tables"]
     groups = {"cold compile": next(iter(load("compile")["tables"].values()))}
-    groups |= {f"CPU: {name}": _cases(name) for name in ("models", "programs", "products")}
+    groups |= {f"CPU: {name}": _cases(name) for name in _WHOLE_PROGRAMS}
     groups |= {f"CPU: {name}": headline[name] for name in ("math", "fused", "memory")}
     groups |= {f"CPU: {name}": rows for name, rows in sweep.items()}
     figure, axes = plt.subplots(figsize=(8, 4.8), layout="constrained")
