@@ -390,7 +390,7 @@ class ExpressionTranslation:
                 closure[name] = cell.cell_contents
             except ValueError:
                 unbound.add(name)
-        scopes = [closure, function.__globals__, function.__builtins__]  # type: ignore[attr-defined]
+        scopes = [closure, function.__globals__, function.__builtins__]
         variables, block = Variables(definition, scopes, unbound), self._outermost
         outer = definition.outer
         while outer and outer is not block.definition:
