@@ -7,7 +7,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -390,7 +390,7 @@ class ExpressionTranslation:
                 closure[name] = cell.cell_contents
             except ValueError:
                 unbound.add(name)
-        scopes = [closure, function.__globals__, function.__builtins__]
+        scopes = [closure, function.__globals__, cast(Any, function).__builtins__]
         variables, block = Variables(definition, scopes, unbound), self._outermost
         outer = definition.outer
         while outer and outer is not block.definition:
