@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from compiler.caching import cached_property
 from compiler.dtypes import INT64, DType
 from compiler.errors import Fault
 from compiler.request import Limits, Request, Shape
@@ -122,7 +122,7 @@ class Plan:
         fields = ("id", "steps", "inputs", "outputs", "scratch_bytes", "setups")
         return self is other or all(getattr(self, x) == getattr(other, x) for x in fields)
 
-    @functools.cached_property
+    @cached_property
     def operands(self) -> tuple[Tensor, ...]:
         """The "input" buffers: the inputs, empty where replaced, and then set-ups' results."""
         tensors = [*self.inputs, *(setup.result for setup in self.setups)]
@@ -130,7 +130,7 @@ class Plan:
             tensors[position] = tensors[position]._replace(shape=(0,))
         return tuple(tensors)
 
-    @functools.cached_property
+    @cached_property
     def written(self) -> tuple[Tensor, ...]:
         """The "output" buffers: the outputs and then, if any sizes vary, a vector of those."""
         count = sum(len(x.varying) for x in self.outputs)
@@ -153,7 +153,7 @@ class Plan:
     def entries(self) -> tuple[str, ...]:
         return tuple(kernel.entry for kernel in self.kernels)
 
-    @functools.cached_property
+    @cached_property
     def launches(self) -> tuple[Launch, ...] | None:
         """The steps with their repeats written out, unless data decides which are made."""
         is_flat = self.steps is not None and launch_count(self.steps) is not None

@@ -1,8 +1,8 @@
 """What a kernel iterates over, and which element of each operand a value needs at each point."""
 
-import functools
 from typing import NamedTuple, cast
 
+from compiler.caching import cached_property
 from compiler.ir.index import Affine, Cuts, Digits, Factor, Gathered, Index, digits_of
 from compiler.ir.kinds import ORDERINGS
 from compiler.ir.loops import NestKind
@@ -90,7 +90,7 @@ class Indexer:
         self._broadcasts: dict[tuple[Shape, Shape, Index], Index] = {}
         self.per_result = Index.of(space.kept)
 
-    @functools.cached_property
+    @cached_property
     def per_term(self) -> Index:
         return Index.of([Digits(1, self.space.size)])
 

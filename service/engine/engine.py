@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from compiler import pipeline
+from compiler.caching import cached_property
 from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, ValuesNeeded, quoted
 from compiler.plan import Plan
@@ -148,7 +149,7 @@ class Engine(Jitting):
         """A model that this engine has loaded: its latest version, or "name:version"."""
         return self.loaded_models.model(name)
 
-    @functools.cached_property
+    @cached_property
     def loaded_models(self) -> "MemoryModels":
         from service.models.memory import MemoryModels  # Slow to import, and often not needed.
 

@@ -1,6 +1,5 @@
 """A version of a model that is ready to run, and the matching of a call's inputs to its own."""
 
-import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from compiler.caching import cached_property
 from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.model import TensorSpec
@@ -87,7 +87,7 @@ class Model:
         inputs = [_checked(spec, given[at], shape, sizes) for at, spec in enumerate(specs)]
         return Request(self.program, (*inputs, *self._constant_operands))
 
-    @functools.cached_property
+    @cached_property
     def _constant_operands(self) -> tuple[Operand, ...]:
         return tuple(operand._replace(constant=True) for operand in self.weight_operands)
 

@@ -1,8 +1,8 @@
 """The distinct elements of a vector, or the distinct rows of an array, found by sorting."""
 
-import functools
 import math
 
+from compiler.caching import cached_property
 from compiler.dtypes import INT64
 from compiler.frontend.arrays.indexing import along, get_item, set_item
 from compiler.frontend.arrays.masks import flat_nonzero, masked
@@ -44,7 +44,7 @@ class Distinct:
         ends = op("GatherV2", starts, following, axis=0, mode="clip")
         return op("Sub", op("SelectV2", is_last, builder.length_of(self._x.shape[0]), ends), starts)
 
-    @functools.cached_property
+    @cached_property
     def _order(self) -> Value:
         """Rows are sorted by each column in turn, from the last, as the sort is stable."""
         order, rows = self._positions, self._as_rows(self._x)
@@ -57,13 +57,13 @@ class Distinct:
                     order = get_item(order, op("ArgSort", get_item(key, order), axis=0))
         return order
 
-    @functools.cached_property
+    @cached_property
     def _sorted(self) -> Value:
         if len(self._x.shape) == 1 and self._x.dtype.kind != "complex":
             return op("Sort", self._x, axis=0)
         return get_item(self._x, self._order) if self._x.shape[0] != 0 else self._x
 
-    @functools.cached_property
+    @cached_property
     def _is_first(self) -> Value:
         x, is_start = self._sorted, op("Equal", self._positions, 0)
         if x.shape[0] in (0, 1):

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
+from compiler.caching import cached_property
 from compiler.errors import Failure, LimitError, ProgramError, TooManyTrips, ValuesNeeded
 from compiler.frontend.arrays.arguments import wholes
 from compiler.frontend.arrays.cells import Cell, held, undone_on_error
@@ -53,7 +54,7 @@ class Interpreter(Evaluator):
         self.peeled: set[object] = set()
         self.written: dict[Loop, set[str]] = {}
 
-    @functools.cached_property
+    @cached_property
     def liveness(self) -> Liveness:
         result = self.source.result
         names = [x.id for x in ast.walk(result) if isinstance(x, ast.Name)] if result else []

@@ -4,6 +4,7 @@ import ast
 import functools
 import re
 
+from compiler.caching import cached_property
 from compiler.errors import LimitError, Place, ProgramError
 from compiler.request import Limits
 
@@ -54,13 +55,13 @@ class Source:
         column = self._margins[tree.lineno - 1] + len(before.decode(errors="replace")) + 1
         return Place(tree.lineno, column)
 
-    @functools.cached_property
+    @cached_property
     def stored(self) -> frozenset[str]:
         """The names that it assigns to anywhere."""
         names = [x for root in self.statements for x in ast.walk(root) if isinstance(x, ast.Name)]
         return frozenset(x.id for x in names if isinstance(x.ctx, ast.Store))
 
-    @functools.cached_property
+    @cached_property
     def result(self) -> ast.expr | None:
         """What the last line gives or assigns to. A closing `def` is called instead."""
         last = self.statements[-1]
