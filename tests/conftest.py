@@ -1,5 +1,6 @@
 """Fixtures that all tests share, and the choice of whether to collect those for a real GPU."""
 
+import collections
 import contextlib
 import os
 
@@ -14,8 +15,16 @@ from tests.servers import RedisServer, Server
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Thousands of skips would hide the few that matter. `-m gpu` still selects these tests."""
+    cases = collections.Counter()
+    for item in items:
+        is_plain = not any(map(item.get_closest_marker, ("sweep", "gpu")))
+        if is_plain and item.get_closest_marker("sampled"):
+            cases[item.function] += 1
+            if cases[item.function] % 3 != 1:
+                item.add_marker("sweep")
+    # Thousands of skips would hide the few that matter. `-m gpu` still selects these tests.
     if not (has_gpu() or "gpu" in config.option.markexpr):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
         items[:] = [x for x in items if not x.get_closest_marker("gpu")]

@@ -78,6 +78,7 @@ def test_an_older_processor_is_refused():
         Processor.of("x86_64-unknown-linux-gnu", "nehalem", "+sse4.2")
 
 
+@pytest.mark.sweep
 def test_more_than_2_to_the_31_elements():
     engine = Engine()
     rows = (np.arange(65539) % 251).astype(np.uint8)[:, None]

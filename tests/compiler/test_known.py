@@ -18,6 +18,8 @@ from tests.both_devices import as_tuple
 from tests.reference.errors import assert_same_bits
 from tests.reference.inputs import random_values, special_values
 
+pytestmark = pytest.mark.sampled
+
 LIMITS = Limits().for_models()
 REAL = [dtype for dtype in DTYPES if dtype not in COMPLEX]
 

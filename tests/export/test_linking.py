@@ -149,6 +149,7 @@ def test_the_command_keeps_a_users_own_files(tmp_path, own):
     assert {x.name: x.read_text() for x in tmp_path.iterdir()} == {own: "mine"}
 
 
+@pytest.mark.sweep
 def test_a_full_temporary_folder_is_a_507(tmp_path):
     """A limit on the size of a file stands in for the full disk, once the model is stored."""
     (tmp_path / "big.py").write_text("x + w")

@@ -253,6 +253,7 @@ def test_the_service_tells_of_workers_that_crash_as_they_start(tmp_path):
         assert (api.metric("failing_workers", device="cpu"), listed(api)) == (1, [])
 
 
+@pytest.mark.sweep
 def test_stuck_work_shows_in_a_metric_and_does_not_outlive_sigterm(start_server):
     server = start_server(command=FRAGILE, execute_seconds=2)
     wait_until(

@@ -137,6 +137,7 @@ def test_a_cpu_job_too_large_for_redis_runs_in_the_service(rig):
     assert add(rig.api.http, 17 * MIB // 4)[:2] == (200, "local")
 
 
+@pytest.mark.sweep
 def test_200_clients_get_right_answers_or_a_429(rig):
     start = threading.Barrier(200)
 

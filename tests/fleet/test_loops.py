@@ -15,6 +15,8 @@ from tests.ptx import StandInGpus
 from tests.servers import wait_until
 from tests.service.calls import raw_post
 
+pytestmark = pytest.mark.sampled
+
 SECONDS = 3
 SETUPS = [
     "cpu",

@@ -4,6 +4,8 @@ import re
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from tests.docs.pages import blocks
 from tests.fleet.load import add
 from tests.fleet.rig import Rig, wait_for_workers
@@ -17,6 +19,7 @@ def documented(start):
     return block.text
 
 
+@pytest.mark.sweep
 def test_the_documented_user_is_enough_and_a_worker_that_is_refused_says_why(tmp_path):
     with Rig(tmp_path, lease_seconds=2) as rig:
 

@@ -59,6 +59,7 @@ async def run(runtime, device, *inputs):
     return int(execution.outputs[0])
 
 
+@pytest.mark.sweep
 def test_weights_cross_to_each_worker_once_however_small_redis_is(tmp_path):
     weights = Weights()
 

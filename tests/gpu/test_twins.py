@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.servers import ROOT
 
 
@@ -16,11 +18,13 @@ def collected(folder, nvidia_smi, *options):
     return subprocess.check_output([*command, *options], cwd=ROOT, env=env, text=True)
 
 
+@pytest.mark.sweep
 def test_without_a_card_twins_are_left_out_unless_asked_for(tmp_path):
     assert "cupy" not in collected(tmp_path, "No devices found.")
     assert "[cupy" in collected(tmp_path, "No devices found.", "-m", "gpu")
 
 
+@pytest.mark.sweep
 def test_with_a_card_only_tests_that_use_it_have_twins(tmp_path):
     names = collected(tmp_path, "GPU 0: a card")
     assert "[cupy" in names

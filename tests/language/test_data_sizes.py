@@ -16,6 +16,8 @@ from tests.language.bounded_lines import FORMS, expressions_of, with_bounds
 from tests.language.oracle import assert_agrees, by_jit, by_numpy, narrowest_epsilon, used_by
 from tests.language.test_lines import LINES, flat, sample
 
+pytestmark = pytest.mark.sampled
+
 INPUTS = {
     "x": np.array([3.0, -1, 4, -1, 5, -9, 2]),
     "i": np.array([2, 0, 3, 3, 1]),

@@ -18,6 +18,8 @@ from tests.language.oracle import assert_agrees
 from tests.language.test_jit import CountingEngine, traces
 from tests.servers import ROOT
 
+pytestmark = pytest.mark.sampled
+
 __all__ = ["traces"]
 
 X = np.array([1.5, -0.25, 0.5, 2, -3, 0.75])

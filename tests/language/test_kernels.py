@@ -6,6 +6,8 @@ import pytest
 from tests.language.kernels import KERNELS
 from tests.language.oracle import assert_agrees
 
+pytestmark = pytest.mark.sampled
+
 # Past this size, loops are cut into strips and shared among threads. NumPy is slow on some.
 LARGE = dict.fromkeys(KERNELS, 70) | {"couple_neighbours": 13, "relax_until_steady": 30}
 LARGE |= {"filter_rows": 700, "alternating_sweeps": 150, "sieve": 10**5, "diffuse_3d": 40}

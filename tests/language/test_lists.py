@@ -10,6 +10,8 @@ from kernelmill import JitError
 from tests.language.dynamic_flow import random_dynamic_flow
 from tests.language.oracle import assert_agrees, by_jit, by_numpy, used_by
 
+pytestmark = pytest.mark.sampled
+
 INPUTS = {
     "x": np.array([1.0, -2, 3, 4, -5, 6]),
     "f": np.float32([1, -2, 3]),

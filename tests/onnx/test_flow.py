@@ -8,6 +8,8 @@ from compiler.request import Operand, Request
 from compiler.steps import If, While, each_step
 from tests.onnx.graphs import LIMITS, assert_close, model_of, normal, read, reference
 
+pytestmark = pytest.mark.sampled
+
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.sweep)]
 CONSTANTS = (
     "go = Constant<value = bool {1}>() half = Constant<value = float {0.5}>() "

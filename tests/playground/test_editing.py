@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from kernelmill import TensorType
 
 
+@pytest.mark.sweep
 def test_settings_survive_edits_other_ops_and_the_other_kind(visit):
     mill = visit(fields={"expr": "x", "dtype": "int8", "x.shape": "2", "x.values": "-3, 4"})
     mill.fill("expr", "abs(x")

@@ -35,6 +35,7 @@ def test_bad_values_are_blamed_for_the_shape_that_they_leave_unknown(visit):
     assert marked(mill) == ["expr"]
 
 
+@pytest.mark.sweep
 def test_a_list_fills_the_shape_on_show(visit):
     mill = visit(fields={"op": "MaxPool"})
     (name,) = mill.inputs()
@@ -52,6 +53,7 @@ def test_a_list_fills_the_shape_on_show(visit):
     assert mill.run()[0].count("3") == 16
 
 
+@pytest.mark.sweep
 def test_what_an_op_cannot_take_waits_for_one_that_can(visit):
     fields = {"op": "Sum", "shape": "2x1x3", "attr.axis": "2", "input.values": "1,2,3,4,5,6"}
     mill = visit(fields=fields)

@@ -3,6 +3,9 @@
 import re
 
 import numpy as np
+import pytest
+
+pytestmark = pytest.mark.sweep
 
 PHONE = {"width": 390, "height": 800}
 

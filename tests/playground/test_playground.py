@@ -196,6 +196,7 @@ def test_the_api_reference_works_offline(visit):
     expect(page.locator(".live-responses-table")).to_contain_text('"outputs"')
 
 
+@pytest.mark.sweep
 def test_the_api_reference_lists_every_operation_and_opens_them_with_no_error(visit, http):
     page = visit(path="/docs").page
     operations = page.locator(".opblock")

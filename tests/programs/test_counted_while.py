@@ -15,6 +15,8 @@ from compiler.request import Operand, Program, Request
 from compiler.steps import launch_count
 from service.engine import Engine
 
+pytestmark = pytest.mark.sampled
+
 TESTS = {
     "<": lambda i, n: i < n,
     "<=": lambda i, n: i <= n,

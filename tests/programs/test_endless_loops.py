@@ -24,6 +24,8 @@ from tests.onnx.graphs import model_of
 from tests.programs.endless import ENDLESS
 from tests.ptx import interpreted_gpu
 
+pytestmark = pytest.mark.sampled
+
 SAMPLE = {
     "cpu": ["a nest", "one trip of a shared nest", "steps", "elementwise"],
     "gpu": ["a nest", "a nest among steps", "counted steps"],

@@ -12,6 +12,8 @@ from tests.programs.faulty import FAULTY
 from tests.programs.fences import fenced
 from tests.ptx import interpreted_gpu
 
+pytestmark = pytest.mark.sampled
+
 SAMPLE = {("a write", "cpu", 8), ("a read among steps", "cpu", 2**19), ("a fancy write", "gpu", 8)}
 PLACES = [("cpu", 8), ("cpu", 2**19), ("gpu", 8), ("gpu", 2048)]
 CASES = [

@@ -10,6 +10,8 @@ from tests.onnx.graphs import model_of, normal, read
 from tests.programs.tensors import check
 from tests.reference.fourier import EPSILONS
 
+pytestmark = pytest.mark.sampled
+
 NUMPYS = {"FFT": np.fft.fft, "IFFT": np.fft.ifft, "RFFT": np.fft.rfft, "IRFFT": np.fft.irfft}
 # Direct, split, with a prime that has its own pass, and by convolution.
 SAMPLE = [(1, "IRFFT"), (47, "RFFT"), (1000, "FFT"), (254, "IRFFT"), (4099, "IFFT"), (262, "RFFT")]

@@ -16,6 +16,8 @@ from tests.reference import STRUCTURED
 from tests.reference.formats import numpy_dtype
 from tests.reference.structured import assert_matches
 
+pytestmark = pytest.mark.sampled
+
 TEXTS = {
     "solve": "np.linalg.solve(a, b), np.linalg.solve(a, v)",
     "inv": "np.linalg.inv(a)",

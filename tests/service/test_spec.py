@@ -57,6 +57,7 @@ def test_the_spec_is_valid_and_defines_just_what_it_refers_to():
     assert referred == set(json.loads(text)["components"]["schemas"])
 
 
+@pytest.mark.sweep
 def test_a_generated_client_can_call_every_operation(server, tmp_path):
     python, config = python_with(GENERATOR), tmp_path / "config.json"
     config.write_text('{"post_hooks": []}')  # They only reformat the code.
