@@ -120,6 +120,11 @@ def parts_of(x: Value) -> tuple[Value, ...]:
     return (real(x), imag(x)) if x.dtype.kind == "complex" else (x,)
 
 
+def from_parts(parts: Sequence[Value]) -> Value:
+    """The value whose `parts_of` these are."""
+    return make_complex(*parts) if len(parts) == 2 else parts[0]
+
+
 def conjugate(x: Value) -> Value:
     """A real value is its own conjugate."""
     return make_complex(real(x), -imag(x)) if x.dtype.kind == "complex" else x

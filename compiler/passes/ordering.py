@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from compiler.dtypes import INT32, INT64, DType
 from compiler.ir.kinds import ORDERINGS, is_elementwise
-from compiler.ir.machine import convert, make_complex, parts_of, select
+from compiler.ir.machine import convert, from_parts, parts_of, select
 from compiler.ir.movement import Span, gather, iota, pad, stored, take_span
 from compiler.ir.ordering import (
     Scatter,
@@ -80,7 +80,7 @@ def _scan(scan: Value, splits_for: Callable[[int, int, bool], int]) -> Value:
     results = results_of("mul", x)
     exponents = const(0, results["mul.scale"], x.shape)
     scaled, scale = _running(results, (x, exponents), axis, splits_for)
-    return _joined([times_power_of_two(part, scale) for part in parts_of(scaled)])
+    return from_parts([times_power_of_two(part, scale) for part in parts_of(scaled)])
 
 
 def _running(
@@ -133,12 +133,8 @@ def _totals(
         for name, dtype in taken.items()
     ]
     if "add.scale" in taken:
-        return [_joined([x * scale for x, scale in zip(*map(parts_of, totals), strict=True)])]
+        return [from_parts([x * scale for x, scale in zip(*map(parts_of, totals), strict=True)])]
     return totals
-
-
-def _joined(parts: Sequence[Value]) -> Value:
-    return make_complex(*parts) if len(parts) == 2 else parts[0]
 
 
 def _sort(keys: Value, run_bytes: int, stands_alone: bool) -> Value:

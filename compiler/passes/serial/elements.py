@@ -1,10 +1,16 @@
 """One element of a tensor, as an expression of a serial nest."""
 
 import math
-from collections.abc import Sequence
 
 from compiler.dtypes import INT32, INT64, UINT64
-from compiler.ir.machine import bitcast, convert, make_complex, minimum, parts_of, select
+from compiler.ir.machine import (
+    bitcast,
+    convert,
+    from_parts,
+    minimum,
+    parts_of,
+    select,
+)
 from compiler.ir.serial import Fold
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.slices import box_of
@@ -174,11 +180,7 @@ class Elements:
         if value.attr.combiner != "mean":
             return result
         divisor = self.element(value.args[1], (ZERO,) * len(position))
-        return _joined([part / divisor for part in parts_of(result)])
-
-
-def _joined(parts: Sequence[Value]) -> Value:
-    return make_complex(*parts) if len(parts) == 2 else parts[0]
+        return from_parts([part / divisor for part in parts_of(result)])
 
 
 def _clamped(index: Value, last: Value) -> Value:

@@ -85,7 +85,7 @@ class Body:
             elif value.op != "result":
                 elements.tails[value] = tails_of(value, elements.tails, elements.scalars)
                 if overwritten(value) or value.op in ("scan", "nonzero"):
-                    self._bind(value, getattr(self, f"_{value.op}")(value))
+                    self._bind(value, _WRITERS[value.op](self, value))
                 elif value.size == 1:
                     self._scalar(value)
                 elif value in stored:
@@ -364,6 +364,16 @@ def _checks_as_written(order: Sequence[Value]) -> list[Value]:
     if all(x.attr.is_index for x in checks):
         return []
     return sorted(checks, key=lambda x: x.attr.place[:2])
+
+
+# The ops that have statements of their own. Each method gives the slot that it has written.
+_WRITERS: dict[str, Callable[[Body, Value], int]] = {
+    "overwrite": Body._overwrite,
+    "update_slice": Body._update_slice,
+    "scatter": Body._scatter,
+    "scan": Body._scan,
+    "nonzero": Body._nonzero,
+}
 
 
 def _lengths(tails: Tails, only: int | None = None) -> Tails:
