@@ -117,7 +117,7 @@ def measure_loop(name: str, expr: str, dtype: str, shapes: Any, target: str) -> 
     dtype = dtype.replace("tf32", "float32")
     operands = tuple(Operand(x, dtype, shape) for x, shape in zip("xyz", shapes, strict=False))
     plan = pipeline.plan(Request(Program.of(expr=expr), operands, precision=precision), target)
-    module = pipeline.link(plan, [pipeline.build(kernel) for kernel in plan.kernels])
+    module = pipeline.build_module(plan.kernels, plan.target)
     (launch,) = (x for x in plan.launches or () if x.entry.startswith(("dot", "attention")))
     instructions, usage = disassemble(module.binary, launch.entry)
     loop, grid = main_loop(instructions), launch.grid
@@ -168,7 +168,7 @@ def measure(name: str, program: Program, dtype: str, shapes: Any) -> dict[str, A
     operands = tuple(Operand(x, None, shape) for x, shape in zip(names, shapes, strict=False))
     request = Request(program, operands, dtype)
     plan = pipeline.plan(request, TARGET)
-    module = pipeline.link(plan, [pipeline.build(kernel) for kernel in plan.kernels])
+    module = pipeline.build_module(plan.kernels, plan.target)
     instructions, usage = disassemble(module.binary, plan.entries[0])
     positions = fast_path(instructions)
     path = [instructions[position] for position in positions]

@@ -6,6 +6,7 @@ LLVM.
 
 import pickle
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
 
 from compiler.backends import backend_for
 from compiler.codegen.instructions import opcode
@@ -24,13 +25,16 @@ from compiler.ir.stablehlo import print_stablehlo
 from compiler.ir.verify import verify
 from compiler.passes.legalise import legalise
 from compiler.passes.scalarise import scalarise, scalarise_serial
-from compiler.plan import Code, Kernel, Plan
+from compiler.plan import Code, Kernel, Plan, PtxModule
 from compiler.planner import describe, input_values
 from compiler.request import HOST, Limits, Program, Request
 from compiler.steps import Launch, print_steps
 from compiler.targets import parse_target
 from compiler.templates.families import plan_by_template, planned_again, with_definitions
 from compiler.templates.shelves import Shelf
+
+if TYPE_CHECKING:
+    from compiler.backends.nvptx.backend import PtxBackend
 
 _DEFAULT_LIMITS = Limits()
 
@@ -71,16 +75,29 @@ def sources(plan: Plan) -> dict[str, tuple[Place, ...]]:
 @in_default_float_mode
 def build(kernel: Kernel) -> Code:
     """An object file, or a cubin and its PTX. A fault in LLVM aborts, so servers use a child."""
-    stopwatch, backend = Stopwatch(), backend_for(kernel.target)
-    module = backend.emit([scalarised(kernel)])
-    stopwatch.lap("lower")
-    return backend.assemble(module, stopwatch)
+    stopwatch = Stopwatch()
+    return backend_for(kernel.target).assemble(_lowered(kernel, stopwatch), stopwatch)
 
 
-def link(plan: Plan, kernels: Sequence[Code]) -> Code:
-    """A GPU plan's module, from its built kernels. The PTX of several is assembled again."""
-    code: Code = backend_for(plan.target).link(kernels)  # type: ignore[attr-defined]
-    return code
+@in_default_float_mode
+def build_ptx(kernel: Kernel) -> Code:
+    """As `build`, but with no cubin: for a GPU kernel that `assemble` will put with others."""
+    stopwatch = Stopwatch()
+    ptx = _gpu_backend(kernel.target).ptx(_lowered(kernel, stopwatch))
+    stopwatch.lap("llvm")
+    return Code(b"", ptx, stopwatch.laps_ms)
+
+
+@in_default_float_mode
+def assemble(module: PtxModule) -> Code:
+    """One cubin of all the module's kernels, and their PTX as one text."""
+    return _gpu_backend(module.target).assemble_ptx(module.texts, Stopwatch())
+
+
+def build_module(kernels: Sequence[Kernel], target: str) -> Code:
+    """One module of these GPU kernels, with no cache."""
+    texts = [build_ptx(kernel).ptx or "" for kernel in kernels]
+    return _gpu_backend(target).assemble_ptx(texts, Stopwatch())
 
 
 @in_default_float_mode
@@ -104,7 +121,7 @@ def explain(plan: Plan) -> dict[str, str]:
         "llvm": backend.emit(scalar),
     }
     if plan.target != HOST:
-        stages["ptx"] = backend.ptx(stages["llvm"])  # type: ignore[attr-defined]
+        stages["ptx"] = _gpu_backend(plan.target).ptx(stages["llvm"])
     return stages
 
 
@@ -123,6 +140,16 @@ def definition_of(kernel: Kernel) -> Definition:
     assert isinstance(kernel.definition, bytes), "it is one of those that `buildable` gives"
     definition: Definition = pickle.loads(kernel.definition)
     return definition
+
+
+def _gpu_backend(target: str) -> "PtxBackend":
+    return cast("PtxBackend", backend_for(target))
+
+
+def _lowered(kernel: Kernel, stopwatch: Stopwatch) -> str:
+    module = backend_for(kernel.target).emit([scalarised(kernel)])
+    stopwatch.lap("lower")
+    return module
 
 
 def _scalarised(definition: Definition) -> Definition:

@@ -102,6 +102,14 @@ class Kernel(NamedTuple):
     definition: bytes | Origin
 
 
+class PtxModule(NamedTuple):
+    """A GPU plan's kernels, which are assembled together into one cubin."""
+
+    id: str
+    target: str
+    texts: tuple[str, ...]
+
+
 class Abi(NamedTuple):
     """An unranked kernel takes the inputs, the outputs and a uint64 count of elements."""
 
@@ -249,7 +257,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Code:
-    """A cubin with its PTX, or an object file for the host with no PTX."""
+    """A cubin with its PTX, PTX with an empty binary, or the host's object file with no PTX."""
 
     binary: bytes
     ptx: str | None

@@ -159,7 +159,7 @@ class _Builder:
 
     def _cubins(self) -> Iterator[tuple[str, bytes]]:
         for target in self.targets:
-            code = pipeline.link(target.variants[0].plan, list(map(pipeline.build, target.kernels)))
+            code = pipeline.build_module(target.kernels, target.name)
             yield f"{self.name}.{target.stem}.cubin", code.binary
             yield f"{self.name}.{target.stem}.ptx", (code.ptx or "").encode()
 

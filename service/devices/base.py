@@ -99,7 +99,7 @@ class Device(Protocol):
 def modules_of(plan: Plan) -> dict[str, tuple[str, ...]]:
     """The entry points that a plan launches, by the id of the code that has them.
 
-    A GPU's kernels have to be linked before they are loaded, and are then one module.
+    A GPU plan's kernels are assembled together, and loaded as one module.
     """
     if plan.target == HOST:
         return {kernel.id: (kernel.entry,) for kernel in plan.kernels}

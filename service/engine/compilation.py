@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, Protocol
 
 from compiler import pipeline
 from compiler.codegen.llvm import SEATS
-from compiler.plan import ALIGNMENT, Code, Kernel, Plan
+from compiler.plan import ALIGNMENT, Code, Kernel, Plan, PtxModule
 from compiler.request import HOST
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
 from service.engine.compile_pool import Result, Subject, work_with_helpers
 from service.system.deadline import Deadline
 from service.system.planning import planning
+
+_BuildStep = Callable[[Kernel], Code]
 
 
 class Compiler(Protocol):
@@ -22,7 +24,7 @@ class Compiler(Protocol):
     def call(
         self, step: Callable[[Subject], Result], subject: Subject, deadline: Deadline
     ) -> Result:
-        """The result of `pipeline.build` or `pipeline.explain`."""
+        """The result of a step such as `pipeline.build` or `pipeline.explain`."""
 
     def share_out(self, work: Callable[[Any], None], waiting: Sized) -> None:
         """Call `work(compiler)` on as many threads as pay for the waiting kernels, and wait."""
@@ -47,7 +49,7 @@ class Compiled(NamedTuple):
 
 
 class Compilation:
-    """The code that one request needs. `timings_ms` stays empty if every kernel was cached."""
+    """The code that one request needs. `timings_ms` stays empty if all of it was cached."""
 
     def __init__(
         self, plan: Plan, cache: KernelCache, compiler: Compiler, deadline: Deadline
@@ -66,20 +68,26 @@ class Compilation:
         if self._plan.target != HOST:
             return [self.whole().entry]
         kernels = {kernel.id: kernel for kernel in self._plan.kernels}
-        return self._each([kernels[key] for key in ids])
+        return self._each([kernels[key] for key in ids], pipeline.build)
 
     def whole(self) -> Compiled:
         """A GPU plan's one module, which is made from its kernels."""
+        entry, _ = self._cache.get_or_build(self._plan.id, self._build_module)
+        return Compiled(self._plan, entry, not self.timings_ms, self.timings_ms)
+
+    def _build_module(self) -> Entry:
         plan = self._plan
+        # A lone kernel's cubin is the module's, so one call to the compiler does everything.
+        is_lone = len(plan.kernels) == 1
+        kernels = self._each(plan.kernels, pipeline.build if is_lone else pipeline.build_ptx)
+        if is_lone and kernels[0].binary:
+            code = Code(kernels[0].binary, kernels[0].ptx)
+        else:
+            module = PtxModule(plan.id, plan.target, tuple(kernel.ptx for kernel in kernels))
+            code = self._timed(self._compiler.call(pipeline.assemble, module, self._deadline))
+        return _entry(plan.id, code, plan.target, plan.entries)
 
-        def link() -> Entry:
-            parts = [Code(entry.binary, entry.ptx) for entry in self._each(plan.kernels)]
-            return _entry(plan.id, pipeline.link(plan, parts), plan.target, plan.entries)
-
-        entry, _ = self._cache.get_or_build(plan.id, link)
-        return Compiled(plan, entry, not self.timings_ms, self.timings_ms)
-
-    def _each(self, kernels: Sequence[Kernel]) -> list[Entry]:
+    def _each(self, kernels: Sequence[Kernel], step: _BuildStep) -> list[Entry]:
         entries = {x.id: entry for x in kernels if (entry := self._cache.peek(x.id))}
         # The largest go first, so that no thread is left with a long one at the end.
         by_size = sorted(kernels, key=lambda kernel: -len(kernel.definition))
@@ -88,22 +96,26 @@ class Compilation:
         def work(compiler: Compiler) -> None:
             try:
                 while kernel := _next(waiting):
-                    entries[kernel.id] = self._get_or_build(kernel, compiler)
+                    entries[kernel.id] = self._get_or_build(kernel, step, compiler)
             finally:
                 waiting.clear()  # After a failure, the other threads stop too.
 
         self._compiler.share_out(work, waiting)
         return [entries[kernel.id] for kernel in kernels]
 
-    def _get_or_build(self, kernel: Kernel, compiler: Compiler) -> Entry:
+    def _get_or_build(self, kernel: Kernel, step: _BuildStep, compiler: Compiler) -> Entry:
         def build() -> Entry:
-            code = compiler.call(pipeline.build, self._with_definition(kernel), self._deadline)
-            with self._lock:
-                for stage, milliseconds in code.timings_ms.items():
-                    self.timings_ms[stage] = self.timings_ms.get(stage, 0) + milliseconds
+            code = self._timed(compiler.call(step, self._with_definition(kernel), self._deadline))
             return _entry(kernel.id, code, kernel.target, [kernel.entry])
 
         return self._cache.get_or_build(kernel.id, build)[0]
+
+    def _timed(self, code: Code) -> Code:
+        """The code itself, once its stages' times are added to the request's."""
+        with self._lock:
+            for stage, milliseconds in code.timings_ms.items():
+                self.timings_ms[stage] = self.timings_ms.get(stage, 0) + milliseconds
+        return code
 
     def _with_definition(self, kernel: Kernel) -> Kernel:
         with self._planning, planning(self._deadline):

@@ -35,12 +35,13 @@ class Counting(InProcessCompiler):
         self.built = []
 
     def call(self, step, subject, deadline):
-        self.built.append(subject.id)
+        if step is not pipeline.assemble:
+            self.built.append(subject.id)
         return super().call(step, subject, deadline)
 
 
 @pytest.mark.parametrize("make_engine", [Engine, interpreted_engine])
-def test_a_program_made_of_cached_kernels_compiles_nothing(make_engine):
+def test_a_program_made_of_cached_kernels_builds_none_again(make_engine):
     engine = make_engine(compiler=Counting())
     run_layers(engine, 1, 2)
     run_layers(engine, 3, 2)

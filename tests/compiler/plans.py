@@ -19,8 +19,8 @@ def plan_for(expr, target="sm_90", **inputs):
 
 
 def built(plan):
-    """A GPU plan's linked module."""
-    return pipeline.link(plan, [pipeline.build(kernel) for kernel in plan.kernels])
+    """A GPU plan's module."""
+    return pipeline.build_module(plan.kernels, plan.target)
 
 
 def object_files(plan):

@@ -138,7 +138,7 @@ def test_odd_operands_that_are_used_often_are_aligned_first(devices, dtype, shap
 
 def test_large_odd_products_copy_whole_chunks():
     plan = plan_for("a @ b", a=("float16", (4095, 4093)), b=("float16", (4093, 4091)))
-    ptx = pipeline.build(plan.kernels[-1]).ptx
+    ptx = pipeline.build_ptx(plan.kernels[-1]).ptx
     assert len(plan.launches) == 3 and "cp.async.cg" in ptx and "ld.global" not in ptx
 
 

@@ -118,22 +118,22 @@ class PtxBackend:
     def assemble(self, module: str, stopwatch: Stopwatch) -> Code:
         ptx = self.ptx(module)
         stopwatch.lap("llvm")
-        with llvm.TOOLCHAIN_LOCK:
-            binary = cubin.assemble([ptx], self.target)
-        stopwatch.lap("assemble")
-        return Code(binary, ptx, stopwatch.laps_ms)
+        return self.assemble_ptx([ptx], stopwatch)
 
-    def link(self, kernels: Sequence[Code]) -> Code:
+    def assemble_ptx(self, texts: Sequence[str], stopwatch: Stopwatch) -> Code:
         """One module of these kernels, as a cubin and as PTX."""
-        kernels = kernels or [self.assemble(self.emit([]), Stopwatch())]
-        texts = [_PTX_HEADER.split(kernel.ptx or "", maxsplit=1) for kernel in kernels]
-        # The headers differ only in the version, and the newest one covers them all.
-        header = max((head + last for head, last, _ in texts), key=_ptx_version)
-        ptx = header + "".join(body for _, _, body in texts)
-        if len(kernels) == 1:
-            return Code(kernels[0].binary, ptx)
+        texts = texts or [self.ptx(self.emit([]))]
         with llvm.TOOLCHAIN_LOCK:
-            return Code(cubin.assemble([kernel.ptx or "" for kernel in kernels], self.target), ptx)
+            binary = cubin.assemble(texts, self.target)
+        stopwatch.lap("assemble")
+        return Code(binary, _joined(texts), stopwatch.laps_ms)
+
+
+def _joined(texts: Sequence[str]) -> str:
+    parts = [_PTX_HEADER.split(text, maxsplit=1) for text in texts]
+    # The headers differ only in the version, and the newest one covers them all.
+    header = max((head + last for head, last, _ in parts), key=_ptx_version)
+    return header + "".join(body for _, _, body in parts)
 
 
 def _ptx_version(header: str) -> list[int]:

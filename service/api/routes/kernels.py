@@ -65,7 +65,8 @@ async def _serve(
     entry = None
     if _ID.fullmatch(kernel_id):
         entry = cache.peek(kernel_id) or await runtime.local.compiles.run(cache.get, kernel_id)
-    if entry is None or entry.metadata.get("target", HOST) == HOST:
+    # A kernel that has only been part of a module has PTX, but no cubin of its own to serve.
+    if entry is None or entry.metadata.get("target", HOST) == HOST or not entry.binary:
         raise HTTPException(
             404, "no such kernel is in the cache; it may have expired, so compile it again"
         )
