@@ -292,13 +292,29 @@ def _trials(planner: _Planner) -> Iterator[_Sizes]:
     for first, step in _TRIALS if names else _TRIALS[:1]:
         yield dict(zip(names, itertools.count(first, step), strict=False))
     if 0 < len(names) <= MOST_NAMES:
-        points = first_points(len(names))
-        regions = explore(planner.request, planner.traced, points, least=LEAST_SYMBOL)
-        for region, found in itertools.islice(regions, MOST_REGIONS):
-            if not isinstance(found, ProgramError):
-                yield dict(zip(names, region.point, strict=True))
-            if region.is_pinned:
-                return
+        yield from _explored(planner, first_points(len(names)), Region.surroundings, LEAST_SYMBOL)
+        # Some sizes may have to be 1 while others are not. That comes last, as a 1 also broadcasts.
+        with_ones = _with_ones(first_points(len(names)))
+        yield from _explored(planner, with_ones, lambda x: _with_ones(x.surroundings()), 1)
+
+
+def _explored(
+    planner: _Planner,
+    points: Iterable[Point],
+    around: Callable[[Region], Iterable[Point]],
+    least: int,
+) -> Iterator[_Sizes]:
+    """A point of each region in which the model can be traced."""
+    regions = explore(planner.request, planner.traced, points, around, least)
+    for region, found in itertools.islice(regions, MOST_REGIONS):
+        if not isinstance(found, ProgramError):
+            yield dict(zip(region.names, region.point, strict=True))
+        if region.is_pinned:
+            return
+
+
+def _with_ones(points: Iterable[Point]) -> list[Point]:
+    return [point for point in points if 1 in point]
 
 
 def _multiples(start: Point) -> Iterator[Point]:

@@ -60,3 +60,13 @@ def test_a_model_loads_whose_sizes_must_be_equal_and_multiples_of_three(tmp_path
     x, y, z = normal(3, 6, 6, 6), normal(2, 6, 6, 6), normal(6, 1, 3, 6)
     model = Engine().load(tmp_path / "model.py", inputs=types)
     assert_close(model(x, y, z), [np.concatenate([x, y]).reshape(5, 6, 2, 3, 6) + z])
+
+
+@pytest.mark.parametrize(
+    ("text", "x_shape"), [("x[:2][1:] @ w", (5,)), ("x.reshape(7, -1).sum(1)[6:] @ w", (21,))]
+)
+def test_a_model_loads_of_whose_sizes_only_one_must_be_1(tmp_path, text, x_shape):
+    (tmp_path / "m.py").write_text(text)
+    inputs = {"x": TensorType("float32", ("N",)), "w": TensorType("float32", ("M", "N"))}
+    x, w = np.arange(*x_shape, dtype=np.float32), np.ones((1, *x_shape), np.float32)
+    np.testing.assert_array_equal(Engine().load(tmp_path / "m.py", inputs=inputs)(x, w), eval(text))
