@@ -16,9 +16,13 @@ def _inverse_dft(x, axis=1):
     return np.stack([y.real, y.imag], -1)
 
 
-def _causal_attention(q, k, v):
+def _attention(q, k, v, visible=True):
     scores = q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
-    return scipy.special.softmax(np.where(np.tri(*scores.shape[-2:]), scores, -np.inf), -1) @ v
+    return scipy.special.softmax(np.where(visible, scores, -np.inf), -1) @ v
+
+
+def _causal_attention(q, k, v):
+    return _attention(q, k, v, np.tri(q.shape[-2], k.shape[-2]))
 
 
 # The answers stored for these carry rounding errors of their own, which with ours pass the suite's
@@ -29,6 +33,9 @@ RECOMPUTED = {
     "attention_4d_causal_fp16": _causal_attention,
     "attention_4d_causal_fp16_expanded": _causal_attention,
 }
+# The CPU passes this one, whose stored answer is up to 1.4 ulps off. Tensor cores round the weights
+# to halves, and are then within 0.9 ulps of the float64 answer, but on its other side.
+_RECOMPUTED_ON = {"cpu": RECOMPUTED, "gpu": RECOMPUTED | {"attention_4d_fp16": _attention}}
 # The answers stored for these are one draw from NumPy's generator, so only their types are checked.
 # They are not counted as passed. test_random.py checks the distributions.
 DRAWN = {
@@ -41,12 +48,15 @@ DRAWN = {
 def node_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = {case.name.removeprefix("test_"): case for case in load_model_tests(kind="node")}
-    for name, compute in RECOMPUTED.items():
-        ((inputs, (stored,)),) = cases[name].data_sets
-        answer = compute(*(x.astype(np.float64) for x in inputs)).astype(stored.dtype)
-        cases[name].data_sets = [(inputs, [answer])]
-    return cases
+        return {case.name.removeprefix("test_"): case for case in load_model_tests(kind="node")}
+
+
+def _expected(case, device):
+    """The outputs for each of the case's sets of inputs."""
+    if (compute := _RECOMPUTED_ON[device].get(case.name.removeprefix("test_"))) is None:
+        return [outputs for _, outputs in case.data_sets]
+    ((inputs, (stored,)),) = case.data_sets
+    return [[compute(*(x.astype(np.float64) for x in inputs)).astype(stored.dtype)]]
 
 
 def _array(value):
@@ -61,7 +71,7 @@ def refusal_of(engine, case, device="cpu"):
         answers = [model(*map(_array, inputs), device=device) for inputs, _ in case.data_sets]
     except ProgramError as error:
         return str(error)
-    for answer, (_, outputs) in zip(answers, case.data_sets, strict=True):
+    for answer, outputs in zip(answers, _expected(case, device), strict=True):
         results = answer if isinstance(answer, tuple) else (answer,)
         for result, expected in zip(results, map(_array, outputs), strict=True):
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape)

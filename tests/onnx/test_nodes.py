@@ -23,7 +23,7 @@ def one_of_each_op(seed):
 
 def run(engine, names, device):
     """A case is refused if and only if it has something that is unsupported, which is named."""
-    refusals = {}
+    refusals, failures = {}, {}
     for name in names:
         try:
             refusals[name] = refusal = refusal_of(engine, node_cases()[name], device)
@@ -35,7 +35,9 @@ def run(engine, names, device):
                 assert any(cause in refusal for cause in causes), refusal
         except Exception as error:
             error.add_note(f"in the node test {name}")
-            raise
+            failures[name] = error
+    if failures:  # One failure must not hide those of the cases after it.
+        raise ExceptionGroup(f"these node tests fail: {', '.join(failures)}", [*failures.values()])
     return refusals
 
 
@@ -47,13 +49,17 @@ def test_a_sample_in_the_interpreter(engine):
     run(engine, random.Random(1).sample(one_of_each_op(1), 40), "gpu")
 
 
+def test_attention_in_halves_on_tensor_cores(engine):
+    run(engine, ["attention_4d_fp16", "attention_4d_causal_fp16"], "gpu")
+
+
 @pytest.mark.parametrize("name", ["cast_FLOAT_to_DOUBLE", "cast_FLOAT_to_INT4"])
 def test_a_refusal_for_the_wrong_cause_fails(name):
     class Refusing:
         def load(self, model):
             raise ProgramError("these ONNX ops are not supported: Cast")
 
-    with pytest.raises(AssertionError):
+    with pytest.RaisesGroup(AssertionError):
         run(Refusing(), [name], "cpu")
 
 
