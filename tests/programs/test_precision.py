@@ -84,7 +84,9 @@ def test_a_product_is_within_its_bound_where_every_rounding_is_the_worst(
             ("conv(x, w, strides=2, padding='VALID', data_format='NCHW')", (2, 8, 21), (3, 8, 20)),
             ("x @ w", (3, 5, 33), (3, 33, 70)),
             ("conv2d(x, w, strides=2, padding=3)", (2, 9, 9, 3), (7, 7, 3, 20)),
-            ("conv2d(x, w, padding='SAME', dilations=2)", (1, 8, 8, 4), (3, 2, 4, 20)),
+            # With up to 32 results, a dilated window takes a kernel that stays in float32.
+            ("conv2d(x, w, padding='SAME', dilations=2)", (1, 8, 8, 4), (3, 2, 4, 40)),
+            ("conv2d(x, w, padding='SAME', dilations=4)", (1, 8, 8, 96), (3, 3, 96, 40)),
             ("conv2d(x, w, strides=2, padding='VALID')", (1, 8, 8, 32), (1, 1, 32, 16)),
             ("conv2d(x, w, padding='SAME', data_format='NCHW')", (1, 8, 5, 8), (3, 3, 8, 20)),
             # The sum's other term cuts the rows across the image's own.
@@ -103,6 +105,13 @@ def test_operands_are_rounded_to_bfloat16_however_they_lie(engine, text, shape, 
         x[:, 40:-40] = 0
     got = Model(engine, text, w=blurred(w))(x=blurred(x), precision="medium")
     np.testing.assert_array_equal(got, engine.evaluate(text, {"x": x, "w": w}))
+
+
+@with_bfloat16
+def test_a_dilated_window_with_few_results_stays_exact(engine):
+    text, x = "conv2d(x, w, padding='SAME', dilations=2)", tensor((1, 8, 8, 4), "float32")
+    model = Model(engine, text, w=tensor((3, 2, 4, 20), "float32", 1))
+    np.testing.assert_array_equal(model(x=x, precision="medium"), model(x=x))
 
 
 @pytest.mark.parametrize("shape", [(3, 7, 40), *swept(((2, 3, 1, 33),), ((2, 140, 800),))], ids=str)
