@@ -6,7 +6,6 @@ import pytest
 from compiler.errors import ProgramError
 from service.engine import Engine
 from tests.onnx.graphs import model_of
-from tests.stablehlo.modules import run
 
 # Each computes `v` from `a`. The model gives `v` as an output, and uses it as a size.
 ONNX_CASES = {
@@ -76,7 +75,8 @@ def test_a_python_whole_number_never_wraps_into_a_size(engine, text):
 )
 def test_a_stablehlo_size_equals_the_output(dtype, number, op, expected):
     first, second = ("5.0", "0x7FC00000") if number == "nan" else ("5", number)
-    n, y = run(
+    modules = pytest.importorskip("tests.stablehlo.modules", reason="needs the `xla` extra")
+    n, y = modules.run(
         f"""func.func @main() -> (tensor<1xi32>, tensor<?xi32>) {{
         %a = stablehlo.constant dense<{first}> : tensor<1x{dtype}>
         %b = stablehlo.constant dense<{second}> : tensor<1x{dtype}>

@@ -6,7 +6,7 @@ import pytest
 from tests.reference import REFERENCES
 from tests.reference.errors import assert_same_bits
 from tests.reference.formats import widened
-from tests.stablehlo.corpus import as_array, cases
+from tests.stablehlo.corpus import as_array, cases, needs_corpus
 
 _RENAMED = {
     "add": "AddV2",
@@ -47,6 +47,8 @@ def our_op(case):
 
 
 def _cases():
+    if not cases():  # An empty list of parameters is an error.
+        return [pytest.param(None, id="no corpus", marks=needs_corpus)]
     return [
         pytest.param(case, id=case["id"])
         for case in cases()
