@@ -193,6 +193,37 @@ def test_a_long_fourier_transform_is_split(engine):
     assert_close(model(x), [np.stack([y.real, y.imag], -1).astype(np.float32)], 1e-7)
 
 
+@pytest.mark.parametrize("inverse", [0, 1])
+@pytest.mark.parametrize("shape", ["N, L, 1", "2, 0, 2"])
+def test_a_fourier_transform_of_no_samples_is_empty(engine, inverse, shape):
+    proto = model_of(f"(float[{shape}] x) => (y) {{ y = DFT<inverse = {inverse}>(x) }}")
+    inputs = {"x": normal(2, 0, int(shape[-1]))}
+    assert_close(engine.load(proto)(inputs), reference(proto, inputs))
+
+
+def test_a_fourier_transform_to_a_length_of_zero_is_refused():
+    with pytest.raises(ProgramError, match="a length of at least 1, not 0"):
+        read(model_of("(float[2, 4, 2] x) => (y) { y = DFT(x, n) }", n=np.int64(0)))
+
+
+def joining(axis):
+    return model_of(f"(float[A, B] a, float[C, D] b) => (y) {{ y = Concat<axis = {axis}>(a, b) }}")
+
+
+@pytest.mark.parametrize(
+    ("axis", "empty"), [(0, (0, 4)), (0, (0, 5)), (1, (0, 0)), (-1, (2, 0))], ids=str
+)
+def test_a_part_that_is_empty_along_the_axis_joins_any_other(engine, axis, empty):
+    model = engine.load(joining(axis))
+    for a, b in itertools.permutations([normal(*empty), normal(3, 4)]):
+        assert_close(model(a, b), reference(joining(axis), {"a": a, "b": b}))
+
+
+def test_a_part_that_is_empty_across_the_axis_has_nothing_to_fill_its_place(engine):
+    with pytest.raises(ProgramError, match=r"cannot join shapes \[0, 4\] and \[3, 4\]"):
+        engine.load(joining(1))(normal(0, 4), normal(3, 4))
+
+
 def test_sizes_that_are_equal_only_because_the_graph_needs_it(engine):
     """Files often leave a fixed size free, or give one size two names."""
     proto = model_of(

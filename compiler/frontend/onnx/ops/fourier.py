@@ -44,6 +44,8 @@ def dft(
 ) -> Value:
     at = resolve_axis(-2 if axis is None else int(number_of(axis, "the axis")), len(x.shape))
     length = None if dft_length is None else number_of(dft_length, "the length")
+    if length is None and x.shape[at] == 0 and not onesided:
+        return _parts(carry(_signal(x), COMPLEX128), x)  # No samples have no frequencies.
     if inverse:
         name = "IRFFT" if onesided else "IFFT"
         return _parts(op(name, carry(_signal(x), COMPLEX128), axis=at, fft_length=length), x)

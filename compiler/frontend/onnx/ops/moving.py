@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from compiler.errors import ProgramError, quoted
@@ -9,7 +10,7 @@ from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.integers import Integer, greater, lesser, minus
 from compiler.frontend.arrays.keys import WHOLE
-from compiler.frontend.extents import Extent, bound_of, extents_in, is_bounded
+from compiler.frontend.extents import Extent, bound_of, extents_in, is_bounded, with_size
 from compiler.frontend.functions import windows
 from compiler.frontend.onnx.ops.common import Numbers, axes_of, pairs_of, sizes_of
 from compiler.frontend.onnx.ops.table import onnx_op
@@ -74,7 +75,19 @@ def transpose(x: Value, *, perm: list[int] | None = None) -> Value:
 def concat(*xs: Value, axis: int) -> Value:
     # PyTorch lets an empty vector join a tensor of any rank, and exports that.
     parts = [x for x in xs if x.shape != (0,)] or xs
-    return op("ConcatV2", *parts, axis=axis)
+    return op("ConcatV2", *_without_empty_misfits(parts, axis), axis=axis)
+
+
+def _without_empty_misfits(parts: Sequence[Value], axis: int) -> Sequence[Value]:
+    """ONNX Runtime ignores the other sizes of a part that adds nothing along the axis.
+
+    An empty part that fits stays, since it may be a decoder's cache, which then grows in place.
+    """
+    if len({len(x.shape) for x in parts}) != 1 or any(map(is_bounded, parts)):
+        return parts
+    at = resolve_axis(axis, len(parts[0].shape))
+    like = next((x for x in parts if x.shape[at] != 0), parts[0])
+    return [x for x in parts if x.shape[at] != 0 or x.shape == with_size(like.shape, at, 0)]
 
 
 @onnx_op("Split")
