@@ -27,9 +27,18 @@ def _cupy(case: Case, arrays: list[Array], *, fuses: bool) -> Call | None:
         return None
     cupy = importlib.import_module("cupy")
     special = importlib.import_module("cupyx.scipy.special")
-    function = python_function(
-        case.expr, vars(cupy) | {"erf": special.erf, "sigmoid": special.expit}
-    )
+
+    def in_halves(ufunc: Any, x: Any) -> Any:
+        """CuPy's special functions give float64 for float16. This is still one kernel."""
+        if fuses:
+            return ufunc(x.astype(np.float32)).astype(np.float16)
+        return ufunc(x, dtype=np.float32, out=cupy.empty_like(x))
+
+    names = {"erf": special.erf, "sigmoid": special.expit}
+    if case.dtype == "float16":
+        names = {name: functools.partial(in_halves, ufunc) for name, ufunc in names.items()}
+    names["rsqrt"] = importlib.import_module("cupyx").rsqrt
+    function = python_function(case.expr, vars(cupy) | names)
     return functools.partial(cupy.fuse(function) if fuses else function, *map(cupy.asarray, arrays))
 
 
@@ -121,6 +130,8 @@ def on_host(result: Any, like: Array) -> Array:
         result = result.cpu().reshape(-1).view(importlib.import_module("torch").uint8).numpy()
     elif hasattr(result, "get"):
         result = result.get()
+        if result.dtype != like.dtype:
+            raise TypeError(f"its result is {result.dtype}, not {like.dtype}")
     return np.asarray(result).reshape(-1).view(like.dtype).reshape(like.shape)
 
 

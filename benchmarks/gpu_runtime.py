@@ -64,6 +64,10 @@ def _torch_stepper(decoder: Decoder, torch: Any) -> Stepper:
         torch.nn.functional,
     )
 
+    # cuDNN's attention builds a plan for each new length of the keys, and so would in every step.
+    kinds = torch.nn.attention.SDPBackend
+    without_cudnn = [kinds.FLASH_ATTENTION, kinds.EFFICIENT_ATTENTION, kinds.MATH]
+
     def norm(h: Any, suffix: str) -> Any:
         return nn.layer_norm(h, h.shape[1:], w["g" + suffix], w["s" + suffix])
 
@@ -71,6 +75,7 @@ def _torch_stepper(decoder: Decoder, torch: Any) -> Stepper:
         return torch.addmm(w["b_" + name], x, w["w_" + name])
 
     @torch.inference_mode()
+    @torch.nn.attention.sdpa_kernel(without_cudnn)
     def stepper(token: int, cache: list[Any]) -> tuple[Array, list[Any]]:
         h, longer = (w["words"][token] + w["places"][cache[0].shape[1]])[None], []
         for i in range(decoder.layers):

@@ -3,8 +3,11 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import scipy.special
 
 from benchmarks import gpu, gpu_peers
 from benchmarks.gpu_cases import ELEMENTWISE, cases
@@ -158,6 +161,25 @@ def test_a_peer_that_is_missing_or_wrong_is_left_out_of_the_ratio(bench):
     row, left_out = bench.measure(CASES["AddV2 float32"], peers, rounds=1)
     assert row.keys() & peers.keys() == {"cupy"} and list(left_out) == ["absent", "wrong"]
     assert row["vs fastest"] == pytest.approx(row["cupy"] / row["kernelmill"])
+
+
+@pytest.mark.parametrize("peer", ["cupy", "cupy.fuse"])
+@pytest.mark.parametrize("name", ["Erf", "SwiGLU", "RMS norm"])
+def test_cupy_is_given_the_same_work_in_halves(monkeypatch, peer, name):
+    """NumPy and SciPy stand in. Like CuPy, they have no `rsqrt` and widen in special functions."""
+    modules = {
+        "cupy": SimpleNamespace(**vars(np), fuse=lambda function: function),
+        "cupyx": SimpleNamespace(rsqrt=lambda x: 1 / np.sqrt(x)),
+        "cupyx.scipy.special": scipy.special,
+    }
+    monkeypatch.setattr(gpu_peers, "importlib", SimpleNamespace(import_module=modules.get))
+    case = CASES[f"{name} float16"]
+    call = gpu_peers.PEERS[peer](case, arrays := case.arrays())
+    if peer == "cupy.fuse" and case.kind not in ELEMENTWISE:
+        assert call is None
+        return
+    expected = Engine().evaluate(case.expr, dict(zip(input_names(case.expr), arrays, strict=True)))
+    assert not mismatch(gpu_peers.on_host(call(), expected), expected, case.peer_tolerance)
 
 
 @pytest.mark.sweep
