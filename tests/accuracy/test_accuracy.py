@@ -16,7 +16,15 @@ def engine():
     return Engine()
 
 
-@pytest.mark.parametrize("case", all_cases(), ids=str)
+def _cases():
+    """tests/ops/test_matrix.py holds every op and dtype to its bound too, on fewer inputs."""
+    return [
+        pytest.param(x, id=str(x), marks=[pytest.mark.sampled] * (x.dtype in (*HALVES, "float64")))
+        for x in all_cases()
+    ]
+
+
+@pytest.mark.parametrize("case", _cases())
 def test_within_the_bound(engine, case):
     worst, unary = Worst(), case.reference.arity == 1
     if unary and case.dtype in HALVES:

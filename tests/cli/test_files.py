@@ -30,6 +30,7 @@ ARRAYS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ARRAYS)
 def test_arrays_as_numpy_saves_them(either_cli, name):
     x = ARRAYS[name]
@@ -40,6 +41,7 @@ def test_arrays_as_numpy_saves_them(either_cli, name):
         np.testing.assert_array_equal(np.load("y.npy"), -x, strict=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["données d'été.npy", "lr=0.5.npy", "-x.NPY", "a:b.npy", "x.dat"])
 def test_any_file_name(cli, name):
     with open(name, "wb") as file:
@@ -72,6 +74,7 @@ def test_an_archives_members(cli):
     assert "none of which the program names" in cli.fails("run '-k' pair.npz")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("member", ["dense/kernel:0", "layer.0.w", "lr=0.5", "old.npz", "a.npz:b"])
 @pytest.mark.parametrize("path", ["f.npz", "f.safetensors", "run:1.npz", "f.weights"])
 def test_any_member_name(cli, path, member):
@@ -95,6 +98,7 @@ def zip_as_macos_does(path, folder, **arrays):
             archive.writestr(f"__MACOSX/{folder}._{name}.npy", "\0\5")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("folder", ["", "my data/"])
 def test_an_archive_zipped_by_hand(cli, folder):
     zip_as_macos_does("one.npz", folder, é=np.int8(-4))

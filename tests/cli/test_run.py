@@ -16,6 +16,7 @@ def files(cli):
     np.save("b.npy", np.float32([3, 5]))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("arguments", "printed"),
     [

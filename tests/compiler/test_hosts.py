@@ -71,6 +71,7 @@ def test_aarch64_code_needs_no_library(monkeypatch, expr, dtype):
     assert not any(prefix in binary for prefix in LIBRARY_CALLS)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("columns", [3, 37])
 @pytest.mark.parametrize(("expr", "dtype"), PROGRAMS)
 def test_avx512_code_is_generated_on_any_machine(monkeypatch, expr, dtype, columns):

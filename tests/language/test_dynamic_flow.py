@@ -43,7 +43,9 @@ def is_refused(engine, seed, device):
 
 def batches():
     for lowering in range(len(LOWERINGS)):
-        yield pytest.param(range(lowering * 6, lowering * 6 + 6), LOWERINGS[lowering], id="sample")
+        seeds = range(lowering * 6, lowering * 6 + 6)
+        yield pytest.param(seeds[:3], LOWERINGS[lowering], id="sample")
+        yield pytest.param(seeds[3:], LOWERINGS[lowering], id="more", marks=pytest.mark.sweep)
     for number in range(10_000 // BATCH):
         seeds, lowering = range(number * BATCH, (number + 1) * BATCH), number % len(LOWERINGS)
         yield pytest.param(seeds, LOWERINGS[lowering], id=str(seeds), marks=pytest.mark.sweep)

@@ -56,6 +56,7 @@ def _cases():
     ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", _cases())
 def test_stablehlo_case(cpu_engine, case):
     op, expected = our_op(case), as_array(case["expected"])

@@ -40,6 +40,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "complex128"])
 @pytest.mark.parametrize(("left", "right"), PAIRS, ids=str)
 def test_two_operands(devices, dtype, left, right):

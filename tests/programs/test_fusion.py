@@ -77,7 +77,7 @@ class RandomExpression:
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(90), *(pytest.param(s, marks=pytest.mark.sweep) for s in range(90, 1200))]
+    "seed", [*range(38), *(pytest.param(s, marks=pytest.mark.sweep) for s in range(38, 1200))]
 )
 def test_fused_equals_unfused_on_both_devices_in_one_launch(devices, seed):
     rng = np.random.default_rng(seed)

@@ -35,6 +35,7 @@ WINDOWS = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("data_format", ["NHWC", "NCHW"])
 @pytest.mark.parametrize(("ksize", "strides", "padding"), WINDOWS, ids=str)
 def test_windows_over_ties(devices, ksize, strides, padding, data_format):

@@ -13,7 +13,7 @@ TARGETS = gpu_targets()
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(80), *(pytest.param(s, marks=pytest.mark.sweep) for s in range(80, 1000))]
+    "seed", [*range(30), *(pytest.param(s, marks=pytest.mark.sweep) for s in range(30, 1000))]
 )
 def test_a_random_program_gives_the_references_values(devices, seed):
     text, inputs, expected = random_program(seed)

@@ -54,6 +54,7 @@ def operand(op, shape, dtype):
     return np.asarray(widened(x) / abs(widened(x)) * (1 + widened(x).real / 64)).astype(x.dtype)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("op", "dtype"), [("Sum", "int32"), ("Sum", "float32"), ("Max", "float16"), ("Mean", "float64")]
 )
@@ -70,7 +71,7 @@ def _pairs(quick_step):
     return [pytest.param(*pair, marks=mark) for pair, mark in zip(pairs, marks, strict=True)]
 
 
-@pytest.mark.parametrize(("op", "dtype"), _pairs(quick_step=1))
+@pytest.mark.parametrize(("op", "dtype"), _pairs(quick_step=3))
 def test_every_dtype(devices, op, dtype):
     x = operand(op, (35, 131), dtype)
     for axis in (0, 1):

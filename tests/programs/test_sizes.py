@@ -62,6 +62,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("named", [False, True], ids=["inferred", "named"])
 @pytest.mark.parametrize("text", PROGRAMS, ids=range(len(PROGRAMS)))
 def test_one_program_on_many_shapes(devices, text, named):
