@@ -348,6 +348,8 @@ class Engine(Jitting):
             if x.values is not None and type(inputs[at]) is np.ndarray
         ]
         form, executable = planned.plan.form, planned.executable
+        if not any(x.constant for x in request.operands):
+            return Rerun(form, executable, cache, None, deciding)
         return binding and Rerun(form, executable, cache, binding.digests, deciding)
 
     def _execute_growing(

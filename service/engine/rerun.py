@@ -20,7 +20,8 @@ class Rerun(NamedTuple):
     executable: Executable
     cache: WeightCache
     # The very list of the form's binding. The binding itself would keep dropped weights alive.
-    digests: list[str | None]
+    # It is None if the program has no weights.
+    digests: list[str | None] | None
     # The position and the bytes of each input whose values decided the plan.
     deciding: list[tuple[int, bytes]]
 
@@ -29,6 +30,8 @@ class Rerun(NamedTuple):
         for position, values in self.deciding:
             if arrays[position].tobytes() != values:
                 return None
+        if self.digests is None:
+            return self.executable.run(arrays, (), NO_DEADLINE)
         binding = self.cache.bindings().get(self.form)
         if binding is None or binding.digests is not self.digests:
             return None

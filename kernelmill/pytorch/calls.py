@@ -1,0 +1,258 @@
+"""One ATen node as a call in the language.
+
+The front end types each distinct call before it is used. So an op that we lack for some dtype or
+argument is known at once, and every result has the dtype and the shape that PyTorch expects.
+"""
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.fx import Node
+
+import kernelmill.pytorch.library  # noqa: F401 (it fills the table)
+from compiler.dtypes import DType, parse_dtype
+from compiler.errors import ProgramError, ValuesNeeded
+from compiler.frontend.graph import build_graph
+from compiler.request import Limits, Operand, Program, Request
+from kernelmill.pytorch.rules import REQUIRED, RULES, Rule, definitions
+from kernelmill.pytorch.values import (
+    SYMBOLIC,
+    Unsupported,
+    dtype_name,
+    example_of,
+    formula_of,
+    is_dense,
+    is_from_data,
+    memory_order,
+    number_text,
+    results_of,
+    value_of,
+)
+
+# These say nothing that the result's own type does not.
+_IMPLIED = frozenset(
+    """device dtype layout memory_format non_blocking out_dtype output_dtype pin_memory
+    requires_grad""".split()
+)
+_NOT_PROMOTED = ("condition", "mask", "sorter")
+_HALVES = (torch.float16, torch.bfloat16)
+_LIMITS = Limits().for_models()
+
+
+class Call(NamedTuple):
+    """In `text`, `{0}` and so on stand for the tensors that it reads."""
+
+    text: str
+    reads: tuple[Node, ...]
+    symbols: frozenset[sympy.Symbol]
+    functions: frozenset[str]
+    # For each result that is used, by its position: a text in which `{}` is the function's own.
+    results: dict[int, str]
+
+
+def rule_for(op: object) -> Rule | None:
+    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
+        return None
+    return RULES.get(str(op)) or RULES.get(str(op.overloadpacket))
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """By their names in the op's schema, with its defaults."""
+    schema = node.target._schema.arguments
+    given = {x.name: x.default_value for x in schema if x.has_default_value()}
+    given |= dict(zip([x.name for x in schema], node.args, strict=False)) | node.kwargs
+    return {x.name: given.get(x.name) for x in schema}
+
+
+def call_of(node: Node) -> Call:
+    """Raises Unsupported."""
+    if (rule := rule_for(node.target)) is None:
+        raise Unsupported("we have no such op")
+    values = results_of(node)
+    is_several = isinstance(value_of(node), list | tuple)
+    used = _used_results(node) if is_several else [0] * (values[0] is not None)
+    if any(x.layout != torch.strided for x in values if isinstance(x, torch.Tensor)):
+        raise Unsupported("a sparse tensor")
+    real, example = _Writer(lambda x: x), _Writer(example_of)
+    if used and all(_is_empty(values[at]) for at in used):
+        results = {at: real.zeros(values[at]) for at in used}
+        return Call("None", (), frozenset(real.symbols), frozenset(), results)
+    text, trial = (x.call(node, rule, values[0]) for x in (real, example))
+    types = tuple(
+        (dtype_name(x.dtype), tuple(map(example_of, x.shape))) for x in map(value_of, example.reads)
+    )
+    picks = tuple(f"[{at}]" * is_several for at in used)
+    found = _typed(trial, rule.function, types, picks)
+    if isinstance(found, str):
+        raise Unsupported(found)
+    results = {
+        at: real.fitted(f"{{}}{pick}", values[at], own)
+        for at, pick, own in zip(used, picks, found, strict=True)
+    }
+    return Call(text, tuple(real.reads), frozenset(real.symbols), frozenset([rule.function]), results)
+
+
+def _used_results(node: Node) -> list[int]:
+    picks = [x for x in node.users if x.target is operator.getitem]
+    return sorted({x.args[1] for x in picks if value_of(x) is not None})
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and any(formula_of(x) == 0 for x in value.shape)
+
+
+class _Found(NamedTuple):
+    dtype: DType
+    # A size that data decides is None.
+    shape: tuple[int | None, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def _typed(
+    call: str, function: str, types: tuple[tuple[str, tuple[int, ...]], ...], picks: tuple[str, ...]
+) -> Sequence[_Found | None] | str:
+    """The types of the picked results, or why the call is refused."""
+    names = [f"x{at}" for at in range(len(types))]
+    outputs = "".join(f"y{pick}, " for pick in picks) or "0"
+    text = "\n".join([*definitions([function]), f"y = {call.format(*names)}", outputs])
+    operands = tuple(Operand(name, *one) for name, one in zip(names, types, strict=True))
+    try:
+        graph = build_graph(Request(Program(expr=text, is_model=True), operands), _LIMITS)
+    except ValuesNeeded:
+        return [None] * len(picks)
+    except ProgramError as error:
+        return error.cause
+    if graph.refusal:  # Its data decides a size, and the rest is planned once that is known.
+        return [None] * len(picks)
+    return [_Found(x.dtype, x.known_shape or ()) for x in graph.results[: len(picks)]]
+
+
+class _Writer:
+    """Writes a call with its symbolic numbers, or with examples of them."""
+
+    def __init__(self, number: Callable[[Any], Any]) -> None:
+        self.reads: dict[Node, int] = {}
+        self.symbols: set[sympy.Symbol] = set()
+        self._number = number
+        self._has_scalar_rows = False
+
+    def call(self, node: Node, rule: Rule, result: Any) -> str:
+        given = arguments_of(node)
+        first = next(iter(given), None)
+        if "x" in rule.parameters:
+            given = {"x" if name == first else name: x for name, x in given.items()}
+        _check_rest(node, rule, given)
+        dtype = _compute_dtype(rule, given, result)
+        # PyTorch lets axis 0 or -1 of a scalar be named, as if it were a vector.
+        is_scalar = isinstance(given.get("x"), Node) and getattr(value_of(given["x"]), "ndim", 1) == 0
+        self._has_scalar_rows = is_scalar and given.get("dim") is not None and "dim" in rule.parameters
+        texts = []
+        for name, default in rule.parameters.items():
+            if name == "shape":
+                texts.append(self._argument(list(result.shape)))
+            elif name == "dtype":
+                texts.append(self._argument(result.dtype))
+            elif name == "rank":
+                texts.append(re.findall(r"(\d)d", str(node.target))[0])
+            elif name == "order":
+                texts.append(str(list(_order_in_storage(node, given))))
+            elif name in given or default is not REQUIRED:
+                is_promoted = name not in _NOT_PROMOTED
+                is_operand = name in ("x", "self", "other")
+                argument = given.get(name, default)
+                argument = _wrapped(argument, dtype) if is_operand else argument
+                texts.append(self._argument(argument, dtype if is_promoted else None))
+            else:
+                raise Unsupported(f"this form has no {name}")
+        return f"{rule.function}({', '.join(texts)})"
+
+    def zeros(self, like: torch.Tensor) -> str:
+        return f"np.zeros({self._argument(list(like.shape))}, {self._argument(like.dtype)})"
+
+    def fitted(self, text: str, expected: Any, found: _Found | None) -> str:
+        """A result in the very dtype that PyTorch gives, which may be narrower or wider."""
+        if not isinstance(expected, torch.Tensor):
+            return text
+        dtype = parse_dtype(dtype_name(expected.dtype))
+        if self._has_scalar_rows and not any(map(is_from_data, expected.shape)):
+            text = f"tf.Reshape({text}, {self._argument(list(expected.shape))})"
+        elif found and not _is_alike(found.shape, expected.shape):
+            raise Unsupported(f"we would give the shape {list(found.shape)}")
+        if found and found.dtype is dtype:
+            return text
+        if found and found.dtype.kind != dtype.kind and not (found.dtype.is_integer and dtype.is_integer):
+            raise Unsupported(f"we would give {found.dtype}")
+        return f"tf.Cast({text}, {self._argument(expected.dtype)})"
+
+    def _argument(self, x: Any, dtype: torch.dtype | None = None) -> str:
+        if isinstance(x, list | tuple):
+            return f"[{', '.join(self._argument(item, dtype) for item in x)}]"
+        if isinstance(x, torch.dtype):
+            return f"np.{dtype_name(x)}"
+        if x is None or (isinstance(x, str) and x.isidentifier()):
+            return repr(x)
+        value = value_of(x) if isinstance(x, Node) else x
+        if isinstance(value, (bool, int, float, complex, *SYMBOLIC)):
+            return number_text(self._number(value), self.symbols.update)
+        if not isinstance(x, Node) or not isinstance(value, torch.Tensor):
+            raise Unsupported(f"an argument of type {type(value).__name__}")
+        if value.layout != torch.strided or value.is_nested:
+            raise Unsupported("a sparse or nested tensor")
+        text = f"{{{self.reads.setdefault(x, len(self.reads))}}}"
+        if dtype not in (None, value.dtype):
+            text = f"tf.Cast({text}, {self._argument(dtype)})"
+        return f"{text}[None]" if self._has_scalar_rows and value.ndim == 0 else text
+
+
+def _check_rest(node: Node, rule: Rule, given: dict[str, Any]) -> None:
+    """An argument that the function does not take must not change the result."""
+    if "*" in rule.ignores:
+        return
+    for argument, (name, value) in zip(node.target._schema.arguments, given.items(), strict=True):
+        if name not in rule.parameters and name not in _IMPLIED and name not in rule.ignores:
+            is_usual = value == argument.default_value if argument.has_default_value() else not value
+            if not is_usual:
+                raise Unsupported(f"{name}={value}")
+
+
+def _compute_dtype(rule: Rule, given: dict[str, Any], result: Any) -> torch.dtype | None:
+    if rule.promotion == "none":
+        return None
+    operands = [value_of(x) if isinstance(x, Node) else x for x in given.values()]
+    if rule.promotion == "common":
+        pair = [x if isinstance(x, torch.Tensor) else example_of(x) for x in operands[:2]]
+        return torch.result_type(*pair)
+    # A scalar that scales a half, as a loss scale does, may be too large for one.
+    scalars = [x for x in operands if isinstance(x, torch.Tensor) and x.ndim == 0]
+    if result.dtype in _HALVES and any(x.dtype.itemsize > 2 for x in scalars):
+        return torch.float32
+    return result.dtype
+
+
+def _wrapped(x: object, dtype: torch.dtype | None) -> object:
+    """PyTorch wraps an integer to the dtype of the tensor beside it, where NumPy would refuse."""
+    if type(x) is not int or dtype in (None, torch.bool) or dtype.is_floating_point or dtype.is_complex:
+        return x
+    limits = torch.iinfo(dtype)
+    return (x - limits.min) % 2**limits.bits + limits.min
+
+
+def _is_alike(found: Sequence[int | None], expected: Sequence[Any]) -> bool:
+    return len(found) == len(expected) and all(
+        size is None or is_from_data(other) or size == example_of(other)
+        for size, other in zip(found, expected, strict=True)
+    )
+
+
+def _order_in_storage(node: Node, given: dict[str, Any]) -> tuple[int, ...]:
+    """`as_strided` counts in a tensor's storage, so that must hold just the tensor's elements."""
+    x = value_of(given["x"])
+    stored = example_of(x.untyped_storage().nbytes())
+    if not is_dense(x) or stored != example_of(x.numel()) * x.element_size():
+        raise Unsupported("strides into a tensor that is part of another")
+    return memory_order(x)

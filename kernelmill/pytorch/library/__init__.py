@@ -1,0 +1,18 @@
+"""ATen's ops, written in the expression language. `rules.py` says how they are used."""
+
+from kernelmill.pytorch.library import (  # noqa: F401 (each fills the table)
+    attention,
+    convolution,
+    elementwise,
+    fourier,
+    indexing,
+    linear_algebra,
+    making,
+    moving,
+    normalisation,
+    ordering,
+    pooling,
+    products,
+    reductions,
+    selecting,
+)

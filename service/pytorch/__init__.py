@@ -1,0 +1,1 @@
+"""The back end of `torch.compile`. PyTorch imports it through an entry point."""

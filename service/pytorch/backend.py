@@ -1,0 +1,139 @@
+"""`torch.compile(model, backend="kernelmill")`.
+
+AOTAutograd turns what Dynamo has captured into graphs of ATen ops with no writes in them: one for
+inference, or a forward and a backward one. Each becomes a short graph that calls our parts.
+"""
+
+import functools
+import logging
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import Graph, GraphModule, Node
+
+from compiler.errors import Fault, ProgramError
+from compiler.request import Precision, parse_precision
+from kernelmill.errors import RequestError
+from kernelmill.pytorch.decompositions import decompositions
+from kernelmill.pytorch.expression import name_of
+from kernelmill.pytorch.values import Unsupported
+from service.pytorch.options import Options, parse_options
+from service.pytorch.partition import Part, Partition
+from service.pytorch.programs import PartProgram, program_of
+from service.pytorch.tensors import laid_out
+
+_log = logging.getLogger("kernelmill.pytorch")
+_logged: set[str] = set()
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """A `mode` tunes Inductor, and means nothing here."""
+    chosen = parse_options(options or {})
+    compiled: Callable[..., Any] = aot_autograd(
+        inference_compiler=functools.partial(_compile, chosen, chosen.freeze),
+        fw_compiler=functools.partial(_compile, chosen, False),
+        bw_compiler=functools.partial(_compile, chosen, False),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
+    return compiled
+
+
+def _compile(options: Options, freeze: bool, module: GraphModule, _: object) -> Callable[..., Any]:
+    parameters = _parameters_of(module.graph)
+    partition = Partition(module.graph, functools.partial(_fall_back, options))
+    outer, copies = Graph(), dict[Node, Node]()
+
+    def copied(node: Node) -> Node:
+        if node not in copies:
+            copies[node] = outer.node_copy(node, copied)
+        return copies[node]
+
+    for node in module.graph.find_nodes(op="placeholder"):
+        copied(node)
+    for step in partition.steps:
+        if not isinstance(step, Part):
+            copied(step)
+        elif step.outputs or any(not x.users for x in step.nodes):
+            program, arguments = program_of(step, parameters)
+            call = outer.call_function(_part(program, options, freeze), (*map(copied, arguments),))
+            for at, node in enumerate(step.outputs):
+                copies[node] = outer.call_function(operator.getitem, (call, at))
+    copied(module.graph.output_node())
+    outer.set_codegen(torch.fx.graph._BoxedCodeGen())
+    forward = GraphModule(module, outer).forward
+
+    def run(arguments: list[Any]) -> Any:
+        # Autograd must not take an output for a view of a tensor that only we have seen.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return forward(arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _parameters_of(graph: Graph) -> set[Node]:
+    """The graph's constants, and the parameters and buffers that it does not write to."""
+    inputs = graph.find_nodes(op="placeholder")
+    context = torch._guards.TracingContext.try_get()
+    metadata = context and context.fw_metadata
+    static = set(metadata.static_input_indices if metadata else ())
+    static -= {at for at, x in enumerate(metadata.input_info if metadata else ()) if x.mutates_data}
+    # A backward graph has those of the forward graph's inputs that it needs, with their origins.
+    found = {x for x in inputs if getattr(x.meta.get("desc"), "idx", None) in static}
+    found = {x for x in found if type(x.meta["desc"]).__name__ == "PlainAOTInput"}
+    return found | set(graph.find_nodes(op="get_attr"))
+
+
+def _fall_back(options: Options, node: Node, reason: str) -> None:
+    name = name_of(node)
+    if options.strict:
+        raise Unsupported(
+            f'Kernelmill cannot compile {name} ({reason}). Without "strict" it would run in '
+            f"PyTorch.\n{node.meta.get('stack_trace') or ''}".rstrip()
+        )
+    if name not in _logged:
+        _logged.add(name)
+        _log.warning("%s runs in PyTorch, as Kernelmill cannot compile it (%s)", name, reason)
+
+
+def _part(program: PartProgram, options: Options, freeze: bool) -> Callable[..., Any]:
+    # A client of a service needs no LLVM, and may be on a system that has none.
+    if options.url is None:
+        from service.pytorch.local import runner_for
+    else:
+        from service.pytorch.remote import runner_for  # type: ignore[assignment]
+    runner, specs = runner_for(program, options, freeze), program.outputs
+    is_plain = not any(x.axes or x.restride for x in specs)
+    is_on_host = program.device.type == "cpu"
+
+    def kernelmill_part(*arguments: Any) -> Sequence[torch.Tensor]:
+        try:
+            outputs = runner(arguments, _precision())
+        except (ProgramError, RequestError) as error:
+            cause = error.cause if isinstance(error, ProgramError) else error.detail
+            if Fault(cause.partition(": ")[2] or cause).is_index or Fault(cause).is_index:
+                raise IndexError(cause) from error
+            raise RuntimeError(cause) from error
+        outputs = outputs if is_on_host else [x.to(program.device) for x in outputs]
+        return outputs if is_plain else list(map(laid_out, outputs, specs))
+
+    return kernelmill_part
+
+
+def _precision() -> Precision:
+    try:
+        return parse_precision(torch.get_float32_matmul_precision())
+    except RuntimeError:  # The setting has been made for each of PyTorch's libraries apart.
+        return "highest"

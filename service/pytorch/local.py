@@ -1,0 +1,149 @@
+"""Running a part in this process."""
+
+import functools
+import secrets
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import cachetools
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from compiler.request import Operand, Precision, Program, Request, Shape
+from kernelmill.profiles import current_profile
+from service.devices.cpu import CpuDevice
+from service.engine import Engine, Weight
+from service.engine.rerun import Rerun
+from service.errors import UnavailableError
+from service.models.model import as_weight
+from service.models.spilled import is_spilled, readers_of
+from service.pytorch.frozen import Frozen, stamp_of
+from service.pytorch.options import Options
+from service.pytorch.programs import Input, PartProgram
+from service.pytorch.tensors import ParameterArrays, host_array, host_tensor, in_memory_order
+
+_REMEMBERED_SHAPES = 256
+
+
+@functools.cache
+def engine_for(threads: int, gpu: int | None) -> Engine:
+    """On as many cores as PyTorch uses, and on the GPU with this number, if any."""
+    if gpu is None:
+        return Engine(cpu=CpuDevice(threads))
+    with torch.cuda.device(gpu if torch.cuda.is_available() else -1):
+        engine = Engine(cpu=CpuDevice(threads), gpu="auto")
+    if engine.gpu is None or engine.gpu.dlpack_device[1] != gpu:
+        raise UnavailableError(
+            f"Kernelmill cannot open GPU {gpu}: it needs the `gpu` extra, and sm_75 or later"
+        )
+    return engine
+
+
+def runner_for(program: PartProgram, options: Options, freeze: bool) -> "_Runner":
+    if program.device.type == "cuda" and options.device != "cpu":
+        return _GpuRunner(program, engine_for(torch.get_num_threads(), program.device.index))
+    gpu = 0 if options.device == "gpu" else None
+    return _HostRunner(program, engine_for(torch.get_num_threads(), gpu), freeze)
+
+
+class _Runner:
+    def __init__(self, program: PartProgram, engine: Engine, constants: int) -> None:
+        self._program, self._engine = program, engine
+        self._text = Program(expr=program.text, is_model=True)
+        self._first_constant = len(program.inputs) - constants
+        self._varying = [at for at, x in enumerate(program.inputs) if x.shape != x.example]
+        self._request = functools.lru_cache(_REMEMBERED_SHAPES)(self._make_request)
+
+    def __call__(self, arguments: Sequence[Any], precision: Precision) -> list[torch.Tensor]:
+        raise NotImplementedError
+
+    def _make_request(self, precision: Precision, *shapes: Shape) -> Request:
+        actual = dict(zip(self._varying, shapes, strict=True))
+        operands = [
+            Operand(
+                x.name,
+                x.dtype,
+                actual.get(at, x.example),
+                size_names=tuple(n if isinstance(n, str) else None for n in x.shape) * (at in actual),
+                constant=at >= self._first_constant,
+            )
+            for at, x in enumerate(self._program.inputs)
+        ]
+        return Request(self._text, tuple(operands), precision=precision)
+
+
+class _GpuRunner(_Runner):
+    """CUDA tensors come and go by DLPack, so a parameter is read where it lies, frozen or not."""
+
+    def __init__(self, program: PartProgram, engine: Engine) -> None:
+        super().__init__(program, engine, 0)
+
+    def __call__(self, arguments: Sequence[Any], precision: Precision) -> list[torch.Tensor]:
+        values = [
+            self._engine.borrowed(in_memory_order(x, spec))
+            if getattr(x, "is_cuda", False)
+            else host_array(x, spec)
+            for x, spec in zip(arguments, self._program.inputs, strict=True)
+        ]
+        request = self._request(precision, *[values[at].shape for at in self._varying])
+        kept = range(len(self._program.outputs))
+        outputs = self._engine.execute(request, values, "gpu", keep=kept).outputs
+        return [torch.from_dlpack(outputs[at]) for at in kept]
+
+
+class _Constants(NamedTuple):
+    weights: list[Weight]
+    # By precision and shapes, a quicker way to repeat a call.
+    reruns: cachetools.FIFOCache[Hashable, Rerun | None]
+
+
+class _HostRunner(_Runner):
+    def __init__(self, program: PartProgram, engine: Engine, freeze: bool) -> None:
+        super().__init__(program, engine, program.parameters * freeze)
+        self._device = "gpu" if engine.gpu else "cpu"
+        self._others = len(program.inputs) - program.parameters
+        self._specs, held = program.inputs[: self._others], program.inputs[self._others :]
+        self._frozen = Frozen(held, functools.partial(_constants, engine, held)) if freeze else None
+        self._in_place = ParameterArrays(held) if program.device.type == "cpu" else None
+        self._no_constants = _constants(engine, (), ())
+
+    def __call__(self, arguments: Sequence[Any], precision: Precision) -> list[torch.Tensor]:
+        arrays, held = list(map(host_array, arguments, self._specs)), arguments[self._others :]
+        weights, reruns = self._frozen(held) if self._frozen else self._no_constants
+        if self._in_place and not self._frozen:
+            arrays += self._in_place(held)
+        elif not self._frozen:
+            arrays += map(host_array, held, self._program.inputs[self._others :])
+        key = precision, *[arrays[at].shape for at in self._varying]
+        rerun = reruns.get(key) if current_profile() is None else None
+        if rerun is None or (outputs := rerun(arrays)) is None:
+            request, values = self._request(*key), [*arrays, *weights]
+            outputs = self._engine.execute(request, values, self._device).outputs
+            reruns[key] = self._engine.rerun(request, values, self._device)
+        return list(map(host_tensor, outputs))
+
+
+class _Snapshot:
+    """A frozen tensor's value. Every graph that takes the tensor shares its packed forms."""
+
+    def __init__(self, engine: Engine, stamp: Hashable, weight: Weight) -> None:
+        self.stamp, self.weight = stamp, weight
+        for cache in engine.weights.values():
+            weakref.finalize(self, cache.forget, [weight.digest]).atexit = False
+
+
+_snapshots = WeakIdKeyDictionary()
+
+
+def _constants(engine: Engine, specs: Sequence[Input], tensors: Sequence[torch.Tensor]) -> _Constants:
+    pairs = list(zip(tensors, specs, strict=True))
+    stamps = [(engine, spec.dtype, spec.example, spec.order, stamp_of(x, spec)) for x, spec in pairs]
+    found = [_snapshots.get(x) for x in tensors]
+    new = [at for at, x in enumerate(found) if x is None or x.stamp != stamps[at]]
+    arrays = [host_array(*pairs[at]) for at in new]
+    arrays = arrays if is_spilled(arrays) else [x.copy() for x in arrays]
+    for at, x, read in zip(new, arrays, readers_of(arrays), strict=True):
+        weight = as_weight(secrets.token_hex(), x.dtype, x.shape, read)._replace(is_lasting=False)
+        found[at] = _snapshots[tensors[at]] = _Snapshot(engine, stamps[at], weight)
+    return _Constants([x.weight for x in found], cachetools.FIFOCache(_REMEMBERED_SHAPES))
