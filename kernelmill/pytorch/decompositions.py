@@ -5,18 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
 from kernelmill.pytorch.calls import rule_for
 
 _aten = torch.ops.aten
 
-# Their decompositions would give other values than eager mode does, or only rename an op we lack.
-_LEFT_WHOLE = frozenset(
-    """alpha_dropout cauchy dropout exponential geometric log_normal normal normal_functional randn
-    uniform bernoulli _fused_dropout rrelu_with_noise rrelu_with_noise_functional igamma igammac
-    special_bessel_j0 special_bessel_j1 special_spherical_bessel_j0 special_erfcx item""".split()
-)
+# Beyond PyTorch's core set. Its other decompositions write in place, or draw other random numbers.
+_FURTHER = """_addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
+_native_batch_norm_legit _native_batch_norm_legit_functional _upsample_nearest_exact1d
+_upsample_nearest_exact2d _upsample_nearest_exact3d addmv batch_norm_backward dist elu
+grid_sampler_2d lcm ldexp leaky_relu lift narrow_copy native_batch_norm new_empty_strided
+rrelu_with_noise_backward special_ndtr tril_indices triu_indices unbind_copy upsample_bicubic2d
+upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d"""
+# These would draw other numbers than eager mode does, or fall back in pieces.
+_LEFT_WHOLE = (_aten.bernoulli.default, _aten.special_log_ndtr.default)
 
 
 def _dropout(x: Any, p: float, train: bool | None) -> Any:
@@ -31,14 +34,7 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {
-        op: function
-        for op, function in decomposition_table.items()
-        if isinstance(op, torch._ops.OpOverload)
-        and op.namespace == "aten"
-        and op.overloadpacket.__name__.rstrip("_") not in _LEFT_WHOLE
-        and rule_for(op) is None
-        # What is composite has come apart before autograd sees it, in the way that eager mode takes.
-        and not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
-    }
+    table = _core_aten_decompositions_post_autograd()
+    table |= get_decompositions([getattr(_aten, name) for name in _FURTHER.split()])
+    table = {op: x for op, x in table.items() if rule_for(op) is None and op not in _LEFT_WHOLE}
     return table | {_aten.native_dropout.default: _dropout}

@@ -269,3 +269,8 @@ def asserted(x: Tensor) -> None:
 @implements("_local_scalar_dense")
 def as_number(x: Tensor) -> Tensor:
     return x.item()
+
+
+@implements("polar")
+def from_polar(x: Tensor, angle: Tensor) -> Tensor:
+    return tf.Complex(x * np.cos(angle), x * np.sin(angle))
