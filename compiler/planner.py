@@ -86,7 +86,7 @@ def _plan(request: Request, target: str, limits: Limits, graph: Graph, is_part: 
     constants = Constants({at for at, operand in enumerate(request.operands) if operand.constant})
     convolution = functools.partial(backend.inexact_convolution, request.precision, constants)
     permission = Permission(request.precision, convolution)
-    own = backend.definitions()
+    own = backend.definitions(constants)
     hlo: Sequence[Value] = in_place_of(graph.outputs, channels_last(graph.outputs))
     hlo = legalise(hlo, permission, own)
     hlo = roots = expanded(simplify_flow(growing.in_place(hlo)))

@@ -13,7 +13,7 @@ from compiler.ir.index import Index, MisfitError
 from compiler.ir.kinds import ANCHORS, ORDERINGS, SOURCES
 from compiler.ir.ordering import stored_around
 from compiler.ir.rewrite import walk
-from compiler.ir.sizes import surely_same
+from compiler.ir.sizes import surely_at_most, surely_same
 from compiler.ir.tensor import is_partial
 from compiler.ir.value import Value
 from compiler.passes.fusion_survey import WORTH_STORING, Survey
@@ -28,6 +28,8 @@ _MOST_ANCHORS = 8
 _MOST_ROOTS = 32
 _MOST_ARGUMENTS = 300
 _SIBLINGS_TRIED = 4
+# Beside this many multiplications, a further launch costs little.
+_MUCH_WORK = 2**20
 
 
 class FusionGroup:
@@ -157,6 +159,11 @@ class _Fuser:
         )
         if is_trivial or _addressed(value) is not None:
             return False
+        if value in self.survey.repeated and value in self.survey.slow and value.shape:
+            # As a batch norm's factors are. A product would work them out again for each row.
+            products = [x.space for x, _ in uses if x.space.kind in ("dot", "window")]
+            if any(not surely_at_most(x.size, _MUCH_WORK) for x in products):
+                return True
         is_repeated = (len(uses) - 1) * self.survey.weight[value] > WORTH_STORING
         return is_repeated or any(group.is_full for group, _ in uses)
 

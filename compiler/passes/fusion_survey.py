@@ -18,6 +18,7 @@ from compiler.passes.space import IterationSpace
 
 # A store and a load cost about as much as this many instructions.
 WORTH_STORING = 32
+_DIVIDING = ("div", "sqrt", "stablehlo.rsqrt")
 
 
 class Anchoring(NamedTuple):
@@ -39,6 +40,8 @@ class Survey:
         self._depends_on: dict[int, dict[Value, bool]] = {}
         # The instructions that computing a value again would take, if nothing more is stored.
         self.weight: dict[Value, int] = {}
+        # The values that computing again would take a division, a root or a math function.
+        self.slow: set[Value] = set()
         self.reads_nothing: set[Value] = set()
         # Bytes that are widened, shifted or scaled, which is cheaper to repeat than to store.
         self.from_bytes: set[Value] = set()
@@ -75,6 +78,9 @@ class Survey:
         is_loaded = value.op in ANCHORS or is_in_memory(value)
         weight = 1 if is_loaded else instructions(value) + sum([self.weight[x] for x in fused])
         self.weight[value] = min(weight, 2 * WORTH_STORING)
+        is_slow = value.op in _DIVIDING or weight > WORTH_STORING or not self.slow.isdisjoint(fused)
+        if is_slow and not is_loaded:
+            self.slow.add(value)
 
     def _is_from_bytes(self, value: Value) -> bool:
         """As `(float(x - zero) * scale)` is, for bytes `x`, and each step on the way to it."""

@@ -67,11 +67,11 @@ class CpuBackend:
     attention = staticmethod(attention.prepared)
     ordering = OrderingRules(scan.splits_for, sort.RUN_BYTES, scatters_in_order=True)
 
-    def definitions(self) -> Definitions:
+    def definitions(self, packable: Container[Value]) -> Definitions:
         return {
-            "Conv2D": functools.partial(lowering.convolution, self.processor),
+            "Conv2D": functools.partial(lowering.convolution, self.processor, packable),
             "QuantisedMatMul": functools.partial(codes.product, self.processor),
-            "DepthwiseConv2dNative": functools.partial(lowering.depthwise, self.processor),
+            "DepthwiseConv2dNative": functools.partial(lowering.depthwise, self.processor, packable),
         }
 
     def product(self, node: Value, packable: Container[Value]) -> Value | None:

@@ -59,7 +59,7 @@ class PtxBackend:
     order = staticmethod(orders.order_of)
     ordering = OrderingRules(scan.splits_for, sort.RUN_BYTES, scatters_in_order=False)
 
-    def definitions(self) -> Definitions:
+    def definitions(self, packable: Container[Value]) -> Definitions:
         return {"QuantisedMatMul": codes.product}
 
     def product(self, node: Value, packable: Container[Value]) -> Value | None:

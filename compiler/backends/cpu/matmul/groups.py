@@ -5,7 +5,7 @@ Each group of steps is read as one word, so its elements must lie side by side i
 
 from compiler.codegen.function import Lanes
 from compiler.ir.index import Affine, Digits, Index, MisfitError, loops_for
-from compiler.ir.movement import Coordinate, pad, permute, view
+from compiler.ir.movement import Coordinate, pad, permute, swapped, view
 from compiler.ir.rewrite import chain_end
 from compiler.ir.sizes import round_up, surely_equal, surely_multiple
 from compiler.ir.tensor import reshape
@@ -33,6 +33,13 @@ def lies_along_rows(x: Value) -> bool:
         isinstance(digits, Digits) and surely_equal(digits.low, 1) and surely_equal(stride, 1)
         for digits, stride in flat.terms
     )
+
+
+def is_scattered(b: Value) -> bool:
+    """Whether a matrix's neighbours in memory lie along neither axis, as in PyTorch's filters."""
+    source = chain_end(b, only_moves)
+    is_moved = source is not b and surely_equal(source.size, b.size)
+    return is_moved and not lies_along_rows(b) and not lies_along_rows(swapped(b))
 
 
 def in_groups(a: Value, source: Value, group: int, elements: Value) -> Value | None:

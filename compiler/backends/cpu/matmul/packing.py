@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from compiler.backends.cpu.matmul.byte_packing import of_bytes
-from compiler.backends.cpu.matmul.groups import in_panels, only_moves
+from compiler.backends.cpu.matmul.groups import in_panels, is_scattered, only_moves
 from compiler.backends.cpu.matmul.rounding import PAIR, as_words, in_pairs, is_windows
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen.function import Lanes
@@ -105,7 +105,8 @@ def prepared(product: Value, packable: Container[Value], processor: Processor) -
     a = _with_padding_stored(a, a.size)
     if not is_packable and _is_deep_and_small(product):
         return _split(a, b)
-    if not is_packable:
+    # Each tile would gather such an operand anew, so a launch of its own packs it in every call.
+    if not (is_packable or is_scattered(b)):
         return None if a is product.args[0] else product.with_args((a, product.args[1]))
     panels, half = (
         in_panels(b, strip_lanes(columns, b.dtype, processor, True), 1),

@@ -5,9 +5,11 @@ few channels in planes of their own.
 """
 
 import math
+from collections.abc import Container
 from typing import Any
 
 from compiler.backends.cpu.matmul import byte_packing
+from compiler.backends.cpu.matmul.groups import lies_along_rows
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.windows import byte_lowering, taps
 from compiler.backends.cpu.windows.blocking import Blocking, Groups
@@ -30,13 +32,16 @@ _FEW_RESULTS, _LEAST_DEPTH, _MOST_TERMS = 4, 16, 120
 _WIDEST_ON_ONE_PLANE = 9
 
 
-def depthwise(processor: Processor, x: Value, filter: Value, **attrs: Any) -> Value | None:
+def depthwise(
+    processor: Processor, packable: Container[Value], x: Value, filter: Value, **attrs: Any
+) -> Value | None:
     shape = (*filter.shape[:-2], 1, math.prod(filter.shape[-2:]))
-    return convolution(processor, x, reshape(filter, shape), **attrs)
+    return convolution(processor, packable, x, reshape(filter, shape), **attrs)
 
 
 def convolution(
     processor: Processor,
+    packable: Container[Value],
     x: Value,
     filter: Value,
     *,
@@ -64,7 +69,9 @@ def convolution(
     if number == 1 and x.dtype.kind == "float" and ByteConvolution.of(x, filter) is None:
         if _has_few_results(x, filter):
             return _along_channels(processor, x, filter, by_axis)
-        if taps.is_mostly_padding(by_axis, int(depth), not processor.is_exported):
+        # Taps read the filter twice, which does not pay where it must first be transposed too.
+        is_at_hand = filter in packable or lies_along_rows(filter)
+        if is_at_hand and taps.is_mostly_padding(by_axis, int(depth), not processor.is_exported):
             return taps.by_taps(x, filter, by_axis, shape)
     return _window(processor, x, filter, by_axis)
 
