@@ -3,6 +3,7 @@
 import functools
 import json
 import urllib.parse
+from collections.abc import Sequence
 from typing import Any, Self
 
 from kernelmill import wire
@@ -132,14 +133,21 @@ class Client(Jitting):
 
     def put(self, array: object, device: str = "auto") -> KeptTensor:
         """A copy of an array that stays on the device."""
-        dense = as_array(array)
+        return self.put_all([array], device)[0]
+
+    def put_all(
+        self, arrays: Sequence[object], device: str = "auto", beside: KeptTensor | None = None
+    ) -> list[KeptTensor]:
+        """As `put`, in one request and to one worker: that of `beside`, if it is still there."""
+        dense = list(map(as_array, arrays))
+        body: Json = {"inputs": [{"dtype": x.dtype.name, "shape": x.shape} for x in dense]}
+        body |= {"beside": beside.id} if beside is not None else {}
         with self._tensors.collected() as free:
-            inputs = [{"dtype": dense.dtype.name, "shape": dense.shape}]
-            frame = wire.Frame({"inputs": inputs, "device": device, "free": free}, [dense])
+            frame = wire.Frame(body | {"device": device, "free": free}, dense)
             answer = self._connection.json(
                 "POST", "v1/tensors", content=frame, headers=frame.http_headers
             )
-        return self._tensors.adopt(answer["tensors"][0])
+        return list(map(self._tensors.adopt, answer["tensors"]))
 
     def compile(
         self,

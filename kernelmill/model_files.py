@@ -67,6 +67,13 @@ def model_files(
             weights, inputs = alone.weights, alone.inputs
             precision = alone.precision if precision is None else precision
             (program_path := temporary(f"{alone.name}.py")).write_text(alone.text, "utf-8")
+        elif _is_from_pytorch(program, "ExportedProgram"):
+            from kernelmill.pytorch.exported import model_of
+
+            if weights or inputs:
+                raise TypeError("an ExportedProgram has its weights and its inputs: give neither")
+            text, weights, inputs = model_of(program)
+            (program_path := temporary("model.py")).write_text(text, "utf-8")
         else:
             program_path = _program_file(program, temporary)
         if isinstance(weights, Mapping):
@@ -133,17 +140,30 @@ class _SentFile(io.RawIOBase):
             file.close()
 
 
-def _program_file(program: object, temporary: Callable[[str], Path]) -> Path:
+def _is_from_pytorch(program: object, name: str) -> bool:
+    """By the name of its class, so that PyTorch need not be imported."""
+    kinds = type(program).__mro__
+    return any(x.__name__ == name and x.__module__.startswith("torch.") for x in kinds)
+
+
+def _program_file(program: Any, temporary: Callable[[str], Path]) -> Path:
     if isinstance(program, str | os.PathLike):
         return Path(os.path.expanduser(program))
     if hasattr(program, "SerializeToString"):  # An onnx.ModelProto.
         (path := temporary("model.onnx")).write_bytes(program.SerializeToString())
     elif hasattr(program, "mlir_module_serialized"):  # A jax.export.Exported.
         (path := temporary("model.mlirbc")).write_bytes(_serialised(program))
+    elif _is_from_pytorch(program, "ONNXProgram"):
+        program.save(path := temporary("model.onnx"), external_data=True)
+    elif _is_from_pytorch(program, "Module"):
+        raise TypeError(
+            "a module does not say what inputs it takes, so export it with examples of them: "
+            'mill.load(torch.export.export(module.eval(), (x,)), name="model")'
+        )
     else:
         raise TypeError(
-            "a model's program is a file's path, an onnx.ModelProto or a jax.export.Exported, "
-            f"not {type(program).__name__}"
+            "a model's program is a file's path, an onnx.ModelProto, a jax.export.Exported, or "
+            f"PyTorch's ExportedProgram or ONNXProgram, not {type(program).__name__}"
         )
     return path
 

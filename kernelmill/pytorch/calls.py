@@ -94,7 +94,9 @@ def call_of(node: Node) -> Call:
         at: real.fitted(f"{{}}{pick}", values[at], own)
         for at, pick, own in zip(used, picks, found, strict=True)
     }
-    return Call(text, tuple(real.reads), frozenset(real.symbols), frozenset([rule.function]), results)
+    return Call(
+        text, tuple(real.reads), frozenset(real.symbols), frozenset([rule.function]), results
+    )
 
 
 def _used_results(node: Node) -> list[int]:
@@ -149,14 +151,20 @@ class _Writer:
         _check_rest(node, rule, given)
         dtype = _compute_dtype(rule, given, result)
         # PyTorch lets axis 0 or -1 of a scalar be named, as if it were a vector.
-        is_scalar = isinstance(given.get("x"), Node) and getattr(value_of(given["x"]), "ndim", 1) == 0
-        self._has_scalar_rows = is_scalar and given.get("dim") is not None and "dim" in rule.parameters
+        is_scalar = (
+            isinstance(given.get("x"), Node) and getattr(value_of(given["x"]), "ndim", 1) == 0
+        )
+        self._has_scalar_rows = (
+            is_scalar and given.get("dim") is not None and "dim" in rule.parameters
+        )
         texts = []
         for name, default in rule.parameters.items():
             if name == "shape":
                 texts.append(self._argument(list(result.shape)))
             elif name == "dtype":
                 texts.append(self._argument(result.dtype))
+            elif name == "op":
+                texts.append(repr(node.target.overloadpacket.__name__))
             elif name == "rank":
                 texts.append(re.findall(r"(\d)d", str(node.target))[0])
             elif name == "order":
@@ -185,7 +193,11 @@ class _Writer:
             raise Unsupported(f"we would give the shape {list(found.shape)}")
         if found and found.dtype is dtype:
             return text
-        if found and found.dtype.kind != dtype.kind and not (found.dtype.is_integer and dtype.is_integer):
+        if (
+            found
+            and found.dtype.kind != dtype.kind
+            and not (found.dtype.is_integer and dtype.is_integer)
+        ):
             raise Unsupported(f"we would give {found.dtype}")
         return f"tf.Cast({text}, {self._argument(expected.dtype)})"
 
@@ -215,7 +227,9 @@ def _check_rest(node: Node, rule: Rule, given: dict[str, Any]) -> None:
         return
     for argument, (name, value) in zip(node.target._schema.arguments, given.items(), strict=True):
         if name not in rule.parameters and name not in _IMPLIED and name not in rule.ignores:
-            is_usual = value == argument.default_value if argument.has_default_value() else not value
+            is_usual = (
+                value == argument.default_value if argument.has_default_value() else not value
+            )
             if not is_usual:
                 raise Unsupported(f"{name}={value}")
 
@@ -236,7 +250,12 @@ def _compute_dtype(rule: Rule, given: dict[str, Any], result: Any) -> torch.dtyp
 
 def _wrapped(x: object, dtype: torch.dtype | None) -> object:
     """PyTorch wraps an integer to the dtype of the tensor beside it, where NumPy would refuse."""
-    if type(x) is not int or dtype in (None, torch.bool) or dtype.is_floating_point or dtype.is_complex:
+    if (
+        type(x) is not int
+        or dtype in (None, torch.bool)
+        or dtype.is_floating_point
+        or dtype.is_complex
+    ):
         return x
     limits = torch.iinfo(dtype)
     return (x - limits.min) % 2**limits.bits + limits.min

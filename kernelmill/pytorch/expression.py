@@ -149,7 +149,9 @@ class Text:
                 except Unsupported as error:
                     raise Unsupported(f"{name_of(node)} within it: {error}") from None
         (results,) = module.graph.output_node().args
-        self.line(f"return ({self._listed(results if isinstance(results, Sequence) else [results])})")
+        self.line(
+            f"return ({self._listed(results if isinstance(results, Sequence) else [results])})"
+        )
         self.used -= self.defined - outer[1]
         self._indent, self.defined = outer
         return name

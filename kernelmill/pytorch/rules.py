@@ -28,9 +28,10 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class Rule(NamedTuple):
     """A function's parameters take the ATen arguments of the same names, and `x` takes the first.
 
-    `dtype` and `shape` are those of the op's first result, and `rank` is the 2 of "pool2d". A
-    parameter that the op's overload lacks keeps its default. Any other argument must have its own
-    default, unless the rule `ignores` it by name or by "*". A result that is not computed is None.
+    `dtype` and `shape` are those of the op's first result, `op` is its name, and `rank` is the 2 of
+    "pool2d". A parameter that the op's overload lacks keeps its default. Any other argument must
+    have its own default, unless the rule `ignores` it by name or by "*". A result that is not
+    computed is None.
     """
 
     function: str
@@ -66,7 +67,9 @@ def implements(ops: str, promotion: Promotion = "none", ignores: str = "") -> Ca
     return register
 
 
-def same_as(functions: Mapping[str, str], parameters: str, promotion: Promotion = "none", ignores: str = "") -> None:
+def same_as(
+    functions: Mapping[str, str], parameters: str, promotion: Promotion = "none", ignores: str = ""
+) -> None:
     """For ops that are each one function that the language has already."""
     for ops, function in functions.items():
         required = dict.fromkeys(parameters.split(), REQUIRED)

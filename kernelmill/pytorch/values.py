@@ -17,7 +17,7 @@ _DTYPE_NAMES = {getattr(torch, x.name): x.name for x in DTYPES}
 _TYPICAL_SIZE = 3
 
 
-class Unsupported(Exception):
+class Unsupported(ValueError):
     """We lack an op, or lack it for these arguments."""
 
 

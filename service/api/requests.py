@@ -256,6 +256,9 @@ class TensorsRequest(_DeviceBody):
     shape: Sizes | None = Field(
         default=None, description="The shape of each input that gives none."
     )
+    beside: str | None = Field(
+        default=None, description="A kept tensor's id. Its worker keeps these too, if it can."
+    )
 
     @classmethod
     def fields_at(cls, steps: tuple[int | str, ...]) -> list[str]:

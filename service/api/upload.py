@@ -14,7 +14,7 @@ from service.api.exchange import Exchange
 from service.errors import TooLargeError
 from service.models.formats import check_program_file
 from service.models.importing import Upload
-from service.models.signature import parse_declared
+from service.models.signature import example_sizes, parse_declared
 from service.models.weight_files import NamedFile
 
 _BLOCK_BYTES = 2**21
@@ -101,7 +101,8 @@ class _Form:
         precision = parse_precision(word.decode(errors="replace"))
         warm, batching = bytes(self._texts.get("warm", b"[]")), self._texts.get("batching")
         allowed = None if batching is None else _parse_batching(batching.decode(errors="replace"))
-        return Upload(self._program, self._weights, declared, precision, warm, allowed)
+        sizes = example_sizes(bytes(inputs or b"[]"))
+        return Upload(self._program, self._weights, declared, precision, warm, allowed, sizes)
 
     def _add_header_value(self, data: bytes, start: int, end: int) -> None:
         if self._header_name.lower() == b"content-disposition":

@@ -55,6 +55,7 @@ class Upload(NamedTuple):
     precision: Precision = "highest"
     warm: bytes = b"[]"  # As JSON.
     batching: bool | None = None
+    example_sizes: Mapping[str, int] | None = None
 
 
 class ImportJob(NamedTuple):
@@ -192,7 +193,7 @@ def _import_sources(
     if isinstance(job.model, Upload):
         if len(definition.inputs) > MOST_INPUTS:
             raise LimitError(f"the model is over the limit of {MOST_INPUTS:,} inputs")
-        outputs = checked_outputs(definition, weights, job.limits)
+        outputs = checked_outputs(definition, weights, job.limits, job.model.example_sizes or {})
         is_off = job.model.batching is False
         obstacle = None if is_off else batch_obstacle(definition, weights, job.limits)
     else:

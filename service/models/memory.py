@@ -29,7 +29,7 @@ from service.models.formats import importer_for, may_crash
 from service.models.isolated import import_in_child
 from service.models.model import Model, Signature, as_weight
 from service.models.names import Reference, checked_name
-from service.models.signature import checked_outputs, parse_declared
+from service.models.signature import checked_outputs, example_sizes, parse_declared
 from service.models.spilled import is_spilled, readers_of
 from service.models.weight_files import ArrayStream, NamedFile, SentWeights
 from service.numbers import dtype_name
@@ -82,7 +82,9 @@ class MemoryModels:
             definition = importer(_read(files.program), weight_files, declared, limits)
             arrays = {key: np.asarray(as_operand(x)) for key, x in definition.weights.items()}
             operands = tuple(Operand(key, x.dtype.name, x.shape) for key, x in arrays.items())
-            outputs = checked_outputs(definition, operands, limits)
+            outputs = checked_outputs(
+                definition, operands, limits, example_sizes(files.inputs or "[]")
+            )
             warm = parse_examples(files.warm or "[]", definition.inputs)
             signature = Signature(definition.inputs, outputs, precision, warm, files.batching)
         weights = tuple(

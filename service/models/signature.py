@@ -58,14 +58,31 @@ class DeclaredInput(BaseModel):
     name: _Word
     dtype: _Word
     shape: list[Annotated[int, Field(ge=-1, lt=2**63)] | _Word | None] = Field(max_length=64)
+    # A shape that the model is known to take, for the upload's check to try first.
+    example: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(default=[], max_length=64)
 
 
 _DECLARED = TypeAdapter(Annotated[list[DeclaredInput], Field(max_length=MOST_INPUTS)])
 
 
 def parse_declared(text: str | bytes) -> tuple[TensorSpec, ...]:
+    return tuple(map(_spec, _validated(text)))
+
+
+def example_sizes(text: str | bytes) -> dict[str, int]:
+    """The values that the declared inputs' examples give to their named sizes."""
+    sizes: dict[str, int] = {}
+    for one in _validated(text):
+        if one.example and len(one.example) != len(one.shape):
+            raise ProgramError(f"the example of input {quoted(one.name)} is not of its rank")
+        pairs = zip(operand_for(_spec(one), ()).size_names, one.example, strict=False)
+        sizes |= {name: size for name, size in pairs if name}
+    return sizes
+
+
+def _validated(text: str | bytes) -> list[DeclaredInput]:
     try:
-        declared = _DECLARED.validate_json(text)
+        return _DECLARED.validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
         place = "".join(f"[{quoted(step)}]" for step in first["loc"][:2])
@@ -73,10 +90,11 @@ def parse_declared(text: str | bytes) -> tuple[TensorSpec, ...]:
             f"inputs{place}: {first['msg']}; declare them as in "
             '[{"name": "x", "dtype": "float32", "shape": ["N", 512]}]'
         ) from None
-    return tuple(
-        TensorSpec(one.name, parse_dtype(one.dtype).name, tuple(map(_size, one.shape)))
-        for one in declared
-    )
+
+
+def _spec(declared: DeclaredInput) -> TensorSpec:
+    shape = tuple(map(_size, declared.shape))
+    return TensorSpec(declared.name, parse_dtype(declared.dtype).name, shape)
 
 
 def _size(size: Size) -> Size:
@@ -102,7 +120,7 @@ def seed_operands(program: Program, names: Container[str | None]) -> tuple[Opera
 
 @in_default_float_mode
 def checked_outputs(
-    definition: ModelDefinition, weights: Sequence[Operand], limits: Limits
+    definition: ModelDefinition, weights: Sequence[Operand], limits: Limits, example: _Sizes
 ) -> tuple[TensorSpec, ...]:
     """Plan the model, which refuses what cannot be compiled, and give its outputs with types."""
     names = [*(spec.name for spec in definition.inputs), *definition.weights]
@@ -110,7 +128,7 @@ def checked_outputs(
         twice = next(name for name in names if names.count(name) > 1)
         raise ProgramError(f"{quoted(twice)} names two inputs, or both an input and a weight")
     planner, outputs, failures = _Planner(definition, weights, limits), definition.outputs, []
-    for sizes in _trials(planner):
+    for sizes in _trials(planner, example):
         try:
             found = planner.outputs(sizes)
             break
@@ -286,9 +304,13 @@ class _Planner:
         return decided(Undecided.of(request, needed), {needed.position: value})
 
 
-def _trials(planner: _Planner) -> Iterator[_Sizes]:
+def _trials(planner: _Planner, example: _Sizes) -> Iterator[_Sizes]:
     """The usual sizes, and then those that the guards of failed plans point to."""
     names = size_names(planner.request)
+    if names and example.keys() >= set(names):
+        # A size of 1 would be planned as a plain number, and show no formula.
+        yield {name: max(example[name], LEAST_SYMBOL) for name in names}
+        yield {name: example[name] for name in names}
     for first, step in _TRIALS if names else _TRIALS[:1]:
         yield dict(zip(names, itertools.count(first, step), strict=False))
     if 0 < len(names) <= MOST_NAMES:

@@ -7,6 +7,7 @@ inference, or a forward and a backward one. Each becomes a short graph that call
 import functools
 import logging
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -40,9 +41,9 @@ def compile_graph(
     """A `mode` tunes Inductor, and means nothing here."""
     chosen = parse_options(options or {})
     compiled: Callable[..., Any] = aot_autograd(
-        inference_compiler=functools.partial(_compile, chosen, chosen.freeze),
-        fw_compiler=functools.partial(_compile, chosen, False),
-        bw_compiler=functools.partial(_compile, chosen, False),
+        inference_compiler=functools.partial(_compile_forward, chosen, chosen.freeze),
+        fw_compiler=functools.partial(_compile_forward, chosen, False),
+        bw_compiler=lambda backward, _: _compile(chosen, False, backward, set()),
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
@@ -50,8 +51,15 @@ def compile_graph(
     return compiled
 
 
-def _compile(options: Options, freeze: bool, module: GraphModule, _: object) -> Callable[..., Any]:
-    parameters = _parameters_of(module.graph)
+def _compile_forward(
+    options: Options, freeze: bool, module: GraphModule, _: object
+) -> Callable[..., Any]:
+    return _compile(options, freeze, module, _parameters_of(module.graph))
+
+
+def _compile(
+    options: Options, freeze: bool, module: GraphModule, parameters: set[Node]
+) -> Callable[..., Any]:
     partition = Partition(module.graph, functools.partial(_fall_back, options))
     outer, copies = Graph(), dict[Node, Node]()
 
@@ -84,16 +92,11 @@ def _compile(options: Options, freeze: bool, module: GraphModule, _: object) -> 
 
 
 def _parameters_of(graph: Graph) -> set[Node]:
-    """The graph's constants, and the parameters and buffers that it does not write to."""
-    inputs = graph.find_nodes(op="placeholder")
-    context = torch._guards.TracingContext.try_get()
-    metadata = context and context.fw_metadata
-    static = set(metadata.static_input_indices if metadata else ())
-    static -= {at for at, x in enumerate(metadata.input_info if metadata else ()) if x.mutates_data}
-    # A backward graph has those of the forward graph's inputs that it needs, with their origins.
-    found = {x for x in inputs if getattr(x.meta.get("desc"), "idx", None) in static}
-    found = {x for x in found if type(x.meta["desc"]).__name__ == "PlainAOTInput"}
-    return found | set(graph.find_nodes(op="get_attr"))
+    """A forward graph's constants, and the parameters and buffers that it does not write to."""
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    inputs = graph.find_nodes(op="placeholder")[len(metadata.tokens) :]
+    fixed = [at for at in metadata.static_input_indices if not metadata.input_info[at].mutates_data]
+    return {inputs[at] for at in fixed} | set(graph.find_nodes(op="get_attr"))
 
 
 def _fall_back(options: Options, node: Node, reason: str) -> None:
@@ -122,10 +125,9 @@ def _part(program: PartProgram, options: Options, freeze: bool) -> Callable[...,
         try:
             outputs = runner(arguments, _precision())
         except (ProgramError, RequestError) as error:
-            cause = error.cause if isinstance(error, ProgramError) else error.detail
-            if Fault(cause.partition(": ")[2] or cause).is_index or Fault(cause).is_index:
-                raise IndexError(cause) from error
-            raise RuntimeError(cause) from error
+            # Its line would be one of a text that the user has never seen.
+            cause = re.sub(r"^line \d+, column \d+: ", "", str(error))
+            raise (IndexError if Fault(cause).is_index else RuntimeError)(cause) from error
         outputs = outputs if is_on_host else [x.to(program.device) for x in outputs]
         return outputs if is_plain else list(map(laid_out, outputs, specs))
 

@@ -44,7 +44,9 @@ class Frozen(Generic[T]):
         stamps = dict(enumerate(map(stamp_of, tensors, specs)))
         stamps = {at: stamp for at, stamp in stamps.items() if stamp is not None}
         references = [weakref.ref(x, lambda _: entries.pop(key, None)) for x in tensors]
-        entry = entries[key] = _Entry(self._make(tensors), [*stamps], [*stamps.values()], references)
+        entry = entries[key] = _Entry(
+            self._make(tensors), [*stamps], [*stamps.values()], references
+        )
         return entry.made
 
     def forget(self) -> None:

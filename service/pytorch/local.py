@@ -65,7 +65,8 @@ class _Runner:
                 x.name,
                 x.dtype,
                 actual.get(at, x.example),
-                size_names=tuple(n if isinstance(n, str) else None for n in x.shape) * (at in actual),
+                size_names=tuple(n if isinstance(n, str) else None for n in x.shape)
+                * (at in actual),
                 constant=at >= self._first_constant,
             )
             for at, x in enumerate(self._program.inputs)
@@ -136,9 +137,13 @@ class _Snapshot:
 _snapshots = WeakIdKeyDictionary()
 
 
-def _constants(engine: Engine, specs: Sequence[Input], tensors: Sequence[torch.Tensor]) -> _Constants:
+def _constants(
+    engine: Engine, specs: Sequence[Input], tensors: Sequence[torch.Tensor]
+) -> _Constants:
     pairs = list(zip(tensors, specs, strict=True))
-    stamps = [(engine, spec.dtype, spec.example, spec.order, stamp_of(x, spec)) for x, spec in pairs]
+    stamps = [
+        (engine, spec.dtype, spec.example, spec.order, stamp_of(x, spec)) for x, spec in pairs
+    ]
     found = [_snapshots.get(x) for x in tensors]
     new = [at for at, x in enumerate(found) if x is None or x.stamp != stamps[at]]
     arrays = [host_array(*pairs[at]) for at in new]

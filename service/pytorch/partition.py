@@ -98,7 +98,9 @@ class Partition:
         if _device_of(node, tensors).type not in ("cpu", "cuda"):
             raise Unsupported(f"it is on {_device_of(node, tensors)}")
         # An offset counts from the start of a storage, and an input may lie anywhere in its own.
-        if _is_among(node, {"as_strided"}) and any(x.op == "placeholder" for x in self._roots(tensors)):
+        if _is_among(node, {"as_strided"}) and any(
+            x.op == "placeholder" for x in self._roots(tensors)
+        ):
             raise Unsupported("strides into an input")
 
     def _leave(self, node: Node) -> None:

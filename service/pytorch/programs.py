@@ -76,7 +76,9 @@ def _input(text: Text, node: Node, name: str) -> Input:
         return Input(name, "size", "bool", (_size(value), 0), (example_of(value), 0))
     if not isinstance(value, torch.Tensor):
         text.give(node, name)
-        return Input(name, "number", "float64" if type(value) is torch.SymFloat else "int64", (), ())
+        return Input(
+            name, "number", "float64" if type(value) is torch.SymFloat else "int64", (), ()
+        )
     order = _unusual(memory_order(value))
     text.give(node, text.let(f"tf.Transpose({name}, {list(inverse(order))})") if order else name)
     sizes = [value.shape[axis] for axis in order or range(value.ndim)]

@@ -61,6 +61,8 @@ class Job(NamedTuple):
     profile: bool = False
     # If it is set, the plan is that of the batch's first request alone.
     batch: Batch | None = None
+    # The worker that should run it, if none of its inputs is kept and that one is alive.
+    preferred_holder: str | None = None
 
     @property
     def is_plain(self) -> bool:

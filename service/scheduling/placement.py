@@ -113,10 +113,10 @@ class Placement:
 
     async def _execute_beside_inputs(self, job: Job) -> Execution:
         kept = [x for x in job.inputs if type(x) is TensorRef]
-        if not (kept or job.free):
+        if not (kept or job.free or job.preferred_holder):
             return await self._execute_anywhere(job)
         usable = [(x.holder, x.nbytes) for x in kept if x.device == job.device]
-        holder = _heaviest(usable) if usable else None
+        holder = _heaviest(usable) if usable else self._preferred_holder(job)
         reservation = Reservation(self._budget)
         try:
             job = await self._with_values(job, {x for x in kept if x.holder != holder}, reservation)
@@ -125,6 +125,11 @@ class Placement:
             return await (self.execute_at(job, holder) if holder else self._execute_anywhere(job))
         finally:
             reservation.release()
+
+    def _preferred_holder(self, job: Job) -> str | None:
+        fleet = job.preferred_holder and self.fleet_for(job.device, job.travelling_bytes)
+        is_alive = fleet and job.preferred_holder in fleet.workers_addresses(job.device)
+        return job.preferred_holder if is_alive else None
 
     async def _execute_with_room(self, job: Job, full: str) -> Execution | None:
         """Try each other worker of the job's device. None if none can keep the outputs."""

@@ -19,7 +19,7 @@ def read(file, limits=LIMITS, **others):
     files = WeightFiles({}, {name: memoryview(data) for name, data in others.items()})
     definition = import_onnx(memoryview(file), files, None, limits)
     weights = [Operand(name, x.dtype.name, x.shape) for name, x in definition.weights.items()]
-    checked_outputs(definition, weights, limits)
+    checked_outputs(definition, weights, limits, {})
     return definition
 
 

@@ -78,7 +78,9 @@ def _check_close(got, want, exact):
     try:
         torch.testing.assert_close(got, want, equal_nan=True)
     except AssertionError:
-        if not isinstance(want, torch.Tensor) or not (want.is_floating_point() or want.is_complex()):
+        if not isinstance(want, torch.Tensor) or not (
+            want.is_floating_point() or want.is_complex()
+        ):
             raise
         assert (got.dtype, got.shape) == (want.dtype, want.shape), "another dtype or shape"
         wide = torch.complex128 if want.is_complex() else torch.float64
@@ -101,7 +103,9 @@ class _Fallbacks(logging.Handler):
 
 def _traced(function, sample, compiler, dynamic):
     torch._dynamo.reset()
-    return _results(torch.compile(function, backend=compiler, fullgraph=True, dynamic=dynamic), sample)
+    return _results(
+        torch.compile(function, backend=compiler, fullgraph=True, dynamic=dynamic), sample
+    )
 
 
 def outcome_of(name, sample, dynamic=False):

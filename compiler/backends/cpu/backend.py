@@ -71,7 +71,9 @@ class CpuBackend:
         return {
             "Conv2D": functools.partial(lowering.convolution, self.processor, packable),
             "QuantisedMatMul": functools.partial(codes.product, self.processor),
-            "DepthwiseConv2dNative": functools.partial(lowering.depthwise, self.processor, packable),
+            "DepthwiseConv2dNative": functools.partial(
+                lowering.depthwise, self.processor, packable
+            ),
         }
 
     def product(self, node: Value, packable: Container[Value]) -> Value | None:

@@ -6,6 +6,7 @@ from kernelmill.pytorch.library import (  # noqa: F401 (each fills the table)
     elementwise,
     fourier,
     indexing,
+    layers,
     linear_algebra,
     making,
     moving,
@@ -14,5 +15,6 @@ from kernelmill.pytorch.library import (  # noqa: F401 (each fills the table)
     pooling,
     products,
     reductions,
+    resizing,
     selecting,
 )

@@ -1,6 +1,6 @@
 """Helpers for the functions that work along a tensor's axes."""
 
-from kernelmill.pytorch.rules import Sizes, Tensor, helper, np
+from kernelmill.pytorch.rules import Sizes, Tensor, helper, np, tf
 
 
 @helper
@@ -31,3 +31,9 @@ def key_on(x: Tensor, axis: int, entry: object) -> object:
 def per_axis(numbers: Sizes, rank: int) -> Sizes:
     """ATen takes one number in place of a list of equal ones."""
     return list(numbers) * rank if len(numbers) == 1 else list(numbers)
+
+
+@helper
+def corner(x: Tensor, sizes: Sizes) -> Tensor:
+    """The start of each of its first axes. A size of None keeps the whole axis."""
+    return tf.StridedSlice(x, begin=[0] * len(sizes), end=sizes)

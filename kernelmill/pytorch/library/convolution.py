@@ -2,7 +2,7 @@
 
 import math
 
-from kernelmill.pytorch.library.axes import per_axis
+from kernelmill.pytorch.library.axes import corner, per_axis
 from kernelmill.pytorch.rules import Sizes, Tensor, helper, implements, np, tf
 
 
@@ -71,7 +71,7 @@ def weight_gradient(
     x: Tensor, grad: Tensor, shape: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> Tensor:
     """Of `convolved`: for each tap, the pixels under it times the gradients, summed over pixels."""
-    rank, groups = x.ndim - 2, x.shape[1] // shape[1]
+    groups = x.shape[1] // shape[1]
     pads = [[0, 0], *[[size, size] for size in padding], [0, 0]]
     windows = tf.ExtractWindows(
         tf.Pad(np.moveaxis(x, 1, -1), paddings=pads),
@@ -80,7 +80,7 @@ def weight_gradient(
         dilations=[1, *dilation, 1],
     )
     # A transposed convolution's output padding leaves windows that no gradient meets.
-    windows = windows[tuple([slice(None), *[slice(size) for size in grad.shape[2:]]])]
+    windows = corner(windows, [None, *grad.shape[2:]])
     pixels, taps = grad.shape[0] * math.prod(grad.shape[2:]), math.prod(shape[2:])
     left = windows.reshape(pixels, groups, shape[1], taps)
     right = np.moveaxis(grad, 1, -1).reshape(pixels, groups, shape[0] // groups)
@@ -105,8 +105,7 @@ def convolution_gradients(
     """`x` is the result's gradient."""
     stride, padding, dilation = [per_axis(one, x.ndim - 2) for one in (stride, padding, dilation)]
     if transposed:
-        of_input = convolved(x, weight, stride, padding, dilation)
-        of_input = of_input[tuple([slice(size) for size in input.shape])]
+        of_input = corner(convolved(x, weight, stride, padding, dilation), input.shape)
         of_weight = weight_gradient(x, input, weight.shape, stride, padding, dilation)
     else:
         of_input = convolved_back(x, weight, stride, padding, dilation, input.shape)

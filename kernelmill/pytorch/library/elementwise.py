@@ -199,12 +199,12 @@ def grown(scaled: Tensor, x: Tensor) -> Tensor:
     return scaled * half * half
 
 
-@implements("i0 prims.bessel_i0", "result")
+@implements("i0 special_modified_bessel_i0 prims.bessel_i0", "result")
 def bessel_i0(x: Tensor) -> Tensor:
     return grown(tf.BesselI0e(x), x)
 
 
-@implements("special_i1 prims.bessel_i1", "result")
+@implements("special_i1 special_modified_bessel_i1 prims.bessel_i1", "result")
 def bessel_i1(x: Tensor) -> Tensor:
     return grown(tf.BesselI1e(x), x)
 

@@ -1,6 +1,6 @@
 """Ops that read or write by index."""
 
-from kernelmill.pytorch.library.axes import key_on, on_axis, positions_along, with_item
+from kernelmill.pytorch.library.axes import corner, positions_along, with_item
 from kernelmill.pytorch.library.elementwise import is_whole
 from kernelmill.pytorch.library.making import all_equal
 from kernelmill.pytorch.rules import Sizes, Tensor, helper, implements, np, tf
@@ -28,11 +28,6 @@ def looked_up(x: Tensor, indices: Tensor) -> Tensor:
 @implements("index_select")
 def rows_at(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return tf.GatherV2(x, from_start(index.ravel(), x.shape[dim]), axis=dim)
-
-
-@helper
-def corner(x: Tensor, shape: Sizes) -> Tensor:
-    return tf.StridedSlice(x, begin=[0] * x.ndim, end=shape)
 
 
 @implements("gather", ignores="sparse_grad")
@@ -145,7 +140,10 @@ def filled_in_order(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return np.where(mask, tf.GatherV2(source.ravel(), places, mode="clip"), x)
 
 
-@implements("_embedding_bag _embedding_bag_forward_only", ignores="scale_grad_by_freq sparse include_last_offset")
+@implements(
+    "_embedding_bag _embedding_bag_forward_only",
+    ignores="scale_grad_by_freq sparse include_last_offset",
+)
 def bags(
     x: Tensor,
     indices: Tensor,
@@ -184,7 +182,10 @@ def back_by_taps(grad: Tensor, axis: int, places: Tensor, weights: Tensor, size:
     return np.moveaxis(tf.TensorScatterAdd(empty, places[..., None], updates, mode="drop"), 0, axis)
 
 
-@implements("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward", ignores="self")
+@implements(
+    "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
+    ignores="self",
+)
 def edges_summed(x: Tensor, padding: Sizes, shape: Sizes) -> Tensor:
     for axis, before in [(x.ndim - 1 - at, padding[2 * at]) for at in range(len(padding) // 2)]:
         places = np.clip(np.arange(x.shape[axis]) - before, 0, shape[axis] - 1)[:, None]

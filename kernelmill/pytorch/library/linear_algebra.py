@@ -48,7 +48,9 @@ def solved_triangular(x: Tensor, B: Tensor, upper: bool, left: bool, unitriangul
 def solved_with_matrix(
     x: Tensor, A: Tensor, upper: bool, transpose: bool, unitriangular: bool, shape: Sizes
 ) -> Tensor:
-    solution = solved_triangular(A.mT if transpose else A, x, upper != transpose, True, unitriangular)
+    solution = solved_triangular(
+        A.mT if transpose else A, x, upper != transpose, True, unitriangular
+    )
     return solution, np.broadcast_to(A, [*shape[:-2], *A.shape[-2:]])
 
 

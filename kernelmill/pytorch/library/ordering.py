@@ -1,7 +1,7 @@
 """Sorts, order statistics and searches. To PyTorch a NaN is the largest value."""
 
 from kernelmill.pytorch.library.axes import key_on, positions_along
-from kernelmill.pytorch.rules import DType, Sizes, Tensor, helper, implements, np, tf
+from kernelmill.pytorch.rules import Sizes, Tensor, helper, implements, np, tf
 
 
 @implements("sort", ignores="stable")
@@ -66,9 +66,7 @@ def most_frequent(x: Tensor, dim: int, shape: Sizes) -> Tensor:
 
 
 @implements("searchsorted", "common", ignores="out_int32")
-def places_among(
-    x: Tensor, self: Tensor, right: bool, side: str | None, sorter: Tensor
-) -> Tensor:
+def places_among(x: Tensor, self: Tensor, right: bool, side: str | None, sorter: Tensor) -> Tensor:
     """A binary search of each row."""
     x = x if sorter is None else np.take_along_axis(x, sorter, -1)
     values = np.asarray(self, x.dtype)

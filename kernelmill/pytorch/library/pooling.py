@@ -68,7 +68,12 @@ def max_pooled(
         after = [max(ends[i] - x.shape[i], 0) for i in axes]
     pairs = [[padding[i], after[i]] for i in axes]
     best = tf.MaxPool(
-        x, ksize=window, strides=stride, padding="EXPLICIT", explicit_paddings=pairs, data_format="NCHW"
+        x,
+        ksize=window,
+        strides=stride,
+        padding="EXPLICIT",
+        explicit_paddings=pairs,
+        data_format="NCHW",
     )
     return best, places
 
@@ -124,7 +129,12 @@ def average_pooled(
     if count_include_pad:
         x, pairs = tf.Pad(x, paddings=[[0, 0], [0, 0], *pairs]), [[0, 0]] * rank
     return tf.AvgPool(
-        x, ksize=window, strides=stride, padding="EXPLICIT", explicit_paddings=pairs, data_format="NCHW"
+        x,
+        ksize=window,
+        strides=stride,
+        padding="EXPLICIT",
+        explicit_paddings=pairs,
+        data_format="NCHW",
     )
 
 

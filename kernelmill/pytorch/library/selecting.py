@@ -1,6 +1,6 @@
 """Ops that count, or whose results have sizes that data decides."""
 
-from kernelmill.pytorch.rules import DType, Sizes, Tensor, implements, np
+from kernelmill.pytorch.rules import DType, Tensor, implements, np
 
 
 @implements("nonzero")

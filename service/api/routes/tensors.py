@@ -39,6 +39,7 @@ async def put_tensors(request: Request) -> Response:
     body = Body(exchange)
     asked = await body.parse(TensorsRequest)
     free = asked.ids_to_free()
+    holder = None if asked.beside is None else TensorRef.parse(asked.beside).holder
     most_rank = runtime.engine.limits.rank
     given = await exchange.convert(body.is_long, lambda end: _read_inputs(asked, most_rank, end))
     device = runtime.placement.choose_device(asked.device)
@@ -47,7 +48,8 @@ async def put_tensors(request: Request) -> Response:
     arrays = [next(raw) if isinstance(one, Tensor) else one for one in given]
     async with exchange.with_deadline() as deadline:
         everything = frozenset(range(len(arrays)))
-        execution = await runtime.execute(Job(None, arrays, device, deadline, everything, free))
+        job = Job(None, arrays, device, deadline, everything, free, preferred_holder=holder)
+        execution = await runtime.execute(job)
     place = {"device": execution.device, "worker": execution.worker}
     kept = [{"tensor": x.id, **describe_tensor(type_of(x)), **place} for x in execution.outputs]
     return json_response({"tensors": kept})

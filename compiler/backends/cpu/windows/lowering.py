@@ -14,15 +14,17 @@ from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.windows import byte_lowering, taps
 from compiler.backends.cpu.windows.blocking import Blocking, Groups
 from compiler.ir.machine import convert
-from compiler.ir.movement import Span, concatenate, pad, permute, stored, take_span
+from compiler.ir.movement import Span, concatenate, pad, permute, stored, swapped, take_span
 from compiler.ir.rewrite import chain_end
 from compiler.ir.sizes import ceil_div, surely_at_most, surely_equal
 from compiler.ir.tensor import reduce, reshape
 from compiler.ir.value import Value, const, node
-from compiler.ir.windows import Slide, Slides, Windows
+from compiler.ir.windows import Slide, Slides, Tap, Windows, slid_shape, with_padding
+from compiler.ops.contraction import matmul
 from compiler.ops.sliding import slides_for
 from compiler.passes.layout import LEAST_CHANNELS
 from compiler.passes.products import ByteConvolution
+from compiler.request import Shape
 
 # A kernel is compiled for its window and its group, so those must be known to be no larger.
 _LARGEST_SIZE = 4096
@@ -30,6 +32,8 @@ _LARGEST_SIZE = 4096
 _FEW_RESULTS, _LEAST_DEPTH, _MOST_TERMS = 4, 16, 120
 # A wider window on one channel, such as a spectrogram's, is a deep enough row for a product.
 _WIDEST_ON_ONE_PLANE = 9
+# With more pixels, it pays to pack a filter that is not a constant in every call.
+_FEW_PIXELS = 128
 
 
 def depthwise(
@@ -69,11 +73,31 @@ def convolution(
     if number == 1 and x.dtype.kind == "float" and ByteConvolution.of(x, filter) is None:
         if _has_few_results(x, filter):
             return _along_channels(processor, x, filter, by_axis)
-        # Taps read the filter twice, which does not pay where it must first be transposed too.
-        is_at_hand = filter in packable or lies_along_rows(filter)
-        if is_at_hand and taps.is_mostly_padding(by_axis, int(depth), not processor.is_exported):
+        if filter not in packable and not lies_along_rows(filter):
+            if surely_at_most(math.prod(shape[:-1]), _FEW_PIXELS) and _has_taps_last(filter):
+                return _by_moved_windows(x, filter, by_axis, shape)
+        elif taps.is_mostly_padding(by_axis, int(depth), not processor.is_exported):
             return taps.by_taps(x, filter, by_axis, shape)
     return _window(processor, x, filter, by_axis)
+
+
+def _by_results(filter: Value) -> Value:
+    """A row for each result, of its channels' taps."""
+    rank = len(filter.shape)
+    moved = permute(filter, [rank - 1, rank - 2, *range(rank - 2)])
+    return reshape(moved, (moved.shape[0], math.prod(moved.shape[1:])))
+
+
+def _has_taps_last(filter: Value) -> bool:
+    return math.prod(filter.shape[:-2]) != 1 and lies_along_rows(_by_results(filter))
+
+
+def _by_moved_windows(x: Value, filter: Value, slides: Slides, shape: Shape) -> Value:
+    """A few pixels' windows are stored in the filter's order, so that it is read where it lies."""
+    weights, padded = _by_results(filter), with_padding(x, slides, const(0, x.dtype))
+    windows = Tap(slid_shape(x.shape, slides), filter.shape[:-2]).read(padded, slides)
+    rows = stored(reshape(windows, (math.prod(shape[:-1]), weights.shape[1])))
+    return reshape(matmul(rows, swapped(weights)), shape)
 
 
 def _has_few_results(x: Value, filter: Value) -> bool:

@@ -1,0 +1,35 @@
+"""Resizing with antialiasing. PyTorch decomposes the other kinds."""
+
+from kernelmill.pytorch.library.indexing import by_taps
+from kernelmill.pytorch.rules import Sizes, Tensor, helper, implements, np
+
+
+@helper
+def filter_weights(distance: Tensor, radius: int) -> Tensor:
+    """A triangle, or Keys's cubic with a slope of -1/2 at 1."""
+    if radius == 1:
+        return np.maximum(1 - distance, 0)
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
+    return np.where(distance < 1, near, np.where(distance < 2, far, 0))
+
+
+@implements("_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default", ignores="output_size")
+def antialiased(
+    x: Tensor, op: str, align_corners: bool, scales_h: float, scales_w: float, shape: Sizes
+) -> Tensor:
+    """Where the image shrinks, the filter widens in proportion."""
+    assert x.dtype != np.uint8, "bytes, which PyTorch resizes in fixed point"
+    radius = 1 if op == "_upsample_bilinear2d_aa" else 2
+    for axis, given in [(3, scales_w), (2, scales_h)]:
+        size, count = x.shape[axis], shape[axis]
+        if size != count:
+            step = 1 / given if given else size / count
+            step = min(count - 1, 1) * (size - 1) / max(count - 1, 1) if align_corners else step
+            centres, stretch = step * (np.arange(count)[:, None] + np.float64(0.5)), max(step, 1)
+            first = np.maximum((centres - radius * stretch + 0.5).astype(np.int64), 0)
+            places = first + np.arange(2 * radius * (size // max(count - 1, 1) + 1) + 1)
+            weights = filter_weights(np.abs(places + 0.5 - centres) / stretch, radius)
+            weights = np.where(places < size, weights, 0)
+            x = by_taps(x, axis, places, weights / np.sum(weights, 1, keepdims=True))
+    return x
