@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.servers import RedisServer, Server
 
 # JAX is only a reference here. On a GPU, each of its processes would take most of the memory.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+_PYTORCH = Path(__file__).with_name("pytorch")
 
 
 def pytest_xdist_auto_num_workers():
@@ -22,10 +24,17 @@ def pytest_xdist_auto_num_workers():
     return usable_cores() + 1
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Those tests import PyTorch, which takes seconds, and which `make test` does not install."""
+    return (collection_path == _PYTORCH and "pytorch" not in config.option.markexpr) or None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     cases = collections.Counter()
     for item in items:
+        if item.path.parent == _PYTORCH:
+            item.add_marker("pytorch")
         is_plain = not any(map(item.get_closest_marker, ("sweep", "gpu")))
         if is_plain and item.get_closest_marker("sampled"):
             cases[item.function] += 1

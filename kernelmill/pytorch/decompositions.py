@@ -8,6 +8,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
 from kernelmill.pytorch.calls import rule_for
+from kernelmill.pytorch.values import inverse, memory_order
 
 _aten = torch.ops.aten
 
@@ -28,7 +29,9 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     if p == 1:
         return x * 0, torch.zeros_like(x, dtype=torch.bool)
-    mask = _aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    order = memory_order(x)
+    blank = x.new_empty([x.shape[axis] for axis in order], dtype=torch.bool)
+    mask = _aten.bernoulli.p(blank, 1 - p).permute(inverse(order))
     return x * mask * (1 / (1 - p)), mask
 
 

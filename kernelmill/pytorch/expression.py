@@ -39,9 +39,9 @@ def is_number(node: Node) -> bool:
 
 def name_of(node: Node) -> str:
     """An op as users know it, such as aten.sort.stable."""
-    target = node.args[1] if node.target is _flow.with_effects else node.target
-    if isinstance(target, torch._ops.HigherOrderOperator):
-        inner = [x for x in node.args[:1] if isinstance(x, torch._ops.OpOverload)]
+    if isinstance(target := node.target, torch._ops.HigherOrderOperator):
+        # Some only wrap an op, to order its effects or to replay its random numbers.
+        inner = [x for x in node.args[:2] if isinstance(x, torch._ops.OpOverload)]
         return str(inner[0]) if inner else f"higher_order.{target.name()}"
     return str(target) if isinstance(target, torch._ops.OpOverload) else target.__name__
 

@@ -117,8 +117,8 @@ def outcome_of(name, sample, dynamic=False):
         with warnings.catch_warnings(action="ignore"):
             _compare(name, function, sample, dynamic)
     except Exception as error:
-        if _fails_without_us(name, function, sample, dynamic):
-            return Outcome("untraced", type(error).__name__)
+        if cause := _failure_without_us(name, function, sample, dynamic):
+            return Outcome("untraced", cause)
         return Outcome("wrong", f"{sample.summary()}: {type(error).__name__}: {error}")
     finally:
         logger.removeHandler(fallbacks)
@@ -137,11 +137,11 @@ def _compare(name, function, sample, dynamic, compiler="kernelmill"):
             _check_close(ours, theirs, lambda at=at: exact()[at])
 
 
-def _fails_without_us(name, function, sample, dynamic):
-    """Whether PyTorch cannot trace it, or itself traces it into something else."""
+def _failure_without_us(name, function, sample, dynamic):
+    """Why PyTorch cannot trace it, or how its own run of the traced graph differs from eager."""
     try:
         with warnings.catch_warnings(action="ignore"):
             _compare(name, function, sample, dynamic, "aot_eager")
-    except Exception:
-        return True
-    return False
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"[:200]
+    return None

@@ -99,6 +99,11 @@ def subtract_scaled(x: Tensor, other: Tensor, alpha: float = 1) -> Tensor:
     return x - times(other, alpha)
 
 
+@implements("prims.fma", "result")
+def product_plus(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return a * b + c
+
+
 @implements("div", "result")
 def quotient(x: Tensor, other: Tensor, dtype: DType, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
