@@ -7,7 +7,7 @@ argument is known at once, and every result has the dtype and the shape that PyT
 import functools
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -31,6 +31,7 @@ from kernelmill.pytorch.values import (
     memory_order,
     number_text,
     results_of,
+    symbols_in,
     value_of,
 )
 
@@ -50,7 +51,7 @@ class Call(NamedTuple):
     text: str
     reads: tuple[Node, ...]
     symbols: frozenset[sympy.Symbol]
-    functions: frozenset[str]
+    function: str | None
     # For each result that is used, by its position: a text in which `{}` is the function's own.
     results: dict[int, str]
 
@@ -78,25 +79,19 @@ def call_of(node: Node) -> Call:
     used = _used_results(node) if is_several else [0] * (values[0] is not None)
     if any(x.layout != torch.strided for x in values if isinstance(x, torch.Tensor)):
         raise Unsupported("a sparse tensor")
-    real, example = _Writer(lambda x: x), _Writer(example_of)
+    writer = _Writer()
     if used and all(_is_empty(values[at]) for at in used):
-        results = {at: real.zeros(values[at]) for at in used}
-        return Call("None", (), frozenset(real.symbols), frozenset(), results)
-    text, trial = (x.call(node, rule, values[0]) for x in (real, example))
-    types = tuple(
-        (dtype_name(x.dtype), tuple(map(example_of, x.shape))) for x in map(value_of, example.reads)
-    )
-    picks = tuple(f"[{at}]" * is_several for at in used)
-    found = _typed(trial, rule.function, types, picks)
+        results = {at: writer.zeros(values[at]) for at in used}
+        return Call("None", (), frozenset(writer.symbols), None, results)
+    text, picks = writer.call(node, rule, values[0]), [f"[{at}]" * is_several for at in used]
+    found = _typed(*_trial(rule.function, writer, text, picks), len(picks))
     if isinstance(found, str):
         raise Unsupported(found)
     results = {
-        at: real.fitted(f"{{}}{pick}", values[at], own)
+        at: writer.fitted(f"{{}}{pick}", values[at], own)
         for at, pick, own in zip(used, picks, found, strict=True)
     }
-    return Call(
-        text, tuple(real.reads), frozenset(real.symbols), frozenset([rule.function]), results
-    )
+    return Call(text, tuple(writer.reads), frozenset(writer.symbols), rule.function, results)
 
 
 def _used_results(node: Node) -> list[int]:
@@ -114,33 +109,43 @@ class _Found(NamedTuple):
     shape: tuple[int | None, ...]
 
 
+def _trial(
+    function: str, writer: "_Writer", call: str, picks: list[str]
+) -> tuple[str, str, tuple[Operand, ...]]:
+    """The call alone, at the sizes that were traced. Equal layers give equal trials."""
+    operands = tuple(
+        Operand(f"x{at}", dtype_name(x.dtype), tuple(map(example_of, x.shape)))
+        for at, x in enumerate(map(value_of, writer.reads))
+    )
+    lines = [f"{symbol} = {example}" for symbol, example in writer.symbols.items()]
+    lines.append(f"y = {call.format(*(x.name for x in operands))}")
+    lines.append("".join(f"y{pick}, " for pick in picks) or "0")
+    return function, "\n".join(lines), operands
+
+
 @functools.lru_cache(maxsize=4096)
 def _typed(
-    call: str, function: str, types: tuple[tuple[str, tuple[int, ...]], ...], picks: tuple[str, ...]
+    function: str, lines: str, operands: tuple[Operand, ...], count: int
 ) -> Sequence[_Found | None] | str:
-    """The types of the picked results, or why the call is refused."""
-    names = [f"x{at}" for at in range(len(types))]
-    outputs = "".join(f"y{pick}, " for pick in picks) or "0"
-    text = "\n".join([*definitions([function]), f"y = {call.format(*names)}", outputs])
-    operands = tuple(Operand(name, *one) for name, one in zip(names, types, strict=True))
+    """The types of a trial's results, or why it is refused."""
+    text = "\n".join([*definitions([function]), lines])
     try:
         graph = build_graph(Request(Program(expr=text, is_model=True), operands), _LIMITS)
     except ValuesNeeded:
-        return [None] * len(picks)
+        return [None] * count
     except ProgramError as error:
         return error.cause
     if graph.refusal:  # Its data decides a size, and the rest is planned once that is known.
-        return [None] * len(picks)
-    return [_Found(x.dtype, x.known_shape or ()) for x in graph.results[: len(picks)]]
+        return [None] * count
+    return [_Found(x.dtype, x.known_shape or ()) for x in graph.results[:count]]
 
 
 class _Writer:
-    """Writes a call with its symbolic numbers, or with examples of them."""
+    """Writes a call, and notes the tensors and the symbols that this reads."""
 
-    def __init__(self, number: Callable[[Any], Any]) -> None:
+    def __init__(self) -> None:
         self.reads: dict[Node, int] = {}
-        self.symbols: set[sympy.Symbol] = set()
-        self._number = number
+        self.symbols: dict[sympy.Symbol, sympy.Number] = {}
         self._has_scalar_rows = False
 
     def call(self, node: Node, rule: Rule, result: Any) -> str:
@@ -210,7 +215,8 @@ class _Writer:
             return repr(x)
         value = value_of(x) if isinstance(x, Node) else x
         if isinstance(value, (bool, int, float, complex, *SYMBOLIC)):
-            return number_text(self._number(value), self.symbols.update)
+            self.symbols |= symbols_in(value)
+            return number_text(value)
         if not isinstance(x, Node) or not isinstance(value, torch.Tensor):
             raise Unsupported(f"an argument of type {type(value).__name__}")
         if value.layout != torch.strided or value.is_nested:

@@ -22,6 +22,7 @@ from kernelmill.pytorch.values import (
     dtype_name,
     example_of,
     formula_of,
+    in_language,
     symbol_of,
     value_of,
 )
@@ -153,9 +154,8 @@ def _write_constraints(
     names = {path: text.names[inputs[name]] for path, name in _paths(exported) if name in inputs}
     for guard in exported._guards_code:
         code = re.sub(r"(L\[.*?)\.size\(\)", lambda x: f"{names.get(x[1], x[0])}.shape", guard)
-        code = re.sub(r"torch\.sym_(?=min|max|float)", "", code)
         if "L[" not in code and not code.endswith(" != 1"):
-            _require(text, code, f"the program was exported for sizes with {guard}")
+            _require(text, in_language(code), f"the program was exported for sizes with {guard}")
 
 
 def _require(text: Text, condition: str, message: str) -> None:

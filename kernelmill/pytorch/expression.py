@@ -18,6 +18,7 @@ from kernelmill.pytorch.values import (
     number_text,
     results_of,
     symbol_of,
+    symbols_in,
     value_of,
 )
 
@@ -93,7 +94,8 @@ class Text:
             self.line(f"{symbol} = {text}")
 
     def number(self, number: Any) -> str:
-        return number_text(number, self.used.update)
+        self.used.update(symbols_in(number))
+        return number_text(number)
 
     def value(self, x: Any) -> str:
         if isinstance(x, Node) and x in self.names:
@@ -114,7 +116,7 @@ class Text:
         else:
             call = translation_of(node)
             self.used |= call.symbols
-            self._functions |= call.functions
+            self._functions.add(call.function or "")
             text = call.text.format(*map(self.value, call.reads))
             if isinstance(value_of(node), list | tuple):
                 name = self.let(text)

@@ -1,6 +1,6 @@
 """What tracing has recorded of a node's value: dtypes, sizes and layouts, in our terms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -67,15 +67,22 @@ def example_of(number: Any) -> Any:
         return number
     if number.node.hint is not None:
         return number.node.hint
-    environment, formula = number.node.shape_env, number.node.expr
+    return number.node.pytype(number.node.expr.xreplace(symbols_in(number)))
 
-    def typical(symbol: sympy.Symbol) -> Any:
+
+def symbols_in(number: Any) -> dict[sympy.Symbol, sympy.Number]:
+    """The symbols in a number's formula, with their values in the call that was traced."""
+    if not isinstance(number, SYMBOLIC):
+        return {}
+    environment = number.node.shape_env
+
+    def example(symbol: sympy.Symbol) -> sympy.Number:
         if symbol in environment.backed_var_to_val:
             return environment.backed_var_to_val[symbol]
         bounds = environment.var_to_range[symbol]
         return sympy.Min(sympy.Max(_TYPICAL_SIZE, bounds.lower), bounds.upper)
 
-    return number.node.pytype(formula.xreplace({x: typical(x) for x in formula.free_symbols}))
+    return {symbol: example(symbol) for symbol in number.node.expr.free_symbols}
 
 
 def is_from_data(number: Any) -> bool:
@@ -86,14 +93,18 @@ def is_never_negative(number: Any) -> bool:
     return isinstance(number, torch.SymInt) and statically_known_true(number >= 0)
 
 
-def number_text(number: Any, on_symbols: Callable[[set[sympy.Symbol]], object]) -> str:
-    """A number as the language writes it. `on_symbols` is told the names that this uses."""
+def number_text(number: Any) -> str:
+    """A number as the language writes it."""
     if isinstance(formula := formula_of(number), sympy.Basic):
-        on_symbols(formula.free_symbols)
-        return str(PythonPrinter().doprint(formula))
+        return in_language(PythonPrinter().doprint(formula))
     if isinstance(formula, complex):
-        return f"complex({number_text(formula.real, bool)}, {number_text(formula.imag, bool)})"
+        return f"complex({number_text(formula.real)}, {number_text(formula.imag)})"
     return repr(formula).replace("inf", "np.inf").replace("nan", "np.nan")
+
+
+def in_language(formula: str) -> str:
+    """From Python as PyTorch prints a formula of sizes."""
+    return formula.replace("torch._sym_", "math.").replace("torch.sym_", "")
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -104,7 +104,7 @@ def product_plus(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return a * b + c
 
 
-@implements("div", "result")
+@implements("div true_divide", "result")
 def quotient(x: Tensor, other: Tensor, dtype: DType, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return x / other

@@ -1,4 +1,8 @@
-"""Factorisations and solvers. Pivots count from 1, and `info` is a failed step's number, or 0."""
+"""Factorisations and solvers. Pivots count from 1, and `info` is a failed step's number, or 0.
+
+Determinants and `solve` also give factors, for their gradients alone. PyTorch factors the matrix or
+its transpose, as the layout suits it, so we leave those out.
+"""
 
 from kernelmill.pytorch.rules import Sizes, Tensor, helper, implements, np, tf
 
@@ -23,6 +27,13 @@ def first_failure(has_failed: Tensor) -> Tensor:
 def cholesky_factor(x: Tensor, upper: bool) -> Tensor:
     lower = tf.Cholesky(adjoint_of(x) if upper else x)
     return adjoint_of(lower) if upper else lower, first_failure(~(diagonal_of(lower).real > 0))
+
+
+@implements("cholesky")
+def checked_cholesky_factor(x: Tensor, upper: bool) -> Tensor:
+    factor, info = cholesky_factor(x, upper)
+    assert np.all(info == 0), "the matrix is not positive-definite"
+    return factor
 
 
 @implements("cholesky_solve")
@@ -117,7 +128,7 @@ def solved(x: Tensor, B: Tensor, left: bool, shape: Sizes) -> Tensor:
     is_vector = B.ndim == 1 or (B.ndim == x.ndim - 1 and B.shape == x.shape[:-1])
     lu, _, order = tf.LuFactor(x)
     solution = solved_by_order(lu, order, B[..., None] if is_vector else B, left, False)
-    return solution.reshape(shape), *lu_factors(x)
+    return solution.reshape(shape), None, None, lu_factors(x)[2]
 
 
 @implements("linalg_inv_ex")
@@ -129,9 +140,9 @@ def inverted(x: Tensor) -> Tensor:
 
 @implements("_linalg_det")
 def determinant_of(x: Tensor) -> Tensor:
-    return tf.MatrixDeterminant(x), *lu_factors(x)[:2]
+    return tf.MatrixDeterminant(x), None, None
 
 
 @implements("_linalg_slogdet")
 def signed_log_determinant(x: Tensor) -> Tensor:
-    return *tf.LogMatrixDeterminant(x), *lu_factors(x)[:2]
+    return *tf.LogMatrixDeterminant(x), None, None
