@@ -16,9 +16,10 @@ _aten = torch.ops.aten
 _FURTHER = """_addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
 _native_batch_norm_legit _native_batch_norm_legit_functional _upsample_nearest_exact1d
 _upsample_nearest_exact2d _upsample_nearest_exact3d addmv batch_norm_backward dist elu
-grid_sampler_2d lcm ldexp leaky_relu lift linalg_vector_norm narrow_copy native_batch_norm new_empty_strided
-rrelu_with_noise_backward special_ndtr tril_indices triu_indices unbind_copy upsample_bicubic2d
-upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d"""
+grid_sampler_2d lcm ldexp leaky_relu lift linalg_vector_norm narrow_copy native_batch_norm
+new_empty_strided rrelu_with_noise_backward special_ndtr tril_indices triu_indices unbind_copy
+upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+upsample_trilinear3d"""
 # These would draw other numbers than eager mode does, or fall back in pieces.
 _LEFT_WHOLE = (_aten.bernoulli.default, _aten.special_log_ndtr.default)
 

@@ -29,6 +29,11 @@ RESULTS = [
 ]
 
 
+def test_the_places_of_complex_numbers_are_wider_than_their_parts(cpu_engine):
+    z = np.where(np.arange(100) % 3, 1j, 0).astype(np.complex64)
+    assert_agrees(cpu_engine.evaluate("np.argwhere(z)", {"z": z}), (np.argwhere(z),))
+
+
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 @pytest.mark.parametrize("text", RESULTS)
 def test_a_result_has_its_true_shape_whether_or_not_it_is_kept(gpu_engine, device, text):

@@ -5,6 +5,7 @@ import logging
 import re
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -17,7 +18,10 @@ _UNDEFINED = re.compile(r"(new_)?empty.*|resize_|resize_as_")
 
 
 class Outcome(NamedTuple):
-    """`kind` is "strict", "fallback", "untraced" or "wrong". A fallback's detail names its ops."""
+    """`kind` is "compiled", "no kernel", "fallback", "untraced" or "wrong".
+
+    The first two pass strictly. A fallback's detail names its ops.
+    """
 
     kind: str
     detail: str = ""
@@ -111,10 +115,11 @@ def _traced(function, sample, compiler, dynamic):
 def outcome_of(name, sample, dynamic=False):
     function, fallbacks = _function_of(name), _Fallbacks()
     logger = logging.getLogger("kernelmill.pytorch")
+    counting = mock.patch.object(backend, "program_of", wraps=backend.program_of)
     backend._logged.clear()
     logger.addHandler(fallbacks)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), counting as parts:
             _compare(name, function, sample, dynamic)
     except Exception as error:
         if cause := _failure_without_us(name, function, sample, dynamic):
@@ -122,7 +127,9 @@ def outcome_of(name, sample, dynamic=False):
         return Outcome("wrong", f"{sample.summary()}: {type(error).__name__}: {error}")
     finally:
         logger.removeHandler(fallbacks)
-    return Outcome("fallback", " ".join(fallbacks.names)) if fallbacks.names else Outcome("strict")
+    if fallbacks.names:
+        return Outcome("fallback", " ".join(fallbacks.names))
+    return Outcome("compiled" if parts.called else "no kernel")
 
 
 def _compare(name, function, sample, dynamic, compiler="kernelmill"):

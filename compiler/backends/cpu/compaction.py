@@ -31,7 +31,9 @@ def is_compaction(nest: Nest) -> bool:
 def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     nest, terms = fusion.nest, fusion.extent(reduced=True)
     chunk = fusion.size_named(ScatterOperands.of(nest).rows.attr)
-    width = min(vector_width(nest, processor), processor.vector_bytes // UINT32.itemsize)
+    # The kept lanes must fit one register: LLVM joins two by an aligned store to any address.
+    word = max(UINT32.itemsize, nest.find("scatter")[0].dtype.part.itemsize)
+    width = min(vector_width(nest, processor), processor.vector_bytes // word)
     tasks = ceil_div(terms, chunk)
     return launch_config(Compaction(width), fusion, tasks, chunk, _STEPS, terms=terms)
 

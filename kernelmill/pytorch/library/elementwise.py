@@ -194,7 +194,9 @@ def fraction_and_exponent(x: Tensor) -> Tensor:
 
 @implements("polygamma", "result")
 def polygamma_of(n: int, self: Tensor) -> Tensor:
-    return tf.Polygamma(n, self)
+    """At a pole of an even order, PyTorch takes the limit from the right."""
+    is_pole = (self <= 0) & (self == np.floor(self)) & np.isfinite(self) & (n > 0 and n % 2 == 0)
+    return np.where(is_pole, -np.inf, tf.Polygamma(n, self))
 
 
 @helper
