@@ -38,6 +38,13 @@ def is_number(node: Node) -> bool:
     return is_plain and not reads_data and node.target is not operator.getitem
 
 
+def is_view(node: Node) -> bool:
+    """Whether its result shares its first argument's memory."""
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is _aten._unsafe_view.default
+
+
 def name_of(node: Node) -> str:
     """An op as users know it, such as aten.sort.stable."""
     if isinstance(target := node.target, torch._ops.HigherOrderOperator):

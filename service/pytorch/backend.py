@@ -26,6 +26,7 @@ from service.pytorch.options import Options, parse_options
 from service.pytorch.partition import Part, Partition
 from service.pytorch.programs import PartProgram, program_of
 from service.pytorch.tensors import laid_out
+from service.pytorch.writes import write_in_place
 
 _log = logging.getLogger("kernelmill.pytorch")
 _logged: set[str] = set()
@@ -41,9 +42,9 @@ def compile_graph(
     """A `mode` tunes Inductor, and means nothing here."""
     chosen = parse_options(options or {})
     compiled: Callable[..., Any] = aot_autograd(
-        inference_compiler=functools.partial(_compile_forward, chosen, chosen.freeze),
-        fw_compiler=functools.partial(_compile_forward, chosen, False),
-        bw_compiler=lambda backward, _: _compile(chosen, False, backward, set()),
+        inference_compiler=functools.partial(_compile_inference, chosen),
+        fw_compiler=lambda x, _: _compile(chosen, False, x, _parameters_of(x.graph)),
+        bw_compiler=lambda x, _: _compile(chosen, False, x, set()),
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
@@ -51,10 +52,10 @@ def compile_graph(
     return compiled
 
 
-def _compile_forward(
-    options: Options, freeze: bool, module: GraphModule, _: object
-) -> Callable[..., Any]:
-    return _compile(options, freeze, module, _parameters_of(module.graph))
+def _compile_inference(options: Options, module: GraphModule, _: object) -> Callable[..., Any]:
+    if options.url is None:  # On a service each cut would cost a request.
+        write_in_place(module.graph)
+    return _compile(options, options.freeze, module, _parameters_of(module.graph))
 
 
 def _compile(

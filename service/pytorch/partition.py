@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from kernelmill.pytorch.expression import HINTS, is_number, name_of, reads_of
+from kernelmill.pytorch.expression import HINTS, is_number, is_view, name_of, reads_of
 from kernelmill.pytorch.values import Unsupported, results_of, symbols_of, value_of
 
 # A node takes up to about 200 bytes of text, and a service takes 256 KiB.
@@ -23,10 +23,10 @@ _DRAWS = set(
     """bernoulli.p cauchy exponential geometric log_normal normal.float_float normal_functional rand
     rand_like randint randint_like randn randn_like random randperm uniform""".split()
 )
-# They write a result back to an input, read a number or raise an error, and compute no tensor.
-_BOOKKEEPING = set(
-    "copy_ set_ resize_ _local_scalar_dense _assert_scalar _linalg_check_errors _print".split()
-)
+# These write a result back to an input, read a number or raise an error, and compute no tensor.
+_WRITES = {"copy_", "index_put_", "resize_", "set_"}
+_READS = {"_assert_scalar", "_linalg_check_errors", "_local_scalar_dense", "_print"}
+_LEFT_TO_PYTORCH = _DRAWS | _WRITES | _READS
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,10 +73,10 @@ class Partition:
             self._owners[node] = owner
         elif node.target is operator.getitem or is_number(node):
             self._lazy.add(node)
-        elif _is_among(node, _DRAWS | _BOOKKEEPING) or _is_transfer(node):
+        elif _is_among(node, _LEFT_TO_PYTORCH) or _is_transfer(node):
             self._leave(node)
         else:
-            is_free = _is_view(node) or _is_among(node, _EMPTY)
+            is_free = is_view(node) or _is_among(node, _EMPTY)
             try:
                 self._check(node)
             except Unsupported as error:
@@ -105,9 +105,8 @@ class Partition:
 
     def _leave(self, node: Node) -> None:
         """To PyTorch, which runs it before the open part if it can."""
-        is_write = _is_among(node, {"copy_", "set_", "resize_"})
         owners = [self._owners.get(x) for x in self._roots(node.all_input_nodes)]
-        if is_write or self._open in owners:
+        if _is_among(node, _WRITES) or self._open in owners:
             self._close()
         self._export(node.all_input_nodes)
         self.steps.append(node)
@@ -162,11 +161,6 @@ class Partition:
 def _is_among(node: Node, names: set[str]) -> bool:
     namespace, _, overload = name_of(node).partition(".")
     return namespace == "aten" and not names.isdisjoint([overload, overload.partition(".")[0]])
-
-
-def _is_view(node: Node) -> bool:
-    is_op = isinstance(node.target, torch._ops.OpOverload)
-    return is_op and (node.target.is_view or _is_among(node, {"_unsafe_view"}))
 
 
 def _is_transfer(node: Node) -> bool:

@@ -31,7 +31,7 @@ RESULTS = [
 
 def test_the_places_of_complex_numbers_are_wider_than_their_parts(cpu_engine):
     z = np.where(np.arange(100) % 3, 1j, 0).astype(np.complex64)
-    assert_agrees(cpu_engine.evaluate("np.argwhere(z)", {"z": z}), (np.argwhere(z),))
+    assert_agrees(cpu_engine.evaluate("np.argwhere(z)", {"z": z}), np.argwhere(z))
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])

@@ -83,6 +83,45 @@ def test_results_share_memory_just_where_they_do_in_eager_mode():
     assert (y.unique().item(), again.unique().item(), copied.unique().item()) == (2, 1, 0)
 
 
+def appends(cache, row, at):
+    cache[at] = row * 2
+    return cache.sum(0)
+
+
+def reads_first(cache, row, at):
+    before = cache[3] + 1
+    cache[3] = row
+    return before, cache[2:5] * 2
+
+
+def reads_the_old_value_last(cache, row, at):
+    before = cache.clone()
+    cache[3:5] = cache[6:8]
+    return cache[3] - before[3]
+
+
+def returns_a_copy(cache, row, at):
+    updated = cache.index_put([at], row)
+    cache.copy_(updated)
+    return updated[3]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "function", [appends, reads_first, reads_the_old_value_last, returns_a_copy]
+)
+def test_a_small_write_to_a_large_input(function, dynamic):
+    cache, row = torch.randn(1024, 64), torch.randn(64)
+    assert_as_eager(function, cache, row, torch.tensor([3]), dynamic=dynamic)
+
+
+def test_a_small_write_does_not_copy_the_rest():
+    fast, cache = compiled(appends), torch.zeros(1024, 64)
+    with kernelmill.profile() as kernels:
+        assert fast(cache, torch.ones(64), torch.tensor([3])).tolist() == [2] * 64
+    assert not [x for x in kernels if x.entry.startswith("scatter")]
+
+
 def test_arguments_that_overlap():
     def function(a, b):
         a.mul_(3)
