@@ -7,7 +7,7 @@ GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[gpu])
 PACKED := $(if $(wildcard $(VENV)),,$(wildcard .kmgpu/run.py))
 GPU_PYTHON := $(if $(PACKED),$(PYTHON) $(PACKED),$(BIN)/python)
 
-.PHONY: run test sweep accuracy bench bench-gpu trial-gpu pack-gpu
+.PHONY: run test test-pytorch sweep accuracy bench bench-gpu trial-gpu pack-gpu
 
 run: $(VENV)/.run
 	$(BIN)/kernelmill serve $(ARGS)
@@ -19,13 +19,16 @@ test: $(VENV)/.test system-redis-server system-chromium
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
+test-pytorch: $(VENV)/.test $(VENV)/.models system-redis-server
+	$(BIN)/pytest -q -n auto --dist worksteal -m 'pytorch and not sweep' $(ARGS)
+
 sweep: $(VENV)/.test $(VENV)/.models system-redis-server system-rsync seaweedfs
-	$(BIN)/pytest -q -n auto --dist worksteal -m sweep $(ARGS)
+	$(BIN)/pytest -q -n auto --dist worksteal -m 'sweep or pytorch' $(ARGS)
 
 accuracy: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m tests.accuracy --full --write $(ARGS)
 
-bench: $(if $(filter models precision decoding model_start serving all,$(ARGS)),$(VENV)/.models)
+bench: $(if $(filter models precision decoding model_start pytorch serving all,$(ARGS)),$(VENV)/.models)
 bench: $(if $(filter models precision all,$(ARGS)),$(VENV)/.openvino)
 bench: $(if $(filter serving all,$(ARGS)),$(VENV)/.kserve)
 bench: $(VENV)/.bench system-redis-server

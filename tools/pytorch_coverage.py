@@ -15,6 +15,9 @@ import torch
 from tests.pytorch.op_samples import float32_ops, outcome_of, samples_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "pytorch-coverage.md"
+_METHOD = """A result passes if it is within `torch.testing.assert_close`'s tolerance of eager
+mode's. Failing that, its largest error against float64 may be 4 times eager mode's, plus 16
+epsilons of the largest result. The arguments are compared too, after the call."""
 
 
 def _row(name, outcomes):
@@ -36,22 +39,16 @@ def page_for(outcomes):
     kinds = {name: {x.kind for x in some} - {"untraced"} for name, some in outcomes.items()}
     falling_back = sorted(name for name, some in kinds.items() if "fallback" in some)
     ops = sum(map(bool, kinds.values()))
-    summary = (
-        f"PyTorch {torch.__version__.partition('+')[0]} has {counts.total():,} float32 samples in its `op_db`, "
-        f"and can trace {traced:,} of them as one graph. Of those, {strict:,} ({strict / traced:.1%}) pass with "
-        f'`"strict": True`, {counts["fallback"]:,} fall back, and {counts["wrong"]} give a wrong value, shape or dtype. '
-        f"Among the first are {counts['no kernel']:,} that need no kernel: views, tensors that are returned as they "
-        f"are, and random numbers. Counted by op, {ops - len(falling_back)} of {ops} never fall back."
-    )
-    method = (
-        "A result passes if it is within `torch.testing.assert_close`'s tolerance of eager mode's. Failing that, its "
-        "largest error against float64 may be 4 times eager mode's, plus 16 epsilons of the largest result. "
-        "The arguments are compared too, after the call."
-    )
+    summary = f"""PyTorch {torch.__version__.partition("+")[0]} has {counts.total():,} float32
+    samples in its `op_db`, and can trace {traced:,} of them as one graph. Of those, {strict:,}
+    ({strict / traced:.1%}) pass with `"strict": True`, {counts["fallback"]:,} fall back, and
+    {counts["wrong"]} give a wrong value, shape or dtype. Among the first are
+    {counts["no kernel"]:,} that need no kernel: views, tensors that are returned as they are, and
+    random numbers. Counted by op, {ops - len(falling_back)} of {ops} never fall back."""
     paragraphs = [
         "# PyTorch coverage",
         "`python -m tools.pytorch_coverage` writes this page. [PyTorch](pytorch.md) is the guide.",
-        *(textwrap.fill(x, 120) for x in (summary, method)),
+        *(textwrap.fill(" ".join(x.split()), 120) for x in (summary, _METHOD)),
         "| Op in `op_db` | Samples that fall back | What PyTorch runs |\n|---|--:|---|",
     ]
     return "\n".join(["\n\n".join(paragraphs), *(_row(x, outcomes[x]) for x in falling_back), ""])

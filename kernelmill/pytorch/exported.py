@@ -108,7 +108,7 @@ def _write_outputs(text: Text, program: ExportedProgram) -> None:
     """One that is in a dict, as those of transformers are, is named by its key."""
     (results,) = program.graph.output_node().args
     nested = pytree.tree_unflatten(range(len(results)), program.call_spec.out_spec)
-    named = {}
+    named: dict[str, str] = {}
     for path, at in pytree.tree_flatten_with_path(nested)[0]:
         words = [str(getattr(x, "key", getattr(x, "name", getattr(x, "idx", "")))) for x in path]
         name = re.sub(r"\W", "_", "_".join(words), flags=re.ASCII)

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -29,6 +29,8 @@ HINTS = (
     _aten.sym_constrain_range.default,
     _aten.sym_constrain_range_for_size.default,
 )
+# A line also has a name, and its arguments' are longer than their places.
+_PER_LINE = 8
 
 
 def is_number(node: Node) -> bool:
@@ -207,13 +209,22 @@ _CONTROL_FLOW: dict[object, Callable[..., str]] = {
 }
 
 
-def reads_of(node: Node) -> tuple[list[Node], set[sympy.Symbol]]:
-    """The tensors and the symbols that a node's text reads. Raises Unsupported."""
+class Needs(NamedTuple):
+    """The tensors and the symbols that a node's text reads, and about how long that is."""
+
+    tensors: list[Node]
+    symbols: set[sympy.Symbol]
+    characters: int
+
+
+def needs_of(node: Node) -> Needs:
+    """Raises Unsupported."""
     if node.target not in _CONTROL_FLOW:
         call = translation_of(node)
-        return list(call.reads), set(call.symbols)
+        length = sum(len(x) + _PER_LINE for x in (call.text, *call.results.values()))
+        return Needs(list(call.reads), set(call.symbols), length + 4 * len(call.reads))
     trial = Text()
     tensors = [x for x in node.all_input_nodes if isinstance(value_of(x), torch.Tensor)]
     trial.names = dict.fromkeys(tensors, "x")
     trial.add(node)
-    return tensors, trial.used
+    return Needs(tensors, trial.used, sum(len(x) + _PER_LINE for x in trial.lines))

@@ -1,16 +1,17 @@
 """Running a part in this process."""
 
+import collections
 import functools
 import secrets
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import cachetools
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compiler.request import Operand, Precision, Program, Request, Shape
+from kernel_cache.lru import Lru
 from kernelmill.profiles import current_profile
 from service.devices.cpu import CpuDevice
 from service.engine import Engine, Weight
@@ -24,6 +25,8 @@ from service.pytorch.programs import Input, PartProgram
 from service.pytorch.tensors import ParameterArrays, host_array, host_tensor, in_memory_order
 
 _REMEMBERED_SHAPES = 256
+# Fewer sizes than this may be equal by chance, and would be planned again once they differ.
+_LEAST_ALIKE = 4
 
 
 @functools.cache
@@ -51,27 +54,39 @@ class _Runner:
     def __init__(self, program: PartProgram, engine: Engine, constants: int) -> None:
         self._program, self._engine = program, engine
         self._text = Program(expr=program.text, is_model=True)
-        self._first_constant = len(program.inputs) - constants
+        self._operands = [
+            Operand(x.name, x.dtype, x.example, constant=at >= len(program.inputs) - constants)
+            for at, x in enumerate(program.inputs)
+        ]
         self._varying = [at for at, x in enumerate(program.inputs) if x.shape != x.example]
-        self._request = functools.lru_cache(_REMEMBERED_SHAPES)(self._make_request)
 
     def __call__(self, arguments: Sequence[Any], precision: Precision) -> list[torch.Tensor]:
         raise NotImplementedError
 
-    def _make_request(self, precision: Precision, *shapes: Shape) -> Request:
-        actual = dict(zip(self._varying, shapes, strict=True))
-        operands = [
-            Operand(
-                x.name,
-                x.dtype,
-                actual.get(at, x.example),
-                size_names=tuple(n if isinstance(n, str) else None for n in x.shape)
-                * (at in actual),
-                constant=at >= self._first_constant,
-            )
-            for at, x in enumerate(self._program.inputs)
-        ]
+    def _request(self, precision: Precision, *shapes: Shape) -> Request:
+        """For these shapes of the inputs whose shapes vary."""
+        operands, declared = (
+            list(self._operands),
+            [self._program.inputs[at] for at in self._varying],
+        )
+        pairs = (
+            zip(x.shape, shape, strict=True) for x, shape in zip(declared, shapes, strict=True)
+        )
+        names = _size_names(
+            {name: size for x in pairs for name, size in x if isinstance(name, str)}
+        )
+        for at, x, shape in zip(self._varying, declared, shapes, strict=True):
+            operands[at] = Operand(x.name, x.dtype, shape, None, tuple(map(names.get, x.shape)))
         return Request(self._text, tuple(operands), precision=precision)
+
+
+def _size_names(sizes: dict[str, int]) -> dict[str | int, str]:
+    """Dynamo gives each layer's cache a length of its own. As one name, they plan as one layer."""
+    counts, first = collections.Counter(sizes.values()), dict[int, str]()
+    return {
+        name: first.setdefault(size, name) if counts[size] >= _LEAST_ALIKE else name
+        for name, size in sizes.items()
+    }
 
 
 class _GpuRunner(_Runner):
@@ -81,7 +96,7 @@ class _GpuRunner(_Runner):
         super().__init__(program, engine, 0)
 
     def __call__(self, arguments: Sequence[Any], precision: Precision) -> list[torch.Tensor]:
-        values = [
+        values: list[Any] = [
             self._engine.borrowed(in_memory_order(x, spec))
             if getattr(x, "is_cuda", False)
             else host_array(x, spec)
@@ -96,7 +111,7 @@ class _GpuRunner(_Runner):
 class _Constants(NamedTuple):
     weights: list[Weight]
     # By precision and shapes, a quicker way to repeat a call.
-    reruns: cachetools.FIFOCache[Hashable, Rerun | None]
+    reruns: Lru[Hashable, Rerun]
 
 
 class _HostRunner(_Runner):
@@ -116,12 +131,14 @@ class _HostRunner(_Runner):
             arrays += self._in_place(held)
         elif not self._frozen:
             arrays += map(host_array, held, self._program.inputs[self._others :])
-        key = precision, *[arrays[at].shape for at in self._varying]
+        shapes = [arrays[at].shape for at in self._varying]
+        key = precision, *shapes
         rerun = reruns.get(key) if current_profile() is None else None
         if rerun is None or (outputs := rerun(arrays)) is None:
-            request, values = self._request(*key), [*arrays, *weights]
+            request, values = self._request(precision, *shapes), [*arrays, *weights]
             outputs = self._engine.execute(request, values, self._device).outputs
-            reruns[key] = self._engine.rerun(request, values, self._device)
+            if rerun := self._engine.rerun(request, values, self._device):
+                reruns.put(key, rerun)
         return list(map(host_tensor, outputs))
 
 
@@ -151,4 +168,4 @@ def _constants(
     for at, x, read in zip(new, arrays, readers_of(arrays), strict=True):
         weight = as_weight(secrets.token_hex(), x.dtype, x.shape, read)._replace(is_lasting=False)
         found[at] = _snapshots[tensors[at]] = _Snapshot(engine, stamps[at], weight)
-    return _Constants([x.weight for x in found], cachetools.FIFOCache(_REMEMBERED_SHAPES))
+    return _Constants([x.weight for x in found], Lru(_REMEMBERED_SHAPES))

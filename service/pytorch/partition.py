@@ -12,11 +12,11 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from kernelmill.pytorch.expression import HINTS, is_number, is_view, name_of, reads_of
+from kernelmill.pytorch.expression import HINTS, is_number, is_view, name_of, needs_of
 from kernelmill.pytorch.values import Unsupported, results_of, symbols_of, value_of
 
-# A node takes up to about 200 bytes of text, and a service takes 256 KiB.
-_MOST_NODES = 1200
+# A model has at most 256 KiB of text, the library's functions included, and 4,096 inputs.
+_MOST_CHARACTERS, _MOST_INPUTS = 180_000, 3000
 _EMPTY = {"empty", "empty_strided", "empty_permuted"}
 # They read no tensor's values. They draw from PyTorch's generator, so a seed gives eager's numbers.
 _DRAWS = set(
@@ -38,6 +38,11 @@ class Part:
     inputs: dict[Node, None] = dataclasses.field(default_factory=dict)
     outputs: dict[Node, None] = dataclasses.field(default_factory=dict)
     symbols: set[sympy.Symbol] = dataclasses.field(default_factory=set)
+    characters: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.characters > _MOST_CHARACTERS or len(self.inputs) > _MOST_INPUTS
 
 
 class Partition:
@@ -90,7 +95,7 @@ class Partition:
                 self._compile(node)
 
     def _check(self, node: Node) -> None:
-        tensors, symbols = reads_of(node)
+        tensors, symbols, _ = needs_of(node)
         if not symbols <= self._sources.keys():
             raise Unsupported("a size that no input gives")
         if any(x is not None and not isinstance(x, torch.Tensor) for x in results_of(node)):
@@ -112,8 +117,8 @@ class Partition:
         self.steps.append(node)
 
     def _compile(self, node: Node) -> None:
-        device = _device_of(node, reads_of(node)[0])
-        if self._open and (self._open.device != device or len(self._open.nodes) > _MOST_NODES):
+        device = _device_of(node, needs_of(node).tensors)
+        if self._open and (self._open.device != device or self._open.is_full):
             self._close()
         self._owners[node] = self._open = self._open or Part(device)
         self._add(self._open, node)
@@ -122,7 +127,7 @@ class Partition:
             self._close()
 
     def _add(self, part: Part, node: Node) -> None:
-        tensors, symbols = reads_of(node)
+        tensors, symbols, characters = needs_of(node)
         for x in tensors:
             maker = x.args[0] if x.target is operator.getitem else x
             if maker in self._shared and maker not in part.nodes:
@@ -131,6 +136,7 @@ class Partition:
                 part.inputs[x] = None
         part.nodes[node] = None
         part.symbols |= symbols
+        part.characters += characters
 
     def _close(self) -> None:
         part, self._open = self._open, None

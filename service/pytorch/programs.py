@@ -52,8 +52,8 @@ class PartProgram(NamedTuple):
 
 def program_of(part: Part, parameters: Container[Node]) -> tuple[PartProgram, list[Node]]:
     """With the nodes that are its arguments, in order."""
-    held = [x for x in part.inputs if x in parameters and _is_fixed(value_of(x))]
-    arguments = [*(x for x in part.inputs if x not in set(held)), *held]
+    held = {x: None for x in part.inputs if x in parameters and _is_fixed(value_of(x))}
+    arguments = [*(x for x in part.inputs if x not in held), *held]
     text = Text()
     inputs = tuple(_input(text, node, f"x{at}") for at, node in enumerate(arguments))
     for node in part.nodes:
