@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from compiler.errors import Fault
 from compiler.frontend.graph import Graph
-from compiler.ir.movement import Coordinate, View, check
+from compiler.ir.hlo.movement import Coordinate, View, check
 from compiler.ir.rewrite import rewrite, substitute
 from compiler.ir.sizes import is_same_formula
 from compiler.ir.value import Value, node

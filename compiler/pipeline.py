@@ -18,13 +18,13 @@ from compiler.float_mode import in_default_float_mode
 from compiler.frontend.graph import build_graph
 from compiler.frontend.operands import bind
 from compiler.ir.kinds import Stage
-from compiler.ir.printing import print_nest, print_tf
+from compiler.ir.printing.stablehlo import print_stablehlo
+from compiler.ir.printing.stages import print_nest, print_tf
 from compiler.ir.provenance import Provenance
 from compiler.ir.serial import SerialNest
-from compiler.ir.stablehlo import print_stablehlo
 from compiler.ir.verify import verify
 from compiler.passes.legalise import legalise
-from compiler.passes.scalarise import scalarise, scalarise_serial
+from compiler.passes.scalar.scalarise import scalarise, scalarise_serial
 from compiler.plan import Code, Kernel, Plan, PtxModule
 from compiler.planner import describe, input_values
 from compiler.request import HOST, Limits, Program, Request

@@ -22,34 +22,34 @@ from compiler.frontend.graph import Graph, build_graph
 from compiler.frontend.parts import in_parts
 from compiler.growth import Growing
 from compiler.ir.equalities import Equalities
+from compiler.ir.hlo.rows import Batch, batch_of
+from compiler.ir.hlo.slices import expanded
 from compiler.ir.kinds import Stage
 from compiler.ir.loops import Fusion
-from compiler.ir.printing import print_nest
+from compiler.ir.printing.stages import print_nest
 from compiler.ir.provenance import current_provenance
 from compiler.ir.rewrite import in_place_of, rewrite, walk
-from compiler.ir.rows import Batch, batch_of
 from compiler.ir.serial import SerialFusion, SerialNest
 from compiler.ir.sizes import Symbolic, largest
-from compiler.ir.slices import expanded
 from compiler.ir.value import Value, node
 from compiler.ir.verify import verify
 from compiler.ops.table import OPS
 from compiler.passes.attention.matching import fuse_attention
-from compiler.passes.bufferise import STATUS, Target, bufferise
 from compiler.passes.flow.lowering import lower_flow
 from compiler.passes.flow.simplify import simplify_flow
 from compiler.passes.flow.weights import pack_outside_bodies
-from compiler.passes.fuse import MOST_INSTRUCTIONS
-from compiler.passes.layout import channels_last
+from compiler.passes.fusion.bufferise import STATUS, Target, bufferise
+from compiler.passes.fusion.fuse import MOST_INSTRUCTIONS
 from compiler.passes.legalise import legalise
 from compiler.passes.ordering import lower_ordering
-from compiler.passes.precision import Permission
-from compiler.passes.products import lower_products
-from compiler.passes.requantise import quantise_before_moves
-from compiler.passes.scalarise import instructions
+from compiler.passes.products.layout import channels_last
+from compiler.passes.products.lowering import lower_products
+from compiler.passes.products.precision import Permission
+from compiler.passes.products.requantise import quantise_before_moves
+from compiler.passes.products.tabulate import tabulate
+from compiler.passes.scalar.scalarise import instructions
 from compiler.passes.setups import Constants, Hoisted, hoist
 from compiler.passes.split import split
-from compiler.passes.tabulate import tabulate
 from compiler.plan import Abi, Kernel, Plan, Setup, Tensor
 from compiler.request import HOST, Limits, Request
 from compiler.steps import Buffer, Launch, Scalar, Steps, launch_count, renamed

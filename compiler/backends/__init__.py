@@ -6,7 +6,7 @@ from typing import Protocol
 
 from compiler.codegen.kernel import Definition, LaunchConfig
 from compiler.codegen.stopwatch import Stopwatch
-from compiler.ir.attention import Attention
+from compiler.ir.hlo.attention import Attention
 from compiler.ir.loops import Fusion
 from compiler.ir.serial import SerialFusion
 from compiler.ir.value import Value

@@ -9,8 +9,8 @@ import hashlib
 import math
 from collections.abc import Iterable, Sequence
 
+from compiler.ir.hlo.rows import Batch
 from compiler.ir.kinds import is_elementwise
-from compiler.ir.rows import Batch
 from compiler.ir.sizes import Symbolic, is_same_formula
 from compiler.ir.value import Value, padded
 from compiler.request import Shape

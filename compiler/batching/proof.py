@@ -12,9 +12,8 @@ from compiler.batching.meaning import ZERO, digest, meaning_of
 from compiler.errors import ProgramError, ValuesNeeded
 from compiler.float_mode import in_default_float_mode
 from compiler.frontend.graph import build_graph
-from compiler.ir.flow import FLOW, TRIP, bodies_of
-from compiler.ir.rewrite import walk
-from compiler.ir.rows import (
+from compiler.ir.hlo.flow import FLOW, TRIP, bodies_of
+from compiler.ir.hlo.rows import (
     BY_COUNT,
     Batch,
     Bounds,
@@ -27,8 +26,9 @@ from compiler.ir.rows import (
     together,
     with_rows,
 )
+from compiler.ir.hlo.slices import expanded
+from compiler.ir.rewrite import walk
 from compiler.ir.sizes import Trace, is_same_formula
-from compiler.ir.slices import expanded
 from compiler.ir.value import Value
 from compiler.passes.legalise import legalise
 from compiler.plan import Plan

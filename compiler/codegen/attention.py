@@ -1,6 +1,6 @@
 """What all the attention kernels share: the parts of their nest, and the steps of the softmax."""
 
-from compiler.ir.attention import PARTIAL_RESULTS, KeyRange
+from compiler.ir.hlo.attention import PARTIAL_RESULTS, KeyRange
 from compiler.ir.loops import Nest, loops_under
 from compiler.ir.machine import is_nan, select
 from compiler.ir.value import Value, const

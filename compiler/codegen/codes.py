@@ -3,7 +3,7 @@
 from compiler.codegen.kernel import KernelBody, Out
 from compiler.codegen.memory import Pointer
 from compiler.dtypes import FLOAT32, UINT32
-from compiler.ir.codes import Codes
+from compiler.ir.hlo.codes import Codes
 from compiler.ir.loops import accesses_under
 from compiler.ir.machine import bitcast
 from compiler.ir.rewrite import substitute, walk

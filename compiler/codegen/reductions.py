@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from compiler.codegen.memory import Parts
 from compiler.dtypes import INT64
+from compiler.ir.hlo.tensor import Combiner, identity
 from compiler.ir.machine import convert, eq, is_finite, maximum, minimum, ne, select
-from compiler.ir.tensor import Combiner, identity
 from compiler.ir.value import Value, const, to_bits
 from compiler.math.complex.arithmetic import plain_product
 from compiler.math.floats import bits_of

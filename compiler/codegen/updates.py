@@ -5,9 +5,9 @@ from typing import NamedTuple
 from compiler.codegen.emitter import Emitter
 from compiler.codegen.memory import Parts
 from compiler.codegen.reductions import Plain
+from compiler.ir.hlo.ordering import Update
 from compiler.ir.loops import Nest
 from compiler.ir.machine import convert
-from compiler.ir.ordering import Update
 from compiler.ir.rewrite import rewrite
 from compiler.ir.value import Value
 

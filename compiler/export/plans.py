@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from compiler.errors import Fault
 from compiler.export.variants import Variant
-from compiler.ir.size_printing import SizePrinter
+from compiler.ir.printing.sizes import SizePrinter
 from compiler.ir.sizes import Function, Symbolic
 from compiler.steps import Buffer, If, Launch, Repeat, Steps, While, folded
 

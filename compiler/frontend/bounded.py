@@ -20,7 +20,7 @@ from compiler.frontend.extents import (
     storage,
     with_size,
 )
-from compiler.ir.slices import take_slice, update_slice
+from compiler.ir.hlo.slices import take_slice, update_slice
 from compiler.ir.value import Value, padded
 from compiler.ops.attributes import resolve_axes, resolve_axis
 from compiler.ops.table import Op

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from compiler.dtypes import BOOLEAN, INT64, DType, names
 from compiler.errors import Fault, LimitError, Place, ProgramError, quoted
 from compiler.frontend.names import find_op
-from compiler.ir.flow import FLOW, TRIP, TensorBranch, TensorLoop, placeholder, results_of
+from compiler.ir.hlo.flow import FLOW, TRIP, TensorBranch, TensorLoop, placeholder, results_of
 from compiler.ir.provenance import current_provenance
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import Symbolic

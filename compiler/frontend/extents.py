@@ -2,7 +2,7 @@
 
 Such a tensor is a `bounded` node, with an `Extent` in its shape. Its operand is its storage, which
 has the extent's bound in that place. Only storage reaches the graph, so the rest of the compiler
-sees sizes that are known when planning, and the ops of `ir/slices.py`.
+sees sizes that are known when planning, and the ops of `ir/hlo/slices.py`.
 
 The elements lie at the start of their storage, except in `x[mask]`. That is *sparse*: they stay
 where they were in `x`, until an op needs their positions and they are packed.
@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 from compiler.dtypes import INT64
 from compiler.errors import Failure, ProgramError
 from compiler.frontend.builder import Builder
+from compiler.ir.hlo.slices import Stretch, compress, fill_tail, nonzero, take_slice, trim
+from compiler.ir.hlo.tensor import count
 from compiler.ir.sizes import is_size, largest, smallest, surely_equal
-from compiler.ir.slices import Stretch, compress, fill_tail, nonzero, take_slice, trim
-from compiler.ir.tensor import count
 from compiler.ir.value import Number, Value, common_shape, node, padded
 from compiler.request import Limits, Shape
 

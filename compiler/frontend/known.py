@@ -1,8 +1,8 @@
 """Working out, when planning, the small values that decide a shape, an attribute or a branch.
 
 A value is either exactly what a kernel would give, or is not worked out. Each op is evaluated
-through its own definition (`passes/evaluate.py`). Whole numbers take a short cut that keeps the
-formulas of sizes, for as long as they fit their dtype.
+through its own definition (`passes/scalar/evaluate.py`). Whole numbers take a short cut that
+keeps the formulas of sizes, for as long as they fit their dtype.
 """
 
 import functools
@@ -18,12 +18,13 @@ from compiler.errors import ProgramError
 from compiler.frontend.readings import Readings, current_readings
 from compiler.frontend.tracing import MustUnroll, Tracing, current
 from compiler.frontend.whole_numbers import WHOLE_NUMBER_OPS, attempt
+from compiler.ir.hlo.tensor import cast
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import Symbolic, computed, hint_of
-from compiler.ir.tensor import cast
 from compiler.ir.value import Value, const, node
 from compiler.ops.table import OPS
-from compiler.passes.evaluate import (
+from compiler.passes.legalise import unrounded
+from compiler.passes.scalar.evaluate import (
     Elements,
     Undefined,
     as_elements,
@@ -32,8 +33,7 @@ from compiler.passes.evaluate import (
     evaluated,
     fitted,
 )
-from compiler.passes.legalise import unrounded
-from compiler.passes.scalarise import instructions
+from compiler.passes.scalar.scalarise import instructions
 
 # Enough for the paddings of any rank. Larger constants are weights.
 FEW_ELEMENTS = 64

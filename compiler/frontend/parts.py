@@ -11,7 +11,7 @@ So nothing costly is computed twice, and no float sum is taken in two orders tha
 
 from compiler.frontend.builder import carry
 from compiler.frontend.graph import Graph
-from compiler.ir.flow import FLOW
+from compiler.ir.hlo.flow import FLOW
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Value, node
 from compiler.ops.table import OPS

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from compiler.dtypes import INT64, DType
 from compiler.frontend.extents import Extent, bound_of
 from compiler.frontend.tracing import current, op
-from compiler.ir.movement import index_dtype
+from compiler.ir.hlo.movement import index_dtype
 from compiler.ir.sizes import is_same_formula
 from compiler.ir.value import Number, Value
 from compiler.ops.attributes import resolve_axis

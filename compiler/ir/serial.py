@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from compiler.dtypes import DType
 from compiler.errors import Fault
+from compiler.ir.hlo.tensor import Combiner
 from compiler.ir.linear import linear
 from compiler.ir.rewrite import from_table, to_table, walk
-from compiler.ir.tensor import Combiner
 from compiler.ir.value import Value
 
 Values = tuple[Value, ...]

@@ -1,8 +1,8 @@
 """Cast between any two dtypes, with one rounding."""
 
 from compiler.dtypes import BFLOAT16, BOOLEAN, FLOAT32, FLOAT64, HALF, INT32, UINT32, DType
+from compiler.ir.hlo.tensor import cast
 from compiler.ir.machine import bitcast, convert, imag, is_nan, make_complex, ne, real, select
-from compiler.ir.tensor import cast
 from compiler.ir.value import Value, const
 
 

@@ -12,6 +12,17 @@ longer length that has none, by Bluestein's method.
 import math
 
 from compiler.dtypes import FLOAT64, INT32, INT64, DType, sized
+from compiler.ir.hlo.movement import (
+    Span,
+    concatenate,
+    iota,
+    pad,
+    permute,
+    reverse,
+    stored,
+    take_span,
+)
+from compiler.ir.hlo.tensor import cast, count, dot, reshape
 from compiler.ir.machine import (
     conjugate,
     convert,
@@ -23,18 +34,7 @@ from compiler.ir.machine import (
     rint,
     select,
 )
-from compiler.ir.movement import (
-    Span,
-    concatenate,
-    iota,
-    pad,
-    permute,
-    reverse,
-    stored,
-    take_span,
-)
 from compiler.ir.sizes import ceil_div
-from compiler.ir.tensor import cast, count, dot, reshape
 from compiler.ir.value import Value, const
 from compiler.math.complex.arithmetic import plain_times
 from compiler.math.trig import cos, sin

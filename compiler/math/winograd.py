@@ -13,12 +13,12 @@ import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
+from compiler.ir.hlo.movement import Coordinate, gather, iota, permute, view
+from compiler.ir.hlo.tensor import dot, reshape
+from compiler.ir.hlo.windows import Slides, Tap, slid_shape, with_padding
 from compiler.ir.machine import fma
-from compiler.ir.movement import Coordinate, gather, iota, permute, view
 from compiler.ir.sizes import ceil_div
-from compiler.ir.tensor import dot, reshape
 from compiler.ir.value import Value, const, node, to_bits
-from compiler.ir.windows import Slides, Tap, slid_shape, with_padding
 
 WINDOW, TILE = 3, 4
 _POINT_COUNT = TILE + WINDOW - 1

@@ -4,8 +4,8 @@ import math
 
 from compiler.dtypes import FLOAT
 from compiler.errors import ProgramError
+from compiler.ir.hlo.movement import index_dtype, iota, swapped
 from compiler.ir.machine import select
-from compiler.ir.movement import index_dtype, iota, swapped
 from compiler.ir.value import Value, broadcast, common_shape
 from compiler.ops.attributes import Flag, OptionalReal
 from compiler.ops.contraction import matmul, product_op

@@ -1,8 +1,8 @@
 """Logic, and the bits of integers."""
 
 from compiler.dtypes import BOOL, INTEGER, UINT8
+from compiler.ir.hlo.tensor import cast
 from compiler.ir.machine import popcount
-from compiler.ir.tensor import cast
 from compiler.ir.value import Value
 from compiler.math import exact
 from compiler.ops.table import Condition, op

@@ -1,11 +1,11 @@
-"""Ops on codes of a few bits, which only importers use. `ir/codes.py` says how they are packed."""
+"""Ops on codes of a few bits, which only importers use. `ir/hlo/codes.py` has their layout."""
 
 import math
 
 from compiler.dtypes import FLOAT, HALF, INT8, UINT8
+from compiler.ir.hlo.movement import gather, iota, narrowed, swapped
+from compiler.ir.hlo.tensor import cast, dot, reshape
 from compiler.ir.machine import bitcast, convert
-from compiler.ir.movement import gather, iota, narrowed, swapped
-from compiler.ir.tensor import cast, dot, reshape
 from compiler.ir.value import Value
 from compiler.ops.attributes import Flag, Numbers, Whole
 from compiler.ops.table import op

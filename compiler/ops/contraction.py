@@ -4,8 +4,8 @@ import functools
 
 from compiler.dtypes import NUMBER
 from compiler.errors import ProgramError
-from compiler.ir.movement import is_swapped, swapped
-from compiler.ir.tensor import dot, reshape
+from compiler.ir.hlo.movement import is_swapped, swapped
+from compiler.ir.hlo.tensor import dot, reshape
 from compiler.ir.value import Value, common_shape, const
 from compiler.ops.attributes import Flag
 from compiler.ops.complex import conj

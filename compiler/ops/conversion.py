@@ -1,7 +1,8 @@
 """Copying, converting and rounding."""
 
 from compiler.dtypes import ALL, FLOAT, REAL
-from compiler.ir import machine, tensor
+from compiler.ir import machine
+from compiler.ir.hlo import tensor
 from compiler.ir.value import Value, const
 from compiler.math import exact
 from compiler.ops.attributes import ResultType

@@ -4,7 +4,7 @@ import math
 
 from compiler.dtypes import NUMBER
 from compiler.errors import ProgramError
-from compiler.ir.movement import (
+from compiler.ir.hlo.movement import (
     Coordinate,
     Span,
     concatenate,
@@ -14,9 +14,9 @@ from compiler.ir.movement import (
     take_spans,
     view,
 )
-from compiler.ir.tensor import reshape
+from compiler.ir.hlo.tensor import reshape
+from compiler.ir.hlo.windows import Slide, Slides, Tap, reduce_taps, slid_shape, with_padding
 from compiler.ir.value import Value, const
-from compiler.ir.windows import Slide, Slides, Tap, reduce_taps, slid_shape, with_padding
 from compiler.ops.attributes import DataFormat, Numbers, Padding, Pairs, Window
 from compiler.ops.contraction import matmul, product_op
 from compiler.ops.sliding import slides_for, spatial_axes

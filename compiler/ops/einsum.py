@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from compiler.dtypes import NUMBER
 from compiler.errors import ProgramError, quoted
-from compiler.ir.movement import Coordinate, permute, view
+from compiler.ir.hlo.movement import Coordinate, permute, view
+from compiler.ir.hlo.tensor import reduce, reshape
 from compiler.ir.sizes import hint_of
-from compiler.ir.tensor import reduce, reshape
 from compiler.ir.value import Value
 from compiler.ops.attributes import Text
 from compiler.ops.contraction import matmul, product_op

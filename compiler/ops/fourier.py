@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from compiler.dtypes import COMPLEX, FLOAT, FLOAT64, HALF
 from compiler.errors import LimitError, ProgramError
+from compiler.ir.hlo.movement import Span, pad, take_span
+from compiler.ir.hlo.tensor import count, reshape
 from compiler.ir.machine import convert, sqrt
-from compiler.ir.movement import Span, pad, take_span
-from compiler.ir.tensor import count, reshape
 from compiler.ir.value import Value, const
 from compiler.math import fourier
 from compiler.ops.attributes import Axis, Norm, OptionalWhole, resolve_axis

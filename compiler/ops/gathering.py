@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from compiler.dtypes import ALL
 from compiler.errors import ProgramError
-from compiler.ir.movement import check, clamped, columns_of, gather, wrapped
-from compiler.ir.tensor import reshape
+from compiler.ir.hlo.movement import check, clamped, columns_of, gather, wrapped
+from compiler.ir.hlo.tensor import reshape
 from compiler.ir.value import Value, broadcast, common_shape
 from compiler.ops.attributes import Axis, GatherMode, resolve_axis
 from compiler.ops.table import Indices, op

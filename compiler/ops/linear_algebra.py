@@ -4,10 +4,10 @@ import functools
 
 from compiler.dtypes import COMPLEX, FLOAT, INT32
 from compiler.errors import ProgramError
+from compiler.ir.hlo.movement import Coordinate, iota, reverse, swapped, view
+from compiler.ir.hlo.tensor import cast, reduce
 from compiler.ir.machine import conjugate, eq, make_complex, ne, parts_of, select
-from compiler.ir.movement import Coordinate, iota, reverse, swapped, view
 from compiler.ir.sizes import smallest
-from compiler.ir.tensor import cast, reduce
 from compiler.ir.value import Value, broadcast, common_shape, const
 from compiler.math.exp import exp
 from compiler.math.linear_algebra.cholesky import lower_factor

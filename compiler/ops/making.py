@@ -4,10 +4,10 @@ import math
 
 from compiler.dtypes import ALL, FLOAT64, INT32, INT64, REAL, UINT64
 from compiler.errors import ProgramError
+from compiler.ir.hlo.movement import iota
+from compiler.ir.hlo.tensor import cast, count, reshape
 from compiler.ir.machine import eq, select
-from compiler.ir.movement import iota
 from compiler.ir.sizes import ceil_div, is_size
-from compiler.ir.tensor import cast, count, reshape
 from compiler.ir.value import Value, broadcast
 from compiler.ops.attributes import Axis, Numbers, Real, ResultType, Whole, resolve_axis, sizes_of
 from compiler.ops.table import Indices, op

@@ -4,11 +4,11 @@ import itertools
 
 from compiler.dtypes import ALL
 from compiler.errors import ProgramError, quoted
-from compiler.ir import movement
-from compiler.ir.movement import Coordinate, Span, permute, take_span
-from compiler.ir.tensor import reshape
+from compiler.ir.hlo import movement
+from compiler.ir.hlo.movement import Coordinate, Span, permute, take_span
+from compiler.ir.hlo.tensor import reshape
+from compiler.ir.hlo.windows import Slide, Tap, slid_shape
 from compiler.ir.value import Value, broadcast, common_shape, const
-from compiler.ir.windows import Slide, Tap, slid_shape
 from compiler.ops.attributes import (
     Axes,
     Axis,

@@ -6,12 +6,12 @@ import operator
 
 from compiler.dtypes import FLOAT, REAL
 from compiler.errors import ProgramError
-from compiler.ir import tensor
+from compiler.ir.hlo import tensor
+from compiler.ir.hlo.movement import gather, index_dtype, iota, stored
+from compiler.ir.hlo.windows import Slide, Slides, Tap, reduce_taps, slid_shape, with_padding
 from compiler.ir.machine import bitcast, eq, is_nan, maximum, minimum, select
-from compiler.ir.movement import gather, index_dtype, iota, stored
 from compiler.ir.sizes import ceil_div, surely_at_most
 from compiler.ir.value import Value, broadcast, const
-from compiler.ir.windows import Slide, Slides, Tap, reduce_taps, slid_shape, with_padding
 from compiler.ops.attributes import DataFormat, Padding, Pairs, Window
 from compiler.ops.sliding import per_spatial_axis, slides_for
 from compiler.ops.table import op

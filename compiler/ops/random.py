@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from compiler.dtypes import FLOAT, FLOAT32, FLOAT64, INT64, INTEGER, UINT32, UINT64, DType
 from compiler.errors import ProgramError
+from compiler.ir.hlo.movement import Span, iota, take_span
+from compiler.ir.hlo.tensor import cast, reshape
 from compiler.ir.machine import bitcast, convert, eq, maximum, mul_high, select, sqrt
-from compiler.ir.movement import Span, iota, take_span
-from compiler.ir.tensor import cast, reshape
 from compiler.ir.value import Value, const
 from compiler.math.log import log
 from compiler.math.trig import cos, sin

@@ -4,9 +4,9 @@ import math
 
 from compiler.dtypes import BOOL, FLOAT, INT64, NUMBER, REAL, UINT8, DType, sized
 from compiler.errors import ProgramError
-from compiler.ir import tensor
+from compiler.ir.hlo import tensor
+from compiler.ir.hlo.movement import Span, concatenate, gather, iota, take_span
 from compiler.ir.machine import convert, eq, is_nan, minimum, ne, select
-from compiler.ir.movement import Span, concatenate, gather, iota, take_span
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
 from compiler.math.exp import exp

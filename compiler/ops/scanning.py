@@ -1,9 +1,9 @@
 """Running sums, products and extremes along an axis."""
 
 from compiler.dtypes import BOOL, NUMBER, REAL, UINT8
-from compiler.ir import movement
-from compiler.ir.ordering import scan
-from compiler.ir.tensor import Combiner, cast, identity
+from compiler.ir.hlo import movement
+from compiler.ir.hlo.ordering import scan
+from compiler.ir.hlo.tensor import Combiner, cast, identity
 from compiler.ir.value import Value
 from compiler.ops.attributes import Axis, Flag, resolve_axis
 from compiler.ops.table import op

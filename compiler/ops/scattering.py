@@ -4,10 +4,10 @@ import math
 
 from compiler.dtypes import ALL, BOOL, NUMBER, REAL, UINT8, DType
 from compiler.errors import ProgramError
+from compiler.ir.hlo.movement import Span, check, index_dtype, take_span, wrapped
+from compiler.ir.hlo.ordering import Update, scatter
+from compiler.ir.hlo.tensor import cast, count, reshape
 from compiler.ir.machine import bitcast, convert, select
-from compiler.ir.movement import Span, check, index_dtype, take_span, wrapped
-from compiler.ir.ordering import Update, scatter
-from compiler.ir.tensor import cast, count, reshape
 from compiler.ir.value import Value, broadcast, const, padded
 from compiler.ops.attributes import ScatterMode, Whole, sizes_of
 from compiler.ops.table import Indices, op

@@ -6,9 +6,9 @@ import operator
 
 from compiler.dtypes import ALL, NUMBER, DType
 from compiler.errors import ProgramError, quoted
-from compiler.ir import tensor
+from compiler.ir.hlo import tensor
+from compiler.ir.hlo.movement import Span, concatenate, take_span
 from compiler.ir.machine import bitcast, convert, make_complex, parts_of
-from compiler.ir.movement import Span, concatenate, take_span
 from compiler.ir.value import Value
 from compiler.ops.attributes import Axes, Axis, DataFormat, Numbers, ResultType, resolve_axes
 from compiler.ops.table import op

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from compiler.dtypes import ALL
 from compiler.errors import ProgramError
-from compiler.ir.movement import Span, take_spans
+from compiler.ir.hlo.movement import Span, take_spans
+from compiler.ir.hlo.slices import Stretch, update_slice
+from compiler.ir.hlo.tensor import reshape
 from compiler.ir.sizes import Symbolic, ceil_div
-from compiler.ir.slices import Stretch, update_slice
-from compiler.ir.tensor import reshape
 from compiler.ir.value import Value, broadcast, common_shape
 from compiler.ops.attributes import Bounds, Mask, OptionalNumbers
 from compiler.ops.table import op

@@ -1,7 +1,7 @@
 """The attributes that pools and convolutions share, read as a window's slide along each axis."""
 
 from compiler.errors import ProgramError
-from compiler.ir.windows import Slide, Slides, halved
+from compiler.ir.hlo.windows import Slide, Slides, halved
 from compiler.ops.attributes import Pairs
 from compiler.request import Shape
 

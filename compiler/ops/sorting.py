@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from compiler.dtypes import BOOL, FLOAT, INT32, INT64, REAL, UINT8, DType
 from compiler.errors import ProgramError
-from compiler.ir import ordering, tensor
+from compiler.ir.hlo import ordering, tensor
+from compiler.ir.hlo.movement import Span, index_dtype, iota, pad, permute, stored, take_span
+from compiler.ir.hlo.ordering import partition_point, sorting_order, take
+from compiler.ir.hlo.tensor import count, reshape
 from compiler.ir.machine import bitcast, convert, eq, is_nan, ne, select
-from compiler.ir.movement import Span, index_dtype, iota, pad, permute, stored, take_span
-from compiler.ir.ordering import partition_point, sorting_order, take
 from compiler.ir.sizes import ceil_div
-from compiler.ir.tensor import count, reshape
 from compiler.ir.value import Value, const
 from compiler.ops.attributes import Axis, Flag, Side, Whole, resolve_axis
 from compiler.ops.table import op

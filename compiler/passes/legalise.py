@@ -5,14 +5,14 @@ from collections.abc import Callable, Container, Mapping, Sequence
 
 from compiler.dtypes import BOOLEAN, HALF
 from compiler.errors import Place
-from compiler.ir.flow import bodies_of, results_of, with_bodies
+from compiler.ir.hlo.flow import bodies_of, results_of, with_bodies
+from compiler.ir.hlo.movement import half_factor
+from compiler.ir.hlo.tensor import cast
 from compiler.ir.kinds import SLICING
-from compiler.ir.movement import half_factor
 from compiler.ir.rewrite import in_place_of, walk
-from compiler.ir.tensor import cast
 from compiler.ir.value import Value, const, node
 from compiler.ops.table import INTERNAL_OPS, OPS, Op
-from compiler.passes.precision import Permission
+from compiler.passes.products.precision import Permission
 
 # By an op's name, a backend's own definition of it. Where that gives None, the usual one holds.
 Definitions = Mapping[str, Callable[..., Value | None]]

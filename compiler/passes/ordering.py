@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import INT32, INT64, DType
-from compiler.ir.kinds import ORDERINGS, is_elementwise
-from compiler.ir.machine import convert, from_parts, parts_of, select
-from compiler.ir.movement import Span, gather, iota, pad, stored, take_span
-from compiler.ir.ordering import (
+from compiler.ir.hlo.movement import Span, gather, iota, pad, stored, take_span
+from compiler.ir.hlo.ordering import (
     Scatter,
     Scheduled,
     partition_point,
@@ -18,13 +16,15 @@ from compiler.ir.ordering import (
     sorting_order,
     take,
 )
+from compiler.ir.hlo.tensor import Combiner, cast, count, identity, reduce, reshape
+from compiler.ir.kinds import ORDERINGS, is_elementwise
+from compiler.ir.machine import convert, from_parts, parts_of, select
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.sizes import Symbolic, ceil_div, largest, smallest
-from compiler.ir.tensor import Combiner, cast, count, identity, reduce, reshape
 from compiler.ir.value import Value, broadcast, const, node
 from compiler.math.scaling import times_power_of_two
-from compiler.passes.rescale import results_of
-from compiler.passes.scalarise import work_per_term
+from compiler.passes.scalar.rescale import results_of
+from compiler.passes.scalar.scalarise import work_per_term
 from compiler.passes.split import Partial, SplitRule
 
 # A sort's run and a scatter's updates cannot be cut into smaller tasks to suit costly elements.

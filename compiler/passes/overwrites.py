@@ -15,11 +15,11 @@ import weakref
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from compiler.ir.flow import FLOW, LOOPS
-from compiler.ir.movement import stored
-from compiler.ir.ordering import Scatter
+from compiler.ir.hlo.flow import FLOW, LOOPS
+from compiler.ir.hlo.movement import stored
+from compiler.ir.hlo.ordering import Scatter
+from compiler.ir.hlo.tensor import reshape
 from compiler.ir.rewrite import walk
-from compiler.ir.tensor import reshape
 from compiler.ir.value import Value
 
 # The nodes that are no part of a fused kernel. Their operands and results are all in memory.

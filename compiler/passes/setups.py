@@ -3,11 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from compiler.ir.flow import FLOW
+from compiler.ir.hlo.flow import FLOW
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import Symbolic
 from compiler.ir.value import Value, node
-from compiler.passes.fuse import source_of
+from compiler.passes.fusion.fuse import source_of
 
 # A result may be this much larger than its sources, unless it is a product's operand.
 _MOST_GROWTH = 1.25

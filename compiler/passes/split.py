@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from compiler.ir.hlo.tensor import Combiner, Reduction, is_partial, reduce
 from compiler.ir.rewrite import rewrite, walk
-from compiler.ir.tensor import Combiner, Reduction, is_partial, reduce
 from compiler.ir.value import Value, broadcast, node, padded
 from compiler.math.exp import exp
-from compiler.passes.rescale import results_of
-from compiler.passes.scalarise import work_per_term
+from compiler.passes.scalar.rescale import results_of
+from compiler.passes.scalar.scalarise import work_per_term
 from compiler.request import Shape
 
 # From the number of results, the terms in each, whether terms are adjacent in memory, and the most

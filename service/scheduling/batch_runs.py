@@ -14,7 +14,7 @@ import numpy as np
 
 from compiler.batching.proof import OTHER_MEANING, Proof, add_alike, prove
 from compiler.errors import ProgramError
-from compiler.ir.rows import with_rows
+from compiler.ir.hlo.rows import with_rows
 from compiler.plan import Plan
 from compiler.request import Limits, Request
 from compiler.templates.families import family_of, plan_if_traced

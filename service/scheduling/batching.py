@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import cachetools
 import numpy as np
 
-from compiler.ir.rows import batched_inputs
+from compiler.ir.hlo.rows import batched_inputs
 from compiler.plan import Plan
 from service.devices.base import DeviceKind
 from service.engine import Execution, Weight, output_bytes

@@ -7,7 +7,7 @@ import pytest
 
 from compiler.batching.proof import add_alike, obstacle_for, prove
 from compiler.errors import ProgramError
-from compiler.ir.rows import batched_inputs, with_rows
+from compiler.ir.hlo.rows import batched_inputs, with_rows
 from compiler.request import Operand
 from kernelmill import TensorType
 from service.engine import Engine

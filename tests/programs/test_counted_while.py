@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from compiler.dtypes import BOOLEAN, INT8, INT64, UINT8
-from compiler.ir.flow import TRIP, TensorLoop, placeholder
+from compiler.ir.hlo.flow import TRIP, TensorLoop, placeholder
 from compiler.ir.rewrite import walk
 from compiler.ir.value import const, node
-from compiler.passes.evaluate import as_elements, evaluated
 from compiler.passes.flow.counting import counted
+from compiler.passes.scalar.evaluate import as_elements, evaluated
 from compiler.request import Operand, Program, Request
 from compiler.steps import launch_count
 from service.engine import Engine

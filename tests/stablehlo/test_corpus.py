@@ -9,7 +9,7 @@ import pytest
 
 from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError
-from compiler.ir.printing import tensor_type
+from compiler.ir.printing.stages import tensor_type
 from tests.reference.errors import assert_same_bits
 from tests.reference.formats import widened
 from tests.stablehlo.corpus import as_array, cases, needs_corpus, programs

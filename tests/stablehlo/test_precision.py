@@ -7,9 +7,9 @@ from jax import lax
 
 from compiler.frontend.graph import build_graph
 from compiler.ir.rewrite import walk
-from compiler.passes.layout import channels_last
 from compiler.passes.legalise import legalise
-from compiler.passes.precision import Permission
+from compiler.passes.products.layout import channels_last
+from compiler.passes.products.precision import Permission
 from compiler.request import Limits
 from tests.stablehlo.modules import define, exported, request_of
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from compiler.frontend.graph import build_graph
-from compiler.ir.stablehlo import print_stablehlo
+from compiler.ir.printing.stablehlo import print_stablehlo
 from compiler.ops.table import OPS
 from compiler.passes.legalise import legalise
 from compiler.planner import input_values

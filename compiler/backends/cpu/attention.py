@@ -25,10 +25,10 @@ from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import Coordinates, LaunchConfig
 from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.dtypes import HALF, INT32, INT64, DType
-from compiler.ir.attention import WIDEST_HEAD, Attention
+from compiler.ir.hlo.attention import WIDEST_HEAD, Attention
+from compiler.ir.hlo.movement import stored_within
 from compiler.ir.loops import Access, Fusion, accesses_under
 from compiler.ir.machine import convert, maximum, minimum, select
-from compiler.ir.movement import stored_within
 from compiler.ir.rewrite import chain_end, walk
 from compiler.ir.sizes import ceil_div, surely_at_most, surely_multiple
 from compiler.ir.value import Value, const

@@ -19,7 +19,7 @@ from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import Coordinates, LaunchConfig, Schedule
 from compiler.codegen.memory import Parts, Pointer, read, shuffle, write
 from compiler.dtypes import INT32, INT64
-from compiler.ir.attention import WIDEST_HEAD
+from compiler.ir.hlo.attention import WIDEST_HEAD
 from compiler.ir.loops import Fusion, accesses_under
 from compiler.ir.machine import convert, fma, maximum, minimum, select
 from compiler.ir.sizes import ceil_div, surely_at_most, surely_multiple

@@ -4,7 +4,7 @@ Such are the mean of many points, and the sums of an image's 2 by 2 blocks. Lane
 axis would mostly be empty. The turn copies nothing: the terms are read with a short stride.
 """
 
-from compiler.ir.movement import permute
+from compiler.ir.hlo.movement import permute
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value, broadcast, node
 

@@ -10,10 +10,10 @@ from compiler.backends.cpu.scan import Scan
 from compiler.backends.cpu.windows.schedule import Patches
 from compiler.codegen.accumulators import LONGEST_RUN
 from compiler.codegen.kernel import LaunchConfig
-from compiler.ir.codes import Codes
+from compiler.ir.hlo.codes import Codes
 from compiler.ir.loops import Fusion
 from compiler.ir.sizes import surely_multiple
-from compiler.passes.scalarise import work_per_element
+from compiler.passes.scalar.scalarise import work_per_element
 
 # A body of at most this much work is always interleaved four times.
 _SHORT_BODY = 200

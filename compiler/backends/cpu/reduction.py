@@ -35,7 +35,7 @@ from compiler.ir.sizes import (
     surely_at_most,
 )
 from compiler.ir.value import Value
-from compiler.passes.scalarise import work_per_element
+from compiler.passes.scalar.scalarise import work_per_element
 
 _LONGEST_ROW = 1 << 16
 _LONGEST_COLUMN = 1 << 10

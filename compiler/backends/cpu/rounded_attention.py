@@ -21,7 +21,7 @@ from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import Coordinates
 from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.dtypes import FLOAT32, INT64, UINT16
-from compiler.ir.attention import WIDEST_HEAD
+from compiler.ir.hlo.attention import WIDEST_HEAD
 from compiler.ir.machine import minimum, select
 from compiler.ir.value import Value, const
 

@@ -23,9 +23,9 @@ from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts, read, shuffle, write
 from compiler.codegen.scans import Carry, LaneScan, carries, first_state, states_of
+from compiler.ir.hlo.ordering import range_length
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import minimum
-from compiler.ir.ordering import range_length
 from compiler.ir.sizes import (
     ceil_div,
     largest,
@@ -35,7 +35,7 @@ from compiler.ir.sizes import (
     surely_at_most,
 )
 from compiler.ir.value import Value
-from compiler.passes.scalarise import work_per_element
+from compiler.passes.scalar.scalarise import work_per_element
 
 # The instructions of a scan's own, for each element.
 _STEPS = 8

@@ -27,7 +27,7 @@ from compiler.ir.loops import Fusion
 from compiler.ir.machine import convert, eq, minimum
 from compiler.ir.sizes import ceil_div, largest, power_of_two_for, round_up, smallest
 from compiler.ir.value import Value, const
-from compiler.passes.scalarise import work_per_element
+from compiler.passes.scalar.scalarise import work_per_element
 
 _TASK_ELEMENTS = 1 << 15
 _NARROWEST, _WIDEST = 16, 8192

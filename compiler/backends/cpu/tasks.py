@@ -17,7 +17,7 @@ from compiler.ir.loops import Fusion, Nest
 from compiler.ir.machine import minimum
 from compiler.ir.sizes import surely_at_most, surely_multiple
 from compiler.ir.value import Value, const
-from compiler.passes.scalarise import work_per_element
+from compiler.passes.scalar.scalarise import work_per_element
 from compiler.steps import Scalar
 
 # Large enough to hide a task's own set-up, small enough to share evenly.

@@ -18,15 +18,15 @@ from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Pointer, read, write
 from compiler.dtypes import BFLOAT16, HALF
-from compiler.ir.attention import Attention
+from compiler.ir.hlo.attention import Attention
+from compiler.ir.hlo.movement import half_factor
 from compiler.ir.loops import Fusion, accesses_under
 from compiler.ir.machine import fma, maximum, minimum, select
-from compiler.ir.movement import half_factor
 from compiler.ir.sizes import ceil_div, power_of_two_for, surely_at_most
 from compiler.ir.value import Value, const
 from compiler.math.exp import exp_weight
 from compiler.passes.attention.decoding import are_few, split_keys, splits_for
-from compiler.passes.fuse import source_of
+from compiler.passes.fusion.fuse import source_of
 from compiler.plan import ALIGNMENT
 
 _TEAM = 8

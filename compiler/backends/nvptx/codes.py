@@ -9,10 +9,10 @@ from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts, read
 from compiler.codegen.products import ProductLoops
 from compiler.dtypes import FLOAT32, HALF, UINT32
-from compiler.ir.codes import Codes, as_given, custom_dot
+from compiler.ir.hlo.codes import Codes, as_given, custom_dot
+from compiler.ir.hlo.movement import narrowed, stored_unless_dense
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import convert, minimum, select
-from compiler.ir.movement import narrowed, stored_unless_dense
 from compiler.ir.value import Value
 
 # Up to this many rows, reading the codes again for each few is quicker than tiles are.

@@ -33,7 +33,7 @@ from compiler.ir.sizes import (
     surely_multiple,
 )
 from compiler.ir.value import Value, const
-from compiler.passes.scalarise import work_per_element
+from compiler.passes.scalar.scalarise import work_per_element
 
 # With more instructions than this for each vector, other warps' arithmetic hides a load's wait.
 _LONGEST_DOUBLED = 112

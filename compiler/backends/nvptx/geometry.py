@@ -17,10 +17,10 @@ from compiler.backends.nvptx.threads import (
 )
 from compiler.codegen.kernel import LaunchConfig, Schedule
 from compiler.codegen.products import Matrices, Tiling
+from compiler.ir.hlo.tensor import matrices
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import minimum, select
 from compiler.ir.sizes import ceil_div, largest, round_up, smallest, surely_at_most
-from compiler.ir.tensor import matrices
 from compiler.ir.value import Value
 
 _FEW_ROWS = 512

@@ -23,10 +23,10 @@ from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig, Schedule
 from compiler.codegen.memory import Parts
 from compiler.dtypes import INT32, UINT32
+from compiler.ir.hlo.tensor import is_zero
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import convert, maximum, minimum, select
 from compiler.ir.sizes import ceil_div
-from compiler.ir.tensor import is_zero
 from compiler.ir.value import Value, const
 
 # A block's first key is a multiple of this, so that its copies are aligned however the keys lie.

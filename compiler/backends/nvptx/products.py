@@ -8,14 +8,14 @@ from compiler.backends.nvptx.staging import CHUNK
 from compiler.backends.nvptx.tensor_cores import TensorCore
 from compiler.codegen.kernel import LaunchConfig
 from compiler.dtypes import BFLOAT16, FLOAT32
+from compiler.ir.hlo.movement import half_factor, pad, stored, stored_within, swapped
+from compiler.ir.hlo.tensor import cast, dot, is_zero, matrices
 from compiler.ir.loops import Fusion
-from compiler.ir.movement import half_factor, pad, stored, stored_within, swapped
 from compiler.ir.rewrite import chain_end
 from compiler.ir.sizes import round_up, surely_at_most, surely_equal, surely_multiple
-from compiler.ir.tensor import cast, dot, is_zero, matrices
 from compiler.ir.value import Value, broadcast, combine, const
-from compiler.passes.fuse import source_of
-from compiler.passes.products import as_reduction, in_integers
+from compiler.passes.fusion.fuse import source_of
+from compiler.passes.products.lowering import as_reduction, in_integers
 from compiler.passes.split import split_product
 
 # An element that is used this often is worth a launch that copies it to an aligned row.

@@ -20,12 +20,12 @@ from compiler.codegen.emitter import State
 from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts
 from compiler.codegen.scans import Carry, carries, first_state, states_of
+from compiler.ir.hlo.ordering import range_length
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import minimum, ne, select
-from compiler.ir.ordering import range_length
 from compiler.ir.sizes import ceil_div, largest, power_of_two_for, smallest, surely_at_most
 from compiler.ir.value import Value
-from compiler.passes.scalarise import work_per_element
+from compiler.passes.scalar.scalarise import work_per_element
 
 # About as many threads as the largest cards hold at once.
 _ENOUGH_THREADS = 1 << 18

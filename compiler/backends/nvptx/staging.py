@@ -14,10 +14,10 @@ from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import Coordinates
 from compiler.codegen.memory import Pointer, write
 from compiler.dtypes import UINT8, UINT32, UINT64
+from compiler.ir.hlo.tensor import is_zero
 from compiler.ir.loops import Access, Fusion, accesses_under, loops_under
 from compiler.ir.machine import convert
 from compiler.ir.sizes import surely_equal, surely_multiple
-from compiler.ir.tensor import is_zero
 from compiler.ir.value import Value, const
 
 CHUNK = 16

@@ -22,12 +22,12 @@ from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM
 from compiler.codegen.kernel import LaunchConfig
 from compiler.dtypes import FLOAT32, UINT32
-from compiler.ir.attention import WIDEST_HEAD
+from compiler.ir.hlo.attention import WIDEST_HEAD
+from compiler.ir.hlo.tensor import HALF_FACTOR
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import bitcast, convert
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import power_of_two_for, surely_at_most
-from compiler.ir.tensor import HALF_FACTOR
 from compiler.ir.value import Value, const
 from compiler.passes.attention.decoding import are_few
 from compiler.targets import capability

@@ -33,11 +33,11 @@ from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts
 from compiler.codegen.products import Matrices, ProductLoops
 from compiler.dtypes import FLOAT32, INT32, UINT32
+from compiler.ir.hlo.tensor import HALF_FACTOR
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import convert
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import ceil_div
-from compiler.ir.tensor import HALF_FACTOR
 from compiler.ir.value import Value, const
 from compiler.targets import STATIC_SHARED_BYTES
 

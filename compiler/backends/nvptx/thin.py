@@ -27,14 +27,14 @@ from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import read, write
 from compiler.codegen.products import ProductLoops
 from compiler.dtypes import FLOAT32
-from compiler.ir.codes import Codes, custom_dot
+from compiler.ir.hlo.codes import Codes, custom_dot
+from compiler.ir.hlo.movement import is_dense, is_swapped, stored_unless_dense, swapped
+from compiler.ir.hlo.tensor import matrices, reshape
 from compiler.ir.loops import Fusion, accesses_under
 from compiler.ir.machine import eq, fma, minimum, select
-from compiler.ir.movement import is_dense, is_swapped, stored_unless_dense, swapped
 from compiler.ir.sizes import ceil_div, power_of_two_for, surely_at_most, surely_multiple
-from compiler.ir.tensor import matrices, reshape
 from compiler.ir.value import Value, const
-from compiler.passes.fuse import source_of
+from compiler.passes.fusion.fuse import source_of
 from compiler.plan import ALIGNMENT
 
 _MOST_ROWS = 8

@@ -13,8 +13,8 @@ from compiler.frontend.arrays.indexing import get_item, set_item, transposed_bac
 from compiler.frontend.arrays.untyped import Untyped
 from compiler.frontend.tensors import iota, reshaped
 from compiler.frontend.tracing import current, op
+from compiler.ir.hlo.tensor import count
 from compiler.ir.sizes import is_same_formula
-from compiler.ir.tensor import count
 from compiler.ir.value import Value
 from compiler.request import Shape
 

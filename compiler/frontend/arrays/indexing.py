@@ -12,7 +12,7 @@ from compiler.frontend.arrays.untyped import Operand, kind_of
 from compiler.frontend.extents import Extent, SizeNeeded, bounds_of, extents_in, is_bounded, storage
 from compiler.frontend.tensors import broadcast_to, permuted, reshaped
 from compiler.frontend.tracing import current, op
-from compiler.ir.slices import Stretch, box_of, take_slice, update_slice
+from compiler.ir.hlo.slices import Stretch, box_of, take_slice, update_slice
 from compiler.ir.value import Value
 from compiler.request import Shape
 

@@ -14,9 +14,9 @@ from compiler.frontend.arrays.untyped import Untyped, kind_of, typed
 from compiler.frontend.builder import carry
 from compiler.frontend.known import is_within_reach, scalars
 from compiler.frontend.tracing import op
+from compiler.ir.hlo.tensor import count
 from compiler.ir.linear import Linear, linear
 from compiler.ir.sizes import largest, smallest, surely_at_most
-from compiler.ir.tensor import count
 from compiler.ir.value import Value
 
 Integer = int | Value

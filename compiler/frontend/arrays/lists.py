@@ -30,8 +30,8 @@ from compiler.frontend.arrays.untyped import (
 from compiler.frontend.extents import Extent, extents_in
 from compiler.frontend.tensors import broadcast_to
 from compiler.frontend.tracing import current, op
-from compiler.ir.flow import TensorLoop
-from compiler.ir.tensor import count
+from compiler.ir.hlo.flow import TensorLoop
+from compiler.ir.hlo.tensor import count
 from compiler.ir.value import Value
 from compiler.request import Shape
 

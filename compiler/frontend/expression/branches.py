@@ -34,7 +34,7 @@ from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.frontend.known import DependsOnData, Unknown, is_within_reach, scalars
 from compiler.frontend.readings import current_readings
 from compiler.frontend.tracing import MustUnroll, current
-from compiler.ir.flow import TensorBranch
+from compiler.ir.hlo.flow import TensorBranch
 from compiler.ir.value import Value
 
 Flag = bool | Value

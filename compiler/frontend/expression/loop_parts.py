@@ -16,7 +16,7 @@ from compiler.frontend.expression.forms import (
     with_own_lengths,
 )
 from compiler.frontend.tracing import current
-from compiler.ir.flow import placeholder
+from compiler.ir.hlo.flow import placeholder
 from compiler.ir.value import Value
 
 

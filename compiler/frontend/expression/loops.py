@@ -24,7 +24,7 @@ from compiler.frontend.expression.loop_parts import Part, Unsteady
 from compiler.frontend.expression.loop_state import Again, LoopState
 from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.frontend.tracing import MustUnroll, current, op
-from compiler.ir.flow import TRIP, TensorLoop, placeholder
+from compiler.ir.hlo.flow import TRIP, TensorLoop, placeholder
 from compiler.ir.value import Value
 
 _MOST_PEELED = 2

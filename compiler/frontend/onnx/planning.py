@@ -24,7 +24,7 @@ from compiler.frontend.readings import current_readings, no_cuts
 from compiler.frontend.tracing import current
 from compiler.ir.value import Value
 from compiler.ops.table import OPS
-from compiler.passes.evaluate import Elements
+from compiler.passes.scalar.evaluate import Elements
 
 # The ops whose every element is one of an operand's.
 REARRANGING = frozenset(

@@ -26,7 +26,7 @@ from compiler.ir.rewrite import walk
 from compiler.ir.sizes import Symbolic, surely_at_most
 from compiler.ir.value import Value, node
 from compiler.ops.table import OPS
-from compiler.passes.evaluate import Elements, as_elements
+from compiler.passes.scalar.evaluate import Elements, as_elements
 from compiler.request import Shape
 
 _REDUCTIONS = {"Sum": "AddV2", "Prod": "Mul", "Min": "Minimum", "Max": "Maximum"}

@@ -11,7 +11,7 @@ from compiler.frontend.stablehlo.module import Block
 from compiler.frontend.stablehlo.tensors import unrounded
 from compiler.frontend.tensors import broadcast_to, select_each
 from compiler.frontend.tracing import current
-from compiler.ir.flow import TensorBranch, replace_flow, results_of
+from compiler.ir.hlo.flow import TensorBranch, replace_flow, results_of
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, common_shape, node
 from compiler.ops.table import OPS

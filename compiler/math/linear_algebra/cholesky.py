@@ -2,9 +2,9 @@
 
 import math
 
+from compiler.ir.hlo.movement import iota, stored, swapped
+from compiler.ir.hlo.tensor import cast
 from compiler.ir.machine import conjugate, make_complex, parts_of, select, sqrt
-from compiler.ir.movement import iota, stored, swapped
-from compiler.ir.tensor import cast
 from compiler.ir.value import Value, const
 from compiler.math.complex.arithmetic import plain_times
 from compiler.math.linear_algebra.loops import (

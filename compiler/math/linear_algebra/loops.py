@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from compiler.ir.flow import TRIP, TensorLoop, placeholder
+from compiler.ir.hlo.flow import TRIP, TensorLoop, placeholder
+from compiler.ir.hlo.slices import Stretch, fill_tail, take_slice, update_slice
+from compiler.ir.hlo.tensor import Combiner, count, identity, reduce, reshape
 from compiler.ir.rewrite import substitute, walk
-from compiler.ir.slices import Stretch, fill_tail, take_slice, update_slice
-from compiler.ir.tensor import Combiner, count, identity, reduce, reshape
 from compiler.ir.value import Value, const
 
 # A size, or an int64 scalar.

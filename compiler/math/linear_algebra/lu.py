@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from compiler.dtypes import INT32, INT64
+from compiler.ir.hlo.movement import iota, stored, swapped
+from compiler.ir.hlo.tensor import count, reshape
 from compiler.ir.machine import convert, eq, is_nan, minimum, parts_of, select
-from compiler.ir.movement import iota, stored, swapped
 from compiler.ir.sizes import ceil_div, smallest
-from compiler.ir.tensor import count, reshape
 from compiler.ir.value import Value, const
 from compiler.math.complex.arithmetic import plain_times
 from compiler.math.linear_algebra.loops import (

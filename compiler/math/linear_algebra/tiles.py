@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from compiler.ir.movement import Span, pad, permute, stored, take_spans
+from compiler.ir.hlo.movement import Span, pad, permute, stored, take_spans
+from compiler.ir.hlo.tensor import dot, reshape
 from compiler.ir.sizes import ceil_div, round_up, surely_at_most
-from compiler.ir.tensor import dot, reshape
 from compiler.ir.value import Value, const
 from compiler.math.linear_algebra.loops import Whole, for_each, picked, with_part
 from compiler.request import Shape

@@ -1,6 +1,6 @@
 """Triangular systems, by forward substitution."""
 
-from compiler.ir.movement import stored
+from compiler.ir.hlo.movement import stored
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
 from compiler.math.complex.arithmetic import plain_times

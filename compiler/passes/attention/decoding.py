@@ -3,11 +3,12 @@
 import math
 
 from compiler.dtypes import INT32
-from compiler.ir.attention import PARTIAL_RESULTS, Attention, KeyRange
-from compiler.ir.flow import results_of
+from compiler.ir.hlo.attention import PARTIAL_RESULTS, Attention, KeyRange
+from compiler.ir.hlo.flow import results_of
+from compiler.ir.hlo.movement import iota, stored
+from compiler.ir.hlo.tensor import count, reduce, reshape
 from compiler.ir.index import Digits
 from compiler.ir.machine import is_nan, select
-from compiler.ir.movement import iota, stored
 from compiler.ir.sizes import (
     ceil_div,
     hint_of,
@@ -17,7 +18,6 @@ from compiler.ir.sizes import (
     surely_equal,
     surely_multiple,
 )
-from compiler.ir.tensor import count, reduce, reshape
 from compiler.ir.value import Value, broadcast
 from compiler.math.exp import exp
 from compiler.passes.attention.dependence import Dependence, is_moved, without_repeats

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from compiler.ir.hlo.movement import Span, take_spans
+from compiler.ir.hlo.tensor import reshape
 from compiler.ir.index import Digits, Index, MisfitError, loops_for
 from compiler.ir.kinds import MOVEMENTS, is_elementwise
-from compiler.ir.movement import Span, take_spans
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import hint_of
-from compiler.ir.tensor import reshape
 from compiler.ir.value import Value
-from compiler.passes.space import Indexer, IterationSpace, Visit
+from compiler.passes.fusion.space import Indexer, IterationSpace, Visit
 from compiler.request import Shape
 
 

@@ -18,13 +18,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import FLOAT16, INT32
-from compiler.ir.attention import Attention, KeyRange
+from compiler.ir.hlo.attention import Attention, KeyRange
+from compiler.ir.hlo.movement import iota
+from compiler.ir.hlo.tensor import Combiner, cast, count, reduce, reshape
 from compiler.ir.index import Affine, Digits
 from compiler.ir.machine import eq, maximum, minimum, select
-from compiler.ir.movement import iota
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import surely_at_most, surely_equal, surely_same
-from compiler.ir.tensor import Combiner, cast, count, reduce, reshape
 from compiler.ir.value import Value, broadcast, combine, const
 from compiler.passes.attention.dependence import (
     Dependence,
@@ -33,7 +33,7 @@ from compiler.passes.attention.dependence import (
     is_moved,
     without_repeats,
 )
-from compiler.passes.fuse import source_of
+from compiler.passes.fusion.fuse import source_of
 
 # A score this far below its row's largest has a weight of exactly 0, even in float64.
 _UNDERFLOW = 800

@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from compiler.ir.attention import WIDEST_HEAD, Attention, KeyRange, Scoring
+from compiler.ir.hlo.attention import WIDEST_HEAD, Attention, KeyRange, Scoring
+from compiler.ir.hlo.movement import is_swapped, swapped
+from compiler.ir.hlo.tensor import DEEPEST_TILED, matrices, reshape
 from compiler.ir.kinds import is_elementwise
-from compiler.ir.movement import is_swapped, swapped
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import surely_at_most, surely_equal
-from compiler.ir.tensor import DEEPEST_TILED, matrices, reshape
 from compiler.ir.value import Value, broadcast, node
 from compiler.passes.attention.decoding import with_groups_as_queries
 from compiler.passes.attention.masks import with_key_range

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from compiler.dtypes import HALF, DType
-from compiler.ir.attention import Attention
-from compiler.ir.movement import half_factor
+from compiler.ir.hlo.attention import Attention
+from compiler.ir.hlo.movement import half_factor
+from compiler.ir.hlo.tensor import HALF_FACTOR, reshape
 from compiler.ir.rewrite import substitute
 from compiler.ir.sizes import surely_at_most
-from compiler.ir.tensor import HALF_FACTOR, reshape
 from compiler.ir.value import Value, broadcast, combine, node
 from compiler.passes.attention.decoding import are_few
 

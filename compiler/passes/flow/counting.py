@@ -14,14 +14,14 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from compiler.dtypes import INT64, UINT64
-from compiler.ir.flow import TensorLoop, parameter, with_bodies
+from compiler.ir.hlo.flow import TensorLoop, parameter, with_bodies
+from compiler.ir.hlo.tensor import cast, count
 from compiler.ir.linear import linear
 from compiler.ir.machine import bitcast, convert, minimum, select
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import ceil_div, hint_of, largest, smallest
-from compiler.ir.tensor import cast, count
 from compiler.ir.value import Value, const
-from compiler.passes.evaluate import Undefined, can_evaluate, evaluated
+from compiler.passes.scalar.evaluate import Undefined, can_evaluate, evaluated
 
 # A formula of constants and sizes is made of tensors no larger than a shape.
 _MOST_ELEMENTS = 64

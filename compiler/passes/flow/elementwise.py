@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, INT32, INT64
 from compiler.errors import ProgramError
-from compiler.ir.flow import (
+from compiler.ir.hlo.flow import (
     LoopBody,
     TensorLoop,
     placeholder,
@@ -18,15 +18,15 @@ from compiler.ir.flow import (
     results_of,
     with_bodies,
 )
+from compiler.ir.hlo.movement import Span, take_spans
+from compiler.ir.hlo.tensor import reshape
 from compiler.ir.kinds import is_elementwise
 from compiler.ir.machine import convert, minimum
-from compiler.ir.movement import Span, take_spans
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import surely_equal
-from compiler.ir.tensor import reshape
 from compiler.ir.value import Value, broadcast, common_shape, const, node, padded
 from compiler.passes.flow.simplify import as_selects
-from compiler.passes.scalarise import instructions
+from compiler.passes.scalar.scalarise import instructions
 from compiler.request import Shape
 
 # A kernel cannot be stopped within one element, so this bounds the instructions that one runs.

@@ -8,13 +8,13 @@ lowered as programs of their own, with updates in place.
 import collections
 from collections.abc import Callable, Sequence
 
-from compiler.ir.flow import TensorLoop, placeholder, replace_flow, results_of, with_bodies
+from compiler.ir.hlo.flow import TensorLoop, placeholder, replace_flow, results_of, with_bodies
+from compiler.ir.hlo.ordering import Scatter
+from compiler.ir.hlo.slices import expanded
 from compiler.ir.kinds import MOVEMENTS, SLICING, SOURCES, is_elementwise
-from compiler.ir.ordering import Scatter
 from compiler.ir.rewrite import walk
 from compiler.ir.serial import SerialFusion
 from compiler.ir.sizes import surely_at_most
-from compiler.ir.slices import expanded
 from compiler.ir.value import Value
 from compiler.passes.flow.elementwise import as_elementwise, with_counter
 from compiler.passes.overwrites import bare, is_in_memory

@@ -9,11 +9,11 @@ for i < n:                          for i < n // 2:
 from collections.abc import Callable, Container, Sequence
 
 from compiler.dtypes import BOOLEAN
-from compiler.ir.flow import TensorBranch, TensorLoop, placeholder
+from compiler.ir.hlo.flow import TensorBranch, TensorLoop, placeholder
+from compiler.ir.hlo.tensor import count
 from compiler.ir.machine import maximum, select
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import surely_at_most
-from compiler.ir.tensor import count
 from compiler.ir.value import Value, const
 from compiler.passes.overwrites import origin
 

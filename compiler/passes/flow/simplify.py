@@ -10,7 +10,7 @@ a branch between cheap values becomes a select:
 
 from collections.abc import Container, Iterable, Sequence
 
-from compiler.ir.flow import FLOW, TensorBranch, TensorLoop, replace_flow, with_bodies
+from compiler.ir.hlo.flow import FLOW, TensorBranch, TensorLoop, replace_flow, with_bodies
 from compiler.ir.kinds import ANCHORS, SOURCES, is_elementwise
 from compiler.ir.machine import select
 from compiler.ir.primitive import PRIMITIVES
@@ -20,7 +20,7 @@ from compiler.ir.value import Value
 from compiler.passes.flow.counting import counted, unrolled, with_formulas_inside, without_counters
 from compiler.passes.flow.rotation import without_rotation
 from compiler.passes.overwrites import bare
-from compiler.passes.scalarise import instructions
+from compiler.passes.scalar.scalarise import instructions
 from compiler.passes.serial.survey import axis_groups
 
 # Computing both arms costs less than a branch that is mispredicted, up to about this.

@@ -9,7 +9,7 @@ A device then holds them only in that form:
 
 from collections.abc import Callable, Sequence
 
-from compiler.ir.flow import (
+from compiler.ir.hlo.flow import (
     TensorBranch,
     TensorLoop,
     applied,
@@ -19,9 +19,9 @@ from compiler.ir.flow import (
     results_of,
     with_bodies,
 )
+from compiler.ir.hlo.tensor import matrices
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import surely_at_most
-from compiler.ir.tensor import matrices
 from compiler.ir.value import Value, node
 from compiler.passes.setups import Constants, hoist
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from compiler.dtypes import BOOLEAN, INT32
-from compiler.ir.flow import LOOPS, bodies_of, parameter, results_of
+from compiler.ir.hlo.flow import LOOPS, bodies_of, parameter, results_of
 from compiler.ir.kinds import SOURCES, is_elementwise
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.serial import (

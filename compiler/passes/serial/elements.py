@@ -3,6 +3,8 @@
 import math
 
 from compiler.dtypes import INT32, INT64, UINT64
+from compiler.ir.hlo.slices import box_of
+from compiler.ir.hlo.tensor import Combiner, identity
 from compiler.ir.machine import (
     bitcast,
     convert,
@@ -13,10 +15,8 @@ from compiler.ir.machine import (
 )
 from compiler.ir.serial import Fold
 from compiler.ir.sizes import surely_at_most
-from compiler.ir.slices import box_of
-from compiler.ir.tensor import Combiner, identity
 from compiler.ir.value import Value, node
-from compiler.passes.nest import table_lookup
+from compiler.passes.fusion.nest import table_lookup
 from compiler.passes.overwrites import bare
 from compiler.passes.serial.draft import ZERO, Draft, Position, scaled, total
 from compiler.passes.serial.lengths import Tail, Tails

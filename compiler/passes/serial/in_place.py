@@ -10,11 +10,19 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from compiler.dtypes import BOOLEAN
-from compiler.ir.flow import FLOW, Arms, bodies_of, parameter, replace_flow, results_of, with_bodies
+from compiler.ir.hlo.flow import (
+    FLOW,
+    Arms,
+    bodies_of,
+    parameter,
+    replace_flow,
+    results_of,
+    with_bodies,
+)
+from compiler.ir.hlo.ordering import Scatter
+from compiler.ir.hlo.tensor import cast, reduce, reshape
 from compiler.ir.kinds import ANCHORS, MOVEMENTS
-from compiler.ir.ordering import Scatter
 from compiler.ir.rewrite import rewrite, substitute, walk
-from compiler.ir.tensor import cast, reduce, reshape
 from compiler.ir.value import Value, node
 from compiler.passes.overwrites import STEPS, bare, is_in_memory, origin
 

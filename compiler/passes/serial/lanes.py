@@ -25,7 +25,7 @@ from compiler.ir.serial import (
 )
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
-from compiler.passes.scalarise import instructions
+from compiler.passes.scalar.scalarise import instructions
 from compiler.passes.serial.draft import Draft
 
 _SCALAR_OP, _VECTOR_OP = 0.4, 0.6

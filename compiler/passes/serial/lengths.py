@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from compiler.ir.hlo.movement import Coordinate
+from compiler.ir.hlo.slices import box_of
 from compiler.ir.kinds import is_elementwise
-from compiler.ir.movement import Coordinate
 from compiler.ir.sizes import surely_at_most, surely_equal
-from compiler.ir.slices import box_of
 from compiler.ir.value import Value, const
 from compiler.passes.serial.survey import axis_groups
 

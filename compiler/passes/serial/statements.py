@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 
 from compiler.dtypes import BOOLEAN, INT64
-from compiler.ir.flow import FLOW, TRIP, results_of
+from compiler.ir.hlo.flow import FLOW, TRIP, results_of
+from compiler.ir.hlo.slices import box_of
+from compiler.ir.hlo.tensor import cast, identity
 from compiler.ir.machine import convert, eq, is_finite, maximum, minimum, select
 from compiler.ir.rewrite import walk
 from compiler.ir.serial import (
@@ -20,11 +22,9 @@ from compiler.ir.serial import (
     own_values,
 )
 from compiler.ir.sizes import smallest, surely_at_most
-from compiler.ir.slices import box_of
-from compiler.ir.tensor import cast, identity
 from compiler.ir.value import Value, const
 from compiler.passes.overwrites import bare, ordered, overwritten
-from compiler.passes.scalarise import instructions
+from compiler.passes.scalar.scalarise import instructions
 from compiler.passes.serial.dependence import is_independent, may_see
 from compiler.passes.serial.draft import ZERO, Draft, Position, scaled, total
 from compiler.passes.serial.elements import Elements

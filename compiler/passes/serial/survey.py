@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from compiler.ir.sizes import surely_equal
 from compiler.ir.value import Value
 from compiler.passes.overwrites import STEPS, bare, is_in_memory
-from compiler.passes.scalarise import instructions
+from compiler.passes.scalar.scalarise import instructions
 from compiler.request import Shape
 
 # These only decide where their operand is read.

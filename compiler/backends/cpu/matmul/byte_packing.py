@@ -12,8 +12,7 @@ from compiler.backends.cpu.matmul.groups import (
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen.function import Lanes
 from compiler.dtypes import INT8, INT16, INT32, UINT8, DType
-from compiler.ir.machine import bitcast, convert, eq, select
-from compiler.ir.movement import (
+from compiler.ir.hlo.movement import (
     Coordinate,
     Span,
     iota,
@@ -24,6 +23,9 @@ from compiler.ir.movement import (
     take_span,
     view,
 )
+from compiler.ir.hlo.tensor import Panels, cast, dot, reduce, reshape
+from compiler.ir.hlo.windows import Slides, with_padding
+from compiler.ir.machine import bitcast, convert, eq, select
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import (
     ceil_div,
@@ -32,11 +34,9 @@ from compiler.ir.sizes import (
     surely_equal,
     surely_multiple,
 )
-from compiler.ir.tensor import Panels, cast, dot, reduce, reshape
 from compiler.ir.value import Value, node
-from compiler.ir.windows import Slides, with_padding
-from compiler.passes.fuse import source_of
-from compiler.passes.products import ByteConvolution
+from compiler.passes.fusion.fuse import source_of
+from compiler.passes.products.lowering import ByteConvolution
 
 WORD = 4
 

@@ -15,10 +15,10 @@ from compiler.backends.cpu.processor import Processor
 from compiler.codegen.codes import Unpacker
 from compiler.codegen.memory import Pointer, read
 from compiler.dtypes import HALF, UINT32
-from compiler.ir.codes import Codes, as_given, custom_dot
+from compiler.ir.hlo.codes import Codes, as_given, custom_dot
+from compiler.ir.hlo.movement import Span, is_dense, narrowed, stored, swapped, take_span
+from compiler.ir.hlo.tensor import cast, reshape
 from compiler.ir.machine import convert
-from compiler.ir.movement import Span, is_dense, narrowed, stored, swapped, take_span
-from compiler.ir.tensor import cast, reshape
 from compiler.ir.value import Value
 
 _ROWS_AHEAD = 32

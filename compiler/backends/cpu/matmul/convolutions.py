@@ -6,10 +6,10 @@ from typing import Any
 
 from compiler.backends.cpu.matmul.rounding import PAIR
 from compiler.backends.cpu.processor import Processor
-from compiler.ir.movement import pad
+from compiler.ir.hlo.movement import pad
+from compiler.ir.hlo.windows import Slides
 from compiler.ir.sizes import surely_at_most, surely_equal
 from compiler.ir.value import Value, const
-from compiler.ir.windows import Slides
 from compiler.math import winograd
 from compiler.ops.convolution import convolve
 from compiler.ops.sliding import slides_for

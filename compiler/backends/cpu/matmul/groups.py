@@ -4,13 +4,13 @@ Each group of steps is read as one word, so its elements must lie side by side i
 """
 
 from compiler.codegen.function import Lanes
+from compiler.ir.hlo.movement import Coordinate, pad, permute, swapped, view
+from compiler.ir.hlo.tensor import reshape
 from compiler.ir.index import Affine, Digits, Index, MisfitError, loops_for
-from compiler.ir.movement import Coordinate, pad, permute, swapped, view
 from compiler.ir.rewrite import chain_end
 from compiler.ir.sizes import round_up, surely_equal, surely_multiple
-from compiler.ir.tensor import reshape
 from compiler.ir.value import Value, const
-from compiler.passes.space import Indexer, IterationSpace
+from compiler.passes.fusion.space import Indexer, IterationSpace
 
 
 def only_moves(x: Value) -> bool:

@@ -8,7 +8,7 @@ from compiler.backends.cpu.matmul.rounding import PAIR, as_words, in_pairs, is_w
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen.function import Lanes
 from compiler.dtypes import HALF, DType
-from compiler.ir.movement import (
+from compiler.ir.hlo.movement import (
     Span,
     narrowed,
     permute,
@@ -17,6 +17,7 @@ from compiler.ir.movement import (
     swapped,
     take_span,
 )
+from compiler.ir.hlo.tensor import DEEPEST_TILED, Panels, cast, dot, matrices, reduce, reshape
 from compiler.ir.rewrite import chain_end
 from compiler.ir.sizes import (
     ceil_div,
@@ -26,9 +27,8 @@ from compiler.ir.sizes import (
     surely_equal,
     surely_multiple,
 )
-from compiler.ir.tensor import DEEPEST_TILED, Panels, cast, dot, matrices, reduce, reshape
 from compiler.ir.value import Value, node
-from compiler.passes.products import in_integers
+from compiler.passes.products.lowering import in_integers
 
 # Narrow integers wrap alike in any wider type, and multiply faster there.
 LEAST_BITS = 16

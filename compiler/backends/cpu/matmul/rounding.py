@@ -7,12 +7,12 @@ operand is read from, so it joins the kernel that makes that tensor.
 from compiler.backends.cpu.emitter import FLUSHING
 from compiler.backends.cpu.matmul.groups import in_groups, lies_along_rows, only_moves, padded_to
 from compiler.dtypes import BFLOAT16, UINT16, UINT32
+from compiler.ir.hlo.movement import Span, stored, swapped, take_span
+from compiler.ir.hlo.tensor import is_zero, reshape
 from compiler.ir.machine import bitcast, convert
-from compiler.ir.movement import Span, stored, swapped, take_span
 from compiler.ir.sizes import surely_at_most
-from compiler.ir.tensor import is_zero, reshape
 from compiler.ir.value import Value, combine, const, node
-from compiler.passes.fuse import source_of
+from compiler.passes.fusion.fuse import source_of
 
 # The steps of the depth that one instruction multiplies.
 PAIR = 2

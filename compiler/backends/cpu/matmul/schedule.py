@@ -21,11 +21,11 @@ from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.products import ProductLoops, Tiling
 from compiler.dtypes import FLOAT
-from compiler.ir.codes import Codes
+from compiler.ir.hlo.codes import Codes
 from compiler.ir.loops import Fusion
 from compiler.ir.sizes import ceil_div, largest, round_up, smallest, surely_at_most, surely_equal
 from compiler.ir.value import Value
-from compiler.passes.scalarise import work_per_element
+from compiler.passes.scalar.scalarise import work_per_element
 
 _ROW_BYTES = 256
 # A tile that copies B is taller, to spread the copy's cost.

@@ -33,7 +33,7 @@ from compiler.ir.sizes import (
     surely_multiple,
 )
 from compiler.ir.value import Value, const
-from compiler.passes.scalarise import work_per_element
+from compiler.passes.scalar.scalarise import work_per_element
 
 # Enough sums to keep two multipliers busy. More rows would leave no register for their addresses.
 _MOST_HEIGHT = 8

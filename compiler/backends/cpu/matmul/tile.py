@@ -12,7 +12,7 @@ from compiler.codegen.kernel import Coordinates
 from compiler.codegen.memory import Parts, Pointer, read, write
 from compiler.codegen.products import Matrices, ProductLoops
 from compiler.dtypes import INT64
-from compiler.ir.codes import Codes
+from compiler.ir.hlo.codes import Codes
 from compiler.ir.machine import eq, maximum, minimum, select
 from compiler.ir.value import Value, const
 

@@ -8,8 +8,8 @@ from compiler.backends.cpu.processor import Processor
 from compiler.codegen.accumulators import LONGEST_RUN
 from compiler.codegen.function import Lanes
 from compiler.dtypes import DType
+from compiler.ir.hlo.windows import Slide
 from compiler.ir.sizes import ceil_div, round_up, surely_multiple
-from compiler.ir.windows import Slide
 
 # The staged rows should stay in the first cache, and must fit on the stack.
 _STAGE_BYTES, _MOST_STAGE_BYTES = 24 * 1024, 256 * 1024

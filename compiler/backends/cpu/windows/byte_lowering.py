@@ -11,12 +11,12 @@ from compiler.backends.cpu.matmul.byte_packing import WORD
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen.function import Lanes
 from compiler.dtypes import INT32
-from compiler.ir.movement import Span, concatenate, pad, permute, stored, take_span
+from compiler.ir.hlo.movement import Span, concatenate, pad, permute, stored, take_span
+from compiler.ir.hlo.tensor import cast, reduce, reshape
+from compiler.ir.hlo.windows import Slide, Windows
 from compiler.ir.sizes import ceil_div, round_up, surely_at_most, surely_multiple
-from compiler.ir.tensor import cast, reduce, reshape
 from compiler.ir.value import Value, broadcast, const, node
-from compiler.ir.windows import Slide, Windows
-from compiler.passes.products import ByteConvolution
+from compiler.passes.products.lowering import ByteConvolution
 from compiler.request import Shape
 
 # A task reads at most this many bytes of each row, and a row of padding is as long.

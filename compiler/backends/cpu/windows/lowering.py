@@ -13,17 +13,17 @@ from compiler.backends.cpu.matmul.groups import lies_along_rows
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.windows import byte_lowering, taps
 from compiler.backends.cpu.windows.blocking import Blocking, Groups
+from compiler.ir.hlo.movement import Span, concatenate, pad, permute, stored, swapped, take_span
+from compiler.ir.hlo.tensor import reduce, reshape
+from compiler.ir.hlo.windows import Slide, Slides, Tap, Windows, slid_shape, with_padding
 from compiler.ir.machine import convert
-from compiler.ir.movement import Span, concatenate, pad, permute, stored, swapped, take_span
 from compiler.ir.rewrite import chain_end
 from compiler.ir.sizes import ceil_div, surely_at_most, surely_equal
-from compiler.ir.tensor import reduce, reshape
 from compiler.ir.value import Value, const, node
-from compiler.ir.windows import Slide, Slides, Tap, Windows, slid_shape, with_padding
 from compiler.ops.contraction import matmul
 from compiler.ops.sliding import slides_for
-from compiler.passes.layout import LEAST_CHANNELS
-from compiler.passes.products import ByteConvolution
+from compiler.passes.products.layout import LEAST_CHANNELS
+from compiler.passes.products.lowering import ByteConvolution
 from compiler.request import Shape
 
 # A kernel is compiled for its window and its group, so those must be known to be no larger.

@@ -9,11 +9,11 @@ import itertools
 import math
 import operator
 
-from compiler.ir.movement import Span, place, take_spans
+from compiler.ir.hlo.movement import Span, place, take_spans
+from compiler.ir.hlo.tensor import reduce, reshape
+from compiler.ir.hlo.windows import Slide, Slides
 from compiler.ir.sizes import Symbolic, ceil_div, largest, smallest
-from compiler.ir.tensor import reduce, reshape
 from compiler.ir.value import Value, broadcast
-from compiler.ir.windows import Slide, Slides
 from compiler.ops.contraction import matmul
 from compiler.request import Shape
 

@@ -13,7 +13,7 @@ from compiler.frontend.onnx.ops.moving import take_slice
 from compiler.frontend.onnx.ops.table import extension_op, only
 from compiler.frontend.tensors import full, iota, reshaped, select
 from compiler.frontend.tracing import op
-from compiler.ir.codes import LEAST_BLOCK
+from compiler.ir.hlo.codes import LEAST_BLOCK
 from compiler.ir.sizes import ceil_div, round_up
 from compiler.ir.value import Value, node
 from compiler.ops.attributes import resolve_axis

@@ -31,7 +31,7 @@ from compiler.frontend.onnx.program import dtype_of
 from compiler.frontend.readings import current_readings
 from compiler.frontend.tensors import cast, full, reshaped, scalar
 from compiler.frontend.tracing import MustUnroll, current, op
-from compiler.ir.flow import TRIP, TensorLoop, parameter, placeholder
+from compiler.ir.hlo.flow import TRIP, TensorLoop, parameter, placeholder
 from compiler.ir.rewrite import chain_end, substitute, walk
 from compiler.ir.sizes import hint_of, largest
 from compiler.ir.value import Value

@@ -27,7 +27,7 @@ from compiler.frontend.tensors import (
     select,
 )
 from compiler.frontend.tracing import current, op
-from compiler.ir.movement import index_dtype
+from compiler.ir.hlo.movement import index_dtype
 from compiler.ir.sizes import largest, smallest
 from compiler.ir.value import Value
 

@@ -12,9 +12,9 @@ from compiler.frontend.onnx.ops.sliding import our_attributes, slides_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import full, iota, permuted, reshaped, select
 from compiler.frontend.tracing import op
+from compiler.ir.hlo.windows import Slide
 from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Number, Value
-from compiler.ir.windows import Slide
 
 
 def _overhanging(slides: Sequence[Slide], ceil_mode: int, auto_pad: str) -> list[Slide]:

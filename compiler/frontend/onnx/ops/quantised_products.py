@@ -9,8 +9,8 @@ from compiler.frontend.onnx.ops.common import mul, sub
 from compiler.frontend.onnx.ops.quantised import Quantised, is_zero, quantised_form, scaled
 from compiler.frontend.tensors import cast, full, on_axis
 from compiler.frontend.tracing import op
+from compiler.ir.hlo.tensor import MOST_BYTE_PRODUCTS
 from compiler.ir.sizes import surely_at_most, surely_multiple
-from compiler.ir.tensor import MOST_BYTE_PRODUCTS
 from compiler.ir.value import Value
 
 # An image and its weights, in ONNX's layout, to their convolution.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.onnx.ops.common import pairs_of
-from compiler.ir.windows import Slide, halved
+from compiler.ir.hlo.windows import Slide, halved
 
 
 def slides_of(

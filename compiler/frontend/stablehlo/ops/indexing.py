@@ -19,7 +19,7 @@ from compiler.frontend.stablehlo.tensors import (
 )
 from compiler.frontend.tensors import broadcast_to, permuted, positions_on, reshaped, scalar, select
 from compiler.frontend.tracing import current, op
-from compiler.ir.movement import index_dtype
+from compiler.ir.hlo.movement import index_dtype
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 

@@ -20,8 +20,8 @@ from compiler.frontend.stablehlo.tensors import (
 )
 from compiler.frontend.tensors import broadcast_to, permuted, positions_on, reshaped, scalar
 from compiler.frontend.tracing import current, op
+from compiler.ir.hlo.slices import Stretch, take_slice, update_slice
 from compiler.ir.sizes import hint_of
-from compiler.ir.slices import Stretch, take_slice, update_slice
 from compiler.ir.value import Value
 
 Numbers = Sequence[int]

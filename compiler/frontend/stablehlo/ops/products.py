@@ -12,9 +12,9 @@ from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import Paddings, converted, inverse, other_axes, padded
 from compiler.frontend.tensors import broadcast_to, permuted, reshaped, scalar
 from compiler.frontend.tracing import op
+from compiler.ir.hlo.windows import Slide
 from compiler.ir.value import Value
-from compiler.ir.windows import Slide
-from compiler.passes.precision import exact
+from compiler.passes.products.precision import exact
 
 Numbers = Sequence[int]
 

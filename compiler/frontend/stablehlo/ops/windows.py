@@ -22,9 +22,9 @@ from compiler.frontend.stablehlo.tensors import (
 )
 from compiler.frontend.tensors import broadcast_to, reshaped, scalar, select_each
 from compiler.frontend.tracing import op
+from compiler.ir.hlo.windows import Slide
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
-from compiler.ir.windows import Slide
 
 Numbers = Sequence[int]
 

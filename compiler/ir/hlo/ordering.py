@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from compiler.dtypes import INT32, UINT16, UINT32, UINT64
+from compiler.ir.hlo.movement import gather, index_dtype, iota
+from compiler.ir.hlo.tensor import Combiner, count, reshape
 from compiler.ir.machine import bitcast, convert, select
-from compiler.ir.movement import gather, index_dtype, iota
 from compiler.ir.sizes import ceil_div, round_up, surely_at_most
-from compiler.ir.tensor import Combiner, count, reshape
 from compiler.ir.value import Value, broadcast, const, node
 from compiler.request import Shape
 

@@ -8,8 +8,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from compiler.dtypes import HALF
-from compiler.ir.movement import narrowed
-from compiler.ir.tensor import cast
+from compiler.ir.hlo.movement import narrowed
+from compiler.ir.hlo.tensor import cast
 from compiler.ir.value import Value, node
 
 WORD_BITS = 32

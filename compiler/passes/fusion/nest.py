@@ -6,21 +6,21 @@ from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, INT32, INT64, DType
 from compiler.errors import Fault
-from compiler.ir.attention import PARTIAL_RESULTS, KeyRange
-from compiler.ir.codes import weight_of
 from compiler.ir.control import counted_repeat
+from compiler.ir.hlo.attention import PARTIAL_RESULTS, KeyRange
+from compiler.ir.hlo.codes import weight_of
+from compiler.ir.hlo.tensor import cast, precision_of
+from compiler.ir.hlo.windows import window_axes
 from compiler.ir.index import Affine, Digits, Gathered, Index, loops_for
 from compiler.ir.kinds import ANCHORS, MOVEMENTS, ORDERINGS
 from compiler.ir.loops import Access, Fusion, Nest, Part, Store, Stride, Strided, loops_under
 from compiler.ir.machine import bitcast, convert, maximum, minimum
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import hint_of, largest, surely_at_most, surely_equal, surely_multiple
-from compiler.ir.tensor import cast, precision_of
 from compiler.ir.value import Value, const, node
-from compiler.ir.windows import window_axes
 from compiler.math.exp import exp
-from compiler.passes.fuse import FusionGroup
-from compiler.passes.space import Visit
+from compiler.passes.fusion.fuse import FusionGroup
+from compiler.passes.fusion.space import Visit
 
 # Along the innermost loop, strides up to this are worth a kernel of their own.
 _SHORT_STRIDE = 4

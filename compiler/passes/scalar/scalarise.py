@@ -18,8 +18,8 @@ from compiler.ir.serial import SerialNest, mapped
 from compiler.ir.sizes import surely_equal
 from compiler.ir.value import Value, node
 from compiler.math.conversion import expand_cast
-from compiler.passes.rescale import rescale
-from compiler.passes.simplify import simplify
+from compiler.passes.scalar.rescale import rescale
+from compiler.passes.scalar.simplify import simplify
 
 # Nothing names the complex rules; importing them registers them.
 for _module in pkgutil.walk_packages(compiler.math.__path__, "compiler.math."):

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from compiler.dtypes import INT32
+from compiler.ir.hlo.tensor import count
 from compiler.ir.machine import maximum, minimum
 from compiler.ir.rewrite import substitute, walk
-from compiler.ir.tensor import count
 from compiler.ir.value import Value, broadcast, const, node
 from compiler.request import Precision, Shape
 

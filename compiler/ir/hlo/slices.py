@@ -22,12 +22,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import INT64, UINT64
+from compiler.ir.hlo.movement import Coordinate, gather, index_dtype, iota, place, reverse, view
+from compiler.ir.hlo.ordering import compact
+from compiler.ir.hlo.tensor import count, reshape
 from compiler.ir.machine import bitcast, convert, eq, select
-from compiler.ir.movement import Coordinate, gather, index_dtype, iota, place, reverse, view
-from compiler.ir.ordering import compact
 from compiler.ir.rewrite import rewrite
 from compiler.ir.sizes import surely_equal
-from compiler.ir.tensor import count, reshape
 from compiler.ir.value import Value, broadcast, node
 
 

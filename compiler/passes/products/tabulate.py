@@ -11,12 +11,12 @@ The table is computed by the same operations, so no result changes.
 from collections.abc import Callable, Sequence
 
 from compiler.dtypes import INT8, INT32, UINT8
+from compiler.ir.hlo.movement import Span, iota, stored, take_span
+from compiler.ir.hlo.tensor import cast, reshape
 from compiler.ir.kinds import is_formula
-from compiler.ir.movement import Span, iota, stored, take_span
 from compiler.ir.rewrite import walk
-from compiler.ir.tensor import cast, reshape
 from compiler.ir.value import Value, broadcast, combine, node
-from compiler.passes.scalarise import instructions
+from compiler.passes.scalar.scalarise import instructions
 from compiler.passes.setups import Constants
 
 _ENTRIES = (256,)

@@ -1,7 +1,7 @@
 """Scans, sorts and scatters as StableHLO's ops with a region."""
 
 from compiler.dtypes import BOOLEAN, DType
-from compiler.ir.printing import tensor_type
+from compiler.ir.printing.stages import tensor_type
 from compiler.ir.value import Value
 
 _OPS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}

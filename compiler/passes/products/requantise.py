@@ -11,13 +11,13 @@ That holds for any moves that leave the last axis whole, if the other operands v
 from collections.abc import Sequence
 
 from compiler.dtypes import INT8, INT32, UINT8
+from compiler.ir.hlo.movement import Coordinate, stored
+from compiler.ir.hlo.tensor import reshape
 from compiler.ir.kinds import is_formula
-from compiler.ir.movement import Coordinate, stored
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import surely_equal, surely_multiple, surely_same
-from compiler.ir.tensor import reshape
 from compiler.ir.value import Value, broadcast, node
-from compiler.passes.tabulate import applied_to
+from compiler.passes.products.tabulate import applied_to
 
 
 def quantise_before_moves(outputs: Sequence[Value]) -> Sequence[Value]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import DType
-from compiler.ir import tensor
+from compiler.ir.hlo import tensor
+from compiler.ir.hlo.movement import Coordinate, iota, pad, view
 from compiler.ir.machine import maximum, minimum
-from compiler.ir.movement import Coordinate, iota, pad, view
 from compiler.ir.sizes import ceil_div, largest, surely_at_most
 from compiler.ir.value import Value, broadcast, const
 from compiler.request import Shape

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from compiler.ir.loops import Fusion
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value
-from compiler.passes.nest import Lowered
+from compiler.passes.fusion.nest import Lowered
 
 # Whether the nests can be one launch.
 SharingRule = Callable[[Sequence[Fusion]], bool]

@@ -12,9 +12,9 @@ from compiler.ir.kinds import ANCHORS, is_elementwise
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import surely_equal, surely_same
 from compiler.ir.value import Value, padded
+from compiler.passes.fusion.space import IterationSpace
 from compiler.passes.overwrites import STEPS, bare, is_in_memory
-from compiler.passes.scalarise import instructions
-from compiler.passes.space import IterationSpace
+from compiler.passes.scalar.scalarise import instructions
 
 # A store and a load cost about as much as this many instructions.
 WORTH_STORING = 32

@@ -6,9 +6,9 @@ is a factor, and a product's is an exponent of two. Usually the scale changes no
 """
 
 from compiler.dtypes import FLOAT16, DType
+from compiler.ir.hlo.tensor import Combiner
 from compiler.ir.loops import Part
 from compiler.ir.machine import make_complex, parts_of
-from compiler.ir.tensor import Combiner
 from compiler.ir.value import Value, node
 from compiler.math.scaling import ldexp
 

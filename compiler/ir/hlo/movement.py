@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from compiler.dtypes import HALF, INT8, INT32, INT64, UINT8, UINT64, DType
 from compiler.errors import OUT_OF_RANGE, Fault
+from compiler.ir.hlo.tensor import HALF_FACTOR, cast, count, is_zero, reshape
 from compiler.ir.machine import bitcast, convert, eq, maximum, minimum, select
 from compiler.ir.rewrite import substitute
 from compiler.ir.sizes import surely_at_most, surely_equal, surely_same
-from compiler.ir.tensor import HALF_FACTOR, cast, count, is_zero, reshape
 from compiler.ir.value import Value, broadcast, combine, const, is_shape, node
 from compiler.request import Shape
 

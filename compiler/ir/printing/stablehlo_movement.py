@@ -5,10 +5,10 @@ import operator
 from collections.abc import Sequence
 
 from compiler.dtypes import INT64
+from compiler.ir.hlo.movement import iota
+from compiler.ir.hlo.slices import box_of, expansion
+from compiler.ir.hlo.tensor import reshape
 from compiler.ir.machine import convert, maximum, minimum
-from compiler.ir.movement import iota
-from compiler.ir.slices import box_of, expansion
-from compiler.ir.tensor import reshape
 from compiler.ir.value import Value, broadcast, const, node
 from compiler.request import Shape
 

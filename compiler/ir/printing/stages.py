@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 
 from compiler.dtypes import DType
-from compiler.ir.flow import TRIP, bodies_of, parameter
+from compiler.ir.hlo.flow import TRIP, bodies_of, parameter
 from compiler.ir.kinds import SLICING
 from compiler.ir.loops import Nest, Part
 from compiler.ir.rewrite import walk

@@ -10,10 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from compiler.ir.hlo.windows import MOST_UNROLLED
 from compiler.ir.rewrite import chain_end, walk
 from compiler.ir.sizes import surely_at_most, surely_equal
 from compiler.ir.value import Value, node, padded
-from compiler.ir.windows import MOST_UNROLLED
 from compiler.ops.attributes import resolve_axes
 from compiler.ops.table import OPS
 from compiler.request import Shape

@@ -25,8 +25,8 @@ from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.sizes import Symbolic, is_size, largest, smallest
 from compiler.ir.value import Value, const, node
 from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
-from compiler.passes.constants import evaluate
-from compiler.passes.scalarise import expand
+from compiler.passes.scalar.constants import evaluate
+from compiler.passes.scalar.scalarise import expand
 
 Elements = NDArray[Any]
 

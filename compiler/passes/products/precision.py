@@ -7,9 +7,9 @@ Fourier transform or a solver stay as they are, because those ops state bounds o
 from collections.abc import Callable, Sequence
 
 from compiler.dtypes import FLOAT32, HALF, INT8, UINT8
-from compiler.ir.movement import narrowed
+from compiler.ir.hlo.movement import narrowed
+from compiler.ir.hlo.tensor import dot
 from compiler.ir.rewrite import walk
-from compiler.ir.tensor import dot
 from compiler.ir.value import Value, node
 from compiler.request import Precision
 

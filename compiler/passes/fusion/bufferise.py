@@ -5,17 +5,17 @@ import contextlib
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
-from compiler.ir.flow import parameter, results_of
+from compiler.ir.hlo.flow import parameter, results_of
+from compiler.ir.hlo.movement import stored
 from compiler.ir.loops import Fusion
-from compiler.ir.movement import stored
 from compiler.ir.provenance import current_provenance
 from compiler.ir.serial import SerialFusion
 from compiler.ir.sizes import hint_of, largest
 from compiler.ir.value import Value
-from compiler.passes.fuse import fuse
-from compiler.passes.nest import Lowered, lower_group
+from compiler.passes.fusion.fuse import fuse
+from compiler.passes.fusion.nest import Lowered, lower_group
+from compiler.passes.fusion.siblings import SharingRule, with_siblings
 from compiler.passes.overwrites import bare, is_in_memory, ordered, origin, overwritten
-from compiler.passes.siblings import SharingRule, with_siblings
 from compiler.steps import Buffer, If, Launch, Repeat, Step, Steps, While, each_step, renamed
 
 # Stands for the status word, which gets its place once all other scratch buffers have theirs.

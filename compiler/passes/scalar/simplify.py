@@ -6,7 +6,7 @@ from compiler.dtypes import BOOLEAN, HALF
 from compiler.ir.control import Branch
 from compiler.ir.machine import bitcast
 from compiler.ir.value import Value, const
-from compiler.passes.constants import evaluate
+from compiler.passes.scalar.constants import evaluate
 
 
 def simplify(value: Value) -> Value | None:

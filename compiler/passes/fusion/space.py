@@ -4,14 +4,14 @@ import math
 from typing import NamedTuple, cast
 
 from compiler.caching import cached_property
-from compiler.ir.attention import KeyRange
+from compiler.ir.hlo.attention import KeyRange
+from compiler.ir.hlo.movement import Coordinate
+from compiler.ir.hlo.windows import window_axes
 from compiler.ir.index import Affine, Cuts, Digits, Factor, Gathered, Index, digits_of
 from compiler.ir.kinds import ORDERINGS
 from compiler.ir.loops import NestKind
-from compiler.ir.movement import Coordinate
 from compiler.ir.sizes import surely_same
 from compiler.ir.value import Value, padded
-from compiler.ir.windows import window_axes
 from compiler.request import Shape
 
 # A value, and the element of it that is wanted.

@@ -6,11 +6,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import FLOAT32, INT8, INT32, UINT8
-from compiler.ir.machine import bitcast
-from compiler.ir.movement import gather, is_swapped, narrowed, swapped
-from compiler.ir.rewrite import rewrite
-from compiler.ir.sizes import surely_at_most
-from compiler.ir.tensor import (
+from compiler.ir.hlo.movement import gather, is_swapped, narrowed, swapped
+from compiler.ir.hlo.tensor import (
     DEEPEST_TILED,
     MOST_BYTE_PRODUCTS,
     cast,
@@ -21,6 +18,9 @@ from compiler.ir.tensor import (
     reshape,
     sum_of_one,
 )
+from compiler.ir.machine import bitcast
+from compiler.ir.rewrite import rewrite
+from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value, broadcast, common_shape, const, node, padded
 
 # The backend's form of a `dot`, given the tensors that need be laid out only once.

@@ -5,15 +5,15 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT64
-from compiler.ir import tensor
 from compiler.ir.control import Branch
-from compiler.ir.flow import LOOPS, TRIP, parameter
+from compiler.ir.hlo import tensor
+from compiler.ir.hlo.flow import LOOPS, TRIP, parameter
 from compiler.ir.machine import bitcast, convert, imag, make_complex, ne, real, select
 from compiler.ir.primitive import PRIMITIVES
-from compiler.ir.printing import tensor_type
+from compiler.ir.printing.stablehlo_movement import restated_gather, restated_slice, restated_view
+from compiler.ir.printing.stablehlo_ordering import combining, ordering_operation
+from compiler.ir.printing.stages import tensor_type
 from compiler.ir.rewrite import rewrite, walk
-from compiler.ir.stablehlo_movement import restated_gather, restated_slice, restated_view
-from compiler.ir.stablehlo_ordering import combining, ordering_operation
 from compiler.ir.value import Value, combine, const, node
 
 _RENAMED = {

@@ -9,17 +9,17 @@ import collections
 from collections.abc import Sequence
 
 from compiler.dtypes import HALF, INT8, UINT8, DType
+from compiler.ir.hlo.ordering import stored_around
+from compiler.ir.hlo.tensor import is_partial
 from compiler.ir.index import Index, MisfitError
 from compiler.ir.kinds import ANCHORS, ORDERINGS, SOURCES
-from compiler.ir.ordering import stored_around
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import surely_at_most, surely_same
-from compiler.ir.tensor import is_partial
 from compiler.ir.value import Value
-from compiler.passes.fusion_survey import WORTH_STORING, Survey
+from compiler.passes.fusion.space import Indexer, IterationSpace, Visit
+from compiler.passes.fusion.survey import WORTH_STORING, Survey
 from compiler.passes.overwrites import STEPS, Ordered, bare, is_in_memory
-from compiler.passes.scalarise import instructions
-from compiler.passes.space import Indexer, IterationSpace, Visit
+from compiler.passes.scalar.scalarise import instructions
 
 # A kernel's budgets. Code generation is not linear in the instructions; each reduction goes over
 # all that feeds it again; and a GPU takes 4 KiB of arguments, which the operands' indices need.

@@ -1,0 +1,1 @@
+"""Each stage as text, and sizes as code."""

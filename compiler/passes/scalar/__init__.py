@@ -1,0 +1,1 @@
+"""From `lhlo` to `scalar`, and working out scalar code at compile time."""
