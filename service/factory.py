@@ -10,9 +10,9 @@ from service.devices.base import Device
 from service.devices.cpu import CpuDevice
 from service.devices.cuda.process import CudaProcess, open_gpu
 from service.engine import Compiler, Engine
-from service.engine.compile_pool import CompilePool
 from service.engine.self_check import check_gpu
 from service.errors import UnavailableError, UsageError
+from service.executor.compile_pool import CompilePool
 from service.settings import Settings
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from compiler.errors import LimitError, ProgramError, quoted
 from compiler.request import parse_precision
 from service.api.exchange import Exchange
 from service.errors import TooLargeError
+from service.model_store.importing import Upload
 from service.models.formats import check_program_file
-from service.models.importing import Upload
 from service.models.signature import example_sizes, parse_declared
 from service.models.weight_files import NamedFile
 

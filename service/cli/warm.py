@@ -82,9 +82,9 @@ def _warm_models(
     from service.devices.cuda.device import current_gpu
     from service.engine.warming import check_kept, chosen_targets
     from service.factory import pooled_engine
+    from service.model_store.store import ModelStore
     from service.models import examples
     from service.models.names import Reference
-    from service.models.store import ModelStore
     from service.system.deadline import NO_DEADLINE
 
     given, gpus = json.dumps(list(map(read_example, shapes))), chosen_targets(targets)

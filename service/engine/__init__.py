@@ -1,9 +1,9 @@
 """The whole job without HTTP: plan a request, compile it once, and run it on a device."""
 
-from service.engine.checks import as_planned, output_bytes
-from service.engine.compilation import Compiled, Compiler
 from service.engine.engine import DEFAULT_TARGET, Engine, Execution
-from service.engine.tensors import Weight
+from service.executor.checks import as_planned, output_bytes
+from service.executor.compilation import Compiled, Compiler
+from service.executor.tensors import Weight
 
 __all__ = [
     "DEFAULT_TARGET",

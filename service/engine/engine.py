@@ -42,7 +42,9 @@ from service.devices.cpu import CpuDevice
 from service.devices.cpu.native import keep_functions_in
 from service.devices.cuda.device import CudaDevice, current_gpu
 from service.devices.cuda.job import GpuBuffer
-from service.engine.checks import (
+from service.errors import UnavailableError
+from service.executor.borrowing import borrow
+from service.executor.checks import (
     ALL,
     as_planned,
     check_count,
@@ -50,25 +52,29 @@ from service.engine.checks import (
     kept_of,
     output_bytes,
 )
-from service.engine.compilation import Compilation, Compiled, Compiler, InProcessCompiler, cache_for
-from service.engine.deciding import Undecided, decided, is_quick_to_read
-from service.engine.default_cache import default_cache
-from service.engine.growth import Appends, GrowingStep, LastStep, Ready
-from service.engine.lending import borrow
-from service.engine.packed_weights import PackedWeights
-from service.engine.parts import run_in_parts
-from service.engine.profiling import Profiler
-from service.engine.rerun import Rerun
-from service.engine.setups import binding_for, bound_operands, operands_for
-from service.engine.tensors import DeviceTensor, Weight, WeightCache, copy_of
-from service.engine.trimming import Trimming
-from service.errors import UnavailableError
+from service.executor.compilation import (
+    Compilation,
+    Compiled,
+    Compiler,
+    InProcessCompiler,
+    cache_for,
+)
+from service.executor.deciding import Undecided, decided, is_quick_to_read
+from service.executor.default_cache import default_cache
+from service.executor.growth import Appends, GrowingStep, LastStep, Ready
+from service.executor.packed_weights import PackedWeights
+from service.executor.parts import run_in_parts
+from service.executor.profiling import Profiler
+from service.executor.rerun import Rerun
+from service.executor.setups import binding_for, bound_operands, operands_for
+from service.executor.tensors import DeviceTensor, Weight, WeightCache, copy_of
+from service.executor.trimming import Trimming
 from service.numbers import dtype_name, kind_of, stored
 from service.system.deadline import NO_DEADLINE, Deadline
 from service.system.planning import planning
 
 if TYPE_CHECKING:
-    from service.models.memory import MemoryModels
+    from service.models.loaded import MemoryModels
 
 DEFAULT_TARGET = "sm_80"
 DEFAULT_OUTPUT_BYTES = 4 * 2**30
@@ -231,7 +237,7 @@ class Engine(Jitting):
 
     @cached_property
     def loaded_models(self) -> "MemoryModels":
-        from service.models.memory import MemoryModels  # Slow to import, and often not needed.
+        from service.models.loaded import MemoryModels  # Slow to import, and often not needed.
 
         # Threads that race here must all get the same one.
         return cast(MemoryModels, vars(self).setdefault("loaded_models", MemoryModels(self)))

@@ -19,9 +19,9 @@ from celery.worker.consumer import Consumer
 from service.devices.base import Device
 from service.devices.cuda.device import CudaDevice
 from service.engine import Engine
-from service.engine.compile_pool import CompilePool
 from service.engine.self_check import check_gpu
 from service.errors import UnavailableError
+from service.executor.compile_pool import CompilePool
 from service.fleet.absence import report_back
 from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_name
 from service.fleet.heartbeat import Heartbeat

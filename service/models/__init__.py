@@ -1,1 +1,1 @@
-"""Models: named, versioned programs with their weights, in memory or in a durable store."""
+"""Models: reading their files, their signatures, and those that are loaded into an engine."""

@@ -10,9 +10,9 @@ from compiler.export.library import CPU, Export, Library, export
 from compiler.frontend.operands import input_names
 from compiler.request import Limits, Operand, Program, Request, parse_precision
 from kernelmill.wire import raw_bytes
-from service.engine.compilation import Compiler
-from service.engine.deciding import Undecided, decided
-from service.engine.tensors import Weight
+from service.executor.compilation import Compiler
+from service.executor.deciding import Undecided, decided
+from service.executor.tensors import Weight
 from service.models.model import Model
 from service.system.deadline import Deadline
 

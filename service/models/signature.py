@@ -30,7 +30,7 @@ from compiler.regions import (
 from compiler.request import HOST, Limits, Operand, Program, Request, Shape
 from compiler.templates.families import with_symbols
 from kernelmill.wire import numpy_dtype
-from service.engine.deciding import Undecided, decided
+from service.executor.deciding import Undecided, decided
 
 # Of a model on a service. Every request's list of inputs has room for this many.
 MOST_INPUTS = 4096

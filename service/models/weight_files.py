@@ -19,7 +19,7 @@ from kernelmill.arrays import as_operand
 from kernelmill.linked_files import is_index, shards_by_weight
 from service.array_files.base import NamedArrays, UnusableDtypeError
 from service.array_files.binary import NAMELESS_HALF, open_arrays
-from service.engine.checks import check_addressable
+from service.executor.checks import check_addressable
 from service.models.formats import has_external_data
 
 _NUMPY_MOST_AXES = 64

@@ -15,10 +15,10 @@ from kernel_cache.lru import Lru
 from kernelmill.profiles import current_profile
 from service.devices.cpu import CpuDevice
 from service.engine import Engine, Weight
-from service.engine.rerun import Rerun
 from service.errors import UnavailableError
+from service.executor.rerun import Rerun
 from service.models.model import as_weight
-from service.models.spilled import is_spilled, readers_of
+from service.models.spilled_weights import is_spilled, readers_of
 from service.pytorch.frozen import Frozen, stamp_of
 from service.pytorch.options import Options
 from service.pytorch.programs import Input, PartProgram

@@ -12,10 +12,10 @@ from pathlib import Path
 import cachetools
 
 from service.errors import BusyError, NotFoundError, UnavailableError
-from service.models.importing import Upload
+from service.model_store.importing import Upload
+from service.model_store.store import ModelStore
 from service.models.model import Model
 from service.models.names import Reference
-from service.models.store import ModelStore
 from service.scheduling.admission import WorkQueue
 from service.system.deadline import Deadline
 

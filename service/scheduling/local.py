@@ -2,7 +2,7 @@
 
 from compiler.plan import Plan
 from service.engine import Compiled, Execution
-from service.engine.setups import has_weights_ready
+from service.executor.setups import has_weights_ready
 from service.scheduling.admission import WorkQueue
 from service.scheduling.jobs import Job, work_of
 from service.scheduling.store import TensorStore

@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 
 from service.engine import DEFAULT_TARGET, Execution
+from service.model_store.store import ModelStore
 from service.models.model import Model
-from service.models.store import ModelStore
 from service.scheduling.admission import Allowance, WorkQueue
 from service.scheduling.batching import Batcher
 from service.scheduling.catalog import Catalog

@@ -10,8 +10,8 @@ from kernel_cache.lru import Lru
 from service.devices.buffers import pool
 from service.devices.cuda.device import GpuDevice
 from service.engine import Engine, Execution
-from service.engine.tensors import DeviceTensor
 from service.errors import DeviceFullError, NotBatchedError
+from service.executor.tensors import DeviceTensor
 from service.scheduling.batch_runs import BatchRunner
 from service.scheduling.jobs import Job
 from service.scheduling.references import TensorRef, new_prefix

@@ -9,9 +9,10 @@ import pytest
 from compiler import pipeline
 from compiler.codegen import llvm
 from compiler.request import Program, Request
-from service.engine import Engine, compile_pool
-from service.engine.compilation import InProcessCompiler
-from service.engine.compile_pool import CompilePool
+from service.engine import Engine
+from service.executor import compile_pool
+from service.executor.compilation import InProcessCompiler
+from service.executor.compile_pool import CompilePool
 from tests.ptx import interpreted_engine
 
 # Large enough for tiles: on a GPU, tiny products share one kernel.

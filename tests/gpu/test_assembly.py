@@ -10,8 +10,8 @@ from cuda.bindings import nvjitlink
 from compiler import pipeline
 from compiler.backends.nvptx import cubin
 from service.engine import Engine
-from service.engine.compilation import InProcessCompiler
-from service.engine.compile_pool import CompilePool
+from service.executor.compilation import InProcessCompiler
+from service.executor.compile_pool import CompilePool
 from service.system.deadline import Deadline, DeadlineError
 from tests.compiler.plans import built, plan_for
 from tests.service import compile_steps

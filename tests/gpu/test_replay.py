@@ -15,7 +15,7 @@ from service.devices.cpu import CpuDevice, device
 from service.devices.cuda import context
 from service.devices.cuda.segments import Run, in_segments
 from service.engine import Engine
-from service.engine.compilation import Compilation
+from service.executor.compilation import Compilation
 from service.system.deadline import Deadline, DeadlineError
 from tests.ptx import interpreted_engine
 

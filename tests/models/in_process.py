@@ -4,7 +4,7 @@ import json
 
 import safetensors.numpy
 
-from service.models.importing import Upload
+from service.model_store.importing import Upload
 from service.models.signature import parse_declared
 from service.models.weight_files import NamedFile
 from service.system.deadline import Deadline

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from service.errors import UnavailableError
-from service.models.manifest import Manifest
+from service.model_store.manifest import Manifest
+from service.model_store.scratch import locked
+from service.model_store.store import ModelStore
 from service.models.names import Reference
-from service.models.scratch import locked
-from service.models.store import ModelStore
 from service.scheduling import catalog
 from service.settings import Settings
 from tests.fleet.rig import Rig, wait_for_workers

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from service.errors import UnavailableError
-from service.models.manifest import Manifest
+from service.model_store.manifest import Manifest
 from tests.models.dense import upload
 from tests.service.calls import answer, problem
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from compiler.frontend.model import ModelDefinition, TensorSpec
 from compiler.request import Limits, Program
-from service.models import formats, importing
+from service.model_store import importing
+from service.models import formats
 from service.models.weight_files import NamedFile
 from service.system.deadline import Deadline
 

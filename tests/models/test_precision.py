@@ -15,7 +15,7 @@ from kernelmill import Client, TensorType
 from kernelmill.errors import RequestError
 from service.engine import Engine
 from service.fleet.messages import read_request, request_text
-from service.models.manifest import Manifest
+from service.model_store.manifest import Manifest
 from tests.models.dense import form
 from tests.service.calls import answer, problem
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from service.errors import UnavailableError
+from service.model_store.store import ModelStore
 from service.models.names import Reference
-from service.models.store import ModelStore
 from service.settings import Settings
 from tests.models.buckets import SECRET, URL
 from tests.models.dense import check_runs, upload, weights

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from service.engine import Engine
-from service.models import spilled
+from service.models import spilled_weights as spilled
 from tests.onnx.graphs import assert_close, model_of, normal
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from service.errors import UsageError
-from service.models.blobs import map_file
+from service.model_store.blobs import map_file
 from service.settings import Settings
 from tests.models.dense import check_runs, files_in, form, run, upload
 from tests.models.test_formats import FORMAT_1

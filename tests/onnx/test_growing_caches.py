@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from compiler.errors import ProgramError
-from service.engine import prefixes
+from service.executor import prefixes
 from tests.onnx.graphs import assert_close, model_of, normal, reference
 
 DECODER = """

@@ -12,9 +12,9 @@ from compiler.templates import families
 from kernelmill import Client
 from service.errors import UnavailableError
 from service.factory import open_cache
-from service.models.importing import Upload
+from service.model_store.importing import Upload
+from service.model_store.store import ModelStore
 from service.models.signature import operand_for
-from service.models.store import ModelStore
 from service.models.weight_files import NamedFile
 from service.settings import Settings
 from service.system.deadline import Deadline
@@ -123,7 +123,7 @@ def test_a_restarted_store_opens_a_model_without_parsing_it(tmp_path, monkeypatc
     (folder := store.scratch.root / "upload").mkdir(parents=True)
     onnx.save(cnn(), path := folder / "cnn.onnx")
     added = store.add("cnn", Upload(NamedFile(path.name, path), [], None), folder, Deadline(120))
-    monkeypatch.setattr("service.models.store.import_model", None)
+    monkeypatch.setattr("service.model_store.store.import_model", None)
     opened = ModelStore(settings, open_cache(settings)).open("cnn", 1)
     assert (opened.program, opened.signature) == (added.program, added.signature)
     assert opened.weight_operands == added.weight_operands

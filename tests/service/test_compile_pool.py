@@ -8,7 +8,7 @@ import pytest
 from compiler import pipeline
 from compiler.errors import CompilerError, LimitError
 from compiler.request import Limits, Program, Request
-from service.engine.compile_pool import CompilePool
+from service.executor.compile_pool import CompilePool
 from service.system.deadline import Deadline, DeadlineError
 from tests.service import compile_steps
 

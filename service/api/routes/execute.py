@@ -11,7 +11,7 @@ from service.api.exchange import Exchange
 from service.api.execution import plan_execution, run_plan
 from service.api.operands import Operands, read_operands
 from service.api.requests import ExecuteRequest
-from service.engine.checks import kept_of
+from service.executor.checks import kept_of
 from service.models.model import Model
 from service.scheduling.references import TensorRef
 

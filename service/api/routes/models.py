@@ -11,8 +11,8 @@ from service.api import schemas, spec
 from service.api.exchange import Exchange
 from service.api.responses import json_response
 from service.api.upload import FormReader
+from service.model_store.store import explaining_disk_errors
 from service.models.names import Reference, checked_name
-from service.models.store import explaining_disk_errors
 from service.system.deadline import DeadlineError
 
 router = APIRouter(tags=["Models"], responses=spec.failures(429, 503, 504))

@@ -15,7 +15,7 @@ from service.api.json_input import is_list, read_array
 from service.api.requests import TensorsRequest
 from service.api.responses import json_response
 from service.engine.answers import describe_tensor
-from service.engine.checks import check_addressable
+from service.executor.checks import check_addressable
 from service.scheduling.jobs import Job, type_of
 from service.scheduling.references import TensorRef
 from service.system.deadline import Deadline

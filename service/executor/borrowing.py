@@ -9,7 +9,7 @@ from compiler.plan import ALIGNMENT
 from kernelmill.arrays import CUDA_MANAGED, cuda_device_of, detached
 from service.devices.cuda.device import CudaDevice
 from service.devices.dlpack import View, view_in
-from service.engine.tensors import DeviceTensor
+from service.executor.tensors import DeviceTensor
 
 
 def borrow(array: Any, gpu: CudaDevice, evaluate: Callable[..., Any]) -> DeviceTensor | None:

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 from compiler.errors import CompilerError, ProgramError
 from kernel_cache.cache import KernelCache
 from service.errors import StoreFullError, UnavailableError
-from service.models.audit import Audit, missing_blob
-from service.models.backend import BLOBS, Backend, blob_key
-from service.models.blobs import DamagedBlobError
+from service.model_store.audit import Audit, missing_blob
+from service.model_store.backend import BLOBS, Backend, blob_key
+from service.model_store.blobs import DamagedBlobError
+from service.model_store.folder import FolderBackend
+from service.model_store.import_cache import recall, remember
+from service.model_store.importing import Imported, ImportJob, Upload, import_model
+from service.model_store.manifest import Manifest, ManifestError, stored
+from service.model_store.versions import Record, Versions
 from service.models.examples import check_examples
-from service.models.folder import FolderBackend
-from service.models.importing import Imported, ImportJob, Upload, import_model
-from service.models.manifest import Manifest, ManifestError, stored
 from service.models.model import Model
 from service.models.names import Reference
-from service.models.recall import recall, remember
-from service.models.versions import Record, Versions
 from service.settings import Settings
 from service.system.deadline import Deadline
 
@@ -66,7 +66,7 @@ class ModelStore:
         self._settings = settings
         self._backend: Backend
         if settings.store.startswith("s3://"):
-            from service.models.s3 import S3Backend
+            from service.model_store.s3 import S3Backend
 
             self._backend = S3Backend(settings.store, settings.cache_dir / "model-scratch")
         else:

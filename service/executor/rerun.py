@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from compiler.plan import Form
 from kernelmill.arrays import Array
 from service.devices.base import Executable
-from service.engine.setups import with_values
-from service.engine.tensors import WeightCache
+from service.executor.setups import with_values
+from service.executor.tensors import WeightCache
 from service.system.deadline import NO_DEADLINE
 
 

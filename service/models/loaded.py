@@ -21,16 +21,16 @@ from kernelmill.model_files import ModelFiles
 from kernelmill.profiles import current_profile
 from kernelmill.tensors import Keep, KeptTensor
 from service.engine import Engine, Weight
-from service.engine.checks import kept_positions
-from service.engine.rerun import Rerun
 from service.errors import NotFoundError
+from service.executor.checks import kept_positions
+from service.executor.rerun import Rerun
 from service.models.examples import check_examples, parse_examples, run_examples
 from service.models.formats import importer_for, may_crash
-from service.models.isolated import import_in_child
+from service.models.isolated_import import import_in_child
 from service.models.model import Model, Signature, as_weight
 from service.models.names import Reference, checked_name
 from service.models.signature import checked_outputs, example_sizes, parse_declared
-from service.models.spilled import is_spilled, readers_of
+from service.models.spilled_weights import is_spilled, readers_of
 from service.models.weight_files import ArrayStream, NamedFile, SentWeights
 from service.numbers import dtype_name
 from service.system.deadline import NO_DEADLINE

@@ -22,9 +22,9 @@ from obstore.store import S3Store
 
 from kernelmill.wire import CHUNK_BYTES
 from service.errors import UnavailableError, UsageError
-from service.models.backend import BLOBS, ROOT, Listing, Stamp, blob_key
-from service.models.blobs import DamagedBlobError
-from service.models.scratch import Scratch
+from service.model_store.backend import BLOBS, ROOT, Listing, Stamp, blob_key
+from service.model_store.blobs import DamagedBlobError
+from service.model_store.scratch import Scratch
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import cachetools
 
-from service.models.backend import Backend, Listing, Stamp, blob_key
-from service.models.blobs import DamagedBlobError
-from service.models.versions import Record
+from service.model_store.backend import Backend, Listing, Stamp, blob_key
+from service.model_store.blobs import DamagedBlobError
+from service.model_store.versions import Record
 
 _REMEMBERED_BLOBS = 2**17
 

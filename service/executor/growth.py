@@ -10,9 +10,9 @@ import numpy as np
 from compiler.plan import Append, Plan
 from compiler.request import Program, Request, Shape
 from service.devices.base import Device, DeviceBuffer, Executable
-from service.engine.prefixes import Evaluate, Stage, prefixes_of, room_for, stage_of, storage_for
-from service.engine.setups import digests_of
-from service.engine.tensors import DeviceTensor
+from service.executor.prefixes import Evaluate, Stage, prefixes_of, room_for, stage_of, storage_for
+from service.executor.setups import digests_of
+from service.executor.tensors import DeviceTensor
 from service.numbers import NUMPY_DTYPES
 
 _SHORTEST_PAST = 2  # A length of 0 or 1 would need a plan of its own.

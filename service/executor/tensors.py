@@ -20,9 +20,9 @@ from service.devices.buffers import Arena, pool
 from service.devices.cuda.device import CudaDevice
 from service.devices.cuda.job import GpuBuffer
 from service.devices.dlpack import View, capsule_of
-from service.engine.packed_weights import LEAST_BYTES, Digests, PackedWeights
-from service.engine.prefixes import Prefix, dense
 from service.errors import NotFoundError
+from service.executor.packed_weights import LEAST_BYTES, Digests, PackedWeights
+from service.executor.prefixes import Prefix, dense
 from service.system.deadline import NO_DEADLINE, Deadline
 from service.system.resources import usable_cores
 

@@ -8,7 +8,7 @@ import numpy as np
 from compiler.errors import ProgramError, ValuesNeeded, quoted
 from compiler.request import Request
 from kernelmill.arrays import Number
-from service.engine.tensors import DeviceTensor, Weight
+from service.executor.tensors import DeviceTensor, Weight
 
 _FEW_VALUES = 1024
 

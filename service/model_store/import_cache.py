@@ -9,8 +9,9 @@ from compiler.planner import source_digest
 from compiler.request import Limits, Operand, Program
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
-from service.models.importing import Imported, Place
-from service.models.manifest import Manifest
+from service import models
+from service.model_store.importing import Imported, Place
+from service.model_store.manifest import Manifest
 
 
 def remember(cache: KernelCache, manifest: Manifest, limits: Limits, imported: Imported) -> None:
@@ -45,5 +46,7 @@ def _key(manifest: Manifest, limits: Limits) -> str:
 
 @functools.cache
 def _own_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    """A digest of the service's own code that takes part in an import."""
+    folders = Path(__file__).parent, Path(models.__file__).parent
+    sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()

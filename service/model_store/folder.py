@@ -14,9 +14,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from kernelmill.wire import CHUNK_BYTES
-from service.models.backend import BLOBS, ROOT, Listing, Stamp
-from service.models.blobs import DIGEST_PATTERN, DamagedBlobError, open_regular
-from service.models.scratch import Scratch, locked
+from service.model_store.backend import BLOBS, ROOT, Listing, Stamp
+from service.model_store.blobs import DIGEST_PATTERN, DamagedBlobError, open_regular
+from service.model_store.scratch import Scratch, locked
 
 # File times come from a coarse clock, so a write this soon after the last may leave them the same.
 _CLOCK_TICK_NS = 50 * 10**6

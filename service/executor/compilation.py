@@ -11,7 +11,7 @@ from compiler.plan import ALIGNMENT, Code, Kernel, Plan, PtxModule
 from compiler.request import HOST
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
-from service.engine.compile_pool import Result, Subject, work_with_helpers
+from service.executor.compile_pool import Result, Subject, work_with_helpers
 from service.system.deadline import Deadline
 from service.system.planning import planning
 

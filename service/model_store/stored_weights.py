@@ -18,7 +18,7 @@ from compiler.request import Shape
 from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
 from service.devices.buffers import BufferPool, aligned
-from service.models.blobs import DamagedBlobError, copy_mapped, map_file
+from service.model_store.blobs import DamagedBlobError, copy_mapped, map_file
 
 # A weight that decides a plan is read on every request, so those under this size are kept.
 _KEPT_BYTES = 2**16

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from service.models.scratch import Scratch
+from service.model_store.scratch import Scratch
 
 # Everything is under this name, so that nothing else in a folder or bucket is ever touched.
 ROOT = "model-store"

@@ -24,8 +24,8 @@ from kernelmill import wire
 from kernelmill.arrays import Array, as_operand
 from service.engine import Weight
 from service.errors import TooLargeError, UnavailableError
-from service.models import manifest
-from service.models.blobs import (
+from service.model_store import manifest
+from service.model_store.blobs import (
     DamagedBlobError,
     digest_of,
     digest_of_mapped,
@@ -33,12 +33,12 @@ from service.models.blobs import (
     move_to_blob,
     write_blob,
 )
+from service.model_store.manifest import Sources, StoredArray, StoredFile
+from service.model_store.stored_weights import OpenBlob, Span, WeightReader
 from service.models.examples import parse_examples
 from service.models.formats import importer_for
-from service.models.manifest import Sources, StoredArray, StoredFile
 from service.models.model import Model, Signature, as_weight
 from service.models.signature import MOST_INPUTS, batch_obstacle, checked_outputs
-from service.models.stored_weights import OpenBlob, Span, WeightReader
 from service.models.weight_files import NamedFile, SentWeights
 from service.system.deadline import Deadline
 from service.system.supervisor import ChildDiedError, Supervisor

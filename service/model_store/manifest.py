@@ -14,7 +14,7 @@ from compiler.errors import ProgramError
 from compiler.frontend.model import ModelDefinition, Size, TensorSpec
 from compiler.request import Precision
 from service.errors import UnavailableError
-from service.models.blobs import DIGEST_PATTERN
+from service.model_store.blobs import DIGEST_PATTERN
 from service.models.model import Example, Signature
 
 FORMAT = 2

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from service.errors import UnavailableError
-from service.models.backend import Backend, Listing, Stamp
-from service.models.manifest import Manifest, ManifestError
+from service.model_store.backend import Backend, Listing, Stamp
+from service.model_store.manifest import Manifest, ManifestError
 from service.models.model import Signature
 from service.models.names import NAME_PATTERN, VERSION_PATTERN, Reference
 from service.system.deadline import Deadline
