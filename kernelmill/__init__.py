@@ -18,7 +18,9 @@ from kernelmill.profiles import Profile, profile
 
 if TYPE_CHECKING:
     from kernelmill.client import Client, Execution, KeptTensor, Kernel, Mill, Model, TensorType
-    from kernelmill.jit.libraries import ops as ops  # Not in __all__: it loads the front end.
+    from kernelmill.jit.tracing.libraries import (
+        ops as ops,  # Not in __all__: it loads the front end.
+    )
 
 __all__ = [
     "AccessError",
@@ -46,5 +48,5 @@ def __getattr__(name: str) -> Any:
     """The client loads on first use: the service shares this package, and needs no httpx."""
     if name not in (*__all__, "ops"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "jit.libraries" if name == "ops" else "client"
+    home = "jit.tracing.libraries" if name == "ops" else "client"
     return getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -11,18 +11,18 @@ import numpy as np
 from compiler.errors import ProgramError
 from compiler.request import parse_precision
 from kernelmill.errors import JitError, RequestError
-from kernelmill.jit.arguments import mapped, signature
-from kernelmill.jit.failures import RunError, at_users_line, is_beyond_compiled_numbers
-from kernelmill.jit.formulas import replay
-from kernelmill.jit.hints import Hints
-from kernelmill.jit.lines import Text
-from kernelmill.jit.memory import common_memory, layout_of
-from kernelmill.jit.number_inputs import Literals
-from kernelmill.jit.program import Computed, Output, Program, first_occurrences
-from kernelmill.jit.room import with_more_room
+from kernelmill.jit.programs.failures import RunError, at_users_line, is_beyond_compiled_numbers
+from kernelmill.jit.programs.program import Computed, Output, Program, first_occurrences
+from kernelmill.jit.programs.room import with_more_room
 from kernelmill.jit.running import trace_function
 from kernelmill.jit.standalone import Standalone, standalone, traced_for_any_size
-from kernelmill.jit.trace import active
+from kernelmill.jit.text.formulas import replay
+from kernelmill.jit.text.lines import Text
+from kernelmill.jit.text.number_inputs import Literals
+from kernelmill.jit.tracing.arguments import mapped, signature
+from kernelmill.jit.tracing.hints import Hints
+from kernelmill.jit.tracing.memory import common_memory, layout_of
+from kernelmill.jit.tracing.trace import active
 from kernelmill.profiles import Profile, Source, collecting_in, current_profile
 from kernelmill.tensors import Keep
 

@@ -10,14 +10,21 @@ import numpy as np
 
 from compiler.frontend.extents import extents_in
 from kernelmill.errors import JitError
-from kernelmill.jit.arguments import mapped, with_tracers
-from kernelmill.jit.captured import Captured
-from kernelmill.jit.hints import Hints
-from kernelmill.jit.memory import USUAL, layout_of, overlap
-from kernelmill.jit.number_inputs import Literals
-from kernelmill.jit.program import Computed, Output, Program, Writes, first_occurrences, program_of
-from kernelmill.jit.trace import Trace, active
-from kernelmill.jit.tracer import Tracer
+from kernelmill.jit.capture.captured import Captured
+from kernelmill.jit.programs.program import (
+    Computed,
+    Output,
+    Program,
+    Writes,
+    first_occurrences,
+    program_of,
+)
+from kernelmill.jit.text.number_inputs import Literals
+from kernelmill.jit.tracing.arguments import mapped, with_tracers
+from kernelmill.jit.tracing.hints import Hints
+from kernelmill.jit.tracing.memory import USUAL, layout_of, overlap
+from kernelmill.jit.tracing.trace import Trace, active
+from kernelmill.jit.tracing.tracer import Tracer
 
 _RESULTS = (int, float, complex, str, bytes, type(None), np.generic, np.ndarray, np.dtype)
 

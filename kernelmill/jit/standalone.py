@@ -11,12 +11,12 @@ from kernelmill import wire
 from kernelmill.arrays import Number, as_attribute
 from kernelmill.bodies import TensorType
 from kernelmill.errors import JitError
-from kernelmill.jit.arguments import mapped, signature
-from kernelmill.jit.hints import Hints
-from kernelmill.jit.lines import literal_text
-from kernelmill.jit.number_inputs import Literals
-from kernelmill.jit.program import Output, Program
+from kernelmill.jit.programs.program import Output, Program
 from kernelmill.jit.running import parameter_names, trace_function
+from kernelmill.jit.text.lines import literal_text
+from kernelmill.jit.text.number_inputs import Literals
+from kernelmill.jit.tracing.arguments import mapped, signature
+from kernelmill.jit.tracing.hints import Hints
 
 # A captured array of up to this size is written into the text.
 _MOST_WRITTEN = 64

@@ -7,8 +7,8 @@ import typer
 
 from compiler.errors import CompilerError, ProgramError
 from kernelmill.errors import KernelmillError
-from service.cli import compile, export, models, ops, run, serve, warm, worker
 from service.cli.command import Command
+from service.cli.commands import compile, export, models, ops, run, serve, warm, worker
 from service.errors import NotFoundError, UnavailableError, UsageError
 
 COMMANDS: list[Callable[..., None]] = [

@@ -16,8 +16,8 @@ import pytest
 import safetensors.numpy
 
 from service.array_files.base import ArrayFileError
-from service.cli import outputs
-from service.cli.array_files import Reader
+from service.cli.arguments.array_files import Reader
+from service.cli.output import arrays as outputs
 from service.errors import UsageError
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from service.array_files.base import ArrayFileError
-from service.cli.array_files import Reader
+from service.cli.arguments.array_files import Reader
 
 TABLE = [[1.5, -2], [1250, 0.125]]
 

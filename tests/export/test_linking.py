@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from kernelmill import Client, TensorType
-from service.cli import export as command_line
+from service.cli.commands import export as command_line
 from service.engine import Engine
 from service.errors import UsageError
 from tests.export.libraries import OK, Library, make, needs_compiler, unpacked

@@ -1,0 +1,1 @@
+"""What a function reads and assigns besides its arguments: globals, closures and objects."""

@@ -1,0 +1,1 @@
+"""Reading a command's words as a program, its inputs and their types."""

@@ -1,0 +1,1 @@
+"""The subcommands. Each imports what it needs as it runs, so that help is instant."""
