@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from compiler import pipeline
-from compiler.backends.nvptx import tensor_attention
+from compiler.backends.nvptx.attention import tensor_attention
 from compiler.request import Program
 from tests.both_devices import devices, request_for
 from tests.compiler.plans import built, plan_for

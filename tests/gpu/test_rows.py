@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu_cases import ROW_KERNELS
-from compiler.backends.nvptx.rows import LONGEST_ROW
+from compiler.backends.nvptx.reduction.rows import LONGEST_ROW
 from tests.both_devices import devices
 from tests.compiler.plans import built, plan_for
 from tests.gpu.engines import gpu_engine

@@ -36,7 +36,7 @@ def test_a_named_batch_of_a_few_rows_is_one_launch_with_a_large_matrix(gpu_engin
 def test_few_rows_keep_the_bound_of_a_product(
     gpu_engine, monkeypatch, rows, depth, columns, dtype, is_turned
 ):
-    monkeypatch.setattr("compiler.backends.nvptx.thin.LARGE_B", 0)
+    monkeypatch.setattr("compiler.backends.nvptx.matmul.thin.LARGE_B", 0)
     random = np.random.default_rng(depth)
     x, w, bias = (
         random.random(n).astype(dtype) for n in [(rows, depth), (depth, columns), columns]

@@ -6,23 +6,16 @@ The arguments are the buffers' addresses, the launch's scalars, and the buffers'
 import functools
 from collections.abc import Callable, Container, Sequence
 
-from compiler.backends.cpu import (
-    attention,
-    compaction,
-    elementwise,
-    narrow,
-    orders,
-    reduction,
-    scan,
-    scatter,
-    serial,
-    sort,
-)
-from compiler.backends.cpu.emitter import CpuEmitter
+from compiler.backends.cpu import compaction, orders, scan, scatter, serial, sort
+from compiler.backends.cpu.attention import schedule as attention
+from compiler.backends.cpu.elementwise import schedule as elementwise
 from compiler.backends.cpu.entry import PARAMETERS, entry_point
 from compiler.backends.cpu.matmul import codes, convolutions, packing
 from compiler.backends.cpu.matmul import schedule as matmul
 from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.reduction import narrow
+from compiler.backends.cpu.reduction import schedule as reduction
+from compiler.backends.cpu.vectors.emitter import CpuEmitter
 from compiler.backends.cpu.windows import lowering
 from compiler.backends.cpu.windows import schedule as windows
 from compiler.codegen import llvm

@@ -5,10 +5,10 @@ A register's flagged lanes are moved to its front, and it is stored where the la
 
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody, Cursor
-from compiler.backends.cpu.emitter import CpuEmitter
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import block, each_run, each_task, launch_config, vector_width
+from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.backends.cpu.vectors.emitter import CpuEmitter
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes, llvm_type
 from compiler.codegen.kernel import Coordinates, LaunchConfig

@@ -1,11 +1,11 @@
 """What decides the order in which each of the host's schedules adds the terms of one result."""
 
-from compiler.backends.cpu.attention import Attending
-from compiler.backends.cpu.decoding import Decoding
+from compiler.backends.cpu.attention.decoding import Decoding
+from compiler.backends.cpu.attention.schedule import Attending
 from compiler.backends.cpu.matmul.schedule import Tiled
 from compiler.backends.cpu.matmul.small import Small
 from compiler.backends.cpu.matmul.strips import Strips
-from compiler.backends.cpu.reduction import Reduce
+from compiler.backends.cpu.reduction.schedule import Reduce
 from compiler.backends.cpu.scan import Scan
 from compiler.backends.cpu.windows.schedule import Patches
 from compiler.codegen.accumulators import LONGEST_RUN

@@ -6,8 +6,6 @@ own, and a band of them is carried on the stack, so that memory is read along it
 
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody, Cursor
-from compiler.backends.cpu.emitter import LEAST_WIDTH
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import (
     MOST_TASK_COST,
@@ -18,6 +16,8 @@ from compiler.backends.cpu.tasks import (
     task_elements,
     vector_width,
 )
+from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.backends.cpu.vectors.emitter import LEAST_WIDTH
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig

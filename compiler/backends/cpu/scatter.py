@@ -6,8 +6,6 @@ positions, so there are only as many as the rest of the work pays for.
 
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody, Cursor
-from compiler.backends.cpu.emitter import LEAST_WIDTH
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import (
     MOST_TASK_COST,
@@ -18,6 +16,8 @@ from compiler.backends.cpu.tasks import (
     launch_config,
     vector_width,
 )
+from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.backends.cpu.vectors.emitter import LEAST_WIDTH
 from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import Coordinates, LaunchConfig
 from compiler.codegen.memory import Parts, read, write

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from compiler.backends.cpu.emitter import CpuEmitter
-from compiler.backends.cpu.gathers import gather_from_memory, read_spaced, scatter_to_memory
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.team import THREAD_WORK
+from compiler.backends.cpu.vectors.emitter import CpuEmitter
+from compiler.backends.cpu.vectors.gathers import gather_from_memory, read_spaced, scatter_to_memory
 from compiler.codegen.accumulators import LONGEST_RUN, Accumulator, pairwise
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes

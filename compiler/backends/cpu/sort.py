@@ -8,9 +8,7 @@ a merged run.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody, Cursor
-from compiler.backends.cpu.emitter import CpuEmitter
-from compiler.backends.cpu.networks import Network
+from compiler.backends.cpu.bitonic import Network
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import (
     block,
@@ -20,6 +18,8 @@ from compiler.backends.cpu.tasks import (
     launch_config,
     vector_width,
 )
+from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.backends.cpu.vectors.emitter import CpuEmitter
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import Coordinates, LaunchConfig

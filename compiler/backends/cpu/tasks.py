@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from compiler.backends.cpu.cursor import CpuBody
 from compiler.backends.cpu.processor import Processor
+from compiler.backends.cpu.vectors.cursor import CpuBody
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import (

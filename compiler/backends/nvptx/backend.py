@@ -3,20 +3,11 @@
 import re
 from collections.abc import Callable, Container, Sequence
 
-from compiler.backends.nvptx import (
-    attention,
-    codes,
-    cubin,
-    elementwise,
-    entry,
-    orders,
-    products,
-    reduction,
-    scan,
-    scatter,
-    serial,
-    sort,
-)
+from compiler.backends.nvptx import cubin, elementwise, entry, orders, scan, scatter, serial, sort
+from compiler.backends.nvptx.attention import schedule as attention
+from compiler.backends.nvptx.matmul import codes
+from compiler.backends.nvptx.matmul import schedule as products
+from compiler.backends.nvptx.reduction import schedule as reduction
 from compiler.codegen import llvm
 from compiler.codegen.kernel import Definition, LaunchConfig
 from compiler.codegen.stopwatch import Stopwatch

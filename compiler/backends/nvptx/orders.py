@@ -1,14 +1,14 @@
 """What decides the order in which each of the GPU's schedules adds the terms of one result."""
 
-from compiler.backends.nvptx.attention import Attending
-from compiler.backends.nvptx.codes import Unpacking
-from compiler.backends.nvptx.matmul import Tiled
-from compiler.backends.nvptx.reduction import Reduce
-from compiler.backends.nvptx.rows import HeldRows
+from compiler.backends.nvptx.attention.schedule import Attending
+from compiler.backends.nvptx.attention.tensor_attention import TensorAttending
+from compiler.backends.nvptx.matmul.codes import Unpacking
+from compiler.backends.nvptx.matmul.tensor_matmul import TensorTiled
+from compiler.backends.nvptx.matmul.thin import Thin
+from compiler.backends.nvptx.matmul.tiled import Tiled
+from compiler.backends.nvptx.reduction.rows import HeldRows
+from compiler.backends.nvptx.reduction.schedule import Reduce
 from compiler.backends.nvptx.scan import Scan
-from compiler.backends.nvptx.tensor_attention import TensorAttending
-from compiler.backends.nvptx.tensor_matmul import TensorTiled
-from compiler.backends.nvptx.thin import Thin
 from compiler.codegen.kernel import LaunchConfig
 from compiler.ir.loops import Fusion
 from compiler.ir.sizes import smallest

@@ -6,8 +6,6 @@ registers for a run of the depth.
 
 import functools
 
-from compiler.backends.cpu.cursor import Cursor
-from compiler.backends.cpu.emitter import CACHE_LINE
 from compiler.backends.cpu.matmul.codes import UnpackedPanels
 from compiler.backends.cpu.matmul.panels import CopiedPanels, PackedPanels
 from compiler.backends.cpu.matmul.tile import (
@@ -18,12 +16,14 @@ from compiler.backends.cpu.matmul.tile import (
     Tile,
     TilePart,
 )
-from compiler.backends.cpu.register_tiles import (
+from compiler.backends.cpu.tasks import each_run
+from compiler.backends.cpu.vectors.cursor import Cursor
+from compiler.backends.cpu.vectors.emitter import CACHE_LINE
+from compiler.backends.cpu.vectors.register_tiles import (
     multiply_add_groups,
     outer_products,
     stepped,
 )
-from compiler.backends.cpu.tasks import each_run
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import Coordinates

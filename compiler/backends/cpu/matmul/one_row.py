@@ -7,11 +7,11 @@ its panel streams past, and codes are unpacked on the way.
 import functools
 import math
 
-from compiler.backends.cpu.cursor import Cursor
-from compiler.backends.cpu.emitter import CACHE_LINE
 from compiler.backends.cpu.matmul.codes import CodePanels
 from compiler.backends.cpu.matmul.panels import PackedPanels
 from compiler.backends.cpu.matmul.tile import Block, Strip, TilePart
+from compiler.backends.cpu.vectors.cursor import Cursor
+from compiler.backends.cpu.vectors.emitter import CACHE_LINE
 from compiler.codegen.accumulators import LONGEST_RUN, pairwise
 from compiler.codegen.emitter import State
 from compiler.dtypes import INT64

@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Callable
 
-from compiler.backends.cpu.cursor import Cursor
-from compiler.backends.cpu.emitter import CACHE_LINE
 from compiler.backends.cpu.matmul.tile import (
     PANEL_ROWS,
     REGISTER_ROWS,
@@ -13,10 +11,12 @@ from compiler.backends.cpu.matmul.tile import (
     Tile,
     TilePart,
 )
-from compiler.backends.cpu.register_tiles import (
+from compiler.backends.cpu.tasks import each_run
+from compiler.backends.cpu.vectors.cursor import Cursor
+from compiler.backends.cpu.vectors.emitter import CACHE_LINE
+from compiler.backends.cpu.vectors.register_tiles import (
     pointer_to,
 )
-from compiler.backends.cpu.tasks import each_run
 from compiler.codegen.kernel import Coordinates
 from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import INT32, INT64, UINT8

@@ -4,8 +4,8 @@ They are held as their bits, in uint16. The rounding is an elementwise op on the
 operand is read from, so it joins the kernel that makes that tensor.
 """
 
-from compiler.backends.cpu.emitter import FLUSHING
 from compiler.backends.cpu.matmul.groups import in_groups, lies_along_rows, only_moves, padded_to
+from compiler.backends.cpu.vectors.emitter import FLUSHING
 from compiler.dtypes import BFLOAT16, UINT16, UINT32
 from compiler.ir.hlo.movement import Span, stored, swapped, take_span
 from compiler.ir.hlo.tensor import is_zero, reshape

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody
 from compiler.backends.cpu.matmul import small, strips
 from compiler.backends.cpu.matmul.blocks import Blocks
 from compiler.backends.cpu.matmul.byte_packing import byte_strip_lanes
@@ -17,6 +16,7 @@ from compiler.backends.cpu.matmul.tile import (
 )
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import MOST_TASK_COST, each_task, launch_config
+from compiler.backends.cpu.vectors.cursor import CpuBody
 from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.products import ProductLoops, Tiling

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody, Cursor
-from compiler.backends.cpu.emitter import CACHE_LINE
 from compiler.backends.cpu.matmul.packing import LEAST_BITS, strip_lanes
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.register_tiles import outer_products
 from compiler.backends.cpu.tasks import block, each_task, launch_config, task_elements
+from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.backends.cpu.vectors.emitter import CACHE_LINE
+from compiler.backends.cpu.vectors.register_tiles import outer_products
 from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.products import Matrices, ProductLoops, element_type

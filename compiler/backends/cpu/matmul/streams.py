@@ -6,13 +6,13 @@ on the stack, and have the same bits as in any other tile.
 
 import functools
 
-from compiler.backends.cpu.cursor import Cursor
 from compiler.backends.cpu.matmul.tile import (
     REGISTER_ROWS,
     WIDEST_TILE,
     Tile,
     TilePart,
 )
+from compiler.backends.cpu.vectors.cursor import Cursor
 from compiler.codegen.accumulators import multiply_add
 from compiler.codegen.function import Lanes
 from compiler.codegen.memory import read, write

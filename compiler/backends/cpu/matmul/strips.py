@@ -9,11 +9,15 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody, Cursor
 from compiler.backends.cpu.matmul.tile import each_vector
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.register_tiles import multiply_add_groups, outer_products, pointer_to
 from compiler.backends.cpu.tasks import block, each_run, each_task, launch_config, outgrows_caches
+from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.backends.cpu.vectors.register_tiles import (
+    multiply_add_groups,
+    outer_products,
+    pointer_to,
+)
 from compiler.codegen.accumulators import LONGEST_RUN
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody, Cursor
 from compiler.backends.cpu.matmul.packing import LEAST_BITS
 from compiler.backends.cpu.tasks import block, each_run
+from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.codegen.accumulators import LONGEST_RUN, compensate
 from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import Coordinates

@@ -6,12 +6,12 @@ taps and pixels of the tile that use it.
 
 import math
 
-from compiler.backends.cpu.cursor import Cursor
-from compiler.backends.cpu.emitter import CACHE_LINE
-from compiler.backends.cpu.register_tiles import pointer_to
-from compiler.backends.cpu.stacked import store_each
+from compiler.backends.cpu.vectors.cursor import Cursor
+from compiler.backends.cpu.vectors.emitter import CACHE_LINE
+from compiler.backends.cpu.vectors.register_tiles import pointer_to
 from compiler.backends.cpu.windows.blocking import Blocking
 from compiler.backends.cpu.windows.ranges import ZERO, Patch, divided, quotient
+from compiler.backends.cpu.windows.stacked import store_each
 from compiler.backends.cpu.windows.stage import Stage
 from compiler.codegen.accumulators import multiply_add
 from compiler.codegen.emitter import State

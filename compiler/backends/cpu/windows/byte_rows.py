@@ -7,11 +7,11 @@ channels, the rows slide along together with all their pixels and sums in regist
 import itertools
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody, Cursor
-from compiler.backends.cpu.emitter import CACHE_LINE
 from compiler.backends.cpu.matmul.byte_packing import WORD
-from compiler.backends.cpu.register_tiles import multiply_add_groups, pointer_to
 from compiler.backends.cpu.tasks import block, each_task, launch_config
+from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.backends.cpu.vectors.emitter import CACHE_LINE
+from compiler.backends.cpu.vectors.register_tiles import multiply_add_groups, pointer_to
 from compiler.backends.cpu.windows.byte_lowering import ROW_BYTES, Sliding
 from compiler.backends.cpu.windows.ranges import WindowLoops
 from compiler.codegen.emitter import State

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody, Cursor
+from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.codegen.function import Lanes
 from compiler.dtypes import INT64, UINT64
 from compiler.ir.machine import bitcast, maximum, minimum

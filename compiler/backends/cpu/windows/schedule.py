@@ -7,9 +7,9 @@ So a task takes the results of one phase along each axis, and the kernel knows n
 import math
 from typing import NamedTuple
 
-from compiler.backends.cpu.cursor import CpuBody
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import block, each_task, launch_config, outgrows_caches
+from compiler.backends.cpu.vectors.cursor import CpuBody
 from compiler.backends.cpu.windows import byte_rows
 from compiler.backends.cpu.windows.block import Block
 from compiler.backends.cpu.windows.blocking import Blocking

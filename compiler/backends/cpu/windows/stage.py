@@ -7,8 +7,8 @@ constant distance apart.
 import math
 from collections.abc import Callable
 
-from compiler.backends.cpu.cursor import Cursor
-from compiler.backends.cpu.register_tiles import pointer_to
+from compiler.backends.cpu.vectors.cursor import Cursor
+from compiler.backends.cpu.vectors.register_tiles import pointer_to
 from compiler.backends.cpu.windows.blocking import Blocking
 from compiler.backends.cpu.windows.ranges import ZERO, Patch, quotient
 from compiler.codegen.function import Lanes

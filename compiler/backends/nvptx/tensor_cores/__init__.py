@@ -1,0 +1,1 @@
+"""What products and attention share on the tensor cores."""
