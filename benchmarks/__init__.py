@@ -1,4 +1,4 @@
-"""Each module is one benchmark, run as `python -m benchmarks.<name>`."""
+"""The benchmarks. `__main__.py` lists each one's module, which `python -m` can run alone."""
 
 import os
 import tempfile

@@ -18,8 +18,8 @@ import triton
 from cuda.bindings import nvrtc
 from triton.backends.compiler import GPUTarget
 
-from benchmarks import peer_kernels
-from benchmarks.gpu_cases import GELU
+from benchmarks.gpu import peer_kernels
+from benchmarks.gpu.cases import GELU
 from benchmarks.harness import Call, Row, against_fastest, geometric_mean, interleaved, report
 from kernel_cache.cache import KernelCache
 from service.engine import Engine

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Row, interleaved, report
-from benchmarks.wire import MIB, Connection, message
+from benchmarks.serving.wire import MIB, Connection, message
 from kernelmill import wire
 from service.system.resources import usable_cores
 from tests.fleet import floods

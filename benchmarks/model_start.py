@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks.decoding import inputs_for
 from benchmarks.harness import report
+from benchmarks.models.decoding import inputs_for
 from kernelmill import Client
 from tests.servers import Server
 from tools import decoders

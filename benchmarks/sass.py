@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.gpu_cases import GELU, ROW_KERNELS
+from benchmarks.gpu.cases import GELU, ROW_KERNELS
+from benchmarks.gpu.peer_kernels import input_names, installed_file
 from benchmarks.harness import report
-from benchmarks.peer_kernels import input_names, installed_file
 from compiler import pipeline
 from compiler.dtypes import DTYPES, FLOAT, in_order
 from compiler.frontend.names import all_ops

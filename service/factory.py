@@ -89,7 +89,7 @@ def open_runtime(settings: Settings) -> Iterator["Runtime"]:
         # These are slow to import, which the compile processes' own start now hides.
         from service.scheduling.references import new_holder
         from service.scheduling.runtime import Runtime
-        from service.scheduling.store import TensorStore
+        from service.scheduling.tensor_store import TensorStore
         from service.system.metrics import Metrics
 
         tensors = TensorStore(engine, new_holder(is_worker=False), settings.tensor_idle_seconds)

@@ -5,7 +5,7 @@ import json
 from service.api.app import create_app
 from service.engine import Engine
 from service.scheduling.runtime import Runtime
-from service.scheduling.store import TensorStore
+from service.scheduling.tensor_store import TensorStore
 from service.settings import Settings
 from service.system.metrics import Metrics
 

@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope
 
 from kernelmill.wire import Filler
 from service.api.access import Caller
-from service.api.protocol import ARRIVED_KEY, FILLER_KEY
+from service.api.http_protocol import ARRIVED_KEY, FILLER_KEY
 from service.models.model import Model
 from service.models.names import Reference
 from service.scheduling.admission import Reservation, WorkQueue

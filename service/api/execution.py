@@ -7,9 +7,9 @@ from compiler.errors import ProgramError, ValuesNeeded
 from compiler.frontend.operands import bind
 from compiler.plan import Plan, Tensor
 from compiler.request import HOST, Request
-from service.api.body import Body
 from service.api.exchange import Exchange
-from service.api.operands import Operands
+from service.api.reading.body import Body
+from service.api.reading.operands import Operands
 from service.engine import Engine, Execution, as_planned, output_bytes
 from service.models.model import Model
 from service.scheduling.jobs import Job, may_be_long

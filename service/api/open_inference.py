@@ -7,7 +7,15 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from compiler.dtypes import DTYPES, DType
 from compiler.errors import ProgramError, quoted
-from service.api.requests import Data, ExecuteInput, ExecuteRequest, JsonBody, Seed, Sizes, Word
+from service.api.reading.requests import (
+    Data,
+    ExecuteInput,
+    ExecuteRequest,
+    JsonBody,
+    Seed,
+    Sizes,
+    Word,
+)
 from service.engine.answers import Json
 from service.models.model import Model
 from service.models.signature import MOST_INPUTS

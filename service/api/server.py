@@ -10,7 +10,7 @@ import uvicorn
 from compiler.request import Program, Request
 from service.api.access import is_loopback
 from service.api.app import create_app
-from service.api.protocol import HttpProtocol
+from service.api.http_protocol import HttpProtocol
 from service.errors import UsageError
 from service.scheduling.runtime import Runtime
 from service.settings import Settings

@@ -10,8 +10,9 @@ from pydantic.json_schema import models_json_schema
 from starlette.routing import BaseRoute
 
 from kernelmill import wire
-from service.api import problems, schemas
+from service.api import problems
 from service.api.access import is_open
+from service.api.answering import schemas
 from service.api.open_inference import InferenceError
 
 Json = dict[str, Any]

@@ -11,7 +11,7 @@ from typing import Any
 
 import redis
 
-from service.scheduling.store import TensorStore
+from service.scheduling.tensor_store import TensorStore
 
 
 def _key(holder: str) -> str:

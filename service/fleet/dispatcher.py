@@ -25,7 +25,7 @@ from service.fleet.transport import Attempt, RedisTransport
 from service.scheduling.admission import Allowance, WorkQueue
 from service.scheduling.jobs import Job, Worker
 from service.scheduling.references import TensorRef
-from service.scheduling.store import TensorStore
+from service.scheduling.tensor_store import TensorStore
 from service.settings import Settings
 from service.system.metrics import Metrics
 

@@ -15,7 +15,7 @@ from service.fleet.leases import Leases
 from service.fleet.registry import Listing
 from service.fleet.runner import Runner
 from service.scheduling.jobs import Worker
-from service.scheduling.store import TensorStore
+from service.scheduling.tensor_store import TensorStore
 
 
 class Peer:

@@ -32,7 +32,7 @@ from service.fleet.messages import (
 from service.numbers import NUMPY_DTYPES
 from service.scheduling.jobs import Job, type_of
 from service.scheduling.references import TensorRef
-from service.scheduling.store import TensorStore
+from service.scheduling.tensor_store import TensorStore
 from service.system import logs
 from service.system.deadline import Deadline, DeadlineError
 from service.system.lanes import lane_named

@@ -31,7 +31,7 @@ from service.fleet.registry import Listing
 from service.fleet.rehearsal import rehearse
 from service.fleet.runner import Runner
 from service.scheduling.jobs import Worker
-from service.scheduling.store import TensorStore
+from service.scheduling.tensor_store import TensorStore
 from service.settings import Settings
 from service.system.lanes import FREEING, NO_KEY, lane_named
 

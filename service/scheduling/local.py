@@ -5,7 +5,7 @@ from service.engine import Compiled, Execution
 from service.executor.setups import has_weights_ready
 from service.scheduling.admission import WorkQueue
 from service.scheduling.jobs import Job, work_of
-from service.scheduling.store import TensorStore
+from service.scheduling.tensor_store import TensorStore
 from service.system.deadline import Deadline
 from service.system.resources import usable_cores
 

@@ -21,7 +21,7 @@ from service.scheduling.admission import Allowance, Reservation
 from service.scheduling.jobs import Fleet, Job
 from service.scheduling.local import LocalExecutor
 from service.scheduling.references import TensorRef
-from service.scheduling.store import TensorStore
+from service.scheduling.tensor_store import TensorStore
 from service.system.deadline import Deadline, DeadlineError
 from service.system.lanes import FREEING, current_lane
 

@@ -9,12 +9,12 @@ from service.model_store.store import ModelStore
 from service.models.model import Model
 from service.scheduling.admission import Allowance, WorkQueue
 from service.scheduling.batching import Batcher
-from service.scheduling.catalog import Catalog
 from service.scheduling.jobs import Fleet, Job, Worker
 from service.scheduling.local import LocalExecutor
+from service.scheduling.model_repository import Catalog
 from service.scheduling.placement import Placement
 from service.scheduling.statistics import Statistics
-from service.scheduling.store import TensorStore
+from service.scheduling.tensor_store import TensorStore
 from service.scheduling.warming import Warmer
 from service.settings import Settings
 from service.system.metrics import Metrics

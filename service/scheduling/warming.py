@@ -17,8 +17,8 @@ from service.models.examples import calls
 from service.models.model import Model
 from service.models.names import Reference
 from service.scheduling.admission import WorkQueue
-from service.scheduling.catalog import Catalog
 from service.scheduling.jobs import Job
+from service.scheduling.model_repository import Catalog
 from service.scheduling.placement import Placement
 from service.system.deadline import Deadline, DeadlineError
 

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import scipy.special
 
-from benchmarks import gpu, gpu_peers
-from benchmarks.gpu_cases import ELEMENTWISE, cases
-from benchmarks.gpu_kernels import Bench, WrongResultError
-from benchmarks.gpu_results import Results, targets
-from benchmarks.gpu_steps import Options, steps
-from benchmarks.peer_kernels import input_names, python_function
+from benchmarks.gpu import peers as gpu_peers
+from benchmarks.gpu.cases import ELEMENTWISE, cases
+from benchmarks.gpu.command import OPERAND_BYTES, main
+from benchmarks.gpu.kernels import Bench, WrongResultError
+from benchmarks.gpu.peer_kernels import input_names, python_function
+from benchmarks.gpu.results import Results, targets
+from benchmarks.gpu.steps import Options, steps
 from compiler.frontend.names import all_ops
 from compiler.request import Operand, Program, Request
 from service.engine import Engine
@@ -58,7 +59,7 @@ def gpus(tmp_path, monkeypatch):
 def run_command(folder, *arguments):
     """Whether it succeeded, and the tables that it saved."""
     with pytest.raises(SystemExit) as caught:
-        gpu.main(["-o", str(folder), *arguments])
+        main(["-o", str(folder), *arguments])
     return not caught.value.code, saved_tables(folder)
 
 
@@ -71,7 +72,7 @@ def outcomes(tables):
 
 
 def test_the_most_telling_steps_come_first_and_none_is_missing():
-    names = [step.name for step in steps(Options(gpu.OPERAND_BYTES, 1, list(gpu_peers.PEERS)))]
+    names = [step.name for step in steps(Options(OPERAND_BYTES, 1, list(gpu_peers.PEERS)))]
     assert names[:7] == [
         "op request",
         "AddV2 float32",
@@ -82,7 +83,7 @@ def test_the_most_telling_steps_come_first_and_none_is_missing():
         "MiniLM's architecture with seeded weights, 1x128 float16",
     ]
     assert len(set(names)) == len(names)
-    assert {case.title for case in cases(gpu.OPERAND_BYTES)} <= set(names)
+    assert {case.title for case in cases(OPERAND_BYTES)} <= set(names)
 
 
 @pytest.mark.sweep
@@ -152,7 +153,7 @@ def test_figures_from_two_cards_are_not_joined(tmp_path):
 
 def test_a_word_that_chooses_no_step_is_refused(capsys):
     with pytest.raises(SystemExit):
-        gpu.main(["softmax", "sofmax"])
+        main(["softmax", "sofmax"])
     assert "no step has 'sofmax'" in capsys.readouterr().err
 
 
@@ -223,7 +224,7 @@ def test_each_target_is_judged_by_its_worst_case():
 
 def test_every_request_is_valid_and_every_op_is_checked_on_every_dtype():
     engine = interpreted_engine()
-    for case in [*cases(gpu.OPERAND_BYTES), *CHECKS, *huge_checks()]:
+    for case in [*cases(OPERAND_BYTES), *CHECKS, *huge_checks()]:
         named = zip(input_names(case.expr), case.shapes, strict=True)
         operands = tuple(Operand(name, str(case.dtype), shape) for name, shape in named)
         assert engine.plan(Request(Program.of(expr=case.expr), operands), "sm_90").launches
@@ -246,7 +247,7 @@ def test_it_needs_only_the_engines_dependencies():
         "typer",
         "uvicorn",
     ]
-    script = f"import sys, benchmarks.gpu; assert not sys.modules.keys() & {others}"
+    script = f"import sys, benchmarks.gpu.command; assert not sys.modules.keys() & {others}"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.decoder import Decoder, step
+from benchmarks.gpu.decoder import Decoder, step
 from compiler import pipeline
 from compiler.plan import Placeholder
 from compiler.request import Operand, Program, Request

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks.gpu_cases import ROW_KERNELS
+from benchmarks.gpu.cases import ROW_KERNELS
 from compiler.backends.nvptx.reduction.rows import LONGEST_ROW
 from tests.both_devices import devices
 from tests.compiler.plans import built, plan_for

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_peers import PEERS
+from benchmarks.gpu.peers import PEERS
 from service.system.deadline import Deadline
 from tests.ptx import StandInGpus
 from tests.servers import ROOT, RedisServer, wait_until

@@ -16,7 +16,7 @@ from service.model_store.manifest import Manifest
 from service.model_store.scratch import locked
 from service.model_store.store import ModelStore
 from service.models.names import Reference
-from service.scheduling import catalog
+from service.scheduling import model_repository
 from service.settings import Settings
 from tests.fleet.rig import Rig, wait_for_workers
 from tests.models.damages import DAMAGES, blob_of, empty, flip_a_bit, overwrite
@@ -181,7 +181,7 @@ def test_deletes_parse_no_manifest_twice_and_hold_up_no_request(tmp_path, monkey
     time.sleep(0.1)  # What has only just been written is never taken to be unchanged.
 
     async def delete_while_collections_are_stuck():
-        models = catalog.Catalog(store, 100, lambda digests: None)
+        models = model_repository.Catalog(store, 100, lambda digests: None)
         with locked(root):
             deletes = [models.delete(Reference(f"copy{index}")) for index in range(10)]
             deletes = asyncio.gather(*deletes)

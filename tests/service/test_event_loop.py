@@ -14,7 +14,7 @@ from service.devices.cpu.device import CpuExecutable
 from service.engine import Engine, answers
 from service.scheduling.admission import WorkQueue
 from service.scheduling.runtime import Runtime
-from service.scheduling.store import TensorStore
+from service.scheduling.tensor_store import TensorStore
 from service.settings import Settings
 from service.system.metrics import Metrics
 from tests.service.calls import answer, framed, problem, wait_until_idle

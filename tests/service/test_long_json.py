@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 
 from compiler.dtypes import INT32
 from compiler.errors import ProgramError
-from service.api import json_text
-from service.api.json_input import read_array
+from service.api.reading import json_text
+from service.api.reading.json_input import read_array
 from service.system.deadline import Deadline
 from tests.service.calls import BINARY, framed, problem, unframed, wait_until_idle
 

@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.gpu.processes import descendants, kill_all
 from benchmarks.harness import table
-from benchmarks.processes import descendants, kill_all
 from service.system.deadline import Deadline
 from tests.servers import ROOT
 

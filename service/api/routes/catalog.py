@@ -4,9 +4,9 @@ from fastapi import APIRouter, Request, Response
 
 from compiler.frontend.names import all_ops
 from compiler.targets import gpu_targets
-from service.api import schemas
+from service.api.answering import schemas
+from service.api.answering.responses import json_response
 from service.api.exchange import Exchange
-from service.api.responses import json_response
 from service.engine.answers import describe_op
 
 router = APIRouter(tags=["Catalog"])

@@ -4,11 +4,12 @@ from fastapi import APIRouter, Request, Response
 
 from compiler.plan import Plan
 from compiler.targets import parse_target
-from service.api import schemas, spec
-from service.api.body import Body
+from service.api import spec
+from service.api.answering import schemas
+from service.api.answering.responses import json_response, long_json_response
 from service.api.exchange import Exchange
-from service.api.requests import CompileRequest
-from service.api.responses import json_response, long_json_response
+from service.api.reading.body import Body
+from service.api.reading.requests import CompileRequest
 from service.engine.answers import describe_compiled, listed_launches
 from service.models.model import Model
 

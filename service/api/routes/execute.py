@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from fastapi import APIRouter, Request, Response
 
-from service.api import schemas, spec
-from service.api.answer import Answer
-from service.api.body import Body
+from service.api import spec
+from service.api.answering import schemas
+from service.api.answering.answer import Answer
 from service.api.exchange import Exchange
 from service.api.execution import plan_execution, run_plan
-from service.api.operands import Operands, read_operands
-from service.api.requests import ExecuteRequest
+from service.api.reading.body import Body
+from service.api.reading.operands import Operands, read_operands
+from service.api.reading.requests import ExecuteRequest
 from service.executor.checks import kept_of
 from service.models.model import Model
 from service.scheduling.references import TensorRef

@@ -13,9 +13,9 @@ from fastapi.responses import StreamingResponse
 
 from kernelmill import wire
 from service.api import spec
-from service.api.body import Body
 from service.api.exchange import Exchange
-from service.api.requests import ExportRequest
+from service.api.reading.body import Body
+from service.api.reading.requests import ExportRequest
 from service.errors import StoreFullError
 from service.models.exporting import write_export
 

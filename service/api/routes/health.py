@@ -9,9 +9,10 @@ from fastapi import APIRouter, Request, Response
 
 from compiler.request import HOST, Operand, Program
 from compiler.request import Request as CompilerRequest
-from service.api import schemas, spec
+from service.api import spec
+from service.api.answering import schemas
+from service.api.answering.responses import json_response
 from service.api.exchange import Exchange
-from service.api.responses import json_response
 from service.errors import UnavailableError
 from service.scheduling.jobs import Job
 from service.system.deadline import Deadline

@@ -8,13 +8,14 @@ from fastapi import APIRouter, Request, Response
 
 from compiler.plan import Tensor
 from kernelmill import wire
-from service.api import json_output, spec
 from service.api import open_inference as protocol
-from service.api.body import Body
+from service.api import spec
+from service.api.answering import json_output
+from service.api.answering.responses import ChunksResponse, json_response, json_text_response
 from service.api.exchange import Exchange
 from service.api.execution import plan_execution, run_plan
-from service.api.operands import read_operands
-from service.api.responses import ChunksResponse, json_response, json_text_response
+from service.api.reading.body import Body
+from service.api.reading.operands import read_operands
 from service.api.routes.health import readyz
 from service.engine.answers import Json
 from service.errors import UnavailableError

@@ -5,10 +5,10 @@ from pydantic import BaseModel
 
 from compiler.frontend.operands import input_names
 from service.api import spec
-from service.api.body import Body
+from service.api.answering.responses import json_response
 from service.api.exchange import Exchange
-from service.api.requests import CompileRequest
-from service.api.responses import json_response
+from service.api.reading.body import Body
+from service.api.reading.requests import CompileRequest
 
 router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
 

@@ -9,9 +9,10 @@ from fastapi import APIRouter, HTTPException, Path, Request, Response
 from compiler.request import HOST
 from kernel_cache.entry import Entry
 from kernelmill import wire
-from service.api import schemas, spec
+from service.api import spec
+from service.api.answering import schemas
+from service.api.answering.responses import json_response
 from service.api.exchange import Exchange
-from service.api.responses import json_response
 from service.engine.answers import describe_entry
 
 router = APIRouter(

@@ -7,10 +7,11 @@ from typing import Annotated, get_args
 from fastapi import APIRouter, Path, Request, Response
 
 from compiler.request import Precision
-from service.api import schemas, spec
+from service.api import spec
+from service.api.answering import schemas
+from service.api.answering.responses import json_response
 from service.api.exchange import Exchange
-from service.api.responses import json_response
-from service.api.upload import FormReader
+from service.api.reading.upload import FormReader
 from service.model_store.store import explaining_disk_errors
 from service.models.names import Reference, checked_name
 from service.system.deadline import DeadlineError

@@ -4,9 +4,9 @@ from fastapi import APIRouter, Request, Response
 
 from service.api import open_inference as protocol
 from service.api import spec
-from service.api.body import Body
+from service.api.answering.responses import json_response
 from service.api.exchange import Exchange
-from service.api.responses import json_response
+from service.api.reading.body import Body
 from service.api.routes.inference import TAG, model_route, open_checked, reference_of
 from service.engine.answers import Json
 

@@ -7,13 +7,14 @@ from compiler.errors import LimitError, ProgramError
 from compiler.plan import Tensor
 from compiler.request import as_shape
 from kernelmill.arrays import Array
-from service.api import schemas, spec
-from service.api.answer import Answer
-from service.api.body import Body
+from service.api import spec
+from service.api.answering import schemas
+from service.api.answering.answer import Answer
+from service.api.answering.responses import json_response
 from service.api.exchange import Exchange
-from service.api.json_input import is_list, read_array
-from service.api.requests import TensorsRequest
-from service.api.responses import json_response
+from service.api.reading.body import Body
+from service.api.reading.json_input import is_list, read_array
+from service.api.reading.requests import TensorsRequest
 from service.engine.answers import describe_tensor
 from service.executor.checks import check_addressable
 from service.scheduling.jobs import Job, type_of

@@ -27,7 +27,7 @@ def read_value(text: str, place: str, dtype: str | None) -> Array | Number:
         return _number(text, place)
     if dtype is None:
         raise UsageError(f"{place} is a list, so it needs --dtype, such as --dtype float32")
-    from service.api.json_input import read_array
+    from service.api.reading.json_input import read_array
 
     element, rank = parse_dtype(dtype), Limits().rank
     data = _list(text, place)

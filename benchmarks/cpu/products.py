@@ -119,7 +119,7 @@ def measure(engine: Engine, case: Case, rounds: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.products", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.cpu.products", description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the case")
     parser.add_argument("--rounds", type=int, default=9)
     options, engine = parser.parse_args(), Engine()

@@ -5,8 +5,8 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.gpu_kernels import Row
-from benchmarks.gpu_steps import Step
+from benchmarks.gpu.kernels import Row
+from benchmarks.gpu.steps import Step
 from benchmarks.harness import hardware, report, save
 
 PASSED, FAILED, LEFT_OUT = "passed", "failed", "left out"

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import gpu_runtime
-from benchmarks.decoder import Decoder
-from benchmarks.gpu_cases import Case, cases
-from benchmarks.gpu_kernels import Bench, Row, WrongResultError
-from benchmarks.gpu_peers import PEERS
+from benchmarks.gpu import runtime
+from benchmarks.gpu.cases import Case, cases
+from benchmarks.gpu.decoder import Decoder
+from benchmarks.gpu.kernels import Bench, Row, WrongResultError
+from benchmarks.gpu.peers import PEERS
 from benchmarks.harness import interleaved, wall_clock
 from service.devices.cuda.device import CudaDevice
 from service.devices.cuda.discovery import import_cuda
@@ -95,16 +95,16 @@ def _time_decoding(machine: Machine) -> dict[str, list[Row]]:
     operand_bytes, rounds, peers = machine.options
     # A run with small operands, as on the interpreter, gets a small model too.
     decoder = Decoder() if operand_bytes >= 2**20 else Decoder("float16", 1, 2, 8, 16, 32)
-    return {"A decoder's step, ms": [gpu_runtime.decoding(machine.engine, decoder, peers, rounds)]}
+    return {"A decoder's step, ms": [runtime.decoding(machine.engine, decoder, peers, rounds)]}
 
 
 def _time_transfers(machine: Machine) -> dict[str, list[Row]]:
-    return {"Transfers, GB/s": gpu_runtime.transfers(machine.engine, *machine.options)}
+    return {"Transfers, GB/s": runtime.transfers(machine.engine, *machine.options)}
 
 
 def _time_latency(case: Case, machine: Machine) -> dict[str, list[Row]]:
     _, rounds, peers = machine.options
-    return {"A call of MiniLM, ms": [gpu_runtime.latency(machine.engine, case, peers, rounds)]}
+    return {"A call of MiniLM, ms": [runtime.latency(machine.engine, case, peers, rounds)]}
 
 
 def _check(group: Sequence[Any], machine: Machine) -> dict[str, list[Row]]:

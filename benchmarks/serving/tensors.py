@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.decoder import Decoder, step
+from benchmarks.gpu.decoder import Decoder, step
 from benchmarks.harness import Row, interleaved, report
-from benchmarks.wire import MIB, Connection, message
+from benchmarks.serving.wire import MIB, Connection, message
 from kernelmill import Client, wire
 from service.devices.cuda.device import CudaDevice
 from service.devices.cuda.process import CudaProcess

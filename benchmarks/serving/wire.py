@@ -112,7 +112,13 @@ def service() -> contextlib.AbstractContextManager[tuple[int, int]]:
 
 
 def peer() -> contextlib.AbstractContextManager[tuple[int, int]]:
-    command = [sys.executable, "-m", "uvicorn", "benchmarks.wire_peer:app", "--no-access-log"]
+    command = [
+        sys.executable,
+        "-m",
+        "uvicorn",
+        "benchmarks.serving.wire_peer:app",
+        "--no-access-log",
+    ]
     return running([*command, "--timeout-keep-alive", "600"], "/openapi.json")
 
 

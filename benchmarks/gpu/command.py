@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_kernels import WrongResultError
-from benchmarks.gpu_peers import PEERS
-from benchmarks.gpu_results import FAILED, LEFT_OUT, PASSED, Results
-from benchmarks.gpu_steps import Options, Step, serve, steps
+from benchmarks.gpu.kernels import WrongResultError
+from benchmarks.gpu.peers import PEERS
+from benchmarks.gpu.processes import descendants, kill_all
+from benchmarks.gpu.results import FAILED, LEFT_OUT, PASSED, Results
+from benchmarks.gpu.steps import Options, Step, serve, steps
 from benchmarks.harness import RESULTS
-from benchmarks.processes import descendants, kill_all
 from service.errors import UnavailableError
 from service.system.deadline import Deadline, DeadlineError
 from service.system.supervisor import ChildDiedError, Supervisor
@@ -95,7 +95,7 @@ def run(
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
     add("words", nargs="*", help="take only the steps that have one of these in their names")
     add("--list", action="store_true", help="print the chosen steps, in order")
@@ -145,7 +145,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _matching(every_step: Sequence[Step], words: Sequence[str]) -> list[Step]:
     return [x for x in every_step if any(word.lower() in x.name.lower() for word in words)]
-
-
-if __name__ == "__main__":
-    main()

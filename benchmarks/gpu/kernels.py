@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.gpu_cases import Case
-from benchmarks.gpu_peers import Peer, on_host
+from benchmarks.gpu.cases import Case
+from benchmarks.gpu.peer_kernels import input_names
+from benchmarks.gpu.peers import Peer, on_host
 from benchmarks.harness import Call, against_fastest, interleaved
-from benchmarks.peer_kernels import input_names
 from compiler.request import Operand, Program, Request
 from kernelmill.arrays import Array
 from service.devices.cuda.context import allow_shared_memory, bind_launches, load_entries

@@ -7,9 +7,9 @@ from starlette.responses import Response
 
 from compiler.plan import Tensor
 from kernelmill import wire
-from service.api import json_output
+from service.api.answering import json_output
+from service.api.answering.responses import ChunksResponse, json_text_response
 from service.api.exchange import Exchange
-from service.api.responses import ChunksResponse, json_text_response
 from service.engine import Execution
 from service.engine.answers import describe_outputs, rounded
 from service.models.model import Model

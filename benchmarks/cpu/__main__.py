@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import cpu_cases
-from benchmarks.cpu_cases import Case
-from benchmarks.cpu_peers import PEERS
+from benchmarks.cpu import cases
+from benchmarks.cpu.cases import Case
+from benchmarks.cpu.peers import PEERS
 from benchmarks.harness import (
     Call,
     against_fastest,
@@ -32,16 +32,16 @@ Row = dict[str, Any]
 
 OURS = "kernelmill"
 SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
-    "math": cpu_cases.math_functions,
-    "fused": cpu_cases.fused_expressions,
-    "memory": cpu_cases.memory_bound,
-    "small": cpu_cases.small_calls,
-    "table": cpu_cases.op_table,
-    "casts": cpu_cases.casts,
-    "broadcasts": cpu_cases.broadcasts,
-    "reductions": cpu_cases.reductions,
-    "pooling": cpu_cases.pooling,
-    "matmul": cpu_cases.matrix_products,
+    "math": cases.math_functions,
+    "fused": cases.fused_expressions,
+    "memory": cases.memory_bound,
+    "small": cases.small_calls,
+    "table": cases.op_table,
+    "casts": cases.casts,
+    "broadcasts": cases.broadcasts,
+    "reductions": cases.reductions,
+    "pooling": cases.pooling,
+    "matmul": cases.matrix_products,
 }
 GROUPS = {"headline": list(SECTIONS)[:4], "sweep": list(SECTIONS)[4:]}
 
@@ -147,9 +147,9 @@ def main() -> None:
 
     engine, tables = Engine(), {}
     for section in [part for name in named for part in GROUPS.get(name, [name])]:
-        cases = [c for c in SECTIONS[section]() if re.search(options.only, f"{c.name} {c.dtype}")]
-        print(f"{section}: {len(cases)} cases", file=sys.stderr)
-        if rows := [measure(engine, case, options.rounds) for case in cases]:
+        chosen = [c for c in SECTIONS[section]() if re.search(options.only, f"{c.name} {c.dtype}")]
+        print(f"{section}: {len(chosen)} cases", file=sys.stderr)
+        if rows := [measure(engine, case, options.rounds) for case in chosen]:
             tables[section] = rows
         if section == "memory":
             copy = copy_bandwidth()

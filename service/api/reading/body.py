@@ -9,7 +9,7 @@ from compiler.plan import Tensor
 from kernelmill import wire
 from kernelmill.arrays import Array
 from service.api.exchange import Exchange
-from service.api.requests import JsonBody
+from service.api.reading.requests import JsonBody
 from service.devices.buffers import pool
 from service.errors import TooLargeError
 

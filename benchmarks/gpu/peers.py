@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.gpu_cases import ELEMENTWISE, MINILM_HEAD, Case
+from benchmarks.gpu.cases import ELEMENTWISE, MINILM_HEAD, Case
+from benchmarks.gpu.peer_kernels import TRITON_BLOCK, python_function, triton_kernel
 from benchmarks.harness import Call
-from benchmarks.peer_kernels import TRITON_BLOCK, python_function, triton_kernel
 from kernelmill.arrays import Array
 
 # Gives None for a case that the peer is not meant for.

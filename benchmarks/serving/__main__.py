@@ -17,12 +17,12 @@ import tritonclient.http as triton
 from onnx import helper, numpy_helper
 
 from benchmarks.harness import Call, Row, geometric_mean, interleaved, report
-from benchmarks.serving_clients import MOST_CLIENTS, Case, Served, beside_peer, cost
-from benchmarks.wire import running, service
+from benchmarks.serving.clients import MOST_CLIENTS, Case, Served, beside_peer, cost
+from benchmarks.serving.wire import running, service
 from kernelmill import Client
 from tools.real_models import model_path
 
-_PEER = [str(Path(sys.prefix, "kserve/bin/python")), "-m", "benchmarks.serving_peer"]
+_PEER = [str(Path(sys.prefix, "kserve/bin/python")), "-m", "benchmarks.serving.kserve_peer"]
 _WIDTHS = (784, 128, 64, 10)
 _TOKENS = 8
 _COMPILING_SECONDS = 8

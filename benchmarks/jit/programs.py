@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from benchmarks.harness import Call, against_fastest, geometric_mean, interleaved, report, table
-from benchmarks.numpy_programs import PROGRAMS, Function, NumpyProgram
+from benchmarks.jit.numpy_programs import PROGRAMS, Function, NumpyProgram
 from service.engine import Engine
 
 jax.config.update("jax_enable_x64", True)
@@ -66,7 +66,7 @@ def measure(engine: Engine, name: str, program: NumpyProgram, rounds: int) -> di
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.programs", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.jit.programs", description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for 'CASE FAMILY'")
     parser.add_argument("--rounds", type=int, default=7)
     options, engine = parser.parse_args(), Engine()

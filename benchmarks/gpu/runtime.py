@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.decoder import Decoder, loaded, step
-from benchmarks.gpu_cases import Case
-from benchmarks.gpu_kernels import Row, WrongResultError
-from benchmarks.gpu_peers import PEERS
+from benchmarks.gpu.cases import Case
+from benchmarks.gpu.decoder import Decoder, loaded, step
+from benchmarks.gpu.kernels import Row, WrongResultError
+from benchmarks.gpu.peer_kernels import input_names
+from benchmarks.gpu.peers import PEERS
 from benchmarks.harness import Call, interleaved
-from benchmarks.peer_kernels import input_names
 from kernelmill.arrays import Array
 from kernelmill.bodies import TensorType
 from service.devices.cuda.discovery import import_cuda

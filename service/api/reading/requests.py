@@ -11,8 +11,8 @@ from pydantic_core import ErrorDetails
 from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, quoted
 from compiler.request import Limits, Operand, Precision, Program, Request, as_shape
-from service.api.json_input import read_array
-from service.api.json_text import parse_json
+from service.api.reading.json_input import read_array
+from service.api.reading.json_text import parse_json
 from service.models.exporting import DEFAULT_NAME
 from service.models.model import Model
 from service.models.names import Reference

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.wire import Connection, Message
+from benchmarks.serving.wire import Connection, Message
 
 
 class Round(NamedTuple):

@@ -12,7 +12,7 @@ from compiler.dtypes import DType
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.request import Shape
 from kernelmill.arrays import Array, Number
-from service.api.json_text import ListText
+from service.api.reading.json_text import ListText
 from service.numbers import NUMPY_DTYPES, misfit, narrowed, overflow_threshold
 from service.system.deadline import Deadline
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from benchmarks.harness import Call, Row, geometric_mean, interleaved, report
-from benchmarks.programs import check
+from benchmarks.jit.programs import check
 from service.engine import Engine
 
 Array = Any

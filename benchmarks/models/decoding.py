@@ -1,6 +1,6 @@
 """Steps of SmolLM2-135M on the CPU, with its cache kept, in each form that `tools.decoders` makes.
 
-    python -m benchmarks.decoding [FORM ...] [--threads N] [--rounds N]
+    python -m benchmarks.models.decoding [FORM ...] [--threads N] [--rounds N]
 
 A step reads every weight once, so in float32 it is set against a plain read of as many bytes by
 the same threads. ONNX Runtime runs the same file, and keeps its cache as its own values too. Each

@@ -1,4 +1,4 @@
-"""KServe around ONNX Runtime: `python -m benchmarks.serving_peer MODEL ... --port N`."""
+"""KServe around ONNX Runtime: `python -m benchmarks.serving.kserve_peer MODEL ... --port N`."""
 
 import sys
 from pathlib import Path

@@ -7,8 +7,8 @@ from compiler import pipeline
 from compiler.dtypes import DType, parse_dtype
 from compiler.errors import ProgramError
 from compiler.request import Limits, Operand, Request, as_shape
-from service.api.json_input import is_list, read_array, read_number
-from service.api.requests import ExecuteRequest, InputWithData
+from service.api.reading.json_input import is_list, read_array, read_number
+from service.api.reading.requests import ExecuteRequest, InputWithData
 from service.models.model import Model
 from service.numbers import kind_of
 from service.scheduling.jobs import type_of

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.crowd import Round, crowd
 from benchmarks.harness import Row
-from benchmarks.wire import Connection, Message, message
+from benchmarks.serving.crowd import Round, crowd
+from benchmarks.serving.wire import Connection, Message, message
 from service.api.open_inference import DATATYPES
 
 MOST_CLIENTS = 64

@@ -1,0 +1,1 @@
+"""Benchmarks of the service, through its HTTP API."""
