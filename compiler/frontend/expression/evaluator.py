@@ -25,8 +25,8 @@ from compiler.frontend.arrays.sequences import (
 )
 from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of, typed
 from compiler.frontend.expression import growth, members, operators, strict
-from compiler.frontend.expression.bindings import Maybe, Unreadable
-from compiler.frontend.expression.branches import Exit, Flag, branch
+from compiler.frontend.expression.flow.bindings import Maybe, Unreadable
+from compiler.frontend.expression.flow.branches import Exit, Flag, branch
 from compiler.frontend.expression.free_names import WEIGHTS, defaults_of, words_of
 from compiler.frontend.expression.members import Method, Place
 from compiler.frontend.expression.namespaces import PREDEFINED, callee

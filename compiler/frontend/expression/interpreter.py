@@ -25,11 +25,11 @@ from compiler.frontend.arrays.sequences import (
 from compiler.frontend.arrays.untyped import Operand, Untyped, settled
 from compiler.frontend.counts import as_count
 from compiler.frontend.expression import growth, namespaces
-from compiler.frontend.expression.branches import Exit, branch
 from compiler.frontend.expression.evaluator import Evaluator, position
+from compiler.frontend.expression.flow.branches import Exit, branch
+from compiler.frontend.expression.flow.liveness import Liveness, always_jumps
+from compiler.frontend.expression.flow.loops import Loop, TracedLoop, unless_broken
 from compiler.frontend.expression.free_names import WEIGHTS, parameters
-from compiler.frontend.expression.liveness import Liveness, always_jumps
-from compiler.frontend.expression.loops import Loop, TracedLoop, unless_broken
 from compiler.frontend.expression.operators import decided
 from compiler.frontend.expression.scopes import UNBOUND, Closure
 from compiler.frontend.expression.source import Source, too_deep

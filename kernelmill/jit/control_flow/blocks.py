@@ -11,7 +11,7 @@ from compiler.frontend.arrays.cells import Cell, changes, held
 from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.untyped import Untyped, is_number
 from compiler.frontend.counts import is_count
-from compiler.frontend.expression.bindings import Maybe, Unreadable
+from compiler.frontend.expression.flow.bindings import Maybe, Unreadable
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.scopes import UNBOUND
 from compiler.frontend.expression.source import Source

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
+from compiler.frontend.expression.flow.liveness import Liveness
 from compiler.frontend.expression.free_names import stored_names
-from compiler.frontend.expression.liveness import Liveness
 
 FunctionTree = ast.FunctionDef | ast.Lambda
 

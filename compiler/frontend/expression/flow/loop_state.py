@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from compiler.dtypes import BOOLEAN
 from compiler.frontend.arrays.cells import Cell, Journal
 from compiler.frontend.arrays.untyped import typed
-from compiler.frontend.expression.bindings import Leaf, Maybe, Snapshot, Unreadable, nested
-from compiler.frontend.expression.branches import Exit, Flag, branch
-from compiler.frontend.expression.forms import (
+from compiler.frontend.expression.flow.bindings import Leaf, Maybe, Snapshot, Unreadable, nested
+from compiler.frontend.expression.flow.branches import Exit, Flag, branch
+from compiler.frontend.expression.flow.forms import (
     ArrayForm,
     Form,
     Mismatch,
@@ -23,8 +23,8 @@ from compiler.frontend.expression.forms import (
     steady,
     with_own_lengths,
 )
-from compiler.frontend.expression.loop_memory import LoopMemory
-from compiler.frontend.expression.loop_parts import Parts, Piece, Unsteady
+from compiler.frontend.expression.flow.loop_memory import LoopMemory
+from compiler.frontend.expression.flow.loop_slots import Parts, Piece, Unsteady
 from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.frontend.extents import extents_in
 from compiler.frontend.tracing import MustUnroll, current, op

@@ -9,7 +9,7 @@ from compiler.dtypes import BOOLEAN
 from compiler.errors import Failure, Place, ProgramError
 from compiler.frontend.arrays.cells import Cell, Deferred, Journal, changes, next_serial, restored
 from compiler.frontend.arrays.untyped import Operand, typed
-from compiler.frontend.expression.bindings import (
+from compiler.frontend.expression.flow.bindings import (
     Leaf,
     Maybe,
     Snapshot,
@@ -19,7 +19,7 @@ from compiler.frontend.expression.bindings import (
     link_sharers,
     nested,
 )
-from compiler.frontend.expression.forms import (
+from compiler.frontend.expression.flow.forms import (
     ArrayForm,
     Form,
     Mismatch,

@@ -5,8 +5,8 @@ from collections.abc import Collection, Hashable, Sequence
 from compiler.frontend.arrays.cells import Cell, Deferred, Journal
 from compiler.frontend.arrays.conversion import as_tensor
 from compiler.frontend.arrays.lists import Witness
-from compiler.frontend.expression.bindings import Leaf
-from compiler.frontend.expression.loop_parts import Parts, Piece, Unsteady
+from compiler.frontend.expression.flow.bindings import Leaf
+from compiler.frontend.expression.flow.loop_slots import Parts, Piece, Unsteady
 from compiler.frontend.tracing import MustUnroll, current, op
 from compiler.ir.value import Value
 

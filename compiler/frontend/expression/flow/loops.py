@@ -16,12 +16,12 @@ from compiler.frontend.arrays.cells import changes, forget_sharers, next_serial
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.sequences import Indexed
 from compiler.frontend.arrays.untyped import typed
-from compiler.frontend.expression.branches import Exit, Flag, branch
+from compiler.frontend.expression.flow.branches import Exit, Flag, branch
+from compiler.frontend.expression.flow.liveness import Liveness
+from compiler.frontend.expression.flow.loop_memory import LoopMemory
+from compiler.frontend.expression.flow.loop_slots import Part, Unsteady
+from compiler.frontend.expression.flow.loop_state import Again, LoopState
 from compiler.frontend.expression.free_names import stored_names
-from compiler.frontend.expression.liveness import Liveness
-from compiler.frontend.expression.loop_memory import LoopMemory
-from compiler.frontend.expression.loop_parts import Part, Unsteady
-from compiler.frontend.expression.loop_state import Again, LoopState
 from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.frontend.tracing import MustUnroll, current, op
 from compiler.ir.hlo.flow import TRIP, TensorLoop, placeholder

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.untyped import Untyped
-from compiler.frontend.expression.bindings import Leaf
-from compiler.frontend.expression.forms import (
+from compiler.frontend.expression.flow.bindings import Leaf
+from compiler.frontend.expression.flow.forms import (
     Form,
     Varying,
     flattened,

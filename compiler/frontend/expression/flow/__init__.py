@@ -1,0 +1,1 @@
+"""Loops and branches that stay in the graph: their bodies, and the state that they carry."""
