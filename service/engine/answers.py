@@ -21,7 +21,7 @@ from compiler.steps import (
 )
 from kernel_cache.entry import Entry
 from kernelmill import launches
-from service.engine import Compiled
+from service.executor.compilation import Compiled
 
 Json = dict[str, Any]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from compiler.dtypes import parse_dtype
 from compiler.request import Operand, Precision, Program, Request, Shape
-from service.engine import Engine
+from service.engine.engine import Engine
 from service.errors import UnavailableError
 from service.executor.tensors import DeviceTensor
 from service.numbers import NUMPY_DTYPES

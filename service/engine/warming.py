@@ -12,7 +12,7 @@ from compiler.ops.table import REQUIRED, Op
 from compiler.plan import Plan
 from compiler.request import Program, Request
 from compiler.targets import gpu_targets, parse_target
-from service.engine import Engine
+from service.engine.engine import Engine
 from service.errors import UnavailableError
 
 # The unranked kernel, and the one for operands of one shape.

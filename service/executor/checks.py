@@ -13,7 +13,7 @@ from compiler.errors import LimitError, ProgramError, quoted
 from compiler.plan import Form, Plan
 from compiler.request import Operand
 from kernelmill.tensors import Keep
-from service.executor.tensors import Weight
+from service.executor.weights import Weight
 from service.numbers import NUMPY_DTYPES, stored
 
 # In place of the positions to keep, while it is not known how many outputs there are.

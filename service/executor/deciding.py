@@ -8,7 +8,8 @@ import numpy as np
 from compiler.errors import ProgramError, ValuesNeeded, quoted
 from compiler.request import Request
 from kernelmill.arrays import Number
-from service.executor.tensors import DeviceTensor, Weight
+from service.executor.tensors import DeviceTensor
+from service.executor.weights import Weight
 
 _FEW_VALUES = 1024
 

@@ -11,7 +11,7 @@ from compiler.plan import Form
 from kernelmill.arrays import Array
 from service.devices.base import Executable
 from service.executor.setups import with_values
-from service.executor.tensors import WeightCache
+from service.executor.weights import WeightCache
 from service.system.deadline import NO_DEADLINE
 
 

@@ -10,7 +10,7 @@ from compiler.plan import Form, Plan, Setup
 from kernelmill.arrays import Array
 from service.devices.base import DeviceBuffer, Executable
 from service.devices.buffers import aligned
-from service.executor.tensors import Binding, Derived, Weight, WeightCache
+from service.executor.weights import Binding, Derived, Weight, WeightCache
 from service.numbers import NUMPY_DTYPES
 from service.system.deadline import Deadline
 

@@ -22,8 +22,8 @@ from compiler.plan import ALIGNMENT
 from compiler.request import Limits, Operand, Precision, Program
 from kernelmill import wire
 from kernelmill.arrays import Array, as_operand
-from service.engine import Weight
 from service.errors import TooLargeError, UnavailableError
+from service.executor.weights import Weight
 from service.model_store import manifest
 from service.model_store.blobs import (
     DamagedBlobError,

@@ -15,7 +15,7 @@ from compiler.frontend.model import TensorSpec
 from compiler.request import HOST, Limits, Operand, Request, Shape
 from compiler.stopping import stopped_by
 from kernelmill.wire import numpy_dtype
-from service.engine import Engine
+from service.executor.executor import Executor
 from service.models.model import Example, Model, checked_shape
 from service.models.signature import leading_names, operand_for
 from service.system.deadline import Deadline
@@ -72,11 +72,11 @@ def usual_example(inputs: Sequence[TensorSpec]) -> Example:
     return tuple(map(shape, inputs))
 
 
-def run_examples(engine: Engine, model: Model, examples: Sequence[Example]) -> None:
-    """On each of the engine's devices. Made-up data may be refused, but only after compiling."""
-    for (request, values), device in itertools.product(calls(model, examples), engine.weights):
+def run_examples(executor: Executor, model: Model, examples: Sequence[Example]) -> None:
+    """On each of the executor's devices. Made-up data may be refused, but only after compiling."""
+    for (request, values), device in itertools.product(calls(model, examples), executor.weights):
         with contextlib.suppress(ProgramError):
-            engine.execute(request, values, device)
+            executor.execute(request, values, device)
 
 
 def check_examples(

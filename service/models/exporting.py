@@ -12,7 +12,7 @@ from compiler.request import Limits, Operand, Program, Request, parse_precision
 from kernelmill.wire import raw_bytes
 from service.executor.compilation import Compiler
 from service.executor.deciding import Undecided, decided
-from service.executor.tensors import Weight
+from service.executor.weights import Weight
 from service.models.model import Model
 from service.system.deadline import Deadline
 

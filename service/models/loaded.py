@@ -20,10 +20,11 @@ from kernelmill.arrays import Array, as_operand
 from kernelmill.model_files import ModelFiles
 from kernelmill.profiles import current_profile
 from kernelmill.tensors import Keep, KeptTensor
-from service.engine import Engine, Weight
 from service.errors import NotFoundError
 from service.executor.checks import kept_positions
+from service.executor.executor import Executor
 from service.executor.rerun import Rerun
+from service.executor.weights import Weight
 from service.models.examples import check_examples, parse_examples, run_examples
 from service.models.formats import importer_for, may_crash
 from service.models.isolated_import import import_in_child
@@ -36,11 +37,11 @@ from service.numbers import dtype_name
 from service.system.deadline import NO_DEADLINE
 
 
-class MemoryModels:
+class LoadedModels:
     """Thread-safe. A version that a later one has replaced stays only while a handle has it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
         self._lock = threading.Lock()
         self._last_versions: dict[str, int] = {}
         self._versions = weakref.WeakValueDictionary[tuple[str, int], Model]()
@@ -52,20 +53,20 @@ class MemoryModels:
         if is_spilled(weights):
             gc.collect()  # The errors of trial plans are in cycles, which hold the files' bytes.
         unnumbered = Model(name, 0, program, signature, operands, weights)
-        check_examples(unnumbered, signature.warm, self._engine.limits.for_models(), NO_DEADLINE)
+        check_examples(unnumbered, signature.warm, self._executor.limits.for_models(), NO_DEADLINE)
         with self._lock:
             version = self._last_versions[name] = self._last_versions.get(name, 0) + 1
             model = dataclasses.replace(unnumbered, version=version)
             self._latest[name] = self._versions[name, version] = model
-        for cache in self._engine.weights.values():
+        for cache in self._executor.weights.values():
             weakref.finalize(model, cache.forget, [weight.digest for weight in weights])
-        run_examples(self._engine, model, signature.warm)
+        run_examples(self._executor, model, signature.warm)
         return self._handle(model)
 
     def _imported(
         self, files: ModelFiles
     ) -> tuple[Program, Signature, tuple[Operand, ...], tuple[Weight, ...]]:
-        limits = self._engine.limits.for_models()
+        limits = self._executor.limits.for_models()
         precision = parse_precision(files.precision)
         if may_crash(files.program.name) and not files.is_fresh:
             importer: Importer = functools.partial(import_in_child, files.program.name)
@@ -135,21 +136,23 @@ class MemoryModels:
             kept = kept_positions(keep, len(model.signature.outputs))
             allowed = parse_precision(precision, model.signature.precision)
             if kept and (
-                outputs := self._engine.continued(model.program, values, device, kept, allowed)
+                outputs := self._executor.continue_last_step(
+                    model.program, values, device, kept, allowed
+                )
             ):
                 return outputs
             operands = [Operand(name, dtype_name(x.dtype), x.shape) for name, x in inputs.items()]
             request = model.request(operands, precision=precision)
-            outputs = self._engine.execute(request, values, device, keep=kept).outputs
+            outputs = self._executor.execute(request, values, device, keep=kept).outputs
             is_repeated = call is not None and call == earlier
-            last = call, self._engine.rerun(request, values, device) if is_repeated else None
+            last = call, self._executor.rerun(request, values, device) if is_repeated else None
             return outputs
 
         return kernelmill.models.Model(model.describe(), run, lambda _: self._delete(model))
 
     def _on_device(self, array: object) -> Any:
         """An array that is on a GPU, as an input."""
-        tensor = self._engine.borrowed(array)
+        tensor = self._executor.borrowed(array)
         return as_operand(array) if tensor is None else tensor
 
     def _delete(self, model: Model) -> None:

@@ -15,7 +15,7 @@ from compiler.errors import ProgramError, quoted
 from compiler.frontend.model import TensorSpec
 from compiler.request import Operand, Precision, Program, Request, Shape, parse_precision
 from kernelmill.arrays import Array
-from service.engine import Weight
+from service.executor.weights import Weight
 from service.models.signature import operand_for, seed_operands
 
 

@@ -18,7 +18,7 @@ from compiler.request import Shape
 from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
 from service.devices.buffers import BufferPool, aligned
-from service.engine import Weight
+from service.executor.weights import Weight
 
 # A smaller model stays in memory, which saves a moment when it is loaded.
 _LEAST_MODEL_BYTES = 16 * 2**20

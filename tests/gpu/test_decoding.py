@@ -11,7 +11,6 @@ from compiler.plan import Placeholder
 from compiler.request import Operand, Program, Request
 from service.devices.cuda import executable
 from service.engine import Engine
-from service.engine import engine as engine_module
 from tests.gpu.engines import gpu_engine  # noqa: F401 (a fixture)
 from tests.ptx import interpreted_gpu
 
@@ -63,7 +62,7 @@ def test_sizes_that_rise_and_fall(gpu_engine, roomy_bytes, monkeypatch):  # noqa
 
 
 def test_only_the_nodes_that_change_are_set_and_graphs_go_with_their_plans(monkeypatch):
-    monkeypatch.setattr(engine_module, "_PLAN_CACHE_BYTES", 1)
+    monkeypatch.setattr("service.executor.plans._PLAN_CACHE_BYTES", 1)
     engine, w = Engine(gpu=interpreted_gpu()), np.eye(4, dtype=np.int32)
     cuda = engine.gpu.cuda
     for _ in range(6):

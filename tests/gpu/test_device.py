@@ -13,8 +13,8 @@ from service.devices.cuda import commands, context, device
 from service.devices.cuda.context import GpuLostError, GpuMemoryError, GpuOverrunError
 from service.devices.cuda.device import CudaDevice
 from service.engine import Engine
-from service.engine import engine as engine_module
 from service.errors import UnavailableError
+from service.executor import plans
 from service.system.deadline import Deadline, DeadlineError
 from tests.gpu.engines import gpu_engine  # noqa: F401 (a fixture)
 from tests.ptx import interpreted_gpu
@@ -91,7 +91,7 @@ def test_threads_share_one_device(gpu_engine):  # noqa: F811
 def test_staging_is_reused_and_loaded_modules_are_bounded(monkeypatch):
     monkeypatch.setattr(families, "_families", {})  # A shared form would keep its module.
     monkeypatch.setattr(device, "LOADED_MODULES", 2)
-    monkeypatch.setattr(engine_module, "_PLAN_CACHE_BYTES", 1)
+    monkeypatch.setattr(plans, "_PLAN_CACHE_BYTES", 1)
     engine = Engine(gpu=interpreted_gpu())
     loads = []
     for op in ["Neg", "Abs", "Neg", "Invert", "Neg", "Abs"]:

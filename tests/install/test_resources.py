@@ -7,7 +7,8 @@ import tracemalloc
 import pytest
 
 from compiler.request import HOST, Program, Request
-from service.engine import engine
+from service.engine import Engine
+from service.executor import plans
 from service.system import resources
 
 V1 = "4:memory:/pod/box\n2:cpu,cpuacct:/pod/box\n1:name=systemd:/\n0::/\n"
@@ -46,8 +47,8 @@ def test_a_containers_limits_are_read(tmp_path, monkeypatch, membership, files, 
 
 def test_many_shapes_of_a_large_program_take_bounded_memory(monkeypatch):
     limit = 2**18
-    monkeypatch.setattr(engine, "_PLAN_CACHE_BYTES", limit)
-    mill = engine.Engine()
+    monkeypatch.setattr(plans, "_PLAN_CACHE_BYTES", limit)
+    mill = Engine()
     program = Program.of(expr="y = x\n" + "y = y @ x\n" * 20 + "y")
 
     def plan(size):

@@ -16,11 +16,7 @@ from kernelmill.wire import raw_bytes
 from service.devices.base import LOADED_MODULES, DeviceKind, FetchCode, loaded_modules
 from service.devices.buffers import corner_of, pool
 from service.devices.cuda.commands import Channel
-from service.devices.cuda.context import (
-    IDLE_SHARE,
-    CudaContext,
-    GpuMemoryError,
-)
+from service.devices.cuda.context import IDLE_SHARE, CudaContext, GpuMemoryError
 from service.devices.cuda.discovery import import_cuda, usable_gpus
 from service.devices.cuda.executable import (
     GpuExecutable,

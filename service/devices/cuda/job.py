@@ -8,9 +8,7 @@ import numpy as np
 
 from compiler.request import Shape
 from service.devices.cuda.commands import Channel, CommandQueue
-from service.devices.cuda.context import (
-    GpuLostError,
-)
+from service.devices.cuda.context import GpuLostError
 from service.devices.dlpack import View
 from service.system.deadline import Deadline
 
