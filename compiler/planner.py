@@ -329,7 +329,7 @@ def input_values(graph: Graph) -> list[Value]:
 def _name(graph: Graph) -> str:
     """Such as maximum_uint32. It is made of our own words only, never of the user's."""
     first = graph.outputs[0]
-    is_one_op = first.op in OPS and all(x.op in ("input", "carry") for x in first.args)
+    is_one_op = first.op in OPS and all(x.op in ("input", "implicit_cast") for x in first.args)
     if len(graph.outputs) == 1 and is_one_op:
         return f"{first.op.lower()}_{(first.args or [first])[-1].dtype}"
     return f"expr_{first.dtype}"

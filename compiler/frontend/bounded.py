@@ -9,7 +9,7 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, INT64, UINT8, UINT64
 from compiler.errors import OUT_OF_RANGE, LimitError, ProgramError
-from compiler.frontend.builder import Attrs, carry
+from compiler.frontend.builder import Attrs, implicit_cast
 from compiler.frontend.extents import (
     Extent,
     ExtentBuilder,
@@ -79,12 +79,18 @@ class BoundedBuilder(ExtentBuilder):
         """int64 positions on an axis, with negative ones counted from its end. Each is checked."""
         if indices.dtype is UINT64:  # A huge one must not wrap to count from the end.
             indices = self.call("Minimum", indices, self.scalar(INT64.max, UINT64))
-        at, length, zero = carry(indices, INT64), self.length_of(size), self.scalar(0, INT64)
+        at, length, zero = (
+            implicit_cast(indices, INT64),
+            self.length_of(size),
+            self.scalar(0, INT64),
+        )
         if may_be_negative and indices.dtype.kind == "signed":
             at = self.call(
                 "SelectV2", self.call("Less", at, zero), self.call("AddV2", at, length), at
             )
-        is_outside = self.call("GreaterEqual", carry(at, UINT64), carry(length, UINT64))
+        is_outside = self.call(
+            "GreaterEqual", implicit_cast(at, UINT64), implicit_cast(length, UINT64)
+        )
         return self.check(at, is_outside, OUT_OF_RANGE.cause)
 
 
@@ -243,7 +249,7 @@ def _concatenate(builder: BoundedBuilder, name: str, *parts: Value, axis: int) -
     if is_long:
         # The storage is joined as it is, and a mask says which of it holds elements.
         mask = builder.call(name, *(_holds(builder, x.shape[at]) for x in parts), axis=0)
-        size = builder.extent(builder.call("Sum", carry(mask, INT64)), bound, mask, bound)
+        size = builder.extent(builder.call("Sum", implicit_cast(mask, INT64)), bound, mask, bound)
         joined = builder.call(name, *map(storage, parts), axis=at)
         return builder.shaped(joined, with_size(others, at, size))
     starts = [builder.length_of(0)]
@@ -324,9 +330,9 @@ def _reduce_bools(
     builder: BoundedBuilder, name: str, x: Value, *, axis: Shape | None, keepdims: bool
 ) -> Value:
     axes = resolve_axes(axis, len(x.shape))
-    terms = carry(x if name == "Any" else builder.call("LogicalNot", x), UINT8)
+    terms = implicit_cast(x if name == "Any" else builder.call("LogicalNot", x), UINT8)
     found = builder.call("Max", builder.filled(terms, 0, axes), axis=axes, keepdims=keepdims)
-    result = builder.shaped(carry(found, BOOLEAN), _reduced(x, axes, keepdims))
+    result = builder.shaped(implicit_cast(found, BOOLEAN), _reduced(x, axes, keepdims))
     return result if name == "Any" else builder.call("LogicalNot", result)
 
 
@@ -338,7 +344,7 @@ def _mean(
         return None
     terms = math.prod(x.shape[at] for at in resolve_axes(axis, len(x.shape)))
     total = builder.call("Sum", x, axis=axis, keepdims=keepdims)
-    return builder.call("RealDiv", total, carry(builder.length_of(terms), x.dtype))
+    return builder.call("RealDiv", total, implicit_cast(builder.length_of(terms), x.dtype))
 
 
 @rule("ArgMax ArgMin")
@@ -431,7 +437,11 @@ def _places(builder: BoundedBuilder, indices: Value, size: Any, mode: str) -> Va
     if not isinstance(size, Extent):
         return indices
     last = builder.call("Sub", size.length, builder.scalar(1, INT64))
-    return None if indices.dtype is UINT64 else builder.call("Minimum", carry(indices, INT64), last)
+    return (
+        None
+        if indices.dtype is UINT64
+        else builder.call("Minimum", implicit_cast(indices, INT64), last)
+    )
 
 
 @rule("TakeAlongAxis")

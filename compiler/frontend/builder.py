@@ -32,11 +32,13 @@ def check_shape(shape: Shape, limits: Limits) -> None:
         raise LimitError(f"shape {quoted(list(shape))} is over the limit of 2^38 elements")
 
 
-def carry(value: Value, dtype: DType) -> Value:
+def implicit_cast(value: Value, dtype: DType) -> Value:
     """`value` as a `dtype` that, if a half, is not rounded below float32."""
     if value.op == "bounded":
-        return node("bounded", dtype, (carry(value.args[0], dtype),), None, value.shape)
-    return value if value.dtype is dtype else node("carry", dtype, (value,), None, value.shape)
+        return node("bounded", dtype, (implicit_cast(value.args[0], dtype),), None, value.shape)
+    return (
+        value if value.dtype is dtype else node("implicit_cast", dtype, (value,), None, value.shape)
+    )
 
 
 class _Typed(NamedTuple):
@@ -72,7 +74,7 @@ class Builder:
 
     def size(self, size: int, dtype: DType = INT64) -> Value:
         """A number that comes from the shapes, so that another value of it compiles nothing."""
-        return carry(node("count", INT64, (), size), dtype)
+        return implicit_cast(node("count", INT64, (), size), dtype)
 
     def constant(self, numbers: Sequence[Number], dtype: DType, shape: Shape) -> Value:
         """A small tensor that is written into the kernel. `numbers` are in row-major order."""
@@ -84,7 +86,7 @@ class Builder:
             im = self.constant([x.imag for x in numbers], dtype.part, shape)
             return self.call("Complex", re, im)
         bits = tuple(to_bits(number, dtype.carrier) for number in numbers)
-        return carry(node("table", dtype.carrier, (), bits, shape), dtype)
+        return implicit_cast(node("table", dtype.carrier, (), bits, shape), dtype)
 
     def call(self, name: str, *operands: Value, **attrs: object) -> Value:
         """An op with one result, by name. Attributes are as in a request, or DTypes."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from compiler.dtypes import COMPLEX128, FLOAT64, INT64, UINT64, DType, parse_dtype
 from compiler.errors import Fault, ProgramError, TooManyTrips
-from compiler.frontend.arrays.cells import held
+from compiler.frontend.arrays.cells import in_cell
 from compiler.frontend.arrays.untyped import WIDEST, Untyped, settled
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.source import Source, parse
 from compiler.frontend.extents import SizeNeeded, bounds_of, extents_in, with_lengths
@@ -20,7 +20,7 @@ from compiler.frontend.known import Unknown
 from compiler.frontend.names import find_op
 from compiler.frontend.operands import bind
 from compiler.frontend.readings import ReadingNeeded, Readings
-from compiler.frontend.tracing import Tracing, current
+from compiler.frontend.tracing import TracingContext, current
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Value, node
 from compiler.plan import Tensor
@@ -80,7 +80,7 @@ def _outputs(
 ) -> list[Value]:
     if request.program.format:
         return [*trace_imported(request.program, inputs, limits)]
-    tracing = Tracing(
+    tracing = TracingContext(
         limits, inputs, None if request.dtype is None else parse_dtype(request.dtype), ranked
     )
     with tracing.active():
@@ -88,19 +88,19 @@ def _outputs(
             outputs = _op_results(request, inputs)
         else:
             outputs = Interpreter(
-                source, tracing, {x.name: held(value_of(x)) for x in inputs}
+                source, tracing, {x.name: in_cell(input_value(x)) for x in inputs}
             ).outputs()
     if not ranked and any(output.shape == () for output in outputs):
         raise ProgramError("each output of an unranked kernel must depend on a tensor: give shapes")
     return outputs
 
 
-def value_of(operand: Input) -> Value | Untyped:
+def input_value(operand: Input) -> Value | Untyped:
     if operand.dtype is None:
         return Untyped.bare(operand.position, operand.number or "float")
     shape = STAND_IN_SHAPE if operand.shape is None else operand.shape
     value = node("input", operand.dtype, (), operand.position, shape)
-    current().plain_bools.update([value] * (operand.number == "bool"))
+    current().python_bools.update([value] * (operand.number == "bool"))
     return value
 
 
@@ -113,7 +113,7 @@ def _op_results(request: Request, inputs: list[Input]) -> list[Value]:
     if makes and request.dtype and {"to", "dtype", "type"}.isdisjoint(map(str.lower, given)):
         given["to"] = request.dtype
     results = apply_op(
-        op, spelling, [*map(value_of, inputs)], op.parse_attrs(given), in_expression=False
+        op, spelling, [*map(input_value, inputs)], op.parse_attrs(given), in_expression=False
     )
     return [settled(x) for x in results]
 
@@ -143,7 +143,9 @@ def _store_numbers(
             dtype = WIDEST[operand.number or "float"]
             dtypes = (*dtypes, dtype)
         tensors.append(Tensor(dtype, operand.shape, operand.name, dtypes))
-    reads = {x: carry(node("input", tensors[x.attr].dtype, (), x.attr), x.dtype) for x in uses}
+    reads = {
+        x: implicit_cast(node("input", tensors[x.attr].dtype, (), x.attr), x.dtype) for x in uses
+    }
     values = substitute(outputs, reads) if uses else outputs
     count = len(readings or ())
     return Graph(tuple(tensors), tuple(values[count:]), results, ranked, tuple(values[:count]))

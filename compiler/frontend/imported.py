@@ -8,15 +8,15 @@ from compiler.ir.value import Value
 from compiler.request import Limits, Program
 
 # From a program's `source` and its operands, the inputs and then the weights, to its outputs.
-Tracer = Callable[[str, Sequence[Input], Limits], Sequence[Value]]
+TraceFunction = Callable[[str, Sequence[Input], Limits], Sequence[Value]]
 
 # Each format's Tracer, by name so that only the one in use is loaded.
-TRACERS: dict[str, str] = {
+_TRACE_FUNCTIONS: dict[str, str] = {
     "stablehlo": "compiler.frontend.stablehlo.tracer:trace",
     "onnx": "compiler.frontend.onnx.tracing:trace",
 }
 
 
 def trace_imported(program: Program, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:
-    tracer: Tracer = pkgutil.resolve_name(TRACERS[program.format or ""])
+    tracer: TraceFunction = pkgutil.resolve_name(_TRACE_FUNCTIONS[program.format or ""])
     return tracer(program.source, inputs, limits)

@@ -16,7 +16,7 @@ import numpy as np
 from compiler.dtypes import HALF
 from compiler.errors import ProgramError
 from compiler.frontend.readings import Readings, current_readings
-from compiler.frontend.tracing import MustUnroll, Tracing, current
+from compiler.frontend.tracing import MustUnroll, TracingContext, current
 from compiler.frontend.whole_numbers import WHOLE_NUMBER_OPS, attempt
 from compiler.ir.hlo.tensor import cast
 from compiler.ir.rewrite import substitute, walk
@@ -186,7 +186,7 @@ def _as_functions_of_sizes(x: Value, what: str, memory: "_Memory") -> Elements:
             y: as_elements([by_size.get(id(n), n) for n in numbers.flat], numbers.shape)
             for y, numbers in given.items()
         }
-        with Tracing(limits, (), None).active():
+        with TracingContext(limits, (), None).active():
             _work_out([alone], what, _Memory(found, {}, definitions))
         return list(found[alone].flat)
 
@@ -232,7 +232,7 @@ class _Memory(NamedTuple):
 
 
 # A Value is one object for all plans, so its elements are kept for each trace apart.
-_memories = weakref.WeakKeyDictionary[Tracing, _Memory]()
+_memories = weakref.WeakKeyDictionary[TracingContext, _Memory]()
 
 
 def _call(x: Value) -> Value:
@@ -282,7 +282,17 @@ def _steps(roots: Sequence[Value], what: str, reach: Reach, memory: _Memory) -> 
 
 _JOINS: dict[str, Callable[..., Elements]] = {"ConcatV2": np.concatenate, "Pack": np.stack}
 _SHORT_CUTS = {
-    *("literal", "count", "table", "carry", "located", "Cast", "Reshape", "Squeeze", "ExpandDims"),
+    *(
+        "literal",
+        "count",
+        "table",
+        "implicit_cast",
+        "located",
+        "Cast",
+        "Reshape",
+        "Squeeze",
+        "ExpandDims",
+    ),
     *_INPUTS,
     *_JOINS,
     *WHOLE_NUMBER_OPS,
@@ -343,7 +353,7 @@ def _read(number: Any, x: Value) -> Any:
 
 
 def _on_whole_numbers(x: Value, operands: list[Elements], shape: Sequence[int]) -> Elements | None:
-    rule = WHOLE_NUMBER_OPS.get("Identity" if x.op in ("Cast", "carry") else x.op)
+    rule = WHOLE_NUMBER_OPS.get("Identity" if x.op in ("Cast", "implicit_cast") else x.op)
     if rule is None or any(y.dtype.kind == "float" for y in (x, *x.args)):
         return None
     places = [(y if y.shape == shape else np.broadcast_to(y, shape)).flat for y in operands]

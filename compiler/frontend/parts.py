@@ -9,7 +9,7 @@ Each part but the last gives a reading, and then whatever later parts need of it
 So nothing costly is computed twice, and no float sum is taken in two orders that could disagree.
 """
 
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.graph import Graph
 from compiler.ir.hlo.flow import FLOW
 from compiler.ir.rewrite import substitute, walk
@@ -27,12 +27,14 @@ def in_parts(graph: Graph) -> list[Graph]:
     parts, inputs, received = [], list(graph.inputs), dict[Value, Value]()
     for own, values in zip(roots[:-1], handed_on, strict=False):
         # A half is handed on as the float32 that it is computed in.
-        wide = [carry(x, x.dtype.carrier) for x in values]
+        wide = [implicit_cast(x, x.dtype.carrier) for x in values]
         outputs = tuple(substitute([*own, *wide], received))
         results = tuple(Tensor(x.dtype, x.shape) for x in outputs)
         parts.append(Graph(tuple(inputs), outputs, results, ranked=True))
         for x, tensor in zip(values, results[1:], strict=True):
-            received[x] = carry(node("input", tensor.dtype, (), len(inputs), x.shape), x.dtype)
+            received[x] = implicit_cast(
+                node("input", tensor.dtype, (), len(inputs), x.shape), x.dtype
+            )
             inputs.append(tensor)
     outputs = tuple(substitute(graph.outputs, received))
     return [*parts, graph._replace(inputs=tuple(inputs), outputs=outputs, readings=())]

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 
 from compiler.dtypes import FLOAT64, INT64, UINT64
 from compiler.errors import Fault, LimitError
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.tensors import reshaped
 from compiler.frontend.tracing import current, op
 from compiler.ir.value import Number, Value
@@ -82,7 +82,9 @@ class Readings:
 def _encoded(x: Value) -> Value:
     """Every number travels as an int64, so that a NaN equals itself and 0 differs from -0."""
     return (
-        op("Bitcast", carry(x, FLOAT64), to=INT64) if x.dtype.kind == "float" else carry(x, INT64)
+        op("Bitcast", implicit_cast(x, FLOAT64), to=INT64)
+        if x.dtype.kind == "float"
+        else implicit_cast(x, INT64)
     )
 
 

@@ -33,7 +33,7 @@ class MustUnroll(Exception):
         self.flow, self.reason, self.may_peel = flow, reason, may_peel
 
 
-class Tracing:
+class TracingContext:
     def __init__(
         self, limits: Limits, inputs: Sequence[Input], default: DType | None, ranked: bool = True
     ) -> None:
@@ -73,7 +73,7 @@ class Tracing:
         # Whether a body has needed an array whose size has no bound, and whether it may guess one.
         self.lacks_room = self.guesses_room = False
         # Bare bools, and comparisons of numbers alone. In arithmetic they count as untyped.
-        self.plain_bools: set[Value] = set()
+        self.python_bools: set[Value] = set()
 
     @property
     def has_doubles(self) -> bool:
@@ -139,7 +139,7 @@ class Tracing:
             raise ProgramError(f"{what} needs shapes: only elementwise kernels are unranked")
 
 
-_current: ContextVar[Tracing] = ContextVar("tracing")
+_current: ContextVar[TracingContext] = ContextVar("tracing")
 current = _current.get
 
 

@@ -44,7 +44,7 @@ def unrounded(
                 result = value
             case "literal":
                 result = value.attr
-            case "carry":
+            case "implicit_cast":
                 result = carried[value.args[0]]
             case "result":
                 result = several[value.args[0]][value.attr]

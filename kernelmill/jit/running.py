@@ -207,7 +207,9 @@ def _output(trace: Trace, outputs: dict[str, Output], arguments: dict[str, int],
         return x
     if x.is_list:
         rows = trace.record(lambda text: f"np.array({text(x)})", None)
-        return outputs.setdefault(rows.name, Output(len(outputs), x.content.holds_pythons, True))
+        return outputs.setdefault(
+            rows.name, Output(len(outputs), x.content.holds_python_numbers, True)
+        )
     is_python = x.is_python
     if is_python and x.register is not None:
         return Computed(x.register)

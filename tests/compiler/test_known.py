@@ -9,7 +9,7 @@ import pytest
 from compiler.dtypes import COMPLEX, DTYPES, INT32, INT64, in_order, parse_dtype
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import DependsOnData, Unknown, elements, if_known, known, whole_inputs
-from compiler.frontend.tracing import Tracing, op
+from compiler.frontend.tracing import TracingContext, op
 from compiler.ir.sizes import Trace
 from compiler.ops.table import OPS, REQUIRED
 from compiler.request import Limits
@@ -40,7 +40,7 @@ def planned(name, arrays, attrs):
         Input(at, "x", parse_dtype(x.dtype.name), x.shape, values=(*as_python(x),))
         for at, x in enumerate(arrays)
     ]
-    tracing = Tracing(LIMITS, inputs, None)
+    tracing = TracingContext(LIMITS, inputs, None)
     with tracing.active():
         operands = [tracing.builder.input(x.position, x.dtype, x.shape) for x in inputs]
         return elements(tracing.builder.call_all(name, *operands, **attrs), "the result")
@@ -152,7 +152,7 @@ def test_what_has_no_single_answer_is_not_worked_out(name, operands, attrs, caus
 
 def test_sizes_stay_formulas_and_inputs_are_read_only_within_reach():
     trace, inputs = Trace(), [Input(0, "k", INT64, (), values=(3,))]
-    n, tracing = trace.symbol("n", 10, named=True), Tracing(LIMITS, inputs, None)
+    n, tracing = trace.symbol("n", 10, named=True), TracingContext(LIMITS, inputs, None)
     with tracing.active():
         size, k = tracing.builder.size(n), tracing.builder.input(0, INT64, ())
         shape = op("Pack", size, op("Div", op("Mul", size, 6), 2))

@@ -54,7 +54,7 @@ def differences(text, choices):
 
 @pytest.mark.parametrize("name", sorted({ufunc.name for ufunc in UFUNCS.values()}))
 def test_a_universal_function_has_numpys_dtypes(name):
-    if UFUNCS[name].operands == 1:
+    if UFUNCS[name].operand_count == 1:
         assert list(differences(f"np.{name}(x)", [NAMES])) == []
     else:
         assert list(differences(f"np.{name}(x, y)", [NAMES, [*NAMES, True, 1, 1.0, 1j]])) == []

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from compiler.dtypes import BFLOAT16, COMPLEX128, DTYPES, FLOAT64, INT64, DType, parse_dtype
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
-from compiler.frontend.arrays.integers import as_scalar, at_run_time, ends
-from compiler.frontend.arrays.python_numbers import value_of
+from compiler.frontend.arrays.integers import as_scalar, at_run_time, extremes
+from compiler.frontend.arrays.python_numbers import formula_value
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
@@ -22,7 +22,6 @@ from compiler.frontend.known import DependsOnData, elements, scalars, whole_inpu
 from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import is_size, largest, surely_at_most
 from compiler.ir.value import Number, Value
-from compiler.ops.attributes import resolve_axes
 from compiler.request import Shape
 
 _MOST_ITEMS = 64
@@ -38,21 +37,21 @@ _NUMPYS_WORDS = {f"{_LETTERS[x.kind]}{x.itemsize}": x for x in DTYPES if x is no
 _NUMPYS_WORDS |= {"int": INT64, "float": FLOAT64, "complex": COMPLEX128}
 
 
-def known(x: object, what: str) -> Number:
+def known_number(x: object, what: str) -> Number:
     """A number's value when planning. `what` names it in an error."""
     if is_number(x):
         return as_size(x) if is_count(x) else x
     if isinstance(x, Value | Untyped) and x.shape:
         raise DependsOnData(f"{what} must be known when planning as one number, not {describe(x)}")
     if isinstance(x, Untyped):
-        return value_of(x.formula, what)  # type: ignore[no-any-return]
+        return formula_value(x.formula, what)  # type: ignore[no-any-return]
     if isinstance(x, Value):
         return elements([x], what, scalars)[0].item()  # type: ignore[no-any-return]
     raise ProgramError(f"{what} must be a number, not {describe(x)}")
 
 
-def whole(x: object, what: str) -> int:
-    number: Any = known(x, what)
+def known_int(x: object, what: str) -> int:
+    number: Any = known_number(x, what)
     if isinstance(number, float) and number.is_integer():
         number = int(number)
     if not is_size(number):
@@ -62,7 +61,7 @@ def whole(x: object, what: str) -> int:
     return as_size(number)
 
 
-def wholes(x: object, what: str) -> Shape:
+def known_ints(x: object, what: str) -> Shape:
     """One whole number or a list of them, which may be a small input."""
     if isinstance(x, Value) and x.op == "input" and len(x.shape) == 1 and x.shape[0] <= _MOST_ITEMS:
         x = current().inputs[x.attr].known()
@@ -75,21 +74,21 @@ def wholes(x: object, what: str) -> Shape:
     items = x if isinstance(x, list | tuple) else [x]
     if len(items) > _MOST_ITEMS:
         raise LimitError(f"{what} has {len(items)} items, over the limit of {_MOST_ITEMS}")
-    return tuple(whole(item, what) for item in items)
+    return tuple(known_int(item, what) for item in items)
 
 
-def size(x: object, what: str) -> int:
+def size_or_extent(x: object, what: str) -> int:
     """A whole number or, if only a run can tell it but it has a bound, an extent."""
     length = at_run_time(x) if is_operand(x) and kind_of(x) == "int" else None
     if length is None or not current().makes_extents:
-        return whole(x, what)
-    tracing, builder, (least, most) = current(), current().builder, ends(length)
+        return known_int(x, what)
+    tracing, builder, (least, most) = current(), current().builder, extremes(length)
     if not surely_at_most(most, _LARGEST_BOUND):
         # A cut gives the true size, but only of what can be computed before any loop or branch.
         needs_room = not builder.can_run_first([length])
         tracing.lacks_room |= needs_room
         if not (builder.only_types or (needs_room and tracing.guesses_room)):
-            return whole(x, what)
+            return known_int(x, what)
         most = largest(_LEAST_ROOM, *(size for y in tracing.inputs for size in y.shape or ()))
         length = builder.check(length, op("Greater", length, as_scalar(most)), _NO_ROOM)
     if not surely_at_most(0, least):
@@ -100,25 +99,29 @@ def size(x: object, what: str) -> int:
 def _sizes(x: object, what: str) -> Shape:
     items = x if isinstance(x, list | tuple) else [x]
     if len(items) > _MOST_ITEMS or not all(is_operand(y) and not shape_of(y) for y in items):
-        return wholes(x, what)
-    shape = tuple(size(item, what) for item in items)
+        return known_ints(x, what)
+    shape = tuple(size_or_extent(item, what) for item in items)
     if not extents_in(shape) or current().builder.only_types:
         return shape
-    return shape if surely_at_most(math.prod(bounds_of(shape)), _LARGEST_BOUND) else wholes(x, what)
+    return (
+        shape
+        if surely_at_most(math.prod(bounds_of(shape)), _LARGEST_BOUND)
+        else known_ints(x, what)
+    )
 
 
 def _axis(x: object, what: str) -> int:
-    return int(whole(x, what))
+    return int(known_int(x, what))
 
 
 def _axes(x: object, what: str) -> Shape:
-    return tuple(map(int, wholes(x, what)))
+    return tuple(map(int, known_ints(x, what)))
 
 
 def _flag(x: object, what: str) -> bool:
     if isinstance(x, str) and x.lower() in ("true", "false"):
         return x.lower() == "true"
-    return bool(known(x, what))
+    return bool(known_number(x, what))
 
 
 def dtype_of(x: object, what: str) -> DType:
@@ -150,10 +153,6 @@ def _tensors(x: object, what: str) -> list[Value]:
     return [as_tensor(item) for item in x]
 
 
-def resolve_axis(axis: int, rank: int) -> int:
-    return resolve_axes((axis,), rank)[0]
-
-
 def choice(word: str, what: str, *choices: str) -> str:
     if word not in choices:
         raise ProgramError(f"{what} must be one of {', '.join(choices)}, not {quoted(word)}")
@@ -163,11 +162,10 @@ def choice(word: str, what: str, *choices: str) -> str:
 Array = Annotated[Value, lambda x, what: as_tensor(x)]
 Arrays = Annotated[list[Value], _tensors]
 # An array or a number that keeps its lack of a dtype.
-Loose = Annotated[Operand, lambda x, what: as_operand(x)]
-Known = Annotated[Any, known]
-Size = Annotated[int, whole]
+AnyOperand = Annotated[Operand, lambda x, what: as_operand(x)]
+Size = Annotated[int, known_int]
 # A size that may be an extent.
-Length = Annotated[int, size]
+Length = Annotated[int, size_or_extent]
 Sizes = Annotated[Shape, _sizes]
 Axis = Annotated[int, _axis]
 Axes = Annotated[Shape, _axes]

@@ -28,15 +28,15 @@ class Deferred(NamedTuple):
     own: "Content | Deferred"
 
 
-class Held(NamedTuple):
+class CellState(NamedTuple):
     """What a cell holds at one moment."""
 
     content: Content | Deferred | None
     base: "Cell | None"
-    seen: Content | None
+    base_content: Content | None
 
 
-Journal = dict["Cell", Held]
+Journal = dict["Cell", CellState]
 
 # Deeper views are attached to the root, so that a read or a write takes few steps.
 _DEEPEST_VIEW = 8
@@ -94,7 +94,17 @@ def _positions(x: Value) -> Value:
 
 class Cell:
     __slots__ = (
-        *("base", "content", "depth", "is_row_major", "loss", "refusal", "seen", "serial", "view"),
+        *(
+            "base",
+            "content",
+            "depth",
+            "is_row_major",
+            "read_error",
+            "write_error",
+            "base_content",
+            "serial",
+            "view",
+        ),
         *("candidates", "identity", "is_in_c_order", "is_reshaped", "is_whole", "sharers"),
     )
 
@@ -106,16 +116,16 @@ class Cell:
         Then neither can be read once the other has changed.
         """
         # What a read raises once the content is unknown, if it is not the usual error.
-        self.loss: Exception | None = base.loss if base and view else None
+        self.read_error: Exception | None = base.read_error if base and view else None
         if base and base.depth >= _DEEPEST_VIEW:
             base, view = base.root, _from_root(base, view)
         self.content: Content | Deferred | None = content
         self.base, self.view = base, view
         self.depth: int = base.depth + 1 if base else 0
         # What the base held when `content` was taken from it.
-        self.seen: Content | None = base.get() if base else None
+        self.base_content: Content | None = base.get() if base else None
         # What an assignment raises, if it may not be assigned to.
-        self.refusal: Exception | None = None
+        self.write_error: Exception | None = None
         # Whether NumPy's array is surely contiguous in C order, or at least a slice of such a one.
         self.is_row_major = self.is_in_c_order = False
         # Whether its shape has been assigned to, which does not change the views taken before.
@@ -130,10 +140,10 @@ class Cell:
         # Whether it shares memory only by being the very same array, which its identity tells.
         self.is_whole = base is None
 
-    def may_share(self, other: "Cell", loss: Exception) -> None:
+    def may_share(self, other: "Cell", read_error: Exception) -> None:
         if other is not self:
-            self.sharers[other] = other.sharers[self] = loss
-            self.refusal = self.refusal or other.refusal
+            self.sharers[other] = other.sharers[self] = read_error
+            self.write_error = self.write_error or other.write_error
             current().sharing.update((self, other))
 
     def is_one_of(self, cells: Sequence["Cell | None"], identity: Value) -> None:
@@ -152,12 +162,12 @@ class Cell:
         return self.base.root if self.base else self
 
     def get(self) -> Content:
-        if self.base and (source := self._source(self.base)) is not self.seen:
+        if self.base and (source := self._source(self.base)) is not self.base_content:
             if self.view is None:
-                raise self.loss or _shared()
+                raise self.read_error or _shared()
             self.replace(self.view.read(as_tensor(source)), self.base, source)
         if self.content is None:
-            raise self.loss or _shared()
+            raise self.read_error or _shared()
         return self._resolved(self.content)
 
     def _resolved(self, content: Content | Deferred) -> Content:
@@ -168,35 +178,35 @@ class Cell:
         return op("SelectV2", is_same, new, own)
 
     def set(self, content: Content) -> None:
-        if refusal := self.root.refusal:
-            raise refusal
+        if write_error := self.root.write_error:
+            raise write_error
         if self.base and self.view:
             new = with_sizes(self.view.write, *map(as_tensor, (self._source(self.base), content)))
             self.base.set(reshaped(new, self.base.get().shape) if self.base.is_reshaped else new)
             return
         deferring = [x for x in self.root.sharers if x.can_defer_to(self)]
-        for other, loss in self.root.sharers.items():
+        for other, read_error in self.root.sharers.items():
             if other not in deferring:
-                other.lose(loss)
+                other.invalidate(read_error)
         for other in deferring:
             other.defer_to(self)
         if self.base:
-            self.root.lose(self.loss)
+            self.root.invalidate(self.read_error)
         self.replace(content)
 
     def _source(self, base: "Cell") -> Content:
         """What the base holds, in the shape that it had when this view was taken."""
         source = base.get()
-        if not base.is_reshaped or self.seen is None:
+        if not base.is_reshaped or self.base_content is None:
             return source
-        return reshaped(as_tensor(source), self.seen.shape)
+        return reshaped(as_tensor(source), self.base_content.shape)
 
     def reshape(self, shape: Shape) -> None:
         """`x.shape = shape`, for every name that this very array has."""
         old = as_tensor(self.get())
         new = op("Reshape", old, shape=shape)
         self.view, self.is_reshaped = self.view and self.view.reshaping(old.shape, new.shape), True
-        self.replace(new, self.base, self.seen)
+        self.replace(new, self.base, self.base_content)
 
     def holds(self, content: Content | Deferred) -> bool:
         is_deferred = isinstance(self.content, Deferred)
@@ -216,23 +226,23 @@ class Cell:
         if own is not None and not (isinstance(own, Deferred) and own.writer is writer):
             self.replace(Deferred(writer, own))
 
-    def lose(self, loss: Exception | None) -> None:
+    def invalidate(self, read_error: Exception | None) -> None:
         """Its memory changes in a way that is not tracked, so it can no longer be read."""
         for other in self.sharers:
             if self.content is not None and self in _writers(other.content):
                 other.replace(other.get())
-        self.loss = loss
+        self.read_error = read_error
         self.replace(None)
 
     def replace(
         self,
         content: Content | Deferred | None,
         base: "Cell | None" = None,
-        seen: Content | None = None,
+        base_content: Content | None = None,
     ) -> None:
         if (journal := _journal.get()) is not None:
-            journal.setdefault(self, Held(self.content, self.base, self.seen))
-        self.content, self.base, self.seen = content, base, seen
+            journal.setdefault(self, CellState(self.content, self.base, self.base_content))
+        self.content, self.base, self.base_content = content, base, base_content
 
 
 def _writers(content: Content | Deferred | None) -> Iterator[Cell]:
@@ -264,7 +274,7 @@ def _shared() -> ProgramError:
     )
 
 
-def held(x: object) -> object:
+def in_cell(x: object) -> object:
     """What a variable or a list keeps: an array is put in a cell, and a scalar cannot change."""
     if not (isinstance(x, Value | Untyped) and x.shape):
         return x
@@ -279,7 +289,7 @@ def forget_sharers(first: int, end: int) -> None:
     sharing = current().sharing
     sharing -= {x for x in sharing if first <= x.serial < end}
     for cell in sharing:
-        cell.sharers = {x: loss for x, loss in cell.sharers.items() if x in sharing}
+        cell.sharers = {x: read_error for x, read_error in cell.sharers.items() if x in sharing}
 
 
 def next_serial() -> int:
@@ -298,8 +308,8 @@ def changes() -> Iterator[Journal]:
     finally:
         _journal.reset(token)
         for cell, first in before.items():
-            after[cell] = Held(cell.content, cell.base, cell.seen)
-            cell.content, cell.base, cell.seen = first
+            after[cell] = CellState(cell.content, cell.base, cell.base_content)
+            cell.content, cell.base, cell.base_content = first
 
 
 @contextlib.contextmanager

@@ -4,9 +4,9 @@ import math
 
 from compiler.caching import cached_property
 from compiler.dtypes import INT64
-from compiler.frontend.arrays.indexing import along, get_item, set_item
+from compiler.frontend.arrays.indexing import get_item, set_item, slice_axis
 from compiler.frontend.arrays.masks import flat_nonzero, masked
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.tensors import full, iota, reshaped
 from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
@@ -30,7 +30,7 @@ class Distinct:
     @property
     def inverse(self) -> Value:
         """For each element, its place among the distinct ones."""
-        ranks = op("Sub", op("Cumsum", carry(self._is_first, INT64), axis=0), 1)
+        ranks = op("Sub", op("Cumsum", implicit_cast(self._is_first, INT64), axis=0), 1)
         return set_item(full(0, INT64, ranks.shape), self._order, ranks)
 
     @property
@@ -68,7 +68,7 @@ class Distinct:
         x, is_start = self._sorted, op("Equal", self._positions, 0)
         if x.shape[0] in (0, 1):
             return is_start
-        before = op("ConcatV2", along(x, 0, None, 1), along(x, 0, None, -1), axis=0)
+        before = op("ConcatV2", slice_axis(x, 0, None, 1), slice_axis(x, 0, None, -1), axis=0)
         before = current().builder.fitted(before, x.shape)
         differs = op("NotEqual", x, before)
         if self._equal_nan and len(x.shape) == 1 and x.dtype.kind in ("float", "complex"):

@@ -6,7 +6,7 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import as_operand, astype
 from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.integers import as_int64, as_scalar, plus, times
-from compiler.frontend.arrays.keys import WHOLE, Cut, Selection, select
+from compiler.frontend.arrays.keys import WHOLE, AxisRange, Selection, selection_of
 from compiler.frontend.arrays.masks import masked, with_masked
 from compiler.frontend.arrays.untyped import Operand, kind_of
 from compiler.frontend.extents import Extent, SizeNeeded, bounds_of, extents_in, is_bounded, storage
@@ -17,7 +17,7 @@ from compiler.ir.value import Value
 from compiler.request import Shape
 
 
-def along(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
+def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
     """A slice along one axis, which is counted from the front."""
     return get_item(x, (*[WHOLE] * axis, slice(start, stop, step)))
 
@@ -69,53 +69,67 @@ def _set_item(x: Value, key: object, value: object, scatter: str) -> Value:
 
 def _selected(x: Value, key: object) -> tuple[Value, Selection]:
     """The array, packed along the axes that are cut, and what the key selects of it."""
-    selection = select(x.shape, key)
+    selection = selection_of(x.shape, key)
     if is_bounded(x):
-        x = current().builder.packed(x, [at for at, cut in enumerate(selection.cuts) if cut])
+        x = current().builder.packed(
+            x, [at for at, axis_range in enumerate(selection.ranges) if axis_range]
+        )
     return x, selection
 
 
-def _cuts(x: Value, selection: Selection) -> list[Cut]:
-    return [cut or Cut(0, size) for cut, size in zip(selection.cuts, x.shape, strict=True)]
+def _ranges(x: Value, selection: Selection) -> list[AxisRange]:
+    return [
+        axis_range or AxisRange(0, size)
+        for axis_range, size in zip(selection.ranges, x.shape, strict=True)
+    ]
 
 
-def _box(cuts: Sequence[Cut]) -> list[Stretch]:
-    return [current().builder.stretch(x.size, as_scalar(x.start), x.step) for x in cuts]
+def _box(ranges: Sequence[AxisRange]) -> list[Stretch]:
+    return [current().builder.stretch(x.size, as_scalar(x.start), x.step) for x in ranges]
 
 
 def _sliced(x: Value, selection: Selection) -> Value:
-    builder, cuts = current().builder, _cuts(x, selection)
+    builder, ranges = current().builder, _ranges(x, selection)
     written = [
-        x.written if isinstance(x.written, slice) else slice(x.written, None, 1) for x in cuts
+        x.written if isinstance(x.written, slice) else slice(x.written, None, 1) for x in ranges
     ]
     is_known = not is_bounded(x) and not any(
         isinstance(end, Value) for at in written for end in (at.start, at.stop)
     )
-    if any(selection.cuts) and is_known:
+    if any(selection.ranges) and is_known:
         begin, end = ([getattr(at, name) for at in written] for name in ("start", "stop"))
-        dropped = sum(1 << at for at, cut in enumerate(cuts) if not isinstance(cut.written, slice))
+        dropped = sum(
+            1 << at
+            for at, axis_range in enumerate(ranges)
+            if not isinstance(axis_range.written, slice)
+        )
         strides = [at.step or 1 for at in written]
         x = op("StridedSlice", x, begin=begin, end=end, strides=strides, shrink_axis_mask=dropped)
-    elif any(selection.cuts):
-        taken = builder.built(take_slice(storage(x), _box(cuts)))
-        x = builder.shaped(taken, tuple(cut.size for cut in cuts))
+    elif any(selection.ranges):
+        taken = builder.built(take_slice(storage(x), _box(ranges)))
+        x = builder.shaped(taken, tuple(axis_range.size for axis_range in ranges))
     return reshaped(x, selection.shape)
 
 
 def _restored(x: Value, selection: Selection, part: Value) -> Value:
     """`x` with a part, which broadcasts to the selection's shape, in its box."""
-    builder, cuts = current().builder, _cuts(x, selection)
-    if any(selection.cuts) and (inner := _write_within(part, x, selection)) is not None:
+    builder, ranges = current().builder, _ranges(x, selection)
+    if any(selection.ranges) and (inner := _write_within(part, x, selection)) is not None:
         return builder.shaped(builder.built(inner), x.shape)
     part = broadcast_to(part, selection.shape)
     # The part's extents are those of the box, and may carry a check of that.
     sizes = iter([size for size in part.shape if size != 1])
-    cuts = [cut if cut.size == 1 else cut._replace(size=next(sizes)) for cut in cuts]
-    if not any(selection.cuts):
-        return reshaped(part, tuple(cut.size for cut in cuts))
-    x = builder.packed(x, [at for at, cut in enumerate(cuts) if cut.size is not x.shape[at]])
-    stored = reshaped(storage(part), bounds_of(tuple(cut.size for cut in cuts)))
-    return builder.shaped(builder.built(update_slice(storage(x), stored, _box(cuts))), x.shape)
+    ranges = [
+        axis_range if axis_range.size == 1 else axis_range._replace(size=next(sizes))
+        for axis_range in ranges
+    ]
+    if not any(selection.ranges):
+        return reshaped(part, tuple(axis_range.size for axis_range in ranges))
+    x = builder.packed(
+        x, [at for at, axis_range in enumerate(ranges) if axis_range.size is not x.shape[at]]
+    )
+    stored = reshaped(storage(part), bounds_of(tuple(axis_range.size for axis_range in ranges)))
+    return builder.shaped(builder.built(update_slice(storage(x), stored, _box(ranges))), x.shape)
 
 
 def _write_within(part: Value, x: Value, selection: Selection) -> Value | None:
@@ -123,20 +137,20 @@ def _write_within(part: Value, x: Value, selection: Selection) -> Value | None:
 
     So a write through a view costs what it writes, and not what the view holds.
     """
-    inner, cuts = _unwrapped(part), _cuts(x, selection)
+    inner, ranges = _unwrapped(part), _ranges(x, selection)
     if inner.op != "update_slice" or len(inner.shape) != len(selection.shape):
         return None
     stretches = [*zip(box_of(inner), inner.shape, strict=True)]
     may_be_empty = any(size == 1 and not at.is_full for at, size in stretches)
     if may_be_empty or _unwrapped(inner.args[0]) is not _unwrapped(_sliced(x, selection)):
         return None
-    box, within = _box(cuts), iter([at for at, size in stretches if size != 1])
-    for axis, cut in enumerate(cuts):
+    box, within = _box(ranges), iter([at for at, size in stretches if size != 1])
+    for axis, axis_range in enumerate(ranges):
         if box[axis].bound != 1:
             at = next(within)
             offset = at.start.attr if at.start.op == "count" else at.start
-            start = plus(cut.start, times(offset, cut.step))
-            box[axis] = at._replace(start=as_scalar(start), step=at.step * cut.step)
+            start = plus(axis_range.start, times(offset, axis_range.step))
+            box[axis] = at._replace(start=as_scalar(start), step=at.step * axis_range.step)
     return update_slice(storage(x), reshaped(inner.args[1], tuple(at.bound for at in box)), box)
 
 

@@ -11,7 +11,7 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import describe
 from compiler.frontend.arrays.python_numbers import interval_of
 from compiler.frontend.arrays.untyped import Untyped, kind_of, typed
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import is_within_reach, scalars
 from compiler.frontend.tracing import op
 from compiler.ir.hlo.tensor import count
@@ -42,14 +42,14 @@ def at_run_time(x: object) -> Value | None:
 
 def as_int64(index: Value) -> Value:
     """A huge unsigned index stays out of range, and does not wrap to count from the end."""
-    return carry(op("Minimum", index, INT64.max) if index.dtype is UINT64 else index, INT64)
+    return implicit_cast(op("Minimum", index, INT64.max) if index.dtype is UINT64 else index, INT64)
 
 
 def as_scalar(x: Integer) -> Value:
     return x if isinstance(x, Value) else count(x)
 
 
-def ends(x: Integer) -> tuple[int, int]:
+def extremes(x: Integer) -> tuple[int, int]:
     """The least and the most that it can be."""
     return interval_of(x)[:2] if isinstance(x, Value) else (x, x)
 
@@ -105,7 +105,9 @@ def is_below(x: Integer, y: Integer) -> bool | Value:
 
 def most_between(start: Integer, stop: Integer) -> int:
     """The most that `stop - start` can be. What the two have in common cancels."""
-    return smallest(ends(stop)[1] - ends(start)[0], _most(_form(stop).plus(_form(start), -1), 2))
+    return smallest(
+        extremes(stop)[1] - extremes(start)[0], _most(_form(stop).plus(_form(start), -1), 2)
+    )
 
 
 def _most(form: Linear, depth: int) -> int:
@@ -113,7 +115,7 @@ def _most(form: Linear, depth: int) -> int:
         if (term.op, factor) in (("Minimum", 1), ("Maximum", -1)):
             rest = form.plus(Linear({term: factor}), -1)
             return smallest(*(_most(rest.plus(_form(x), factor), depth - 1) for x in term.args))
-    return form.offset + sum(ends(x)[factor > 0] * factor for x, factor in form.terms.items())
+    return form.offset + sum(extremes(x)[factor > 0] * factor for x, factor in form.terms.items())
 
 
 def _form(x: Integer) -> Linear:
@@ -125,7 +127,7 @@ def _form(x: Integer) -> Linear:
 def _meaning(value: Value) -> str | int | None:
     if value.op in _MEANINGS:
         return _MEANINGS[value.op]
-    least, most = ends(value) if value.op in ("literal", "count", "number", "input") else (0, 1)
+    least, most = extremes(value) if value.op in ("literal", "count", "number", "input") else (0, 1)
     return least if least == most else None
 
 
@@ -156,4 +158,4 @@ def _beside_infinity(x: Value) -> float | None:
     """An infinite literal itself, and 0 for an integer, as every integer lies between the two."""
     if x.op == "literal" and x.dtype.kind == "float" and math.isinf(x.attr.number.real):
         return float(x.attr.number.real)
-    return 0 if x.op == "carry" and x.args[0].dtype.is_integer else None
+    return 0 if x.op == "implicit_cast" and x.args[0].dtype.is_integer else None

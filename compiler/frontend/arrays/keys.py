@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import Failure, LimitError, ProgramError
 from compiler.frontend.arrays import integers
-from compiler.frontend.arrays.arguments import whole
+from compiler.frontend.arrays.arguments import known_int
 from compiler.frontend.arrays.conversion import array, describe
-from compiler.frontend.arrays.integers import Integer, as_int64, as_scalar, at_run_time, ends
+from compiler.frontend.arrays.integers import Integer, as_int64, as_scalar, at_run_time, extremes
 from compiler.frontend.arrays.masks import nonzero
 from compiler.frontend.arrays.untyped import Untyped, is_operand, shape_of, typed
 from compiler.frontend.counts import as_size
@@ -22,7 +22,7 @@ from compiler.request import Shape
 WHOLE = slice(None)
 
 
-class Cut(NamedTuple):
+class AxisRange(NamedTuple):
     """What is taken of one axis. Its size may be an extent."""
 
     start: Integer
@@ -34,7 +34,7 @@ class Cut(NamedTuple):
 
 class Selection(NamedTuple):
     # For each axis of the array, or None where all of it is taken.
-    cuts: list[Cut | None]
+    ranges: list[AxisRange | None]
     # The box's shape, without the axes of integers and with those of `None`.
     shape: Shape
     # The integer arrays or the one mask, by the axis of that shape which each one indexes.
@@ -65,7 +65,7 @@ def has_mask(key: object) -> bool:
     return len(arrays) == 1 and arrays[0].dtype is BOOLEAN
 
 
-def select(shape: Shape, key: object) -> Selection:
+def selection_of(shape: Shape, key: object) -> Selection:
     if len(_parts(key)) > 2 * current().limits.rank + 1:
         raise LimitError(f"an index has {len(_parts(key))} parts, which is past the limit on rank")
     items = [_item(item) for item in _parts(key)]
@@ -76,46 +76,46 @@ def select(shape: Shape, key: object) -> Selection:
     stepped = [x for x in items if isinstance(x, slice) and isinstance(x.step, Value)]
     if len(stepped) + sum(isinstance(x, Value) and bool(x.shape) for x in items) > 1:
         for item in stepped:
-            whole(item.step, "a slice's step")
-    cuts: list[Cut | None] = []
+            known_int(item.step, "a slice's step")
+    ranges: list[AxisRange | None] = []
     sizes: list[int] = []
     indices: dict[int, Value] = {}
     # The integers and the arrays among the items, each with the axis of the box that it is at.
     picks: list[tuple[int, int]] = []
     items += [...] * all(x is not ... for x in items)
     for at, item in enumerate(items):
-        axis, rank = len(cuts), len(sizes)
+        axis, rank = len(ranges), len(sizes)
         if is_size(item) or isinstance(item, Value):
             picks.append((at, rank))
         if item is None:
             sizes.append(1)
         elif isinstance(item, slice) and isinstance(item.step, Value):
             indices[rank] = _stepped(item, shape[axis])
-            cuts.append(None)
+            ranges.append(None)
             sizes.append(shape[axis])
         elif isinstance(item, slice):
-            cuts.append(cut := _sliced(item, shape[axis]))
-            sizes.append(shape[axis] if cut is None else cut.size)
+            ranges.append(axis_range := _sliced(item, shape[axis]))
+            sizes.append(shape[axis] if axis_range is None else axis_range.size)
         elif is_size(item) or (isinstance(item, Value) and not item.shape):
-            cuts.append(Cut(_position(item, axis, shape[axis]), 1, 1, item))
+            ranges.append(AxisRange(_position(item, axis, shape[axis]), 1, 1, item))
         else:
             taken = shape[axis : axis + (spare if item is ... else _axes_taken(item))]
-            cuts += [None] * len(taken)
+            ranges += [None] * len(taken)
             sizes += taken
             if item is not ...:
                 is_listed = has_several and item.dtype is BOOLEAN
                 indices |= enumerate(_listed(item, taken) if is_listed else [item], rank)
     side_by_side = bool(picks) and picks[-1][0] - picks[0][0] == len(picks) - 1
     place = min(indices) if stepped else picks[0][1] if side_by_side else 0
-    return Selection(cuts, tuple(sizes), indices, place)
+    return Selection(ranges, tuple(sizes), indices, place)
 
 
 def _stepped(item: slice, size: Any) -> Value:
     """The positions of a slice whose step only a run can tell."""
     builder, step = current().builder, item.step
-    ways = [_sliced(slice(item.start, item.stop, x), size) or Cut(0, size) for x in (1, -1)]
+    ways = [_sliced(slice(item.start, item.stop, x), size) or AxisRange(0, size) for x in (1, -1)]
     start, distance = as_scalar(ways[0].start), builder.length_of(ways[0].size)
-    if not surely_at_most(1, ends(step)[0]):
+    if not surely_at_most(1, extremes(step)[0]):
         step = builder.check(step, op("Equal", step, 0), "a slice's step cannot be 0")
         is_back = op("Less", step, 0)
         start = op("SelectV2", is_back, as_scalar(ways[1].start), start)
@@ -141,26 +141,26 @@ def _position(index: Integer, axis: int, size: int) -> Integer:
         if not isinstance(index, Value):
             return index + size if index < 0 else index
     position = as_int64(as_scalar(index))
-    least, most = ends(position)
+    least, most = extremes(position)
     is_forward = surely_at_most(0, least)
     if is_forward and not isinstance(size, Extent) and surely_at_most(most, size - 1):
         return position
     return builder.positions(position, size, may_be_negative=not is_forward)
 
 
-def _sliced(item: slice, size: Any) -> Cut | None:
+def _sliced(item: slice, size: Any) -> AxisRange | None:
     start, stop, step = item.start, item.stop, item.step
     if start is None and stop is None and step == 1:
         return None
     if not any(isinstance(x, Value | Extent) for x in (start, stop, size)):
-        return Cut(*span_of(start, stop, step, size), item)
+        return AxisRange(*span_of(start, stop, step, size), item)
     length: Integer = size.length if isinstance(size, Extent) else size
     lowest, highest = (0, length) if step > 0 else (-1, integers.plus(length, -1))
 
     def clipped(bound: Integer | None, default: Integer) -> Integer:
         if bound is None:
             return default
-        least, most = ends(bound)
+        least, most = extremes(bound)
         if surely_at_most(0, least):
             return integers.lesser(bound, highest)
         from_end = integers.greater(integers.plus(bound, length), lowest)
@@ -168,7 +168,7 @@ def _sliced(item: slice, size: Any) -> Cut | None:
             return from_end
         choices = map(as_scalar, (from_end, integers.lesser(bound, highest)))
         chosen = op("SelectV2", op("Less", as_scalar(bound), 0), *choices)
-        current().builder.ranges[chosen] = lowest, ends(highest)[1]
+        current().builder.ranges[chosen] = lowest, extremes(highest)[1]
         return chosen
 
     first = clipped(start, lowest if step > 0 else highest)
@@ -179,7 +179,7 @@ def _sliced(item: slice, size: Any) -> Cut | None:
     if (
         start is not None
         and stop is not None
-        and all(surely_at_most(0, ends(x)[0]) for x in (start, stop))
+        and all(surely_at_most(0, extremes(x)[0]) for x in (start, stop))
     ):
         most = smallest(
             most, integers.most_between(*((start, stop) if step > 0 else (stop, start)))
@@ -189,7 +189,7 @@ def _sliced(item: slice, size: Any) -> Cut | None:
     taken = integers.divided_up(distance, abs(step))
     if isinstance(taken, Value):
         taken = current().builder.extent(taken, ceil_div(largest(most, 0), abs(step)))
-    return Cut(first, taken, step, item)
+    return AxisRange(first, taken, step, item)
 
 
 def _axes_taken(item: object) -> int:
@@ -206,7 +206,7 @@ def _item(item: Any) -> Any:
         return as_size(item)
     if isinstance(item, slice):
         step = 1 if item.step is None else at_run_time(item.step)
-        step = int(whole(item.step, "a slice's step")) if step is None else step
+        step = int(known_int(item.step, "a slice's step")) if step is None else step
         if type(step) is int and step == 0:
             raise ProgramError("a slice's step cannot be 0")
         return slice(_bound(item.start), _bound(item.stop), step)
@@ -226,4 +226,4 @@ def _item(item: Any) -> Any:
 def _bound(x: object) -> Integer | None:
     if x is None:
         return None
-    return whole(x, "a slice's bound") if (found := at_run_time(x)) is None else found
+    return known_int(x, "a slice's bound") if (found := at_run_time(x)) is None else found

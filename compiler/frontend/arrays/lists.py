@@ -45,7 +45,7 @@ _MODEST = 2**28
 _FEWEST_ITEMS = 4
 
 
-class Replan(Exception):
+class Retrace(Exception):
     """More is known about a list, so the program must be traced again."""
 
 
@@ -69,7 +69,7 @@ class ItemType(NamedTuple):
             return cls(WIDEST[kind_of(x)], (), True)
         if extents_in((tensor := as_tensor(x)).shape):
             raise ProgramError("a list that grows cannot hold arrays whose size data decides")
-        return cls(tensor.dtype, tensor.shape, tensor in current().plain_bools)
+        return cls(tensor.dtype, tensor.shape, tensor in current().python_bools)
 
     def joined(self, other: "ItemType") -> "ItemType":
         """A Python number is promoted to meet the other."""
@@ -92,7 +92,7 @@ def _mixed(one: ItemType, other: ItemType) -> ProgramError:
 
 
 @dataclass
-class Layout:
+class ListLayout:
     """What is known of the lists that one place in a text makes."""
 
     item: ItemType | None = None
@@ -109,7 +109,7 @@ class Append(NamedTuple):
     most: float
 
 
-class Witness(Cell):
+class WriteSentinel(Cell):
     """Shares memory with the arrays in a list, so that it is lost once one of them is written."""
 
     __slots__ = ()
@@ -120,12 +120,12 @@ class TracedList:
 
     description = "a list that grows"
 
-    def __init__(self, rows: Value | None, layout: Layout, witness: Witness) -> None:
-        self._rows, self.layout, self._witness = rows, layout, witness
+    def __init__(self, rows: Value | None, layout: ListLayout, sentinel: WriteSentinel) -> None:
+        self._rows, self.layout, self._sentinel = rows, layout, sentinel
         self.serial = next_serial()
 
     def rows(self) -> Value:
-        if self._witness.content is None:
+        if self._sentinel.content is None:
             raise ProgramError(_WRITTEN)
         rows = self._stored()
         return broadcast_to(typed(0, WIDEST["float"]), (0,)) if rows is None else rows
@@ -138,25 +138,25 @@ class TracedList:
         return size.length if isinstance(size, Extent) else size
 
     @property
-    def holds_pythons(self) -> bool:
+    def holds_python_numbers(self) -> bool:
         return self.layout.item is not None and self.layout.item.is_python
 
     def item(self, key: object) -> object:
         if isinstance(key, slice):
-            return TracedList(get_item(self.rows(), key), self.layout, self._witness)
+            return TracedList(get_item(self.rows(), key), self.layout, self._sentinel)
         if not is_operand(key) or shape_of(key) or kind_of(key) != "int":
             raise ProgramError(f"the index of a list is a whole number, not {describe(key)}")
         if isinstance(size := self.size(), int) and not size:
             raise Failure(OUT_OF_RANGE.cause)
         found = get_item(self.rows(), key)
-        return Cell(found, self._witness) if found.shape else self.as_item(found)
+        return Cell(found, self._sentinel) if found.shape else self.as_item(found)
 
     def as_item(self, scalar: Value) -> Operand:
         """The number as one of Python's, if the items are."""
-        if not self.holds_pythons:
+        if not self.holds_python_numbers:
             return scalar
         if scalar.dtype is BOOLEAN:
-            current().plain_bools.add(scalar)
+            current().python_bools.add(scalar)
             return scalar
         return Untyped.whole(scalar) if scalar.dtype is INT64 else Untyped(kind_of(scalar), scalar)
 
@@ -172,10 +172,10 @@ class TracedList:
 
 
 class GrowingList(TracedList):
-    def __init__(self, items: Sequence[object], layout: Layout) -> None:
+    def __init__(self, items: Sequence[object], layout: ListLayout) -> None:
         current().need_shapes("a list that grows")
-        super().__init__(None, layout, Witness(count(0)))
-        self._witness.is_whole = False
+        super().__init__(None, layout, WriteSentinel(count(0)))
+        self._sentinel.is_whole = False
         for item in items:
             own = ItemType.of(item)
             layout.item = (layout.item or own).joined(own)
@@ -218,7 +218,7 @@ class GrowingList(TracedList):
             if layout.is_final:
                 raise _mixed(layout.item or kind, kind)
             layout.item, layout.most = wider, max(layout.most, most)
-            raise Replan
+            raise Retrace
         tracing.count_op()
         tracing.appends.append(Append(self, kind, most))
         length, last = self._length(), self._capacity - 1
@@ -234,7 +234,7 @@ class GrowingList(TracedList):
         self._count.set(_moved(integers.as_scalar(length), count(1)))
         if isinstance(item, Cell):
             for other in (item.root, *item.root.sharers):
-                other.may_share(self._witness, ProgramError(_WRITTEN))
+                other.may_share(self._sentinel, ProgramError(_WRITTEN))
 
     def pop(self) -> object:
         last = self.item(-1)
@@ -271,13 +271,13 @@ def _by_owner(appends: Sequence[Append]) -> dict[GrowingList, list[Append]]:
 
 
 def check_room(appends: Sequence[Append]) -> None:
-    """Raises `Replan` if a list needs a larger buffer for these."""
+    """Raises `Retrace` if a list needs a larger buffer for these."""
     is_short = False
     for owner, own in _by_owner(appends).items():
         if not owner.layout.is_final and (most := sum(x.most for x in own)) > owner.layout.most:
             owner.layout.most, is_short = most, True
     if is_short:
-        raise Replan
+        raise Retrace
 
 
 def check_types(appends: Sequence[Append]) -> None:

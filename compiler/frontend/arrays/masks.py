@@ -6,7 +6,7 @@ from typing import Any
 from compiler.dtypes import INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.conversion import truth
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.extents import bound_of, bounds_of, is_bounded, is_sparse, storage, with_size
 from compiler.frontend.tensors import broadcast_to, iota, positions_on, reshaped
 from compiler.frontend.tracing import current, op
@@ -40,7 +40,7 @@ def with_masked(x: Value, axis: int, mask: Value, part: Value) -> Value:
     if part.shape and part.shape[axis] != 1 and part.shape[axis] is not kept:
         # Its elements go to the true places in turn.
         part = broadcast_to(part, with_size(shape, axis, builder.dense(kept)))
-        ranks = op("Cumsum", carry(kept.mask, INT64), exclusive=True)
+        ranks = op("Cumsum", implicit_cast(kept.mask, INT64), exclusive=True)
         length = builder.length_of(part.shape[axis])
         ranks = op("Minimum", ranks, op("Maximum", op("Sub", length, 1), 0))
         spread = op("GatherV2", storage(part), ranks, axis=axis, mode="clip")
@@ -77,7 +77,7 @@ def _joined(x: Value, axis: int, mask: Value) -> tuple[Value, Any]:
     size = builder.agreed(x.shape[axis], mask.shape[0])
     x, mask = builder.fitted(x, with_size(x.shape, axis, size)), builder.fitted(mask, [size])
     places = builder.filled(mask, False)
-    length = op("Sum", builder.filled(carry(mask, INT64), 0))
+    length = op("Sum", builder.filled(implicit_cast(mask, INT64), 0))
     return x, builder.extent(length, bound_of(size), places, size.span if is_sparse(size) else size)
 
 

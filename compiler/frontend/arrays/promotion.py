@@ -14,7 +14,7 @@ from compiler.dtypes import (
     sized,
 )
 from compiler.frontend.arrays.untyped import KINDS, WIDEST, Operand, highest_kind, kind_of
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.ir.value import Value
 
 
@@ -63,17 +63,21 @@ def result_type(operands: Sequence[Operand]) -> DType:
 
 def promoted(*tensors: Value) -> list[Value]:
     dtype = result_type(tensors)
-    return [carry(x, dtype) for x in tensors]
+    return [implicit_cast(x, dtype) for x in tensors]
 
 
 def inexact(x: Value) -> Value:
     """Integers and bools as float64, as in a mean."""
-    return x if is_inexact(x.dtype) else carry(x, FLOAT64)
+    return x if is_inexact(x.dtype) else implicit_cast(x, FLOAT64)
 
 
 def accumulating(x: Value) -> Value:
     """Bools and narrow integers in 64 bits, as in a sum."""
-    return x if is_inexact(x.dtype) else carry(x, UINT64 if x.dtype.kind == "unsigned" else INT64)
+    return (
+        x
+        if is_inexact(x.dtype)
+        else implicit_cast(x, UINT64 if x.dtype.kind == "unsigned" else INT64)
+    )
 
 
 def is_same_kind(source: DType, target: DType) -> bool:

@@ -18,7 +18,7 @@ from compiler.ir.value import Number, Value
 
 Bounds = tuple[int, int]
 
-_CONVERSIONS = ("carry", "Cast")
+_CONVERSIONS = ("implicit_cast", "Cast")
 # Their extremes are at the ends of their operands' intervals, for `Abs` and `Square` of one sign.
 _MONOTONIC = frozenset("Identity Neg AddV2 Sub Mul Maximum Minimum Abs Square Invert".split())
 _GROWING = ("Pow", "LeftShift")
@@ -40,7 +40,7 @@ def fold(op: str, numbers: Sequence[Number]) -> Number | None:
     return as_count(folded) if is_size_still else folded  # type: ignore[arg-type]
 
 
-def value_of(formula: Value, what: str) -> Any:
+def formula_value(formula: Value, what: str) -> Any:
     """The value of a formula of Python's numbers, in which no whole number may overflow.
 
     `what` says, for an error, what it is needed as.
@@ -126,7 +126,7 @@ def interval_of(root: Value, reads_inputs: bool = False) -> Interval:
 def _value(value: Value, reads_inputs: bool) -> Bounds | None:
     if not is_within_reach(value, scalars if reads_inputs else given_scalars):
         return None
-    exact: Any = value_of(value, "the range of this whole number")
+    exact: Any = formula_value(value, "the range of this whole number")
     return exact, exact
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from compiler.errors import ProgramError
 from compiler.frontend.arrays import integers
-from compiler.frontend.arrays.cells import Cell, View, held, next_serial
+from compiler.frontend.arrays.cells import Cell, View, in_cell, next_serial
 from compiler.frontend.arrays.conversion import as_tensor, describe
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.keys import is_view
 from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.order import keeps_rows_whole
-from compiler.frontend.arrays.python_numbers import interval_of, value_of
+from compiler.frontend.arrays.python_numbers import formula_value, interval_of
 from compiler.frontend.arrays.untyped import Untyped, is_operand, shape_of
 from compiler.frontend.counts import as_count, is_count
 from compiler.frontend.extents import Extent
@@ -26,7 +26,7 @@ from compiler.ir.value import Value
 _STEPS_PER_ROW = 8
 
 
-class DatedList(list[object]):
+class PythonList(list[object]):
     """A list that knows when it was made: a counted loop may change only the lists it makes."""
 
     def __init__(self, items: list[object]) -> None:
@@ -57,7 +57,7 @@ class Range:
         tracing = current()
         if number not in tracing.builder.ranges and not interval_of(number).is_from_data:
             tracing.counters.add(number)
-        least, most = integers.ends(number)
+        least, most = integers.extremes(number)
         tracing.builder.ranges[number] = (
             largest(least, self.limits[0]),
             smallest(most, self.limits[1]),
@@ -65,27 +65,27 @@ class Range:
         return Untyped.whole(number)
 
 
-class Indexed(NamedTuple):
+class RandomAccess(NamedTuple):
     """Items that can be taken by their number, even one that only a run can tell."""
 
     count: Integer  # type: ignore[assignment]
     item: Callable[[Integer], object]
     is_range: bool = False
     # The iterators that they would have been taken from.
-    sources: tuple["Lazy", ...] = ()
+    sources: tuple["LazyIterator", ...] = ()
 
 
-class Lazy:
+class LazyIterator:
     """A generator, or what `zip` and its kin give. An item is made when it is taken, and once."""
 
     def __init__(
-        self, items: Iterator[object], indexed: Callable[[], Indexed | None] = lambda: None
+        self, items: Iterator[object], by_number: Callable[[], RandomAccess | None] = lambda: None
     ) -> None:
         self._items, self._serial, self._is_running = items, next_serial(), False
         # Gives the same items by their numbers, until one is taken.
-        self._indexed = indexed
+        self._by_number = by_number
 
-    def __iter__(self) -> "Lazy":
+    def __iter__(self) -> "LazyIterator":
         return self
 
     def __next__(self) -> object:
@@ -93,14 +93,14 @@ class Lazy:
         current().spend(1)
         if self._is_running:
             raise ProgramError("this generator takes its items from itself")
-        self._indexed, self._is_running = (lambda: None), True
+        self._by_number, self._is_running = (lambda: None), True
         try:
             return next(self._items)
         finally:
             self._is_running = False
 
-    def as_indexed(self) -> Indexed | None:
-        return self._indexed()
+    def random_access(self) -> RandomAccess | None:
+        return self._by_number()
 
     def exhaust(self, error: Exception) -> None:
         """A loop has taken its items by their numbers, so it is not known which ones are left."""
@@ -109,7 +109,7 @@ class Lazy:
             raise error
 
         current().changing(self._serial, "an iterator")
-        self._items, self._indexed = iter(unknown, None), lambda: None
+        self._items, self._by_number = iter(unknown, None), lambda: None
 
 
 class Generated(tuple[object, ...]):
@@ -124,7 +124,7 @@ def contents(x: object) -> Any:
         return items_of(x)
     if isinstance(x, TracedList):
         return x.rows()
-    if isinstance(x, Lazy):
+    if isinstance(x, LazyIterator):
         return Generated(map(contents, x))
     if isinstance(x, list | tuple):
         current().spend(len(x))
@@ -143,7 +143,7 @@ def size_of(x: object) -> Integer:
         return x.size()
     if isinstance(x, list | tuple | str):
         return len(x)
-    if isinstance(x, Lazy):
+    if isinstance(x, LazyIterator):
         raise ProgramError("an iterator has no length and no order to reverse: make it a list()")
     content = x.get() if isinstance(x, Cell) else x
     if not is_operand(content) or not shape_of(content):
@@ -156,20 +156,20 @@ def size_of(x: object) -> Integer:
 def length(x: object) -> int:
     """The number of its items, which must be known when planning."""
     size = size_of(x)
-    return value_of(size, "the number of items") if isinstance(size, Value) else size
+    return formula_value(size, "the number of items") if isinstance(size, Value) else size
 
 
-def as_indexed(x: object) -> Indexed | None:
+def random_access(x: object) -> RandomAccess | None:
     if isinstance(x, Range):
-        return Indexed(x.count, x.item, is_range=True)
+        return RandomAccess(x.count, x.item, is_range=True)
     if isinstance(x, Cell):
-        return Indexed(size_of(x), lambda at: indexed(x, at))
+        return RandomAccess(size_of(x), lambda at: indexed(x, at))
     if isinstance(x, TracedList):
         return _items_by_number(x)
-    return x.as_indexed() if isinstance(x, Lazy) else None
+    return x.random_access() if isinstance(x, LazyIterator) else None
 
 
-def _items_by_number(x: TracedList) -> Indexed:
+def _items_by_number(x: TracedList) -> RandomAccess:
     version = x.version()
 
     def item(at: Integer) -> object:
@@ -177,7 +177,7 @@ def _items_by_number(x: TracedList) -> Indexed:
             raise ProgramError("a loop cannot change the list that it runs over: write a `while`")
         return x.item(at)
 
-    return Indexed(x.size(), item)
+    return RandomAccess(x.size(), item)
 
 
 def indexed(x: object, key: object) -> object:
@@ -193,7 +193,7 @@ def indexed(x: object, key: object) -> object:
         cell.is_in_c_order = x.is_row_major or x.is_in_c_order
         cell.is_row_major = x.is_row_major and keeps_rows_whole(key)
         return cell
-    return held(part)
+    return in_cell(part)
 
 
 def item_at(x: object, at: int) -> object:
@@ -206,7 +206,7 @@ def item_at(x: object, at: int) -> object:
 
 def iterate(x: object) -> Iterator[object]:
     """As Python's `iter`: an item is read when it is reached, so it shows earlier assignments."""
-    if isinstance(x, Lazy):
+    if isinstance(x, LazyIterator):
         return x
     if isinstance(x, list):
         return (item_at(x, at) for at, _ in enumerate(x))

@@ -21,7 +21,7 @@ from compiler.dtypes import (
 )
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays.python_numbers import fold, interval_of
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.counts import as_count, as_size, is_count
 from compiler.frontend.extents import Extent
 from compiler.frontend.tracing import current, op
@@ -58,7 +58,7 @@ class Untyped:
 
     @classmethod
     def whole(cls, value: Value) -> "Untyped":
-        return cls("int", carry(value, FLOAT64), value)
+        return cls("int", implicit_cast(value, FLOAT64), value)
 
     @property
     def shape(self) -> Shape:
@@ -67,7 +67,9 @@ class Untyped:
     @property
     def is_exact(self) -> bool:
         """Whether the int64 is the number itself, and so cannot have wrapped."""
-        return self.as_integer is not None and self.as_float is carry(self.as_integer, FLOAT64)
+        return self.as_integer is not None and self.as_float is implicit_cast(
+            self.as_integer, FLOAT64
+        )
 
     @property
     def formula(self) -> Value:
@@ -138,7 +140,7 @@ def typed(x: Operand, dtype: DType) -> Value:
     if isinstance(x, Value):
         if x.dtype.kind == "complex" and dtype.kind != "complex":
             raise ProgramError(f"real numbers are needed here, not {x.dtype}")
-        return carry(x, dtype)
+        return implicit_cast(x, dtype)
     if is_count(x):
         if kind_of(dtype) in ("bool", "int") and dtype is not INT64:
             _check_range(x, x, dtype)
@@ -156,18 +158,18 @@ def typed(x: Operand, dtype: DType) -> Value:
         choices = [typed(y.attr.number, dtype) for y in formula.args[1:]]
         return op("SelectV2", formula.args[0], *choices)
     if dtype.kind in ("float", "complex"):
-        return carry(x.as_float, dtype)
+        return implicit_cast(x.as_float, dtype)
     if x.as_integer is None:
         why = "outgrows int64" if x.kind == "int" else "may have a fraction"
         raise ProgramError(f"a number that {why} does not fit {dtype}: use a cast")
-    return carry(_checked_integer(x, x.as_integer, dtype), dtype)
+    return implicit_cast(_checked_integer(x, x.as_integer, dtype), dtype)
 
 
 def _checked_integer(x: Untyped, whole: Value, dtype: DType) -> Value:
     """What cannot be shown to fit the dtype is checked at run time."""
     builder, (least, most, may_wrap, is_from_data) = current().builder, interval_of(whole, True)
     if may_wrap and not x.is_exact:
-        error = op("Abs", op("Sub", x.as_float, carry(whole, FLOAT64)))
+        error = op("Abs", op("Sub", x.as_float, implicit_cast(whole, FLOAT64)))
         is_near = op("Less", error, op("AddV2", op("Mul", op("Abs", x.as_float), 2.0**-40), 0.5))
         whole = builder.check(whole, op("LogicalNot", is_near), "a whole number outgrows int64")
     if not is_from_data and least == most:
@@ -224,17 +226,17 @@ def on_numbers(
         integers = [unchecked_integer(x) for x in numbers]
         as_integer = None if any(x is None for x in integers) else compute(*integers)
         if as_integer is not None and _stays_whole(as_integer):
-            return Untyped("int", carry(as_integer, FLOAT64), as_integer, default)
+            return Untyped("int", implicit_cast(as_integer, FLOAT64), as_integer, default)
         return Untyped("int", compute(*[typed(x, FLOAT64) for x in numbers]), as_integer, default)
     result = compute(*[typed(x, dtype) for x in numbers])
     if result.dtype is BOOLEAN:
-        current().plain_bools.update([result] * (not result.shape))
+        current().python_bools.update([result] * (not result.shape))
         return result
     if result.dtype.is_integer:
-        as_float = carry(result, FLOAT64)
+        as_float = implicit_cast(result, FLOAT64)
         if name in ("AddV2", "Sub", "LeftShift") and not _stays_whole(result):
             as_float = _unless_wrapped(as_float, name, *[typed(x, FLOAT64) for x in numbers])
-        return Untyped("int", as_float, carry(result, INT64), default)
+        return Untyped("int", as_float, implicit_cast(result, INT64), default)
     return Untyped(kind_of(result), result, None, default)
 
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, DType
 from compiler.errors import Failure, LimitError, ProgramError, quoted
-from compiler.frontend.arrays.arguments import whole
-from compiler.frontend.arrays.cells import Cell, held
+from compiler.frontend.arrays.arguments import known_int
+from compiler.frontend.arrays.cells import Cell, in_cell
 from compiler.frontend.arrays.conversion import as_operand, describe
 from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.order import note_order
-from compiler.frontend.arrays.python_numbers import value_of
+from compiler.frontend.arrays.python_numbers import formula_value
 from compiler.frontend.arrays.sequences import (
-    DatedList,
-    Lazy,
+    LazyIterator,
+    PythonList,
     Range,
     contents,
     indexed,
@@ -25,10 +25,10 @@ from compiler.frontend.arrays.sequences import (
 )
 from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of, typed
 from compiler.frontend.expression import growth, members, operators, strict
-from compiler.frontend.expression.flow.bindings import Maybe, Unreadable
-from compiler.frontend.expression.flow.branches import Exit, Flag, branch
+from compiler.frontend.expression.flow.bindings import MaybeBound, Unreadable
+from compiler.frontend.expression.flow.branches import Condition, Exit, branch
 from compiler.frontend.expression.free_names import WEIGHTS, defaults_of, words_of
-from compiler.frontend.expression.members import Method, Place
+from compiler.frontend.expression.members import AtIndexer, Method
 from compiler.frontend.expression.namespaces import PREDEFINED, callee
 from compiler.frontend.expression.operators import (
     LONGEST_TEXT,
@@ -41,7 +41,7 @@ from compiler.frontend.expression.source import Source
 from compiler.frontend.extents import SizeNeeded
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.known import DependsOnData, is_within_reach, scalars
-from compiler.frontend.tracing import MustUnroll, Tracing, op
+from compiler.frontend.tracing import MustUnroll, TracingContext, op
 from compiler.ir.value import Value
 
 _DEEPEST_RECURSION = 24
@@ -59,7 +59,7 @@ class Weights:
 
 
 class Evaluator:
-    def __init__(self, source: Source, tracing: Tracing, inputs: dict[str, object]) -> None:
+    def __init__(self, source: Source, tracing: TracingContext, inputs: dict[str, object]) -> None:
         self.source, self.tracing, self.inputs = source, tracing, inputs
         self.scope = Scope({}, Scope(inputs))
         # Why each of these loops must be written out, or each of these branches decided.
@@ -85,7 +85,7 @@ class Evaluator:
             else:  # A fault at run time then names this very part of its statement.
                 with self.tracing.at(self.source.place(tree)):
                     found = rule(self, tree)
-            return self.growth.made(tree, found, self.scope) if type(found) is DatedList else found
+            return self.growth.made(tree, found, self.scope) if type(found) is PythonList else found
         except ProgramError as error:
             raise self.located(error, tree) from None
 
@@ -93,7 +93,7 @@ class Evaluator:
         """The error, with its place. A size that is needed may be found by unrolling a loop."""
         if isinstance(error, SizeNeeded):
             try:
-                value_of(error.length, "this array's size")
+                formula_value(error.length, "this array's size")
             except ProgramError as unknown:
                 error = unknown
         return self.source.locate(error, tree)
@@ -115,7 +115,7 @@ class Evaluator:
     def _bound(self, found: object) -> object:
         if isinstance(found, Unreadable):
             raise found.error
-        if isinstance(found, Maybe):
+        if isinstance(found, MaybeBound):
             self.tracing.fail_if(op("LogicalNot", found.is_bound), found.cause)
             return found.value
         return found
@@ -157,13 +157,13 @@ class Evaluator:
             return self._negated(truth_of(operand))
         return self.operate(tree.op, operand)
 
-    def _negated(self, answer: Flag) -> Flag:
+    def _negated(self, answer: Condition) -> Condition:
         if isinstance(answer, bool):
             return not answer
-        self.tracing.plain_bools.add(opposite := op("LogicalNot", answer))
+        self.tracing.python_bools.add(opposite := op("LogicalNot", answer))
         return opposite
 
-    def test(self, tree: ast.expr) -> Flag:
+    def test(self, tree: ast.expr) -> Condition:
         """The truth of a condition, whose parts may be of any types."""
         match tree:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
@@ -182,7 +182,7 @@ class Evaluator:
         except ProgramError as error:
             raise self.located(error, tree) from None
 
-    def flag(self, tree: ast.expr | ast.stmt, condition: Flag) -> Flag:
+    def flag(self, tree: ast.expr | ast.stmt, condition: Condition) -> Condition:
         """The condition of a branch, which is decided if the branch cannot be traced."""
         if tree not in self.unrolled:
             return condition
@@ -196,12 +196,12 @@ class Evaluator:
     def choose(
         self,
         tree: ast.expr,
-        condition: Flag,
+        condition: Condition,
         then: Callable[[], object],
         otherwise: Callable[[], object],
     ) -> object:
         """The value of one of two expressions. The other is not evaluated."""
-        arms = (lambda: Exit(value=held(then()))), (lambda: Exit(value=held(otherwise())))
+        arms = (lambda: Exit(value=in_cell(then()))), (lambda: Exit(value=in_cell(otherwise())))
         condition = self.flag(tree, condition)
         return self._counted(branch(self.scope, tree, condition, *arms).value)
 
@@ -266,7 +266,7 @@ class Evaluator:
             if isinstance(tree, ast.Starred):
                 items += items_of(self.evaluate(tree.value))
             else:
-                items.append(held(self.evaluate(tree)))
+                items.append(in_cell(self.evaluate(tree)))
         return items
 
     def _comprehension(self, tree: ast.ListComp | ast.GeneratorExp) -> object:
@@ -278,14 +278,14 @@ class Evaluator:
                 if not all(decided(self.evaluate(test)) for test in clauses[0].ifs):
                     continue
                 if rest := clauses[1:]:
-                    yield from expand(rest, iterate(held(self.evaluate(rest[0].iter))))
+                    yield from expand(rest, iterate(in_cell(self.evaluate(rest[0].iter))))
                 else:
-                    yield held(self.evaluate(tree.elt))
+                    yield in_cell(self.evaluate(tree.elt))
 
         # As in Python, only the first iterable is evaluated before an item is asked for.
-        steps = expand(tree.generators, iterate(held(self.evaluate(tree.generators[0].iter))))
+        steps = expand(tree.generators, iterate(in_cell(self.evaluate(tree.generators[0].iter))))
         items = iter(lambda: self._within(scope, lambda: next(steps, UNBOUND)), UNBOUND)
-        return DatedList(list(items)) if isinstance(tree, ast.ListComp) else Lazy(items)
+        return PythonList(list(items)) if isinstance(tree, ast.ListComp) else LazyIterator(items)
 
     def _within(self, scope: Scope, work: Callable[[], Any]) -> Any:
         outer, self.scope = self.scope, scope
@@ -303,7 +303,7 @@ class Evaluator:
             text += (
                 value
                 if isinstance(value, str)
-                else str(whole(contents(value), "a part of an f-string"))
+                else str(known_int(contents(value), "a part of an f-string"))
             )
             if len(text) > LONGEST_TEXT:
                 raise LimitError(f"a text is over the limit of {LONGEST_TEXT} characters")
@@ -325,15 +325,17 @@ class Evaluator:
             return self.inputs[key]
         if isinstance(owner, Function) and owner.is_indexed:
             return self._counted(owner(key if isinstance(key, tuple) else [key], {}))
-        if isinstance(owner, Place):
-            return Place(owner.array, key)
+        if isinstance(owner, AtIndexer):
+            return AtIndexer(owner.array, key)
         if isinstance(owner, TracedList):
             return self._counted(owner.item(key))
         if isinstance(owner, list | tuple | Range):
             items = items_of(owner) if isinstance(owner, Range) else owner
             found = items[position(key, len(items))]
             self.tracing.spend(len(items) if isinstance(key, slice) else 0)
-            return DatedList(found) if isinstance(key, slice) and isinstance(found, list) else found
+            return (
+                PythonList(found) if isinstance(key, slice) and isinstance(found, list) else found
+            )
         if not (isinstance(owner, Cell) or is_operand(owner)):
             raise ProgramError(f"{describe(owner)} cannot be indexed")
         if not _is_one_mask(key):
@@ -373,7 +375,7 @@ class Evaluator:
     def closure(self, tree: ast.FunctionDef | ast.Lambda) -> Closure:
         if tree.args.kwarg:
             raise ProgramError("a function takes no ** here: name its keyword arguments")
-        defaults = {name: held(self.evaluate(x)) for name, x in defaults_of(tree.args).items()}
+        defaults = {name: in_cell(self.evaluate(x)) for name, x in defaults_of(tree.args).items()}
         return Closure(getattr(tree, "name", "lambda"), tree, defaults, self.scope)
 
     def _call(self, tree: ast.Call) -> object:
@@ -394,7 +396,7 @@ class Evaluator:
             keywords[keyword.arg] = (
                 self._word(keyword.value)
                 if keyword.value in words
-                else held(self.evaluate(keyword.value))
+                else in_cell(self.evaluate(keyword.value))
             )
         if isinstance(function, Closure):
             return self.call_closure(function, args, keywords)
@@ -437,11 +439,13 @@ def position(key: object, length: int) -> Any:
     """The index or the slice of a list."""
     what = "the index of a list"
     if isinstance(key, slice):
-        bounds = [x if x is None else int(whole(x, what)) for x in (key.start, key.stop, key.step)]
+        bounds = [
+            x if x is None else int(known_int(x, what)) for x in (key.start, key.stop, key.step)
+        ]
         if bounds[2] == 0:
             raise ProgramError("a slice's step cannot be 0")
         return slice(*bounds)
-    if not -length <= (at := int(whole(key, what))) < length:
+    if not -length <= (at := int(known_int(key, what))) < length:
         raise Failure(f"index {at} is out of range for {length} items")
     return at
 
@@ -459,7 +463,7 @@ _RULES: dict[type, Callable[[Evaluator, Any], object]] = {
     ast.BoolOp: Evaluator._logical,
     ast.IfExp: Evaluator._choice,
     ast.Tuple: lambda self, tree: tuple(self._items(tree.elts)),
-    ast.List: lambda self, tree: DatedList(self._items(tree.elts)),
+    ast.List: lambda self, tree: PythonList(self._items(tree.elts)),
     ast.ListComp: Evaluator._comprehension,
     ast.GeneratorExp: Evaluator._comprehension,
     ast.JoinedStr: Evaluator._text,

@@ -13,8 +13,8 @@ from compiler.errors import Failure, ProgramError
 from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.conversion import as_operand
-from compiler.frontend.arrays.lists import GrowingList, Layout, Replan, TracedList
-from compiler.frontend.arrays.sequences import DatedList, contents, items_of
+from compiler.frontend.arrays.lists import GrowingList, ListLayout, Retrace, TracedList
+from compiler.frontend.arrays.sequences import PythonList, contents, items_of
 from compiler.frontend.expression import strict
 from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.frontend.functions import ufuncs
@@ -32,14 +32,14 @@ class Growth:
 
     def __init__(self) -> None:
         # By the expression that makes them, the lists that grow.
-        self.layouts: dict[object, Layout] = {}
+        self.layouts: dict[object, ListLayout] = {}
         # Those that a loop or a branch has been unrolled for, and those that may never grow.
         self.candidates: set[object] = set()
         self.barred: set[object] = set()
         # What has gone wrong with lists that grow, after which none does.
         self.failure: ProgramError | None = None
 
-    def made(self, tree: ast.expr, items: DatedList, scope: Scope) -> object:
+    def made(self, tree: ast.expr, items: PythonList, scope: Scope) -> object:
         """What an expression gives. Only these kinds surely give a list that nothing else holds."""
         is_call = isinstance(tree, ast.Call) and getattr(tree.func, "id", "") == "list"
         is_new = isinstance(tree, ast.List | ast.ListComp | ast.BinOp)
@@ -52,12 +52,12 @@ class Growth:
     def foresee(self, loop: ast.stmt, scope: Scope) -> None:
         """Before a long loop: the lists that its own text changes will grow."""
         lists = [scope.find(name) for name in changed_lists(loop)]
-        if self._adds({x.origin for x in lists if isinstance(x, DatedList)}):
-            raise Replan
+        if self._adds({x.origin for x in lists if isinstance(x, PythonList)}):
+            raise Retrace
 
     def _adds(self, origins: set[object]) -> bool:
         new = set() if self.failure else origins - {None, *self.layouts}
-        self.layouts |= {x: Layout() for x in new}
+        self.layouts |= {x: ListLayout() for x in new}
         return bool(new)
 
     def has_other_way(self, error: ProgramError) -> bool:
@@ -115,7 +115,7 @@ def called(callee: object, args: Sequence[object], keywords: Mapping[str, object
         raise ProgramError(f"Python and NumPy disagree on this {name}: write np.{name}")
     if name != "sum":
         return items.as_item(strict.BUILTINS[name]([Cell(rows)], {}))
-    if not items.holds_pythons:
+    if not items.holds_python_numbers:
         return strict.BUILTINS[name]([Cell(rows), *others], {})
     total = FUNCTIONS["np.sum"]([rows], {})
     if total.dtype is INT64:

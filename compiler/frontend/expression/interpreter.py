@@ -7,20 +7,20 @@ from typing import TypeVar
 
 from compiler.caching import cached_property
 from compiler.errors import Failure, LimitError, ProgramError, TooManyTrips, ValuesNeeded
-from compiler.frontend.arrays.arguments import wholes
-from compiler.frontend.arrays.cells import Cell, held, undone_on_error
+from compiler.frontend.arrays.arguments import known_ints
+from compiler.frontend.arrays.cells import Cell, in_cell, undone_on_error
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe
 from compiler.frontend.arrays.indexing import set_item
-from compiler.frontend.arrays.lists import Replan, TracedList, check_room, check_types
+from compiler.frontend.arrays.lists import Retrace, TracedList, check_room, check_types
 from compiler.frontend.arrays.sequences import (
-    DatedList,
-    Lazy,
+    LazyIterator,
+    PythonList,
     Range,
-    as_indexed,
     contents,
     items_of,
     iterate,
     length,
+    random_access,
 )
 from compiler.frontend.arrays.untyped import Operand, Untyped, settled
 from compiler.frontend.counts import as_count
@@ -36,7 +36,7 @@ from compiler.frontend.expression.source import Source, too_deep
 from compiler.frontend.extents import is_bounded, storage
 from compiler.frontend.functions.elementwise import in_place
 from compiler.frontend.known import DependsOnData, Unknown
-from compiler.frontend.tracing import MustUnroll, Tracing, op
+from compiler.frontend.tracing import MustUnroll, TracingContext, op
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
@@ -49,7 +49,7 @@ _FEW_TRIPS = 8
 
 
 class Interpreter(Evaluator):
-    def __init__(self, source: Source, tracing: Tracing, inputs: dict[str, object]) -> None:
+    def __init__(self, source: Source, tracing: TracingContext, inputs: dict[str, object]) -> None:
         super().__init__(source, tracing, inputs)
         self.peeled: set[object] = set()
         self.written: dict[Loop, set[str]] = {}
@@ -61,9 +61,9 @@ class Interpreter(Evaluator):
         return Liveness(self.source.statements, names)
 
     def outputs(self) -> list[Value]:
-        return self.replanned(self._outputs)
+        return self.retraced(self._outputs)
 
-    def replanned(self, work: Callable[[], Result]) -> Result:
+    def retraced(self, work: Callable[[], Result]) -> Result:
         """The work's result, in whichever way its lists allow: by unrolling, or as they grow."""
         tracing, lists, names = self.tracing, self.growth, self.scope.names
         before = tracing.ops, tracing.token, tracing.list_room, len(tracing.appends)
@@ -84,7 +84,7 @@ class Interpreter(Evaluator):
             try:
                 result = self._unrolling(checked)
                 break
-            except Replan:
+            except Retrace:
                 pass
             except ValuesNeeded:
                 raise
@@ -235,7 +235,7 @@ class Interpreter(Evaluator):
     def _execute(self, statement: ast.stmt) -> Exit:
         match statement:
             case ast.Assign(targets=targets, value=value):
-                result = held(self.evaluate(value))
+                result = in_cell(self.evaluate(value))
                 for target in targets:
                     self.assign(target, result)
             case ast.AugAssign():
@@ -249,7 +249,7 @@ class Interpreter(Evaluator):
             case ast.For() | ast.While():
                 return self._loop(statement)
             case ast.Return(value=returned):
-                return Exit(True, True, True, returned and held(self.evaluate(returned)))
+                return Exit(True, True, True, returned and in_cell(self.evaluate(returned)))
             case ast.Break() | ast.Continue():
                 return Exit(jumped=True, broke=isinstance(statement, ast.Break))
             case ast.Assert(test=test, msg=message):
@@ -290,7 +290,7 @@ class Interpreter(Evaluator):
     def assign(self, target: ast.expr, value: object) -> None:
         match target:
             case ast.Name(id=name):
-                self.scope.names[name] = held(value)
+                self.scope.names[name] = in_cell(value)
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
                 for part, item in zip(parts, _unpacked(value, parts), strict=True):
                     self.assign(part.value if isinstance(part, ast.Starred) else part, item)
@@ -300,14 +300,14 @@ class Interpreter(Evaluator):
                 array := self.evaluate(owner), Cell
             ):
                 self.tracing.changing(array.serial, "an array's shape")
-                array.reshape(wholes(contents(value), "a shape"))
+                array.reshape(known_ints(contents(value), "a shape"))
             case _:
                 raise ProgramError("only a name, an index or a tuple of those can be assigned to")
 
     def _store(self, owner: object, key: object, value: object) -> None:
         if isinstance(owner, list) and not isinstance(key, slice):
             self.tracing.changing(getattr(owner, "serial", -1), "a list")
-            owner[position(key, len(owner))] = held(value)
+            owner[position(key, len(owner))] = in_cell(value)
         elif isinstance(owner, Cell):
             if not (isinstance(key, Value) and key.dtype.kind == "bool"):
                 self.tracing.need_shapes("indexing")
@@ -341,13 +341,13 @@ class Interpreter(Evaluator):
             self.assign(target, new)
 
     def _loop(self, loop: Loop) -> Exit:
-        over = held(self.evaluate(loop.iter)) if isinstance(loop, ast.For) else None
-        items = as_indexed(over)
+        over = in_cell(self.evaluate(loop.iter)) if isinstance(loop, ast.For) else None
+        items = random_access(over)
         if loop in self.unrolled or (isinstance(loop, ast.For) and items is None):
             ended = self._unrolled(loop, over)
         else:
             for source in (*items.sources, over) if items else ():
-                if isinstance(source, Lazy):
+                if isinstance(source, LazyIterator):
                     source.exhaust(MustUnroll(loop, "its iterator is used again"))
             if not (traced := TracedLoop(self, loop, items)).is_short:
                 self.growth.foresee(loop, self.scope)
@@ -408,14 +408,14 @@ def _in_place_of(old: Value | Untyped, new: Operand) -> Value | Untyped:
 
 def _unpacked(value: object, targets: list[ast.expr]) -> list[object]:
     stars = [at for at, x in enumerate(targets) if isinstance(x, ast.Starred)]
-    value = items_of(value) if isinstance(value, Lazy) else value
+    value = items_of(value) if isinstance(value, LazyIterator) else value
     count = length(value)
     if len(stars) > 1 or (count < len(targets) - 1 if stars else count != len(targets)):
         raise ProgramError(f"{count} values cannot be unpacked into {len(targets)} names")
     items = items_of(value)
     for at in stars:
         rest = slice(at, at + len(items) - len(targets) + 1)
-        items[rest] = [DatedList(items[rest])]
+        items[rest] = [PythonList(items[rest])]
     return items
 
 

@@ -41,7 +41,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Place:
+class AtIndexer:
     """JAX's `x.at`, and with a key `x.at[key]`."""
 
     array: Value
@@ -86,7 +86,7 @@ def attribute(owner: object, name: str) -> object:
             members = owner.fields
         case DType():
             members = {"type": owner, "itemsize": owner.itemsize, "name": owner.name}
-        case Place() if name in _UPDATES:
+        case AtIndexer() if name in _UPDATES:
             return _update(owner, name)
     if name not in members:
         what = owner.name if isinstance(owner, Function) else describe(owner)
@@ -104,13 +104,13 @@ def _of_array(owner: object, name: str) -> object:
         return x.dtype.itemsize if name == "itemsize" else size_as_number(x.size * x.dtype.itemsize)
     if name == "at":
         current().need_shapes("indexing")
-        return Place(as_tensor(contents(owner)))
+        return AtIndexer(as_tensor(contents(owner)))
     if name in METHODS:
         return Method(METHODS[name], owner)
     raise ProgramError(f"arrays have no attribute or method {quoted(name)} here")
 
 
-def _update(place: Place, name: str) -> Function:
+def _update(place: AtIndexer, name: str) -> Function:
     def update(values: object) -> Value:
         combine = _UPDATES[name]
         if combine is None:
@@ -131,7 +131,7 @@ def call(callee: object, args: Sequence[object], keywords: Mapping[str, object])
     if callee.keeps_cells:
         return callee(args, keywords)
     out = keywords.get("out")
-    if out is None and callee.name in UFUNCS and len(args) == UFUNCS[callee.name].operands + 1:
+    if out is None and callee.name in UFUNCS and len(args) == UFUNCS[callee.name].operand_count + 1:
         *args, out = args
     if isinstance(out, tuple) and len(out) == 1:
         out = out[0]

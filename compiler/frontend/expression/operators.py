@@ -6,13 +6,13 @@ from typing import Any
 
 from compiler.dtypes import DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.arguments import dtype_of, known, whole
+from compiler.frontend.arrays.arguments import dtype_of, known_int, known_number
 from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe, truth
 from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.integers import compared
 from compiler.frontend.arrays.lists import TracedList
-from compiler.frontend.arrays.sequences import DatedList, Lazy, Range, contents
+from compiler.frontend.arrays.sequences import LazyIterator, PythonList, Range, contents
 from compiler.frontend.arrays.untyped import (
     Operand,
     Untyped,
@@ -91,9 +91,9 @@ def _on_python_values(symbol: ast.AST, x: Any, y: Any) -> object:
                 raise ProgramError("`is` only compares with None, or Python's bools: write ==")
             return (x is y) == isinstance(symbol, ast.Is)
         case ast.In() | ast.NotIn():
-            if not isinstance(y, list | tuple | Lazy):
+            if not isinstance(y, list | tuple | LazyIterator):
                 raise ProgramError("`in` needs a list or a tuple: for an array write any(x == y)")
-            current().spend(0 if isinstance(y, Lazy) else len(y))
+            current().spend(0 if isinstance(y, LazyIterator) else len(y))
             return any(_are_equal(x, item) for item in y) == isinstance(symbol, ast.In)
         case ast.Eq() | ast.NotEq() if not has_array:
             return _are_equal(x, y) == isinstance(symbol, ast.Eq)
@@ -104,7 +104,7 @@ def _on_python_values(symbol: ast.AST, x: Any, y: Any) -> object:
         case ast.Mult() if not has_array:
             items, count = (x, y) if isinstance(x, list | tuple | str) else (y, x)
             if isinstance(items, list | tuple | str):
-                times = int(whole(count, "the number of times that a list is repeated"))
+                times = int(known_int(count, "the number of times that a list is repeated"))
                 return _sized(len(items) * max(0, times), lambda: items * times)
     if not has_array:
         raise ProgramError(f"this operator does not take {describe(x)} and {describe(y)}")
@@ -112,13 +112,13 @@ def _on_python_values(symbol: ast.AST, x: Any, y: Any) -> object:
 
 
 def _is_python_bool(x: object) -> bool:
-    return isinstance(x, bool) or (isinstance(x, Value) and x in current().plain_bools)
+    return isinstance(x, bool) or (isinstance(x, Value) and x in current().python_bools)
 
 
 def _sized(length: int, make: Callable[[], Any]) -> object:
     current().spend(length)
     made = make()
-    return DatedList(made) if isinstance(made, list) else made
+    return PythonList(made) if isinstance(made, list) else made
 
 
 def _are_equal(x: Any, y: Any) -> bool:
@@ -133,7 +133,9 @@ def _are_equal(x: Any, y: Any) -> bool:
         return len(x) == len(y) and all(map(_are_equal, x, y))
     x, y = (side.get() if isinstance(side, Cell) else side for side in (x, y))
     if is_operand(x) and is_operand(y):
-        return known(x, "what a list is compared by") == known(y, "what a list is compared by")
+        return known_number(x, "what a list is compared by") == known_number(
+            y, "what a list is compared by"
+        )
     return x is y or (isinstance(x, str) and x == y)
 
 
@@ -159,7 +161,7 @@ def truth_of(condition: object) -> bool | Value:
 def decided(condition: object) -> bool:
     """The truth of a condition that must be known when planning."""
     answer = truth_of(condition)
-    return answer if isinstance(answer, bool) else bool(known(answer, "this condition"))
+    return answer if isinstance(answer, bool) else bool(known_number(answer, "this condition"))
 
 
 def is_elementwise_truth(condition: object, word: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import Failure
 from compiler.frontend.arrays import integers
-from compiler.frontend.arrays.cells import Cell, held
+from compiler.frontend.arrays.cells import Cell, in_cell
 from compiler.frontend.arrays.conversion import as_operand, as_tensor
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.sequences import contents, indexed, items_of
@@ -34,7 +34,7 @@ from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
-_GIVE_PYTHONS = [f"np.{x}" for x in "shape ndim size iscomplexobj isscalar".split()]
+_GIVE_PYTHON_VALUES = [f"np.{x}" for x in "shape ndim size iscomplexobj isscalar".split()]
 GIVE_PYTHON_BOOLS = ("np.allclose", "np.array_equal")
 _NEVER_RAISE = "atan atan2 asinh cbrt copysign degrees erf erfc fabs hypot radians tanh sin cos tan"
 _BY_ZERO = "this raises ZeroDivisionError: a Python number is divided by zero"
@@ -43,7 +43,7 @@ _COMPLEX = "a negative number's power is complex here: write the base as a compl
 _DOMAIN = "this raises ValueError: a function of math has no finite result here"
 
 
-def _is_pythons(x: object) -> bool:
+def _is_python_number(x: object) -> bool:
     return is_number(x) or (isinstance(x, Untyped) and not x.shape)
 
 
@@ -64,44 +64,46 @@ def _checked(x: Weak, is_wrong: Operand, cause: str) -> Weak:
     return Untyped(x.kind, builder.check(x.as_float, answer, cause), whole, x.default)
 
 
-def _ends(x: Weak) -> tuple[Any, Any]:
+def _extremes(x: Weak) -> tuple[Any, Any]:
     if not isinstance(x, Untyped):
         return x, x
-    return integers.ends(x.as_integer) if x.as_integer is not None else (INT64.min, INT64.max)
+    return integers.extremes(x.as_integer) if x.as_integer is not None else (INT64.min, INT64.max)
 
 
 def apply(symbol: ast.AST, *operands: Any) -> object:
     """An operator, which on Python's numbers raises where Python does."""
-    if len(operands) == 2 and all(map(_is_pythons, operands)):
+    if len(operands) == 2 and all(map(_is_python_number, operands)):
         x, y = operands
         if isinstance(symbol, ast.Pow) and "complex" not in map(kind_of, operands):
             return _power(x, y)
         divides = isinstance(symbol, ast.Div | ast.FloorDiv | ast.Mod)
-        if divides and (kind_of(y) != "int" or _ends(y)[0] <= 0 <= _ends(y)[1]):
+        if divides and (kind_of(y) != "int" or _extremes(y)[0] <= 0 <= _extremes(y)[1]):
             operands = x, _checked(y, ufuncs.equal(y, 0), _BY_ZERO)
     return operators.apply(symbol, *operands)
 
 
 def _power(x: Any, y: Weak) -> Operand:
     if kind_of(y) == "float":
-        if not (isinstance(y, float) and y.is_integer()) and _ends(x)[0] < 0:
+        if not (isinstance(y, float) and y.is_integer()) and _extremes(x)[0] < 0:
             has_fraction = ufuncs.not_equal(ufuncs.floor(y), y)
             if is_number(x) and is_number(y):
                 return x**y
             x = _checked(x, ufuncs.logical_and(ufuncs.less(x, 0), has_fraction), _COMPLEX)
-    elif kind_of(x) != "float" and isinstance(y, Untyped) and _ends(y)[0] < 0:
-        if _ends(y)[1] <= 0:
+    elif kind_of(x) != "float" and isinstance(y, Untyped) and _extremes(y)[0] < 0:
+        if _extremes(y)[1] <= 0:
             x = ufuncs.multiply(x, 1.0)
         else:
             y = _checked(y, ufuncs.less(y, 0), _FRACTION)
-    if _ends(y)[0] < 0 and _ends(x)[0] <= 0 <= _ends(x)[1]:
+    if _extremes(y)[0] < 0 and _extremes(x)[0] <= 0 <= _extremes(x)[1]:
         x = _checked(x, ufuncs.logical_and(ufuncs.equal(x, 0), ufuncs.less(y, 0)), _BY_ZERO)
     return ufuncs.power_operator(x, y)
 
 
 @functools.cache
-def _numpys() -> frozenset[Function]:
-    names = [x for x in FUNCTIONS if x.startswith(("np.", "scipy.")) and x not in _GIVE_PYTHONS]
+def _numpy_functions() -> frozenset[Function]:
+    names = [
+        x for x in FUNCTIONS if x.startswith(("np.", "scipy.")) and x not in _GIVE_PYTHON_VALUES
+    ]
     return frozenset(FUNCTIONS[x] for x in names if x not in GIVE_PYTHON_BOOLS)
 
 
@@ -109,9 +111,9 @@ def result_of(function: object, args: Sequence[object], result: object) -> objec
     """What a library's function gives: NumPy's have a dtype, and those of `math` may raise."""
     if not isinstance(function, Function):
         return result
-    if function in _numpys():
+    if function in _numpy_functions():
         if type(result) is tuple:
-            return tuple(held(result_of(function, args, x)) for x in result)
+            return tuple(in_cell(result_of(function, args, x)) for x in result)
         if isinstance(result, Cell) and isinstance(result.content, Untyped):
             return widest(result.content)
         return widest(result) if is_operand(result) else result
@@ -159,7 +161,7 @@ def _round(x: object, ndigits: object = None) -> object:
 
 
 def _divmod(x: object, y: object) -> tuple[object, object]:
-    return held(apply(ast.FloorDiv(), x, y)), held(apply(ast.Mod(), x, y))
+    return in_cell(apply(ast.FloorDiv(), x, y)), in_cell(apply(ast.Mod(), x, y))
 
 
 BUILTINS = {

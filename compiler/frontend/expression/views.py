@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from compiler.frontend.arrays.cells import Cell, View, held
+from compiler.frontend.arrays.cells import Cell, View, in_cell
 from compiler.frontend.arrays.conversion import as_tensor
 from compiler.frontend.arrays.order import note_order
 from compiler.frontend.arrays.untyped import is_operand, kind_of, shape_of
@@ -74,7 +74,7 @@ def with_memory(
             is_row_major = name in _ROW_MAJOR and in_c_order
             cell.is_row_major = is_row_major or part in current().row_major
             return cell
-        return part if index is None else held(part)
+        return part if index is None else in_cell(part)
 
     if type(result) is tuple:
         return tuple(placed(part, index) for index, part in enumerate(result))

@@ -5,25 +5,25 @@ import math
 from compiler.dtypes import BOOLEAN, FLOAT64, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import (
+    AnyOperand,
     Array,
     Axes,
     Axis,
     Flag,
-    Loose,
     Size,
     Sizes,
     Word,
     choice,
-    size,
-    whole,
+    known_int,
+    size_or_extent,
 )
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, astype
-from compiler.frontend.arrays.indexing import along, get_item, set_item
+from compiler.frontend.arrays.indexing import get_item, set_item, slice_axis
 from compiler.frontend.arrays.integers import as_int64
 from compiler.frontend.arrays.keys import has_mask, is_view
 from compiler.frontend.arrays.promotion import accumulating, is_same_kind, result_type
 from compiler.frontend.arrays.untyped import Operand, shape_of, typed, widest
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.counts import as_count
 from compiler.frontend.extents import is_bounded
 from compiler.frontend.functions.elementwise import in_place, where
@@ -56,7 +56,9 @@ _SCANS = {"add": "Cumsum", "multiply": "Cumprod", "maximum": "Cummax", "minimum"
 def take(a: Array, indices: Array, axis: Axis | None = None, *, mode: Word = "raise") -> Value:
     a, axis = flat_or_along(a, axis)
     if choice(mode, "take's mode", "raise", "wrap", "clip") == "wrap" and indices.dtype.is_integer:
-        indices = op("FloorMod", carry(indices, INT64), current().builder.length_of(a.shape[axis]))
+        indices = op(
+            "FloorMod", implicit_cast(indices, INT64), current().builder.length_of(a.shape[axis])
+        )
     return op("GatherV2", a, indices, axis=axis, mode="clip" if mode == "clip" else "error")
 
 
@@ -78,7 +80,7 @@ def bincount(x: Array, weights: Array | None = None, minlength: Size = 0) -> Val
     bins = as_int64(x)
     length = minlength or _bins_for(x)
     bins = op("SelectV2", op("Less", bins, 0), current().builder.length_of(length), bins)
-    terms = typed(1, INT64) if weights is None else carry(weights, FLOAT64)
+    terms = typed(1, INT64) if weights is None else implicit_cast(weights, FLOAT64)
     zeros = broadcast_to(typed(0, terms.dtype), (length,))
     return zeros if x.size == 0 else set_item(zeros, bins, terms, "TensorScatterAdd")
 
@@ -91,7 +93,7 @@ def _bins_for(x: Value) -> int:
     )
     if x.dtype.bits <= 16:
         builder.ranges[top] = -1, x.dtype.max
-    return size(op("AddV2", op("Minimum", top, INT64.max - 1), 1), "bincount's length")
+    return size_or_extent(op("AddV2", op("Minimum", top, INT64.max - 1), 1), "bincount's length")
 
 
 @function("np.unravel_index")
@@ -114,7 +116,7 @@ def open_mesh(*args: Array) -> tuple[Value, ...]:
 
 
 @function("np.copyto", in_place=True)
-def copyto(dst: Array, src: Loose, *, where: Array | None = None) -> Value:
+def copyto(dst: Array, src: AnyOperand, *, where: Array | None = None) -> Value:
     stored = set_item(dst, ..., in_place(src, dst, "copyto", any_shape=True))
     return stored if where is None else op("SelectV2", broadcast_to(where, dst.shape), stored, dst)
 
@@ -134,7 +136,7 @@ def histogram(
     if shape_of(as_operand(bins)):
         edges = as_tensor(bins)
     else:
-        edges = _even_edges(a, whole(bins, "histogram's bins"), range)
+        edges = _even_edges(a, known_int(bins, "histogram's bins"), range)
     if len(edges.shape) != 1 or edges.size < 2:
         raise ProgramError("histogram needs at least one bin")
     count = edges.size - 1
@@ -143,7 +145,7 @@ def histogram(
     at_top = widest(equal(a, as_operand(get_item(edges, -1))))
     place = op("SelectV2", at_top, as_count(count - 1), place)
     place = op("SelectV2", op("Less", place, 0), as_count(count), place)
-    lower, upper = along(edges, 0, None, -1), along(edges, 0, 1, None)
+    lower, upper = slice_axis(edges, 0, None, -1), slice_axis(edges, 0, 1, None)
     # NumPy raises if the edges fall, or if a NaN or an infinity is to give their range.
     place = current().builder.check(
         place,
@@ -151,12 +153,12 @@ def histogram(
         "histogram's bins must be finite, and must not fall",
     )
     terms = typed(1, INT64) if weights is None else accumulating(ravel(weights))
-    terms = carry(terms, FLOAT64) if terms.dtype.kind == "float" else terms
+    terms = implicit_cast(terms, FLOAT64) if terms.dtype.kind == "float" else terms
     zeros = broadcast_to(typed(0, terms.dtype), (count + 1,))
-    sums = along(set_item(zeros, place, terms, "TensorScatterAdd"), 0, None, -1)
+    sums = slice_axis(set_item(zeros, place, terms, "TensorScatterAdd"), 0, None, -1)
     sums = sums if weights is None else astype(sums, weights.dtype)
     if density:
-        widths = carry(op("Sub", upper, lower), FLOAT64)
+        widths = implicit_cast(op("Sub", upper, lower), FLOAT64)
         sums = widest(divide(divide(sums, widths), op("Sum", accumulating(sums))))
     return sums, edges
 
@@ -201,7 +203,7 @@ def _add_methods(name: str, ufunc: Ufunc) -> None:
     def outer(A: Array, B: Array) -> Operand:
         return ufunc(reshaped(A, A.shape + (1,) * len(B.shape)), B)
 
-    def at(a: Array, indices: object, b: Loose) -> Value:
+    def at(a: Array, indices: object, b: AnyOperand) -> Value:
         return combine_at(name, a, indices, b)
 
     def reduce(array: Array, axis: Axes | None = (0,), *, keepdims: Flag = False) -> object:
@@ -222,5 +224,5 @@ def _add_methods(name: str, ufunc: Ufunc) -> None:
 
 
 for _name, _ufunc in UFUNCS.items():
-    if _ufunc.operands == 2:
+    if _ufunc.operand_count == 2:
         _add_methods(_ufunc.name, _ufunc)

@@ -7,13 +7,13 @@ from typing import Any
 from compiler.dtypes import BOOLEAN
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays import conversion
-from compiler.frontend.arrays.arguments import Array, Arrays, Axis, Flag, Loose, Type, Word
+from compiler.frontend.arrays.arguments import AnyOperand, Array, Arrays, Axis, Flag, Type, Word
 from compiler.frontend.arrays.conversion import as_operand, truth
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.masks import nonzero
 from compiler.frontend.arrays.promotion import inexact, is_inexact, is_same_kind, result_type
 from compiler.frontend.arrays.untyped import Operand, kind_of, on_numbers, typed, widest
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.extents import bound_of, is_bounded, storage
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.table import function
@@ -35,7 +35,9 @@ from compiler.ir.value import Value
 
 
 @function("np.where", elementwise=True)
-def _where(condition: Loose, x: Loose | None = None, y: Loose | None = None) -> object:
+def _where(
+    condition: AnyOperand, x: AnyOperand | None = None, y: AnyOperand | None = None
+) -> object:
     if x is None and y is None:
         return nonzero(widest(condition))
     if x is None or y is None:
@@ -51,7 +53,7 @@ def where(condition: Operand, x: Operand, y: Operand) -> Operand:
 
 
 @function("np.select")
-def select(condlist: Arrays, choicelist: list[Any], default: Loose = 0) -> Operand:
+def select(condlist: Arrays, choicelist: list[Any], default: AnyOperand = 0) -> Operand:
     if not isinstance(choicelist, list | tuple) or len(choicelist) != len(condlist):
         raise ProgramError("select needs a list with one choice for each condition")
     choices = [*map(as_operand, choicelist)]
@@ -64,12 +66,12 @@ def select(condlist: Arrays, choicelist: list[Any], default: Loose = 0) -> Opera
 
 @function("np.clip", elementwise=True)
 def clip(
-    a: Loose,
-    a_min: Loose | None = None,
-    a_max: Loose | None = None,
+    a: AnyOperand,
+    a_min: AnyOperand | None = None,
+    a_max: AnyOperand | None = None,
     *,
-    min: Loose | None = None,
-    max: Loose | None = None,
+    min: AnyOperand | None = None,
+    max: AnyOperand | None = None,
 ) -> Operand:
     """With crossed limits the upper one wins, where ClipByValue takes the lower."""
     least, most = a_min if min is None else min, a_max if max is None else max
@@ -77,13 +79,13 @@ def clip(
         if a.dtype.is_integer:
             least = None if type(least) is int and least <= a.dtype.min else least
             most = None if type(most) is int and most >= a.dtype.max else most
-        a = carry(a, result_type([x for x in (a, least, most) if x is not None]))
+        a = implicit_cast(a, result_type([x for x in (a, least, most) if x is not None]))
     a = a if least is None else ufuncs.maximum(a, least)
     return a if most is None else ufuncs.minimum(a, most)
 
 
 @function("np.round np.around", elementwise=True)
-def round_to(a: Loose, decimals: Axis = 0) -> Operand:
+def round_to(a: AnyOperand, decimals: Axis = 0) -> Operand:
     if kind_of(a) == "int" and decimals >= 0:
         return a
     if decimals == 0:
@@ -98,7 +100,12 @@ def round_to(a: Loose, decimals: Axis = 0) -> Operand:
 
 @function("np.astype", elementwise=True)
 def astype(
-    x: Loose, dtype: Type | None = None, *, order: Word = "K", copy: Flag = True, **attrs: object
+    x: AnyOperand,
+    dtype: Type | None = None,
+    *,
+    order: Word = "K",
+    copy: Flag = True,
+    **attrs: object,
 ) -> object:
     """With `to=` it is the op Cast."""
     if dtype is None:
@@ -111,17 +118,17 @@ def astype(
 
 
 @function("np.copy", elementwise=True)
-def copy(a: Loose, order: Word = "K") -> Operand:
+def copy(a: AnyOperand, order: Word = "K") -> Operand:
     return a
 
 
 @function("np.real", elementwise=True)
-def real(val: Loose) -> Operand:
+def real(val: AnyOperand) -> Operand:
     return _part("Real", val) if kind_of(val) == "complex" else val
 
 
 @function("np.imag", elementwise=True)
-def imag(val: Loose) -> Operand:
+def imag(val: AnyOperand) -> Operand:
     if kind_of(val) == "complex":
         return _part("Imag", val)
     return op("ZerosLike", val) if isinstance(val, Value) else 0.0
@@ -134,40 +141,44 @@ def _part(name: str, z: Operand) -> Operand:
 
 
 @function("np.angle", elementwise=True)
-def angle(z: Loose, deg: Flag = False) -> Operand:
+def angle(z: AnyOperand, deg: Flag = False) -> Operand:
     radians = _part("Angle", z) if kind_of(z) == "complex" else UFUNCS["arctan2"](0, z)
     return multiply(radians, 180 / math.pi) if deg else radians
 
 
 @function("np.sinc", elementwise=True)
-def sinc(x: Loose) -> Operand:
-    turned = multiply(math.pi, x)
-    return where(equal(x, 0), 1.0, divide(UFUNCS["sin"](turned), turned))
+def sinc(x: AnyOperand) -> Operand:
+    radians = multiply(math.pi, x)
+    return where(equal(x, 0), 1.0, divide(UFUNCS["sin"](radians), radians))
 
 
 @function("np.isreal", elementwise=True)
-def isreal(x: Loose) -> Operand:
+def isreal(x: AnyOperand) -> Operand:
     return equal(imag(x), 0)
 
 
 @function("np.iscomplex", elementwise=True)
-def iscomplex(x: Loose) -> Operand:
+def iscomplex(x: AnyOperand) -> Operand:
     return ufuncs.not_equal(imag(x), 0)
 
 
 @function("np.isposinf", elementwise=True)
-def isposinf(x: Loose) -> Operand:
+def isposinf(x: AnyOperand) -> Operand:
     return equal(x, math.inf)
 
 
 @function("np.isneginf", elementwise=True)
-def isneginf(x: Loose) -> Operand:
+def isneginf(x: AnyOperand) -> Operand:
     return equal(x, -math.inf)
 
 
 @function("np.isclose", elementwise=True)
 def isclose(
-    a: Loose, b: Loose, rtol: Loose = 1e-5, atol: Loose = 1e-8, equal_nan: Flag = False
+    a: AnyOperand,
+    b: AnyOperand,
+    rtol: AnyOperand = 1e-5,
+    atol: AnyOperand = 1e-8,
+    equal_nan: Flag = False,
 ) -> Operand:
     b = inexact(b) if isinstance(b, Value) else multiply(b, 1.0)
     near = ufuncs.less_equal(absolute(subtract(a, b)), add(atol, multiply(rtol, absolute(b))))
@@ -177,7 +188,11 @@ def isclose(
 
 @function("np.nan_to_num", elementwise=True)
 def nan_to_num(
-    x: Array, *, nan: Loose = 0.0, posinf: Loose | None = None, neginf: Loose | None = None
+    x: Array,
+    *,
+    nan: AnyOperand = 0.0,
+    posinf: AnyOperand | None = None,
+    neginf: AnyOperand | None = None,
 ) -> Value:
     if not is_inexact(x.dtype):
         return x
@@ -196,16 +211,16 @@ def nan_to_num(
 
 
 @function("np.divmod divmod", elementwise=True)
-def divide_with_remainder(x1: Loose, x2: Loose) -> tuple[Operand, Operand]:
+def divide_with_remainder(x1: AnyOperand, x2: AnyOperand) -> tuple[Operand, Operand]:
     return ufuncs.floor_divide(x1, x2), ufuncs.remainder(x1, x2)
 
 
 @function("np.polyval")
-def polyval(p: Array, x: Loose) -> Operand:
+def polyval(p: Array, x: AnyOperand) -> Operand:
     if len(p.shape) != 1:
         raise ProgramError(f"polyval's p must be a vector, not of shape {list(p.shape)}")
     if is_bounded(p) and not is_bounded(point := typed(x, result_type([p, x]))):
-        builder, terms = current().builder, current().builder.packed(carry(p, point.dtype))
+        builder, terms = current().builder, current().builder.packed(implicit_cast(p, point.dtype))
 
         def step(at: Value, total: Value) -> list[Value]:
             term = op("GatherV2", storage(terms), at, axis=0, mode="clip")

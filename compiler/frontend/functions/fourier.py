@@ -6,19 +6,18 @@ from typing import Any
 from compiler.dtypes import FLOAT16, FLOAT64, sized
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import (
+    AnyOperand,
     Array,
     Axes,
     Axis,
     Flag,
-    Loose,
     Size,
     Sizes,
     Word,
     choice,
-    resolve_axis,
 )
 from compiler.frontend.arrays.promotion import inexact
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.counts import as_count
 from compiler.frontend.functions.moving import roll
 from compiler.frontend.functions.table import function
@@ -26,6 +25,7 @@ from compiler.frontend.functions.ufuncs import divide, multiply
 from compiler.frontend.tensors import iota
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value
+from compiler.ops.attributes import resolve_axis
 
 # The op for the last of the axes. A Hermitian transform is the real one in the other direction.
 _OPS = {
@@ -61,7 +61,7 @@ def _transformed(name: str, x: Value, sizes: Any, axes: Any, norm: str | None) -
     if last == "RFFT" and x.dtype.kind == "complex":
         raise ProgramError(f"{name} takes real numbers, not {x.dtype}: use fft, or take .real")
     part = x.dtype.part.carrier
-    x = carry(x, part if last == "RFFT" else sized("complex", 2 * part.bits))
+    x = implicit_cast(x, part if last == "RFFT" else sized("complex", 2 * part.bits))
     x = op("Conj", x) if name == "hfft" else x
     for step, axis, length in steps:
         scaling = _OPPOSITE_NORMS[norm] if is_hermitian else norm
@@ -72,21 +72,23 @@ def _transformed(name: str, x: Value, sizes: Any, axes: Any, norm: str | None) -
 def _add_transforms(name: str) -> None:
     """NumPy's and SciPy's functions over one axis, two and any number. Threads are not chosen."""
 
-    def along(a: Value, n: int | None, axis: int, norm: str | None) -> Value:
+    def on_one_axis(a: Value, n: int | None, axis: int, norm: str | None) -> Value:
         if n is not None and n < 1:
             raise ProgramError(f"{name}'s n must be at least 1, not {n}")
         return _transformed(name, a, [n], [axis], norm)
 
     def as_numpy_gives(result: Value, a: Value, count: int) -> Value:
         keeps_half = a.dtype is FLOAT16 and result.dtype.kind == "float" and count == 1
-        return carry(result, FLOAT16) if keeps_half else result
+        return implicit_cast(result, FLOAT16) if keeps_half else result
 
     @function(f"np.fft.{name}")
-    def numpys(a: Array, n: Size | None = None, axis: Axis = -1, norm: Word | None = None) -> Value:
-        return as_numpy_gives(along(a, n, axis, norm), a, 1)
+    def in_numpy(
+        a: Array, n: Size | None = None, axis: Axis = -1, norm: Word | None = None
+    ) -> Value:
+        return as_numpy_gives(on_one_axis(a, n, axis, norm), a, 1)
 
     @function(f"scipy.fft.{name}")
-    def scipys(
+    def in_scipy(
         x: Array,
         n: Size | None = None,
         axis: Axis = -1,
@@ -94,17 +96,17 @@ def _add_transforms(name: str) -> None:
         overwrite_x: Flag = False,
         workers: Size | None = None,
     ) -> Value:
-        return along(x, n, axis, norm)
+        return on_one_axis(x, n, axis, norm)
 
     def add_several(suffix: str, default: tuple[int, ...] | None) -> None:
-        def numpys(
+        def in_numpy(
             a: Array, s: Sizes | None = None, axes: Axes | None = default, norm: Word | None = None
         ) -> Value:
             count = len(axes or s or a.shape)
             return as_numpy_gives(_transformed(name, a, s, axes, norm), a, count)
 
         @function(f"scipy.fft.{name}{suffix}")
-        def scipys(
+        def in_scipy(
             x: Array,
             s: Sizes | None = None,
             axes: Axes | None = default,
@@ -115,7 +117,7 @@ def _add_transforms(name: str) -> None:
             return _transformed(name, x, s, axes, norm)
 
         if "h" not in name:
-            function(f"np.fft.{name}{suffix}")(numpys)
+            function(f"np.fft.{name}{suffix}")(in_numpy)
 
     add_several("2", (-2, -1))
     add_several("n", None)
@@ -128,16 +130,16 @@ for _name in _OPS:
 def _frequencies(n: int, d: Any, steps: Callable[[], Value]) -> Any:
     if n < 1:
         raise ProgramError(f"frequencies need a length n of at least 1, not {n}")
-    return multiply(carry(steps(), FLOAT64), divide(1.0, multiply(as_count(n), d)))
+    return multiply(implicit_cast(steps(), FLOAT64), divide(1.0, multiply(as_count(n), d)))
 
 
 @function("np.fft.fftfreq scipy.fft.fftfreq")
-def fftfreq(n: Size, d: Loose = 1.0) -> Any:
+def fftfreq(n: Size, d: AnyOperand = 1.0) -> Any:
     return _frequencies(n, d, lambda: ifftshift(iota(n, -(n // 2))))
 
 
 @function("np.fft.rfftfreq scipy.fft.rfftfreq")
-def rfftfreq(n: Size, d: Loose = 1.0) -> Any:
+def rfftfreq(n: Size, d: AnyOperand = 1.0) -> Any:
     return _frequencies(n, d, lambda: iota(n // 2 + 1))
 
 

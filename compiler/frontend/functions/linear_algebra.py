@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from compiler.dtypes import COMPLEX128, FLOAT32, FLOAT64, HALF, DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.arguments import Array, Flag, choice, whole
+from compiler.frontend.arrays.arguments import Array, Flag, choice, known_int
 from compiler.frontend.arrays.promotion import inexact, promote, result_type
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.functions.table import function
 from compiler.frontend.tensors import broadcast_to, positions_on, reshaped, swapped
 from compiler.frontend.tracing import current, op
@@ -23,15 +23,17 @@ def _as_doubles(*arrays: Value) -> tuple[DType, list[Value]]:
     if half := next((x.dtype for x in arrays if x.dtype in HALF), None):
         raise ProgramError(f"np.linalg does not take {half}: convert it with astype(np.float32)")
     dtype = result_type([inexact(x) for x in arrays])
-    return dtype, [carry(x, COMPLEX128 if dtype.kind == "complex" else FLOAT64) for x in arrays]
+    return dtype, [
+        implicit_cast(x, COMPLEX128 if dtype.kind == "complex" else FLOAT64) for x in arrays
+    ]
 
 
-def _as_scipys(arrays: Sequence[Value], check_finite: bool) -> list[Value]:
+def _as_lapack_dtype(arrays: Sequence[Value], check_finite: bool) -> list[Value]:
     """SciPy computes in the narrowest of LAPACK's types that holds each operand."""
     dtype = FLOAT32
     for x in arrays:
         dtype = promote(dtype, x.dtype)
-    converted = [carry(x, dtype) for x in arrays]
+    converted = [implicit_cast(x, dtype) for x in arrays]
     for x in converted if check_finite else ():
         for part in [op("Real", x), op("Imag", x)] if dtype.kind == "complex" else [x]:
             _fail_unless(op("IsFinite", part), _NOT_FINITE)
@@ -67,7 +69,7 @@ def _solved(a: Value, b: Value | None) -> Value:
     _fail_unless(op("NotEqual", _diagonal(lu), 0), _SINGULAR)
     order = reshaped(order, (*order.shape, 1))
     if b is None:
-        x = carry(op("Equal", order, positions_on([size], 0, order.dtype)), a.dtype)
+        x = implicit_cast(op("Equal", order, positions_on([size], 0, order.dtype)), a.dtype)
     else:
         x = _as_columns(b)
         batch = common_shape([a.shape[:-2], x.shape[:-2]])
@@ -88,39 +90,39 @@ def _cholesky(a: Value, upper: bool) -> Value:
 @function("np.linalg.solve")
 def solve(a: Array, b: Array) -> Value:
     dtype, (a, b) = _as_doubles(a, b)
-    return carry(_solved(a, b), dtype)
+    return implicit_cast(_solved(a, b), dtype)
 
 
 @function("np.linalg.inv")
 def inv(a: Array) -> Value:
     dtype, (a,) = _as_doubles(a)
-    return carry(_solved(a, None), dtype)
+    return implicit_cast(_solved(a, None), dtype)
 
 
 @function("np.linalg.det")
 def det(a: Array) -> Value:
     dtype, (a,) = _as_doubles(a)
-    return carry(op("MatrixDeterminant", a), dtype)
+    return implicit_cast(op("MatrixDeterminant", a), dtype)
 
 
 @function("np.linalg.slogdet")
 def slogdet(a: Array) -> tuple[Value, Value]:
     dtype, (a,) = _as_doubles(a)
     sign, logarithm = current().builder.call_all("LogMatrixDeterminant", a)
-    return carry(sign, dtype), carry(logarithm, dtype.part)
+    return implicit_cast(sign, dtype), implicit_cast(logarithm, dtype.part)
 
 
 @function("np.linalg.cholesky")
 def cholesky(a: Array, *, upper: Flag = False) -> Value:
     dtype, (a,) = _as_doubles(a)
-    return carry(_cholesky(a, upper), dtype)
+    return implicit_cast(_cholesky(a, upper), dtype)
 
 
 @function("scipy.linalg.cholesky")
-def scipys_cholesky(
+def scipy_cholesky(
     a: Array, lower: Flag = False, overwrite_a: Flag = False, check_finite: Flag = True
 ) -> Value:
-    return _cholesky(_as_scipys([a], check_finite)[0], upper=not lower)
+    return _cholesky(_as_lapack_dtype([a], check_finite)[0], upper=not lower)
 
 
 @function("scipy.linalg.solve_triangular")
@@ -134,9 +136,9 @@ def solve_triangular(
     check_finite: Flag = True,
 ) -> Value:
     if not isinstance(trans, str):
-        trans = {0: "N", 1: "T", 2: "C"}.get(int(whole(trans, "solve_triangular's trans")), "")
+        trans = {0: "N", 1: "T", 2: "C"}.get(int(known_int(trans, "solve_triangular's trans")), "")
     trans = choice(trans, "solve_triangular's trans", "N", "T", "C")
-    a, b = _as_scipys([a, b], check_finite)
+    a, b = _as_lapack_dtype([a, b], check_finite)
     check_square(a)
     if not unit_diagonal and b.size:
         _fail_unless(op("NotEqual", _diagonal(a), 0), _SINGULAR)

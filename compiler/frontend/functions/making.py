@@ -7,25 +7,25 @@ from compiler.dtypes import FLOAT32, FLOAT64, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays import conversion
 from compiler.frontend.arrays.arguments import (
+    AnyOperand,
     Array,
     Axis,
     Flag,
     Length,
-    Loose,
     Size,
     Sizes,
     Type,
     Word,
     choice,
-    known,
-    size,
-    whole,
+    known_int,
+    known_number,
+    size_or_extent,
 )
 from compiler.frontend.arrays.conversion import astype
 from compiler.frontend.arrays.integers import as_scalar, at_run_time, greater, minus
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.untyped import Operand, Untyped, highest_kind, shape_of, typed, widest
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.counts import as_count
 from compiler.frontend.extents import Extent
 from compiler.frontend.functions import ufuncs
@@ -53,13 +53,13 @@ def array(
 
 
 @function("np.full")
-def full(shape: Sizes, fill_value: Loose, dtype: Type | None = None) -> Value:
+def full(shape: Sizes, fill_value: AnyOperand, dtype: Type | None = None) -> Value:
     return broadcast_to(conversion.array(fill_value, dtype), shape)
 
 
 @function("np.full_like", elementwise=True)
 def full_like(
-    a: Array, fill_value: Loose, dtype: Type | None = None, *, shape: Sizes | None = None
+    a: Array, fill_value: AnyOperand, dtype: Type | None = None, *, shape: Sizes | None = None
 ) -> Value:
     if shape is None and not shape_of(fill_value):
         blank = op("ZerosLike", a)
@@ -79,7 +79,7 @@ def _constants(names: str, number: int, like: str) -> None:
     @function(" ".join(f"np.{name}_like" for name in names.split()), elementwise=True)
     def filled_like(a: Array, dtype: Type | None = None, *, shape: Sizes | None = None) -> Value:
         if shape is None:
-            return carry(op(like, a), dtype or a.dtype)
+            return implicit_cast(op(like, a), dtype or a.dtype)
         current().need_shapes("a shape")
         return filled(shape, dtype or a.dtype)
 
@@ -90,13 +90,16 @@ function("np.ndarray")(FUNCTIONS["np.empty"].define)
 
 
 @function(".fill", in_place=True)
-def fill(a: Array, value: Loose) -> Value:
+def fill(a: Array, value: AnyOperand) -> Value:
     return full(a.shape, value, a.dtype)
 
 
 @function("np.arange")
 def arange(
-    start: Loose, stop: Loose | None = None, step: Loose | None = None, dtype: Type | None = None
+    start: AnyOperand,
+    stop: AnyOperand | None = None,
+    step: AnyOperand | None = None,
+    dtype: Type | None = None,
 ) -> Value:
     start, stop, step = (0, start, step) if stop is None else (start, stop, step)
     ends = [start, stop, 1 if step is None else step]
@@ -104,10 +107,10 @@ def arange(
         raise ProgramError("arange takes real numbers")
     if highest_kind(ends) == "int" and any(at_run_time(x) is not None for x in ends):
         steps = make_range(*ends)
-        places = iota(size(Untyped.whole(as_scalar(steps.count)), "arange's length"))
+        places = iota(size_or_extent(Untyped.whole(as_scalar(steps.count)), "arange's length"))
         return astype(add(multiply(places, ends[2]), typed(start, INT64)), dtype or INT64)
     if highest_kind(ends) != "float":
-        first, limit, delta = (whole(x, "each of arange's arguments") for x in ends)
+        first, limit, delta = (known_int(x, "each of arange's arguments") for x in ends)
         if delta == 0:
             raise ProgramError("arange's step cannot be 0")
         return astype(
@@ -124,7 +127,7 @@ def arange(
 def _steps_in(ends: list[Operand]) -> int:
     """The length of a range of floats. From data only that is read, so that one plan serves."""
     if all(is_within_reach(typed(x, FLOAT64), scalars) for x in ends):
-        first, limit, delta = (known(x, "each of arange's arguments") for x in ends)
+        first, limit, delta = (known_number(x, "each of arange's arguments") for x in ends)
         if delta == 0:
             raise ProgramError("arange's step cannot be 0")
         span: float = (limit - first) / delta  # type: ignore[assignment]
@@ -134,12 +137,17 @@ def _steps_in(ends: list[Operand]) -> int:
     steps = op("Ceil", typed(divide(subtract(ends[1], ends[0]), ends[2]), FLOAT64))
     is_wrong = op("LogicalNot", op("Less", op("Abs", steps), 2.0**62))
     steps = current().builder.check(steps, is_wrong, "arange's step is 0, or its length not finite")
-    return size(carry(op("Maximum", steps, 0), INT64), "arange's length")
+    return size_or_extent(implicit_cast(op("Maximum", steps, 0), INT64), "arange's length")
 
 
 @function("np.linspace")
 def linspace(
-    start: Loose, stop: Loose, num: Length = 50, endpoint: Flag = True, *, dtype: Type | None = None
+    start: AnyOperand,
+    stop: AnyOperand,
+    num: Length = 50,
+    endpoint: Flag = True,
+    *,
+    dtype: Type | None = None,
 ) -> Value:
     if num < 0:
         raise ProgramError("linspace's num cannot be negative")
@@ -148,7 +156,7 @@ def linspace(
     count = reshaped(iota(num), (num, *[1] * len(first.shape)))
     steps = greater(minus(num.length if isinstance(num, Extent) else num, int(endpoint)), 1)
     step = divide(subtract(last, first), Untyped.whole(as_scalar(steps)))
-    points = widest(add(multiply(carry(count, working), step), first))
+    points = widest(add(multiply(implicit_cast(count, working), step), first))
     if endpoint:
         points = op("SelectV2", op("Equal", count, as_scalar(steps)), last, points)
     if dtype is None:
@@ -158,11 +166,11 @@ def linspace(
 
 @function("np.logspace")
 def logspace(
-    start: Loose,
-    stop: Loose,
+    start: AnyOperand,
+    stop: AnyOperand,
     num: Size = 50,
     endpoint: Flag = True,
-    base: Loose = 10.0,
+    base: AnyOperand = 10.0,
     dtype: Type | None = None,
 ) -> Value:
     if shape_of(base):
@@ -171,7 +179,7 @@ def logspace(
 
 
 @function("np.geomspace")
-def geomspace(start: Loose, stop: Loose, num: Size = 50, endpoint: Flag = True) -> Value:
+def geomspace(start: AnyOperand, stop: AnyOperand, num: Size = 50, endpoint: Flag = True) -> Value:
     """The ends are exact, as in NumPy."""
     if highest_kind([start, stop]) == "complex" or shape_of(start) or shape_of(stop):
         raise ProgramError("geomspace takes two real numbers")
@@ -184,7 +192,7 @@ def geomspace(start: Loose, stop: Loose, num: Size = 50, endpoint: Flag = True) 
     return op("SelectV2", op("Equal", iota(num), 0), first, points)
 
 
-def _stretch(item: object) -> Operand:
+def _range_or_operand(item: object) -> Operand:
     """An item of `r_` or `c_`. A slice is a range, and an imaginary step is a count of points."""
     if isinstance(item, str):
         raise ProgramError("r_ and c_ take no text here: write concatenate(arrays, axis)")
@@ -193,14 +201,14 @@ def _stretch(item: object) -> Operand:
     start = conversion.as_operand(0 if item.start is None else item.start)
     stop = conversion.as_operand(item.stop)
     if isinstance(item.step, complex):
-        return linspace(start, stop, whole(abs(item.step), "the count of points"))
+        return linspace(start, stop, known_int(abs(item.step), "the count of points"))
     return arange(start, stop, None if item.step is None else conversion.as_operand(item.step))
 
 
 def _joined(items: tuple[object, ...]) -> list[Value]:
     if not items:
         raise ProgramError("r_ and c_ need at least one array or number")
-    parts = [*map(_stretch, items)]
+    parts = [*map(_range_or_operand, items)]
     return [typed(x, result_type(parts)) for x in parts]
 
 
@@ -252,12 +260,12 @@ _window("blackman", 0.42, 0.5, 0.08)
 
 @function("np.eye")
 def eye(N: Size, M: Size | None = None, k: Size = 0, dtype: Type | None = None) -> Value:
-    return carry(band("Equal", *_sizes(N, N if M is None else M), k), dtype or FLOAT64)
+    return implicit_cast(band("Equal", *_sizes(N, N if M is None else M), k), dtype or FLOAT64)
 
 
 @function("np.tri")
 def tri(N: Size, M: Size | None = None, k: Size = 0, dtype: Type | None = None) -> Value:
-    return carry(band("LessEqual", *_sizes(N, N if M is None else M), k), dtype or FLOAT64)
+    return implicit_cast(band("LessEqual", *_sizes(N, N if M is None else M), k), dtype or FLOAT64)
 
 
 def _sizes(rows: int, columns: int) -> tuple[int, int]:

@@ -16,11 +16,10 @@ from compiler.frontend.arrays.arguments import (
     Sizes,
     Type,
     Word,
-    resolve_axis,
-    whole,
+    known_int,
 )
 from compiler.frontend.arrays.conversion import as_operand
-from compiler.frontend.arrays.indexing import along
+from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.arrays.promotion import promoted
 from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of, typed
 from compiler.frontend.counts import as_count
@@ -29,7 +28,7 @@ from compiler.frontend.functions.table import function
 from compiler.frontend.tensors import broadcast_to, iota, permuted, reshaped
 from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value, padded
-from compiler.ops.attributes import resolve_axes
+from compiler.ops.attributes import resolve_axes, resolve_axis
 from compiler.request import Shape
 
 
@@ -191,7 +190,7 @@ def dstack(tup: Arrays) -> Value:
 
 
 def _cut(a: Value, axis: int, edges: Sequence[Any]) -> tuple[Value, ...]:
-    return tuple(along(a, axis, start, stop) for start, stop in itertools.pairwise(edges))
+    return tuple(slice_axis(a, axis, start, stop) for start, stop in itertools.pairwise(edges))
 
 
 @function("np.array_split", view=True)
@@ -203,7 +202,7 @@ def array_split(ary: Array, indices_or_sections: object, axis: Axis = 0) -> tupl
     if isinstance(indices_or_sections, Value) and indices_or_sections.shape:
         current().spend(20 * int(indices_or_sections.shape[0]))
         return _cut(ary, axis, [None, *unstack(indices_or_sections), None])
-    count = int(whole(indices_or_sections, "the number of sections"))
+    count = int(known_int(indices_or_sections, "the number of sections"))
     if count < 1:
         raise ProgramError("the number of sections must be at least 1")
     current().spend(20 * count)
@@ -292,12 +291,14 @@ def _rolled(a: Value, shift: object, axis: int) -> Value:
         first = op("FloorMod", op("Neg", typed(shift, INT64)), length)
         # A negative index counts from the end.
         return op("GatherV2", a, op("Sub", op("AddV2", iota(size), first), length), axis=axis)
-    steps = whole(shift, "roll's shift")
+    steps = known_int(shift, "roll's shift")
     steps = steps if -size < steps < size else steps % size
     return (
         a
         if steps == 0
-        else concatenate([along(a, axis, -steps, None), along(a, axis, None, -steps)], axis)
+        else concatenate(
+            [slice_axis(a, axis, -steps, None), slice_axis(a, axis, None, -steps)], axis
+        )
     )
 
 

@@ -6,18 +6,18 @@ from typing import Any
 from compiler.dtypes import BOOLEAN, FLOAT64, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import (
+    AnyOperand,
     Array,
     Axes,
     Axis,
     Flag,
-    Loose,
     Type,
     Word,
     choice,
-    known,
+    known_number,
 )
 from compiler.frontend.arrays.conversion import as_operand, astype
-from compiler.frontend.arrays.indexing import along, get_item
+from compiler.frontend.arrays.indexing import get_item, slice_axis
 from compiler.frontend.arrays.promotion import (
     accumulating,
     inexact,
@@ -26,7 +26,7 @@ from compiler.frontend.arrays.promotion import (
     result_type,
 )
 from compiler.frontend.arrays.untyped import kind_of, shape_of, typed, widest
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.counts import as_count
 from compiler.frontend.extents import Extent
 from compiler.frontend.functions import ufuncs
@@ -107,8 +107,8 @@ def digitize(x: Array, bins: Array, right: Flag = False) -> Value:
     side = "left" if right else "right"
     if len(bins.shape) != 1 or bins.size < 2:
         return searchsorted(bins, x, side)
-    falls = widest(ufuncs.greater(along(bins, 0, None, 1), along(bins, 0, -1, None)))
-    found = searchsorted(op("SelectV2", falls, along(bins, 0, None, None, -1), bins), x, side)
+    falls = widest(ufuncs.greater(slice_axis(bins, 0, None, 1), slice_axis(bins, 0, -1, None)))
+    found = searchsorted(op("SelectV2", falls, slice_axis(bins, 0, None, None, -1), bins), x, side)
     return op("SelectV2", reshaped(falls, ()), op("Sub", as_count(bins.size), found), found)
 
 
@@ -166,7 +166,7 @@ def median(a: Array, axis: Axes | None = None, *, keepdims: Flag = False) -> Val
         result = op("SelectV2", is_odd, low, op("Mul", op("AddV2", low, high), 0.5))
         result = _nan_if_empty(rows, result)
     else:
-        middle = along(rows, len(rows.shape) - 1, (count - 1) // 2, count // 2 + 1)
+        middle = slice_axis(rows, len(rows.shape) - 1, (count - 1) // 2, count // 2 + 1)
         result = op("Mean", inexact(middle), axis=-1)
     result = _unless_nan(rows, result)
     return reshaped(result, kept) if keepdims else result
@@ -174,7 +174,7 @@ def median(a: Array, axis: Axes | None = None, *, keepdims: Flag = False) -> Val
 
 def _last_present(rows: Value) -> Value:
     """The position of the last number in each sorted row, or 0 in a row that is all NaN."""
-    count = op("Sum", carry(op("Equal", rows, rows), INT64), axis=-1, keepdims=True)
+    count = op("Sum", implicit_cast(op("Equal", rows, rows), INT64), axis=-1, keepdims=True)
     return op("Maximum", op("Sub", count, 1), 0)
 
 
@@ -193,7 +193,9 @@ def _quantiles(name: str, top: int, skips_nan: bool = False) -> None:
     @function(name)
     def quantile(a: Array, q: object, axis: Axes | None = None, *, keepdims: Flag = False) -> Value:
         """By linear interpolation."""
-        levels: list[Any] = [known(x, "q") for x in (q if isinstance(q, list | tuple) else [q])]
+        levels: list[Any] = [
+            known_number(x, "q") for x in (q if isinstance(q, list | tuple) else [q])
+        ]
         if not all(not isinstance(x, complex) and 0 <= x <= top for x in levels):
             raise ProgramError(f"q must be from 0 to {top}")
         rows, kept = _sorted_last(a, axis, may_be_empty=skips_nan)
@@ -221,10 +223,15 @@ def _quantiles(name: str, top: int, skips_nan: bool = False) -> None:
         if top == 1 and kind_of(level) == "int":  # NumPy takes the ends as they are.
             return by_level(at(op("Mul", typed(level, INT64), last)))
         dtype = result_type([inexact(rows), level])
-        position = op("Mul", op("RealDiv", typed(level, FLOAT64), top), carry(last, FLOAT64))
+        position = op(
+            "Mul", op("RealDiv", typed(level, FLOAT64), top), implicit_cast(last, FLOAT64)
+        )
         below = op("Floor", position)
-        low, high = (carry(at(op("AddV2", carry(below, INT64), step)), dtype) for step in (0, 1))
-        part, gap = carry(op("Sub", position, below), dtype), op("Sub", high, low)
+        low, high = (
+            implicit_cast(at(op("AddV2", implicit_cast(below, INT64), step)), dtype)
+            for step in (0, 1)
+        )
+        part, gap = implicit_cast(op("Sub", position, below), dtype), op("Sub", high, low)
         from_above = subtract(high, multiply(gap, subtract(1, part)))
         result = widest(where(op("Less", part, 0.5), add(low, multiply(gap, part)), from_above))
         return by_level(result)
@@ -238,13 +245,13 @@ _quantiles("np.nanpercentile", 100, skips_nan=True)
 
 @function("np.interp")
 def interp(
-    x: Array, xp: Array, fp: Array, left: Loose | None = None, right: Loose | None = None
+    x: Array, xp: Array, fp: Array, left: AnyOperand | None = None, right: AnyOperand | None = None
 ) -> Value:
     if len(xp.shape) != 1 or xp.shape != fp.shape or xp.size == 0:
         raise ProgramError("interp's xp and fp must be vectors of one length, and not empty")
     if "complex" in (x.dtype.kind, xp.dtype.kind):
         raise ProgramError("interp's x and xp must be real")
-    x, xp, fp = carry(x, FLOAT64), carry(xp, FLOAT64), promoted(fp, widest(0.0))[0]
+    x, xp, fp = implicit_cast(x, FLOAT64), implicit_cast(xp, FLOAT64), promoted(fp, widest(0.0))[0]
 
     def at(table: Value, index: Value | int) -> Value:
         return op("GatherV2", table, typed(index, INT64), mode="clip")

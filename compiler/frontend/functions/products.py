@@ -6,18 +6,17 @@ import string
 from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import (
+    AnyOperand,
     Array,
     Axis,
     Flag,
-    Loose,
     Word,
-    resolve_axis,
-    whole,
-    wholes,
+    known_int,
+    known_ints,
 )
 from compiler.frontend.arrays.promotion import inexact, promoted
 from compiler.frontend.arrays.untyped import typed, widest
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.counts import as_count, is_literal
 from compiler.frontend.extents import is_bounded
 from compiler.frontend.functions import moving
@@ -29,6 +28,7 @@ from compiler.frontend.functions.ufuncs import divide, maximum, multiply, sqrt, 
 from compiler.frontend.tensors import reshaped
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value, padded
+from compiler.ops.attributes import resolve_axis
 
 
 def _contracted(name: str, *operands: Value, **attrs: object) -> Value:
@@ -36,7 +36,7 @@ def _contracted(name: str, *operands: Value, **attrs: object) -> Value:
     same = promoted(*operands)
     if same[0].dtype is not BOOLEAN:
         return op(name, *same, **attrs)
-    return op("NotEqual", op(name, *[carry(x, INT64) for x in same], **attrs), 0)
+    return op("NotEqual", op(name, *[implicit_cast(x, INT64) for x in same], **attrs), 0)
 
 
 def _conjugated(x: Value) -> Value:
@@ -97,14 +97,14 @@ def _check_lengths(left: list[int], right: list[int]) -> None:
 def tensordot(a: Array, b: Array, axes: object = 2) -> Value:
     ranks = len(a.shape), len(b.shape)
     if not isinstance(axes, list | tuple):
-        count = int(whole(axes, "tensordot's axes"))
+        count = int(known_int(axes, "tensordot's axes"))
         if not 0 <= count <= min(ranks):
             raise ProgramError(f"tensordot cannot sum over {count} axes of ranks {ranks}")
         axes = list(range(-count, 0)), list(range(count))
     if len(axes) != 2:
         raise ProgramError("tensordot's axes must be a count, or a pair of lists of axes")
     left, right = (
-        [resolve_axis(int(axis), rank) for axis in wholes(side, "tensordot's axes")]
+        [resolve_axis(int(axis), rank) for axis in known_ints(side, "tensordot's axes")]
         for side, rank in zip(axes, ranks, strict=True)
     )
     if len(set(left)) < len(left) or len(set(right)) < len(right):
@@ -133,10 +133,10 @@ def cross(a: Array, b: Array) -> Value:
     if any(x.shape[-1:] != (3,) for x in (a, b)):
         raise ProgramError("cross takes vectors of 3 along the last axis")
 
-    def turned(steps: int) -> Value:
+    def rolled_product(steps: int) -> Value:
         return widest(multiply(moving.roll(a, -steps, (-1,)), moving.roll(b, steps, (-1,))))
 
-    return widest(subtract(turned(1), turned(2)))
+    return widest(subtract(rolled_product(1), rolled_product(2)))
 
 
 @function("np.trace")
@@ -161,7 +161,7 @@ def cov(
     y: Array | None = None,
     rowvar: Flag = True,
     bias: Flag = False,
-    ddof: Loose | None = None,
+    ddof: AnyOperand | None = None,
 ) -> Value:
     def variables(x: Value) -> Value:
         if len(x.shape) > 2:
@@ -192,7 +192,7 @@ def attention(
     *,
     mask: Array | None = None,
     causal: Flag = False,
-    scale: Loose | None = None,
+    scale: AnyOperand | None = None,
 ) -> Value:
     """softmax(q @ k.mT * scale + mask) @ v. A mask of bools is true where a key counts."""
     q, k, v = promoted(inexact(q), k, v)
@@ -202,4 +202,4 @@ def attention(
         return op("Attention", q, k, v, causal=causal, scale=scale)
     if mask.dtype is BOOLEAN:
         mask = op("SelectV2", mask, typed(0, q.dtype), -math.inf)
-    return op("MaskedAttention", q, k, v, carry(mask, q.dtype), causal=causal, scale=scale)
+    return op("MaskedAttention", q, k, v, implicit_cast(mask, q.dtype), causal=causal, scale=scale)

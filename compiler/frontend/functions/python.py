@@ -10,29 +10,28 @@ from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.arguments import (
+    AnyOperand,
     Array,
     Axis,
-    Loose,
     Type,
     dtype_of,
-    resolve_axis,
-    whole,
+    known_int,
 )
 from compiler.frontend.arrays.conversion import as_operand, truth
 from compiler.frontend.arrays.integers import Integer
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.sequences import (
-    DatedList,
     Generated,
-    Indexed,
-    Lazy,
+    LazyIterator,
+    PythonList,
+    RandomAccess,
     Range,
-    as_indexed,
     contents,
     item_at,
     items_of,
     iterate,
     length,
+    random_access,
     size_of,
 )
 from compiler.frontend.arrays.untyped import (
@@ -55,6 +54,7 @@ from compiler.frontend.functions.tensorflow import op_function
 from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import largest, smallest
 from compiler.ir.value import Value
+from compiler.ops.attributes import resolve_axis
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,12 @@ class Record:
 
 
 @function("range", elementwise=True)
-def make_range(start: Loose, stop: Loose | None = None, step: Loose = 1) -> Range:
+def make_range(start: AnyOperand, stop: AnyOperand | None = None, step: AnyOperand = 1) -> Range:
     given = (0, start, step) if stop is None else (start, stop, step)
     first, limit, stride = (
         _integer(x, f"range's {name}") for x, name in zip(given, _RANGE, strict=True)
     )
-    (lowest, highest), (least, most) = integers.ends(first), integers.ends(limit)
+    (lowest, highest), (least, most) = integers.extremes(first), integers.extremes(limit)
     if isinstance(stride, Value):
         stride = current().builder.check(stride, op("Equal", stride, 0), "range's step cannot be 0")
         short = op("Sub", integers.as_scalar(integers.minus(limit, first)), op("Sign", stride))
@@ -89,7 +89,7 @@ _RANGE = ("start", "stop", "step")
 
 
 def _integer(x: Operand, what: str) -> Integer:
-    return whole(x, what) if (found := integers.at_run_time(x)) is None else found
+    return known_int(x, what) if (found := integers.at_run_time(x)) is None else found
 
 
 def _as_number(size: Integer) -> Operand:
@@ -107,8 +107,8 @@ def make_tuple(iterable: object = ()) -> tuple[object, ...]:
 
 
 @function("list", elementwise=True, keeps_cells=True)
-def make_list(iterable: object = ()) -> DatedList:
-    return DatedList(items_of(iterable))
+def make_list(iterable: object = ()) -> PythonList:
+    return PythonList(items_of(iterable))
 
 
 @function("reserve_lists", elementwise=True)
@@ -118,53 +118,53 @@ def reserve_lists(size: Axis) -> None:
 
 
 @function("reversed", elementwise=True, keeps_cells=True)
-def reverse(sequence: object) -> Lazy:
+def reverse(sequence: object) -> LazyIterator:
     last = integers.minus(size_of(sequence), 1)
 
-    def by_number() -> Indexed | None:
-        items = as_indexed(sequence)
+    def by_number() -> RandomAccess | None:
+        items = random_access(sequence)
         return items and items._replace(item=lambda at: items.item(integers.minus(last, at)))
 
     places = (at for whole_sequence in [sequence] for at in reversed(range(length(whole_sequence))))
-    return Lazy((item_at(sequence, at) for at in places), by_number)
+    return LazyIterator((item_at(sequence, at) for at in places), by_number)
 
 
 @function("enumerate", elementwise=True, keeps_cells=True)
-def number_items(iterable: object, start: Axis = 0) -> Lazy:
-    def by_number() -> Indexed | None:
-        items = as_indexed(iterable)
-        return items and Indexed(
+def number_items(iterable: object, start: Axis = 0) -> LazyIterator:
+    def by_number() -> RandomAccess | None:
+        items = random_access(iterable)
+        return items and RandomAccess(
             items.count,
             lambda at: (_as_number(integers.plus(at, start)), items.item(at)),
             sources=items.sources,
         )
 
-    return Lazy(enumerate(iterate(iterable), start), _once(by_number, [iterable]))
+    return LazyIterator(enumerate(iterate(iterable), start), _once(by_number, [iterable]))
 
 
 @function("zip", elementwise=True, keeps_cells=True)
-def pair_items(*iterables: object) -> Lazy:
-    def by_number() -> Indexed | None:
-        every = [x for x in map(as_indexed, iterables) if x]
+def pair_items(*iterables: object) -> LazyIterator:
+    def by_number() -> RandomAccess | None:
+        every = [x for x in map(random_access, iterables) if x]
         if not every or len(every) < len(iterables):
             return None
         count = functools.reduce(integers.lesser, [x.count for x in every])
-        return Indexed(
+        return RandomAccess(
             count,
             lambda at: tuple(x.item(at) for x in every),
             sources=tuple(y for x in every for y in x.sources),
         )
 
-    return Lazy(zip(*map(iterate, iterables), strict=False), _once(by_number, iterables))
+    return LazyIterator(zip(*map(iterate, iterables), strict=False), _once(by_number, iterables))
 
 
 def _once(
-    by_number: Callable[[], Indexed | None], iterables: Sequence[object]
-) -> Callable[[], Indexed | None]:
+    by_number: Callable[[], RandomAccess | None], iterables: Sequence[object]
+) -> Callable[[], RandomAccess | None]:
     """Taking items by number uses up the iterators that they come from, which must be distinct."""
 
-    def taken() -> Indexed | None:
-        inner = [x for x in iterables if isinstance(x, Lazy)]
+    def taken() -> RandomAccess | None:
+        inner = [x for x in iterables if isinstance(x, LazyIterator)]
         if len(set(inner)) < len(inner) or (items := by_number()) is None:
             return None
         return items._replace(sources=(*items.sources, *inner))
@@ -186,7 +186,7 @@ def _scalar(x: Operand, name: str) -> Operand:
 
 
 @function("int", elementwise=True, as_dtype=INT64)
-def make_int(x: Loose) -> Operand:
+def make_int(x: AnyOperand) -> Operand:
     return as_python(to_integer(_scalar(x, "int"), "trunc"))
 
 
@@ -205,19 +205,19 @@ def make_float(x: object) -> Operand:
 
 
 @function("bool", elementwise=True, as_dtype=BOOLEAN)
-def make_bool(x: Loose) -> Operand:
+def make_bool(x: AnyOperand) -> Operand:
     return bool(x) if is_number(x) else as_python(truth(_scalar(x, "bool")))
 
 
 @function("complex", elementwise=True, as_dtype=COMPLEX128)
-def make_complex(real: Loose, imag: Loose = 0) -> object:
+def make_complex(real: AnyOperand, imag: AnyOperand = 0) -> object:
     if isinstance(real, int | float | complex) and isinstance(imag, int | float):
         return complex(real, imag)
     return op_function("Complex")([real, imag], {})
 
 
 @function("round", elementwise=True)
-def round_number(x: Loose, decimals: Axis | None = None) -> object:
+def round_number(x: AnyOperand, decimals: Axis | None = None) -> object:
     """Python's for a number with no dtype, and otherwise NumPy's."""
     if isinstance(x, int | float) and math.isfinite(x) and abs(decimals or 0) <= 308:
         return round(x, decimals)
@@ -302,7 +302,7 @@ def common_dtype(first: object, *others: object) -> DType:
 
 
 @function("np.iscomplexobj", elementwise=True)
-def is_complex(x: Loose) -> bool:
+def is_complex(x: AnyOperand) -> bool:
     return kind_of(x) == "complex"
 
 

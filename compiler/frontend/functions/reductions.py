@@ -6,12 +6,20 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, INT64, UINT8, DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.arguments import Array, Axes, Axis, Flag, Loose, Type, known
+from compiler.frontend.arrays.arguments import (
+    AnyOperand,
+    Array,
+    Axes,
+    Axis,
+    Flag,
+    Type,
+    known_number,
+)
 from compiler.frontend.arrays.conversion import astype, truth
 from compiler.frontend.arrays.exact import exact
 from compiler.frontend.arrays.promotion import accumulating, inexact, is_inexact, promoted
 from compiler.frontend.arrays.untyped import Operand, size_as_number, typed, widest
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import isclose
 from compiler.frontend.functions.special import as_python
@@ -114,10 +122,10 @@ def var(
     axis: Axes | None = None,
     dtype: Type | None = None,
     *,
-    ddof: Loose = 0,
+    ddof: AnyOperand = 0,
     keepdims: Flag = False,
     where: Array | None = None,
-    correction: Loose | None = None,
+    correction: AnyOperand | None = None,
 ) -> Value:
     a = inexact(a) if dtype is None else _as_inexact(a, dtype)
     squares = squared_magnitude(op("Sub", a, mean(a, axis, keepdims=True, where=where)))
@@ -134,10 +142,10 @@ def std(
     axis: Axes | None = None,
     dtype: Type | None = None,
     *,
-    ddof: Loose = 0,
+    ddof: AnyOperand = 0,
     keepdims: Flag = False,
     where: Array | None = None,
-    correction: Loose | None = None,
+    correction: AnyOperand | None = None,
 ) -> Value:
     options: dict[str, Any] = {"keepdims": keepdims, "where": where, "correction": correction}
     return op("Sqrt", var(a, axis, dtype, ddof=ddof, **options))
@@ -145,7 +153,7 @@ def std(
 
 def extreme(name: str, a: Value, axis: Shape | None, keepdims: bool = False) -> Value:
     if a.dtype is BOOLEAN:
-        return carry(extreme(name, carry(a, UINT8), axis, keepdims), BOOLEAN)
+        return implicit_cast(extreme(name, implicit_cast(a, UINT8), axis, keepdims), BOOLEAN)
     return op(name, a, axis=axis, keepdims=keepdims)
 
 
@@ -164,7 +172,7 @@ def _extremes(name: str, pairwise: ufuncs.Ufunc, beyond: float) -> None:
         axis: Axes | None = None,
         *,
         keepdims: Flag = False,
-        initial: Loose | None = None,
+        initial: AnyOperand | None = None,
         where: Array | None = None,
     ) -> Operand:
         if initial is None:
@@ -190,7 +198,7 @@ def _extremes(name: str, pairwise: ufuncs.Ufunc, beyond: float) -> None:
 
     @function(f"np.arg{word}")
     def position(a: Array, axis: Axis | None = None, *, keepdims: Flag = False) -> Value:
-        a = carry(a, UINT8) if a.dtype is BOOLEAN else a
+        a = implicit_cast(a, UINT8) if a.dtype is BOOLEAN else a
         return op(f"Arg{name}", a, axis=axis, keepdims=keepdims)
 
     @function(f"np.nanarg{word}")
@@ -232,7 +240,11 @@ def some(
 
 @function("np.allclose")
 def allclose(
-    a: Loose, b: Loose, rtol: Loose = 1e-5, atol: Loose = 1e-8, equal_nan: Flag = False
+    a: AnyOperand,
+    b: AnyOperand,
+    rtol: AnyOperand = 1e-5,
+    atol: AnyOperand = 1e-8,
+    equal_nan: Flag = False,
 ) -> Operand:
     return as_python(every(widest(isclose(a, b, rtol, atol, equal_nan))))
 
@@ -275,7 +287,9 @@ def nanmean(
 
 
 @function("np.nanvar")
-def nanvar(a: Array, axis: Axes | None = None, *, ddof: Loose = 0, keepdims: Flag = False) -> Value:
+def nanvar(
+    a: Array, axis: Axes | None = None, *, ddof: AnyOperand = 0, keepdims: Flag = False
+) -> Value:
     present = _present(a)
     spread = var(a, axis, ddof=ddof, keepdims=keepdims, where=present)
     if present is None:
@@ -285,7 +299,9 @@ def nanvar(a: Array, axis: Axes | None = None, *, ddof: Loose = 0, keepdims: Fla
 
 
 @function("np.nanstd")
-def nanstd(a: Array, axis: Axes | None = None, *, ddof: Loose = 0, keepdims: Flag = False) -> Value:
+def nanstd(
+    a: Array, axis: Axes | None = None, *, ddof: AnyOperand = 0, keepdims: Flag = False
+) -> Value:
     return op("Sqrt", nanvar(a, axis, ddof=ddof, keepdims=keepdims))
 
 
@@ -308,7 +324,7 @@ def average(
 @function("np.linalg.norm scipy.linalg.norm norm")
 def norm(x: Array, ord: object = None, axis: Axes | None = None, keepdims: Flag = False) -> Value:
     x, axes = inexact(x), resolve_axes(axis, len(x.shape))
-    order: Any = ord if ord is None or isinstance(ord, str) else known(ord, "norm's ord")
+    order: Any = ord if ord is None or isinstance(ord, str) else known_number(ord, "norm's ord")
     if (order is None and (axis is None or len(axes) <= 2)) or (order, len(axes)) in (
         (2, 1),
         ("fro", 2),
@@ -326,7 +342,7 @@ def norm(x: Array, ord: object = None, axis: Axes | None = None, keepdims: Flag 
     if abs(order) == math.inf:
         return extreme("Max" if order > 0 else "Min", size, axes, keepdims)
     if order in (0, 1):
-        terms = size if order else carry(op("NotEqual", size, 0), size.dtype)
+        terms = size if order else implicit_cast(op("NotEqual", size, 0), size.dtype)
         return total(terms, axes, keepdims=keepdims)
     return op("Pow", total(op("Pow", size, order), axes, keepdims=keepdims), 1 / order)
 
@@ -352,12 +368,12 @@ def logsumexp(a: Array, axis: Axes | None = None, *, keepdims: Flag = False) -> 
 
 @function("scipy.special.softmax")
 def softmax(x: Array, axis: Axes | None = None) -> Value:
-    return op("Softmax", carry(x, ufuncs.floating([x])), axis=axis)
+    return op("Softmax", implicit_cast(x, ufuncs.smallest_inexact([x])), axis=axis)
 
 
 @function("scipy.special.log_softmax")
 def log_softmax(x: Array, axis: Axes | None = None) -> Value:
-    shifted, _ = _below_peak(carry(x, ufuncs.floating([x])), axis)
+    shifted, _ = _below_peak(implicit_cast(x, ufuncs.smallest_inexact([x])), axis)
     return op("Sub", shifted, op("Log", total(op("Exp", shifted), axis, keepdims=True)))
 
 

@@ -4,20 +4,19 @@ from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays import arguments, masks
 from compiler.frontend.arrays.arguments import (
+    AnyOperand,
     Array,
     Axes,
     Axis,
     Flag,
-    Loose,
     Word,
     choice,
-    resolve_axis,
-    whole,
-    wholes,
+    known_int,
+    known_ints,
 )
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, astype, truth
 from compiler.frontend.arrays.distinct import Distinct
-from compiler.frontend.arrays.indexing import along, get_item, set_item
+from compiler.frontend.arrays.indexing import get_item, set_item, slice_axis
 from compiler.frontend.arrays.integers import as_int64, at_run_time
 from compiler.frontend.arrays.keys import WHOLE
 from compiler.frontend.arrays.promotion import promoted
@@ -39,7 +38,7 @@ from compiler.frontend.tensors import broadcast_to, full, iota, reshaped
 from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value, padded
-from compiler.ops.attributes import resolve_axes
+from compiler.ops.attributes import resolve_axes, resolve_axis
 
 # Up to this many values are each compared with every element. More are sorted and searched.
 _FEW = 32
@@ -58,7 +57,7 @@ def flat_positions(a: Array) -> Value:
 @function("np.argwhere")
 def argwhere(a: Array) -> Value:
     found = stack(list(masks.nonzero(atleast_1d(a))), 1)
-    return found if a.shape else along(found, 1, None, 0)
+    return found if a.shape else slice_axis(found, 1, None, 0)
 
 
 @function("np.compress")
@@ -195,9 +194,9 @@ def delete(arr: Array, obj: object, axis: Axis | None = None) -> Value:
     if isinstance(size, Extent) or not _are_known(obj):
         is_kept = set_item(full(True, BOOLEAN, (size,)), _as_key(obj), False)
         return masks.masked(arr, axis, is_kept)
-    places = sorted(_place(x, size, size - 1, "delete") for x in wholes(obj, "delete's obj"))
+    places = sorted(_place(x, size, size - 1, "delete") for x in known_ints(obj, "delete's obj"))
     kept = zip([0, *(x + 1 for x in places)], [*places, None], strict=True)
-    return concatenate([along(arr, axis, start, stop) for start, stop in kept], axis)
+    return concatenate([slice_axis(arr, axis, start, stop) for start, stop in kept], axis)
 
 
 def _as_key(obj: object) -> object:
@@ -205,7 +204,7 @@ def _as_key(obj: object) -> object:
 
 
 @function("np.insert")
-def insert(arr: Array, obj: object, values: Loose, axis: Axis | None = None) -> Value:
+def insert(arr: Array, obj: object, values: AnyOperand, axis: Axis | None = None) -> Value:
     arr, axis = flat_or_along(arr, axis)
     size, new = arr.shape[axis], astype(values, arr.dtype)
     new = reshaped(new, padded(new.shape, len(arr.shape)))
@@ -226,9 +225,11 @@ def insert(arr: Array, obj: object, values: Loose, axis: Axis | None = None) -> 
     elif shape_of(index)[0] == 0:
         return arr
     number = reshaped(as_tensor(index), ()) if shape_of(index) else index
-    at = _place(whole(number, "insert's obj"), size, size, "insert")
+    at = _place(known_int(number, "insert's obj"), size, size, "insert")
     new = broadcast_to(new, with_size(arr.shape, axis, new.shape[axis]))
-    return concatenate([along(arr, axis, None, at), new, along(arr, axis, at, None)], axis)
+    return concatenate(
+        [slice_axis(arr, axis, None, at), new, slice_axis(arr, axis, at, None)], axis
+    )
 
 
 def _insert_each(arr: Value, indices: Value, new: Value, axis: int) -> Value:
@@ -252,7 +253,7 @@ def repeat(a: Array, repeats: object, axis: Axis | None = None) -> Value:
         repeats = repeats[0]
     if shape_of(as_operand(repeats)):
         return _repeat_each(a, repeats, axis)
-    if (count := whole(repeats, "repeat's repeats")) < 0:
+    if (count := known_int(repeats, "repeat's repeats")) < 0:
         raise ProgramError("repeat's counts cannot be negative")
     copies = reshaped(a, (*before, length, 1, *after))
     copies = broadcast_to(copies, (*before, length, count, *after))
@@ -267,7 +268,7 @@ def _repeat_each(a: Value, repeats: object, axis: int) -> Value:
         raise ProgramError(f"repeat needs one count or {length}, not {counts.size}")
     counts, total = broadcast_to(as_int64(counts), (length,)), None
     if isinstance(repeats, list | tuple) and _are_known(repeats):
-        numbers = [whole(x, "repeat's repeats") for x in repeats]
+        numbers = [known_int(x, "repeat's repeats") for x in repeats]
         if any(x < 0 for x in numbers):
             raise ProgramError("repeat's counts cannot be negative")
         total = sum(numbers)
@@ -276,8 +277,8 @@ def _repeat_each(a: Value, repeats: object, axis: int) -> Value:
         counts = op("Minimum", counts, INT64.max // (1 + bound_of(length)))
         is_negative, cause = op("Less", counts, 0), "repeat's counts cannot be negative"
         counts = current().builder.check(counts, is_negative, cause)
-        total = arguments.size(op("Sum", counts), "the length of repeat's result")
+        total = arguments.size_or_extent(op("Sum", counts), "the length of repeat's result")
     if total == 0:
-        return along(a, axis, None, 0)
+        return slice_axis(a, axis, None, 0)
     sources = searchsorted(op("Cumsum", counts, axis=0), iota(total), "right")
     return op("GatherV2", a, sources, axis=axis, mode="clip")

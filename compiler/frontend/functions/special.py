@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.dtypes import BOOLEAN, FLOAT32, FLOAT64, INT64, DType
-from compiler.frontend.arrays.arguments import Loose
+from compiler.frontend.arrays.arguments import AnyOperand
 from compiler.frontend.arrays.promotion import is_inexact, promote, result_type
 from compiler.frontend.arrays.untyped import Operand, Untyped, kind_of, typed
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.table import FUNCTIONS, Function, function
-from compiler.frontend.functions.ufuncs import UFUNCS, Compute, Ufunc, dividing
+from compiler.frontend.functions.ufuncs import UFUNCS, Compute, Ufunc, inexact_or_float64
 from compiler.frontend.known import is_within_reach, scalars
 from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
@@ -67,16 +67,16 @@ for _name, (_compute, _arity) in _SPECIAL.items():
     FUNCTIONS[f"scipy.special.{_name}"] = Ufunc(_name, _compute, _rule, _arity).function()
     # With no prefix, a half stays a half, and a name that TensorFlow has too keeps its rules.
     if f"np.{_name}" not in FUNCTIONS and not _name.startswith("xlog"):
-        FUNCTIONS[_name] = Ufunc(_name, _compute, dividing, _arity).function()
+        FUNCTIONS[_name] = Ufunc(_name, _compute, inexact_or_float64, _arity).function()
 
 
 def as_python(x: Operand) -> Operand:
     """A scalar as the Python number that it equals, which has no dtype."""
-    if not isinstance(x, Value) or x.shape or x in current().plain_bools:
+    if not isinstance(x, Value) or x.shape or x in current().python_bools:
         return x
     if x.dtype is BOOLEAN:
         # It is a value of its own, so that NumPy's bool stays what it is.
-        current().plain_bools.add(plain := op("Identity", x))
+        current().python_bools.add(plain := op("Identity", x))
         return plain
     if x.dtype.is_integer:
         return Untyped.whole(typed(x, INT64)) if x.dtype.max <= INT64.max else x
@@ -87,7 +87,7 @@ def _in_math(name: str, inner: Function) -> None:
     """`math` makes a Python number of a scalar first. Unlike Python's, it also takes arrays."""
 
     @function(f"math.{name}", elementwise=True)
-    def call(*x: Loose) -> Any:
+    def call(*x: AnyOperand) -> Any:
         return inner([*map(as_python, x)], {})
 
 
@@ -98,15 +98,15 @@ for _name in (
     _in_math(_name, FUNCTIONS[f"np.{_name}"])
 for _name, _twin in {"erf": "erf", "erfc": "erfc", "lgamma": "gammaln"}.items():
     _in_math(_name, FUNCTIONS[_twin])
-_in_math("pow", Ufunc("pow", "Pow", dividing).function())
-_in_math("fmod", Ufunc("fmod", "TruncateMod", dividing).function())
+_in_math("pow", Ufunc("pow", "Pow", inexact_or_float64).function())
+_in_math("fmod", Ufunc("fmod", "TruncateMod", inexact_or_float64).function())
 
 
 def _normal(name: str, formula: Callable[[Value, Value, Value], Value]) -> None:
     """A method of SciPy's normal distribution."""
 
     @function(f"scipy.stats.norm.{name}", elementwise=True)
-    def method(x: Loose, loc: Loose = 0, scale: Loose = 1) -> Value:
+    def method(x: AnyOperand, loc: AnyOperand = 0, scale: AnyOperand = 1) -> Value:
         point, centre, spread = (typed(y, FLOAT64) for y in (x, loc, scale))
         return op("SelectV2", op("Greater", spread, 0), formula(point, centre, spread), math.nan)
 
@@ -128,7 +128,7 @@ _normal("ppf", lambda q, loc, scale: op("AddV2", op("Mul", op("Ndtri", q), scale
 
 
 @function("math.log", elementwise=True)
-def log(x: Loose, base: Loose | None = None) -> Operand:
+def log(x: AnyOperand, base: AnyOperand | None = None) -> Operand:
     natural = ufuncs.log(as_python(x))
     return natural if base is None else ufuncs.divide(natural, ufuncs.log(as_python(base)))
 
@@ -156,7 +156,7 @@ def to_integer(x: Operand, rounding: str) -> Operand:
 
 def _rounding(name: str) -> None:
     @function(f"math.{name}", elementwise=True)
-    def rounded(x: Loose) -> Operand:
+    def rounded(x: AnyOperand) -> Operand:
         return as_python(to_integer(x, name))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from compiler.dtypes import BOOLEAN, INT64, DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.arguments import known
+from compiler.frontend.arrays.arguments import known_number
 from compiler.frontend.arrays.conversion import array, as_operand
 from compiler.frontend.arrays.untyped import (
     KINDS,
@@ -67,7 +67,7 @@ def _attribute(x: object, name: str, depth: int = 0) -> object:
         return tuple(_attribute(item, name, depth + 1) for item in x)
     if isinstance(x, Function) and x.as_dtype:
         return x.name  # TensorFlow and NumPy disagree on `float`, and the name's error says so.
-    return x if x is None or isinstance(x, str | DType) else known(x, f"attribute {name}")
+    return x if x is None or isinstance(x, str | DType) else known_number(x, f"attribute {name}")
 
 
 def check_arity(op: Op, given: int, spread: bool = True) -> None:

@@ -18,7 +18,7 @@ from compiler.dtypes import (
     names,
 )
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.arguments import Loose, Type
+from compiler.frontend.arrays.arguments import AnyOperand, Type
 from compiler.frontend.arrays.conversion import astype, truth
 from compiler.frontend.arrays.promotion import (
     is_inexact,
@@ -37,7 +37,7 @@ from compiler.frontend.arrays.untyped import (
     typed,
     widest,
 )
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.counts import is_count, is_literal
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.tracing import current, op
@@ -46,26 +46,26 @@ from compiler.ops.table import OPS
 
 Compute = Callable[..., Value]
 # The dtype that a function computes its operands in.
-Rule = Callable[[Sequence[Operand]], DType]
+DTypeRule = Callable[[Sequence[Operand]], DType]
 
 
-def counting(operands: Sequence[Operand]) -> DType:
+def at_least_int8(operands: Sequence[Operand]) -> DType:
     dtype = result_type(operands)
     return INT8 if dtype is BOOLEAN else dtype
 
 
-def dividing(operands: Sequence[Operand]) -> DType:
+def inexact_or_float64(operands: Sequence[Operand]) -> DType:
     dtype = result_type(operands)
     return dtype if is_inexact(dtype) else FLOAT64
 
 
-def floating(operands: Sequence[Operand]) -> DType:
+def smallest_inexact(operands: Sequence[Operand]) -> DType:
     dtype = result_type(operands)
     dtypes = [smallest_float(x.dtype) for x in operands if isinstance(x, Value)]
     if any(isinstance(x, Value) and is_inexact(x.dtype) for x in operands):
         return dtype
     if len(dtypes) < len(operands):
-        return smallest_float(dtype) if dtypes else dividing(operands)
+        return smallest_float(dtype) if dtypes else inexact_or_float64(operands)
     return functools.reduce(promote, dtypes)
 
 
@@ -75,19 +75,20 @@ class Ufunc:
 
     name: str
     compute: str | Compute
-    rule: Rule = result_type
+    rule: DTypeRule = result_type
     arity: int = 0
     on_bool: str | Compute | None = None
     on_int: str | Compute | None = None
     on_complex: str | Compute | None = None
     # Whether the result jumps, so that a number must be rounded to the half that it meets.
-    jumps: bool = False
+    is_discontinuous: bool = False
 
     def __call__(self, *operands: Operand) -> Operand:
-        are_plain = all(not isinstance(x, Value) or x in current().plain_bools for x in operands)
-        if are_plain and not (self.name in _KEEP_BOOLS and result_type(operands) is BOOLEAN):
+        are_python = all(not isinstance(x, Value) or x in current().python_bools for x in operands)
+        if are_python and not (self.name in _KEEP_BOOLS and result_type(operands) is BOOLEAN):
             operands = tuple(
-                Untyped.whole(carry(x, INT64)) if isinstance(x, Value) else x for x in operands
+                Untyped.whole(implicit_cast(x, INT64)) if isinstance(x, Value) else x
+                for x in operands
             )
         numbers = [x for x in operands if not isinstance(x, Value)]
         if len(numbers) == len(operands):
@@ -96,7 +97,7 @@ class Ufunc:
             name, compute = self._for(dtype)
             return on_numbers(name, compute, dtype, numbers)
         dtype = self.rule(operands)
-        if self.jumps and numbers and dtype in HALF:
+        if self.is_discontinuous and numbers and dtype in HALF:
             return self._for(dtype)[1](*[_beside_half(x, dtype) for x in operands])
         return self._for(dtype)[1](*[typed(x, dtype) for x in operands])
 
@@ -121,16 +122,16 @@ class Ufunc:
                 *[astype(x, dtype) if isinstance(x, Value) else typed(x, dtype) for x in operands]
             )
 
-        def unary(x: Loose, *, dtype: Type | None = None) -> Operand:
+        def unary(x: AnyOperand, *, dtype: Type | None = None) -> Operand:
             return finished(dtype, x)
 
-        def binary(x1: Loose, x2: Loose, *, dtype: Type | None = None) -> Operand:
+        def binary(x1: AnyOperand, x2: AnyOperand, *, dtype: Type | None = None) -> Operand:
             return finished(dtype, x1, x2)
 
-        return Function(self.name, unary if self.operands == 1 else binary, elementwise=True)
+        return Function(self.name, unary if self.operand_count == 1 else binary, elementwise=True)
 
     @property
-    def operands(self) -> int:
+    def operand_count(self) -> int:
         return self.arity or len(OPS[str(self.compute)].inputs)
 
 
@@ -154,7 +155,7 @@ def _rounded_to_half(number: float, dtype: DType) -> float:
 
 def _beside_half(x: Operand, dtype: DType) -> Value:
     if isinstance(x, Value):
-        return carry(x, dtype)
+        return implicit_cast(x, dtype)
     if is_literal(x) and isinstance(x, int | float):
         return typed(_rounded_to_half(x, dtype), dtype)
     rounded = op("Cast", typed(x, FLOAT64), to=dtype)
@@ -181,13 +182,16 @@ class Comparison(Ufunc):
             # One is uint64. The floats differ if the other is negative, and else decide nothing.
             signed = x if x.dtype.kind == "signed" else y
             by_sign = super().__call__(x, y)
-            exact = super().__call__(carry(x, UINT64), carry(y, UINT64))
+            exact = super().__call__(implicit_cast(x, UINT64), implicit_cast(y, UINT64))
             return op("SelectV2", op("Less", signed, 0), widest(by_sign), widest(exact))
         for number, tensor in ((x, y), (y, x)):
             if type(number) is int and not dtype.min <= number <= dtype.max:
                 assert isinstance(tensor, Value)
                 beyond = math.copysign(math.inf, number)
-                sides = [beyond if side is number else carry(tensor, FLOAT32) for side in operands]
+                sides = [
+                    beyond if side is number else implicit_cast(tensor, FLOAT32)
+                    for side in operands
+                ]
                 return super().__call__(*sides)
             if (isinstance(number, Untyped) or is_count(number)) and dtype.bits < 32:
                 return super().__call__(typed(x, INT64), typed(y, INT64))
@@ -214,8 +218,8 @@ class Logical(Ufunc):
         if all(map(is_number, operands)):
             return self._of_literals(*map(bool, operands))
         result = op(str(self.compute), *map(truth, operands))
-        if all(is_number(x) or x in current().plain_bools for x in operands):
-            current().plain_bools.add(result)
+        if all(is_number(x) or x in current().python_bools for x in operands):
+            current().python_bools.add(result)
         return result
 
     def _of_literals(self, *truths: bool) -> Operand:
@@ -225,7 +229,7 @@ class Logical(Ufunc):
 
 
 @dataclass(frozen=True, eq=False)
-class Stepping(Ufunc):
+class DTypeDependent(Ufunc):
     """A result that depends on the dtype itself cannot be computed wide."""
 
     def __call__(self, *operands: Operand) -> Operand:
@@ -241,7 +245,7 @@ UFUNCS: dict[str, Ufunc] = {}
 def ufunc(
     spellings: str,
     compute: str | Compute,
-    rule: Rule = result_type,
+    rule: DTypeRule = result_type,
     kind: type[Ufunc] = Ufunc,
     **options: object,
 ) -> Ufunc:
@@ -299,52 +303,56 @@ def _in_float64(operands: Sequence[Operand]) -> DType:
 add = ufunc("add", "AddV2", on_bool="LogicalOr")
 subtract = ufunc("subtract", "Sub")
 multiply = ufunc("multiply", "Mul", on_bool="LogicalAnd")
-divide = ufunc("divide true_divide", "RealDiv", dividing)
-floor_divide = ufunc("floor_divide", "ExactFloorDiv", counting, on_int="FloorDiv", jumps=True)
-remainder = ufunc("remainder mod", "FloorMod", counting, jumps=True)
-power = ufunc("power pow", "Pow", counting)
+divide = ufunc("divide true_divide", "RealDiv", inexact_or_float64)
+floor_divide = ufunc(
+    "floor_divide", "ExactFloorDiv", at_least_int8, on_int="FloorDiv", is_discontinuous=True
+)
+remainder = ufunc("remainder mod", "FloorMod", at_least_int8, is_discontinuous=True)
+power = ufunc("power pow", "Pow", at_least_int8)
 negative = ufunc("negative", "Neg")
 positive = ufunc("positive", "Identity")
 absolute = ufunc("absolute abs", "Abs", on_bool=_same)
-square = ufunc("square", "Square", counting)
+square = ufunc("square", "Square", at_least_int8)
 maximum = ufunc("maximum", "Maximum", on_bool="LogicalOr")
 minimum = ufunc("minimum", "Minimum", on_bool="LogicalAnd")
-conjugate = ufunc("conjugate conj", "Identity", counting, on_complex="Conj")
-ufunc("fmod", "TruncateMod", counting, jumps=True)
+conjugate = ufunc("conjugate conj", "Identity", at_least_int8, on_complex="Conj")
+ufunc("fmod", "TruncateMod", at_least_int8, is_discontinuous=True)
 ufunc("float_power", "Pow", _in_float64)
-ufunc("reciprocal", "Reciprocal", counting)
+ufunc("reciprocal", "Reciprocal", at_least_int8)
 ufunc("sign", "Sign")
 ufunc("fmax", _ignoring_nan("Maximum"), arity=2, on_bool="LogicalOr", on_int="Maximum")
 ufunc("fmin", _ignoring_nan("Minimum"), arity=2, on_bool="LogicalAnd", on_int="Minimum")
-ufunc("heaviside", _heaviside, floating, arity=2)
-ufunc("logaddexp2", _log_add_exp2, floating, arity=2)
-ufunc("nextafter", "NextAfter", floating, Stepping)
-ufunc("radians deg2rad", _scaled(math.pi / 180), floating, arity=1)
-ufunc("degrees rad2deg", _scaled(180 / math.pi), floating, arity=1)
-ufunc("log2", "Log2", floating, on_complex=_log_in(2))
-ufunc("log10", "Log10", floating, on_complex=_log_in(10))
-ufunc("exp2", "Exp2", floating, on_complex=lambda z: op("Pow", 2, z))
-rint = ufunc("rint", "Rint", floating, on_complex=_by_parts("Rint", "Complex"))
+ufunc("heaviside", _heaviside, smallest_inexact, arity=2)
+ufunc("logaddexp2", _log_add_exp2, smallest_inexact, arity=2)
+ufunc("nextafter", "NextAfter", smallest_inexact, DTypeDependent)
+ufunc("radians deg2rad", _scaled(math.pi / 180), smallest_inexact, arity=1)
+ufunc("degrees rad2deg", _scaled(180 / math.pi), smallest_inexact, arity=1)
+ufunc("log2", "Log2", smallest_inexact, on_complex=_log_in(2))
+ufunc("log10", "Log10", smallest_inexact, on_complex=_log_in(10))
+ufunc("exp2", "Exp2", smallest_inexact, on_complex=lambda z: op("Pow", 2, z))
+rint = ufunc("rint", "Rint", smallest_inexact, on_complex=_by_parts("Rint", "Complex"))
 floor = ufunc("floor", "Floor", on_bool=_same, on_int=_same)
 ceil = ufunc("ceil", "Ceil", on_bool=_same, on_int=_same)
 trunc = ufunc("trunc fix", "Trunc", on_bool=_same, on_int=_same)
-isnan = ufunc("isnan", "IsNan", floating, on_complex=_by_parts("IsNan", "LogicalOr"))
-isinf = ufunc("isinf", "IsInf", floating, on_complex=_by_parts("IsInf", "LogicalOr"))
-isfinite = ufunc("isfinite", "IsFinite", floating, on_complex=_by_parts("IsFinite", "LogicalAnd"))
-sqrt, exp, log = (ufunc(name.lower(), name, floating) for name in ("Sqrt", "Exp", "Log"))
+isnan = ufunc("isnan", "IsNan", smallest_inexact, on_complex=_by_parts("IsNan", "LogicalOr"))
+isinf = ufunc("isinf", "IsInf", smallest_inexact, on_complex=_by_parts("IsInf", "LogicalOr"))
+isfinite = ufunc(
+    "isfinite", "IsFinite", smallest_inexact, on_complex=_by_parts("IsFinite", "LogicalAnd")
+)
+sqrt, exp, log = (ufunc(name.lower(), name, smallest_inexact) for name in ("Sqrt", "Exp", "Log"))
 for _name in "Expm1 Log1p Sin Cos Tan Sinh Cosh Tanh Cbrt Hypot CopySign SignBit LogAddExp".split():
-    ufunc(_name.lower(), _name, floating)
+    ufunc(_name.lower(), _name, smallest_inexact)
 for _name in "sin cos tan tan2 sinh cosh tanh".split():
-    ufunc(f"arc{_name} a{_name}", f"A{_name}", floating)
-ufunc("fabs", "Abs", floating)
+    ufunc(f"arc{_name} a{_name}", f"A{_name}", smallest_inexact)
+ufunc("fabs", "Abs", smallest_inexact)
 
 bitwise_and = ufunc("bitwise_and", "BitwiseAnd")
 bitwise_or = ufunc("bitwise_or", "BitwiseOr")
 bitwise_xor = ufunc("bitwise_xor", "BitwiseXor")
 invert = ufunc("invert bitwise_not bitwise_invert", "Invert")
-left_shift = ufunc("left_shift bitwise_left_shift", "LeftShift", counting)
-right_shift = ufunc("right_shift bitwise_right_shift", "RightShift", counting)
-ufunc("bitwise_count", _bit_count, counting, arity=1)
+left_shift = ufunc("left_shift bitwise_left_shift", "LeftShift", at_least_int8)
+right_shift = ufunc("right_shift bitwise_right_shift", "RightShift", at_least_int8)
+ufunc("bitwise_count", _bit_count, at_least_int8, arity=1)
 logical_and = ufunc("logical_and", "LogicalAnd", kind=Logical)
 logical_or = ufunc("logical_or", "LogicalOr", kind=Logical)
 logical_not = ufunc("logical_not", "LogicalNot", kind=Logical)
@@ -364,6 +372,6 @@ def power_operator(x: Operand, exponent: Operand) -> Operand:
         return power(x, exponent)
     if x.dtype is BOOLEAN and type(exponent) is int and exponent == 2:
         return square(x)
-    x = carry(x, result_type([x, exponent]))
+    x = implicit_cast(x, result_type([x, exponent]))
     squared = op("Mul", x, x)
     return squared if exponent == 2 else op("Mul", squared, x if exponent == 3 else squared)

@@ -5,18 +5,17 @@ from typing import Any
 from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import (
+    AnyOperand,
     Array,
     Axes,
     Axis,
-    Loose,
     Sizes,
     Word,
     choice,
-    resolve_axis,
-    whole,
+    known_int,
 )
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, astype
-from compiler.frontend.arrays.indexing import along, get_item
+from compiler.frontend.arrays.indexing import get_item, slice_axis
 from compiler.frontend.arrays.promotion import inexact, promoted
 from compiler.frontend.arrays.untyped import Operand, shape_of, typed, widest
 from compiler.frontend.counts import as_count
@@ -28,6 +27,7 @@ from compiler.frontend.functions.ufuncs import add, divide, multiply, not_equal,
 from compiler.frontend.tensors import broadcast_to, iota, reshaped
 from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
+from compiler.ops.attributes import resolve_axis
 
 
 def _pairs(given: Any, rank: int, what: str) -> list[tuple[Any, Any]]:
@@ -48,7 +48,7 @@ def pad(
     choice(mode, "pad's mode", "constant", "edge", "reflect", "symmetric", "wrap")
     rank = len(array.shape)
     widths = [
-        [whole(n, "pad_width") for n in pair] for pair in _pairs(pad_width, rank, "pad_width")
+        [known_int(n, "pad_width") for n in pair] for pair in _pairs(pad_width, rank, "pad_width")
     ]
     if any(n < 0 for pair in widths for n in pair):
         raise ProgramError("pad_width cannot be negative")
@@ -81,19 +81,22 @@ def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
     if size == 0:
         raise ProgramError(f"an empty axis cannot be padded in the mode {mode}")
     if mode == "edge" or size == 1:
-        first, last = along(x, axis, None, 1), along(x, axis, -1, None)
+        first, last = slice_axis(x, axis, None, 1), slice_axis(x, axis, -1, None)
         return concatenate([_resized(first, axis, before), x, _resized(last, axis, after)], axis)
     if before < size and after < size:
         if mode == "wrap":
             return concatenate(
-                [along(x, axis, size - before, None), x, along(x, axis, None, after)], axis
+                [slice_axis(x, axis, size - before, None), x, slice_axis(x, axis, None, after)],
+                axis,
             )
         return op(
             "MirrorPad", x, paddings=_only(axis, len(x.shape), before, after), mode=mode.upper()
         )
     if mode != "wrap":
         mirrored = flip(x, (axis,))
-        x = concatenate([x, along(mirrored, axis, 1, -1) if mode == "reflect" else mirrored], axis)
+        x = concatenate(
+            [x, slice_axis(mirrored, axis, 1, -1) if mode == "reflect" else mirrored], axis
+        )
     indices = op("FloorMod", iota(before + size + after, -before), as_count(x.shape[axis]))
     return op("GatherV2", x, indices, axis=axis, mode="clip")
 
@@ -118,18 +121,18 @@ def diff(
         a = concatenate(parts, axis)
     differ = not_equal if a.dtype is BOOLEAN else subtract
     for _ in range(n):
-        a = widest(differ(along(a, axis, 1, None), along(a, axis, None, -1)))
+        a = widest(differ(slice_axis(a, axis, 1, None), slice_axis(a, axis, None, -1)))
     return a
 
 
 @function("np.ediff1d")
 def ediff1d(ary: Array) -> Value:
     flat = reshaped(ary, (ary.size,))
-    return widest(subtract(along(flat, 0, 1, None), along(flat, 0, None, -1)))
+    return widest(subtract(slice_axis(flat, 0, 1, None), slice_axis(flat, 0, None, -1)))
 
 
 @function("np.gradient")
-def gradient(f: Array, *varargs: Loose, axis: Axes | None = None) -> Value | tuple[Value, ...]:
+def gradient(f: Array, *varargs: AnyOperand, axis: Axes | None = None) -> Value | tuple[Value, ...]:
     """Central differences, and one-sided ones at the ends, for even spacings."""
     f, rank = inexact(f), len(f.shape)
     axes = [resolve_axis(at, rank) for at in (range(rank) if axis is None else axis)]
@@ -140,7 +143,9 @@ def gradient(f: Array, *varargs: Loose, axis: Axes | None = None) -> Value | tup
         raise ProgramError("gradient needs at least 2 elements along each axis")
 
     def slope(at: int, low: tuple[Any, Any], high: tuple[Any, Any], run: Operand) -> Value:
-        return astype(divide(subtract(along(f, at, *high), along(f, at, *low)), run), f.dtype)
+        return astype(
+            divide(subtract(slice_axis(f, at, *high), slice_axis(f, at, *low)), run), f.dtype
+        )
 
     slopes = tuple(
         concatenate(
@@ -157,13 +162,13 @@ def gradient(f: Array, *varargs: Loose, axis: Axes | None = None) -> Value | tup
 
 
 @function("np.trapezoid np.trapz")
-def trapezoid(y: Array, x: Array | None = None, dx: Loose = 1.0, axis: Axis = -1) -> Value:
+def trapezoid(y: Array, x: Array | None = None, dx: AnyOperand = 1.0, axis: Axis = -1) -> Value:
     axis = resolve_axis(axis, len(y.shape))
     if x is not None and len(x.shape) == 1:
         dx = reshaped(diff(x), (x.size - 1, *[1] * (len(y.shape) - axis - 1)))
     elif x is not None:
         dx = diff(x, axis=axis - len(y.shape))
-    heights = add(along(y, axis, 1, None), along(y, axis, None, -1))
+    heights = add(slice_axis(y, axis, 1, None), slice_axis(y, axis, None, -1))
     return total(widest(divide(multiply(dx, heights), 2.0)), (axis - len(y.shape),))
 
 
@@ -200,7 +205,7 @@ def as_strided(x: Array, shape: Sizes, strides: Sizes) -> Value:
     return as_tensor(get_item(x, positions))
 
 
-def _slid(longer: Value, shorter: Value, mode: str) -> Value:
+def _sliding_products(longer: Value, shorter: Value, mode: str) -> Value:
     """The products of `shorter` with each stretch of `longer`."""
     reach = shorter.size - 1
     widths = {"full": [reach, reach], "same": [reach - reach // 2, reach // 2], "valid": [0, 0]}
@@ -217,11 +222,15 @@ def _vectors(a: Value, v: Value) -> list[Value]:
 @function("np.convolve")
 def convolve(a: Array, v: Array, mode: Word = "full") -> Value:
     a, v = _vectors(a, v)
-    return _slid(v, flip(a), mode) if v.size > a.size else _slid(a, flip(v), mode)
+    return (
+        _sliding_products(v, flip(a), mode)
+        if v.size > a.size
+        else _sliding_products(a, flip(v), mode)
+    )
 
 
 @function("np.correlate")
 def correlate(a: Array, v: Array, mode: Word = "valid") -> Value:
     a, v = _vectors(a, v)
     v = op("Conj", v) if v.dtype.kind == "complex" else v
-    return flip(_slid(v, a, mode)) if v.size > a.size else _slid(a, v, mode)
+    return flip(_sliding_products(v, a, mode)) if v.size > a.size else _sliding_products(a, v, mode)

@@ -57,7 +57,7 @@ def as_sent(x: Value) -> bool:
     """A few elements of inputs, which may be moved or, unless they are floats, computed with."""
     if x.op in ("input", "located") or x.op in REARRANGING:
         return is_few(x) or at_hand(x)
-    is_elementwise = x.op == "carry" or (x.op in OPS and OPS[x.op].elementwise)
+    is_elementwise = x.op == "implicit_cast" or (x.op in OPS and OPS[x.op].elementwise)
     if is_elementwise and is_few(x) and all(y.dtype.kind != "float" for y in (x, *x.args)):
         return True
     return is_within_reach(x, at_hand)

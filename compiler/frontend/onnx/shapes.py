@@ -21,7 +21,7 @@ from compiler.frontend.extents import bound_of, extents_in
 from compiler.frontend.known import elements, is_few, is_within_reach
 from compiler.frontend.onnx.planning import REARRANGING, at_hand, needs_no_run, planned
 from compiler.frontend.tensors import cast, reshaped, scalar
-from compiler.frontend.tracing import Tracing, current, op
+from compiler.frontend.tracing import TracingContext, current, op
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import Symbolic, surely_at_most
 from compiler.ir.value import Value, node
@@ -41,7 +41,7 @@ _ARITHMETIC: dict[str, Any] = {
 _MOST_BY_BOUNDS = 1 << 20
 
 # For each trace: whether a small tensor has been seen to follow from a length.
-_with_lengths = weakref.WeakKeyDictionary[Tracing, dict[Value, bool]]()
+_with_lengths = weakref.WeakKeyDictionary[TracingContext, dict[Value, bool]]()
 
 
 def constant(numbers: Sequence[Any], dtype: DType, shape: Shape) -> Value:
@@ -90,7 +90,7 @@ def as_extent(x: integers.Integer) -> Any:
     if not current().makes_extents:
         return None
     builder = current().builder
-    least, most = integers.ends(x)
+    least, most = integers.extremes(x)
     is_from_data = any(
         y not in builder.ranges and not _operands(y) and not is_within_reach(y, at_hand)
         for y in walk([x], children=_operands)
@@ -115,7 +115,7 @@ def _has_lengths(x: Value) -> bool:
 
 def _operands(x: Value) -> Sequence[Value]:
     """What the elements of `x` can be followed back to. A length is taken as it is."""
-    is_followed = x.op in ("carry", "located", *_REDUCTIONS) or x.op in REARRANGING
+    is_followed = x.op in ("implicit_cast", "located", *_REDUCTIONS) or x.op in REARRANGING
     is_followed |= x.op in OPS and OPS[x.op].elementwise
     if x.op in _REDUCTIONS:  # Only that of a whole shape is written out.
         is_followed = is_few(x.args[0]) and x.size == 1 <= x.args[0].size <= current().limits.rank
@@ -175,7 +175,7 @@ def _moved(x: Value, operands: list[Elements]) -> Elements:
 
 def _element(x: Value, items: Sequence[Any]) -> Any:
     """One element of an elementwise op, without what the ranges of its operands settle."""
-    name = "Cast" if x.op == "carry" else x.op
+    name = "Cast" if x.op == "implicit_cast" else x.op
     if name == "SelectV2" and not isinstance(items[0], Value):
         return items[1] if items[0] else items[2]
     if name == "Cast" and isinstance(item := items[0], Value):
@@ -184,8 +184,8 @@ def _element(x: Value, items: Sequence[Any]) -> Any:
             return wide
     if name in ("Equal", "NotEqual") and x.args[0].dtype is INT64:
         first, second = items
-        if integers.ends(first)[1] < integers.ends(second)[0] or (
-            integers.ends(second)[1] < integers.ends(first)[0]
+        if integers.extremes(first)[1] < integers.extremes(second)[0] or (
+            integers.extremes(second)[1] < integers.extremes(first)[0]
         ):
             return name == "NotEqual"
     if name in _ARITHMETIC and x.dtype is INT64:
@@ -197,7 +197,7 @@ def _element(x: Value, items: Sequence[Any]) -> Any:
 
 
 def _fits(x: Value, dtype: DType) -> bool:
-    least, most = integers.ends(x)
+    least, most = integers.extremes(x)
     return dtype.is_integer and dtype.min <= least and most <= dtype.max
 
 

@@ -16,7 +16,7 @@ from compiler.frontend.onnx.ops.table import OnnxOp, Subgraph, Tensors
 from compiler.frontend.onnx.program import Constant, Graph, Node, from_text
 from compiler.frontend.onnx.shapes import is_shape_like, simplified
 from compiler.frontend.readings import current_readings
-from compiler.frontend.tracing import Tracing, current
+from compiler.frontend.tracing import TracingContext, current
 from compiler.ir.provenance import current_provenance
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
@@ -47,7 +47,7 @@ _MOST_BY_BOUNDS = 1 << 24
 
 def trace(source: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:
     def traced(ops: Mapping[str, OnnxOp]) -> Sequence[Value]:
-        tracing = Tracing(limits, inputs, None)
+        tracing = TracingContext(limits, inputs, None)
         builder = tracing.builder
         values = [builder.input(x.position, x.dtype, x.shape or ()) for x in inputs if x.dtype]
         with tracing.active():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from compiler.dtypes import DType
 from compiler.errors import ProgramError
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.stablehlo.module import Block
 from compiler.frontend.stablehlo.tensors import unrounded
 from compiler.frontend.tensors import broadcast_to, select_each
@@ -85,8 +85,8 @@ def _combiner(result: Value, state: Value, term: Value) -> str | None:
 
 
 def _on_tensors(step: Value, operands: list[Value]) -> Value:
-    if step.op == "carry":
-        return carry(operands[0], step.dtype)
+    if step.op == "implicit_cast":
+        return implicit_cast(operands[0], step.dtype)
     keeps_places = step.op == "Bitcast" or (step.op in OPS and OPS[step.op].elementwise)
     if not keeps_places or step.shape or any(arg.shape for arg in step.args):
         raise ProgramError(

@@ -12,7 +12,7 @@ from compiler.frontend.stablehlo.regions import Region
 from compiler.frontend.stablehlo.table import RULES
 from compiler.frontend.stablehlo.tensors import operand, rounded
 from compiler.frontend.tensors import scalar
-from compiler.frontend.tracing import MustUnroll, Tracing, current
+from compiler.frontend.tracing import MustUnroll, TracingContext, current
 from compiler.ir.provenance import current_provenance
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
@@ -26,7 +26,7 @@ Scope = dict[int, Any]
 
 def trace(text: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:
     module = from_text(text)
-    with Tracing(limits, inputs, None).active():
+    with TracingContext(limits, inputs, None).active():
         arguments = [scalar(0, INT32) if at is None else operand(at) for at in module.arguments]
         entry = module.functions[module.entry]
         return _flat(_Tracer(module).run(entry, f"@{module.entry}", {}, 0, arguments))

@@ -78,7 +78,7 @@ class _TfPrinter:
                 return f"{listed}[{value.attr}]"
             case "for" | "while" | "if":
                 return self._flow(value, operands)
-            case op if op in SLICING or op in ("check", "carry"):
+            case op if op in SLICING or op in ("check", "implicit_cast"):
                 return f"{op}({listed})"
         attrs = ", ".join(f"{name} = {attr}" for name, attr in value.attr)
         return f"tf.{value.op}({listed})" + (f" {{{attrs}}}" if attrs else "")

@@ -196,7 +196,7 @@ def _is_one_formula(convolution: Value) -> bool:
 def _is_elementwise(value: Value) -> bool:
     if value.op == "Bitcast":
         return value.dtype.bits == value.args[0].dtype.bits
-    return value.op == "carry" or (value.op in OPS and OPS[value.op].elementwise)
+    return value.op == "implicit_cast" or (value.op in OPS and OPS[value.op].elementwise)
 
 
 def _lies_alike(shape: Sequence[int]) -> bool:

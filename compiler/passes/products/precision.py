@@ -22,7 +22,7 @@ def exact(factor: Value) -> Value:
     """In `tf`, an operand that keeps its product at the highest precision."""
     if factor.dtype is not FLOAT32:
         return factor
-    return node("carry", factor.dtype, (factor,), _EXACT, factor.shape)
+    return node("implicit_cast", factor.dtype, (factor,), _EXACT, factor.shape)
 
 
 class Permission:
@@ -39,7 +39,7 @@ class Permission:
         """A product op's definition, with the precision on each of its own products."""
         if self._precision == "highest" or op.dtype is not FLOAT32 or not result.size:
             return result
-        if any(x.op == "carry" and x.attr == _EXACT for x in op.args):
+        if any(x.op == "implicit_cast" and x.attr == _EXACT for x in op.args):
             return result
         if all(narrowed(x, _NARROW) is not None for x in operands):
             return result

@@ -7,11 +7,11 @@ from typing import Any
 
 from compiler.dtypes import DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.cells import Cell, changes, held
+from compiler.frontend.arrays.cells import Cell, changes, in_cell
 from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.untyped import Untyped, is_number
 from compiler.frontend.counts import is_count
-from compiler.frontend.expression.flow.bindings import Maybe, Unreadable
+from compiler.frontend.expression.flow.bindings import MaybeBound, Unreadable
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.scopes import UNBOUND
 from compiler.frontend.expression.source import Source
@@ -111,7 +111,7 @@ def _run(
     def planned() -> dict[str, object]:
         contents = [x.content if type(x) is Tracer else x.value for x in given]
         interpreter.scope.names = {f"_{at}": x for at, x in enumerate(contents)}
-        return interpreter.replanned(within_block)
+        return interpreter.retraced(within_block)
 
     try:
         with trace.within(Limits()), changes() as changed:
@@ -133,7 +133,7 @@ def _run(
 
 def _check_result(name: str, content: object) -> None:
     """Raises unless Python can be given something that stands for it."""
-    content = content.value if isinstance(content, Maybe) else content
+    content = content.value if isinstance(content, MaybeBound) else content
     if isinstance(content, Unreadable):
         raise content.error
     if isinstance(content, list | tuple):
@@ -148,8 +148,8 @@ _RESULTS = (Cell, Value, Untyped, TracedList, DType, str, type(None))
 
 def _result(trace: Trace, name: str, content: object, given: list[Tracer]) -> Any:
     # The text fails where it reads a variable that has no value, so it must be read by its name.
-    is_sure = not isinstance(content, Maybe)
-    content = content.value if isinstance(content, Maybe) else content
+    is_sure = not isinstance(content, MaybeBound)
+    content = content.value if isinstance(content, MaybeBound) else content
     if isinstance(content, list | tuple):
         items = []
         for at, item in enumerate(content):
@@ -167,8 +167,8 @@ def _result(trace: Trace, name: str, content: object, given: list[Tracer]) -> An
     ):
         return same
     is_python = is_number(content) or isinstance(content, Untyped)
-    is_python |= isinstance(content, Value) and content in trace.tracing.plain_bools
-    tracer = Tracer(trace, name, held(content), UNKNOWN, frozenset(), is_python)
+    is_python |= isinstance(content, Value) and content in trace.tracing.python_bools
+    tracer = Tracer(trace, name, in_cell(content), UNKNOWN, frozenset(), is_python)
     if is_number(content) and is_sure:
         trace.hold_to_size(tracer)
     return tracer

@@ -16,7 +16,7 @@ import numpy as np
 from compiler.dtypes import BOOLEAN, DTYPES, DType, parse_dtype
 from compiler.errors import ProgramError, ValuesNeeded
 from compiler.frontend.arrays import sequences
-from compiler.frontend.arrays.cells import Cell, held
+from compiler.frontend.arrays.cells import Cell, in_cell
 from compiler.frontend.arrays.conversion import as_operand
 from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.untyped import Operand, Untyped, is_number, kind_of, shape_of
@@ -24,10 +24,10 @@ from compiler.frontend.counts import is_count
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.source import Source
 from compiler.frontend.extents import extents_in
-from compiler.frontend.graph import value_of
+from compiler.frontend.graph import input_value
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import DependsOnData
-from compiler.frontend.tracing import MustUnroll, Tracing
+from compiler.frontend.tracing import MustUnroll, TracingContext
 from compiler.ir.value import Value
 from compiler.request import Limits
 from kernelmill import wire
@@ -96,7 +96,7 @@ class Trace(Attempt):
         # What the function calls in place of a callable, so that its loops are seen too.
         self.prepared: Callable[[Any], Any] = lambda function: function
         limits = Limits(expression_ops=10 * _MOST_LINES)
-        self.tracing = Tracing(limits, self.inputs, None)
+        self.tracing = TracingContext(limits, self.inputs, None)
         self.tracing.builder.only_types = True
         self._interpreter = Interpreter(Source("0"), self.tracing, {})
         self._constants: dict[int, Tracer] = {}
@@ -150,7 +150,7 @@ class Trace(Attempt):
             described = Input(position, name, parse_dtype(dtype_name(data.dtype, self)), data.shape)
         self.inputs.append(described)
         self.data.append(data)
-        content = held(value_of(described))
+        content = in_cell(input_value(described))
         if isinstance(content, Value) and not is_bare and not isinstance(data, np.generic):
             # To a text, an input of rank 0 is a scalar.
             content, line = (
@@ -160,7 +160,7 @@ class Trace(Attempt):
             self.lines.append(line)
             name = line.targets[0]
         if isinstance(content, Cell) and refusal:
-            content.refusal = ProgramError(refusal)
+            content.write_error = ProgramError(refusal)
         is_known = is_constant or isinstance(data, Number | np.generic)
         value = data if is_known and not isinstance(data, KeptTensor) else UNKNOWN
         tracer = Tracer(self, name, content, value, frozenset([position]), is_bare)
@@ -191,7 +191,7 @@ class Trace(Attempt):
         self.inputs.append(described := Input(position, "a number", dtype, (), kind_of(value)))
         self.data.append(value)
         self._registers[position] = register
-        tracer = Tracer(self, described.name, value_of(described), value, sources, True)
+        tracer = Tracer(self, described.name, input_value(described), value, sources, True)
         tracer.register = register
         return tracer
 
@@ -365,7 +365,7 @@ class Trace(Attempt):
         """In a text, `2 ** n` is whole whatever n is, and no bool of numbers is NumPy's."""
         if isinstance(result, Untyped):
             return kind_of(value) != result.kind
-        return not is_python and isinstance(result, Value) and result in self.tracing.plain_bools
+        return not is_python and isinstance(result, Value) and result in self.tracing.python_bools
 
     def _mirrored(self, mirror: Mirror | None, contents: list[Any]) -> Any:
         """What NumPy gives, if the operands and results are small enough to be worth asking it."""
@@ -389,7 +389,7 @@ class Trace(Attempt):
         for array, tracer in zip(_parts(result), _parts(adopted), strict=True):
             for base in operands if type(tracer) is Tracer and tracer is not array else ():
                 if base.is_array and np.may_share_memory(array, base.value):
-                    base.content.root.refusal = ProgramError(_VIEWED)
+                    base.content.root.write_error = ProgramError(_VIEWED)
         return adopted
 
     def _add_results(
@@ -401,7 +401,7 @@ class Trace(Attempt):
         made = tuple(
             int(content)
             if is_count(content) and not self.keeps_sizes
-            else Tracer(self, name, held(content), known, sources, is_python)
+            else Tracer(self, name, in_cell(content), known, sources, is_python)
             for name, content, known in zip(names, contents, values, strict=True)
         )
         self.lines.append(line._replace(targets=names, unpacks=isinstance(result, tuple)))
@@ -444,7 +444,7 @@ class Trace(Attempt):
     @contextlib.contextmanager
     def within(self, limits: Limits) -> Iterator[None]:
         """Around a block, which has to fit one text."""
-        tracing, own = self.tracing, Tracing(limits, (), None)
+        tracing, own = self.tracing, TracingContext(limits, (), None)
         before = tracing.limits, tracing.ops, tracing.steps_left
         tracing.limits, tracing.ops, tracing.steps_left = limits, 0, own.steps_left
         try:

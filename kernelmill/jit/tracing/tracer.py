@@ -133,7 +133,7 @@ class Tracer:
 
     def folded(self, name: str, *start: Any) -> Any:
         """Python's `sum`, `max` or `min` of a list."""
-        is_python = self.content.holds_pythons and all(
+        is_python = self.content.holds_python_numbers and all(
             x.is_python if type(x) is Tracer else type(x) in (int, float) for x in start
         )
         return self.owner.record(
@@ -249,7 +249,9 @@ class Tracer:
     def __getitem__(self, key: Any) -> Any:
         if self.is_list:
             gives: Any = (
-                "python" if self.content.holds_pythons and type(key) is not slice else "numpy"
+                "python"
+                if self.content.holds_python_numbers and type(key) is not slice
+                else "numpy"
             )
             return self.owner.record(
                 lambda text: f"{text(self)}[{text.key(key)}]", None, gives=gives

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from compiler.frontend.arrays.cells import Cell
 from compiler.frontend.arrays.lists import TracedList
-from compiler.frontend.arrays.sequences import DatedList
+from compiler.frontend.arrays.sequences import PythonList
 from compiler.frontend.arrays.untyped import Operand, is_operand
 from compiler.frontend.tracing import MustUnroll, current
 from compiler.ir.value import Value
 
 
-class Maybe:
+class MaybeBound:
     """A variable that has its value only if a bool is true. Reading it otherwise fails the run."""
 
     def __init__(self, value: object, is_bound: Value, cause: str) -> None:
@@ -73,12 +73,12 @@ class _Fixed:
         return other.value is self.value or (type(self.value) is str and other.value == self.value)
 
 
-def nested(layout: object, leaves: Iterator[object]) -> object:
+def unflattened(layout: object, leaves: Iterator[object]) -> object:
     if not isinstance(layout, tuple):
         return layout.value if isinstance(layout, _Fixed) else next(leaves)
     is_list, layouts = layout
-    items = [nested(item, leaves) for item in layouts]
-    return DatedList(items) if is_list else tuple(items)
+    items = [unflattened(item, leaves) for item in layouts]
+    return PythonList(items) if is_list else tuple(items)
 
 
 def has_older_list(value: object, serial: int) -> bool:
@@ -97,7 +97,7 @@ def link_sharers(
     cells: Sequence[Cell | None],
     paths: Sequence[Sequence[Leaf | None]],
     began: int,
-    loss: Exception,
+    read_error: Exception,
 ) -> None:
     """New arrays stand for some leaves of each path. They may share whatever memory those do.
 
@@ -109,4 +109,4 @@ def link_sharers(
         for cell, leaf in pairs:
             older = [x for x in leaf.memory if x.serial < began]
             for other in (*older, *(x for x, y in pairs if leaf.shares(y))):
-                cell.may_share(other, loss)
+                cell.may_share(other, read_error)

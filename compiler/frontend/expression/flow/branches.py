@@ -11,13 +11,13 @@ from compiler.frontend.arrays.cells import Cell, Deferred, Journal, changes, nex
 from compiler.frontend.arrays.untyped import Operand, typed
 from compiler.frontend.expression.flow.bindings import (
     Leaf,
-    Maybe,
+    MaybeBound,
     Snapshot,
     Unreadable,
     has_newer_traced_list,
     has_older_list,
     link_sharers,
-    nested,
+    unflattened,
 )
 from compiler.frontend.expression.flow.forms import (
     ArrayForm,
@@ -37,7 +37,7 @@ from compiler.frontend.tracing import MustUnroll, current
 from compiler.ir.hlo.flow import TensorBranch
 from compiler.ir.value import Value
 
-Flag = bool | Value
+Condition = bool | Value
 
 _FLAG = ArrayForm(BOOLEAN, ())
 
@@ -46,10 +46,10 @@ class Exit(NamedTuple):
     """How a block has ended. Each flag implies those before it."""
 
     # Whether it has jumped, so that the rest of the block is skipped.
-    jumped: Flag = False
+    jumped: Condition = False
     # Whether the loop around it ends.
-    broke: Flag = False
-    returned: Flag = False
+    broke: Condition = False
+    returned: Condition = False
     # What it returns, or what an expression gives.
     value: object = UNBOUND
 
@@ -77,7 +77,7 @@ class _Slot(NamedTuple):
 def branch(
     scope: Scope,
     tree: Hashable,
-    condition: Flag,
+    condition: Condition,
     then: Arm,
     otherwise: Arm,
     live: Collection[str] = (),
@@ -167,7 +167,7 @@ class _Branch:
         at = len(self.slots) - 1
         return lambda: self.results[at]
 
-    def _flag(self, flags: list[Flag], is_token: bool = False) -> Callable[[], Flag]:
+    def _flag(self, flags: list[Condition], is_token: bool = False) -> Callable[[], Condition]:
         taken = [
             x for x, path in zip(flags, self.paths, strict=True) if is_token or not path.has_failed
         ]
@@ -176,7 +176,11 @@ class _Branch:
         return self._add(_FLAG, [Leaf(x) for x in flags])  # type: ignore[return-value]
 
     def _variable(self, name: str) -> Callable[[], object]:
-        values, flags, cause = [], list[Flag](), f"{name} has no value on the path that was taken"
+        values, flags, cause = (
+            [],
+            list[Condition](),
+            f"{name} has no value on the path that was taken",
+        )
         for path in self.paths:
             value = path.names[name] if name in path.names else self.scope.find(name)
             flags.append(True)
@@ -184,7 +188,7 @@ class _Branch:
                 value = UNBOUND
             elif isinstance(value, Unreadable):
                 return functools.partial(_itself, value)
-            elif isinstance(value, Maybe):
+            elif isinstance(value, MaybeBound):
                 flags[-1], cause, value = value.is_bound, value.cause, value.value
             else:
                 flags[-1] = value is not UNBOUND
@@ -202,7 +206,7 @@ class _Branch:
             value, flag = merged(), is_bound()
             if value is UNBOUND or flag is False:
                 return UNBOUND
-            return value if flag is True else Maybe(value, flag, cause)
+            return value if flag is True else MaybeBound(value, flag, cause)
 
         return binding
 
@@ -244,7 +248,7 @@ class _Branch:
         parts = [
             self._leaf([x and x.leaves[at] for x in snapshots]) for at in range(len(first.leaves))
         ]
-        return lambda: nested(first.layout, (part() for part in parts))
+        return lambda: unflattened(first.layout, (part() for part in parts))
 
     def _is_older(self, value: object) -> bool:
         """Whether it means the same outside the arms. Values are computed where they are used."""

@@ -15,7 +15,7 @@ from compiler.frontend.arrays.untyped import (
     typed,
     unchecked_integer,
 )
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.extents import Extent, bound_of, storage
 from compiler.frontend.tensors import broadcast_to
 from compiler.frontend.tracing import current, op
@@ -43,7 +43,7 @@ class ArrayForm(NamedTuple):
     dtype: DType
     shape: tuple[Any, ...]
     # Whether it is one of Python's bools, which counts as a number with no dtype.
-    is_plain: bool = False
+    is_python: bool = False
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if isinstance(x, Varying) else repr(x) for x in self.shape)
@@ -68,10 +68,10 @@ Form = ArrayForm | NumberForm
 
 def form_of(x: Operand) -> Form:
     if isinstance(x, bool):
-        return ArrayForm(BOOLEAN, (), is_plain=True)
+        return ArrayForm(BOOLEAN, (), is_python=True)
     if isinstance(x, Value) or shape_of(x):
         tensor = as_tensor(x)
-        return ArrayForm(tensor.dtype, tensor.shape, tensor in current().plain_bools)
+        return ArrayForm(tensor.dtype, tensor.shape, tensor in current().python_bools)
     default, whole = getattr(x, "default", None), None
     if kind_of(x) == "int" and (whole := unchecked_integer(x)) is not None:
         interval = interval_of(whole)
@@ -83,15 +83,15 @@ def form_of(x: Operand) -> Form:
 def joined(a: Form, b: Form) -> Form:
     """The form that holds both. A Python number is promoted to meet the other."""
     if isinstance(a, ArrayForm) and isinstance(b, ArrayForm):
-        if a.is_plain != b.is_plain and a.dtype is not b.dtype:
-            a, b = (NumberForm("bool") if x.is_plain else x for x in (a, b))
+        if a.is_python != b.is_python and a.dtype is not b.dtype:
+            a, b = (NumberForm("bool") if x.is_python else x for x in (a, b))
         elif a.dtype is b.dtype and len(a.shape) == len(b.shape):
             sizes = tuple(map(_joined_size, a.shape, b.shape))
-            return ArrayForm(a.dtype, sizes, a.is_plain and b.is_plain)
+            return ArrayForm(a.dtype, sizes, a.is_python and b.is_python)
     if isinstance(a, ArrayForm) != isinstance(b, ArrayForm):
         tensor, number = (a, b) if isinstance(a, ArrayForm) else (b, a)
         assert isinstance(tensor, ArrayForm) and isinstance(number, NumberForm)
-        if tensor.is_plain:
+        if tensor.is_python:
             return joined(number, NumberForm("int", None, (0, 1), has_integer=True))
         if not tensor.shape and KINDS.index(number.kind) <= KINDS.index(kind_of(tensor.dtype)):
             return tensor
@@ -124,7 +124,7 @@ def is_exact(form: Form, own: Form) -> bool:
     return form.dtype is own.dtype and stays_known
 
 
-def steady(form: Form) -> Form:
+def with_assumed_limits(form: Form) -> Form:
     """The form with an interval that many trips of a loop are likely to stay in."""
     if isinstance(form, NumberForm) and form.limits:
         return form._replace(limits=next(x for x in _ASSUMED if _is_within(form.limits, x, 0)))
@@ -145,7 +145,7 @@ def holds(form: Form, following: Form) -> bool:
     if isinstance(form, NumberForm) or isinstance(both, NumberForm):
         return False
     return (
-        both.is_plain == form.is_plain
+        both.is_python == form.is_python
         and both.dtype is form.dtype
         and all(
             a is b or (isinstance(a, Varying) and surely_at_most(b.bound, a.bound))
@@ -173,7 +173,7 @@ def flattened(x: Operand | None, form: Form) -> list[Value]:
     if isinstance(form, NumberForm):
         number = 0 if x is None else x
         if isinstance(number, Value):
-            number = Untyped.whole(carry(number, INT64))
+            number = Untyped.whole(implicit_cast(number, INT64))
         if form.limits:
             return [typed(number, INT64)]
         whole = [unchecked_integer(number)] if form.has_integer else []
@@ -184,7 +184,7 @@ def flattened(x: Operand | None, form: Form) -> list[Value]:
     if x is None:
         return [broadcast_to(typed(0, form.dtype), bounds), *(typed(0, INT64) for _ in varying)]
     tensor = builder.packed(as_tensor(x) if shape_of(x) else typed(x, form.dtype), varying)
-    tensor = carry(tensor, form.dtype)
+    tensor = implicit_cast(tensor, form.dtype)
     stored = storage(tensor)
     paddings = [(0, bound - size) for bound, size in zip(bounds, stored.shape, strict=True)]
     if any(after != 0 for _, after in paddings):
@@ -196,7 +196,7 @@ def rebuilt(form: Form, values: Iterator[Value]) -> Value | Untyped:
     """The value that the next of these tensors carry."""
     tracing, first = current(), next(values)
     if isinstance(form, ArrayForm):
-        tracing.plain_bools.update([first] * form.is_plain)
+        tracing.python_bools.update([first] * form.is_python)
         extent = tracing.builder.extent
         shape = tuple(
             extent(next(values), x.bound) if isinstance(x, Varying) else x for x in form.shape
@@ -204,7 +204,7 @@ def rebuilt(form: Form, values: Iterator[Value]) -> Value | Untyped:
         return tracing.builder.shaped(first, shape)
     if form.limits:
         tracing.builder.ranges[first] = form.limits
-        return Untyped("int", carry(first, FLOAT64), first, form.default)
+        return Untyped("int", implicit_cast(first, FLOAT64), first, form.default)
     if not form.has_integer:
         return Untyped(form.kind, first, None, form.default)
     tracing.wrapping.add(whole := next(values))

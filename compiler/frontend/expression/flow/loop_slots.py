@@ -12,7 +12,7 @@ from compiler.frontend.expression.flow.forms import (
     flattened,
     form_of,
     rebuilt,
-    steady,
+    with_assumed_limits,
     with_own_lengths,
 )
 from compiler.frontend.tracing import current
@@ -20,12 +20,12 @@ from compiler.ir.hlo.flow import placeholder
 from compiler.ir.value import Value
 
 
-class Unsteady(Exception):
+class TripsDiffer(Exception):
     """One trip is not like the next."""
 
 
 @dataclass
-class Part:
+class StateTensor:
     """One tensor of the state: before the loop, as a trip begins, and as it ends."""
 
     initial: Value
@@ -34,7 +34,7 @@ class Part:
 
 
 @dataclass(eq=False)
-class Piece:
+class Slot:
     """An array or a number that is carried, with what it is before, in and after a trip."""
 
     form: Form
@@ -42,77 +42,79 @@ class Piece:
     is_array: bool
     # Whether it shares memory only by being the very same array as another.
     is_whole: bool
-    # The older arrays and the other pieces whose memory it may share as a trip begins.
-    sharers: set["Cell | Piece"] = field(default_factory=set)
+    # The older arrays and the other slots whose memory it may share as a trip begins.
+    sharers: set["Cell | Slot"] = field(default_factory=set)
     inside: Cell | Value | Untyped | None = None
     last: Leaf | None = None
-    # Where its parts begin, and where the part is that says which array it is.
+    # Where its tensors begin, and where the tensor is that says which array it is.
     position: int = 0
     identity: int | None = None
 
     @classmethod
-    def starting_as(cls, leaf: Leaf) -> "Piece":
+    def starting_as(cls, leaf: Leaf) -> "Slot":
         is_whole = leaf.cell is not None and leaf.cell.is_whole
-        return cls(steady(form_of(leaf.content)), leaf, leaf.cell is not None, is_whole)
+        return cls(
+            with_assumed_limits(form_of(leaf.content)), leaf, leaf.cell is not None, is_whole
+        )
 
     @classmethod
-    def like(cls, leaf: Leaf) -> "Piece":
+    def like(cls, leaf: Leaf) -> "Slot":
         """One that has no value until a trip gives it one."""
-        piece = cls.starting_as(leaf)
-        piece.form, piece.first = with_own_lengths(piece.form), None
-        return piece
+        slot = cls.starting_as(leaf)
+        slot.form, slot.first = with_own_lengths(slot.form), None
+        return slot
 
 
-class Parts(list[Part]):
+class StateTensors(list[StateTensor]):
     """The state of one attempt at tracing a loop."""
 
     def __init__(self, loop: Hashable) -> None:
         self._loop = loop
-        # For each length, the position of the part that stands for it and for its equals.
+        # For each length, the position of the tensor that stands for it and for its equals.
         self._leaders: dict[int, int] = {}
 
     def add(self, initial: Value) -> int:
-        """A part that stays as it is, until it is given a `following`. Gives its position."""
+        """A tensor that stays as it is, until it is given a `following`. Gives its position."""
         inside = placeholder(initial)
         current().flows[inside] = self._loop
-        self.append(Part(initial, inside, inside))
+        self.append(StateTensor(initial, inside, inside))
         return len(self) - 1
 
-    def place(self, piece: Piece) -> None:
-        piece.position, piece.identity = len(self), None
-        for value in flattened(piece.first and piece.first.content, piece.form):
+    def place(self, slot: Slot) -> None:
+        slot.position, slot.identity = len(self), None
+        for value in flattened(slot.first and slot.first.content, slot.form):
             self.add(value)
 
-    def follow(self, piece: Piece, leaf: Leaf) -> None:
-        """At the end of a trip the piece is this."""
-        for at, value in enumerate(flattened(leaf.content, piece.form), piece.position):
+    def follow(self, slot: Slot, leaf: Leaf) -> None:
+        """At the end of a trip the slot is this."""
+        for at, value in enumerate(flattened(leaf.content, slot.form), slot.position):
             self[at].following = value
 
-    def content(self, piece: Piece, results: Sequence[Value] | None = None) -> Value | Untyped:
-        """What the piece is as a trip begins or, given the loop's results, after the last one."""
+    def content(self, slot: Slot, results: Sequence[Value] | None = None) -> Value | Untyped:
+        """What the slot is as a trip begins or, given the loop's results, after the last one."""
         state = [x.inside for x in self] if results is None else results
-        positions = range(piece.position, len(state))
-        return rebuilt(piece.form, (state[self._leaders.get(at, at)] for at in positions))
+        positions = range(slot.position, len(state))
+        return rebuilt(slot.form, (state[self._leaders.get(at, at)] for at in positions))
 
-    def join_lengths(self, pieces: Iterable[Piece], labels: dict[Hashable, int]) -> None:
+    def join_lengths(self, slots: Iterable[Slot], labels: dict[Hashable, int]) -> None:
         """Lengths that start equal are taken to stay so, unless their labels differ."""
         leaders: dict[Hashable, int] = {}
-        for key, at in _lengths(pieces).items():
+        for key, at in _lengths(slots).items():
             self._leaders[at] = leaders.setdefault((self[at].initial, labels.get(key)), at)
 
-    def part_lengths(self, pieces: Iterable[Piece], labels: dict[Hashable, int]) -> bool:
+    def split_lengths(self, slots: Iterable[Slot], labels: dict[Hashable, int]) -> bool:
         """Relabel the joined lengths that a trip leaves unequal. True if there are any."""
         numbers: dict[Hashable, int] = {}
-        lengths = _lengths(pieces)
+        lengths = _lengths(slots)
         for key, at in lengths.items():
             labels[key] = numbers.setdefault((self._leaders[at], self[at].following), len(numbers))
         return len(numbers) > len({self._leaders[at] for at in lengths.values()})
 
 
-def _lengths(pieces: Iterable[Piece]) -> dict[Hashable, int]:
-    """The position of each length that is carried, by its piece and its number there."""
+def _lengths(slots: Iterable[Slot]) -> dict[Hashable, int]:
+    """The position of each length that is carried, by its slot and its number there."""
     positions: dict[Hashable, int] = {}
-    for piece in pieces:
-        count = sum(isinstance(x, Varying) for x in getattr(piece.form, "shape", ()))
-        positions |= {(piece, number): piece.position + 1 + number for number in range(count)}
+    for slot in slots:
+        count = sum(isinstance(x, Varying) for x in getattr(slot.form, "shape", ()))
+        positions |= {(slot, number): slot.position + 1 + number for number in range(count)}
     return positions

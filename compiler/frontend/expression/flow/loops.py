@@ -14,13 +14,13 @@ from compiler.errors import Failure, LimitError, ProgramError, ValuesNeeded
 from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.cells import changes, forget_sharers, next_serial
 from compiler.frontend.arrays.integers import Integer
-from compiler.frontend.arrays.sequences import Indexed
+from compiler.frontend.arrays.sequences import RandomAccess
 from compiler.frontend.arrays.untyped import typed
-from compiler.frontend.expression.flow.branches import Exit, Flag, branch
+from compiler.frontend.expression.flow.branches import Condition, Exit, branch
 from compiler.frontend.expression.flow.liveness import Liveness
 from compiler.frontend.expression.flow.loop_memory import LoopMemory
-from compiler.frontend.expression.flow.loop_slots import Part, Unsteady
-from compiler.frontend.expression.flow.loop_state import Again, LoopState
+from compiler.frontend.expression.flow.loop_slots import StateTensor, TripsDiffer
+from compiler.frontend.expression.flow.loop_state import GuessChanged, LoopState
 from compiler.frontend.expression.free_names import stored_names
 from compiler.frontend.expression.scopes import UNBOUND, Scope
 from compiler.frontend.tracing import MustUnroll, current, op
@@ -36,7 +36,7 @@ _SHORT = 64
 Loop = ast.For | ast.While
 
 
-class Host(Protocol):
+class LoopInterpreter(Protocol):
     """What a loop needs of the interpreter."""
 
     scope: Scope
@@ -48,24 +48,28 @@ class Host(Protocol):
     def liveness(self) -> Liveness: ...
     def assign(self, target: ast.expr, value: object) -> None: ...
     def run(self, body: list[ast.stmt]) -> Exit: ...
-    def test(self, tree: ast.expr) -> Flag: ...
+    def test(self, tree: ast.expr) -> Condition: ...
 
 
-def unless_broken(host: Host, loop: Loop, last: Exit, rest: Callable[[], Exit]) -> Exit:
+def unless_broken(
+    interpreter: LoopInterpreter, loop: Loop, last: Exit, rest: Callable[[], Exit]
+) -> Exit:
     """Go on with a loop after a trip that has ended in this way."""
-    live = host.liveness.after[loop] | host.liveness.into_trip[loop]
+    live = interpreter.liveness.after[loop] | interpreter.liveness.into_trip[loop]
     ended = last._replace(jumped=True, broke=True)
-    return branch(host.scope, loop, last.broke, lambda: ended, rest, live)
+    return branch(interpreter.scope, loop, last.broke, lambda: ended, rest, live)
 
 
 class TracedLoop:
     """`items` are those of a `for`. Its exit says whether a `break` or a `return` left it."""
 
-    def __init__(self, host: Host, loop: Loop, items: Indexed | None) -> None:
-        self.host, self.loop, self.items, self.tracing = host, loop, items, current()
+    def __init__(
+        self, interpreter: LoopInterpreter, loop: Loop, items: RandomAccess | None
+    ) -> None:
+        self.interpreter, self.loop, self.items, self.tracing = interpreter, loop, items, current()
         self.count: Integer | None = items and items.count
         self.is_counted = self.count is not None and not isinstance(self.count, Value)
-        self.live = host.liveness.after[loop] | host.liveness.into_trip[loop]
+        self.live = interpreter.liveness.after[loop] | interpreter.liveness.into_trip[loop]
 
     @property
     def is_short(self) -> bool:
@@ -76,64 +80,68 @@ class TracedLoop:
         if going is False:
             return Exit()
         is_last = self.is_counted and self.count == done + 1
-        if not is_last and (done or self.loop not in self.host.peeled):
+        if not is_last and (done or self.loop not in self.interpreter.peeled):
             try:
                 return self._traced(done, going)
-            except Unsteady as unsteady:
+            except TripsDiffer as difference:
                 if done == _MOST_PEELED:
-                    raise MustUnroll(self.loop, str(unsteady)) from None
+                    raise MustUnroll(self.loop, str(difference)) from None
 
         def peeled() -> Exit:
-            return unless_broken(self.host, self.loop, self._trip(done), lambda: self.run(done + 1))
+            return unless_broken(
+                self.interpreter, self.loop, self._trip(done), lambda: self.run(done + 1)
+            )
 
-        return branch(self.host.scope, self.loop, going, peeled, Exit, self.live, prefers_then=True)
+        return branch(
+            self.interpreter.scope, self.loop, going, peeled, Exit, self.live, prefers_then=True
+        )
 
-    def _goes_on(self, done: Integer) -> Flag:
+    def _goes_on(self, done: Integer) -> Condition:
         if isinstance(self.loop, ast.While):
-            return self.host.test(self.loop.test)
+            return self.interpreter.test(self.loop.test)
         assert self.count is not None
         return integers.is_below(done, self.count)
 
     def _trip(self, at: Integer) -> Exit:
         if isinstance(self.loop, ast.For) and self.items:
-            self.host.assign(self.loop.target, self.items.item(at))
-        return self.host.run(self.loop.body)
+            self.interpreter.assign(self.loop.target, self.items.item(at))
+        return self.interpreter.run(self.loop.body)
 
-    def _traced(self, done: int, going: Flag) -> Exit:
-        host, loop, ops = self.host, self.loop, self.tracing.ops
+    def _traced(self, done: int, going: Condition) -> Exit:
+        interpreter, loop, ops = self.interpreter, self.loop, self.tracing.ops
         head = [loop.target] if isinstance(loop, ast.For) else []
         bound = set(stored_names([*head, *loop.body]))
-        written = host.written.setdefault(loop, _written_names(loop))
+        written = interpreter.written.setdefault(loop, _written_names(loop))
         may_widen = not self.is_short
-        memory = LoopMemory(loop, carries_sharers=loop in host.peeled)
-        state = LoopState(host.scope, loop, memory, not self.is_counted, may_widen)
-        state.guess(bound & host.liveness.into_trip[loop], _only_updated(loop), written)
+        memory = LoopMemory(loop, carries_sharers=loop in interpreter.peeled)
+        state = LoopState(interpreter.scope, loop, memory, not self.is_counted, may_widen)
+        state.guess(bound & interpreter.liveness.into_trip[loop], _only_updated(loop), written)
         for _ in range(_MOST_ATTEMPTS):
             try:
                 return self._attempt(state, done, going, bound)
-            except Again:
+            except GuessChanged:
                 self.tracing.ops = ops
                 written.update(state.written_names())
             except (LimitError, ValuesNeeded):
                 raise
-            except (Unsteady, ProgramError, MustUnroll) as stop:
+            except (TripsDiffer, ProgramError, MustUnroll) as stop:
                 self.tracing.ops = ops
                 # A real error shows again in the trip that is peeled, where more is known.
                 is_own = isinstance(stop, MustUnroll) and stop.flow is loop and not done
                 is_error = isinstance(stop, Failure) or (
                     self.is_counted and isinstance(stop, ProgramError)
                 )
-                if not (is_own or is_error or isinstance(stop, Unsteady)):
+                if not (is_own or is_error or isinstance(stop, TripsDiffer)):
                     raise
-                raise Unsteady(getattr(stop, "cause", getattr(stop, "reason", stop))) from None
-        raise Unsteady("the shapes of its variables keep growing")
+                raise TripsDiffer(getattr(stop, "cause", getattr(stop, "reason", stop))) from None
+        raise TripsDiffer("the shapes of its variables keep growing")
 
-    def _attempt(self, state: LoopState, done: int, going: Flag, bound: set[str]) -> Exit:
+    def _attempt(self, state: LoopState, done: int, going: Condition, bound: set[str]) -> Exit:
         """`bound` has the names that a trip may bind."""
-        tracing, scope, liveness = self.tracing, self.host.scope, self.host.liveness
+        tracing, scope, liveness = self.tracing, self.interpreter.scope, self.interpreter.liveness
         tracing.spend(_STEPS_PER_ATTEMPT + 2 * len(scope.names))
         remaining = None if self.count is None else integers.minus(self.count, done)
-        most = None if remaining is None else integers.ends(remaining)[1]
+        most = None if remaining is None else integers.extremes(remaining)[1]
         most = most if most is None or most < 2**48 else None
         trip, before, began = placeholder(TRIP), scope.names, next_serial()
         tracing.flows[trip] = self.loop
@@ -147,8 +155,8 @@ class TracedLoop:
             with tracing.body(self.loop, began), changes() as written:
                 state.enter()
                 ended = self._trip(integers.plus(trip, done))
-                is_plain = ended.broke is False and remaining is not None
-                again = None if is_plain else self._again(ended, integers.plus(trip, done + 1))
+                ends_by_count = ended.broke is False and remaining is not None
+                again = None if ends_by_count else self._again(ended, integers.plus(trip, done + 1))
                 state.leave(bound & liveness.after[self.loop], ended)
             state.check(written)
         except Exception:
@@ -157,25 +165,25 @@ class TracedLoop:
             raise
         finally:
             scope.names = before
-        parts = [*state.parts]
+        tensors = [*state.tensors]
         if again is not None:
-            parts.insert(0, Part(typed(going, BOOLEAN), placeholder(again), again))
-        inside, initial = tuple(x.inside for x in parts), tuple(x.initial for x in parts)
-        following = tuple(x.following for x in parts)
+            tensors.insert(0, StateTensor(typed(going, BOOLEAN), placeholder(again), again))
+        inside, initial = tuple(x.inside for x in tensors), tuple(x.initial for x in tensors)
+        following = tuple(x.following for x in tensors)
         count = remaining if again is None else None
         loop = TensorLoop(count, most, trip, inside, initial, following)
-        results = tracing.builder.closed(loop) if parts else ()
+        results = tracing.builder.closed(loop) if tensors else ()
         tracing.flows |= dict.fromkeys(results, self.loop)
         if again is not None and remaining is None:
             if not tracing.bodies:
                 tracing.loop_flags += (results[0],)
-            elif not state.parts or again is typed(True, BOOLEAN):
+            elif not state.tensors or again is typed(True, BOOLEAN):
                 # Once it has begun it never ends, which no later value would show.
                 tracing.add_token(op("LogicalNot", results[0]))
         end = next_serial()
         finished = state.finish(results[again is not None :], going)
         forget_sharers(began, end)
-        if self.is_counted and is_plain:
+        if self.is_counted and ends_by_count:
             self._assign_last_number()
             lists = dict.fromkeys(x.owner for x in tracing.appends[appends:])
             for owner in lists:
@@ -187,13 +195,15 @@ class TracedLoop:
         loop, items = self.loop, self.items
         assert isinstance(loop, ast.For) and items is not None
         if items.is_range and set(stored_names(loop.body)).isdisjoint(stored_names([loop.target])):
-            self.host.assign(loop.target, items.item(integers.minus(items.count, 1)))
+            self.interpreter.assign(loop.target, items.item(integers.minus(items.count, 1)))
 
     def _again(self, ended: Exit, following: Integer) -> Value:
         def goes_on() -> Exit:
             return Exit(value=self._goes_on(following))
 
-        found = branch(self.host.scope, self.loop, ended.broke, lambda: Exit(value=False), goes_on)
+        found = branch(
+            self.interpreter.scope, self.loop, ended.broke, lambda: Exit(value=False), goes_on
+        )
         return typed(found.value, BOOLEAN)  # type: ignore[arg-type]
 
 

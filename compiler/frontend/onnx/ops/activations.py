@@ -4,7 +4,7 @@ import math
 
 from compiler.dtypes import INT64
 from compiler.frontend.arrays.arguments import choice
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, as_float, clipped, div, equal, less, mul, sub
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import cast, positions_on, reshaped, select
@@ -47,7 +47,7 @@ def hard_sigmoid(x: Value, *, alpha: float, beta: float) -> Value:
 def shrink(x: Value, *, bias: float, lambd: float) -> Value:
     wide = as_float(x)
     above = select(less(lambd, wide), sub(wide, bias), 0)
-    return carry(select(less(wide, -lambd), add(wide, bias), above), x.dtype)
+    return implicit_cast(select(less(wide, -lambd), add(wide, bias), above), x.dtype)
 
 
 @onnx_op("Gelu")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from compiler.dtypes import BOOLEAN, FLOAT64, INT32
 from compiler.errors import ProgramError
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, both, div, equal, less, lowest, mul, sub
 from compiler.frontend.onnx.ops.moving import take_slice
 from compiler.frontend.onnx.ops.table import onnx_op
@@ -86,17 +86,21 @@ def attend(
     scaled = mul(op("MatMul", q, swapped(k)), scale)
     masked = capped = mul(op("Tanh", div(scaled, softcap)), softcap) if softcap > 0 else scaled
     for bias in biases:
-        masked = masked if bias is None else add(masked, _fitted(carry(bias, q.dtype), scaled))
+        masked = (
+            masked if bias is None else add(masked, _fitted(implicit_cast(bias, q.dtype), scaled))
+        )
     if conditions:
         masked = select(_fitted(functools.reduce(both, conditions), scaled), masked, -math.inf)
-    logits = carry(masked, FLOAT64) if in_float64 else masked
+    logits = implicit_cast(masked, FLOAT64) if in_float64 else masked
     if sinks is not None:
         column = broadcast_to(reshaped(sinks, (sinks.size, 1, 1)), (*logits.shape[:3], 1))
-        logits = op("ConcatV2", logits, carry(column, logits.dtype), axis=3)
+        logits = op("ConcatV2", logits, implicit_cast(column, logits.dtype), axis=3)
     weights = op("Softmax", logits, axis=-1)
     weights = weights if sinks is None else take_slice(weights, [0], [k.shape[2]], [3])
-    weights = carry(weights, v.dtype)
-    return Attended(carry(op("MatMul", weights, v), q.dtype), scaled, capped, masked, weights)
+    weights = implicit_cast(weights, v.dtype)
+    return Attended(
+        implicit_cast(op("MatMul", weights, v), q.dtype), scaled, capped, masked, weights
+    )
 
 
 def _fitted(mask: Value, scores: Value) -> Value:
@@ -159,8 +163,13 @@ def attention(
     y, *stages = attend(q, k, v, scale, [bias], conditions, softcap, in_float64=is_wide)
     if mask is not None or lengths is not None or left_window_size >= 0:
         if bias is not None:
-            conditions.append(op("LogicalNot", equal(carry(bias, q.dtype), -math.inf)))
+            conditions.append(op("LogicalNot", equal(implicit_cast(bias, q.dtype), -math.inf)))
         seen = functools.reduce(both, conditions)
         sees_any = op("Any", reshaped(seen, seen.shape or (1,)), axis=-1, keepdims=True)
         y, stages[3] = (select(sees_any, x, 0) for x in (y, stages[3]))
-    return [y if is_split else joined_heads(y), k, v, carry(stages[qk_matmul_output_mode], q.dtype)]
+    return [
+        y if is_split else joined_heads(y),
+        k,
+        v,
+        implicit_cast(stages[qk_matmul_output_mode], q.dtype),
+    ]

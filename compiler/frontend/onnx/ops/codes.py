@@ -7,7 +7,7 @@ import math
 
 from compiler.dtypes import FLOAT32, INT8, INT32, UINT8
 from compiler.errors import ProgramError
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, div, mul, sub, within
 from compiler.frontend.onnx.ops.moving import take_slice
 from compiler.frontend.onnx.ops.table import extension_op, only
@@ -127,9 +127,11 @@ def _real(codes: Value, scales: Value, zero: Value | int, groups: Value, axis: i
     """The weights, where `groups` has the block of each position along the axis."""
 
     def spread(parameter: Value) -> Value:
-        return op("GatherV2", carry(parameter, scales.dtype), groups, axis=axis)
+        return op("GatherV2", implicit_cast(parameter, scales.dtype), groups, axis=axis)
 
-    steps = sub(carry(codes, scales.dtype), spread(zero) if isinstance(zero, Value) else zero)
+    steps = sub(
+        implicit_cast(codes, scales.dtype), spread(zero) if isinstance(zero, Value) else zero
+    )
     return mul(steps, spread(scales))
 
 

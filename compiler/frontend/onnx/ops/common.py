@@ -7,7 +7,7 @@ from typing import Any
 
 from compiler.dtypes import FLOAT64, DType, parse_dtype
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.planning import planned
 from compiler.frontend.onnx.program import Constant
 from compiler.frontend.onnx.shapes import constant as constant
@@ -29,7 +29,7 @@ both = functools.partial(op, "LogicalAnd")
 
 
 def as_float(x: Value) -> Value:
-    return x if x.dtype.kind == "float" else carry(x, FLOAT64)
+    return x if x.dtype.kind == "float" else implicit_cast(x, FLOAT64)
 
 
 def literal(tensor: Constant) -> Value:

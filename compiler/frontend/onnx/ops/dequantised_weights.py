@@ -7,7 +7,7 @@ for each column, for each block of a column's depth, or for the whole matrix.
 from typing import NamedTuple
 
 from compiler.dtypes import FLOAT32, INT8, INT32, UINT8
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import if_known
 from compiler.frontend.onnx.ops.codes import in_blocks, times_codes
 from compiler.frontend.onnx.ops.common import add
@@ -52,7 +52,7 @@ def product_with_codes(a: Value, b: Value) -> Value | None:
 def _operands(x: Value) -> list[Value] | None:
     """The codes, the scales and any zero points that x is made of, if they are all weights."""
     match x:
-        case Value("Mul", (Value("carry", (steps,)), scales)) if steps.dtype is INT32:
+        case Value("Mul", (Value("implicit_cast", (steps,)), scales)) if steps.dtype is INT32:
             parts = steps.args if steps.op == "Sub" else (steps,)
         case _:
             return None
@@ -71,11 +71,14 @@ def _operands(x: Value) -> list[Value] | None:
 def _by_block(parameter: Value, shape: Shape, axis: int) -> _Parameter | None:
     """None if it varies along the depth, which is this axis, in any other way than by blocks."""
     block = shape[axis]
-    match chain_end(parameter, lambda x: x.op in ("carry", "located")):
+    match chain_end(parameter, lambda x: x.op in ("implicit_cast", "located")):
         case Value("GatherV2", (source, Value("Div", (steps, Value("literal") as by)))) as spread:
             is_along = dict(spread.attr)["axis"] % 2 == axis and steps is iota(shape[axis])
             if is_along and len(source.shape) == 2 and by.attr.number > 1:
-                parameter, block = carry(source, parameter.dtype), min(by.attr.number, block)
+                parameter, block = (
+                    implicit_cast(source, parameter.dtype),
+                    min(by.attr.number, block),
+                )
     parameter = reshaped(parameter, padded(parameter.shape, 2))
     if parameter.shape[axis] != ceil_div(shape[axis], block):
         return None

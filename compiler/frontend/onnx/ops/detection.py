@@ -8,10 +8,10 @@ from typing import Any
 from compiler.dtypes import BOOLEAN, FLOAT32, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
-from compiler.frontend.arrays.indexing import along, get_item, set_item
+from compiler.frontend.arrays.indexing import get_item, set_item, slice_axis
 from compiler.frontend.arrays.keys import WHOLE
 from compiler.frontend.arrays.masks import masked
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.extents import bound_of, storage, with_size
 from compiler.frontend.known import if_known
 from compiler.frontend.onnx.ops.common import add, both, clipped, div, less, mul, sub, within
@@ -162,9 +162,11 @@ def roi_align(
     images = builder.filled(builder.positions(builder.fitted(images, (size,)), batch, False), 0)
     regions = builder.filled(builder.fitted(regions, (size, 4)), 0)
     count, bins = bound_of(size), (output_height, output_width)
-    corners = sub(mul(carry(regions, dtype), spatial_scale), 0.5 * is_centred)
-    starts = [along(corners, 1, at, at + 1) for at in (1, 0)]
-    sides = [sub(along(corners, 1, at, at + 1), x) for at, x in zip((3, 2), starts, strict=True)]
+    corners = sub(mul(implicit_cast(regions, dtype), spatial_scale), 0.5 * is_centred)
+    starts = [slice_axis(corners, 1, at, at + 1) for at in (1, 0)]
+    sides = [
+        sub(slice_axis(corners, 1, at, at + 1), x) for at, x in zip((3, 2), starts, strict=True)
+    ]
     sides = sides if is_centred else [op("Maximum", side, 1) for side in sides]
     steps = [div(side, number) for side, number in zip(sides, bins, strict=True)]
     grids = [
@@ -199,7 +201,7 @@ def roi_align(
         )
         weights = mul(op("Reshape", upper, shape=tall), op("Reshape", left, shape=wide))
         terms = mul(
-            carry(_pick(pixels, reshaped(places, shape), axis=0), dtype),
+            implicit_cast(_pick(pixels, reshaped(places, shape), axis=0), dtype),
             reshaped(weights, (*shape, 1)),
         )
         return op("Sum" if is_mean else "Max", terms, axis=3)
@@ -212,7 +214,7 @@ def roi_align(
         y = _over_grids(pooled, grids, full(0, dtype, (count, *bins, channels)), is_mean)
     if is_mean:
         y = div(y, reshaped(op("Maximum", mul(*grids), 1), (count, 1, 1, 1)))
-    y = carry(permuted(y, [0, 3, 1, 2]), x.dtype)
+    y = implicit_cast(permuted(y, [0, 3, 1, 2]), x.dtype)
     return builder.shaped(y, with_size(y.shape, 0, size))
 
 

@@ -6,7 +6,7 @@ import math
 from compiler.dtypes import BOOLEAN, FLOAT64, UINT8
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import if_known
 from compiler.frontend.onnx.ops.common import add, as_float, div, equal, mul, number_of
 from compiler.frontend.onnx.ops.table import onnx_op
@@ -79,7 +79,7 @@ def clip(x: Value, min: Value | float | None = None, max: Value | float | None =
 
 @onnx_op("Erf")
 def erf(x: Value) -> Value:
-    return carry(op("Erf", as_float(x)), x.dtype)
+    return implicit_cast(op("Erf", as_float(x)), x.dtype)
 
 
 @onnx_op("Pow")
@@ -91,7 +91,7 @@ def power(x: Value, y: Value) -> Value:
             return mul(x, x) if exponent == 2 else mul(mul(x, x), x)
     is_alike = x.dtype.carrier is y.dtype.carrier or (x.dtype.is_integer and y.dtype.is_integer)
     dtype = x.dtype if is_alike else FLOAT64
-    return carry(op("Pow", carry(x, dtype), carry(y, dtype)), x.dtype)
+    return implicit_cast(op("Pow", implicit_cast(x, dtype), implicit_cast(y, dtype)), x.dtype)
 
 
 @onnx_op("Mod")

@@ -2,8 +2,8 @@
 
 from compiler.dtypes import COMPLEX128, FLOAT64
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.indexing import along
-from compiler.frontend.builder import carry
+from compiler.frontend.arrays.indexing import slice_axis
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import both, equal, less, mul, number_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import iota, reshaped, select
@@ -16,21 +16,21 @@ def _signal(x: Value) -> Value:
     """Real or complex numbers, from a last axis of one part or of both."""
     if x.shape[-1] not in (1, 2):
         raise ProgramError(f"the last axis of {list(x.shape)} must have size 1 or 2")
-    x, last = carry(x, FLOAT64), len(x.shape) - 1
-    parts = [reshaped(along(x, last, at, at + 1), x.shape[:-1]) for at in range(x.shape[-1])]
+    x, last = implicit_cast(x, FLOAT64), len(x.shape) - 1
+    parts = [reshaped(slice_axis(x, last, at, at + 1), x.shape[:-1]) for at in range(x.shape[-1])]
     return op("Complex", *parts) if parts[1:] else parts[0]
 
 
 def _forward(signal: Value, axis: int, length: int, onesided: int) -> Value:
     if onesided and signal.dtype.kind == "float":
         return op("RFFT", signal, axis=axis, fft_length=length)
-    y = op("FFT", carry(signal, COMPLEX128), axis=axis, fft_length=length)
-    return along(y, axis, None, length // 2 + 1) if onesided else y
+    y = op("FFT", implicit_cast(signal, COMPLEX128), axis=axis, fft_length=length)
+    return slice_axis(y, axis, None, length // 2 + 1) if onesided else y
 
 
 def _parts(y: Value, like: Value) -> Value:
     parts = [op("Real", y), op("Imag", y)] if y.dtype.kind == "complex" else [y]
-    return carry(op("Pack", *parts, axis=-1), like.dtype)
+    return implicit_cast(op("Pack", *parts, axis=-1), like.dtype)
 
 
 @onnx_op("DFT")
@@ -45,10 +45,12 @@ def dft(
     at = resolve_axis(-2 if axis is None else int(number_of(axis, "the axis")), len(x.shape))
     length = None if dft_length is None else number_of(dft_length, "the length")
     if length is None and x.shape[at] == 0 and not onesided:
-        return _parts(carry(_signal(x), COMPLEX128), x)  # No samples have no frequencies.
+        return _parts(implicit_cast(_signal(x), COMPLEX128), x)  # No samples have no frequencies.
     if inverse:
         name = "IRFFT" if onesided else "IFFT"
-        return _parts(op(name, carry(_signal(x), COMPLEX128), axis=at, fft_length=length), x)
+        return _parts(
+            op(name, implicit_cast(_signal(x), COMPLEX128), axis=at, fft_length=length), x
+        )
     return _parts(_forward(_signal(x), at, x.shape[at] if length is None else length, onesided), x)
 
 
@@ -62,13 +64,13 @@ def stft(
     onesided: int,
 ) -> Value:
     # PyTorch exports a real signal with no axis of parts.
-    signal = _signal(x) if len(x.shape) == 3 else carry(x, FLOAT64)
+    signal = _signal(x) if len(x.shape) == 3 else implicit_cast(x, FLOAT64)
     length = signal.shape[1] if window is None else window.size
     length = length if frame_length is None else number_of(frame_length, "the frame's length")
     step = number_of(frame_step, "the frames' step")
     frames = op("ExtractWindows", signal, window=(1, length), strides=(1, step))
     frames = reshaped(frames, (*frames.shape[:2], length))
-    frames = frames if window is None else mul(frames, carry(window, frames.dtype))
+    frames = frames if window is None else mul(frames, implicit_cast(window, frames.dtype))
     y = _forward(frames, 2, length, onesided)
     is_rounded = signal.dtype.kind == "float" and int(length).bit_count() != 1
     return _parts(_above_the_cut(y) if is_rounded else y, x)

@@ -5,7 +5,7 @@ from typing import Any
 
 from compiler.dtypes import FLOAT32, INT32
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops import activations
 from compiler.frontend.onnx.ops.common import add, clipped, equal, mul
 from compiler.frontend.onnx.ops.moving import cut
@@ -22,7 +22,7 @@ _STASH_TYPE = 1
 
 
 def with_bias(x: Value, bias: Value | None) -> Value:
-    return x if bias is None else add(x, carry(bias, x.dtype))
+    return x if bias is None else add(x, implicit_cast(bias, x.dtype))
 
 
 @extension_op("Gelu", "BiasGelu")
@@ -157,9 +157,9 @@ def scaled_integer_matmul(
 ) -> Value:
     total = cast(integer_matmul(a, b, a_zero, b_zero), FLOAT32)
     scale = mul(
-        *(carry(x if x.size != 1 else reshaped(x, ()), FLOAT32) for x in (a_scale, b_scale))
+        *(implicit_cast(x if x.size != 1 else reshaped(x, ()), FLOAT32) for x in (a_scale, b_scale))
     )
-    return with_bias(carry(mul(total, scale), a_scale.dtype), bias)
+    return with_bias(implicit_cast(mul(total, scale), a_scale.dtype), bias)
 
 
 @extension_op("DynamicQuantizeMatMul")
@@ -178,7 +178,7 @@ extension_op("LayerNormalization", domain="", like="LayerNormalization")(layer_n
 def simplified_layer_norm(x: Value, scale: Value, **attrs: Any) -> list[Value]:
     axes = list(range(attrs["axis"] % len(x.shape), len(x.shape)))
     inverse = op("Rsqrt", add(op("Mean", mul(x, x), axis=axes, keepdims=True), attrs["epsilon"]))
-    return [rms_norm(x, scale, **attrs), carry(inverse, FLOAT32)]
+    return [rms_norm(x, scale, **attrs), implicit_cast(inverse, FLOAT32)]
 
 
 def _normalised(x: Value, gamma: Value, beta: Value | None, epsilon: float) -> list[Value]:

@@ -8,7 +8,7 @@ from compiler.frontend.arrays.distinct import Distinct
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.keys import WHOLE
 from compiler.frontend.arrays.masks import compressed, nonzero
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.extents import Extent, extents_in, storage
 from compiler.frontend.known import if_known
 from compiler.frontend.onnx.ops.common import add, constant, less, number_of, sub
@@ -118,9 +118,9 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
 def _scattered_mean(x: Value, updates: Value, scatter: Callable[..., Value]) -> Value:
     """The old value counts as one term. Sums are wide, so that they do not overflow."""
     wide = x.dtype.carrier if x.dtype.bits == 64 else INT64 if x.dtype.is_integer else FLOAT64
-    totals = scatter("Add", carry(x, wide), carry(updates, wide))
+    totals = scatter("Add", implicit_cast(x, wide), implicit_cast(updates, wide))
     counts = scatter("Add", full(1, wide, x.shape), full(1, wide, updates.shape))
-    return carry(op("FloorDiv" if wide.is_integer else "Div", totals, counts), x.dtype)
+    return implicit_cast(op("FloorDiv" if wide.is_integer else "Div", totals, counts), x.dtype)
 
 
 @onnx_op("ScatterElements", "Scatter")

@@ -4,7 +4,7 @@ import math
 
 from compiler.dtypes import FLOAT32, FLOAT64, INT64
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.indexing import along
+from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.arrays.integers import divided_up, greater, minus
 from compiler.frontend.extents import Extent
 from compiler.frontend.functions.moving import band, tril, triu
@@ -103,5 +103,5 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, version: 
     count = count if is_size(count) else int(count)
     if version >= 11:
         indices = select(less(indices, 0), add(indices, count), indices)
-    on, off = along(values, 0, 1, None), along(values, 0, None, 1)
+    on, off = slice_axis(values, 0, 1, None), slice_axis(values, 0, None, 1)
     return op("OneHot", indices, on, off, depth=count, axis=axis)

@@ -1,7 +1,7 @@
 """Normalisations. A variance is the mean square of the deviations, which does not cancel."""
 
 from compiler.errors import ProgramError
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, div, equal, mul, sub
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.onnx.program import dtype_of
@@ -29,7 +29,7 @@ def _standardised(x: Value, axes: list[int], epsilon: float) -> tuple[Value, Val
 
 
 def _per_channel(x: Value, like: Value) -> Value:
-    return carry(on_axis(x, 1, len(like.shape)), like.dtype)
+    return implicit_cast(on_axis(x, 1, len(like.shape)), like.dtype)
 
 
 def _axes_from(axis: int, x: Value) -> list[int]:
@@ -42,13 +42,13 @@ def layer_norm(
 ) -> list[Value]:
     y, *statistics = _standardised(x, _axes_from(axis, x), epsilon)
     y = mul(y, scale) if bias is None else add(mul(y, scale), bias)
-    return [y, *(carry(one, dtype_of(stash_type)) for one in statistics)]
+    return [y, *(implicit_cast(one, dtype_of(stash_type)) for one in statistics)]
 
 
 @onnx_op("RMSNormalization")
 def rms_norm(x: Value, scale: Value, *, axis: int, epsilon: float, stash_type: int) -> Value:
     inverse = op("Rsqrt", add(_mean(mul(x, x), _axes_from(axis, x)), epsilon))
-    return mul(carry(mul(x, inverse), scale.dtype), scale)
+    return mul(implicit_cast(mul(x, inverse), scale.dtype), scale)
 
 
 @onnx_op("InstanceNormalization")
@@ -80,7 +80,7 @@ def _in_groups(x: Value, groups: int, scale: Value, bias: Value, epsilon: float)
     grouped = (x.shape[0], groups, x.shape[1] // groups)
     means, variances = reshaped(mean, grouped), reshaped(variance, grouped)
     scale, bias = (
-        carry(reshaped(one, (groups, one.size // groups)), x.dtype) for one in (scale, bias)
+        implicit_cast(reshaped(one, (groups, one.size // groups)), x.dtype) for one in (scale, bias)
     )
     shift = sub(means, _mean(means, [2]))
     factor = mul(op("Rsqrt", add(_mean(add(variances, op("Square", shift)), [2]), epsilon)), scale)
@@ -118,7 +118,7 @@ def batch_norm(
     if training_mode:
         mean, variance = _moments(channels, [0, *range(2, len(x.shape))])
         for old, new in zip(parameters[2:], (mean, variance), strict=True):
-            new = carry(reshaped(new, old.shape), old.dtype)
+            new = implicit_cast(reshaped(new, old.shape), old.dtype)
             running.append(add(mul(old, momentum), mul(new, 1 - momentum)))
     factor = mul(scale, op("Rsqrt", add(variance, epsilon)))
     return [reshaped(add(mul(sub(channels, mean), factor), bias), x.shape), *running]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from compiler.errors import ProgramError
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, as_float, mul
 from compiler.frontend.onnx.ops.dequantised_weights import product_with_codes
 from compiler.frontend.onnx.ops.quantised_products import (
@@ -55,7 +55,7 @@ def gemm(
     if a.dtype.is_integer and not (alpha.is_integer() and beta.is_integer()):
         terms = [(as_float(x), factor) for x, factor in terms]
     first, *others = [x if factor == 1 else mul(x, factor) for x, factor in terms]
-    return carry(add(first, *others) if others else first, a.dtype)
+    return implicit_cast(add(first, *others) if others else first, a.dtype)
 
 
 @onnx_op("Einsum")

@@ -5,7 +5,7 @@ from typing import Any
 
 from compiler.dtypes import FLOAT32
 from compiler.errors import ProgramError
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops import activations, moving, pooling, products
 from compiler.frontend.onnx.ops.common import add, mul
 from compiler.frontend.onnx.ops.quantisation import dequantise, quantise
@@ -17,18 +17,20 @@ from compiler.ir.value import Value
 
 
 def _real(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Value:
-    return dequantise(x, carry(scale, FLOAT32), zero, axis=axis)
+    return dequantise(x, implicit_cast(scale, FLOAT32), zero, axis=axis)
 
 
 def _bytes(y: Value, scale: Value, zero: Value | None, like: Value, axis: int = 1) -> Value:
     """With no zero point, the result has the type of the operand that it is `like`."""
     zero = scalar(0, like.dtype) if zero is None else zero
-    return quantise(y, carry(scale, FLOAT32), zero, version=13, axis=axis)
+    return quantise(y, implicit_cast(scale, FLOAT32), zero, version=13, axis=axis)
 
 
 def _real_bias(bias: Value, first_scale: Value, second_scale: Value) -> Value:
     """An int32 bias is in the steps of the sum that it is added to."""
-    return scaled(bias, mul(*(simplest(carry(x, FLOAT32)) for x in (first_scale, second_scale))))
+    return scaled(
+        bias, mul(*(simplest(implicit_cast(x, FLOAT32)) for x in (first_scale, second_scale)))
+    )
 
 
 def _channels_first(function: Callable[[Value], Value], x: Value, are_last: int) -> Value:

@@ -4,7 +4,7 @@ from typing import Any
 
 from compiler.dtypes import FLOAT32, INT8, UINT8
 from compiler.errors import ProgramError
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops import quantised
 from compiler.frontend.onnx.ops.common import div, equal, sub
 from compiler.frontend.onnx.ops.products import convolution_for
@@ -75,7 +75,7 @@ def dequantise(
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     zero = _zero_point(x, zero, axis, block_size)
-    form = Quantised(x, zero, carry(_spread(scale, x, axis, block_size), dtype))
+    form = Quantised(x, zero, implicit_cast(_spread(scale, x, axis, block_size), dtype))
     # What QuantizeLinear has made is read as the uint8 that it was computed as.
     return (form.as_bytes(UINT8) if is_flipped(x) and zero.dtype is INT8 else form).real
 

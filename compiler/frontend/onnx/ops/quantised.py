@@ -15,7 +15,7 @@ import math
 from typing import NamedTuple
 
 from compiler.dtypes import FLOAT32, INT8, INT32, UINT8, DType
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, div, less, mul, sub
 from compiler.frontend.tensors import cast, permuted, reshaped, scalar, select
 from compiler.frontend.tracing import op
@@ -99,7 +99,7 @@ def centred(data: Value, zero: Value) -> Value:
 
 def scaled(steps: Value, scale: Value) -> Value:
     """Whole steps times their size, in the form that `quantise` folds its own scale into."""
-    return mul(carry(steps, scale.dtype), scale)
+    return mul(implicit_cast(steps, scale.dtype), scale)
 
 
 def is_zero(x: Value) -> bool:
@@ -162,7 +162,7 @@ def quantised_form(x: Value) -> Quantised | None:
 
 def _dequantised(x: Value) -> Quantised | None:
     match x:
-        case Value("Mul", (Value("carry", (steps,)), scale)) if x.dtype is FLOAT32:
+        case Value("Mul", (Value("implicit_cast", (steps,)), scale)) if x.dtype is FLOAT32:
             match steps:
                 case Value("Cast", (data,)):
                     zero = scalar(0, data.dtype)
@@ -232,8 +232,8 @@ def _in_steps(x: Value, scale: Value, depth: int) -> Value | None:
     """x / scale, if the division can go into the scales that x has been multiplied by."""
     x = x if (form := quantised_form(x)) is None else form.real
     match x:
-        case Value("Mul", (Value("carry" | "Conv2D" | "MatMul") as steps, own)) if _is_foldable(
-            own
+        case Value("Mul", (Value("implicit_cast" | "Conv2D" | "MatMul") as steps, own)) if (
+            _is_foldable(own)
         ):
             return mul(steps, div(own, scale))
         case Value("Mul", operands) if depth:
@@ -257,7 +257,7 @@ def _is_function_of_one(x: Value) -> bool:
     """Whether it is an elementwise formula of scalars and one input, weight or tensor of bytes."""
 
     def operands(y: Value) -> list[Value]:
-        is_formula = y.op in ("carry", *_MOVES) or (y.op in OPS and OPS[y.op].elementwise)
+        is_formula = y.op in ("implicit_cast", *_MOVES) or (y.op in OPS and OPS[y.op].elementwise)
         if not is_formula or y.dtype in BYTES:
             return []
         return [z for z in y.args if not surely_equal(z.size, 1)]
@@ -269,8 +269,8 @@ def _is_function_of_one(x: Value) -> bool:
 def rounded(steps: Value, zero: Value) -> Value:
     """The nearest whole steps, ties to even, plus the zero point, and saturated to its type."""
     if steps.dtype.carrier is FLOAT32 and zero.dtype.bits <= 16:
-        return _rounded(carry(steps, FLOAT32), zero, *_range_of_steps(zero))
-    whole = carry(op("Rint", steps), steps.dtype.carrier)
+        return _rounded(implicit_cast(steps, FLOAT32), zero, *_range_of_steps(zero))
+    whole = implicit_cast(op("Rint", steps), steps.dtype.carrier)
     return cast(add(whole, cast(zero, whole.dtype)), zero.dtype)  # A cast to an integer saturates.
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from compiler.dtypes import FLOAT32, INT8, INT32, UINT8
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import mul, sub
 from compiler.frontend.onnx.ops.quantised import Quantised, is_zero, quantised_form, scaled
 from compiler.frontend.tensors import cast, full, on_axis
@@ -50,7 +50,7 @@ def _of_batches(left: Value, right: Value) -> Value | None:
     a, b = quantised_form(left), quantised_form(right)
     if a is None or b is None or not (a.is_per_tensor and b.is_per_tensor):
         return None
-    steps = (carry(x.centred, FLOAT32) for x in (a.as_bytes(UINT8), b.as_bytes(INT8)))
+    steps = (implicit_cast(x.centred, FLOAT32) for x in (a.as_bytes(UINT8), b.as_bytes(INT8)))
     return mul(op("MatMul", *steps), mul(a.scale, b.scale))
 
 
@@ -68,7 +68,7 @@ def convolution_of_bytes(
     scale = mul(x.scale, on_axis(w.scale, 1, rank) if w.scale.shape else w.scale)
     if groups > 1:
         # A group's few channels fill no word. Floats hold their short sums exactly.
-        total = convolve(carry(x.centred, FLOAT32), carry(w.centred, FLOAT32))
+        total = convolve(implicit_cast(x.centred, FLOAT32), implicit_cast(w.centred, FLOAT32))
         return mul(total, scale)
     return scaled(integer_convolution(x, w, convolve, is_transposed), scale)
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from compiler.dtypes import BOOLEAN, FLOAT32, FLOAT64, UINT64, DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.indexing import along
-from compiler.frontend.builder import carry
+from compiler.frontend.arrays.indexing import slice_axis
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import if_known
 from compiler.frontend.onnx.ops.common import add, div, less, mul, number_of, sub
 from compiler.frontend.onnx.ops.table import onnx_op
@@ -83,7 +83,7 @@ def uniform_like(x: Value, *, dtype: int = 0, **attrs: Any) -> Value:
 @onnx_op("Bernoulli")
 def bernoulli(chances: Value, *, dtype: int = 0, **attrs: Any) -> Value:
     wide = chances.dtype.carrier
-    is_one = less(_drawn("Uniform", chances.shape, wide, **attrs), carry(chances, wide))
+    is_one = less(_drawn("Uniform", chances.shape, wide, **attrs), implicit_cast(chances, wide))
     return cast(is_one, dtype_of(dtype) if dtype else chances.dtype)
 
 
@@ -97,7 +97,7 @@ def multinomial(logits: Value, *, dtype: int, sample_size: int, **attrs: Any) ->
     # As in ONNX Runtime, a class whose logit is not finite is never drawn.
     chances = op("Softmax", select(op("IsFinite", wide), wide, -math.inf), axis=1)
     running = op("Cumsum", chances, axis=1)
-    running = div(running, along(running, 1, -1, None))
+    running = div(running, slice_axis(running, 1, -1, None))
     row = reshaped(iota(rows), (rows, 1))
     table = add(select(op("IsNan", running), 1, running), cast(row, FLOAT64))
     points = add(_drawn("Uniform", (rows, sample_size), FLOAT64, **attrs), cast(row, FLOAT64))
@@ -123,4 +123,4 @@ def dropout(
     cause = "the ratio must be from 0 up to, and not including, 1"
     ratio = current().builder.check(ratio, op("LogicalNot", is_valid), cause)
     is_kept = op("GreaterEqual", _drawn("Uniform", x.shape, FLOAT32, **attrs), ratio)
-    return select(is_kept, div(x, sub(1, carry(ratio, x.dtype))), 0), is_kept
+    return select(is_kept, div(x, sub(1, implicit_cast(ratio, x.dtype))), 0), is_kept

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from compiler.dtypes import INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
-from compiler.frontend.arrays.indexing import along
+from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.functions.moving import flip
 from compiler.frontend.onnx.ops import activations as named
 from compiler.frontend.onnx.ops.common import add, clipped, less, mul, sub, within
@@ -49,7 +49,7 @@ class _Weights(NamedTuple):
 
     def times(self, x: Value, direction: int, start: int = 0, stop: int | None = None) -> Value:
         """The product of `x` with some of a direction's rows. Bytes are always taken whole."""
-        matrix = permuted(along(_row(self.rows, direction), 0, start, stop), [1, 0])
+        matrix = permuted(slice_axis(_row(self.rows, direction), 0, start, stop), [1, 0])
         if self.scale is None:
             return op("MatMul", x, matrix)
         zero = None if self.zero is None else _row(self.zero, direction)
@@ -73,7 +73,7 @@ class _Direction(NamedTuple):
         """The hidden state's share of some gates."""
         size = h.shape[-1]
         rows = (gates.start or 0) * size, gates.stop and gates.stop * size
-        return add(self.weights.times(h, self.number, *rows), along(self.bias, 0, *rows))
+        return add(self.weights.times(h, self.number, *rows), slice_axis(self.bias, 0, *rows))
 
     def activate(self, which: int, x: Value) -> Value:
         return self.activations[which](self.limit(x))
@@ -81,7 +81,7 @@ class _Direction(NamedTuple):
 
 def _gates(x: Value, count: int) -> list[Value]:
     size = x.shape[-1] // count
-    return [along(x, len(x.shape) - 1, at * size, (at + 1) * size) for at in range(count)]
+    return [slice_axis(x, len(x.shape) - 1, at * size, (at + 1) * size) for at in range(count)]
 
 
 def _activations(
@@ -138,8 +138,8 @@ def _run(
         biases, *state = (_row(y, number) for y in (bias, *states))
         own = functions[number * len(usual) :]
         limit: Activation = (lambda y: y) if clip is None else lambda y: clipped(y, -clip, clip)
-        way = _Direction(number, r, along(biases, 0, rows, None), own, limit)
-        shares = add(w.times(x, number), along(biases, 0, None, rows))
+        way = _Direction(number, r, slice_axis(biases, 0, rows, None), own, limit)
+        shares = add(w.times(x, number), slice_axis(biases, 0, None, rows))
 
         def step(trip: Value, *state: Value) -> list[Value]:
             time = sub(steps - 1, trip) if backward[number] else trip
@@ -159,7 +159,7 @@ def _run(
 
 
 def _row(x: Value, number: int) -> Value:
-    return reshaped(along(x, 0, number, number + 1), x.shape[1:])
+    return reshaped(slice_axis(x, 0, number, number + 1), x.shape[1:])
 
 
 @onnx_op("RNN")

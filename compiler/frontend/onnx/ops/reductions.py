@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from compiler.dtypes import BOOLEAN, INT64, DType
 from compiler.errors import ProgramError
-from compiler.frontend.arrays.indexing import along
+from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.arrays.integers import most_between
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.extents import Extent, bound_of, is_bounded, with_size
 from compiler.frontend.onnx.ops.common import (
     Numbers,
@@ -39,7 +39,7 @@ def reduction(name: str) -> Callable[[Reduce], Reduce]:
         ) -> Value:
             given = [] if axes is None else axes_of(axes, len(x.shape))
             chosen = given if given or noop_with_empty_axes else list(range(len(x.shape)))
-            return carry(reduce(x, chosen, bool(keepdims)), x.dtype)
+            return implicit_cast(reduce(x, chosen, bool(keepdims)), x.dtype)
 
         return reduce
 
@@ -140,7 +140,7 @@ def top_k(
     if largest and at == len(x.shape) - 1:
         values, order = current().builder.call_all("TopKV2", x, k=count)
         return values, cast(order, INT64)
-    order = along(op("ArgSort", x, axis=at, descending=bool(largest)), at, None, count)
+    order = slice_axis(op("ArgSort", x, axis=at, descending=bool(largest)), at, None, count)
     return op("TakeAlongAxis", x, order, axis=at, mode="clip"), order
 
 

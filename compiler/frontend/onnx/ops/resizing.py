@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from compiler.dtypes import FLOAT32, FLOAT64, INT32, DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import (
     Numbers,
     add,
@@ -166,7 +166,7 @@ def _filtered(
 
     def spread(weights: Value) -> Value:
         after = [1] * (len(x.shape) - 1 - axis.at)
-        return carry(reshaped(weights, (*weights.shape, *after)), x.dtype)
+        return implicit_cast(reshaped(weights, (*weights.shape, *after)), x.dtype)
 
     if shrink == 1:  # A few taps, written out, make one elementwise kernel for all the axes.
         taps = [add(op("Floor", sources), offset) for offset in range(1 - reach, reach + 1)]
@@ -286,7 +286,7 @@ def _resize(
             is_inside = within(_sources(axis, transform), 0, axis.size - 1)
             inside.append(on_axis(is_inside, axis.at, len(x.shape)))
     for is_inside in inside:
-        y = select(is_inside, y, carry(scalar(extrapolation_value, FLOAT64), y.dtype))
+        y = select(is_inside, y, implicit_cast(scalar(extrapolation_value, FLOAT64), y.dtype))
     if y.dtype is x.dtype:
         return y
     # ONNX Runtime cuts linear results towards zero. It has no cubic for integers, so we round.

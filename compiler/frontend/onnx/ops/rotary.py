@@ -1,7 +1,7 @@
 """Rotary position embedding: each pair of a head's elements is rotated by its position's angle."""
 
 from compiler.errors import ProgramError
-from compiler.frontend.builder import carry
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, constant, mul
 from compiler.frontend.onnx.ops.moving import take_slice
 from compiler.frontend.onnx.ops.table import extension_op, only, onnx_op
@@ -17,7 +17,7 @@ def rotated(x: Value, cos: Value, sin: Value, interleaved: int, heads_axis: int)
         raise ProgramError(f"cosines of shape {list(cos.shape)} do not fit heads of {size}")
     shape = [*cos.shape[:2], *((pairs, 1) if interleaved else (1, pairs))]
     shape.insert(heads_axis, 1)
-    cos, sin = (carry(reshaped(table, shape), x.dtype) for table in (cos, sin))
+    cos, sin = (implicit_cast(reshaped(table, shape), x.dtype) for table in (cos, sin))
     paired = take_slice(x, [0], [2 * pairs], [3])
     paired = reshaped(paired, (*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))))
     partners = op("ReverseV2", paired, axis=[4 if interleaved else 3])

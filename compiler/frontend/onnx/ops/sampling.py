@@ -9,8 +9,8 @@ from typing import Any
 from compiler.dtypes import INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
-from compiler.frontend.arrays.indexing import along
-from compiler.frontend.builder import carry
+from compiler.frontend.arrays.indexing import slice_axis
+from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, as_float, both, clipped, div, mul, sub, within
 from compiler.frontend.onnx.ops.resizing import cubic_weight, linear_weight
 from compiler.frontend.onnx.ops.sliding import slides_of
@@ -50,7 +50,7 @@ def _sampled(images: Value, taps: Sequence[Sequence[_Tap]]) -> Value:
             flat = add(mul(flat, size), cast(place, INT64))
         is_inside = functools.reduce(both, [within(place, 0, size - 1) for place, size in pairs])
         term = select(is_inside, op("TakeAlongAxis", pixels, flat, axis=2, mode="clip"), 0)
-        weights = [carry(weight, term.dtype) for _, weight in corner if weight is not None]
+        weights = [implicit_cast(weight, term.dtype) for _, weight in corner if weight is not None]
         terms.append(functools.reduce(mul, [*weights, term]))
     return functools.reduce(add, terms)
 
@@ -70,14 +70,18 @@ def grid_sample(
     mode = choice(mode.removeprefix("bi"), "its mode", "linear", "nearest", "cubic")
     choice(padding_mode, "its padding_mode", "zeros", "border", "reflection")
     (batch, channels, *sizes), (_, *points, rank) = x.shape, grid.shape
-    grid = carry(reshaped(grid, (batch, 1, math.prod(points), len(sizes))), grid.dtype.carrier)
+    grid = implicit_cast(
+        reshaped(grid, (batch, 1, math.prod(points), len(sizes))), grid.dtype.carrier
+    )
 
     def inside(place: Value, size: int) -> Value:
         place = _reflected(place, size, align_corners) if padding_mode == "reflection" else place
         return place if padding_mode == "zeros" else clipped(place, 0, size - 1)
 
     def taps(axis: int, size: int) -> list[_Tap]:
-        shifted = add(reshaped(along(grid, 3, rank - 1 - axis, rank - axis), grid.shape[:3]), 1)
+        shifted = add(
+            reshaped(slice_axis(grid, 3, rank - 1 - axis, rank - axis), grid.shape[:3]), 1
+        )
         source = div(mul(shifted, size - 1) if align_corners else sub(mul(shifted, size), 1), 2)
         # ONNX Runtime reflects the nearest position only after rounding it, which decides ties.
         if mode == "linear":
@@ -85,7 +89,7 @@ def grid_sample(
         return [(inside(place, size), weight) for place, weight in _taps(source, mode)]
 
     y = _sampled(x if mode == "nearest" else as_float(x), list(map(taps, range(rank), sizes)))
-    return reshaped(carry(y, x.dtype), (batch, channels, *points))
+    return reshaped(implicit_cast(y, x.dtype), (batch, channels, *points))
 
 
 @onnx_op("DeformConv")
@@ -103,14 +107,14 @@ def deformable_conv(
 ) -> Value:
     (batch, channels, *sizes), (results, _, *window) = x.shape, weights.shape
     rank, plane, images = len(sizes), offsets.shape[2:], batch * offset_group
-    offsets = carry(reshaped(offsets, (images, *window, rank, *plane)), x.dtype.carrier)
+    offsets = implicit_cast(reshaped(offsets, (images, *window, rank, *plane)), x.dtype.carrier)
     grid, taps = (*window, *plane), []
     for axis, slide in enumerate(slides_of(sizes, window, **sliding)):
         start = sub(mul(positions_on(grid, rank + axis, INT64), slide.stride), slide.before)
         usual = cast(
             add(start, mul(positions_on(grid, axis, INT64), slide.dilation)), offsets.dtype
         )
-        moved = add(usual, reshaped(along(offsets, 1 + rank, axis, axis + 1), (images, *grid)))
+        moved = add(usual, reshaped(slice_axis(offsets, 1 + rank, axis, axis + 1), (images, *grid)))
         taps.append(_taps(reshaped(moved, (images, 1, math.prod(grid))), "linear"))
     patches = _sampled(reshaped(x, (images, channels // offset_group, *sizes)), taps)
     if mask is not None:
