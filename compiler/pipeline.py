@@ -26,7 +26,8 @@ from compiler.ir.verify import verify
 from compiler.passes.legalise import legalise
 from compiler.passes.scalar.scalarise import scalarise, scalarise_serial
 from compiler.plan import Code, Kernel, Plan, PtxModule
-from compiler.planner import describe, input_values
+from compiler.planning.planner import input_values
+from compiler.planning.scheduler import describe
 from compiler.request import HOST, Limits, Program, Request
 from compiler.steps import Launch, print_steps
 from compiler.targets import parse_target

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from compiler.errors import ProgramError
 from compiler.frontend.builder import MOST_ELEMENTS
-from compiler.ir.sizes import LEAST_SYMBOL, Guard, Trace
+from compiler.ir.sizes import LEAST_SYMBOL, SizeGuard, SizeTrace
 from compiler.request import Request
 
 MOST_NAMES = 5
@@ -32,8 +32,8 @@ class Region(NamedTuple):
 
     names: Sequence[str]
     point: Point
-    trace: Trace
-    guards: Sequence[Guard]
+    trace: SizeTrace
+    guards: Sequence[SizeGuard]
 
     def contains(self, point: Point) -> bool:
         pairs = zip(self.point, point, strict=True)
@@ -103,7 +103,7 @@ class Region(NamedTuple):
 
 def explore(
     request: Request,
-    attempt: Callable[[Request, Trace], Found],
+    attempt: Callable[[Request, SizeTrace], Found],
     points: Iterable[Point],
     around: Callable[[Region], Iterable[Point]] = Region.surroundings,
     least: int = 0,
@@ -117,7 +117,7 @@ def explore(
         point = pending.pop()
         if min(point, default=least) < least or any(x.contains(point) for x in regions):
             continue
-        trace = Trace()
+        trace = SizeTrace()
         found: Found | ProgramError
         try:
             found = attempt(with_sizes(request, dict(zip(names, point, strict=True))), trace)

@@ -112,7 +112,7 @@ class Request(NamedTuple):
     # What the program's probes have given so far: see `frontend/readings.py`.
     readings: tuple[Reading, ...] = ()
     precision: Precision = "highest"
-    # If it is not 0, the length of the buffers of inputs that grow: see `growth.py`.
+    # If it is not 0, the length of the buffers of inputs that grow: see `planning/growth.py`.
     room: int = 0
 
     def without_constants(self) -> Request:

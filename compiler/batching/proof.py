@@ -28,7 +28,7 @@ from compiler.ir.hlo.rows import (
 )
 from compiler.ir.hlo.slices import expanded
 from compiler.ir.rewrite import walk
-from compiler.ir.sizes import Trace, is_same_formula
+from compiler.ir.sizes import SizeTrace, is_same_formula
 from compiler.ir.value import Value
 from compiler.passes.legalise import legalise
 from compiler.plan import Plan
@@ -76,7 +76,7 @@ def add_alike(alone: Plan, batch: Plan) -> bool:
 @in_default_float_mode
 def prove(request: Request, positions: Sequence[int], limits: Limits) -> Proof:
     """For a request whose inputs at these positions have the rows along their first axis."""
-    trace, operands = Trace(takes_functions=True), list(request.operands)
+    trace, operands = SizeTrace(takes_functions=True), list(request.operands)
     for at in positions:
         names = (request.operands[positions[0]].size_names[0], *operands[at].size_names[1:])
         operands[at] = operands[at]._replace(size_names=names)
@@ -119,7 +119,7 @@ def _sized_like(operand: Operand, batched: Operand) -> Operand:
     return operand._replace(shape=tuple(rows if x == name else size for size, x in pairs))
 
 
-def _meaning(request: Request, positions: Sequence[int], limits: Limits, trace: Trace) -> str:
+def _meaning(request: Request, positions: Sequence[int], limits: Limits, trace: SizeTrace) -> str:
     if not positions or request.program.takes_seed:
         raise _Obstacle(_RANDOM if positions else _NO_ROWS)
     if any(request.operands[at].values for at in positions):

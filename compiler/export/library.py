@@ -17,7 +17,7 @@ from compiler.export.plans import PlanPrinter, Slots
 from compiler.export.sources import filled
 from compiler.export.variants import Variant, find_variants
 from compiler.float_mode import in_default_float_mode
-from compiler.ir.sizes import Trace, round_up
+from compiler.ir.sizes import SizeTrace, round_up
 from compiler.plan import ALIGNMENT, Kernel, Plan, Tensor
 from compiler.regions import size_names
 from compiler.request import Limits, Request
@@ -227,7 +227,7 @@ class _Builder:
         lines = []
         for key, plan in setups.items():
             name = f"km_{stem}_setup{derived[key]}"
-            yield printed(name, Variant(plan, Trace(), []), key[1], [derived[key]])
+            yield printed(name, Variant(plan, SizeTrace(), []), key[1], [derived[key]])
             size = plan.outputs[0].nbytes
             lines += [f"KM_TRY(km_reserve(self, &self->buffers, {derived[key]}, {size}));"]
             lines += [f"KM_TRY({name}(self, NULL));"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.errors import LimitError, ProgramError
-from compiler.ir.sizes import Symbolic, Trace
+from compiler.ir.sizes import SizeTrace, Symbolic
 from compiler.plan import Plan
 from compiler.regions import MOST_NAMES, MOST_REGIONS, explore, first_points, size_names
 from compiler.request import Limits, Request
@@ -14,7 +14,7 @@ from compiler.templates.families import trace_plan
 
 class Variant(NamedTuple):
     plan: Plan
-    trace: Trace
+    trace: SizeTrace
     # Each named size, as a symbol or as the 0 or 1 that this plan is for.
     sizes: list[int]
 
@@ -31,7 +31,7 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
     variants: list[Variant] = []
     errors: list[tuple[ProgramError, dict[str, int]]] = []
 
-    def plan_for(sized: Request, trace: Trace) -> Plan:
+    def plan_for(sized: Request, trace: SizeTrace) -> Plan:
         plan = trace_plan(sized, target, limits, trace)
         plan.check_whole()
         for position in (at for at, output in enumerate(plan.outputs) if output.varying):

@@ -6,11 +6,11 @@ nothing but a guard says so.
 
 import math
 
-from compiler.ir.sizes import Symbolic, Trace
+from compiler.ir.sizes import SizeTrace, Symbolic
 
 
 class Equalities:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: SizeTrace) -> None:
         self._trace = trace
         # By the number of each symbol that is replaced.
         self.formulas: dict[int, int] = {}

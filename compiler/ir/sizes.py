@@ -1,7 +1,7 @@
 """Sizes as expressions, so that one plan serves many shapes.
 
 A `Symbolic` acts as the int that it equals in the request being planned, and also remembers its
-formula. Comparing one gives a plain bool and records a guard in its `Trace`. The plan is then
+formula. Comparing one gives a plain bool and records a guard in its `SizeTrace`. The plan is then
 right for any sizes that pass the guards, and the planner is written as if for ints.
 
 A size is *named* if the user declared that it varies. The `surely_` tests add no guard on such a
@@ -49,7 +49,7 @@ class Atom(NamedTuple):
     named: bool
 
 
-class Guard(NamedTuple):
+class SizeGuard(NamedTuple):
     """How a size compares with 0."""
 
     size: Symbolic
@@ -61,14 +61,14 @@ class Guard(NamedTuple):
         return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
 
-class Trace:
+class SizeTrace:
     """The symbols of one plan, the sizes made from them, and what was assumed of those."""
 
     def __init__(self, takes_functions: bool = False) -> None:
         # Whether a size may be any Python function of others, which exported C could not call.
         self.takes_functions = takes_functions
         self.atoms: list[Atom] = []
-        self.guards: list[Guard] = []
+        self.guards: list[SizeGuard] = []
         self._lowest: list[int | None] = []
         # For each atom, the numbers of those in its operands.
         self._inner: list[Sequence[int]] = []
@@ -153,7 +153,7 @@ class Trace:
 
     def assume(self, size: Symbolic, relation: Relation, pins: bool = False) -> None:
         if not self.proves(size, relation):
-            self.guards.append(Guard(size, relation, pins))
+            self.guards.append(SizeGuard(size, relation, pins))
             match [(monomial, factor) for monomial, factor in size.terms.items() if monomial]:
                 case [((number,), factor)] if relation == ">=" and factor > 0:
                     self._lowest[number] = -(size.terms.get((), 0) // factor)
@@ -172,9 +172,9 @@ class Symbolic(_Int):
 
     if TYPE_CHECKING:
 
-        def __new__(cls, trace: Trace, terms: Polynomial) -> Symbolic: ...
+        def __new__(cls, trace: SizeTrace, terms: Polynomial) -> Symbolic: ...
 
-    def __init__(self, trace: Trace, terms: Polynomial) -> None:
+    def __init__(self, trace: SizeTrace, terms: Polynomial) -> None:
         self.trace, self.terms, atoms = trace, terms, trace.atoms
         self.hint: int = sum(
             factor * math.prod([atoms[number].hint for number in monomial])
@@ -406,7 +406,7 @@ def _extreme(function: Literal["min", "max"], sizes: Iterable[int]) -> int:
     return best
 
 
-def _divide(trace: Trace, function: Function, dividend: int, divisor: int) -> int:
+def _divide(trace: SizeTrace, function: Function, dividend: int, divisor: int) -> int:
     if divisor == 0:
         raise ZeroDivisionError("a size is divided by 0")
     if (quotient := _exact_quotient(_terms(dividend), _terms(divisor))) is not None:

@@ -16,9 +16,9 @@ import cachetools
 
 from compiler.caching import HashedKey
 from compiler.errors import CompilerError, ProgramError, ValuesNeeded, quoted
-from compiler.ir.sizes import LEAST_SYMBOL, READING, Symbolic, Trace
+from compiler.ir.sizes import LEAST_SYMBOL, READING, SizeTrace, Symbolic
 from compiler.plan import Kernel, Origin, Plan
-from compiler.planner import make_plan
+from compiler.planning.planner import make_plan
 from compiler.request import Limits, Operand, Request, Shape
 from compiler.templates.formulas import Asking, Template
 from compiler.templates.shelves import Shelf, Shelved
@@ -85,7 +85,7 @@ def plan_by_template(
         varies = None in steady and len(family.members) < _MOST_TEMPLATES
         origin = Origin(target, steady, bool(varies or request.readings or _is_named(request)))
         if not (origin.has_symbols or shelved):
-            result = _planned(request, origin, limits, Trace())
+            result = _planned(request, origin, limits, SizeTrace())
             _keep(key, family)
             return result
         member = _Member(_template(request, origin, limits), origin, weakref.WeakSet())
@@ -121,7 +121,7 @@ def with_definitions(plan: Plan) -> tuple[Kernel, ...]:
 
 def planned_again(plan: Plan, origin: Origin) -> Plan:
     """The whole program's plan with the same kernels, but with symbols where its template had."""
-    return _planned(plan.request, origin, plan.limits, Trace(takes_functions=True))
+    return _planned(plan.request, origin, plan.limits, SizeTrace(takes_functions=True))
 
 
 def family_of(request: Request, target: str, limits: Limits) -> HashedKey:
@@ -169,7 +169,7 @@ def _is_named(request: Request) -> bool:
     return any(any(x.size_names) or _sizes_among_values(request, x) for x in request.operands)
 
 
-def _planned(request: Request, origin: Origin, limits: Limits, trace: Trace) -> Plan:
+def _planned(request: Request, origin: Origin, limits: Limits, trace: SizeTrace) -> Plan:
     if origin.has_symbols:
         request = with_symbols(request, trace, _fixed(request, origin))
     return dataclasses.replace(make_plan(request, origin.target, limits), origin=origin)
@@ -180,7 +180,7 @@ def _fixed(request: Request, origin: Origin) -> Sequence[int | None]:
 
 
 def _template(request: Request, origin: Origin, limits: Limits) -> Template:
-    trace = Trace(takes_functions=True)
+    trace = SizeTrace(takes_functions=True)
     try:
         plan = _planned(request, origin, limits, trace)
     except ValuesNeeded as needed:
@@ -204,13 +204,17 @@ def _unless_asking(result: Plan | Asking) -> Plan:
 
 
 def trace_plan(
-    request: Request, target: str, limits: Limits, trace: Trace, steady: Sequence[int | None] = ()
+    request: Request,
+    target: str,
+    limits: Limits,
+    trace: SizeTrace,
+    steady: Sequence[int | None] = (),
 ) -> Plan:
     """Plan `with_symbols`. The plan's numbers may be `Symbolic`, as may its request's shapes."""
     return make_plan(with_symbols(request, trace, steady), target, limits)
 
 
-def with_symbols(request: Request, trace: Trace, steady: Sequence[int | None] = ()) -> Request:
+def with_symbols(request: Request, trace: SizeTrace, steady: Sequence[int | None] = ()) -> Request:
     """The request with symbols for named sizes, readings, and sizes that are None in `steady`.
 
     Sizes of 0 and 1 stay plain numbers. Unnamed sizes that are equal share a symbol.

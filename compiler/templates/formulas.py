@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from compiler.errors import ValuesNeeded
-from compiler.ir.sizes import LEAST_SYMBOL, Symbolic, Trace
+from compiler.ir.sizes import LEAST_SYMBOL, SizeTrace, Symbolic
 from compiler.plan import Form, Placeholder, Plan, Sequel
 from compiler.request import Request
 from compiler.steps import Repeat, Steps, each_launch, each_step
@@ -88,7 +88,7 @@ class Template:
         return values[-1]
 
     @classmethod
-    def of(cls, result: Plan | Asking, sizes: Sequence[int], trace: Trace) -> "Template":
+    def of(cls, result: Plan | Asking, sizes: Sequence[int], trace: SizeTrace) -> "Template":
         """From what was planned for these sizes, any of which may be symbols of the trace."""
         builder = _Builder(trace, len(sizes))
         builder.check(sizes)
@@ -99,7 +99,7 @@ class Template:
         return builder.template()
 
     @classmethod
-    def of_guards(cls, sizes: Sequence[int], trace: Trace) -> "Template":
+    def of_guards(cls, sizes: Sequence[int], trace: SizeTrace) -> "Template":
         """It gives an empty tuple for the sizes that pass the trace's guards."""
         builder = _Builder(trace, len(sizes))
         builder.check(sizes)
@@ -125,7 +125,7 @@ def _getter(positions: tuple[int, ...]) -> Callable[[list[Any]], Sequence[Any]]:
 class _Builder:
     """Until the constants have been counted, an instruction's result has a negative position."""
 
-    def __init__(self, trace: Trace, size_count: int) -> None:
+    def __init__(self, trace: SizeTrace, size_count: int) -> None:
         self._trace, self._request = trace, size_count
         self._constants: list[Any] = []
         self._positions: dict[Hashable, int] = {}
@@ -232,7 +232,7 @@ class _Builder:
         return self.apply("plan", [self._request, *parts])
 
 
-def _sequel(plan: Plan, steps: Steps, numbers: Sequence[int], trace: Trace) -> Sequel | None:
+def _sequel(plan: Plan, steps: Steps, numbers: Sequence[int], trace: SizeTrace) -> Sequel | None:
     """Inputs that grow and are of one shape stay so, and only the first need be looked at."""
     request, alike = plan.request, dict[object, int]()
     if not (plan.growth and request.room) or any(_has_sizes(x.values) for x in request.operands):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from compiler.caching import HashedKey, cached_property
+from compiler.digests import digest_of
 from compiler.plan import Origin
-from compiler.planner import digest_of
 from compiler.templates.format import decode, encode
 from compiler.templates.formulas import Template
 

@@ -1,4 +1,7 @@
-"""The steps of a model whose kept inputs grow in place. `compiler/growth.py` makes their plans."""
+"""The steps of a model whose kept inputs grow in place.
+
+`compiler/planning/growth.py` makes their plans.
+"""
 
 import itertools
 import operator

@@ -5,7 +5,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from compiler.planner import source_digest
+from compiler.digests import source_digest
 from compiler.request import Limits, Operand, Program
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry

@@ -15,7 +15,7 @@ from compiler.errors import ProgramError, SizesRefused, ValuesNeeded, quoted
 from compiler.float_mode import in_default_float_mode
 from compiler.frontend.graph import Graph, build_graph
 from compiler.frontend.model import ModelDefinition, Size, TensorSpec
-from compiler.ir.sizes import LEAST_SYMBOL, Symbolic, Trace, hint_of, is_from_data
+from compiler.ir.sizes import LEAST_SYMBOL, SizeTrace, Symbolic, hint_of, is_from_data
 from compiler.plan import Plan, Tensor
 from compiler.regions import (
     MOST_NAMES,
@@ -244,7 +244,7 @@ class _Planner:
             except ValuesNeeded as needed:
                 request = self._with_values(request, needed, 1)
 
-    def traced(self, request: Request, trace: Trace, guess: int = 1) -> _Formulas:
+    def traced(self, request: Request, trace: SizeTrace, guess: int = 1) -> _Formulas:
         graph = self._tried(
             lambda x: build_graph(with_symbols(x, trace), self.limits), request, guess
         )
@@ -277,7 +277,7 @@ class _Planner:
     def at(self, sizes: _Sizes, guess: int) -> Iterator[_Formulas]:
         """For the region of these sizes alone, unless the model fails there."""
         with contextlib.suppress(ProgramError):
-            yield self.traced(with_sizes(self.request, sizes), Trace(), guess)
+            yield self.traced(with_sizes(self.request, sizes), SizeTrace(), guess)
 
     def _tried(self, attempt: Callable[[Request], _T], request: Request, guess: int) -> _T:
         number = self._reading + guess - 1

@@ -1,4 +1,5 @@
-from compiler import pipeline, planner
+from compiler import pipeline
+from compiler.planning import planner
 from compiler.request import Operand, Program, Request
 from compiler.templates import families
 

@@ -10,7 +10,7 @@ from compiler.dtypes import COMPLEX, DTYPES, INT32, INT64, in_order, parse_dtype
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import DependsOnData, Unknown, elements, if_known, known, whole_inputs
 from compiler.frontend.tracing import TracingContext, op
-from compiler.ir.sizes import Trace
+from compiler.ir.sizes import SizeTrace
 from compiler.ops.table import OPS, REQUIRED
 from compiler.request import Limits
 from service.engine import Engine
@@ -151,7 +151,7 @@ def test_what_has_no_single_answer_is_not_worked_out(name, operands, attrs, caus
 
 
 def test_sizes_stay_formulas_and_inputs_are_read_only_within_reach():
-    trace, inputs = Trace(), [Input(0, "k", INT64, (), values=(3,))]
+    trace, inputs = SizeTrace(), [Input(0, "k", INT64, (), values=(3,))]
     n, tracing = trace.symbol("n", 10, named=True), TracingContext(LIMITS, inputs, None)
     with tracing.active():
         size, k = tracing.builder.size(n), tracing.builder.input(0, INT64, ())

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from compiler import planner
 from compiler.errors import LimitError, ProgramError
+from compiler.planning import planner
 from compiler.request import Operand, Program, Request
 from service.engine import Engine
 from service.engine.answers import describe_compiled

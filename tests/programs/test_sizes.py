@@ -35,7 +35,7 @@ def formula(seed, *symbols):
 def test_a_formula_holds_wherever_its_guards_do(named):
     generator, passed = random.Random(0), 0
     for seed in range(300):
-        trace = sizes.Trace()
+        trace = sizes.SizeTrace()
         symbolic = formula(seed, *(trace.symbol(x, generator.randint(2, 9), named) for x in "ab"))
         for a, b in itertools.product([2, 3, 4, 7, 12], repeat=2):
             value_of = trace.evaluator({"a": a, "b": b})

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from compiler.errors import LimitError, ProgramError
-from compiler.planner import make_plan
+from compiler.planning.planner import make_plan
 from compiler.request import Operand, Program, Request
 from compiler.targets import parse_target
 from service.engine import Engine

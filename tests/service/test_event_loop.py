@@ -7,7 +7,8 @@ import threading
 import httpx
 import pytest
 
-from compiler import pipeline, planner
+from compiler import pipeline
+from compiler.planning import planner
 from compiler.request import Limits
 from service.api.app import create_app
 from service.devices.cpu.device import CpuExecutable

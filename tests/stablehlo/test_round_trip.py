@@ -7,7 +7,7 @@ from compiler.frontend.graph import build_graph
 from compiler.ir.printing.stablehlo import print_stablehlo
 from compiler.ops.table import OPS
 from compiler.passes.legalise import legalise
-from compiler.planner import input_values
+from compiler.planning.planner import input_values
 from compiler.request import Limits, Program
 from tests.both_devices import request_for
 from tests.programs import structured_cases

@@ -31,7 +31,7 @@ from compiler.ir.serial import (
 )
 from compiler.ir.sizes import largest, smallest, surely_at_most
 from compiler.ir.value import Value, const
-from compiler.passes.serial.rules import Profile, SerialRules
+from compiler.passes.serial.rules import NestCosts, SerialRules
 from compiler.steps import MOST_NEST_COST, Scalar
 
 # The status word is followed by the address of the caller's watch, or by 0. A watch is a structure
@@ -50,16 +50,16 @@ def rules(processor: Processor) -> SerialRules:
     return SerialRules(_suits, processor.vector_bytes, _MOST_TASKS, THREAD_WORK, 1 << 38)
 
 
-def _suits(profile: Profile) -> bool:
-    whole = [x for x in profile.sweeps if not x.is_cut]
+def _suits(costs: NestCosts) -> bool:
+    whole = [x for x in costs.sweeps if not x.is_cut]
     if any(x.is_product for x in whole):
         return False
     # Launches would do all the work that the lengths spare a nest.
-    spared = sum(x.work for x in profile.sweeps if x.is_cut)
-    if surely_at_most(sum(x.work for x in whole), spared) and not profile.shareable:
+    spared = sum(x.work for x in costs.sweeps if x.is_cut)
+    if surely_at_most(sum(x.work for x in whole), spared) and not costs.shareable:
         return True
-    inner = [*(x.work for x in whole), *profile.shareable]
-    return profile.is_shared or all(x is not None and surely_at_most(x, _MOST_SWEPT) for x in inner)
+    inner = [*(x.work for x in whole), *costs.shareable]
+    return costs.is_shared or all(x is not None and surely_at_most(x, _MOST_SWEPT) for x in inner)
 
 
 def schedule(fusion: SerialFusion) -> LaunchConfig:

@@ -14,7 +14,7 @@ from compiler.ir.machine import maximum
 from compiler.ir.serial import For, SerialFusion, independent_loops
 from compiler.ir.sizes import ceil_div, surely_at_most
 from compiler.ir.value import Value
-from compiler.passes.serial.rules import Profile, SerialRules
+from compiler.passes.serial.rules import NestCosts, SerialRules
 from compiler.steps import Scalar
 
 # One thread does about this many instructions in the time that a launch takes.
@@ -23,12 +23,10 @@ _MOST_SWEPT = 1024
 _MOST_SWEPT_IF_SHARED = 1 << 16
 
 
-def _suits(profile: Profile) -> bool:
-    if profile.is_shared:
-        return all(
-            x.is_cut or surely_at_most(x.work, _MOST_SWEPT_IF_SHARED) for x in profile.sweeps
-        )
-    inner = [*(x.work for x in profile.sweeps), *profile.shareable]
+def _suits(costs: NestCosts) -> bool:
+    if costs.is_shared:
+        return all(x.is_cut or surely_at_most(x.work, _MOST_SWEPT_IF_SHARED) for x in costs.sweeps)
+    inner = [*(x.work for x in costs.sweeps), *costs.shareable]
     return all(x is not None and surely_at_most(x, _MOST_SWEPT) for x in inner)
 
 
@@ -38,7 +36,7 @@ RULES = SerialRules(
     most_tasks=1 << 20,
     least_shared=0,
     most_scattered=1024,
-    trips_between_looks=256,
+    trips_between_polls=256,
 )
 
 

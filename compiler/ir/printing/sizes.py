@@ -3,13 +3,13 @@
 import abc
 from collections.abc import Sequence
 
-from compiler.ir.sizes import LEAST_SYMBOL, Function, Symbolic, Trace
+from compiler.ir.sizes import LEAST_SYMBOL, Function, SizeTrace, Symbolic
 
 
 class SizePrinter(abc.ABC):
     """Each formula is defined once, when it is first needed. A subclass supplies the syntax."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: SizeTrace) -> None:
         self.trace = trace
         self.lines: list[str] = []
         self._sizes: dict[int, str] = {}

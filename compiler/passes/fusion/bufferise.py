@@ -22,7 +22,7 @@ from compiler.steps import Buffer, If, Launch, Repeat, Step, Steps, While, each_
 STATUS = Buffer("scratch", -1)
 
 
-class Target(NamedTuple):
+class LaunchRules(NamedTuple):
     # Loads of this many bytes are the quickest, if it is not 0.
     alignment: int
     # Schedules one launch of some nests, on the buffers of each in turn.
@@ -30,7 +30,7 @@ class Target(NamedTuple):
     can_share: SharingRule
 
 
-class Block(NamedTuple):
+class Buffered(NamedTuple):
     """A program, or a body, with the size in bytes of each of its scratch buffers."""
 
     steps: list[Step]
@@ -39,11 +39,11 @@ class Block(NamedTuple):
 
 def bufferise(
     outputs: Sequence[Value],
-    target: Target,
+    rules: LaunchRules,
     inputs: Sequence[Value] | None = None,
     own_inputs: Container[int] = (),
     kept: Container[int] = (),
-) -> Block:
+) -> Buffered:
     """With `inputs`, each kernel takes all of those and then its outputs, in their order.
 
     It may overwrite its `own_inputs`, and leaves the `kept` outputs in those that they came from.
@@ -70,16 +70,19 @@ def bufferise(
         writes = [x for x in reversed(step.roots) for _ in homes.get(x, [x])]
         if inputs is not None and set(writes) <= set(roots):
             writes = [x for x in roots if x in step.roots]
-        steps += lower_group(step, writes, target.alignment, inputs or ())
-    return _Allocator(with_siblings(steps, target.can_share), homes, target).run()
+        steps += lower_group(step, writes, rules.alignment, inputs or ())
+    return _Allocator(with_siblings(steps, rules.can_share), homes, rules).run()
 
 
 class _Allocator:
     def __init__(
-        self, steps: list[list[Lowered] | Value], homes: dict[Value, list[Buffer]], target: Target
+        self,
+        steps: list[list[Lowered] | Value],
+        homes: dict[Value, list[Buffer]],
+        rules: LaunchRules,
     ) -> None:
-        self.steps, self.homes, self.target = steps, homes, target
-        self.block = Block([], [])
+        self.steps, self.homes, self.rules = steps, homes, rules
+        self.block = Buffered([], [])
         self.free: list[int] = []
         self.freed_after: dict[int, list[int]] = collections.defaultdict(list)
         self.number = 0
@@ -91,7 +94,7 @@ class _Allocator:
             for value in map(bare, reads) if isinstance(step, Value) else reads:
                 self.last_use[origin(value) if is_in_memory(value) else value] = number
 
-    def run(self) -> Block:
+    def run(self) -> Buffered:
         for number, step in enumerate(self.steps):
             self.number = number
             if not isinstance(step, Value):
@@ -134,7 +137,7 @@ class _Allocator:
 
     def _call(self, nests: Sequence[Lowered]) -> None:
         buffers = [buffer for lowered in nests for buffer in self._buffers(lowered)]
-        launch = self.target.launch(tuple(x.fusion for x in nests), buffers)
+        launch = self.rules.launch(tuple(x.fusion for x in nests), buffers)
         self.block.steps.append(launch)
         if self.provenance:
             for lowered in nests:
@@ -151,12 +154,12 @@ class _Allocator:
         new = results_of(call, results)[len(overwritten(call)) :]
         buffers = [*self._operands(call), *(self._homes_of(x)[0] for x in new)]
         buffers += [*map(self._take, fusion.temporary_bytes), STATUS]
-        launch = self.target.launch((fusion,), buffers)
+        launch = self.rules.launch((fusion,), buffers)
         self.block.steps.append(launch)
         if self.provenance:
             self.provenance.launched(launch.entry, [call], call.args)
 
-    def _placer(self, body: Block) -> Callable[[Sequence[Buffer], Sequence[Buffer]], Steps]:
+    def _placer(self, body: Buffered) -> Callable[[Sequence[Buffer], Sequence[Buffer]], Steps]:
         """Gives a body's steps on these inputs and outputs."""
         scratch = [self._take(size) for size in body.scratch]
 
@@ -172,7 +175,7 @@ class _Allocator:
             operands[taken[at]] if at in taken else self._homes_of(x)[0]
             for at, x in enumerate(results_of(branch, branch.attr.then))
         ]
-        arms = [bufferise(x, self.target, None, set(taken.values()), taken) for x in branch.attr]
+        arms = [bufferise(x, self.rules, None, set(taken.values()), taken) for x in branch.attr]
         self.block.steps.append(
             If(operands[0], *(self._placer(x)(operands, results) for x in arms))
         )
@@ -185,11 +188,11 @@ class _Allocator:
         kept = [at for at in positions if origin(following[at]) is state[at]]
         first, captured = operands[: len(state)], operands[len(state) :]
         second = [first[at] if at in kept else self._take(_nbytes(state[at])) for at in positions]
-        trip = self._placer(bufferise(following, self.target, None, positions, kept))
+        trip = self._placer(bufferise(following, self.rules, None, positions, kept))
         there, back = trip([*first, *captured], second), trip([*second, *captured], first)
 
         def copy_back() -> Steps:
-            return self._placer(bufferise(state, self.target, kept=kept))(second, first)
+            return self._placer(bufferise(state, self.rules, kept=kept))(second, first)
 
         def repeated(times: int, body: Callable[[], Steps]) -> list[Step]:
             if loop.op == "while":

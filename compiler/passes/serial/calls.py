@@ -22,7 +22,7 @@ from compiler.ir.value import Value, node
 from compiler.passes.overwrites import origin
 from compiler.passes.serial.draft import Draft
 from compiler.passes.serial.in_place import in_place, is_supported, written_to
-from compiler.passes.serial.rules import Profile, SerialRules
+from compiler.passes.serial.rules import NestCosts, SerialRules
 from compiler.passes.serial.statements import Body
 
 # The tasks' temporaries together take no more than this, unless one task's do.
@@ -57,8 +57,8 @@ def serial_flow(flow: Value, rules: SerialRules) -> Sequence[Value] | None:
         inputs |= {x: given(x) for x in order if not is_remade(x)}
         args += substitute([operand], inputs)
     body = results_of(node(flow.op, BOOLEAN, tuple(args), flow.attr), like)
-    results, profile = _call(body, operands, rules)
-    return results if rules.suits(profile) else None
+    results, costs = _call(body, operands, rules)
+    return results if rules.suits(costs) else None
 
 
 def serial_update(update: Value, leaves: Mapping[Value, Value], rules: SerialRules) -> Value:
@@ -69,7 +69,7 @@ def serial_update(update: Value, leaves: Mapping[Value, Value], rules: SerialRul
 
 def _call(
     body: Sequence[Value], operands: Sequence[Value], rules: SerialRules
-) -> tuple[list[Value], Profile]:
+) -> tuple[list[Value], NestCosts]:
     body = in_place(body)
     # For each result, the input that it is left in. Those past the operands are new buffers.
     places: dict[int, Value] = {}
@@ -94,8 +94,8 @@ def _call(
     like = tuple(parameter(0, body[at]) for at in places)
     found = results_of(node("serial", BOOLEAN, args, SerialCall(fusion, like)), like)
     by_position = dict(zip(places, found, strict=True))
-    profile = Profile(draft.sweeps, fusion.nest.is_shared, draft.shareable)
-    return [by_position[at] for at in range(len(body))], profile
+    costs = NestCosts(draft.sweeps, fusion.nest.is_shared, draft.shareable)
+    return [by_position[at] for at in range(len(body))], costs
 
 
 def _fusion(draft: Draft, read_only: int, work: int | None) -> SerialFusion:

@@ -15,7 +15,7 @@ class Sweep(NamedTuple):
     is_product: bool
 
 
-class Profile(NamedTuple):
+class NestCosts(NamedTuple):
     sweeps: list[Sweep]
     # Whether the outermost loop's trips are shared among tasks.
     is_shared: bool
@@ -25,7 +25,7 @@ class Profile(NamedTuple):
 
 class SerialRules(NamedTuple):
     # Whether a loop or a branch is better as one nest than as launches.
-    suits: Callable[[Profile], bool]
+    suits: Callable[[NestCosts], bool]
     # 0 if each task has only scalars.
     vector_bytes: int
     most_tasks: int
@@ -34,4 +34,4 @@ class SerialRules(NamedTuple):
     # The most elements that one task should scatter.
     most_scattered: int
     # A short loop counts its work once in this many trips, which is a power of two.
-    trips_between_looks: int = 4096
+    trips_between_polls: int = 4096

@@ -353,7 +353,7 @@ class Body:
             return [Spend(self.draft.argument(smallest(trip_work, _MOST_SPENT), "spent"))]
         if isinstance(loop, For) and loop.vectors:
             return []  # Each trip writes an element of its own, so they are no more than those.
-        trips = self.draft.rules.trips_between_looks
+        trips = self.draft.rules.trips_between_polls
         is_due = eq(loop.counter & trips - 1, trips - 1)
         return [If(is_due, (Spend(self.draft.argument(trips * trip_work, "spent")),))]
 

@@ -11,7 +11,7 @@ import llvmlite.binding as binding
 from compiler.backends.cpu.processor import detect
 from compiler.codegen import llvm
 from compiler.codegen.llvm import TOOLCHAIN_LOCK
-from compiler.planner import digest_of
+from compiler.digests import digest_of
 from compiler.request import HOST
 from kernel_cache.cache import KernelCache
 

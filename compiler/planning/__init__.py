@@ -1,0 +1,1 @@
+"""From a request to its plan: the stages that depend on shapes, down to `lhlo`."""
