@@ -19,6 +19,7 @@ COMMANDS = {
     "models": ["benchmarks.models"],
     "precision": ["benchmarks.models.precision"],
     "decoding": ["benchmarks.models.decoding"],
+    "pytorch": ["benchmarks.pytorch"],
     "model_start": ["benchmarks.model_start"],
     "serving": ["benchmarks.serving"],
     "wire": ["benchmarks.serving.wire"],

@@ -17,6 +17,7 @@ Results = dict[str, Any]
 _SECTIONS = {
     "Whole programs on the CPU": [
         "models",
+        "pytorch",
         "decoding",
         "programs",
         "npbench",
@@ -29,7 +30,7 @@ _SECTIONS = {
     "The service": ["serving", "model_start", "wire", "fleet", "tensors", "interfaces"],
     "GPU instructions, counted and not timed": ["sass"],
 }
-_WHOLE_PROGRAMS = ("models", "programs", "npbench", "stencils", "products")
+_WHOLE_PROGRAMS = ("models", "pytorch", "programs", "npbench", "stencils", "products")
 _WITH_PEERS = (*_WHOLE_PROGRAMS, "cpu_headline", "cpu_sweep")
 _LOSSES_SHOWN, _LONGEST_VALUE = 12, 60
 

@@ -26,7 +26,9 @@ def _tokens(module: torch.nn.Module, batch: int, length: int) -> Case:
 
 
 def _minilm(batch: int = 1, length: int = 128) -> Case:
+    """With no dropout, whose masks Inductor would draw in its own way."""
     sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+    sizes |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     return _tokens(transformers.BertModel(transformers.BertConfig(**sizes)), batch, length)
 
 
@@ -60,13 +62,11 @@ def _decoding_step(past: int = 128) -> Case:
 
 CASES: dict[str, Callable[[], Case]] = {
     "MiniLM, 128 tokens": _minilm,
-    "MiniLM, 8 of 32 tokens": lambda: _minilm(8, 32),
     "SmolLM2, a step after 128 tokens": _decoding_step,
     "DistilGPT-2, 64 tokens": lambda: _tokens(
         transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6)), 1, 64
     ),
     "ViT-S/16": lambda: _images("vit_small_patch16_224"),
-    "Swin-T": lambda: _images("swin_tiny_patch4_window7_224"),
     "ConvNeXt-T": lambda: _images("convnext_tiny"),
     "ResNet-18": lambda: _images("resnet18"),
     "ResNet-50": lambda: _images("resnet50"),

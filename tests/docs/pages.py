@@ -21,6 +21,10 @@ class Block(NamedTuple):
         return bool(re.match(r"(#|//) Needs (a GPU|Docker)", self.text))
 
     @property
+    def needs_pytorch(self):
+        return self.text.startswith("# Needs PyTorch")
+
+    @property
     def excerpt_of(self):
         return next((word[5:] for word in self.words if word.startswith("file=")), None)
 

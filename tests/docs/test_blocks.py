@@ -4,6 +4,7 @@
 |----------------------------------|------------------------------------------------------------|
 | sh, python                       | runs, in page order; a server must start, and is stopped   |
 | first line "# Needs a GPU"       | none; likewise "# Needs Docker"                            |
+| first line "# Needs PyTorch"     | tests/pytorch runs its page                                |
 | `make TARGET`                    | a dry run; tests/install runs `make run` for real          |
 | has `pip install`                | tests/install runs it, in a new environment                |
 | fence says "output"              | lines of the last output, in order; "..." is any text      |
@@ -52,7 +53,11 @@ def check(block, reader, printed):
     return printed
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))], ids=page_name)
+def _runs_here(page):
+    return any(blocks(page)) and not any(block.needs_pytorch for block in blocks(page))
+
+
+@pytest.mark.parametrize("page", list(filter(_runs_here, PAGES)), ids=page_name)
 def test_a_page_works_as_written(page, tmp_path, request):
     reader = Reader(
         tmp_path,

@@ -28,26 +28,20 @@ def convolved(x: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation
 def convolved_back(
     y: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes, shape: Sizes
 ) -> Tensor:
-    """The transpose of `convolved`. The whole result is made, and then cropped to the shape."""
-    axes = range(len(stride))
-    whole = [
-        (y.shape[2 + at] - 1) * stride[at] + (weight.shape[2 + at] - 1) * dilation[at] + 1
-        for at in axes
-    ]
-    x = tf.Conv2DBackpropInput(
+    """The transpose of `convolved`, for an image of this shape."""
+    return tf.Conv2DBackpropInput(
         as_filter(weight),
         y,
-        input_sizes=[*shape[:2], *whole],
+        input_sizes=shape,
         strides=stride,
-        padding="VALID",
+        padding="EXPLICIT",
+        explicit_paddings=[[size, size] for size in padding],
         dilations=dilation,
         data_format="NCHW",
     )
-    crops = [[-padding[at], shape[2 + at] + padding[at] - whole[at]] for at in axes]
-    return tf.Pad(x, paddings=[[0, 0], [0, 0], *crops])
 
 
-@implements("convolution", "result", ignores="output_padding groups")
+@implements("convolution", "result", ignores="groups")
 def convolution_of(
     x: Tensor,
     weight: Tensor,
@@ -56,10 +50,14 @@ def convolution_of(
     padding: Sizes,
     dilation: Sizes,
     transposed: bool,
+    output_padding: Sizes,
     shape: Sizes,
 ) -> Tensor:
     stride, padding, dilation = [per_axis(one, x.ndim - 2) for one in (stride, padding, dilation)]
     if transposed:
+        # An output padding of a whole stride makes room for a further pixel of `x`.
+        more = [size // stride[at] for at, size in enumerate(per_axis(output_padding, x.ndim - 2))]
+        x = tf.Pad(x, paddings=[[0, size] for size in [0, 0, *more]]) if max(more) else x
         y = convolved_back(x, weight, stride, padding, dilation, shape)
     else:
         y = convolved(x, weight, stride, padding, dilation)
