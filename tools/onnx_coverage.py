@@ -10,8 +10,8 @@ from pathlib import Path
 
 import onnx
 
-from compiler.frontend.onnx.functions import has_body, nodes_in
 from compiler.frontend.onnx.ops import ONNX_OPS
+from compiler.frontend.onnx.reading.inlining import has_body, nodes_in
 from service.engine import Engine
 from tests.onnx.node_cases import DRAWN, RECOMPUTED, node_cases, refusal_of
 

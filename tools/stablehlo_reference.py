@@ -6,7 +6,7 @@ from jaxlib import __version__
 from jaxlib.mlir.dialects import chlo, stablehlo
 
 import compiler.frontend.stablehlo.ops  # noqa: F401  (fills the table)
-from compiler.frontend.stablehlo.table import RULES
+from compiler.frontend.stablehlo.ops.table import RULES
 
 PAGE = Path(__file__).parents[1] / "docs" / "stablehlo.md"
 HEADING = f"Ops, of those in jaxlib {__version__}"

@@ -12,7 +12,7 @@ TraceFunction = Callable[[str, Sequence[Input], Limits], Sequence[Value]]
 
 # Each format's Tracer, by name so that only the one in use is loaded.
 _TRACE_FUNCTIONS: dict[str, str] = {
-    "stablehlo": "compiler.frontend.stablehlo.tracer:trace",
+    "stablehlo": "compiler.frontend.stablehlo.tracing:trace",
     "onnx": "compiler.frontend.onnx.tracing:trace",
 }
 

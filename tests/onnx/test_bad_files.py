@@ -11,7 +11,7 @@ import pytest
 
 from compiler.errors import LimitError, ProgramError
 from compiler.frontend.onnx.ops import ONNX_OPS
-from compiler.frontend.onnx.protobuf import parse_model
+from compiler.frontend.onnx.reading.protobuf import parse_model
 from kernelmill import TensorType
 from tests.onnx.graphs import model_of, normal, read
 from tests.onnx.node_cases import node_cases

@@ -5,14 +5,14 @@ import onnx
 from compiler.errors import ProgramError, quoted
 from compiler.float_mode import in_default_float_mode
 from compiler.frontend.model import ModelDefinition, Size, TensorSpec, WeightFiles, holds_arrays
-from compiler.frontend.onnx.external_data import ExternalData
-from compiler.frontend.onnx.functions import domain_of, inline
-from compiler.frontend.onnx.graphs import GraphReader
-from compiler.frontend.onnx.labels import callers_of
-from compiler.frontend.onnx.lists import replace_lists
-from compiler.frontend.onnx.prefixes import mark_rows_used
-from compiler.frontend.onnx.program import dtype_of, to_text
-from compiler.frontend.onnx.protobuf import parse_model
+from compiler.frontend.onnx.graph import dtype_of, to_text
+from compiler.frontend.onnx.reading.external_data import ExternalData
+from compiler.frontend.onnx.reading.inlining import domain_of, inline
+from compiler.frontend.onnx.reading.labels import callers_of
+from compiler.frontend.onnx.reading.list_loops import replace_lists
+from compiler.frontend.onnx.reading.protobuf import parse_model
+from compiler.frontend.onnx.reading.reader import GraphReader
+from compiler.frontend.onnx.reading.suppression_limits import mark_rows_used
 from compiler.request import Limits, Program
 
 # What exporters write for a size that is free, and unrelated to others written the same way.

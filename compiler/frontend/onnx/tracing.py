@@ -10,10 +10,10 @@ from compiler.frontend.arrays.exact import exact, with_sizes
 from compiler.frontend.extents import SizeNeeded, extents_in, is_bounded, storage
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import Unknown
+from compiler.frontend.onnx.graph import Constant, Graph, Node, from_text
 from compiler.frontend.onnx.ops import EXTENSION_OPS, ONNX_OPS
 from compiler.frontend.onnx.ops.common import literal
 from compiler.frontend.onnx.ops.table import OnnxOp, Subgraph, Tensors
-from compiler.frontend.onnx.program import Constant, Graph, Node, from_text
 from compiler.frontend.onnx.shapes import is_shape_like, simplified
 from compiler.frontend.readings import current_readings
 from compiler.frontend.tracing import TracingContext, current

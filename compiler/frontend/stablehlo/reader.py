@@ -12,8 +12,8 @@ from compiler.frontend.known import FEW_ELEMENTS
 from compiler.frontend.model import Array
 from compiler.frontend.stablehlo import mlir
 from compiler.frontend.stablehlo.module import Block, Operation, Type
-from compiler.frontend.stablehlo.table import RULES
-from compiler.frontend.stablehlo.tracer import MOST_DEPTH
+from compiler.frontend.stablehlo.ops.table import RULES
+from compiler.frontend.stablehlo.tracing import MOST_DEPTH
 from compiler.request import Limits
 
 _MOST_LISTED = 100

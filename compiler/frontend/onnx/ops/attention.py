@@ -12,10 +12,10 @@ from typing import NamedTuple
 from compiler.dtypes import BOOLEAN, FLOAT64, INT32
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
+from compiler.frontend.onnx.graph import dtype_of
 from compiler.frontend.onnx.ops.common import add, both, div, equal, less, lowest, mul, sub
 from compiler.frontend.onnx.ops.moving import take_slice
 from compiler.frontend.onnx.ops.table import onnx_op
-from compiler.frontend.onnx.program import dtype_of
 from compiler.frontend.tensors import broadcast_to, cast, iota, permuted, reshaped, select, swapped
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value

@@ -8,8 +8,8 @@ from typing import Any
 from compiler.dtypes import FLOAT64, DType, parse_dtype
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.builder import implicit_cast
+from compiler.frontend.onnx.graph import Constant
 from compiler.frontend.onnx.planning import planned
-from compiler.frontend.onnx.program import Constant
 from compiler.frontend.onnx.shapes import constant as constant
 from compiler.frontend.tracing import op
 from compiler.ir.sizes import is_size

@@ -22,12 +22,12 @@ from compiler.frontend.known import (
     is_within_reach,
     known,
 )
+from compiler.frontend.onnx.graph import dtype_of
 from compiler.frontend.onnx.ops.common import add, both, less, number_of
 from compiler.frontend.onnx.ops.indexing import gather
 from compiler.frontend.onnx.ops.random import on_trip
 from compiler.frontend.onnx.ops.table import Subgraph, onnx_op
 from compiler.frontend.onnx.planning import flags, in_long_loop
-from compiler.frontend.onnx.program import dtype_of
 from compiler.frontend.readings import current_readings
 from compiler.frontend.tensors import cast, full, reshaped, scalar
 from compiler.frontend.tracing import MustUnroll, current, op

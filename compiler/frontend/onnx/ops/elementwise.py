@@ -8,9 +8,9 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import if_known
+from compiler.frontend.onnx.graph import dtype_of
 from compiler.frontend.onnx.ops.common import add, as_float, div, equal, mul, number_of
 from compiler.frontend.onnx.ops.table import onnx_op
-from compiler.frontend.onnx.program import dtype_of
 from compiler.frontend.tensors import cast, full, reshaped, scalar
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value

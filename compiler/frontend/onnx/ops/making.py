@@ -9,10 +9,10 @@ from compiler.frontend.arrays.integers import divided_up, greater, minus
 from compiler.frontend.extents import Extent
 from compiler.frontend.functions.moving import band, tril, triu
 from compiler.frontend.known import is_within_reach
+from compiler.frontend.onnx.graph import Constant, dtype_of
 from compiler.frontend.onnx.ops.common import add, constant, div, less, literal, mul, number_of, sub
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.onnx.planning import at_hand
-from compiler.frontend.onnx.program import Constant, dtype_of
 from compiler.frontend.onnx.shapes import as_extent, extents_of, integers_of
 from compiler.frontend.tensors import cast, full, iota, reshaped, scalar, select
 from compiler.frontend.tracing import current, op

@@ -2,9 +2,9 @@
 
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
+from compiler.frontend.onnx.graph import dtype_of
 from compiler.frontend.onnx.ops.common import add, div, equal, mul, sub
 from compiler.frontend.onnx.ops.table import onnx_op
-from compiler.frontend.onnx.program import dtype_of
 from compiler.frontend.tensors import broadcast_to, on_axis, reshaped, select
 from compiler.frontend.tracing import op
 from compiler.ir.sizes import surely_equal, surely_multiple

@@ -5,12 +5,12 @@ from typing import Any
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, as_float, mul
-from compiler.frontend.onnx.ops.dequantised_weights import product_with_codes
-from compiler.frontend.onnx.ops.quantised_products import (
+from compiler.frontend.onnx.ops.qdq.byte_products import (
     Convolve,
     convolution_of_bytes,
     product_of_bytes,
 )
+from compiler.frontend.onnx.ops.qdq.weight_products import product_with_codes
 from compiler.frontend.onnx.ops.sliding import halves, our_attributes, slides_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import permuted, swapped

@@ -8,8 +8,8 @@ from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops import activations, moving, pooling, products
 from compiler.frontend.onnx.ops.common import add, mul
+from compiler.frontend.onnx.ops.qdq.tensors import scaled, simplest
 from compiler.frontend.onnx.ops.quantisation import dequantise, quantise
-from compiler.frontend.onnx.ops.quantised import scaled, simplest
 from compiler.frontend.onnx.ops.table import extension_op, onnx_op
 from compiler.frontend.tensors import permuted, scalar, select
 from compiler.frontend.tracing import op

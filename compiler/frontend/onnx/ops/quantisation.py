@@ -5,10 +5,12 @@ from typing import Any
 from compiler.dtypes import FLOAT32, INT8, UINT8
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
-from compiler.frontend.onnx.ops import quantised
+from compiler.frontend.onnx.graph import dtype_of
 from compiler.frontend.onnx.ops.common import div, equal, sub
 from compiler.frontend.onnx.ops.products import convolution_for
-from compiler.frontend.onnx.ops.quantised import (
+from compiler.frontend.onnx.ops.qdq import tensors as quantised
+from compiler.frontend.onnx.ops.qdq.byte_products import integer_convolution
+from compiler.frontend.onnx.ops.qdq.tensors import (
     BYTES,
     Quantised,
     centred,
@@ -16,9 +18,7 @@ from compiler.frontend.onnx.ops.quantised import (
     rounded,
     simplest,
 )
-from compiler.frontend.onnx.ops.quantised_products import integer_convolution
 from compiler.frontend.onnx.ops.table import extension_op, onnx_op
-from compiler.frontend.onnx.program import dtype_of
 from compiler.frontend.tensors import cast, iota, on_axis, scalar, select
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value

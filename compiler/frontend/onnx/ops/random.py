@@ -17,9 +17,9 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import if_known
+from compiler.frontend.onnx.graph import dtype_of, element_type_of
 from compiler.frontend.onnx.ops.common import add, div, less, mul, number_of, sub
 from compiler.frontend.onnx.ops.table import onnx_op
-from compiler.frontend.onnx.program import dtype_of, element_type_of
 from compiler.frontend.tensors import cast, full, iota, reshaped, scalar, select
 from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from compiler.frontend.onnx.program import Node
+from compiler.frontend.onnx.graph import Node
 from compiler.ir.value import Value
 
 # The opsets whose specifications the ops were written from.

@@ -6,8 +6,8 @@ from typing import Any
 
 from compiler.errors import SizesRefused, quoted
 from compiler.frontend.known import if_known, known
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region
-from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from compiler.dtypes import BOOLEAN, sized
 from compiler.errors import ProgramError
 from compiler.frontend.stablehlo.module import Type
-from compiler.frontend.stablehlo.ops.inverse_functions import COMPLEX_FORMS, parts
+from compiler.frontend.stablehlo.ops.complex_functions import COMPLEX_FORMS, parts
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
-from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import converted, ordered
 from compiler.frontend.tensors import broadcast_to, scalar, select
 from compiler.frontend.tracing import op

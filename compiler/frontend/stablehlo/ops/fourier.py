@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from compiler.frontend.stablehlo.module import Type
-from compiler.frontend.stablehlo.table import rule
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.tensors import broadcast_to, scalar
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from compiler.dtypes import BOOLEAN, DType
 from compiler.errors import ProgramError
 from compiler.frontend.known import known
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
-from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (
     clamped,
     converted,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from compiler.dtypes import INT32
 from compiler.frontend.stablehlo.ops.elementwise import conj, real
-from compiler.frontend.stablehlo.table import rule
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.tensors import positions_on, select, swapped
 from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value

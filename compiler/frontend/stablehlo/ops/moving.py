@@ -9,7 +9,7 @@ from compiler.dtypes import INT32, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
-from compiler.frontend.stablehlo.table import rule
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.tensors import (
     clamped,
     inverse,

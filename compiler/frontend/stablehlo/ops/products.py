@@ -8,7 +8,7 @@ from compiler.dtypes import BOOLEAN, INT64, DType
 from compiler.errors import ProgramError
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
-from compiler.frontend.stablehlo.table import rule
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.tensors import Paddings, converted, inverse, other_axes, padded
 from compiler.frontend.tensors import broadcast_to, permuted, reshaped, scalar
 from compiler.frontend.tracing import op

@@ -7,7 +7,7 @@ from compiler.dtypes import UINT32, UINT64
 from compiler.errors import ProgramError
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
-from compiler.frontend.stablehlo.table import rule
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.tensors import converted, flat_iota, sliced_along
 from compiler.frontend.tensors import reshaped
 from compiler.frontend.tracing import current, op

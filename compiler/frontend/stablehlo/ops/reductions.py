@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from compiler.dtypes import BOOLEAN, DType
 from compiler.frontend.known import if_known
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
-from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (
     converted,
     other_axes,

@@ -7,8 +7,8 @@ from compiler.dtypes import INT32
 from compiler.errors import ProgramError
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
-from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import converted, ordered, sliced_along
 from compiler.frontend.tensors import broadcast_to, positions_on, reshaped, select, select_each
 from compiler.frontend.tracing import current, op

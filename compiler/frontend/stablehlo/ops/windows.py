@@ -10,8 +10,8 @@ from compiler.errors import ProgramError
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.ops.indexing import scatter_rows
 from compiler.frontend.stablehlo.ops.reductions import reduced, reduction_parts, scanned
+from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
-from compiler.frontend.stablehlo.table import rule
 from compiler.frontend.stablehlo.tensors import (
     Paddings,
     converted,

@@ -15,7 +15,7 @@ from compiler.frontend.onnx.ops.attention import (
     window,
 )
 from compiler.frontend.onnx.ops.common import add, both, equal, less, number_of, sub, within
-from compiler.frontend.onnx.ops.fused import scaled_integer_matmul, with_bias
+from compiler.frontend.onnx.ops.extensions.products import scaled_integer_matmul, with_bias
 from compiler.frontend.onnx.ops.moving import cut, take_slice
 from compiler.frontend.onnx.ops.rotary import at_positions, rotated
 from compiler.frontend.onnx.ops.table import extension_op, only

@@ -18,7 +18,7 @@ import collections
 import contextlib
 from typing import Any
 
-from compiler.frontend.onnx.program import Constant, Graph, Node, nodes_of
+from compiler.frontend.onnx.graph import Constant, Graph, Node, nodes_of
 
 # By the id of a node: another in its place, or None to drop it.
 _Replaced = dict[int, Node | None]

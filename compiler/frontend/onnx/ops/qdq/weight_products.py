@@ -9,8 +9,8 @@ from typing import NamedTuple
 from compiler.dtypes import FLOAT32, INT8, INT32, UINT8
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import if_known
-from compiler.frontend.onnx.ops.codes import in_blocks, times_codes
 from compiler.frontend.onnx.ops.common import add
+from compiler.frontend.onnx.ops.extensions.packed_weights import in_blocks, times_codes
 from compiler.frontend.onnx.ops.moving import take_slice
 from compiler.frontend.tensors import broadcast_to, cast, iota, reshaped, swapped
 from compiler.frontend.tracing import current, op

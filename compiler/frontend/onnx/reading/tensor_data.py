@@ -8,9 +8,9 @@ import onnx
 
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.model import Array
-from compiler.frontend.onnx.external_data import ExternalData
-from compiler.frontend.onnx.program import Constant, dtype_of
-from compiler.frontend.onnx.protobuf import Initializer
+from compiler.frontend.onnx.graph import Constant, dtype_of
+from compiler.frontend.onnx.reading.external_data import ExternalData
+from compiler.frontend.onnx.reading.protobuf import Initializer
 
 # The bits of ONNX's narrow integer types, and whether they are signed, by their numbers.
 NARROW_TYPES = {21: (4, False), 22: (4, True), 25: (2, False), 26: (2, True)}

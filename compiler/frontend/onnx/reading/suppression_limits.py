@@ -13,7 +13,7 @@ import collections
 import math
 from typing import Any
 
-from compiler.frontend.onnx.program import Constant, Graph, Node, nodes_of
+from compiler.frontend.onnx.graph import Constant, Graph, Node, nodes_of
 
 
 def mark_rows_used(main: Graph) -> None:

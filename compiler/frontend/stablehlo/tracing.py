@@ -8,8 +8,8 @@ from compiler.dtypes import INT32
 from compiler.errors import LimitError, Place, ProgramError, ValuesNeeded
 from compiler.frontend.inputs import Input
 from compiler.frontend.stablehlo.module import Block, Module, Operation, Type, from_text
+from compiler.frontend.stablehlo.ops.table import RULES
 from compiler.frontend.stablehlo.regions import Region
-from compiler.frontend.stablehlo.table import RULES
 from compiler.frontend.stablehlo.tensors import operand, rounded
 from compiler.frontend.tensors import scalar
 from compiler.frontend.tracing import MustUnroll, TracingContext, current

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from compiler.dtypes import FLOAT32, INT8, INT32, UINT8
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import mul, sub
-from compiler.frontend.onnx.ops.quantised import Quantised, is_zero, quantised_form, scaled
+from compiler.frontend.onnx.ops.qdq.tensors import Quantised, is_zero, quantised_form, scaled
 from compiler.frontend.tensors import cast, full, on_axis
 from compiler.frontend.tracing import op
 from compiler.ir.hlo.tensor import MOST_BYTE_PRODUCTS

@@ -11,7 +11,7 @@ import onnx.inliner
 
 from compiler.errors import LimitError, ProgramError, quoted
 from compiler.frontend.onnx.ops import ONNX_OPS
-from compiler.frontend.onnx.protobuf import Initializer
+from compiler.frontend.onnx.reading.protobuf import Initializer
 
 # The bodies of ONNX's functions call other functions, but never this deep.
 _MOST_ROUNDS = 4

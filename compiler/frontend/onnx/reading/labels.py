@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import onnx
 
-from compiler.frontend.onnx.functions import full_name, nodes_in
-from compiler.frontend.onnx.program import DESCRIBED
+from compiler.frontend.onnx.graph import DESCRIBED
+from compiler.frontend.onnx.reading.inlining import full_name, nodes_in
 
 _LONGEST_NAME = 80
 

@@ -12,15 +12,30 @@ from onnx.defs import OpSchema
 
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.model import Array
-from compiler.frontend.onnx.extensions import extension_schema
-from compiler.frontend.onnx.external_data import ExternalData
-from compiler.frontend.onnx.functions import domain_of, full_name, has_body, is_mapped, nodes_in
-from compiler.frontend.onnx.labels import name_of
+from compiler.frontend.onnx.graph import Graph, Node, dtype_of
 from compiler.frontend.onnx.ops import EXTENSION_OPS, FIRST_OPSET, LAST_OPSET, ONNX_OPS
-from compiler.frontend.onnx.program import Graph, Node, dtype_of
-from compiler.frontend.onnx.protobuf import Initializer
-from compiler.frontend.onnx.scales import is_trivial_zero_point, is_usual_scale, parameter_names
-from compiler.frontend.onnx.tensors import NARROW_TYPES, array_of, as_constant, packed_bytes
+from compiler.frontend.onnx.reading.extension_schemas import extension_schema
+from compiler.frontend.onnx.reading.external_data import ExternalData
+from compiler.frontend.onnx.reading.inlining import (
+    domain_of,
+    full_name,
+    has_body,
+    is_mapped,
+    nodes_in,
+)
+from compiler.frontend.onnx.reading.labels import name_of
+from compiler.frontend.onnx.reading.protobuf import Initializer
+from compiler.frontend.onnx.reading.scales import (
+    is_trivial_zero_point,
+    is_usual_scale,
+    parameter_names,
+)
+from compiler.frontend.onnx.reading.tensor_data import (
+    NARROW_TYPES,
+    array_of,
+    as_constant,
+    packed_bytes,
+)
 from compiler.ir.rewrite import walk
 
 # Tensors up to these sizes may be shapes, exponents or scales, so they go into the program.
