@@ -11,6 +11,7 @@ from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.graph import Constant
 from compiler.frontend.onnx.planning import planned
 from compiler.frontend.onnx.shapes import constant as constant
+from compiler.frontend.tensors import permuted
 from compiler.frontend.tracing import op
 from compiler.ir.sizes import is_size
 from compiler.ir.value import Number, Value
@@ -81,3 +82,15 @@ def axes_of(given: Numbers | None, rank: int) -> list[int]:
     if len(set(axes)) < len(axes):
         raise ProgramError(f"the axes {quoted(list(numbers))} name an axis twice")
     return axes
+
+
+def with_bias(x: Value, bias: Value | None) -> Value:
+    return x if bias is None else add(x, implicit_cast(bias, x.dtype))
+
+
+def to_channels_first(x: Value) -> Value:
+    return permuted(x, [0, len(x.shape) - 1, *range(1, len(x.shape) - 1)])
+
+
+def to_channels_last(x: Value) -> Value:
+    return permuted(x, [0, *range(2, len(x.shape)), 1])

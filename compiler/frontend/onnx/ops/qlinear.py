@@ -7,11 +7,16 @@ from compiler.dtypes import FLOAT32
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops import activations, moving, pooling, products
-from compiler.frontend.onnx.ops.common import add, mul
+from compiler.frontend.onnx.ops.common import (
+    add,
+    mul,
+    to_channels_first,
+    to_channels_last,
+)
 from compiler.frontend.onnx.ops.qdq.tensors import scaled, simplest
 from compiler.frontend.onnx.ops.quantisation import dequantise, quantise
 from compiler.frontend.onnx.ops.table import extension_op, onnx_op
-from compiler.frontend.tensors import permuted, scalar, select
+from compiler.frontend.tensors import scalar, select
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
@@ -33,13 +38,9 @@ def _real_bias(bias: Value, first_scale: Value, second_scale: Value) -> Value:
     )
 
 
-def _channels_first(function: Callable[[Value], Value], x: Value, are_last: int) -> Value:
-    """A function of NCHW tensors, applied to one that may be NHWC."""
-    rank = len(x.shape)
-    if not are_last:
-        return function(x)
-    y = function(permuted(x, [0, rank - 1, *range(1, rank - 1)]))
-    return permuted(y, [0, *range(2, rank), 1])
+def _with_channels_first(function: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
+    """Applies a function of NCHW tensors to `x`, which is NHWC if `channels_last` is set."""
+    return to_channels_last(function(to_channels_first(x))) if channels_last else function(x)
 
 
 @onnx_op("QLinearMatMul")
@@ -80,12 +81,12 @@ def conv(
         y = products.conv(_real(image, x_scale, x_zero), weights, offsets, **attrs)
         return _bytes(y, y_scale, y_zero, x)
 
-    return _channels_first(convolve, x, channels_last)
+    return _with_channels_first(convolve, x, channels_last)
 
 
 @extension_op("NhwcMaxPool", like="MaxPool")
 def max_pool(x: Value, **attrs: Any) -> Value:
-    return _channels_first(lambda image: pooling.max_pool(image, outputs=1, **attrs)[0], x, 1)
+    return _with_channels_first(lambda image: pooling.max_pool(image, outputs=1, **attrs)[0], x, 1)
 
 
 @extension_op("QGemm")
@@ -200,7 +201,7 @@ def global_average_pool(
     *,
     channels_last: int = 0,
 ) -> Value:
-    y = _channels_first(pooling.global_average_pool, _real(x, x_scale, x_zero), channels_last)
+    y = _with_channels_first(pooling.global_average_pool, _real(x, x_scale, x_zero), channels_last)
     return _bytes(y, y_scale, y_zero, x)
 
 
@@ -218,5 +219,5 @@ def average_pool(
     def pool(real: Value) -> Value:
         return pooling.average_pool(real, **attrs)
 
-    y = _channels_first(pool, _real(x, x_scale, x_zero), channels_last)
+    y = _with_channels_first(pool, _real(x, x_scale, x_zero), channels_last)
     return _bytes(y, y_scale, y_zero, x)

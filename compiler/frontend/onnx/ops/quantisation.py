@@ -6,20 +6,19 @@ from compiler.dtypes import FLOAT32, INT8, UINT8
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.graph import dtype_of
-from compiler.frontend.onnx.ops.common import div, equal, sub
+from compiler.frontend.onnx.ops.common import div, equal, mul, sub, with_bias
 from compiler.frontend.onnx.ops.products import convolution_for
-from compiler.frontend.onnx.ops.qdq import tensors as quantised
 from compiler.frontend.onnx.ops.qdq.byte_products import integer_convolution
+from compiler.frontend.onnx.ops.qdq.quantising import quantise_to_bytes, rounded
 from compiler.frontend.onnx.ops.qdq.tensors import (
     BYTES,
     Quantised,
     centred,
     is_flipped,
-    rounded,
     simplest,
 )
 from compiler.frontend.onnx.ops.table import extension_op, onnx_op
-from compiler.frontend.tensors import cast, iota, on_axis, scalar, select
+from compiler.frontend.tensors import cast, iota, on_axis, reshaped, scalar, select
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
@@ -59,7 +58,7 @@ def quantise(
     zero, scale = (_spread(parameter, x, axis, block_size) for parameter in (zero, scale))
     x, scale = cast(x, real), cast(scale, real)
     if real is FLOAT32 and zero.dtype in BYTES:
-        return quantised.quantise(x, zero, scale)
+        return quantise_to_bytes(x, zero, scale)
     return rounded(cast(div(x, scale), real), zero)
 
 
@@ -124,3 +123,28 @@ def integer_conv(
     if attrs["group"] > 1:
         return convolve(image.centred, weights.centred)
     return integer_convolution(image, weights, convolve)
+
+
+@extension_op("MatMulIntegerToFloat")
+def scaled_integer_matmul(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    total = cast(integer_matmul(a, b, a_zero, b_zero), FLOAT32)
+    scale = mul(
+        *(implicit_cast(x if x.size != 1 else reshaped(x, ()), FLOAT32) for x in (a_scale, b_scale))
+    )
+    return with_bias(implicit_cast(mul(total, scale), a_scale.dtype), bias)
+
+
+@extension_op("DynamicQuantizeMatMul")
+def dynamic_integer_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    steps, scale, zero = quantise_dynamically(a)
+    return scaled_integer_matmul(steps, b, scale, b_scale, zero, b_zero, bias)

@@ -12,7 +12,7 @@ from compiler.frontend.functions.moving import flip
 from compiler.frontend.onnx.ops import activations as named
 from compiler.frontend.onnx.ops.common import add, clipped, less, mul, sub, within
 from compiler.frontend.onnx.ops.control import item, repeat
-from compiler.frontend.onnx.ops.extensions.products import dynamic_integer_matmul
+from compiler.frontend.onnx.ops.quantisation import dynamic_integer_matmul
 from compiler.frontend.onnx.ops.table import extension_op, onnx_op
 from compiler.frontend.tensors import cast, full, permuted, reshaped, select
 from compiler.frontend.tracing import current, op

@@ -4,3 +4,11 @@ Its optimiser and its model builders write them. Most are several standard ops f
 so we write them out and let our own passes fuse them again. An extension that is a variant of a
 standard op stands beside that op instead.
 """
+
+from compiler.frontend.onnx.ops.extensions import (  # noqa: F401
+    activations,
+    attention,
+    normalisation,
+    packed_weights,
+    products,
+)

@@ -14,9 +14,18 @@ from compiler.frontend.onnx.ops.attention import (
     split_heads,
     window,
 )
-from compiler.frontend.onnx.ops.common import add, both, equal, less, number_of, sub, within
-from compiler.frontend.onnx.ops.extensions.products import scaled_integer_matmul, with_bias
+from compiler.frontend.onnx.ops.common import (
+    add,
+    both,
+    equal,
+    less,
+    number_of,
+    sub,
+    with_bias,
+    within,
+)
 from compiler.frontend.onnx.ops.moving import cut, take_slice
+from compiler.frontend.onnx.ops.quantisation import scaled_integer_matmul
 from compiler.frontend.onnx.ops.rotary import at_positions, rotated
 from compiler.frontend.onnx.ops.table import extension_op, only
 from compiler.frontend.tensors import cast, iota, reshaped, scalar, select

@@ -10,6 +10,7 @@ from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, div, mul, sub, within
 from compiler.frontend.onnx.ops.moving import take_slice
+from compiler.frontend.onnx.ops.qdq.weight_products import times_codes
 from compiler.frontend.onnx.ops.table import extension_op, only
 from compiler.frontend.tensors import full, iota, reshaped, select
 from compiler.frontend.tracing import op
@@ -44,37 +45,6 @@ def _laid_as(x: Value, shape: Shape, name: str) -> Value:
     if x.size != math.prod(shape):
         raise ProgramError(f"its {name} must have the shape {list(shape)}, not {list(x.shape)}")
     return reshaped(x, shape)
-
-
-def _padded_to(x: Value, size: int) -> Value:
-    """With zeros at the end of its last axis."""
-    paddings = [*[(0, 0)] * (len(x.shape) - 1), (0, size - x.shape[-1])]
-    return x if x.shape[-1] == size else op("Pad", x, paddings=paddings)
-
-
-def in_blocks(x: Value, blocks: int, block: int) -> Value:
-    """A matrix's rows as blocks, each padded to a length that kernels take."""
-    pieces = reshaped(_padded_to(x, blocks * block), (x.shape[0], blocks, block))
-    return _padded_to(pieces, round_up(block, LEAST_BLOCK))
-
-
-def times_codes(
-    a: Value, codes: Value, scales: Value, zero: Value | int, bits: int, block: int
-) -> Value:
-    """`a` times codes of shape [columns, blocks, bytes], each with `block` steps of its depth."""
-    columns, blocks = scales.shape
-    shape, rows = (*a.shape[:-1], columns), math.prod(a.shape[:-1])
-    if not (a.size and columns):
-        return full(0, a.dtype, shape)
-    a = reshaped(a, (rows, a.shape[-1]))
-    if block % LEAST_BLOCK:
-        a = reshaped(in_blocks(a, blocks, block), (rows, blocks * round_up(block, LEAST_BLOCK)))
-    else:
-        a = _padded_to(a, blocks * block)
-    zeros, common = ([zero], 0) if isinstance(zero, Value) else ([], zero)
-    attrs = ("bits", bits), ("zero", common)
-    operands = a, codes, scales, *zeros
-    return reshaped(node("QuantisedMatMul", a.dtype, operands, attrs, (rows, columns)), shape)
 
 
 @extension_op("MatMulNBits")

@@ -4,19 +4,20 @@ Such a product takes the codes themselves, so the real matrix is never stored. T
 for each column, for each block of a column's depth, or for the whole matrix.
 """
 
+import math
 from typing import NamedTuple
 
 from compiler.dtypes import FLOAT32, INT8, INT32, UINT8
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import if_known
 from compiler.frontend.onnx.ops.common import add
-from compiler.frontend.onnx.ops.extensions.packed_weights import in_blocks, times_codes
 from compiler.frontend.onnx.ops.moving import take_slice
-from compiler.frontend.tensors import broadcast_to, cast, iota, reshaped, swapped
+from compiler.frontend.tensors import broadcast_to, cast, full, iota, reshaped, swapped
 from compiler.frontend.tracing import current, op
+from compiler.ir.hlo.codes import LEAST_BLOCK
 from compiler.ir.rewrite import chain_end, walk
-from compiler.ir.sizes import ceil_div
-from compiler.ir.value import Value, padded
+from compiler.ir.sizes import ceil_div, round_up
+from compiler.ir.value import Value, node, padded
 from compiler.request import Shape
 
 
@@ -45,7 +46,7 @@ def product_with_codes(a: Value, b: Value) -> Value | None:
     scales, *zeros = (broadcast_to(x.matrix, (columns, blocks)) for x in found)
     number = 0 if not zeros else None if given[1].shape else if_known(given[1])
     zero = _unsigned(zeros[0], shift) if number is None else shift + number
-    codes = in_blocks(_unsigned(data if axis else swapped(data), shift), blocks, block)
+    codes = _in_blocks(_unsigned(data if axis else swapped(data), shift), blocks, block)
     return times_codes(a, _packed(codes, bits), scales, zero, bits, block)
 
 
@@ -98,3 +99,34 @@ def _packed(codes: Value, bits: int) -> Value:
     for at, other in enumerate(others, 1):
         packed = op("BitwiseOr", packed, op("LeftShift", other, at * bits))
     return reshaped(packed, shape)
+
+
+def times_codes(
+    a: Value, codes: Value, scales: Value, zero: Value | int, bits: int, block: int
+) -> Value:
+    """`a` times codes of shape [columns, blocks, bytes], each with `block` steps of its depth."""
+    columns, blocks = scales.shape
+    shape, rows = (*a.shape[:-1], columns), math.prod(a.shape[:-1])
+    if not (a.size and columns):
+        return full(0, a.dtype, shape)
+    a = reshaped(a, (rows, a.shape[-1]))
+    if block % LEAST_BLOCK:
+        a = reshaped(_in_blocks(a, blocks, block), (rows, blocks * round_up(block, LEAST_BLOCK)))
+    else:
+        a = _padded_to(a, blocks * block)
+    zeros, common = ([zero], 0) if isinstance(zero, Value) else ([], zero)
+    attrs = ("bits", bits), ("zero", common)
+    operands = a, codes, scales, *zeros
+    return reshaped(node("QuantisedMatMul", a.dtype, operands, attrs, (rows, columns)), shape)
+
+
+def _in_blocks(x: Value, blocks: int, block: int) -> Value:
+    """A matrix's rows as blocks, each padded to a length that kernels take."""
+    pieces = reshaped(_padded_to(x, blocks * block), (x.shape[0], blocks, block))
+    return _padded_to(pieces, round_up(block, LEAST_BLOCK))
+
+
+def _padded_to(x: Value, size: int) -> Value:
+    """With zeros at the end of its last axis."""
+    paddings = [*[(0, 0)] * (len(x.shape) - 1), (0, size - x.shape[-1])]
+    return x if x.shape[-1] == size else op("Pad", x, paddings=paddings)
