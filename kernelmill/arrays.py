@@ -13,6 +13,21 @@ Number = bool | int | float | complex
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
 
+def is_python_number(value: object) -> bool:
+    """NumPy's float64 and complex128 are instances of Python's types too, but have a dtype."""
+    return isinstance(value, Number) and not isinstance(value, np.generic)
+
+
+def holds_numbers(array: Array) -> bool:
+    """False for objects, text, dates and records."""
+    return array.dtype.kind not in "OSUMm" and not array.dtype.names
+
+
+def has_type(value: object) -> bool:
+    """Whether it states a dtype and a shape, as a `TensorType` and any library's array do."""
+    return hasattr(value, "dtype") and hasattr(value, "shape")
+
+
 def as_operand(value: object) -> Array | Number:
     """A Python number as it is; anything else as a row-major array in native byte order.
 

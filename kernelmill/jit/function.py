@@ -12,17 +12,17 @@ from compiler.errors import ProgramError
 from compiler.request import parse_precision
 from kernelmill.errors import JitError, RequestError
 from kernelmill.jit.programs.failures import RunError, at_users_line, is_beyond_compiled_numbers
-from kernelmill.jit.programs.program import Computed, Output, Program, first_occurrences
+from kernelmill.jit.programs.program import Computed, Output, TracedProgram, first_occurrences
 from kernelmill.jit.programs.room import with_more_room
 from kernelmill.jit.running import trace_function
 from kernelmill.jit.standalone import Standalone, standalone, traced_for_any_size
 from kernelmill.jit.text.formulas import replay
 from kernelmill.jit.text.lines import Text
-from kernelmill.jit.text.number_inputs import Literals
+from kernelmill.jit.text.number_inputs import LiteralHistory
+from kernelmill.jit.tracing.active import active
 from kernelmill.jit.tracing.arguments import mapped, signature
 from kernelmill.jit.tracing.hints import Hints
 from kernelmill.jit.tracing.memory import common_memory, layout_of
-from kernelmill.jit.tracing.trace import active
 from kernelmill.profiles import Profile, Source, collecting_in, current_profile
 from kernelmill.tensors import Keep
 
@@ -46,11 +46,11 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._mill, self._device, self._keep = function, mill, device, keep
         self._precision = None if precision is None else parse_precision(precision)
-        self._literals = Literals()
-        # By signature: the arguments whose values a trace has seen.
+        self._literals = LiteralHistory()
+        # For each signature, the arguments whose values a trace has used.
         self._seen: dict[object, tuple[int, ...]] = {}
-        # By signature, with those values and an unusual layout where there are any.
-        self._programs: dict[object, Program] = {}
+        # A key is a signature, with those values and the arrays' layout where they matter.
+        self._programs: dict[object, TracedProgram] = {}
 
     @property
     def traced_function(self) -> Callable[..., Any]:
@@ -100,9 +100,16 @@ class Jitted:
         return standalone(self._function, inputs, dtype, shape)._replace(precision=self._precision)
 
     def _unrolls_instead(
-        self, program: Program, failure: Exception, args: tuple[Any, ...], keywords: dict[str, Any]
+        self,
+        program: TracedProgram,
+        failure: Exception,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
     ) -> bool:
-        """Trace again with Python running the loops, if its numbers or an `except` may go on."""
+        """Whether the call has been traced again with Python running its loops.
+
+        That may succeed if an integer has outgrown int64, or if the function handles the error.
+        """
         if not program.has_loops or program.guards is None or not isinstance(failure, RunError):
             return False
         if not (program.has_try or is_beyond_compiled_numbers(failure)):
@@ -118,7 +125,7 @@ class Jitted:
 
     def _traced(
         self, key: object, args: Any, keywords: dict[str, Any], values: list[Any], hints: Hints
-    ) -> Program:
+    ) -> TracedProgram:
         keeps = self._keep is not False
         program = trace_function(
             self._function, args, keywords, values, self._literals, hints, keeps
@@ -128,8 +135,13 @@ class Jitted:
             self._remember((key, program.writes.layout), program, values)
         return program
 
-    def _run_in_steps(self, program: Program, values: list[Any], inputs: dict[str, Any]) -> Any:
-        """The outputs. The caller's arrays change only once all of them have been computed."""
+    def _run_in_steps(
+        self, program: TracedProgram, values: list[Any], inputs: dict[str, Any]
+    ) -> Any:
+        """Run a program that has several parts or that writes, and return its outputs.
+
+        The caller's arrays change only once every output has been computed.
+        """
         keep, writes = self._keep, program.writes
         if writes:
             arrays = values[: writes.count] + writes.captured
@@ -160,7 +172,7 @@ class Jitted:
 
     def _program(
         self, args: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[Program, list[Any]]:
+    ) -> tuple[TracedProgram, list[Any]]:
         """The program for these arguments, and its registers."""
         values: list[Any] = []
         parts: list[object] = [*keywords]
@@ -183,15 +195,17 @@ class Jitted:
             registers = values + program.registers
         return program, registers
 
-    def _found(self, key: object, values: list[Any]) -> tuple[Program | None, list[Any] | None]:
+    def _found(
+        self, key: object, values: list[Any]
+    ) -> tuple[TracedProgram | None, list[Any] | None]:
         seen = self._seen.get(key)
         for whole in [key] if not seen else [key, _with_values(key, seen, values)]:
             if (registers := _registers(program := self._programs.get(whole), values)) is not None:
                 return program, registers
         return None, None
 
-    def _remember(self, key: object, program: Program, values: list[Any]) -> None:
-        """Each step is one operation on a dict, so threads need no lock."""
+    def _remember(self, key: object, program: TracedProgram, values: list[Any]) -> None:
+        """Keep the program for later calls. Each change to a dict is atomic, so no lock is held."""
         if program.guards is None:
             self._programs.pop(key, None)
             return
@@ -205,7 +219,7 @@ class Jitted:
 
 @contextlib.contextmanager
 def _at_users_lines(text: Text) -> Iterator[None]:
-    """The block's kernels join the profile with the user's lines in place of the text's."""
+    """Add the kernels that run within to the profile, under the user's lines, not the text's."""
     if (profile := current_profile()) is None:
         yield
         return
@@ -217,8 +231,8 @@ def _at_users_lines(text: Text) -> Iterator[None]:
         profile.add([kernel._replace(sources=sources)])
 
 
-def _registers(program: Program | None, values: list[Any]) -> list[Any] | None:
-    """None unless the program holds for this call."""
+def _registers(program: TracedProgram | None, values: list[Any]) -> list[Any] | None:
+    """The registers for this call, or None if the program is not valid for it."""
     if program is None:
         return None
     for guard in program.guards or ():

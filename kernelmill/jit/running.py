@@ -14,16 +14,17 @@ from kernelmill.jit.capture.captured import Captured
 from kernelmill.jit.programs.program import (
     Computed,
     Output,
-    Program,
+    TracedProgram,
     Writes,
     first_occurrences,
     program_of,
 )
-from kernelmill.jit.text.number_inputs import Literals
+from kernelmill.jit.text.number_inputs import LiteralHistory
+from kernelmill.jit.tracing.active import active
 from kernelmill.jit.tracing.arguments import mapped, with_tracers
 from kernelmill.jit.tracing.hints import Hints
-from kernelmill.jit.tracing.memory import USUAL, layout_of, overlap
-from kernelmill.jit.tracing.trace import Trace, active
+from kernelmill.jit.tracing.memory import USUAL_LAYOUT, layout_of, overlap
+from kernelmill.jit.tracing.trace import Trace
 from kernelmill.jit.tracing.tracer import Tracer
 
 _RESULTS = (int, float, complex, str, bytes, type(None), np.generic, np.ndarray, np.dtype)
@@ -34,12 +35,12 @@ def trace_function(
     args: Sequence[Any],
     keywords: dict[str, Any],
     inputs: list[Any],
-    literals: Literals,
+    literals: LiteralHistory,
     hints: Hints,
     keeps_results: bool = False,
     keeps_sizes: bool = False,
-) -> Program:
-    """`inputs` are the arrays and numbers among the arguments.
+) -> TracedProgram:
+    """Trace a call. `inputs` are the arrays and numbers among its arguments.
 
     With `keeps_sizes` the text is for any inputs: it reads their sizes, or asserts them. With that
     or with `keeps_results`, an argument that is returned is an output like any other.
@@ -51,7 +52,7 @@ def trace_function(
         outputs: dict[str, Output] = {}
         token = active.set(trace)
         try:
-            with trace.tracing.active(), captured.effects():
+            with trace.tracing.active(), captured.running():
                 result = _run(function, args, keywords, inputs, captured, trace)
                 returned = {} if keeps_results or keeps_sizes else _arguments(trace, inputs)
                 result = mapped(result, functools.partial(_output, trace, outputs, returned))
@@ -93,7 +94,7 @@ def _arguments(trace: Trace, inputs: list[Any]) -> dict[str, int]:
     positions = {id(x): at for at, x in enumerate(inputs)}
     return {
         x.tracer.name: positions[id(x.array)]
-        for x in trace.memory.owned[::-1]
+        for x in trace.memory.arrays[::-1]
         if id(x.array) in positions
     }
 
@@ -105,11 +106,11 @@ def _writes(
     if not (written := trace.memory.written()):
         return None
     given = sum(isinstance(x, np.ndarray) for x in inputs)
-    others = [x.array for x in trace.memory.owned[given:]]
+    others = [x.array for x in trace.memory.arrays[given:]]
     arrays, results = inputs + others, len(outputs)
-    # Where one array has two numbers, any later call that has this layout has equal views there.
+    # An array that is passed twice may take either number, as the layout says that both are alike.
     numbers = {id(x): at for at, x in enumerate(arrays)}
-    layout = USUAL if trace.keeps_sizes else layout_of(arrays)
+    layout = USUAL_LAYOUT if trace.keeps_sizes else layout_of(arrays)
     groups = [[arrays[at] for at, _, _ in group] for group in layout.groups]
     groups = [group for group in groups if any(x.array is y for x in written for y in group)]
     if len(groups) > len(trace.hints.shared):
@@ -130,7 +131,10 @@ def _writes(
             output = outputs.setdefault(tracer.copy().name, Output(len(outputs), False))
         targets[numbers[id(array)]] = output.position
     common = tuple(
-        (trace.inputs[position].name, tuple(numbers[id(x)] for x in trace.hints.shared[at]))
+        (
+            trace.inputs.described[position].name,
+            tuple(numbers[id(x)] for x in trace.hints.shared[at]),
+        )
         for at, (position, _) in trace.memory.common.items()
     )
     return Writes(len(inputs), others, layout, tuple(targets.items()), common, results)
@@ -148,9 +152,9 @@ def _run(
     names: list[str] = []
     for name, value in given:
         with_tracers(value, name, names.append, lambda x, _: x)
-    # The arguments are the first inputs, whatever is captured among them.
+    # The arguments become inputs first, so that no captured array takes one of their positions.
     tracers = [
-        trace.input(name, x, trace.refusal_for(name, x), is_constant=False)
+        trace.inputs.add(name, x, trace.inputs.refusal_for(name, x), is_constant=False)
         for name, x in zip(names, inputs, strict=True)
     ]
     tracers = [
@@ -166,7 +170,9 @@ def _run(
         values = _with_one_tracer_each(
             values, [*captured.arrays, *zip(inputs, tracers, strict=True)]
         )
-    captured.forbid_changes(zip((name for name, _ in given), values, strict=True))
+    captured.effects.forbid_changes_to_arguments(
+        zip((name for name, _ in given), values, strict=True)
+    )
     try:
         result = twin(*values[: len(args)], **dict(zip(keywords, values[len(args) :], strict=True)))
     except Exception as error:
@@ -176,7 +182,10 @@ def _run(
         raise trace.failure.with_traceback(error.__traceback__) from None
     if trace.failure:
         raise trace.failure
-    captured.check_unchanged()
+    if changed := captured.effects.forbidden_change():
+        raise trace.error(
+            f"the function changes {changed}, which it did not make: return the new value"
+        )
     return result
 
 
@@ -197,6 +206,7 @@ def parameter_names(function: Callable[..., Any]) -> Iterator[str]:
 
 
 def _output(trace: Trace, outputs: dict[str, Output], arguments: dict[str, int], x: Any) -> Any:
+    """What the program's result has for one value that the function returns."""
     x = trace.revived(x)
     if type(x) is not Tracer:
         if not isinstance(x, _RESULTS):

@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelmill import wire
-from kernelmill.arrays import Number, as_attribute
+from kernelmill.arrays import as_attribute, has_type, is_python_number
 from kernelmill.bodies import TensorType
 from kernelmill.errors import JitError
-from kernelmill.jit.programs.program import Output, Program
+from kernelmill.jit.programs.program import Output, TracedProgram
 from kernelmill.jit.running import parameter_names, trace_function
 from kernelmill.jit.text.lines import literal_text
-from kernelmill.jit.text.number_inputs import Literals
+from kernelmill.jit.text.number_inputs import LiteralHistory
 from kernelmill.jit.tracing.arguments import mapped, signature
 from kernelmill.jit.tracing.hints import Hints
 
 # A captured array of up to this size is written into the text.
 _MOST_WRITTEN = 64
-# Named sizes are traced from each of these on. Neither is a size that a function singles out.
+# A function with named sizes is traced twice, with sizes that start from these unremarkable ones.
+# If the two texts differ, Python has used a size.
 _TRIAL_SIZES = (37, 53)
 
 
@@ -42,13 +43,13 @@ class Standalone(NamedTuple):
 
 def traced_for_any_size(
     function: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]
-) -> tuple[Program, list[Any]]:
-    """The program, and its registers."""
+) -> tuple[TracedProgram, list[Any]]:
+    """The program of a trace that keeps its sizes, and that program's registers."""
     values: list[Any] = []
     for x in (*args, *keywords.values()):
         signature(x, values)
     program = trace_function(
-        function, args, keywords, values, Literals(), Hints(), keeps_sizes=True
+        function, args, keywords, values, LiteralHistory(), Hints(), keeps_sizes=True
     )
     return program, values + program.registers
 
@@ -57,11 +58,7 @@ def standalone(function: Callable[..., Any], given: Any, dtype: object, shape: A
     """An argument that is given as a type or an example array is an input. Others are fixed."""
     if not isinstance(given, Mapping):
         given = dict(zip(parameter_names(function), given, strict=False))
-    inputs = {
-        name: _declared(x, dtype, shape)
-        for name, x in given.items()
-        if hasattr(x, "dtype") and hasattr(x, "shape")
-    }
+    inputs = {name: _declared(x, dtype, shape) for name, x in given.items() if has_type(x)}
     bound = functools.partial(function, **{k: x for k, x in given.items() if k not in inputs})
     sizes = [x for declared in inputs.values() for x in declared.shape or ()]
     varying = sorted({x or "a size" for x in sizes if isinstance(x, str | None)})
@@ -120,7 +117,7 @@ def _written(function: Callable[..., Any], examples: dict[str, Any]) -> tuple[st
         elif name != names[at]:
             lines.append(f"{name} = {names[at]}")
     for name, x in constants.items():
-        if isinstance(x, Number) and not isinstance(x, np.generic):
+        if is_python_number(x):
             lines.append(f"{name} = {literal_text(x)}")
         elif (array := np.asarray(x)).size <= _MOST_WRITTEN:
             items = ", ".join(map(literal_text, array.ravel().tolist()))

@@ -132,3 +132,52 @@ def test_asarray_gives_the_same_array(engine):
 def test_a_refusal_names_its_cause(engine, function, words):
     with pytest.raises(JitError, match=words):
         engine.jit(function)(X)
+
+
+def test_a_captured_array_is_read_afresh_whatever_its_name(engine):
+    constant = np.ones(4, X.dtype)
+
+    def scaled(x):
+        return x * constant
+
+    def doubling(x):
+        constant[:] *= 2
+        return x
+
+    jitted = engine.jit(scaled)
+    check(jitted, X)
+    constant[0] = 5
+    check(jitted, X)
+    engine.jit(doubling)(X)
+    assert constant.tolist() == [10, 2, 2, 2]
+
+
+def test_new_keyword_defaults_are_seen(engine):
+    def scaled(x, *, by=2):
+        return x * by
+
+    jitted = engine.jit(scaled)
+    check(jitted, X)
+    scaled.__kwdefaults__ = {"by": 3}
+    check(jitted, X)
+
+
+def test_an_object_whose_class_or_dict_has_changed_is_read_afresh(engine):
+    class Base:
+        by = 2
+
+    class Layer(Base):
+        pass
+
+    class Other:
+        by = 4
+
+    layer = Layer()
+    jitted = engine.jit(lambda x: x * layer.by)
+    check(jitted, X)
+    Layer.by = 3
+    check(jitted, X)
+    layer.__class__ = Other
+    check(jitted, X)
+    layer.__dict__ = {"by": 5}
+    check(jitted, X)

@@ -1,8 +1,10 @@
 """A translated loop or branch as one line of a trace. It is interpreted once, for its types."""
 
 import ast
+import contextlib
 import re
 import string
+from collections.abc import Iterator
 from typing import Any
 
 from compiler.dtypes import DType
@@ -15,7 +17,7 @@ from compiler.frontend.expression.flow.bindings import MaybeBound, Unreadable
 from compiler.frontend.expression.interpreter import Interpreter
 from compiler.frontend.expression.scopes import UNBOUND
 from compiler.frontend.expression.source import Source
-from compiler.frontend.tracing import MustUnroll
+from compiler.frontend.tracing import MustUnroll, TracingContext
 from compiler.ir.value import Value
 from compiler.request import Limits
 from kernelmill import wire
@@ -72,7 +74,10 @@ def interpreted(trace: Trace, site: object, block: Block, is_loop: bool) -> dict
 def _run(
     trace: Trace, site: object, block: Block, template: str, given: list[Any]
 ) -> tuple[dict[str, object], tuple[Cell, ...]]:
-    """The block's variables at its end, and the memory that it writes to. If it fails, none."""
+    """Interpret the block, and return its variables and the memory that it writes to.
+
+    If it cannot be interpreted, this raises `Untranslatable` and leaves all memory as it was.
+    """
     text = template.format(*[f"_{at}" for at in range(len(given))])
     source = Source(f"{text}\n({''.join(f'{x}, ' for x in block.results.values())})")
     *statements, _ = source.statements
@@ -114,8 +119,8 @@ def _run(
         return interpreter.retraced(within_block)
 
     try:
-        with trace.within(Limits()), changes() as changed:
-            names = trace.with_values(planned)
+        with _within_limits_of_a_text(trace.tracing), changes() as changed:
+            names = trace.inputs.with_values(planned)
     except ProgramError as error:
         pairs = zip(statements_in(statements), statements_in(block.statements), strict=True)
         found = [vars(x) for one, x in pairs if one.lineno == error.line]
@@ -127,12 +132,26 @@ def _run(
     for cell, last in changed.items():
         cell.replace(*last)
     for cell in written:
-        trace.note_write(cell, is_mirrored=False)
+        trace.note_write(cell, updates_values=False)
     return names, tuple(written)
 
 
+@contextlib.contextmanager
+def _within_limits_of_a_text(tracing: TracingContext) -> Iterator[None]:
+    """A trace may be cut into several texts, but each block has to fit in one."""
+    limits = Limits()
+    before = tracing.limits, tracing.ops, tracing.steps_left
+    tracing.limits, tracing.ops = limits, 0
+    tracing.steps_left = TracingContext(limits, (), None).steps_left
+    try:
+        yield
+    finally:
+        tracing.ops += before[1]
+        tracing.limits, _, tracing.steps_left = before
+
+
 def _check_result(name: str, content: object) -> None:
-    """Raises unless Python can be given something that stands for it."""
+    """Raise unless Python can be given something that stands for a variable's content."""
     content = content.value if isinstance(content, MaybeBound) else content
     if isinstance(content, Unreadable):
         raise content.error
@@ -147,8 +166,9 @@ _RESULTS = (Cell, Value, Untyped, TracedList, DType, str, type(None))
 
 
 def _result(trace: Trace, name: str, content: object, given: list[Tracer]) -> Any:
-    # The text fails where it reads a variable that has no value, so it must be read by its name.
-    is_sure = not isinstance(content, MaybeBound)
+    """What Python is given for a variable that a block leaves."""
+    # A variable that may be unassigned stays a tracer, so that the text checks it where it is read.
+    is_assigned = not isinstance(content, MaybeBound)
     content = content.value if isinstance(content, MaybeBound) else content
     if isinstance(content, list | tuple):
         items = []
@@ -158,17 +178,17 @@ def _result(trace: Trace, name: str, content: object, given: list[Tracer]) -> An
         return items if isinstance(content, list) else tuple(items)
     if isinstance(content, DType):
         return wire.numpy_dtype(content.name)
-    if is_number(content) and not trace.keeps_sizes and is_sure:
+    if is_number(content) and not trace.keeps_sizes and is_assigned:
         return int(content) if is_count(content) else content
     if content is None or isinstance(content, str):
         return content
     for same in (
-        x for x in given if x.content is content and (x.is_array or x.is_list) and is_sure
+        x for x in given if x.content is content and (x.is_array or x.is_list) and is_assigned
     ):
         return same
     is_python = is_number(content) or isinstance(content, Untyped)
     is_python |= isinstance(content, Value) and content in trace.tracing.python_bools
     tracer = Tracer(trace, name, in_cell(content), UNKNOWN, frozenset(), is_python)
-    if is_number(content) and is_sure:
-        trace.hold_to_size(tracer)
+    if is_number(content) and is_assigned:
+        trace.size_checks.expose(tracer)
     return tracer

@@ -17,6 +17,7 @@ FunctionTree = ast.FunctionDef | ast.Lambda
 
 # With any of these, an assignment may not end the life of a variable's earlier value.
 _IRREGULAR = (ast.Try, ast.TryStar, ast.Match, ast.ClassDef, ast.NamedExpr, ast.Delete)
+# Two codes are taken for the same if the arguments of these instructions agree.
 _WITH_ARGUMENTS = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare}
 _WITH_ARGUMENTS |= {dis.opmap[name] for name in ("BINARY_OP", "IS_OP", "CONTAINS_OP")}
 
@@ -93,7 +94,7 @@ def live_before(statements: Sequence[ast.stmt], live: frozenset[str]) -> frozens
 
 
 def own_nodes(trees: Sequence[ast.AST]) -> Iterator[ast.AST]:
-    """All of their nodes but those within functions and classes."""
+    """The trees' nodes, except those inside nested functions and classes."""
     waiting = list(trees)
     while waiting:
         yield (tree := waiting.pop())
@@ -102,7 +103,10 @@ def own_nodes(trees: Sequence[ast.AST]) -> Iterator[ast.AST]:
 
 
 def definition_of(code: CodeType, scope: dict[str, Any]) -> Definition | None:
-    """`scope` are the function's globals. None if it has no source, or not the one that it runs."""
+    """The code's definition, or None if its source is missing or no longer matches it.
+
+    `scope` has the function's globals.
+    """
     text = "".join(linecache.getlines(code.co_filename, scope))
     if not text and code.co_filename == "<string>" and sys.argv[:1] == ["-c"]:
         text = sys.orig_argv[-len(sys.argv)]
@@ -121,7 +125,7 @@ def definition_of(code: CodeType, scope: dict[str, Any]) -> Definition | None:
 
 @functools.lru_cache(maxsize=16)
 def _functions(text: str) -> dict[tuple[str, int], list[tuple[FunctionTree, str]]]:
-    """By its name and its first line, each function and the name of the class around it."""
+    """A file's functions, each with the name of the class around it, by name and first line."""
     found: dict[tuple[str, int], list[tuple[FunctionTree, str]]] = {}
     try:
         waiting: list[tuple[ast.AST, str]] = [(ast.parse(text), "")]
@@ -138,7 +142,7 @@ def _functions(text: str) -> dict[tuple[str, int], list[tuple[FunctionTree, str]
 
 
 def _mangled(tree: FunctionTree, owner: str) -> FunctionTree:
-    """With each private name as Python spells it within the class."""
+    """The tree with each `__private` name mangled, as Python does within the class `owner`."""
     if not (prefix := owner.lstrip("_")):
         return tree
     tree = copy.deepcopy(tree)
@@ -171,7 +175,7 @@ def compiled(tree: FunctionTree, like: CodeType) -> CodeType:
 
 
 def _operations(code: CodeType, skipped: set[int]) -> set[object]:
-    """What it does at which column, in a form that does not depend on the code around it."""
+    """The code's operations and their positions, which do not depend on the code around it."""
     found: set[object] = {code.co_freevars, code.co_argcount}
     for step in dis.get_instructions(code):
         place: Any = step.positions

@@ -39,13 +39,13 @@ from kernelmill.jit.tracing.rendering import Rendering
 from kernelmill.jit.tracing.trace import Trace
 from kernelmill.jit.tracing.tracer import Tracer
 
-# Of a generator these become loops: the result at first, and the statement that takes an item.
+# Applied to a generator, these become loops. Each has its first value and its step for an item.
 FOLDS = {
     "sum": (0, "{total} = {total} + {item}"),
     "any": (False, "if {item}: return True"),
     "all": (True, "if not {item}: return False"),
 }
-# A helper is written once for each set of plain objects, so a recursion may have only a few.
+# A helper is written once for each set of plain objects that it is given, which limits recursion.
 _MOST_VARIANTS = 4
 _EXPRESSIONS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Slice)
 _EXPRESSIONS += (ast.Tuple, ast.List, ast.Starred)  # type: ignore[assignment]
@@ -63,12 +63,14 @@ class ExpressionTranslation:
         self._outermost, self._place = outermost, place
         self._trace, self._definition_of = trace, definition_of
         self._rendering = Rendering(trace, writes_values=False)
+        # The name of each of Python's lists, and the statement that makes it, by the list's id.
         self._lists: dict[int, tuple[str, ast.stmt]] = {}
         self._defs: list[ast.stmt] = []
         # The name of each helper's `def`, by the function and the plain objects that it is given.
         self._helpers: dict[tuple[object, ...], tuple[str, object]] = {}
         self._calling: list[types.CodeType] = []
-        self._uses_numpy = self._has_gaps = False
+        # An untranslated statement becomes one that fails if it is reached.
+        self._uses_numpy = self._has_untranslated = False
         # The block's variables that a helper reads, and the `def`s that a statement needs first.
         self._shared: set[str] = set()
         self._needed: list[ast.stmt] = []
@@ -77,6 +79,7 @@ class ExpressionTranslation:
         raise NotImplementedError
 
     def _bind(self, variables: Variables, names: Sequence[str]) -> None:
+        """Give the text's names to a scope's variables. `names` has one for each assignment."""
         counts = collections.Counter(names)
         variables.renamed = variables.renamed | {
             x: self._trace.names.local(x) for x in sorted(counts)
@@ -90,7 +93,7 @@ class ExpressionTranslation:
         return inner
 
     def _with_texts(self, tree: Any, variables: Variables) -> Any:
-        """The same kind of node, made of its parts' texts."""
+        """A node of the same kind, with each of its parts translated."""
 
         def new(x: Any) -> Any:
             if isinstance(x, list) and x and isinstance(x[0], ast.stmt):
@@ -102,7 +105,7 @@ class ExpressionTranslation:
         return type(tree)(**{field: new(x) for field, x in ast.iter_fields(tree)})
 
     def _parameters(self, tree: ast.arguments, outer: Variables, inner: Variables) -> ast.arguments:
-        """Those of a function that the block itself defines. Calls may name them, so they stay."""
+        """The parameters of a function that the block defines. Calls may use them as keywords."""
         inner.renamed |= {name: Names.parameter(name) for name in parameters(tree)}
         new: ast.arguments = self._with_texts(tree, outer)
         for field in ("posonlyargs", "args", "kwonlyargs"):
@@ -137,7 +140,7 @@ class ExpressionTranslation:
             if id(x) not in self._lists:
                 items, name = ast.List([*map(self._rendered, x)]), self._trace.names.local("items")
                 self._lists[id(x)] = name, assignment(name, items, self._place)
-                self._helpers[id(x),] = name, x  # This keeps its id from passing to another.
+                self._helpers[id(x),] = name, x  # This keeps its id from being reused.
             return ast.Name(self._lists[id(x)][0])
         if dotted := language_name(x):
             return self._written(Library(dotted))
@@ -260,7 +263,7 @@ class ExpressionTranslation:
 
     def _call(self, tree: ast.Call, variables: Variables) -> Meaning:
         callee = self._meaning(tree.func, variables)
-        # Its arguments may have no text either, which would say less.
+        # `print` is refused first, as the error for its arguments would be less clear.
         if isinstance(callee, Known) and callee.value in (print, STAND_INS["print"]):
             raise Untranslatable("it calls print")
         if isinstance(callee, Known) and callee.value is super and not tree.args:

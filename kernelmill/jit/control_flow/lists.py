@@ -13,7 +13,8 @@ from kernelmill.arrays import Number
 from kernelmill.jit.control_flow.definitions import Definition
 from kernelmill.jit.tracing.tracer import Tracer
 
-# Besides a variable, `f_locals` refers to its value before Python 3.13, and so does the call.
+# A list that is not shared has these references: its variable, the argument of `getrefcount` and,
+# before Python 3.13, the frame's `f_locals`.
 _OWN_REFERENCES = 2 + (sys.version_info < (3, 13))
 
 
@@ -24,7 +25,7 @@ def rebound_lists(definition: Definition, tree: ast.AST) -> set[str]:
 
 
 def unshared(names: set[str], variables: Mapping[str, Any]) -> list[str]:
-    """Those that hold a list which nothing else refers to, so that a tracer can take its place."""
+    """The variables whose lists nothing else refers to, so that tracers can take their place."""
     return [
         name
         for name in sorted(names)

@@ -28,6 +28,7 @@ _QUESTIONS = [
     if x
 ]
 _OPERANDS = (np.ndarray, np.generic, KeptTensor, int, float, complex)
+# Values of these types can be written in a text.
 WITH_TEXT = (*_OPERANDS, str, type(None), type(...), slice, range, np.dtype)
 
 
@@ -65,12 +66,13 @@ class Variables:
         self.definition, self.scopes, self.unbound = definition, scopes, unbound
         # The text's name for each variable that it binds.
         self.renamed: dict[str, str] = {}
-        # Those that are assigned once, and so may simply stand for a plain object.
+        # The variables that are assigned once, and so may be aliases.
         self.single: set[str] = set()
+        # The variables that stand for a plain object, and so do not appear in the text.
         self.aliases: dict[str, Any] = {}
-        # Whether it is that of a lambda or a comprehension, where no `def` can stand.
+        # Whether the scope is a lambda's or a comprehension's, where no `def` can stand.
         self.is_within_expression = False
-        # Whether it is the block's own, so that a `return` gives the result of the traced function.
+        # Whether the scope is the block's own, where `return` gives the traced function's result.
         self.is_outermost = False
 
     def value(self, name: str) -> Any:
@@ -86,15 +88,12 @@ def known(x: Any) -> Known | Library:
 
 
 def key_of(meaning: object) -> object:
+    """A key that is equal for two arguments which build the same thing into a helper."""
     if isinstance(meaning, Spread):
         return tuple((name, key_of(x)) for name, x in meaning.items.items())
-    return (
-        id(meaning.value)
-        if isinstance(meaning, Known)
-        else meaning
-        if isinstance(meaning, Library)
-        else None
-    )
+    if isinstance(meaning, Known):
+        return id(meaning.value)
+    return meaning if isinstance(meaning, Library) else None
 
 
 def is_operand(x: object) -> bool:
@@ -112,26 +111,28 @@ def is_dtype(x: object) -> bool:
 
 
 def is_plain_object(meaning: object) -> bool:
-    """Whether it is known, and is more than an array or a number that could be passed."""
+    """Whether it is a known object, such as a dict or a flag, that is no array or number."""
     if isinstance(meaning, Known):
         return type(meaning.value) is bool or not is_operand(meaning.value)
     return isinstance(meaning, Library)
 
 
 def holds_object(x: Any) -> bool:
+    """Whether x is, or has in it, something that cannot be written in a text."""
     if issubclass(type(x), list | tuple):
         return any(map(holds_object, x)) or hasattr(x, "_fields")
     return type(x) is not Tracer and not isinstance(x, WITH_TEXT)
 
 
 def truth_of(meaning: object) -> bool | None:
+    """A plain object's truth, or None if only the running program can tell."""
     if isinstance(meaning, Known) and is_plain_object(meaning):
         return bool(meaning.value)
     return True if isinstance(meaning, Library) else None
 
 
 def compared(symbol: ast.cmpop, left: object, right: object) -> bool | None:
-    """The answer, if it does not depend on any array's or number's value."""
+    """A comparison's result, or None if it depends on an array's or a number's value."""
     if not all(isinstance(x, Known | Library) for x in (left, right)):
         return None
     sides: list[Any] = [side.value if isinstance(side, Known) else side for side in (left, right)]

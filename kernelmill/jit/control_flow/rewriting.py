@@ -26,16 +26,16 @@ from kernelmill.jit.control_flow.definitions import (
 )
 from kernelmill.jit.control_flow.expressions import FOLDS
 from kernelmill.jit.control_flow.lists import rebound_lists
-from kernelmill.jit.control_flow.sites import KEPT, Site
+from kernelmill.jit.control_flow.sites import MIDDLE, Site
 
 _MOST_REMEMBERED = 1024
-# By the identity of the old code, as two that differ only in their file compare equal.
+# The old code and the new, by the old one's id. Two codes from different files may compare equal.
 _remembered: dict[int, tuple[types.CodeType, types.CodeType]] = {}
 _lock = threading.Lock()
 
 
 def rewritten_code(function: types.FunctionType) -> types.CodeType:
-    """The function's own code if it has been rewritten already, or has no source."""
+    """The function's code, rewritten. It is left as it is if it has no source, or has been."""
     code = function.__code__
     if Site.definition_of(code):
         return code
@@ -49,7 +49,7 @@ def rewritten_code(function: types.FunctionType) -> types.CodeType:
 
 
 def rewritten(function: types.FunctionType) -> types.FunctionType:
-    """The function with its code rewritten, and its very globals and closure."""
+    """The function with its code rewritten, sharing its globals and its closure."""
     if (code := rewritten_code(function)) is function.__code__:
         return function
     new = types.FunctionType(
@@ -95,13 +95,14 @@ class _Rewriter:
         if isinstance(old, ast.Lambda):
             new.body = self._own("same", self._new(old.body))
         else:
+            # This call does nothing, but its site lets `Site.definition_of` recognise the code.
             mark = ast.copy_location(ast.Expr(self._own("same", ast.Constant(None))), old)
             at = ast.get_docstring(old, clean=False) is not None
             new.body = [*old.body[:at], mark, *map(self._new, old.body[at:])]
         return new
 
     def _new(self, tree: Any, is_test: bool = False) -> Any:
-        """Only the truth of a tree that `is_test` matters."""
+        """The tree, rewritten. `is_test` says that only its truth matters, and not its value."""
         if isinstance(tree, list):
             return [self._new(item) for item in tree]
         if not isinstance(tree, ast.AST) or isinstance(
@@ -113,26 +114,26 @@ class _Rewriter:
             return _Rewriter(inner, self._sites).function()
         match tree:
             case ast.BoolOp(op=word, values=[first, *others]):
-                rest = others[0] if len(others) == 1 else _like(tree, ast.BoolOp(word, others))
-                site = self._site(_like(tree, ast.BoolOp(word, [first, rest])), is_test)
+                rest = others[0] if len(others) == 1 else _located(tree, ast.BoolOp(word, others))
+                site = self._site(_located(tree, ast.BoolOp(word, [first, rest])), is_test)
                 plain = ast.BoolOp(word, [site("taken"), self._new(rest, is_test)])
                 return site.choice(self._new(first, is_test), plain)
             case ast.Compare(ops=[symbol, *symbols], comparators=[middle, *others]) if others:
-                rest = _like(
-                    tree, ast.Compare(_like(tree, ast.Name(KEPT, ast.Load())), symbols, others)
+                rest = _located(
+                    tree, ast.Compare(_located(tree, ast.Name(MIDDLE, ast.Load())), symbols, others)
                 )
-                site = self._site(_like(tree, ast.BoolOp(ast.And(), [tree, rest])), is_test)
+                site = self._site(_located(tree, ast.BoolOp(ast.And(), [tree, rest])), is_test)
                 first = ast.Compare(
-                    self._new(tree.left), [symbol], [site("keep", self._new(middle))]
+                    self._new(tree.left), [symbol], [site("keep_middle", self._new(middle))]
                 )
                 plain = ast.BoolOp(ast.And(), [site("taken"), self._new(rest, is_test)])
-                return site.choice(_like(tree, first), plain)
+                return site.choice(_located(tree, first), plain)
             case ast.Compare(ops=[ast.Is() | ast.IsNot() as symbol], comparators=[other]):
                 sides, calls = self._new([tree.left, other]), _Calls(self._own.key, tree)
                 same = calls("identical", *sides)
                 return same if isinstance(symbol, ast.Is) else calls("negated", same)
-            case ast.Name(id=name) if name == KEPT:
-                return _Calls(self._own.key, tree)("kept")
+            case ast.Name(id=name) if name == MIDDLE:
+                return _Calls(self._own.key, tree)("middle")
             case ast.IfExp(test=test, body=then, orelse=otherwise):
                 site = self._site(tree, is_test)
                 chosen = ast.IfExp(
@@ -149,18 +150,18 @@ class _Rewriter:
                 name in FOLDS
             ):
                 site = self._site(tree)
-                return _like(tree, ast.IfExp(site("compiles_fold"), site("taken"), new))
+                return _located(tree, ast.IfExp(site("compiles_fold"), site("taken"), new))
             case ast.Call():
                 new.func = _Calls(self._own.key, tree.func)("callee", new.func)
             case ast.If() | ast.Assert():
                 site = self._site(tree)
                 takes, new.test = site("takes", new.test), site("taken")
-                return _like(tree, ast.If(takes, site.bindings(self._definition), [new]))
+                return _located(tree, ast.If(takes, site.bindings(self._definition), [new]))
             case ast.For() | ast.While():
                 site = self._site(tree)
-                new.body.insert(0, _like(tree, ast.Expr(site("trip"))))
-                plain = _like(tree, ast.With([ast.withitem(site("unrolled"))], [new]))
-                return _like(
+                new.body.insert(0, _located(tree, ast.Expr(site("trip"))))
+                plain = _located(tree, ast.With([ast.withitem(site("unrolled"))], [new]))
+                return _located(
                     tree, ast.If(site("compiles_loop"), site.bindings(self._definition), [plain])
                 )
         return new
@@ -174,14 +175,15 @@ class _Calls:
 
     def __call__(self, method: str, *args: ast.expr) -> ast.expr:
         call = ast.Call(ast.Attribute(ast.Constant(self.key), method, ast.Load()), [*args], [])
-        # Python gives a method's call the last line of its attribute, so that must be the first.
+        # Python reports a method's call at the line where its attribute ends, so these nodes get no
+        # extent. Errors then name the tree's first line.
         for node in (call, call.func, call.func.value):  # type: ignore[attr-defined]
             node.lineno = node.end_lineno = self._tree.lineno
             node.col_offset = node.end_col_offset = self._tree.col_offset
         return call
 
     def choice(self, condition: ast.expr, plain: ast.expr) -> ast.expr:
-        choice = ast.IfExp(self("takes", condition), self("taken"), _like(self._tree, plain))
+        choice = ast.IfExp(self("takes", condition), self("taken"), _located(self._tree, plain))
         return ast.copy_location(choice, self._tree)
 
     def bindings(self, definition: Definition) -> list[ast.stmt]:
@@ -195,5 +197,5 @@ class _Calls:
         return [ast.copy_location(x, self._tree) for x in statements]
 
 
-def _like(old: ast.AST, new: Any) -> Any:
+def _located(old: ast.AST, new: Any) -> Any:
     return ast.copy_location(new, old)

@@ -15,13 +15,14 @@ from kernelmill.jit.control_flow.definitions import Definition, FunctionTree, li
 from kernelmill.jit.control_flow.lists import rebound_lists, unshared
 from kernelmill.jit.control_flow.meanings import Variables
 from kernelmill.jit.control_flow.translation import Translation
+from kernelmill.jit.tracing.active import active
 from kernelmill.jit.tracing.hints import Unrolled, Untranslatable
-from kernelmill.jit.tracing.trace import Trace, active
+from kernelmill.jit.tracing.trace import Trace
 from kernelmill.jit.tracing.tracer import Tracer
 
 # The names that a translated tree has for its condition, for its result, and for the middle of a
 # chain of comparisons. No variable can have them.
-CONDITION, RESULT, KEPT = " condition", " result", " kept"
+CONDITION, RESULT, MIDDLE = " condition", " result", " kept"
 
 # Python runs a loop over its own numbers alone for this many trips, before it is compiled instead.
 _MOST_PLAIN_TRIPS = 1000
@@ -32,7 +33,7 @@ class _Pending(threading.local):
     """What one call of a site leaves for the next, which follows at once."""
 
     value: Any = None
-    kept: Any = None
+    middle: Any = None
     variables: dict[str, Any]
     unrolled: Unrolled
 
@@ -42,30 +43,33 @@ _pending = _Pending()
 
 class Site:
     def __init__(self, definition: Definition, tree: ast.stmt | ast.expr, is_test: bool) -> None:
-        """Only the truth of an expression that `is_test` matters."""
+        """`is_test` says that only the expression's truth matters, and not its value."""
         self._definition, self._tree, self._is_test = definition, tree, is_test
 
     @staticmethod
     def definition_of(code: CodeType) -> Definition | None:
-        """For code that has been rewritten."""
+        """The definition that rewritten code was made from. None for any other code."""
         sites = [x for x in code.co_consts if type(x) is Site]
         return next((x._definition for x in sites if isinstance(x._tree, FunctionTree)), None)
 
     def same(self, x: Any) -> Any:
         return x
 
-    def keep(self, x: Any) -> Any:
-        _pending.kept = x
+    def keep_middle(self, x: Any) -> Any:
+        """Keep the `b` of `a < b < c`, which must be evaluated only once."""
+        _pending.middle = x
         return x
 
-    def kept(self) -> Any:
-        return _pending.kept
+    def middle(self) -> Any:
+        return _pending.middle
 
     def taken(self) -> Any:
+        """The value that `takes`, `compiles_loop` or `compiles_fold` has just left."""
         value, _pending.value = _pending.value, None
         return value
 
     def binds(self, name: str) -> bool:
+        """Whether the block that has just been compiled leaves a value for this variable."""
         return name in _pending.variables
 
     def value(self, name: str) -> Any:
@@ -79,7 +83,7 @@ class Site:
         return _sum if function is sum else trace.prepared(function)
 
     def identical(self, x: Any, y: Any) -> Any:
-        """There is one True and one False, and a stand-in for a Python bool is one of them."""
+        """`x is y`. Bools compare by value, since a tracer may stand for True or False."""
         return x == y if isinstance(x, bool) and isinstance(y, bool) else x is y
 
     def negated(self, x: Any) -> Any:
@@ -97,7 +101,7 @@ class Site:
             raise trace.error(
                 "an array is neither true nor false: write np.where(c, a, b), any() or all()"
             )
-        given = {CONDITION: condition, KEPT: _pending.kept}
+        given = {CONDITION: condition, MIDDLE: _pending.middle}
         try:
             self._compile(trace, sys._getframe(1), given, self._with_condition())
         except Untranslatable as refusal:
@@ -146,7 +150,7 @@ class Site:
         return False
 
     def compiles_fold(self) -> bool:
-        """For `sum`, `any` or `all` of a generator. `taken` then gives its value."""
+        """Whether `sum`, `any` or `all` of a generator is compiled. `taken` gives its value."""
         if (trace := active.get()) is None or self in trace.hints.unrolled:
             return False
         assert isinstance(self._tree, ast.expr)
@@ -157,7 +161,7 @@ class Site:
 
     @contextlib.contextmanager
     def unrolled(self) -> Iterator[None]:
-        """Around a loop that Python runs."""
+        """Note, for as long as it lasts, that Python is running this loop."""
         if (trace := active.get()) is None:
             yield
             return
@@ -207,7 +211,7 @@ class Site:
         translation = Translation(trace, self.definition_of, variables, place)
         read = live_before(statements, live)
         with trace.translating(), contextlib.ExitStack() as ending:
-            # What lingers in a cycle would count as another reference to the function's lists.
+            # A reference that lingered in a cycle would make the function's lists look shared.
             ending.callback(scopes[1].clear)
             ending.callback(vars(translation).clear)
             block = translation.block(statements, read, live, returns, lists)
@@ -217,7 +221,9 @@ class Site:
                 trace.has_short_loop = True
                 raise Untranslatable("it is short", place)
             _pending.variables = interpreted(trace, self, block, is_loop=not given)
-        trace.compiled_loops += [] if given else [definition]
+        if not given:
+            trace.has_compiled_loop = True
+            trace.has_loop_near_try |= definition.has_try
         _pending.value = block.rebuild(
             _pending.variables.pop("return" if returns else RESULT, None)
         )
@@ -239,12 +245,12 @@ def _leaves_loop(tree: ast.AST) -> bool:
 def _sum(items: Any, /, *start: Any, **keywords: Any) -> Any:
     """Python's own `sum` would take the items of a list that grows one by one."""
     if type(items) is Tracer and items.is_list and not keywords:
-        return items.folded("sum", *start)
+        return items.reduced("sum", *start)
     return sum(items, *start, **keywords)
 
 
 def _conversion(trace: Trace, kind: type) -> Callable[..., Any]:
-    """Python's own `float` and its kin could only give a number that is known."""
+    """A stand-in for `bool`, `int`, `float` or `complex`, which takes unknown values too."""
 
     def convert(*args: Any, **keywords: Any) -> Any:
         if keywords or not any(map(trace.is_unknown, args)):

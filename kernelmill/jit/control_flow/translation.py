@@ -1,7 +1,7 @@
 """Python's statements as text for the interpreter.
 
 A name that the statements do not bind has a value already. If that is an array or a number, it gets
-a slot. Anything else, such as `self`, a dict or a function, is looked into here and leaves no mark:
+a slot. Anything else, such as `self`, a dict or a function, is a plain object and is resolved here:
 
     for _ in range(n):                     def step(u):
         u = self.step(u)                       return u * {0}
@@ -44,7 +44,7 @@ from kernelmill.jit.tracing.rendering import Rendering
 from kernelmill.jit.tracing.tracer import Tracer
 
 _UNTRANSLATED = "untranslated"
-# Python writes out a loop of up to this many trips, and nodes of syntax in all of them.
+# A loop is unrolled if it has at most this many trips, and this many syntax nodes in all of them.
 _MOST_FUSED_TRIPS, _MOST_FUSED_NODES = 9, 500
 # These always evaluate their first part, and do so first.
 _FROM_THE_LEFT = ast.Compare | ast.BinOp | ast.UnaryOp | ast.BoolOp | ast.Call | ast.Attribute
@@ -59,7 +59,7 @@ class Block(NamedTuple):
     lists: int
     # The text's name for each variable that the block leaves. "return" is the function's result.
     results: dict[str, str]
-    # Makes that result of what the text gives for it.
+    # Turns what the text returns into the dict or the named tuple that the function returns.
     rebuild: Callable[[Any], Any]
     # The text's names for those of the lists that may grow.
     growing: list[str]
@@ -70,8 +70,8 @@ class Translation(ExpressionTranslation):
     def is_plain(self) -> bool:
         """Whether the block works on numbers that Python has, and on nothing else."""
         tracers = [x for x in self._rendering.slots if type(x) is Tracer]
-        are_pythons = all(x.is_python and x.register is not None for x in tracers)
-        return are_pythons and not (self._uses_numpy or self._has_gaps)
+        are_python_numbers = all(x.is_python and x.register is not None for x in tracers)
+        return are_python_numbers and not (self._uses_numpy or self._has_untranslated)
 
     def block(
         self,
@@ -81,9 +81,10 @@ class Translation(ExpressionTranslation):
         returns: bool,
         growing: Collection[str],
     ) -> Block:
-        """The variables that are `read` before they are bound, and those that are `live` after.
+        """Translate the statements.
 
-        The lists of those that are `growing` belong to the text from here on.
+        `read` are the variables that they read before they bind them, and `live` are those that
+        are read afterwards. The lists in the `growing` variables belong to the text from here on.
         """
         variables, place, first = self._outermost, self._place, statements[0]
         variables.is_outermost = True
@@ -117,11 +118,15 @@ class Translation(ExpressionTranslation):
         return Block([*lists, *body], self._rendering, len(lists), results, rebuild, own)
 
     def is_short(self, tree: ast.AST, block: Block) -> bool:
-        """Whether it is a loop of so few operations that its trips had better fuse."""
+        """Whether the tree is a loop so short that unrolling it, so that its trips fuse, pays."""
         nodes = [x for statement in block.statements for x in ast.walk(statement)]
         loops = [x for x in ast.walk(tree) if isinstance(x, ast.For)]
         flow = ast.For | ast.While | ast.Break | ast.Continue | ast.If
-        if not loops or self._has_gaps or sum(isinstance(x, flow) for x in nodes) != len(loops):
+        if (
+            not loops
+            or self._has_untranslated
+            or sum(isinstance(x, flow) for x in nodes) != len(loops)
+        ):
             return False
         if any(isinstance(x, ast.Return) for x in ast.walk(tree)):
             return False
@@ -129,7 +134,7 @@ class Translation(ExpressionTranslation):
         return trips <= _MOST_FUSED_TRIPS and trips * len(nodes) <= _MOST_FUSED_NODES
 
     def _count_of(self, loop: ast.For) -> float:
-        """Its trips, if it runs over a range of constants."""
+        """The loop's trips if it runs over a range of constants, and otherwise infinity."""
         match loop.iter:
             case ast.Call(func=ast.Name(id="range"), args=args):
                 ends = [getattr(self._meaning(x, self._outermost), "value", None) for x in args]
@@ -189,7 +194,7 @@ class Translation(ExpressionTranslation):
         return [ast.Assign([ast.Tuple(names)], whole), *body]
 
     def _items_of(self, loop: ast.For, variables: Variables) -> Sequence[Any] | None:
-        """The items of a list that a loop takes all of. Only the text can stop it on the way."""
+        """The items, if the loop runs over a known list and has no break, continue or return."""
         try:
             over = self._meaning(loop.iter, variables)
         except Untranslatable:
@@ -230,7 +235,7 @@ class Translation(ExpressionTranslation):
                 new = self._statement(tree, variables)
                 new = [*self._needed, *new]
             except Untranslatable as refusal:
-                self._has_gaps = True
+                self._has_untranslated = True
                 new = [ast.Expr(ast.Call(ast.Name(_UNTRANSLATED), [], []))]
                 vars(new[0])["reason"] = refusal.reason
             self._needed = outer
@@ -307,7 +312,7 @@ class Translation(ExpressionTranslation):
         return [self._with_texts(tree, variables)]
 
     def _message(self, tree: ast.expr | None) -> ast.expr | None:
-        """The values in an f-string are not known, so their expressions stand for them."""
+        """An error's message. An f-string's values are unknown, so their source stands for them."""
         if isinstance(tree, ast.JoinedStr):
             parts = [getattr(x, "value", None) for x in tree.values]
             words = [x if isinstance(x, str) else f"<{ast.unparse(x)}>" for x in parts if x]
@@ -323,6 +328,7 @@ def _rebuilt(kind: Any, result: Any) -> Any:
 
 
 def _breaks(tree: ast.AST) -> bool:
+    """Whether the tree has a `break` of the loop around it."""
     inner = (
         getattr(tree, "orelse", ())
         if isinstance(tree, ast.For | ast.While)

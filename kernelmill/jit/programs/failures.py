@@ -1,4 +1,4 @@
-"""An error from a trace's text, told as one at the line that the user wrote."""
+"""Turns an error in a trace's text into one at the line that the user wrote."""
 
 import builtins
 import functools
@@ -11,7 +11,7 @@ from kernelmill.jit.text.lines import Text
 
 
 class RunError(JitError, ProgramError):
-    """The same through an engine, whose errors are `ProgramError`s, as through a client."""
+    """A call has failed. Handlers for a client's errors and for an engine's both catch it."""
 
     def __init__(self, detail: str, request_id: str | None, line: int) -> None:
         JitError.__init__(self, detail, 422, request_id)
@@ -50,7 +50,7 @@ def _pythons_error(cause: str) -> type | None:
 
 @functools.cache
 def _also(kind: type | None) -> type[RunError]:
-    """So that the caller's `except IndexError` still catches it."""
+    """A `RunError` that is also a `kind`, so that the caller's `except IndexError` catches it."""
     if kind is None or issubclass(RunError, kind):
         return RunError
     return type(kind.__name__, (RunError, kind), {"__module__": __name__})

@@ -27,15 +27,15 @@ from kernelmill.jit.tracing.tracer import Tracer
 _LIMITS = Limits()
 # A longer part would save few calls, and take longer to compile.
 _OPS_IN_A_PART = 200
-# A view is old once this many lines have followed it.
-_OLD = 20
+# A view is taken again if it is read after this many lines.
+_VIEW_LIFETIME = 20
 
 
 class Part(NamedTuple):
     text: Text
-    # By its name in the text, the name that an input has among the call's values.
+    # A call keeps its values by name. This gives that name for each of the text's inputs.
     inputs: dict[str, str]
-    # The names that the outputs get there, and those that no later part reads.
+    # The names under which the call keeps the outputs, and those that no later part reads.
     outputs: tuple[str, ...]
     dropped: tuple[str, ...]
 
@@ -50,7 +50,7 @@ def fits(lines: Sequence[Line], inputs: Collection[str]) -> bool:
 
 
 def parts_of(trace: Trace, lines: list[Line], inputs: Collection[str]) -> list[Part]:
-    """The last line gives the outputs."""
+    """Cut the lines into parts. The last line gives the whole trace's outputs."""
     lines = without_dead_lines(_with_views_retaken(trace, lines))
     last_read = {name: at for at, line in enumerate(lines) for name in names_read([line])}
     can_pass = _passing(trace, lines)
@@ -84,7 +84,7 @@ def _with_views_retaken(trace: Trace, lines: list[Line]) -> list[Line]:
     found: list[Line] = []
 
     def retaken(slot: Slot) -> Slot:
-        if slot not in views or len(found) - views[str(slot)][0] < _OLD:
+        if slot not in views or len(found) - views[str(slot)][0] < _VIEW_LIFETIME:
             return slot
         (line,) = with_slots([views[str(slot)][1]], retaken)
         found.append(line._replace(targets=(name := f"t{len(found)}_000",)))
@@ -130,6 +130,7 @@ def _cuts(
     last_read: dict[str, int],
     can_pass: Callable[[str, int], bool],
 ) -> Iterator[int]:
+    """The position at which each part ends."""
     live: set[str] = set()
     read: set[str] = set()
     made: set[str] = set()
@@ -151,7 +152,10 @@ def _cuts(
 
 
 def _as_it_was(tracer: Tracer) -> str:
-    """An input has a dtype and no known layout, and is a scalar if its rank is 0."""
+    """The template that makes a part's input the kind of value that the tracer was.
+
+    An input always has a dtype, has no known layout, and is a scalar if its rank is 0.
+    """
     if not tracer.is_array:
         return "{0}.item()" if tracer.is_python else "{0}"
     cell = tracer.content
@@ -165,7 +169,7 @@ def _standing_alone(
     inputs: Collection[str],
     outputs: list[str] | None,
 ) -> tuple[list[Line], dict[str, str]]:
-    """The lines with names of their own, and what the call knows each of their inputs as."""
+    """The lines renamed from scratch, so that equal parts have one text, and `Part.inputs`."""
     new: dict[str, str] = collections.defaultdict(lambda: f"t{len(new)}_0")
     given, head = {f"x{at}": name for at, name in enumerate(read)}, []
     for own, name in given.items():

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compiler.request import Limits
-from kernelmill.jit.capture.captured import Captured, Guard
+from kernelmill.jit.capture.captured import Captured
+from kernelmill.jit.capture.guards import CallGuard
 from kernelmill.jit.programs.parts import Part, fits, parts_of
-from kernelmill.jit.text.formulas import Step
+from kernelmill.jit.text.formulas import Formula
 from kernelmill.jit.text.lines import Line, Text, names_read, text_of, without_dead_lines
-from kernelmill.jit.text.number_inputs import Literals, with_computed_inputs
-from kernelmill.jit.tracing.memory import Layout
+from kernelmill.jit.text.number_inputs import LiteralHistory, with_computed_inputs
+from kernelmill.jit.tracing.memory import MemoryLayout
 from kernelmill.jit.tracing.trace import Trace
 from kernelmill.tensors import KeptTensor
 
 
 @dataclass(frozen=True)
 class Output:
+    """A result that is one of the text's outputs."""
+
     position: int
     is_python: bool
     # Whether it stands for the list of its rows.
@@ -27,17 +30,20 @@ class Output:
 
 @dataclass(frozen=True)
 class Computed:
-    """A result that Python has, without the text."""
+    """A result that is in a register, and so needs no output of the text."""
 
     register: int
 
 
 class Writes(NamedTuple):
-    """The caller's arrays are numbered: `count` inputs among the arguments, then those captured."""
+    """How a call changes the caller's arrays.
+
+    They are numbered: first the `count` inputs among the arguments, and then those `captured`.
+    """
 
     count: int  # type: ignore[assignment]
     captured: list[Any]
-    layout: Layout
+    layout: MemoryLayout
     # The number of each array that changes, and the position of the output that it gets.
     targets: tuple[tuple[int, int], ...]
     # The name of each input that is the common memory of some arrays, and their numbers.
@@ -46,19 +52,21 @@ class Writes(NamedTuple):
     results: int
 
 
-class Program(NamedTuple):
+class TracedProgram(NamedTuple):
     text: Text
-    # The name and the register of each input that a call decides, and the text's other inputs.
+    # The name and the register of each input that differs between calls.
     arguments: tuple[tuple[str, int], ...]
+    # The text's other inputs.
     constants: dict[str, Any]
-    # The steps that fill the registers, and what those past the arguments hold at first.
-    steps: tuple[Step, ...]
+    # The formulas that fill the registers, and what those past the arguments hold at first.
+    steps: tuple[Formula, ...]
     registers: list[Any]
     # The function's result, with an `Output` for each of the text's.
     result: Any
-    # The arguments whose values it holds for, and what else must be as it was. None: trace again.
+    # The arguments whose values the trace has used, so that other values need another trace.
     seen: frozenset[int]
-    guards: tuple[Guard, ...] | None
+    # These check all else that it has read. None if they cannot, so that every call is traced.
+    guards: tuple[CallGuard, ...] | None
     # If the function uses `is`: the arrays that it captures, and which inputs were one object.
     identities: tuple[list[Any], list[int]] | None
     writes: Writes | None
@@ -85,8 +93,8 @@ def program_of(
     outputs: list[str],
     result: Any,
     writes: Writes | None,
-    literals: Literals,
-) -> Program:
+    literals: LiteralHistory,
+) -> TracedProgram:
     """`outputs` are the variables that the text gives."""
     extras: dict[str, Any] = {}
 
@@ -97,18 +105,22 @@ def program_of(
     # A loop or a branch may fail, so it is run even if it gives nothing.
     has_text = bool(outputs) or any(x.is_block for x in trace.lines)
     items = ", ".join(f"{{{at}}}" for at in range(len(outputs))) or "np.array(0)"
-    lines = [*trace.needed_lines(), Line((), f"({items})", tuple(outputs), changes=True)]
+    lines = [
+        *trace.size_checks.needed_lines(),
+        Line((), f"({items})", tuple(outputs), changes=True),
+    ]
     lines = without_dead_lines(lines)
-    formulas, count = trace.formulas, trace.argument_count
-    used = {x.name for x in trace.inputs}.intersection(names_read(lines))
+    formulas, count = trace.inputs.formulas, trace.inputs.argument_count
+    used = {x.name for x in trace.inputs.described}.intersection(names_read(lines))
     room = Limits().operands - len(used)
     lines, computed = with_computed_inputs(lines, formulas, room, trace.names.input)
-    lines = literals.lifted(lines, room - len(computed), functools.partial(add, "number"))
+    lines = literals.with_inputs(lines, room - len(computed), functools.partial(add, "number"))
     read = set(names_read(lines))
     constants = {
-        x.name: data for x, data in zip(trace.inputs[count:], trace.data[count:], strict=True)
+        x.name: data
+        for x, data in zip(trace.inputs.described[count:], trace.inputs.data[count:], strict=True)
     } | extras
-    registers = {x.name: x.position for x in trace.inputs[:count]} | computed
+    registers = {x.name: x.position for x in trace.inputs.described[:count]} | computed
     inputs = read & {*constants, *registers}
     for name, _ in writes.common if writes else ():
         del constants[name]
@@ -117,28 +129,31 @@ def program_of(
     else:
         parts = parts_of(trace, lines, inputs)
         text = parts[-1].text if len(parts) > 1 else text_of(lines, trace.is_strict)
-    guards = [*captured.guards, *(_holds(trace.data[at]) for at in trace.seen if at >= count)]
+    guards = [
+        *captured.guards,
+        *(_same_bytes(trace.inputs.data[at]) for at in trace.inputs.seen if at >= count),
+    ]
     arrays = [x for x, _ in captured.arrays]
-    return Program(
+    return TracedProgram(
         text,
         tuple((name, at) for name, at in registers.items() if name in read),
         {name: value for name, value in constants.items() if name in read},
         formulas.steps(),
         formulas.values[count:],
         result,
-        frozenset(at for at in trace.seen if 0 <= at < count),
+        frozenset(at for at in trace.inputs.seen if 0 <= at < count),
         tuple(guards) if captured.is_guarded else None,
-        (arrays, first_occurrences(arrays + trace.data[:count]))
+        (arrays, first_occurrences(arrays + trace.inputs.data[:count]))
         if captured.compares_identities
         else None,
         writes,
         tuple(parts[:-1]),
         parts[-1].inputs if parts else {},
-        bool(trace.compiled_loops),
-        any(x.has_try for x in trace.compiled_loops),
+        trace.has_compiled_loop,
+        trace.has_loop_near_try,
     )
 
 
-def _holds(array: Any) -> Guard:
+def _same_bytes(array: Any) -> CallGuard:
     data = np.asarray(array).tobytes()
     return lambda: np.asarray(array).tobytes() == data

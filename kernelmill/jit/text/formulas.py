@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from kernelmill.jit.text.lines import Literal
 
 
-class Step(NamedTuple):
+class Formula(NamedTuple):
+    """`registers[target] = function(*registers[operands])`."""
+
     function: Callable[..., Any]
     operands: tuple[int, ...]
     target: int
@@ -18,15 +20,15 @@ class Step(NamedTuple):
 
 
 class Formulas:
-    """A register holds an argument, a constant or a step's result. The arguments come first."""
+    """A register holds an argument, a constant or a formula's result. The arguments come first."""
 
     def __init__(self, arguments: Sequence[Any], seen: set[int]) -> None:
-        """`seen` are the arguments that the trace holds for just one value of."""
+        """`seen` are the arguments whose present values the trace depends on."""
         self.values = list(arguments)
         # For each register, the arguments that it follows from.
         self.sources = [frozenset([at]) for at in range(len(arguments))]
         self.seen = seen
-        self._steps: list[Step] = []
+        self._steps: list[Formula] = []
 
     def computed(self, function: Callable[..., Any], operands: Iterable[Literal]) -> Literal:
         registers = tuple(
@@ -39,7 +41,7 @@ class Formulas:
             self.seen |= sources  # The function may catch it, and go another way.
             raise
         target = self._add(value, sources)
-        self._steps.append(Step(function, registers, target, type(value)))
+        self._steps.append(Formula(function, registers, target, type(value)))
         return Literal(value, register=target)
 
     def _add(self, value: Any, sources: frozenset[int]) -> int:
@@ -47,15 +49,15 @@ class Formulas:
         self.sources.append(sources)
         return len(self.values) - 1
 
-    def varies(self, register: int | None) -> bool:
+    def _varies(self, register: int | None) -> bool:
         return register is not None and not self.sources[register] <= self.seen
 
-    def steps(self) -> tuple[Step, ...]:
-        """Also those whose result is never used, as they may raise."""
-        return tuple(step for step in self._steps if self.varies(step.target))
+    def steps(self) -> tuple[Formula, ...]:
+        """The formulas that each call computes. An unused one is among them, as it may raise."""
+        return tuple(step for step in self._steps if self._varies(step.target))
 
 
-def replay(steps: Sequence[Step], registers: list[Any]) -> bool:
+def replay(steps: Sequence[Formula], registers: list[Any]) -> bool:
     """Fill the registers. False if the function itself would not go as it did in the trace."""
     read = registers.__getitem__
     try:

@@ -19,11 +19,11 @@ Place = tuple[str, int]
 
 class Literal(NamedTuple):
     value: Any
-    # Whether it is only computed with, so that it could as well be a bare input.
+    # Whether it decides no shape or axis, so that it could as well be an input.
     is_operand: bool = False
-    # Where the formulas keep it, if it is computed from the arguments at each call.
+    # Its register, if it is computed from the arguments at each call.
     register: int | None = None
-    # Whether planning needs its value or its range, which an item of a table does not have.
+    # Whether planning needs its value or its range, so that it cannot be passed in an array.
     is_planned: bool = False
 
 
@@ -39,12 +39,13 @@ class Line(NamedTuple):
     slots: tuple[Slot, ...]
     # Whether it changes an array or a variable that exists, so that nothing may move past it.
     changes: bool = False
+    # Whether its result is a tuple, with a target for each item.
     unpacks: bool = False
     # Where the user wrote it. A block has a place for each of its statements.
     places: tuple[Place, ...] = ()
     # Whether the template is a loop or a branch, which assigns to the targets itself.
     is_block: bool = False
-    # How many of an expression's ops it counts as.
+    # What it counts as against the limit on an expression's ops.
     ops: int = 1
     # The memory that it writes to, as the front end has it.
     writes: tuple[object, ...] = ()
@@ -52,7 +53,7 @@ class Line(NamedTuple):
 
 class Text(NamedTuple):
     expr: str
-    # By the number of a line, where the user wrote it.
+    # Where the user wrote each statement, by the number of its line in the text.
     places: dict[int, Place]
 
 
@@ -83,7 +84,7 @@ def literal_text(number: Any) -> str:
 
 
 def statements_in(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
-    """These and those within them, in the order of their text."""
+    """The statements and all that are nested in them, in the order of their text."""
     for statement in body:
         yield statement
         yield from statements_in(
@@ -109,7 +110,10 @@ def text_of(lines: Sequence[Line], is_strict: bool) -> Text:
 
 
 def _printed(lines: Sequence[Line]) -> Iterator[tuple[str, Sequence[Place | None]]]:
-    """A statement holds only what one line of the user's has computed, for an error to name."""
+    """Each statement's text and places, with the values that are read once written inline.
+
+    A statement holds only what one of the user's lines has computed, so an error can name that.
+    """
     reads = collections.Counter(names_read(lines))
     waiting: dict[str, str] = {}
     place: Place | None = None

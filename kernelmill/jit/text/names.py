@@ -1,4 +1,4 @@
-"""The names in a trace's text: the user's own, wherever the language and each other allow."""
+"""The names in a trace's text: the user's own, unless they are reserved or would clash."""
 
 import itertools
 import keyword
@@ -30,7 +30,7 @@ class Names:
 
     @staticmethod
     def parameter(wish: str) -> str:
-        """The same in every function, so that a call can name it."""
+        """A parameter's name, which is the same in every function so that a call can use it."""
         return f"_0_{wish}"
 
 
@@ -40,6 +40,7 @@ def _unused(wish: str, taken: Container[str]) -> str:
 
 
 def with_final_names(text: str) -> str:
+    """The text with each block's variable under the user's name, or the nearest that is free."""
     taken, final = {*re.findall(r"(?<![.\w])\w+", text), *PREDEFINED}, dict[str, str]()
 
     def name_of(match: re.Match[str]) -> str:

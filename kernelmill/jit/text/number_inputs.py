@@ -18,7 +18,7 @@ def with_computed_inputs(
 ) -> tuple[list[Line], dict[str, int]]:
     """The lines with an input for each number that Python computes, and those inputs' registers.
 
-    If there is no `room` for so many, those of each type are the items of one array.
+    If the text has no `room` for so many inputs, the numbers of each type share one array.
     """
     slots = [x for line in lines for x in line.slots if isinstance(x, Literal)]
     numbers = {x.register: x for x in slots if x.register is not None}
@@ -58,13 +58,15 @@ def _table(kind: type, *numbers: Any) -> Any:
     return np.array(numbers, kind)
 
 
-class Literals:
+class LiteralHistory:
     """Turns a number that has differed between traces into an input, so that it compiles once."""
 
     def __init__(self) -> None:
+        # For the lines of each earlier trace, each number's text, or None if it has differed.
         self._steady: dict[tuple[str, ...], list[str | None]] = {}
 
-    def lifted(self, lines: list[Line], room: int, add: Callable[[Any], str]) -> list[Line]:
+    def with_inputs(self, lines: list[Line], room: int, add: Callable[[Any], str]) -> list[Line]:
+        """The lines with an input, which `add` names, for each number that has differed."""
         form = tuple(line.template for line in lines)
         numbers = [repr(x.value) for line in lines for x in line.slots if _is_operand(x)]
         before = self._steady.get(form, numbers)

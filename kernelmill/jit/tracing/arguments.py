@@ -20,7 +20,7 @@ _ARRAY_BEHAVIOUR = frozenset(dir(np.ndarray)) - {
 
 
 class _Identity:
-    """An object as a key. Holding it keeps its id from passing to another."""
+    """A key that compares an object by identity. It holds the object, so its id is not reused."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -37,7 +37,7 @@ def is_array(x: object) -> bool:
 
 
 def why_not_plain(array: object) -> str | None:
-    """A trace follows the rules of an ndarray, so it cannot take an array with other ones."""
+    """Why a trace, which follows ndarray's rules, cannot take this array. None if it can."""
     kind: Any = type(array)
     return _why_not_plain(kind)
 
@@ -96,7 +96,7 @@ def signature(x: Any, inputs: list[Any]) -> object:
 
 
 def _fixed(x: Any) -> object:
-    """A list of numbers, such as a shape, is part of the program."""
+    """The key of an argument that is built into the program, as a string or a shape is."""
     if _is_container(x):
         return type(x), tuple(x) if isinstance(x, dict) else (), *map(_fixed, _items(x))
     return (
@@ -109,14 +109,17 @@ def _fixed(x: Any) -> object:
 def with_tracers(
     x: Any, name: str, tracer: Callable[[str], Any], other: Callable[[Any, str], Any]
 ) -> Any:
-    """An argument with a tracer for each input, in the order of `signature`."""
+    """The argument with `tracer(name)` for each input, in the order of `signature`.
+
+    Every other item becomes `other(item, name)`.
+    """
     if _is_input(x):
         return tracer(name)
     if not _is_container(x):
         return other(x, name)
     keys = x if isinstance(x, dict) else range(len(x))
     if _holds_array(x):
-        return rebuilt(
+        return _rebuilt(
             x,
             [
                 with_tracers(item, f"{name}_{key}", tracer, other)
@@ -126,14 +129,14 @@ def with_tracers(
     return mapped(x, lambda item: other(item, name))
 
 
-def rebuilt(like: Any, items: list[Any]) -> Any:
+def _rebuilt(like: Any, items: list[Any]) -> Any:
     if isinstance(like, dict):
         return dict(zip(like, items, strict=True))
     return like._make(items) if hasattr(like, "_make") else type(like)(items)
 
 
 def mapped(x: Any, function: Callable[[Any], Any]) -> Any:
-    """The same lists, tuples and dicts, with the function of each item in them."""
+    """Nested lists, tuples and dicts again, with the function applied to each leaf."""
     if type(x) is Tracer or not _is_container(x):
         return function(x)
-    return rebuilt(x, [mapped(item, function) for item in _items(x)])
+    return _rebuilt(x, [mapped(item, function) for item in _items(x)])

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,15 +12,14 @@ import numpy as np
 
 from compiler.frontend.tracing import MustUnroll
 from kernelmill.errors import JitError
-from kernelmill.jit.control_flow.definitions import Definition
 from kernelmill.jit.text.lines import Place
 from kernelmill.jit.text.names import with_users_names
 from kernelmill.jit.tracing.hints import Hints, Unrolled, Untranslatable
 from kernelmill.jit.tracing.tracer import Tracer
 
 _NOT_THE_USERS = (
-    str(Path(__file__).parents[1]),
-    str(Path(np.__file__).parent),
+    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(np.__file__).parent}{os.sep}",
     contextlib.__file__,
 )
 _BRANCH = (
@@ -28,7 +28,7 @@ _BRANCH = (
 )
 
 
-def users_line() -> tuple[str, int]:
+def _users_line() -> tuple[str, int]:
     frame: Any = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
@@ -39,27 +39,31 @@ class Attempt:
     def __init__(self, hints: Hints) -> None:
         self.hints = hints
         self.failure: JitError | None = None
-        # The tracer whose value it has failed for want of, and whether it has changed the hints.
+        # The tracer whose value Python needed and could not have, if that is the failure.
         self.needed: Tracer | None = None
+        # Whether the failure only asks for another try, with the hints as they now are.
         self.asks_again = False
         self._place: Place | None = None
-        # The loops that Python is running, and its trips of those on plain numbers.
+        # The loops that Python is running now.
         self.unrolled: list[Unrolled] = []
+        # How many trips Python has made of loops that work on its own numbers alone.
         self.plain_trips = 0
-        self.has_short_loop = False
-        # The function of each loop that has been compiled.
-        self.compiled_loops: list[Definition] = []
+        # These say what the try has met, which the next one could treat in another way.
+        self.has_short_loop = self.has_known_mask = self.has_growing_list = False
+        # Whether a loop has been compiled, and whether one is in a function that has a `try`.
+        self.has_compiled_loop = self.has_loop_near_try = False
         # The key in the hints for each loop and branch of a block.
         self.flows: dict[object, object] = {}
-        # The compiled loops whose numbers Python would have known, and if all their results.
+        # The compiled loops that leave values which Python would have known had it run them.
+        # True means all of a loop's results, and False only those that are Python's numbers.
         self.hides_values: dict[object, bool] = {}
 
     def place(self) -> Place:
-        return self._place or users_line()
+        return self._place or _users_line()
 
     @contextlib.contextmanager
     def at(self, place: Place) -> Iterator[None]:
-        """Around work on behalf of a line that has run already."""
+        """Attribute the errors and lines within to `place`, a line that has run already."""
         self._place = place
         try:
             yield
@@ -90,7 +94,7 @@ class Attempt:
         )
 
     def with_flow_unrolled(self, stop: MustUnroll) -> JitError:
-        """A block's result is needed in a way that the text allows only with its loop unrolled."""
+        """What to raise when a block's result can be used only with its loop peeled or unrolled."""
         key, hints = self.flows[stop.flow], self.hints
         if stop.may_peel and isinstance(stop.flow, ast.For | ast.While) and key not in hints.peeled:
             hints.peeled.add(key)
@@ -102,7 +106,7 @@ class Attempt:
 
     @contextlib.contextmanager
     def translating(self) -> Iterator[None]:
-        """Around a translation, whose failure is no failure of the trace."""
+        """Turn errors into `Untranslatable`, since Python may still run what has no translation."""
         try:
             yield
         except JitError as error:

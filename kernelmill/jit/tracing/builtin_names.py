@@ -1,4 +1,4 @@
-"""Python's built-in functions as a traced function sees them: they look through a tracer."""
+"""Stand-ins for Python's built-in functions, which treat a tracer as what it stands for."""
 
 import builtins
 import collections
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelmill.jit.tracing.trace import active
+from kernelmill.jit.tracing.active import active
 from kernelmill.jit.tracing.tracer import Tracer
 
 
@@ -62,7 +62,7 @@ def _print(*args: Any, **keywords: Any) -> None:
 
 
 def _extreme(real: Callable[..., Any], skipping_nan: Callable[..., Any]) -> Callable[..., Any]:
-    """Python's `max` or `min`, which would branch on each comparison."""
+    """A stand-in for Python's `max` or `min`, which would branch on each comparison."""
 
     def extreme(*args: Any, **keywords: Any) -> Any:
         trace = active.get()
@@ -73,9 +73,9 @@ def _extreme(real: Callable[..., Any], skipping_nan: Callable[..., Any]) -> Call
             return type(x) is Tracer and not trace.has_value(x)
 
         if len(args) == 1 and type(args[0]) is Tracer and args[0].is_list:
-            return args[0].folded(real.__name__)
+            return args[0].reduced(real.__name__)
         if len(args) == 1 and is_unknown(x := args[0]) and len(x.traced_shape) == 1:
-            # A NaN is never chosen over another item, nor another over it.
+            # Python keeps a NaN that comes first, and skips any later one.
             return np.where(x[0] != x[0], x[0], skipping_nan(x))[()]
         items = list(args[0] if len(args) == 1 else args)
         if not any(map(is_unknown, items)) or any(np.ndim(x) for x in items):
@@ -97,10 +97,11 @@ STAND_INS: dict[str, Any] = {
 }
 _BY_ID = {id(getattr(builtins, name)): x for name, x in STAND_INS.items()}
 _lock = threading.Lock()
+# How many traces are using each stand-in, by the id of a module's globals and the name.
 _loans = collections.Counter[tuple[int, str]]()
 
 
-def stand_in_for(x: object) -> Any:
+def builtin_stand_in(x: object) -> Any:
     return _BY_ID.get(id(x))
 
 
@@ -112,7 +113,7 @@ def is_stand_in(name: object, x: object) -> bool:
 def lent(scope: dict[str, Any], names: Iterable[str]) -> Iterator[None]:
     """Put stand-ins among a module's globals, for code that is not copied, such as a method.
 
-    On anything but a tracer they do what the real ones do, so other threads may meet them.
+    Other threads may safely call them, as they act like the real ones on anything but a tracer.
     """
     with _lock:
         names = [x for x in names if is_stand_in(x, scope.setdefault(x, STAND_INS[x]))]

@@ -29,12 +29,12 @@ class GpuArray(KeptTensor):
         """The array is its caller's to free."""
 
 
-# One for each array, by its id, so that `is` means the same of them as of the arrays.
+# Each array has one wrapper, so that `is` gives the same answer for wrappers as for arrays.
 _wrappers = weakref.WeakValueDictionary[int, GpuArray]()
 
 
 def as_gpu_array(x: Any) -> Any:
-    """`x` itself, unless it is on a GPU and follows NumPy's rules, as PyTorch's tensors do not."""
+    """A wrapper for an array on a GPU that follows NumPy's rules, and otherwise `x` itself."""
     if not (hasattr(type(x), "__array_function__") and cuda_device_of(x)):
         return x
     return _wrappers.setdefault(id(x), GpuArray(x))

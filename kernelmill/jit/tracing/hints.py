@@ -8,31 +8,33 @@ from kernelmill.jit.text.lines import Place
 
 @dataclass
 class Hints:
-    # Whether a mask whose value is known picks by its indices. Otherwise its value may change.
+    # Whether a mask whose value is known becomes indices. Otherwise later calls may change it.
     resolves_masks: bool = False
     # Whether the text says which of the caller's arrays are contiguous.
     knows_layout: bool = False
     # Whether a compiled loop or branch may append to a list. Otherwise Python runs it.
     grows_lists: bool = True
-    # Whether methods are copied as functions are, and so see NumPy's stand-in.
+    # Whether methods get twins as functions do, so that their calls of NumPy are traced too.
     copies_methods: bool = True
     # The groups of the caller's arrays that overlap, and of which one is written to.
     shared: list[list[Any]] = field(default_factory=list)
-    # The loops that Python must run, each with the reason and the place that has it.
+    # The loops that Python must run, each with the reason and the line that causes it.
     unrolled: dict[object, tuple[str, Place | None]] = field(default_factory=dict)
-    # Whether Python runs short loops. Only a compiled one finds room for a size that data decides.
+    # Whether Python runs short loops, so that their trips fuse. A loop has to be compiled if it
+    # carries an array whose size depends on data.
     fuses_short_loops: bool = True
     # Whether Python runs every loop.
     unrolls_all: bool = False
     # The loops over Python's numbers that are too long for Python to run.
     long: set[object] = field(default_factory=set)
-    # The loops and branches within blocks that the interpreter must peel, or unroll for a reason.
+    # The loops within blocks whose first trip the interpreter must take apart from the rest.
     peeled: set[object] = field(default_factory=set)
+    # The loops and branches within blocks that the interpreter must unroll, each with the reason.
     written_out: dict[object, str] = field(default_factory=dict)
 
 
 class Untranslatable(Exception):
-    """A loop or a branch has no text. `place` is that of the statement which is the cause."""
+    """A loop or a branch cannot be written as text, because of the statement at `place`."""
 
     def __init__(self, reason: str, place: Place | None = None) -> None:
         self.reason, self.place = reason, place

@@ -1,7 +1,7 @@
 """NumPy, SciPy and `math` as a traced function sees them.
 
 NumPy's dispatch reaches a tracer only through an argument, so it misses `np.zeros(n)`,
-`np.array([a, b])` and `math.exp(dt)`. The function's own names for these are stood in for.
+`np.array([a, b])` and `math.exp(dt)`. So the function is given stand-ins for these modules.
 """
 
 import dis
@@ -17,11 +17,11 @@ import numpy as np
 from compiler.dtypes import DTYPES
 from compiler.frontend.functions.table import FUNCTIONS
 from kernelmill.errors import JitError
-from kernelmill.jit.tracing.trace import active
+from kernelmill.jit.tracing.active import active
 from kernelmill.jit.tracing.tracer import Tracer, is_computable, traced_call
 
 # These are traced even with no tracer among their arguments, so that the array is never sent.
-_MAKERS = frozenset(
+_CREATION_FUNCTIONS = frozenset(
     f"np.{name}"
     for name in (
         "zeros ones empty ndarray full eye identity tri arange linspace logspace indices"
@@ -31,16 +31,16 @@ _MAKERS = frozenset(
 _CONSTRUCTORS = {getattr(np, x.name): x.name for x in DTYPES if hasattr(np, x.name)}
 _CONSTRUCTORS[np.ndarray] = "ndarray"
 _INDEXED = ("r_", "c_", "mgrid", "ogrid")
-_STOOD_IN = ("numpy", "scipy", "math", "cmath")
+_LIBRARIES = ("numpy", "scipy", "math", "cmath")
 
 
 def is_library(x: object) -> bool:
     owner = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", None)
-    return isinstance(owner, str) and owner.partition(".")[0] in _STOOD_IN
+    return isinstance(owner, str) and owner.partition(".")[0] in _LIBRARIES
 
 
-def stand_in(x: Any) -> Any:
-    """For a module of those libraries or one of their functions; anything else stays as it is."""
+def library_stand_in(x: Any) -> Any:
+    """The stand-in for one of those libraries' modules or functions, and otherwise `x` itself."""
     if isinstance(x, ModuleType):
         return _Module(x, x.__name__) if is_library(x) else x
     if type(x).__name__ == "norm_gen":
@@ -70,7 +70,9 @@ class _Module:
             and hasattr(member, "__name__")
             and not isinstance(member, type | np.ufunc)
         )
-        found = _function(member, f"{self.__name}.{name}") if is_function else stand_in(member)
+        found = (
+            _function(member, f"{self.__name}.{name}") if is_function else library_stand_in(member)
+        )
         setattr(self, name, found)
         return found
 
@@ -93,7 +95,7 @@ def _callees(code: CodeType) -> frozenset[int]:
 
 
 class _Indexed:
-    """Stands in for `np.r_` or one of its kin, which take their arguments in square brackets."""
+    """Stands in for `np.r_` or a similar object, which takes its arguments in square brackets."""
 
     def __init__(self, real: Any, name: str) -> None:
         self._real, self._name = real, name
@@ -108,18 +110,18 @@ class _Indexed:
 
 def _function(function: Callable[..., Any], dotted: str) -> Callable[..., Any]:
     name = dotted.replace("numpy.", "np.", 1)
-    is_pythons = name.startswith(("math.", "cmath."))
+    is_from_math = name.startswith(("math.", "cmath."))
 
     def call(*args: Any, **keywords: Any) -> Any:
         trace = active.get()
         if trace is None:
             return function(*args, **keywords)
-        if is_pythons and not keywords and _has_tracer(args) and is_computable(*args):
-            return trace.computed(function, *args)
+        if is_from_math and not keywords and _has_tracer(args) and is_computable(*args):
+            return trace.inputs.computed(function, *args)
         is_ours = name in FUNCTIONS or (isinstance(function, type) and function in _CONSTRUCTORS)
-        if is_ours and (name in _MAKERS or _has_tracer([args, *keywords.values()])):
+        if is_ours and (name in _CREATION_FUNCTIONS or _has_tracer([args, *keywords.values()])):
             return traced_call(trace, name, function, args, keywords)
-        return trace.adopted(function(*args, **keywords))
+        return trace.inputs.adopted(function(*args, **keywords))
 
     vars(call)["language_name"] = name
     return call
@@ -131,7 +133,7 @@ def language_name(x: Any) -> str | None:
         return None
     if isinstance(x, np.ufunc):
         return f"{'np' if getattr(np, x.__name__, None) is x else 'scipy.special'}.{x.__name__}"
-    x = stand_in(x)
+    x = library_stand_in(x)
     if type(x) is _Module:
         return str(vars(x)["_Module__name"]).replace("numpy", "np", 1)
     if type(x) is _Indexed:

@@ -18,23 +18,24 @@ from kernelmill.jit.tracing.tracer import Tracer
 if TYPE_CHECKING:
     from kernelmill.jit.tracing.trace import Trace
 
-# Telling whether two views share an element can take exponential time. Past this, they may.
+# Telling whether two views share an element can take exponential time. Past this much work, NumPy
+# gives up and says that they may.
 _MOST_WORK = 10_000
 
 
-class Layout(NamedTuple):
+class MemoryLayout(NamedTuple):
     """All that a function's writes depend on in some arrays, but for their dtypes and shapes."""
 
-    # The position of each that is read-only or not contiguous, and which of those it is.
+    # For each array that is read-only or strided: its position, and if it is writable and dense.
     unusual: tuple[tuple[int, bool, bool], ...] = ()
     # For each group that overlaps: its members' positions, distances from the first, and strides.
     groups: tuple[tuple[tuple[int, int, tuple[int, ...]], ...], ...] = ()
 
 
-USUAL = Layout()
+USUAL_LAYOUT = MemoryLayout()
 
 
-def layout_of(values: Sequence[Any]) -> Layout:
+def layout_of(values: Sequence[Any]) -> MemoryLayout:
     unusual, owners, count = [], set(), 0
     for at, x in enumerate(values):
         if isinstance(x, np.ndarray):
@@ -46,11 +47,12 @@ def layout_of(values: Sequence[Any]) -> Layout:
             if type(owner) is np.ndarray and owner.flags.owndata:
                 owners.add(id(owner))
     if len(owners) == count or count == 1:
-        return Layout(tuple(unusual)) if unusual else USUAL
-    return Layout(tuple(unusual), _groups(values))
+        return MemoryLayout(tuple(unusual)) if unusual else USUAL_LAYOUT
+    return MemoryLayout(tuple(unusual), _groups(values))
 
 
 def _groups(values: Sequence[Any]) -> tuple[Any, ...]:
+    """The groups of arrays that overlap, directly or through others."""
     arrays = {at: x for at, x in enumerate(values) if isinstance(x, np.ndarray)}
     groups: dict[int, tuple[int, ...]] = {at: (at,) for at in arrays}
     for one, other in itertools.combinations(arrays, 2):
@@ -90,10 +92,10 @@ def common_memory(arrays: Sequence[Any]) -> Any:
     return as_strided(first, (size,), (first.itemsize,), writeable=False)
 
 
-class Owned(NamedTuple):
+class CallersArray(NamedTuple):
     array: Any
     tracer: Tracer
-    # The memory that the tracer is a view of, and what that held at first.
+    # The memory that the tracer is a view of, and what that held when the trace began.
     root: Cell
     content: object
 
@@ -102,9 +104,9 @@ class Memory:
     def __init__(self, trace: "Trace") -> None:
         self._trace = trace
         # The arguments' arrays, and then the captured ones.
-        self.owned: list[Owned] = []
+        self.arrays: list[CallersArray] = []
         self.roots: set[Cell] = set()
-        # For each group in `hints.shared`: its common memory's position as an input, and tracer.
+        # For each group in `hints.shared`: the input that is its common memory, and its tracer.
         self.common: dict[int, tuple[int, Tracer]] = {}
 
     def tracer_for(self, array: Any, tracer: Tracer) -> Tracer:
@@ -116,11 +118,12 @@ class Memory:
         elif trace.hints.knows_layout and array.flags.c_contiguous and array.flags.writeable:
             tracer = tracer.copy()  # A copy is known to be contiguous, so its reshape is a view.
         root = tracer.content.root
-        self.owned.append(Owned(array, tracer, root, root.content))
+        self.arrays.append(CallersArray(array, tracer, root, root.content))
         self.roots.add(root)
         return tracer
 
     def _view(self, array: Any, at: int, group: list[Any]) -> Tracer:
+        """A tracer for an array as a view of the common memory of its group, number `at`."""
         trace, size = self._trace, array.itemsize
         steps = [*array.strides, _address(array) - _address(group[0])]
         if array.dtype != group[0].dtype or any(x % size for x in steps):
@@ -130,7 +133,10 @@ class Memory:
             )
         memory = common_memory(group)
         if at not in self.common:
-            position, whole = len(trace.inputs), trace.input("memory", memory, None, False)
+            position, whole = (
+                len(trace.inputs.described),
+                trace.inputs.add("memory", memory, None, False),
+            )
             self.common[at] = position, whole.copy() if memory.flags.c_contiguous else whole
         _, whole = self.common[at]
         if _are_alike(group):
@@ -148,6 +154,7 @@ class Memory:
         form += f"[{key}]" * ("-" in key)
         return trace.record(lambda text: form.format(text(whole)), None)  # type: ignore[no-any-return]
 
-    def written(self) -> list[Owned]:
-        found = [x for x in self.owned if x.root.content is not x.content]
+    def written(self) -> list[CallersArray]:
+        """The arrays that the function has changed."""
+        found = [x for x in self.arrays if x.root.content is not x.content]
         return [x for x in found if x.array.flags.writeable or self._trace.keeps_sizes]

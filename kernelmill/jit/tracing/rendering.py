@@ -31,7 +31,7 @@ class Rendering:
 
     def __call__(self, x: Any) -> str:
         if type(x) is not Tracer and isinstance(x, np.ndarray | KeptTensor):
-            x = self.trace.constant(x)
+            x = self.trace.inputs.snapshot(x)
         x = self.trace.revived(x)
         if type(x) is Tracer:
             if x.owner is not self.trace:
@@ -55,27 +55,30 @@ class Rendering:
         return f"{{{len(self.slots) - 1}}}"
 
     def _is_known_count(self, x: Tracer) -> bool:
-        """A line's first slot is the array that it works on, whose dtype must stay."""
+        """Whether x is a known integer that may be written out.
+
+        An array in the first slot may not: the line works on it, so it has to keep its dtype.
+        """
         is_known = self.trace.has_value(x) and np.asarray(x.value).dtype.kind in "iu"
         return is_known and not self._are_operands and (bool(self.slots) or not x.traced_shape)
 
     def line_slots(self, contents: Sequence[object]) -> tuple[Slot, ...]:
-        """`contents` are what the line works on."""
+        """The slots as a line keeps them. `contents` are the front end's values of its operands."""
         is_narrow = any(map(_is_narrow, contents))
         slots: list[Slot] = []
         for at, x in enumerate(self.slots):
             must_fit = is_narrow and at not in self._indices
             if type(x) is not Tracer:
                 slots.append(x._replace(is_planned=must_fit))
-            elif x.register is None or x.register < self.trace.argument_count:
+            elif x.register is None or x.register < self.trace.inputs.argument_count:
                 slots.append(x.name)
             else:
-                is_planned = must_fit or x.register in self.trace.planned
+                is_planned = must_fit or x.register in self.trace.inputs.planned
                 slots.append(Literal(x.value, False, x.register, is_planned))
         return tuple(slots)
 
     def operand(self, x: Any) -> str:
-        """As a call, for what is only computed with, and never decides a shape or an axis."""
+        """The text of a value that is only computed with, and decides no shape or axis."""
         self._are_operands = True
         text = self(x)
         self._are_operands = False
@@ -93,7 +96,7 @@ class Rendering:
         if isinstance(x, np.dtype | type):
             return f"np.{dtype_name(np.dtype(x), self.trace)}"
         if hasattr(x, "__array__"):
-            self.trace.check_plain(x)
+            self.trace.inputs.check_plain(x)
             return self(as_operand(x))
         raise self.trace.error(f"a {type(x).__name__} cannot be an operand under jit")
 

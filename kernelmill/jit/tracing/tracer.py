@@ -57,13 +57,13 @@ class Tracer:
     ) -> None:
         self.owner, self.name = trace, name
         trace.tracers[name] = self
-        # What the front end has for it.
+        # The front end's object for it, which has its dtype and its shape.
         self.content = content
-        # Its value, where that follows from the `sources`, which are numbers and constants alone.
+        # Its concrete value or UNKNOWN, and the positions of the inputs that this follows from.
         self.value, self.sources = value, sources
         # Whether it stands for one of Python's numbers, which have no dtype.
         self.is_python = is_python
-        # For a number that Python has at each call, where the trace's formulas keep it.
+        # Its register, if it is a number that Python has at each call.
         self.register: int | None = None
         # For a slice, the array and the key that it was taken by.
         self.origin: tuple[Tracer, Any] | None = None
@@ -131,7 +131,7 @@ class Tracer:
         """Whether it stands for a list that a compiled loop or branch has appended to."""
         return isinstance(self.content, TracedList)
 
-    def folded(self, name: str, *start: Any) -> Any:
+    def reduced(self, name: str, *start: Any) -> Any:
         """Python's `sum`, `max` or `min` of a list."""
         is_python = self.content.holds_python_numbers and all(
             x.is_python if type(x) is Tracer else type(x) in (int, float) for x in start
@@ -187,11 +187,13 @@ class Tracer:
         return bool(np.any(self == item))
 
     def _known(self, need: str) -> Any:
+        """Its concrete value. `need` is the error's message if it has none."""
         return self.owner.value(self, need)
 
     def _by_python(self, function: Callable[..., Any], *others: Any) -> Any:
+        """Apply a function that only Python can compute, again at each call if that can be."""
         if self.is_python and is_computable(self, *others):
-            return self.owner.computed(function, self, *others)
+            return self.owner.inputs.computed(function, self, *others)
         return function(
             *[x._known(_AS_NUMBER) if type(x) is Tracer else x for x in (self, *others)]
         )
@@ -279,7 +281,7 @@ class Tracer:
         raise self.owner.error("`del` takes nothing out of an array, or out of a list that grows")
 
     def _with_known_masks(self, key: Any) -> Any:
-        """The key with indices for each mask whose value is known, if the trace asks for that."""
+        """The key with indices for each mask whose value is known, if the hints ask for that."""
         trace, items = self.owner, key if isinstance(key, tuple) else (key,)
         known = [_is_mask(x) and (type(x) is not Tracer or trace.has_value(x)) for x in items]
         trace.has_known_mask |= any(known)
@@ -309,7 +311,7 @@ class Tracer:
 
         def method(*args: Any, **keywords: Any) -> Any:
             if name == "item" and not args and is_computable(self):
-                return self.owner.computed(np.generic.item, self)
+                return self.owner.inputs.computed(np.generic.item, self)
             result = self.owner.record(
                 lambda text: f"{text(self)}.{name}({text.arguments(args, keywords)})",
                 lambda of: getattr(of(self), name)(*of(args), **of(keywords)),
@@ -353,7 +355,8 @@ def is_computable(*operands: Any) -> bool:
     )
 
 
-def _are_pythons(*operands: Any) -> bool:
+def _are_python_numbers(*operands: Any) -> bool:
+    """Whether they are all computable, and none is one of NumPy's scalars."""
     return is_computable(*operands) and all(
         x.is_python if type(x) is Tracer else not isinstance(x, np.generic) for x in operands
     )
@@ -391,8 +394,8 @@ def _add_operator(name: str, symbol: str) -> None:
     compute, update = getattr(operator, f"__{name}__"), getattr(operator, f"__i{name}__", None)
 
     def apply(trace: "Trace", x: Any, y: Any) -> Any:
-        if _are_pythons(x, y):
-            return trace.computed(compute, x, y)
+        if _are_python_numbers(x, y):
+            return trace.inputs.computed(compute, x, y)
         if any(
             side is None or (type(side) is not Tracer and isinstance(side, str)) for side in (x, y)
         ):
@@ -401,7 +404,7 @@ def _add_operator(name: str, symbol: str) -> None:
             getattr(side, "is_python", False) for side in (x, y)
         ):
             return compute(*[side._known("") if type(side) is Tracer else side for side in (x, y)])
-        # A literal power compiles to products, so it stays one.
+        # A literal exponent compiles to products, so it must never become an input.
         return trace.record(
             lambda text: (
                 f"{text.operand(x)} {symbol} {(text if name == 'pow' else text.operand)(y)}"
@@ -440,8 +443,8 @@ def _add_operator(name: str, symbol: str) -> None:
 def _add_unary(name: str, form: str) -> None:
     def apply(self: Tracer) -> Any:
         compute = getattr(operator, name)
-        if _are_pythons(self):
-            return self.owner.computed(compute, self)
+        if _are_python_numbers(self):
+            return self.owner.inputs.computed(compute, self)
         return self.owner.record(
             lambda text: form.format(text(self)), lambda of: compute(of(self)), gives="alike"
         )
@@ -453,8 +456,8 @@ def _add_property(name: str) -> None:
     def read(self: Tracer) -> Any:
         if name not in _PROPERTIES or (self.is_python and name in ("T", "mT")):
             return self.__getattr__(name)
-        if _are_pythons(self):
-            return self.owner.computed(operator.attrgetter(name), self)
+        if _are_python_numbers(self):
+            return self.owner.inputs.computed(operator.attrgetter(name), self)
         return self.owner.record(
             lambda text: f"{text(self)}.{name}", lambda of: getattr(of(self), name), gives="alike"
         )
