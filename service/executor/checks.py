@@ -80,7 +80,8 @@ def as_planned(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
         if type(value) is Weight and value.dtype is dtype and value.shape == tensor.shape:
             continue  # A model has hundreds, so they take the shortest way.
         if isinstance(value, _NUMBERS):
-            value = values[position] = stored(value, tensor, position)
+            number = value.item() if isinstance(value, np.generic) else value
+            value = values[position] = stored(number, tensor, position)
         is_dense = not isinstance(value, np.ndarray) or value.flags.c_contiguous
         if value.shape != tensor.shape or value.dtype != dtype or not is_dense:
             raise ProgramError(

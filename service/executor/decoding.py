@@ -94,7 +94,9 @@ class DecodingRunner:
         Anything else, a failure included, gives None and is left to `Executor.execute`.
         """
         appends = self.appends.get(program)
-        if appends is None or any(type(inputs[at]) is not DeviceTensor for at in appends.inputs):
+        if appends is None or len(inputs) < appends.least_inputs:
+            return None
+        if any(type(inputs[at]) is not DeviceTensor for at in appends.inputs):
             return None
         if current_profile() is not None:
             return None

@@ -30,13 +30,15 @@ class Appends:
     def __init__(self, appends: tuple[Append, ...]) -> None:
         self.all = appends
         self.inputs = [x.input for x in appends]
+        # Expressions of one text share their appends, and one of them may have fewer inputs.
+        self.least_inputs = max(self.inputs, default=-1) + 1
         self.places = [(number, x.axis) for number, x in enumerate(appends)]
 
     def can_grow(
         self, request: Request, inputs: Sequence[Any], keep: Collection[int], device: Device
     ) -> bool:
         """Whether all these inputs are kept on the device, and their outputs are to be."""
-        if len(inputs) != len(request.operands):
+        if len(inputs) != len(request.operands) or len(inputs) < self.least_inputs:
             return False
         for position, output, axis in self.all:
             x = inputs[position]
@@ -62,7 +64,11 @@ class GrowingStep:
         self._storages: list[DeviceBuffer] = []
         self._stage: Stage | None = None
         self.past_stage = stage_of(self._pasts, appends.places)
-        self.past_length: int = self._pasts[0].shape[appends.all[0].axis]
+
+    @property
+    def past_length(self) -> int:
+        length: int = self._pasts[0].shape[self._appends.all[0].axis]
+        return length
 
     def room_for(self, length: int) -> int:
         return room_for(self._pasts, self.past_length, length)

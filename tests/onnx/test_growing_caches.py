@@ -120,6 +120,16 @@ def test_a_step_that_fails_says_why_and_leaves_the_past(engine, log):
     assert log(past, 5).numpy().tolist() == [1, 2, 3, 5]
 
 
+def test_models_of_one_text_may_order_their_inputs_differently(engine, tmp_path):
+    (path := tmp_path / "append.py").write_text("concatenate([past, x])")
+    x, past, *unused = ({"name": n, "dtype": "int32", "shape": [n]} for n in ("x", "past", *"ab"))
+    for inputs in ([*unused, x, past], [past, x]):
+        model, kept = engine.load(path, inputs=inputs), engine.put(np.int32([1, 2]), "cpu")
+        for n in (3, 4, 5):
+            kept = model({name: [n] for name in model.inputs} | {"past": kept}, keep=True)
+        assert kept.numpy().tolist() == [1, 2, 3, 4, 5]
+
+
 def test_a_later_step_is_checked_as_the_first_is(engine, load):
     model = load(model_of(DECODER, w=normal(8, 8)))
     x, cache = normal(2, 2, 1, 8), [engine.put(normal(2, 2, 3, 8), "cpu") for _ in range(2)]
@@ -128,6 +138,8 @@ def test_a_later_step_is_checked_as_the_first_is(engine, load):
     for wrong, message in [(x[:1], "the size 'B'"), (x[0], "shape"), (x.astype(int), "float32")]:
         with pytest.raises(ProgramError, match=message):
             model(wrong, *cache, keep=[0, 2])
+    with pytest.raises(ProgramError, match="must have the shape"):
+        model(x, engine.put(normal(8), "cpu"), cache[1], keep=[0, 2])
     assert [type(y) for y in model(x, *cache, keep=[0])[1:]] == [np.ndarray] * 2
 
 

@@ -125,3 +125,13 @@ def test_a_single_ops_new_shape_is_found_without_planning_and_is_the_same_plan()
     )
     assert (found.launches, found.outputs) == (planned.launches, planned.outputs)
     assert engine.cached_plan(request(0), "sm_90") is None
+
+
+def test_a_numpy_scalar_is_checked_as_a_python_number_is(engine):
+    def doubled(number, dtype):
+        request = Request(Program.of(expr="x + x"), (Operand("x", dtype, ()),))
+        return engine.execute(request, [number]).outputs[0]
+
+    assert doubled(np.float32("inf"), "float32") == np.inf
+    with pytest.raises(ProgramError, match="not a whole number"):
+        doubled(np.float32(2.5), "int32")
