@@ -86,7 +86,7 @@ def open_runtime(settings: Settings) -> Iterator["Runtime"]:
                 logging.getLogger(__name__).error("running without a GPU: %s", error)
                 engine.gpu.close()
                 engine = make_engine(settings, compiler=engine.compiler)
-        # These are slow to import, which the compile processes' own start now hides.
+        # These are slow to import, so that is done while the compile processes start.
         from service.scheduling.references import new_holder
         from service.scheduling.runtime import Runtime
         from service.scheduling.tensor_store import TensorStore

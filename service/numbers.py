@@ -1,4 +1,4 @@
-"""Python numbers into a dtype, refusing any that the dtype cannot hold."""
+"""Converting Python's numbers to a dtype, and refusing any that the dtype cannot hold."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ NUMPY_DTYPES: dict[Any, np.dtype[Any]] = {dtype: numpy_dtype(dtype.name) for dty
 
 @functools.lru_cache(64)
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """NumPy works a dtype's name out each time, which a model's hundreds of inputs would feel."""
+    """The name is cached, as NumPy works it out each time and a model has hundreds of inputs."""
     return dtype.name
 
 
@@ -44,6 +44,7 @@ def misfit(number: Number, dtype: DType) -> str | None:
         if isinstance(number, float) and not math.isfinite(number):
             return None
         part = dtype.part
+        # The second bound is float64's, which a large integer can pass.
         fits = abs(number) < overflow_threshold(part) and abs(number) < 2**1024 - 2**970
         return None if fits else f"the largest is {part.largest:g}"
     if dtype.kind == "bool":
@@ -66,7 +67,7 @@ def narrowed(values: Array, dtype: DType) -> Array:
 
 
 @in_default_float_mode
-def stored(number: Any, tensor: Tensor, position: int) -> Array:
+def number_as_array(number: Any, tensor: Tensor, position: int) -> Array:
     """A bare number as the array that the plan reads it from."""
     for dtype in tensor.used_as or (tensor.dtype,):
         if reason := misfit(number, dtype):

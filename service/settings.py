@@ -38,7 +38,7 @@ _DEFAULT_LIMITS = Limits()
 
 
 def _half_of_memory() -> ByteSize:
-    """Of the machine's, or of the container's if that is less; at most 8 GiB."""
+    """Half of the memory that this process may use, and at most 8 GiB."""
     return ByteSize(min(usable_memory() // 2, 8 * _GIB))
 
 
@@ -100,7 +100,7 @@ class Settings(BaseSettings):
 
     @property
     def keys(self) -> list[str]:
-        """Of both kinds."""
+        """The API keys, and the keys that may only run programs."""
         return _split_keys(self.api_keys) + self.keys_that_only_run
 
     @property
@@ -119,7 +119,7 @@ class Settings(BaseSettings):
 
     @property
     def cache_wait_seconds(self) -> float:
-        """Long enough for a lock's holder to wait for a compiler and use its whole limit."""
+        """How long to wait for another process's compile, which may first wait for a compiler."""
         return 2 * self.compile_seconds
 
     def open_cache(self, shared: SharedTier | None = None, skip_seconds: float = 2) -> KernelCache:
@@ -191,7 +191,7 @@ def _split_keys(keys: SecretStr | None) -> list[str]:
 
 
 def _is_redis_url(url: str) -> bool:
-    """Checked here because redis-py's own errors would quote part of a malformed password."""
+    """The URL is checked here, as redis-py's errors would quote part of a malformed password."""
     try:
         parts = urlsplit(url)
         is_cut_short = "@" in parts.path + parts.query + parts.fragment

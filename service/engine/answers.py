@@ -108,7 +108,7 @@ def _artifacts(kernel_id: str, root_path: str) -> Json:
 
 
 def _faults(plan: Plan) -> list[launches.Fault]:
-    """A check with no cause only keeps other work alive, and never fails."""
+    """The plan's faults, less the checks with no cause, which only keep other work alive."""
     errors = {word: fault.error() for word, fault in enumerate(plan.faults, 1) if fault.cause}
     return [
         {"word": word, "detail": str(error), "line": error.line, "column": error.column}

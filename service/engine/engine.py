@@ -71,7 +71,7 @@ class Engine(Executor, Jitting):
 
     def compile_plan(self, plan: Plan, deadline: Deadline = NO_DEADLINE) -> Compiled:
         plan.check_whole()
-        return Compilation(plan, self.cache, self.compiler, deadline).whole()
+        return Compilation(plan, self.cache, self.compiler, deadline).module()
 
     def explain(
         self, request: Request, target: str | None = None, deadline: Deadline = NO_DEADLINE

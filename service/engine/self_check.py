@@ -23,7 +23,7 @@ class Case(NamedTuple):
     expr: str
     dtype: str
     shapes: tuple[Shape, ...]
-    # For results of about 1, where exponentials are summed.
+    # Only the cases that sum exponentials need a tolerance. Their results are about 1.
     tolerance: float = 0
     # Each run has new operands.
     runs: int = 1
@@ -100,7 +100,7 @@ def _difference(
     kept: list[DeviceTensor],
     deadline: Deadline,
 ) -> str | None:
-    """The result is added to `kept`, so that the next one has another address."""
+    """How a run differs from the CPU's. Its result joins `kept`, so the next has a new address."""
     dtype = NUMPY_DTYPES[parse_dtype(case.dtype)]
     arrays = [rng.integers(-2, 3, shape).astype(dtype) for shape in case.shapes]
     operands = (Operand(name, case.dtype, x.shape) for name, x in zip("xyz", arrays, strict=False))

@@ -15,7 +15,7 @@ from compiler.targets import gpu_targets, parse_target
 from service.engine.engine import Engine
 from service.errors import UnavailableError
 
-# The unranked kernel, and the one for operands of one shape.
+# These give the kernel for any rank, and the one for operands that are all of one shape.
 _ELEMENTWISE_SHAPES = (None, (4096,))
 # Other ops' kernels depend on more than can be guessed: these are for their default attributes.
 _OTHER_SHAPES = ((1024, 1024),)
@@ -52,6 +52,7 @@ def chosen_targets(words: Sequence[str]) -> Sequence[str]:
 
 
 def check_kept(engine: Engine) -> None:
+    """Raise if the cache has failed, since what is compiled would then be lost."""
     if failure := engine.cache.last_failure or engine.cache.private.last_failure:
         raise UnavailableError(f"cannot use the shared cache: {failure}")
 

@@ -50,6 +50,7 @@ def _span_of(view: View, strides: tuple[int, ...]) -> tuple[View, int]:
 
 
 def _gathering(rank: int) -> str:
+    """An expression that copies a strided view. `steps` has its offset, and then its strides."""
     terms = [
         f"arange(sizes.shape[{axis}])[:{', None' * (rank - axis)}] * steps[{axis}]"
         for axis in range(1, rank + 1)

@@ -14,10 +14,10 @@ from compiler.plan import Form, Plan
 from compiler.request import Operand
 from kernelmill.tensors import Keep
 from service.executor.weights import Weight
-from service.numbers import NUMPY_DTYPES, stored
+from service.numbers import NUMPY_DTYPES, number_as_array
 
-# In place of the positions to keep, while it is not known how many outputs there are.
-ALL = -1
+# This stands for every output's position while it is not known how many outputs there are.
+EVERY_OUTPUT = -1
 
 _NUMBERS = (bool, int, float, complex, np.generic)
 _bytes_by_form = weakref.WeakKeyDictionary[Form, int]()
@@ -45,20 +45,18 @@ def check_runnable(plan: Plan, max_output_bytes: int) -> None:
 
 
 def _setup_bytes(plan: Plan) -> int:
-    """Set-ups run one at a time, and their results are kept. A form's plans have the same ones."""
+    """What set-ups add to a run's memory: the largest scratch space, and any growth of weights."""
     if (known := _bytes_by_form.get(plan.form)) is None:
         sources = {position for setup in plan.setups for position in setup.sources}
-        made, used = (
-            sum(x.result.nbytes for x in plan.setups),
-            sum(plan.inputs[i].nbytes for i in sources),
-        )
+        made = sum(x.result.nbytes for x in plan.setups)
+        used = sum(plan.inputs[i].nbytes for i in sources)
         known = max(sum(x.scratch_bytes) for x in plan.setups) + max(0, made - used)
         _bytes_by_form[plan.form] = known
     return known
 
 
 def check_addressable(shape: Sequence[int], itemsize: int) -> None:
-    """NumPy refuses such a shape even when another of its sizes is 0."""
+    """Refuse a shape of 2^63 bytes or more, as NumPy does even if one of its sizes is 0."""
     if math.prod(filter(None, shape)) * itemsize >= 2**63:
         raise LimitError(f"the shape {list(shape)} is too large to address")
 
@@ -81,7 +79,7 @@ def as_planned(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
             continue  # A model has hundreds, so they take the shortest way.
         if isinstance(value, _NUMBERS):
             number = value.item() if isinstance(value, np.generic) else value
-            value = values[position] = stored(number, tensor, position)
+            value = values[position] = number_as_array(number, tensor, position)
         is_dense = not isinstance(value, np.ndarray) or value.flags.c_contiguous
         if value.shape != tensor.shape or value.dtype != dtype or not is_dense:
             raise ProgramError(
@@ -92,11 +90,14 @@ def as_planned(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
 
 
 def kept_of(keep: Keep, plan: Plan) -> frozenset[int]:
-    """A probe does not know the program's outputs, so its positions are checked again later."""
+    """The positions of the plan's outputs that `keep` names.
+
+    The first part of a program that is cut may not know the outputs, so they are checked later.
+    """
     if not plan.is_probe:
         return kept_positions(keep, len(plan.outputs))
     if isinstance(keep, bool | np.bool_):
-        return frozenset([ALL] if keep else [])
+        return frozenset([EVERY_OUTPUT] if keep else [])
     return kept_positions(keep, plan.limits.operands)
 
 

@@ -64,13 +64,13 @@ class Compilation:
         self._lock = threading.Lock()
 
     def fetch_code(self, ids: Sequence[str]) -> list[Entry]:
-        """A device's `FetchCode`."""
+        """The code with these ids, for a device that lacks it. A GPU's plan has one module."""
         if self._plan.target != HOST:
-            return [self.whole().entry]
+            return [self.module().entry]
         kernels = {kernel.id: kernel for kernel in self._plan.kernels}
         return self._each([kernels[key] for key in ids], pipeline.build)
 
-    def whole(self) -> Compiled:
+    def module(self) -> Compiled:
         """A GPU plan's one module, which is made from its kernels."""
         entry, _ = self._cache.get_or_build(self._plan.id, self._build_module)
         return Compiled(self._plan, entry, not self.timings_ms, self.timings_ms)
@@ -111,13 +111,14 @@ class Compilation:
         return self._cache.get_or_build(kernel.id, build)[0]
 
     def _timed(self, code: Code) -> Code:
-        """The code itself, once its stages' times are added to the request's."""
+        """Add the times of the code's stages to the request's, and give the code back."""
         with self._lock:
             for stage, milliseconds in code.timings_ms.items():
                 self.timings_ms[stage] = self.timings_ms.get(stage, 0) + milliseconds
         return code
 
     def _with_definition(self, kernel: Kernel) -> Kernel:
+        """A plan from a cached template lacks what its kernels are built from, so find that."""
         with self._planning, planning(self._deadline):
             self._buildable = self._buildable or {x.id: x for x in pipeline.buildable(self._plan)}
         return self._buildable[kernel.id]
@@ -136,6 +137,6 @@ def _next(waiting: collections.deque[Kernel]) -> Kernel | None:
 
 
 def _entry(code_id: str, code: Code, target: str, entries: Sequence[str]) -> Entry:
-    """Its metadata holds for every request that shares it: no shapes, names or launches."""
+    """Requests share an entry, so its metadata has no shapes, names or launches."""
     metadata = {"target": target, "entries": list(entries), "alignment": ALIGNMENT}
     return Entry(code_id, code.binary, code.ptx or "", metadata)

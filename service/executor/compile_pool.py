@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 class Named(Protocol):
     @property
     def id(self) -> str:
-        """For a message about a failure."""
+        """The name by which a message about a failure refers to it."""
 
 
 Subject = TypeVar("Subject", bound=Named)
@@ -32,7 +32,8 @@ _START_SECONDS = 120.0
 _GRACE_SECONDS = 0.5
 # Peak memory can hide a leak, as a process starts with its parent's, so uses are counted too.
 _MOST_USES = 2000
-# A new process takes about half of this to start, and slows the others meanwhile.
+# A helper process is started for each such stretch of compiling that is still to come. It takes
+# about half of that to start, and slows the others meanwhile.
 _SECONDS_PER_HELPER = 1.0
 _MOST_HELPERS = 7
 # A spare process is started once all the others have been in use for this long.
@@ -46,7 +47,7 @@ class _Process(Supervisor):
         self.uses = 0
 
     def wait_until_warm(self, deadline: Deadline) -> int:
-        """The process's memory after its first compile."""
+        """Wait for the process's first compile, and give its memory in bytes after that."""
         if self.warm_bytes is None:
             self.warm_bytes = self.receive(deadline, Deadline(_START_SECONDS))
         return self.warm_bytes
@@ -73,8 +74,9 @@ class CompilePool:
         Up to `spares` more are started under load, each for a lane that has no process.
         """
         self._size, self._most = size, size + spares
+        # This has a lane for each process that is in use.
         self._users: list[Lane] = []
-        # The lanes that wait for their first process. They go first, and nothing pauses meanwhile.
+        # These lanes wait for their first process. They go first, and nothing pauses meanwhile.
         self._starved: list[Lane] = []
         self._asked_at = 0.0
         self._is_growing = False
@@ -118,7 +120,7 @@ class CompilePool:
         work_on_threads(work, self, min(self._size, len(waiting)))
 
     def wait_until_warm(self, deadline: Deadline) -> None:
-        """For a pool that nothing has used yet."""
+        """Wait for all the processes. Call it only before anything has used the pool."""
         for process in self._all:
             process.wait_until_warm(deadline)
 
@@ -151,25 +153,25 @@ class CompilePool:
             ) from None
 
     def _take(self, deadline: Deadline) -> _Process:
-        lane, is_behind_its_own = deadline.lane, False
+        lane, has_backlog = deadline.lane, False
         with self._changed:
             while not self._closed:
                 deadline.check()
-                is_first = lane not in self._users
+                has_no_process = lane not in self._users
                 has_room = len(self._users) < self._size and not self._starved
-                if self._idle and (is_first or has_room):
+                if self._idle and (has_no_process or has_room):
                     # A lane with a backlog takes the coldest, and leaves the ready one to others.
-                    end = 0 if is_behind_its_own else -1
-                    if self._idle[end].ending:  # Killed while idle: that costs no request.
+                    end = 0 if has_backlog else -1
+                    if self._idle[end].ending:  # It died while idle, which must fail no request.
                         self._idle[end].replace()
                     self._users.append(lane)
-                    return self._idle.popleft() if is_behind_its_own else self._idle.pop()
-                if is_first or len(self._all) == self._size:
+                    return self._idle.popleft() if has_backlog else self._idle.pop()
+                if has_no_process or len(self._all) == self._size:
                     self._grow()
-                is_behind_its_own |= not is_first
-                self._starved += [lane] * is_first
+                has_backlog |= not has_no_process
+                self._starved += [lane] * has_no_process
                 self._changed.wait(0.1)
-                if is_first:
+                if has_no_process:
                     self._starved.remove(lane)
         raise CompilerError("the compile pool is closed")
 
@@ -178,7 +180,7 @@ class CompilePool:
             self.start_spare()
 
     def start_spare(self) -> None:
-        """It joins the idle ones only once it is warm."""
+        """Start a spare process if the limit allows. It is used only once it is warm."""
         with self._changed:
             if not (self._is_growing or self._closed) and len(self._all) < self._most:
                 self._is_growing = True
@@ -189,7 +191,8 @@ class CompilePool:
             spare = _Process()
             with self._changed:
                 self._all.append(spare)
-            with contextlib.suppress(ChildDiedError, DeadlineError):  # Its first user sees to that.
+            # If it fails to start, its first user replaces it.
+            with contextlib.suppress(ChildDiedError, DeadlineError):
                 spare.wait_until_warm(Deadline())
             with self._changed:
                 if self._closed:
@@ -218,7 +221,7 @@ class CompilePool:
 
 
 def work_on_threads(work: Callable[[Any], None], compiler: object, count: int) -> None:
-    """The caller's thread is one of them, so that Ctrl-C interrupts its share."""
+    """Call `work(compiler)` on that many threads. One is the caller's, so that Ctrl-C works."""
     if count <= 1:
         return work(compiler)
     with ThreadPoolExecutor(count - 1) as threads:
@@ -235,7 +238,7 @@ def work_with_helpers(
     time_limit_seconds: float = math.inf,
     threads: int = 1,
 ) -> None:
-    """Call `work(own)`. If that is slow to empty `waiting`, also `work(pool)` on new ones."""
+    """Call `work(own)`, and if that is slow to empty `waiting`, `work` on new processes too."""
     kernels, started, own_threads = len(waiting), time.monotonic(), min(threads, usable_cores())
     if kernels < 3 or not (helpers := min(usable_cores() - own_threads, _MOST_HELPERS)):
         return work_on_threads(work, own, min(own_threads, kernels))

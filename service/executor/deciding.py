@@ -15,10 +15,11 @@ _FEW_VALUES = 1024
 
 
 class Undecided(NamedTuple):
-    """What the plan cache keeps for a request that lacks such values, so as not to trace again."""
+    """A request whose plan needs the values of the input at `position`."""
 
     request: Request
     position: int
+    # These are the arguments of the `ValuesNeeded` that planning raised.
     details: tuple[object, ...]
 
     @classmethod

@@ -15,7 +15,7 @@ from kernelmill.arrays import Array
 from kernelmill.profiles import current_profile
 from service.devices.base import Device, DeviceBuffer, DeviceKind
 from service.executor.checks import output_bytes
-from service.executor.growth import Appends, GrowingStep, LastStep, Ready
+from service.executor.growth import Appends, GrowingStep, LastStep, PreparedStep
 from service.executor.plans import PlanCache, Planned
 from service.executor.running import Execution, PlanRunner, operand_on, with_kept_tensors
 from service.executor.setups import bound_operands
@@ -57,7 +57,7 @@ class DecodingRunner:
         def on_device(expr: str, x: DeviceBuffer, size: Array) -> DeviceBuffer:
             kept = DeviceTensor(device, x, device.generation)
             result: DeviceTensor = evaluate(expr, {"x": kept, "size": size}, device.kind, True)
-            return result.held
+            return result.backing
 
         step, by_position = GrowingStep(appends, inputs), dict(enumerate(inputs))
         room, length = 0, step.past_length + 1
@@ -73,7 +73,7 @@ class DecodingRunner:
                 step.copy(length, room, on_device)
             last = LastStep.of(planned.plan, appends, inputs, keep, device)
             execution = self._runner.execute(
-                planned, step.inputs(), device, deadline, last.own_keep, profile
+                planned, step.inputs(), device, deadline, last.plan_keep, profile
             )
         except ProgramError:
             return None
@@ -104,7 +104,7 @@ class DecodingRunner:
         if (stage := step.past_stage) is None or (last := stage.made_by) is None:
             return None
         sizes = last.sizes_of(inputs) if last.is_like(program, precision, keep, device) else None
-        ready = sizes and last.forecast.step(sizes, functools.partial(self._prepare, last, appends))
+        ready = sizes and last.ahead.step(sizes, functools.partial(self._prepare, last, appends))
         if not (ready and step.claim(ready[0].growth.length)):
             return None
         plan, executable = ready
@@ -116,14 +116,14 @@ class DecodingRunner:
             return None
         try:
             outputs = with_kept_tensors(
-                executable.run(operands, last.own_keep, NO_DEADLINE), last.own_keep, device
+                executable.run(operands, last.plan_keep, NO_DEADLINE), last.plan_keep, device
             )
         except ProgramError:
             return None
         step.finish(outputs, last)
         return outputs
 
-    def _prepare(self, last: LastStep, appends: Appends, sizes: Shape) -> Ready | None:
+    def _prepare(self, last: LastStep, appends: Appends, sizes: Shape) -> PreparedStep | None:
         """The step after `last` at these sizes, if it appends alike and has room to."""
         plan = last.plan_for(sizes)
         if not (plan and plan.growth and plan.growth.appends == appends.all):

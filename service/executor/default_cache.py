@@ -12,7 +12,7 @@ _SKIP_SECONDS = 3600
 
 
 def default_cache() -> KernelCache:
-    """In the folder that a service uses, with the same limits."""
+    """A cache in the folder that a service uses, with the same limits."""
     given = {name for name, value in os.environ.items() if value and name.startswith(_PREFIX)}
     if given <= {f"{_PREFIX}DIR"}:
         folder = Path(os.path.expanduser(os.environ[f"{_PREFIX}DIR"])) if given else usual_folder()

@@ -35,7 +35,7 @@ from service.executor.running import Execution, PlanRunner
 from service.executor.setups import binding_for
 from service.executor.tensors import DeviceTensor, copy_of
 from service.executor.weights import Weight, WeightCache
-from service.numbers import dtype_name, kind_of, stored
+from service.numbers import dtype_name, kind_of, number_as_array
 from service.system.deadline import NO_DEADLINE, Deadline
 from service.system.planning import planning
 
@@ -314,7 +314,9 @@ class Executor:
             if all(operand.values is None for operand in planned.plan.request.operands):
                 self._by_signature[key] = planned
         for position in numbers:
-            values[position] = stored(values[position], planned.plan.inputs[position], position)
+            values[position] = number_as_array(
+                values[position], planned.plan.inputs[position], position
+            )
         if current_profile() is not None:
             kept = kept_of(keep, planned.plan)
             outputs = self._runner.execute(planned, values, chosen, NO_DEADLINE, kept, True).outputs

@@ -1,6 +1,7 @@
-"""The steps of a model whose kept inputs grow in place.
+"""The bookkeeping of a step of a model whose kept inputs grow in place.
 
-`compiler/planning/growth.py` makes their plans.
+An *append* is an output that is one of the inputs, its *past*, with more elements after it.
+`prefixes.py` describes the storages that they share.
 """
 
 import itertools
@@ -21,7 +22,7 @@ from service.numbers import NUMPY_DTYPES
 _SHORTEST_PAST = 2  # A length of 0 or 1 would need a plan of its own.
 _STEPS_AHEAD = 15
 
-Ready = tuple[Plan, Executable]
+PreparedStep = tuple[Plan, Executable]
 
 
 class Appends:
@@ -57,10 +58,12 @@ class Appends:
 
 
 class GrowingStep:
+    """One call's way from its pasts, through storages with room, to the outputs that grew."""
+
     def __init__(self, appends: Appends, inputs: Sequence[Any]) -> None:
         self._appends, self._inputs = appends, inputs
         # While these live, nothing writes over them, even if their tensors are deleted.
-        self._pasts: list[Any] = [inputs[position].held for position in appends.inputs]
+        self._pasts: list[Any] = [inputs[position].backing for position in appends.inputs]
         self._storages: list[DeviceBuffer] = []
         self._stage: Stage | None = None
         self.past_stage = stage_of(self._pasts, appends.places)
@@ -108,7 +111,7 @@ class GrowingStep:
             outputs.insert(append.output, DeviceTensor(device, prefix, generation))
 
 
-class Forecast:
+class StepsAhead:
     """Steps that are ready to run, by their sizes.
 
     A step leaves the processor's caches cold, and preparing one then takes several times as long as
@@ -116,10 +119,12 @@ class Forecast:
     """
 
     def __init__(self) -> None:
-        self._ready: dict[Shape, Ready | None] = {}
+        self._ready: dict[Shape, PreparedStep | None] = {}
         self._latest: tuple[Shape, ...] = ()
 
-    def step(self, sizes: Shape, prepare: Callable[[Shape], Ready | None]) -> Ready | None:
+    def step(
+        self, sizes: Shape, prepare: Callable[[Shape], PreparedStep | None]
+    ) -> PreparedStep | None:
         latest = self._latest = (*self._latest[-2:], sizes)
         if (found := self._ready.get(sizes)) is None:
             ready = {sizes: (found := prepare(sizes))}
@@ -138,11 +143,12 @@ class LastStep(NamedTuple):
     plan: Plan
     device: Device
     keep: Collection[int]
-    own_keep: list[int]
+    # These are the same positions among the plan's outputs, which lack those that grow.
+    plan_keep: list[int]
     # The positions of the inputs that neither grow nor are weights.
     others: list[int]
     digests: list[str | None]
-    forecast: Forecast
+    ahead: StepsAhead
 
     @classmethod
     def of(
@@ -150,16 +156,16 @@ class LastStep(NamedTuple):
     ) -> "LastStep":
         count = sum(not operand.constant for operand in plan.request.operands)
         others = sorted(set(range(count)).difference(appends.inputs))
-        return cls(plan, on, keep, appends.kept(keep), others, digests_of(inputs), Forecast())
+        return cls(plan, on, keep, appends.kept(keep), others, digests_of(inputs), StepsAhead())
 
     def is_like(self, program: Program, precision: str, keep: Collection[int], device: str) -> bool:
-        """Each load of a model has a program of its own, so the weights are then the same too."""
+        """Whether a call has this step's options, and its very program and so its weights."""
         request = self.plan.request
         is_same = request.program is program and request.precision == precision
         return is_same and keep == self.keep and device in ("auto", self.device.kind)
 
     def sizes_of(self, inputs: list[Any]) -> Shape | None:
-        """Those of a later step, whose inputs that grow are this one's outputs, if it is alike."""
+        """A later step's sizes, or None if its inputs differ from this one's in anything else."""
         operands, sequel = self.plan.request.operands, self.plan.form.sequel
         if sequel is None:
             return None
@@ -175,6 +181,7 @@ class LastStep(NamedTuple):
         return tuple([size for at in sequel.positions for size in inputs[at].shape])
 
     def plan_for(self, sizes: Shape) -> Plan | None:
+        """The plan at other sizes, from the template, unless they fail its guards."""
         first, sequel = self.plan.request, self.plan.form.sequel
         request = Request(first.program, precision=first.precision, room=first.room)
         found = sequel and sequel.template(request, [*sizes, first.room])

@@ -14,9 +14,9 @@ from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
 from service.devices.buffers import aligned, pool
 
-# A smaller one is made again sooner than its file could be opened.
+# A smaller weight is packed again sooner than its file could be opened.
 LEAST_BYTES = 2**15
-# Of the folder's cap. A larger model would push its own first weights out with its last.
+# A model over this share of the folder's cap would push its own first weights out with its last.
 _MOST_SHARE = 3 / 4
 
 Digests = tuple[str, ...]
@@ -31,7 +31,7 @@ class PackedWeights:
         return array if arrays.read_into(self._store, _key(digests), raw_bytes(array)) else None
 
     def write_soon(self, made: Mapping[Digests, Array], all_bytes: int) -> None:
-        """The caller's request goes on meanwhile. `all_bytes` is what its whole model needs."""
+        """Write them in the background. `all_bytes` is what their whole model needs."""
 
         def write() -> None:
             for digests, array in made.items():

@@ -1,4 +1,9 @@
-"""Running a program that is cut where it needs a number that only a run can tell."""
+"""Running a program that is cut into parts where it needs numbers that only a run can tell.
+
+Those numbers are a *reading*. A part that ends at a cut gives its reading as its first output, and
+then the tensors that it hands on to later parts. A *probe* is such a part with nothing planned
+after it yet.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -29,14 +34,14 @@ def run_in_parts(
     the guess, the plan for the true one mostly begins with the same parts, which are not run again.
     """
     done: list[_Done] = []
-    readings, sure = guess, 0
+    readings, confirmed = guess, 0
     for _ in range(_MOST_TRIES):
         try:
             parts = parts_for(readings)
         except ProgramError:
-            if len(readings) == sure:
+            if len(readings) == confirmed:
                 raise
-            readings = readings[:sure]  # The fault may lie in the guess.
+            readings = readings[:confirmed]  # The fault may lie in the guess.
             continue
         for at, part in enumerate(parts):
             is_last = at + 1 == len(parts)
@@ -48,6 +53,7 @@ def run_in_parts(
                     return outputs, readings[:at]
                 done.append(_Done(part, tuple(outputs[0].tolist()), outputs[1:]))
             if is_last or done[at].reading != readings[at]:
-                readings, sure = (*readings[:at], done[at].reading, *readings[at + 1 :]), at + 1
+                readings = (*readings[:at], done[at].reading, *readings[at + 1 :])
+                confirmed = at + 1
                 break
     raise CompilerError("the sizes that a program computes did not settle")

@@ -19,18 +19,20 @@ from compiler.request import Shape
 from kernelmill.arrays import Array
 from service.devices.base import DeviceBuffer
 
-# Evaluates an expression on a device, of the buffer `x` and of a size, which is `len(size.T)`.
+# This evaluates an expression on a device. Its inputs are the buffer `x` and an empty array `size`,
+# whose shape carries a number: `len(size.T)`.
 Evaluate = Callable[[str, DeviceBuffer, Array], DeviceBuffer]
 
 # A short tensor has room for this many more positions, or for as many as take these bytes.
 _LEAST_SPARE, _LEAST_SPARE_BYTES = 256, 2**20
 
 _claiming = threading.Lock()
+# A forked child must not inherit the lock while another thread holds it.
 os.register_at_fork(after_in_child=lambda: globals().update(_claiming=threading.Lock()))
 
 
 class Stage:
-    """It lives for as long as any of its prefixes does, and holds none of their storages."""
+    """One length of a model's storages. It lives while any of its prefixes does."""
 
     __slots__ = ("__weakref__", "_stages", "evaluate", "length", "made_by", "room")
 
@@ -39,7 +41,7 @@ class Stage:
     ) -> None:
         """`stages` are those of the same storages, from the shortest to the longest."""
         self.length, self.room, self.evaluate, self._stages = length, room, evaluate, stages
-        # What the step that made it can tell the next one.
+        # This is the `LastStep` that made it, from which the next step can be prepared quickly.
         self.made_by: Any = None
         stages.append(weakref.ref(self))
 
@@ -53,11 +55,11 @@ class Stage:
 
 
 class Prefix(NamedTuple):
-    """A device's buffer, as far as a kept tensor is concerned."""
+    """The start of a storage. A kept tensor holds it in place of a device's buffer."""
 
     storage: DeviceBuffer
     stage: Stage
-    # Its place among the stage's prefixes, and its axis that grows.
+    # This is its position among the stage's prefixes, and the axis along which it grows.
     place: tuple[int, int]
     dtype: np.dtype[Any]
     shape: Shape
@@ -78,6 +80,7 @@ def stage_of(pasts: Sequence[Any], places: list[tuple[int, int]]) -> Stage | Non
 def prefixes_of(
     stage: Stage, storages: Sequence[DeviceBuffer], places: list[tuple[int, int]]
 ) -> list[Prefix]:
+    """It skips the named tuple's constructor, which a step would call for every layer."""
     new, length, found = tuple.__new__, stage.length, list[Prefix]()
     for storage, place in zip(storages, places, strict=True):
         shape = list(storage.shape)
@@ -96,7 +99,7 @@ def storage_for(x: DeviceBuffer, axis: int, room: int, evaluate: Evaluate) -> De
 
 
 def dense(x: DeviceBuffer) -> DeviceBuffer:
-    """A prefix is copied, on its device, for the programs that do not grow it."""
+    """The buffer itself, or for a prefix a dense copy on the same device."""
     if type(x) is not Prefix:
         return x
     index = f"x[{':, ' * x.place[1]}: len(size.T)]"
@@ -104,7 +107,7 @@ def dense(x: DeviceBuffer) -> DeviceBuffer:
 
 
 def room_for(pasts: Sequence[DeviceBuffer], past_length: int, length: int) -> int:
-    """That of their storages, if they can grow to this length there, and otherwise a larger one."""
+    """The room of the pasts' storages if this length fits in it, and otherwise a larger room."""
     if type(first := pasts[0]) is Prefix and length < first.stage.room:
         return first.stage.room
     step_bytes = max(x.nbytes for x in pasts) // past_length

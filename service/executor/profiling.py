@@ -1,4 +1,4 @@
-"""The profile of one call: a device's times for its kernels, joined with the compiler's places."""
+"""The profile of one call: the time of each kernel, with the source lines that it came from."""
 
 import weakref
 
@@ -9,7 +9,7 @@ from service.devices.base import Executable, KernelTimes
 from service.system.deadline import Deadline
 from service.system.planning import planning
 
-# Finding them takes as long as planning, and they hold for all the plans of a form.
+# Finding kernels' sources takes as long as planning, and they hold for all the plans of a form.
 _sources = weakref.WeakKeyDictionary[Form, dict[str, tuple[Source, ...]]]()
 
 
@@ -19,7 +19,7 @@ class Profiler:
         self._times: dict[Plan, KernelTimes] = {}
 
     def timed(self, executable: Executable, plan: Plan) -> Executable:
-        """The executable is that of the plan, or of one of its earlier parts."""
+        """The executable of a plan or of one of its parts, with its times noted under that plan."""
         return executable.timed(self._times.setdefault(plan, KernelTimes()))
 
     def profile(self, deadline: Deadline) -> Profile:

@@ -1,4 +1,4 @@
-"""A model's last call again, on other arrays of the same types, with no look at each weight.
+"""A model's last call again, on other arrays of the same types, without checking each weight.
 
 A model leaves the processor's caches cold, so checking hundreds of weights would take as long as
 several layers do.
@@ -19,8 +19,8 @@ class Rerun(NamedTuple):
     form: Form
     executable: Executable
     cache: WeightCache
-    # The very list of the form's binding. The binding itself would keep dropped weights alive.
-    # It is None if the program has no weights.
+    # This list identifies the form's binding, which is not held here because it would keep dropped
+    # weights alive. It is None if the program has no weights.
     digests: list[str | None] | None
     # The position and the bytes of each input whose values decided the plan.
     deciding: list[tuple[int, bytes]]

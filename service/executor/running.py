@@ -9,7 +9,7 @@ from compiler.request import Reading
 from kernel_cache.cache import KernelCache
 from kernelmill.profiles import Profile, current_profile
 from service.devices.base import Device, DeviceKind, Executable
-from service.executor.checks import ALL, as_planned, check_runnable, kept_of
+from service.executor.checks import EVERY_OUTPUT, as_planned, check_runnable, kept_of
 from service.executor.compilation import Compilation, Compiler
 from service.executor.parts import run_in_parts
 from service.executor.plans import PlanCache, Planned
@@ -18,7 +18,7 @@ from service.executor.setups import operands_for
 from service.executor.tensors import DeviceTensor
 from service.executor.trimming import Trimming
 from service.executor.weights import WeightCache
-from service.numbers import stored
+from service.numbers import number_as_array
 from service.system.deadline import Deadline
 from service.system.planning import planning
 
@@ -150,10 +150,10 @@ class PlanRunner:
                     timings_ms["compile"] = timings_ms.get("compile", 0) + spent
             for position, tensor in enumerate(plan.inputs):
                 if tensor.used_as:  # A bare number must fit each type that this part uses it as.
-                    stored(values[position].item(), tensor, position)
+                    number_as_array(values[position].item(), tensor, position)
             kept: Collection[int] = range(1, len(plan.outputs))
             if plan is list(parts)[-1] and not plan.is_probe:
-                kept = kept_of(ALL in keep or list(keep), plan)
+                kept = kept_of(EVERY_OUTPUT in keep or list(keep), plan)
             executable = profiler.timed(executable, list(parts)[-1]) if profiler else executable
             return self.run(plan, executable, device, [*values, *handed_on], kept, deadline)
 

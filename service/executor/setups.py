@@ -10,7 +10,7 @@ from compiler.plan import Form, Plan, Setup
 from kernelmill.arrays import Array
 from service.devices.base import DeviceBuffer, Executable
 from service.devices.buffers import aligned
-from service.executor.weights import Binding, Derived, Weight, WeightCache
+from service.executor.weights import Binding, DerivedWeight, Weight, WeightCache
 from service.numbers import NUMPY_DTYPES
 from service.system.deadline import Deadline
 
@@ -20,7 +20,7 @@ Loader = Callable[[Plan], Executable]
 def operands_for(
     plan: Plan, values: list[Any], cache: WeightCache, load: Loader, deadline: Deadline
 ) -> list[Any]:
-    """`values` are the plan's inputs. Only the weights that the device lacks are read."""
+    """The plan's operands for its inputs. Only the weights that the device lacks are read."""
     digests = digests_of(values)
     if not (plan.setups or plan.replaced or any(digests)):
         return values
@@ -28,17 +28,17 @@ def operands_for(
     if (operands := bound_operands(plan, values, digests, cache)) is not None:
         return operands
     operands = _with_setups(plan, values, load, deadline)
-    positions = [at for at, x in enumerate(operands) if type(x) in (Weight, Derived)]
-    held = cache.hold([operands[at] for at in positions], deadline)
-    for position, one in zip(positions, held, strict=True):
+    positions = [at for at, x in enumerate(operands) if type(x) in (Weight, DerivedWeight)]
+    cached = cache.get_or_load([operands[at] for at in positions], deadline)
+    for position, one in zip(positions, cached, strict=True):
         operands[position] = one.buffer
     if all(digests[at] for setup in plan.setups for at in setup.sources):
-        others = [at for at, digest in enumerate(digests) if not (digest or at in plan.replaced)]
+        per_call = [at for at, digest in enumerate(digests) if not (digest or at in plan.replaced)]
         shared = list(operands)
-        for position in others:
+        for position in per_call:
             shared[position] = None
-        # If the cache has dropped anything meanwhile, these bindings are no longer its own.
-        bindings[plan.form] = Binding(digests, shared, others, held)
+        # If the cache has dropped a weight meanwhile, it has replaced this mapping, as it must.
+        bindings[plan.form] = Binding(digests, shared, per_call, cached)
     return operands
 
 
@@ -55,7 +55,7 @@ def with_values(binding: Binding, values: Sequence[Any], cache: WeightCache) -> 
     """The binding's operands for one call, which counts as a use of its weights."""
     cache.touch_again(binding)
     operands = list(binding.operands)
-    for position in binding.others:
+    for position in binding.per_call:
         operands[position] = values[position]
     return operands
 
@@ -85,13 +85,13 @@ def digests_of(values: Sequence[Any]) -> list[str | None]:
 
 
 @functools.cache
-def _nothing(dtype: np.dtype[Any]) -> Array:
+def _placeholder(dtype: np.dtype[Any]) -> Array:
     """One array stands for all the weights that set-ups replace, so a call touches less memory."""
     return np.empty(0, dtype)
 
 
 def _with_setups(plan: Plan, values: list[Any], load: Loader, deadline: Deadline) -> list[Any]:
-    """What is made of weights alone is left for the cache to find or make."""
+    """The inputs, and then each set-up's result. One of weights alone is left to the cache."""
 
     def make(setup: Setup) -> DeviceBuffer:
         sources = [values[position] for position in setup.sources]
@@ -101,7 +101,7 @@ def _with_setups(plan: Plan, values: list[Any], load: Loader, deadline: Deadline
 
     operands = list(values)
     for position in plan.replaced:
-        operands[position] = _nothing(values[position].dtype)
+        operands[position] = _placeholder(values[position].dtype)
     for setup in plan.setups:
         digests = [values[at].digest for at in setup.sources if type(values[at]) is Weight]
         if len(digests) < len(setup.sources):
@@ -110,5 +110,7 @@ def _with_setups(plan: Plan, values: list[Any], load: Loader, deadline: Deadline
             dtype, shape = NUMPY_DTYPES[setup.result.dtype], setup.result.shape or ()
             key = (setup.key, *digests)
             is_lasting = all(values[at].is_lasting for at in setup.sources)
-            operands.append(Derived(key, dtype, shape, functools.partial(make, setup), is_lasting))
+            operands.append(
+                DerivedWeight(key, dtype, shape, functools.partial(make, setup), is_lasting)
+            )
     return operands

@@ -15,6 +15,8 @@ from service.system.deadline import NO_DEADLINE, Deadline
 
 
 class DeviceTensor(KeptTensor):
+    """`generation` is that of its `home` device when the buffer was made."""
+
     def __init__(self, home: Device, buffer: DeviceBuffer, generation: int) -> None:
         super().__init__(buffer.dtype, buffer.shape, home.kind)
         self.home = home
@@ -27,11 +29,12 @@ class DeviceTensor(KeptTensor):
 
     @property
     def buffer(self) -> DeviceBuffer:
-        """A dense one, which is a copy if the tensor has grown in place."""
-        return dense(self.held)
+        """Its elements in a dense buffer, which is a copy if the tensor grows in place."""
+        return dense(self.backing)
 
     @property
-    def held(self) -> DeviceBuffer:
+    def backing(self) -> DeviceBuffer:
+        """Its buffer as it is, which is a `Prefix` if the tensor grows in place."""
         if (buffer := self._buffer) is None:
             raise NotFoundError(f"{self} was deleted")
         if self.is_lost:
@@ -39,7 +42,7 @@ class DeviceTensor(KeptTensor):
         return buffer
 
     def move_to(self, buffer: DeviceBuffer) -> None:
-        """Hold another buffer, which has the same elements."""
+        """Replace its buffer with another that has the same elements."""
         if self._buffer is not None:
             self._buffer = buffer
 
@@ -66,12 +69,12 @@ class DeviceTensor(KeptTensor):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """Its values are complete, so they are ready on any stream.
+        """A DLPack capsule. The values are complete, so they are ready on any stream.
 
         On a GPU the consumer shares its memory, and must not write to that. On the host it gets a
         copy, as from `numpy`, unless it asks for none.
         """
-        if copy is False and type(self.held) is Prefix:
+        if copy is False and type(self.backing) is Prefix:
             raise BufferError(f"{self} grows in place, and so can be handed over only as a copy")
         home, where = self.home, tuple(dl_device or self.home.dlpack_device)
         if where == (CPU, 0) and (copy is not False or home.kind == "cpu"):

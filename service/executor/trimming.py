@@ -16,7 +16,7 @@ class Trimming:
         self._varying = {at: x.varying for at, x in enumerate(plan.outputs) if x.varying}
 
     def run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
-        # They stay on the device until it is known how much of them to fetch.
+        # Varying outputs stay on the device until their lengths, the last output, are known.
         outputs = self._executable.run(inputs, {*keep, *self._varying}, deadline)
         lengths = iter(outputs.pop().tolist())
         for position, axes in self._varying.items():

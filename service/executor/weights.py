@@ -30,7 +30,7 @@ class Weight(NamedTuple):
     dtype: np.dtype[Any]
     shape: Shape
     read: Callable[[], Array]
-    # Whether another process would give the same bytes this digest.
+    # Whether the digest comes from the bytes, so that its packed forms can serve other processes.
     is_lasting: bool = True
 
     def value(self) -> Array:
@@ -40,10 +40,10 @@ class Weight(NamedTuple):
         return array
 
 
-class Derived(NamedTuple):
-    """A set-up's result, which is made only on a device that lacks it."""
+class DerivedWeight(NamedTuple):
+    """What a set-up makes of weights, such as a packed matrix. It is made once on each device."""
 
-    # The set-up's key, and its weights' digests.
+    # These are the set-up's key, and then the digests of the weights that it reads.
     digests: tuple[str, ...]
     dtype: np.dtype[Any]
     shape: Shape
@@ -51,7 +51,7 @@ class Derived(NamedTuple):
     is_lasting: bool
 
 
-class Held:
+class CachedWeight:
     __slots__ = ("buffer", "last_use")
 
     def __init__(self, buffer: DeviceBuffer) -> None:
@@ -60,12 +60,16 @@ class Held:
 
 
 class Binding(NamedTuple):
-    """A form's operands for the weights with these digests, but for those at `others`."""
+    """The operands of a form's plans, with the cached buffers of one set of weights in place.
+
+    `digests` has one item for each input, and None where that is no weight. The operands at the
+    positions in `per_call` are left for each call to fill in.
+    """
 
     digests: list[str | None]
     operands: list[Any]
-    others: list[int]
-    held: list[Held]
+    per_call: list[int]
+    cached: list[CachedWeight]
 
 
 class WeightCache:
@@ -79,108 +83,117 @@ class WeightCache:
         self, device: Device, limit_bytes: int | None, packed: PackedWeights | None = None
     ) -> None:
         self._packed = packed
-        self.limit_bytes = (
-            limit_bytes or device.room_bytes
-        )  # For weights and kept tensors together.
+        # The limit is for weights and kept tensors together.
+        self.limit_bytes = limit_bytes or device.room_bytes
         self.kept_bytes = 0
         self._device = device
         self._generation = device.generation
-        self._held: dict[tuple[object, ...], Held] = {}
+        self._cached: dict[tuple[object, ...], CachedWeight] = {}
         self._uses = itertools.count(1)
         self._last_touched: object = None
         self._bindings = weakref.WeakKeyDictionary[Form, Binding]()
 
     @property
     def nbytes(self) -> int:
-        return sum(held.buffer.nbytes for held in list(self._held.values()))
+        return sum(cached.buffer.nbytes for cached in list(self._cached.values()))
 
     def bindings(self) -> MutableMapping[Form, Binding]:
-        """What earlier calls have found here. It is replaced whenever a weight is dropped."""
+        """Earlier calls' bindings. The mapping is replaced whenever a weight is dropped."""
         if self._generation != (generation := self._device.generation):
-            self._held, self._generation = {}, generation
+            self._cached, self._generation = {}, generation
             self._bindings = weakref.WeakKeyDictionary()
         return self._bindings
 
-    def touch(self, held: Iterable[Held]) -> int:
+    def touch(self, cached: Iterable[CachedWeight]) -> int:
+        """Mark these weights as the latest to be used, and give the number of this use."""
         use, self._last_touched = next(self._uses), None
-        for one in held:
+        for one in cached:
             one.last_use = use
         return use
 
     def touch_again(self, binding: Binding) -> None:
-        """Weights that were the last to be used are still so, and a model has hundreds."""
+        """As `touch`, but it skips a model's hundreds of weights if they are the latest already."""
         if binding.digests is not self._last_touched:
-            self.touch(binding.held)
+            self.touch(binding.cached)
             self._last_touched = binding.digests
 
-    def hold(self, weights: Sequence[Weight | Derived], deadline: Deadline) -> list[Held]:
-        found = [self._held.get(weight[:3]) for weight in weights]
+    def get_or_load(
+        self, weights: Sequence[Weight | DerivedWeight], deadline: Deadline
+    ) -> list[CachedWeight]:
+        found = [self._cached.get(_key(weight)) for weight in weights]
         use = self.touch(filter(None, found))
         pairs = list(zip(weights, found, strict=True))
-        missing = {weight[:3]: weight for weight, held in pairs if held is None}
-        made = dict(zip(missing, self._hold_all([*missing.values()], use, deadline), strict=True))
-        return [held or made[weight[:3]] for weight, held in pairs]
+        missing = {_key(weight): weight for weight, cached in pairs if cached is None}
+        made = dict(zip(missing, self._load_all([*missing.values()], use, deadline), strict=True))
+        return [cached or made[_key(weight)] for weight, cached in pairs]
 
-    def _hold_all(
-        self, weights: list[Weight | Derived], use: int, deadline: Deadline
-    ) -> list[Held]:
-        """Reading, checking and packing a weight need no GIL, so several are done at a time."""
+    def _load_all(
+        self, weights: list[Weight | DerivedWeight], use: int, deadline: Deadline
+    ) -> list[CachedWeight]:
+        """Reading, checking and packing a weight need no GIL, so threads share the work."""
         if not weights:
             return []
         nbytes, unsaved = sum(_nbytes(x.dtype, x.shape) for x in weights), dict[Digests, Any]()
         self.make_room(nbytes, used_before=use)
-        derived = [x for x in weights if isinstance(x, Derived) and self._device.kind == "cpu"]
+        derived = [
+            x for x in weights if isinstance(x, DerivedWeight) and self._device.kind == "cpu"
+        ]
         arena = Arena(_nbytes(x.dtype, x.shape) for x in derived)
-        hold = functools.partial(
-            self._hold, use=use, deadline=deadline, unsaved=unsaved, arena=arena
+        load = functools.partial(
+            self._load_one, use=use, deadline=deadline, unsaved=unsaved, arena=arena
         )
         if (count := min(usable_cores(), _MOST_READERS, nbytes // _BYTES_PER_READER)) < 2:
-            held = list(map(hold, weights))
+            cached = list(map(load, weights))
         else:
             with ThreadPoolExecutor(count, "weights") as threads:
-                held = list(threads.map(hold, weights))
+                cached = list(threads.map(load, weights))
         if self._packed:
             self._packed.write_soon(unsaved, nbytes)
-        return held
+        return cached
 
     def make_room(self, nbytes: int, used_before: float = np.inf) -> None:
+        """Drop the least recently used weights until this many more bytes fit, if they can."""
         excess = self.nbytes + self.kept_bytes + nbytes - self.limit_bytes
         if excess <= 0:
             return
-        for key, held in sorted(self._held.copy().items(), key=lambda item: item[1].last_use):
-            if excess > 0 and held.last_use < used_before:
-                excess -= held.buffer.nbytes
+        for key, cached in sorted(self._cached.copy().items(), key=lambda item: item[1].last_use):
+            if excess > 0 and cached.last_use < used_before:
+                excess -= cached.buffer.nbytes
                 self._drop(key)
 
     def forget(self, digests: Iterable[str]) -> None:
+        """Drop these weights, and all that set-ups have made of them."""
         unwanted = set(digests)
-        for key in list(self._held):
+        for key in list(self._cached):
             if not unwanted.isdisjoint(key[0] if isinstance(key[0], tuple) else key[:1]):
                 self._drop(key)
 
     def _drop(self, key: tuple[object, ...]) -> None:
-        self._held.pop(key, None)
+        self._cached.pop(key, None)
         self._bindings = weakref.WeakKeyDictionary()
 
-    def _hold(
+    def _load_one(
         self,
-        weight: Weight | Derived,
+        weight: Weight | DerivedWeight,
         use: int,
         deadline: Deadline,
         unsaved: dict[Digests, Any],
         arena: Arena,
-    ) -> Held:
-        if (held := self._held.get(weight[:3])) is None:
+    ) -> CachedWeight:
+        if (cached := self._cached.get(_key(weight))) is None:
             deadline.check()
-            if isinstance(weight, Derived):
+            if isinstance(weight, DerivedWeight):
                 buffer = self._derived(weight, unsaved, arena)
             else:
                 (buffer,) = self._device.upload([weight.value()], deadline)
-            held = self._held.setdefault(weight[:3], Held(buffer))
-        held.last_use = use
-        return held
+            cached = self._cached.setdefault(_key(weight), CachedWeight(buffer))
+        cached.last_use = use
+        return cached
 
-    def _derived(self, weight: Derived, unsaved: dict[Digests, Any], arena: Arena) -> DeviceBuffer:
+    def _derived(
+        self, weight: DerivedWeight, unsaved: dict[Digests, Any], arena: Arena
+    ) -> DeviceBuffer:
+        """Read it from the cache's folder, or else make it and note it in `unsaved`."""
         digests, dtype, shape, _, is_lasting = weight
 
         def make() -> DeviceBuffer:
@@ -193,6 +206,11 @@ class WeightCache:
             return arena.holding(found)
         unsaved[digests] = made = make()
         return made
+
+
+def _key(weight: Weight | DerivedWeight) -> tuple[object, ...]:
+    """Its digest or digests, its dtype and its shape."""
+    return weight[:3]
 
 
 def _nbytes(dtype: np.dtype[Any], shape: Shape) -> int:

@@ -39,15 +39,15 @@ class SecondContext:
     def execute(self, run: Callable[[Engine], Execution], deadline: Deadline) -> Execution:
         """For a job that has no tensor on the GPU, and leaves none. It may be begun again."""
         try:
-            deadline.moves = functools.partial(self._admits, deadline)
-            if not deadline.moves(self._gpu.holds_up(deadline.lane)):
+            deadline.goes_elsewhere = functools.partial(self._admits, deadline)
+            if not deadline.goes_elsewhere(self._gpu.holds_up(deadline.lane)):
                 with contextlib.suppress(GpuTakenError):
                     return run(self._first)
-            deadline.moves = None
+            deadline.goes_elsewhere = None
             with contextlib.suppress(GpuMemoryError):
                 return run(self._engine or self._first)
         finally:
-            deadline.moves = None
+            deadline.goes_elsewhere = None
             with self._lock:
                 self._jobs.discard(deadline)
         return run(self._first)  # It needs memory that the long job has.

@@ -1,4 +1,4 @@
-"""Inside a compile process. It imports the compiler alone, to start quickly and stay small."""
+"""A compile process's loop. It imports the compiler alone, to start quickly and stay small."""
 
 import gc
 import resource
@@ -13,7 +13,7 @@ from compiler.errors import CompilerError, ProgramError
 def serve(connection: Connection) -> None:
     """Answer each step and plan with its result or error, and this process's peak memory."""
     pipeline.warm_up()
-    gc.freeze()  # So that no collection during a compile walks what the imports made.
+    gc.freeze()  # Collections during a compile then skip what the imports made.
     connection.send(_peak_bytes())
     while True:
         step, plan = connection.recv()

@@ -19,23 +19,27 @@ class DeadlineError(Exception):
 class Deadline:
     """When work must stop, and whose it is. Another thread may bring it forward with `cancel`."""
 
-    __slots__ = ("_end", "_limit", "_pause_from", "lane", "moves")
+    __slots__ = ("_end", "_limit", "_pause_from", "goes_elsewhere", "lane")
 
     def __init__(self, seconds: float = math.inf) -> None:
         now = time.monotonic()
         self._end = self._limit = now + seconds
-        # The time since then is the pause that it can still afford.
+        # The work may pause for as long as has passed since this time, which each pause advances.
         self._pause_from = now - _FREE_PAUSE_SECONDS
         self.lane = current_lane.get()
-        # If the work could go elsewhere: whether it does, given whether another lane holds it up.
-        self.moves: Callable[[bool], bool] | None = None
+        # Work that could run elsewhere sets this. A device calls it with whether another lane holds
+        # the work up, and gives the work back if it answers true.
+        self.goes_elsewhere: Callable[[bool], bool] | None = None
 
     @property
     def seconds_left(self) -> float:
         return self._end - time.monotonic()
 
     def for_unstoppable_work(self, grace_seconds: float) -> "Deadline":
-        """A little past the time limit, as if there had been no `cancel`, or else past now."""
+        """A deadline that ends this long after the time limit, even if there was a `cancel`.
+
+        If the limit has passed, or there is none, it ends this long from now.
+        """
         left = self._limit - time.monotonic()
         return Deadline(grace_seconds + (left if 0 < left < math.inf else 0))
 
@@ -56,10 +60,11 @@ class Deadline:
         return self.lane.should_pause() and time.monotonic() - self._pause_from > _NAP_SECONDS
 
     def pause(self, may_pause: Callable[[], bool] = lambda: True) -> None:
+        """Sleep while a less busy lane has work, unless this thread runs an event loop."""
         import asyncio  # Slow to import, and an engine on its own never pauses.
 
         with contextlib.suppress(RuntimeError):
-            if asyncio.get_running_loop():  # Those whom it would pause for need the loop too.
+            if asyncio.get_running_loop():  # The other lanes need the loop too.
                 return
         with self.lane.paused():
             while self.seconds_left > 0 and self.should_pause() and may_pause():

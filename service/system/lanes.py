@@ -1,7 +1,8 @@
 """Whose work this is, and which work pauses for which.
 
-Each key has two lanes: one for work that is known to be long, and one for the rest. Whatever is
-shared is shared between lanes, so what waits in one lane holds up no other.
+A lane is a caller's share of a service. Each API key has two: one for work that is known to be
+long, and one for the rest. Queues and devices are shared out between lanes, so what waits in one
+lane holds up no other. A lane's busy seconds rise while it works, and fall while it does not.
 """
 
 import contextlib
@@ -10,18 +11,18 @@ import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-# The tag of every caller where there are no keys, and of the paths that need none.
+# This is the tag of every caller where there are no keys, and on the paths that need none.
 NO_KEY = "0"
 
 _LONG, _ORDINARY = "l", "o"
 # A lane that has been busy for less than this never pauses.
 _LEAST_BUSY_SECONDS = 0.1
-# The most that is remembered. A pause lasts for at most a third of it.
+# A lane's busy seconds rise no further than this. A pause lasts for at most a third of it.
 _MOST_BUSY_SECONDS = 10.0
-_LOOK_SECONDS = 0.001
+_RECHECK_SECONDS = 0.001
 
 _lock = threading.Lock()
-# The lanes that have a request or a job in this process.
+# This counts each lane's requests and jobs in this process.
 _present: dict["Lane", int] = {}
 
 
@@ -33,9 +34,9 @@ class Lane:
         self.key_tag = name[:-1]
         self._is_long = name.endswith(_LONG)
         self._paused_threads = 0
-        # Its busy seconds at some time, that time, and whether they are rising or falling.
+        # These are its busy seconds at some time, that time, and their rate of change: 1 or -1.
         self._busy = 0.0, 0.0, -1
-        self._next_look = self._booked_until = 0.0
+        self._next_check = self._booked_until = 0.0
 
     @property
     def long(self) -> "Lane":
@@ -43,11 +44,11 @@ class Lane:
 
     @property
     def is_present(self) -> bool:
-        """Never true for an engine on its own, outside a service or a worker."""
+        """Whether the lane has work here. It never has outside a service or a worker."""
         return self in _present
 
     def book(self, seconds: float) -> float:
-        """When the lane's next free stretch of that length starts. It is then taken."""
+        """Reserve the lane's next turn of this length, and give the time at which it starts."""
         with _lock:
             start = max(time.monotonic(), self._booked_until)
             self._booked_until = start + seconds
@@ -72,13 +73,13 @@ class Lane:
 
         Only a long lane pauses for a long one.
         """
-        if len(_present) < 2 or (now := time.monotonic()) < self._next_look:
+        if len(_present) < 2 or (now := time.monotonic()) < self._next_check:
             return False
         own = self._busy_seconds(now)
         others = [x for x in [*_present] if self._is_long or not x._is_long]
         if own > _LEAST_BUSY_SECONDS and any(x._busy_seconds(now) < own / 2 for x in others):
             return True
-        self._next_look = now + _LOOK_SECONDS
+        self._next_check = now + _RECHECK_SECONDS
         return False
 
     @contextlib.contextmanager
@@ -117,5 +118,5 @@ def lane_of(key_tag: str) -> Lane:
 
 
 current_lane = ContextVar("lane", default=lane_of(NO_KEY))  # noqa: B039 (it is shared on purpose)
-# For giving memory back, which goes before all else. Its name sorts first.
+# Jobs that give memory back use this lane. They go before all others, as its name sorts first.
 FREEING = lane_of("!")

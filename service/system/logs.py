@@ -12,10 +12,9 @@ def _add_request_id(record: logging.LogRecord) -> bool:
 
 
 def configure_logging(level: str) -> None:
-    """Ours at `level` and libraries' warnings, on standard error."""
+    """Write the service's records from `level` up, and libraries' warnings, to standard error."""
     # What the format does not show need not be looked up, as the logging HOWTO advises.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None
     handler = logging.StreamHandler()
     handler.addFilter(_add_request_id)
     logging.basicConfig(

@@ -16,12 +16,12 @@ _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 60
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 MOST_MODEL_NAMES = 100
-# The label of the models beyond those. No model can have this name.
+# The models beyond that many share this label, which no model can have as its name.
 OTHER_MODELS = "(other)"
 # A name that has had no request for this long gives way to a new one.
 _IDLE_SECONDS = 3600
 
-Readings = Callable[[], Mapping[tuple[str, ...], float]]
+ReadValues = Callable[[], Mapping[tuple[str, ...], float]]
 
 
 class Metrics:
@@ -52,11 +52,11 @@ class Metrics:
         for stage, milliseconds in timings_ms.items():
             self._stage_seconds(stage).observe(milliseconds / 1e3)
 
-    def watch_gauge(self, name: str, summary: str, labels: list[str], read: Readings) -> None:
+    def watch_gauge(self, name: str, summary: str, labels: list[str], read: ReadValues) -> None:
         """Report a level that its owner keeps, by reading it at each scrape."""
         self.registry.register(_Watcher(GaugeMetricFamily, name, summary, labels, read))
 
-    def watch_counter(self, name: str, summary: str, labels: list[str], read: Readings) -> None:
+    def watch_counter(self, name: str, summary: str, labels: list[str], read: ReadValues) -> None:
         self.registry.register(_Watcher(CounterMetricFamily, name, summary, labels, read))
 
     def _counter(self, name: str, summary: str, *labels: str) -> Counter:
@@ -75,9 +75,9 @@ class _ModelSeries(NamedTuple):
 
 
 class ModelMetrics:
-    """They have a registry of their own, as a model's name is only for those who hold a key.
+    """Each model's metrics, in a registry of their own, as only keys may see a model's name.
 
-    They belong to the event loop, and are given only the names of models that exist.
+    Use it only on the event loop, and only with the names of models that exist.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -91,7 +91,7 @@ class ModelMetrics:
             Histogram("model_batch_size", "Each request's batch", buckets=_BATCH_SIZES, **common),
         )
         self._clock = clock
-        # By name, the least recently used first: its series, and the time of its last request.
+        # Each name has its series and the time of its last request. The idlest comes first.
         self._named: dict[str, tuple[_ModelSeries, float]] = {}
 
     def note_success(
@@ -132,7 +132,7 @@ class _Watcher(Collector):
         name: str,
         summary: str,
         labels: list[str],
-        read: Readings,
+        read: ReadValues,
     ) -> None:
         self._new_family = functools.partial(family, f"{NAMESPACE}_{name}", summary, labels=labels)
         self._read = read

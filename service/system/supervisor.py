@@ -40,7 +40,7 @@ class ChildDiedError(RuntimeError):
 
 
 class _Forked(multiprocessing.context.ForkProcess):
-    """With the methods of `subprocess.Popen` that a supervisor uses."""
+    """A forked process, with the methods of `subprocess.Popen` that a supervisor uses."""
 
     def poll(self) -> int | None:
         return self.exitcode
@@ -69,7 +69,7 @@ class Supervisor:
 
     @property
     def exit_status(self) -> int | None:
-        """None while the process lives."""
+        """The process's exit status, or None while it lives."""
         return self._process.poll()
 
     @property

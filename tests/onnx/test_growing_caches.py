@@ -68,7 +68,7 @@ def test_decoding_agrees_with_onnx_runtime_and_moves_the_cache_only_when_it_is_f
         assert_close(y, expected[1:2])
         cache, arrays = [keys, values], expected[::2]
         history.append((cache, arrays))
-        storages.append(keys.held.storage)
+        storages.append(keys.backing.storage)
     assert [[x is y for y in storages].index(True) for x in storages] == [0, 0, 0, 0, 4, 5, 5]
     for kept, wanted in history:
         assert_close(tuple(x.numpy() for x in kept), wanted)
@@ -90,10 +90,10 @@ def test_the_room_of_a_dropped_continuation_is_used_again(engine, log):
     middle = log(past, 3)
     last = log(middle, 4)
     middle.delete()
-    assert log(past, 5).held.storage is not past.held.storage
+    assert log(past, 5).backing.storage is not past.backing.storage
     assert last.numpy().tolist() == [1, 2, 3, 4]
     del last
-    assert log(past, 5).held.storage is past.held.storage
+    assert log(past, 5).backing.storage is past.backing.storage
 
 
 def test_a_long_loop_is_right_as_its_steps_change_in_size_and_fill_their_room(
@@ -177,7 +177,9 @@ def test_group_query_attention_grows_in_place_unless_a_sequence_is_padded(engine
         expected = reference(graph, dict(zip(model.inputs, [x, *arrays, *rest], strict=True)))
         outputs = model(x, *cache, *rest, keep=True)
         assert_close(tuple(y.numpy() for y in outputs), expected)
-        assert (getattr(outputs[1].held, "storage", None) is cache[0].held.storage) == (not padding)
+        assert (getattr(outputs[1].backing, "storage", None) is cache[0].backing.storage) == (
+            not padding
+        )
         cache, arrays = outputs[1:], expected[1:]
 
 
@@ -202,6 +204,6 @@ def test_one_tensor_can_be_two_inputs_that_grow(engine, load):
 def test_data_may_decide_that_the_new_part_goes_elsewhere(engine, load, device):
     model, past = load(model_of(UNLESS)), engine.put(np.float32([[1, 2], [3, 4]]), device)
     last, first = (model([[5], [6]], past, x, keep=True) for x in (True, False))
-    assert last.held.storage is past.held.storage
+    assert last.backing.storage is past.backing.storage
     assert last.numpy().tolist() == [[1, 2, 5], [3, 4, 6]]
     assert first.numpy().tolist() == [[5, 1, 2], [6, 3, 4]]

@@ -41,7 +41,7 @@ _log = logging.getLogger(__name__)
 
 
 class GpuTakenError(Exception):
-    """The job has given up its turn, as its deadline's `moves` said."""
+    """The job has given up its turn, as its deadline's `goes_elsewhere` said."""
 
 
 class GpuDevice:
@@ -146,14 +146,16 @@ class GpuDevice:
     @contextlib.contextmanager
     def turn(self, deadline: Deadline) -> Iterator[Job]:
         """The job's commands have all run when this ends. If it fails, it has made nothing."""
-        asked, moves = time.monotonic(), deadline.moves
+        asked, goes_elsewhere = time.monotonic(), deadline.goes_elsewhere
         while not self._turn.acquire(timeout=0.02):
             deadline.check()
-            if moves and moves(self.holds_up(deadline.lane, time.monotonic() - asked)):
+            if goes_elsewhere and goes_elsewhere(
+                self.holds_up(deadline.lane, time.monotonic() - asked)
+            ):
                 raise GpuTakenError
         try:
             deadline.check()
-            if moves and moves(False):
+            if goes_elsewhere and goes_elsewhere(False):
                 raise GpuTakenError
             self._holder = deadline.lane, time.monotonic()
             self.channel.open(deadline)
