@@ -16,7 +16,7 @@ from benchmarks.gpu.peers import Peer, on_host
 from benchmarks.harness import Call, against_fastest, interleaved
 from compiler.request import Operand, Program, Request
 from kernelmill.arrays import Array
-from service.devices.cuda.context import allow_shared_memory, bind_launches, load_entries
+from service.devices.cuda.kernels import allow_shared_memory, bind_launches, load_entries
 from service.engine import Engine
 from tests.gpu import checks
 

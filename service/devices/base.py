@@ -14,7 +14,7 @@ from kernelmill.arrays import Array
 from service.system.deadline import Deadline
 
 DeviceKind = Literal["cpu", "gpu"]
-# Gives the code of the kernels with these ids, in order, compiling what it must.
+# This gives the code of the kernels with these ids, in order, compiling what it must.
 FetchCode = Callable[[Sequence[str]], Sequence[Entry]]
 
 Module = TypeVar("Module")
@@ -34,7 +34,7 @@ class DeviceBuffer(Protocol):
 
 
 class KernelTimes:
-    """By entry point: how often each kernel has been launched, and for how long in all."""
+    """How often each entry point has been launched, and how long it has run in all."""
 
     def __init__(self) -> None:
         self.calls = collections.Counter[str]()
@@ -56,11 +56,11 @@ class Executable(Protocol):
         """
 
     def timed(self, times: KernelTimes) -> "Executable":
-        """One for a single thread that gives the same outputs, and adds each run to `times`."""
+        """An executable for one thread that gives the same outputs, and adds runs to `times`."""
 
 
 class Device(Protocol):
-    """Thread-safe."""
+    """A place where kernels run and tensors are kept. Thread-safe."""
 
     @property
     def kind(self) -> DeviceKind: ...
@@ -79,10 +79,10 @@ class Device(Protocol):
 
     @property
     def generation(self) -> int:
-        """Changes when the device fails, and all its buffers are lost."""
+        """A number that changes when the device fails, and all its buffers are lost."""
 
     def load(self, plan: Plan, fetch_code: FetchCode) -> Executable:
-        """Only the kernels that the device does not have loaded are fetched."""
+        """Make a plan ready to run. Only the code that the device lacks is fetched."""
 
     def upload(self, arrays: Sequence[Array], deadline: Deadline) -> list[Any]:
         """Buffers for dense arrays. The CPU's are the arrays themselves, which must not change."""
@@ -93,7 +93,7 @@ class Device(Protocol):
         """A buffer's first elements along each axis: as a buffer if kept, or else as an array."""
 
     def collect(self) -> None:
-        """Give back now the memory of dropped buffers, which else may wait for the next job."""
+        """Free dropped buffers now. Otherwise that may wait for the next job."""
 
 
 def modules_of(plan: Plan) -> dict[str, tuple[str, ...]]:

@@ -34,8 +34,8 @@ class BufferPool:
     def __init__(self, idle_limit_bytes: int = _IDLE_BYTES) -> None:
         self.idle_limit_bytes = idle_limit_bytes
         self._lent: dict[int, tuple[weakref.ref[Array], mmap.mmap]] = {}
-        # Oldest first. Each change is one list operation, so no lock is needed, which matters:
-        # the garbage collector can return a block in the middle of any code, this class's too.
+        # The oldest comes first. Each change is one list operation, as a lock could deadlock: the
+        # garbage collector can return a block in the middle of any code, this class's too.
         self._idle: list[mmap.mmap] = []
 
     def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
@@ -87,7 +87,7 @@ class Arena:
     """
 
     def __init__(self, sizes: Iterable[int]) -> None:
-        """For arrays of these sizes in bytes."""
+        """`sizes` are those of the arrays to come, in bytes."""
         total = sum(map(self._room_for, sizes))
         self._block = _mapped(_rounded_up(total), total) if total >= 2 * _HUGE_PAGE else None
         self._used, self._lock = 0, threading.Lock()
@@ -98,8 +98,8 @@ class Arena:
         is_wanted = 8 * mmap.PAGESIZE <= nbytes < 16 * _HUGE_PAGE
         return nbytes + -nbytes % mmap.PAGESIZE if is_wanted else 0
 
-    def holding(self, array: Array) -> Array:
-        """The array, or a copy whose pages go back to the system when it dies."""
+    def moved_in(self, array: Array) -> Array:
+        """A copy here, whose pages are freed when it dies, or the array if that gains nothing."""
         if self._block is None or not (room := self._room_for(array.nbytes)):
             return array
         with self._lock:
@@ -138,9 +138,15 @@ def corner_of(array: Array, shape: Shape) -> Array:
 
 
 def _rounded_up(size: int) -> int:
-    """Sizes that differ by little share a class, and large ones are whole huge pages."""
+    """A block's size. Sizes that differ by little share one, and large ones fill huge pages."""
     step = 1 << size.bit_length() - 3 if size < _HUGE_PAGE else _HUGE_PAGE
     return -(-size // step) * step
 
 
 pool = BufferPool(min(_IDLE_BYTES, usable_memory() // 8))
+_unpooled = BufferPool(idle_limit_bytes=0)
+
+
+def allocate_transient(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """An aligned array that leaves no idle memory behind, as for a weight that is read once."""
+    return aligned(_unpooled.allocate(shape, dtype))

@@ -13,16 +13,16 @@ from service.numbers import NUMPY_DTYPES
 
 _CODES = {"signed": 0, "unsigned": 1, "float": 2, "complex": 5, "bool": 6}
 _BFLOAT_CODE = 4
-# Each dtype's code, bits and lanes.
+# DLPack describes a dtype by a code, its bits and its lanes.
 _TYPES = {
     NUMPY_DTYPES[x]: (_BFLOAT_CODE if x is BFLOAT16 else _CODES[x.kind], 8 * x.itemsize, 1)
     for x in DTYPES
 }
 _DTYPES = {described: dtype for dtype, described in _TYPES.items()}
 
-# A DLTensor: data, device type and number, rank, dtype, shape, strides and offset in bytes.
+# A DLTensor has data, device type and number, rank, dtype, shape, strides and offset in bytes.
 _TENSOR = struct.Struct("Qiii BBH QQQ")
-# Where that is in a capsule's structure, by the capsule's name.
+# The capsule's name says where the DLTensor lies in its structure.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -35,7 +35,7 @@ _TensorBytes = ctypes.c_char * _TENSOR.size
 
 
 class View(NamedTuple):
-    """`strides` are in elements, or None for a dense array in row-major order."""
+    """An array's place in memory. `strides` are in elements, or None if it is dense."""
 
     address: int
     dtype: np.dtype[Any]
@@ -44,7 +44,7 @@ class View(NamedTuple):
 
 
 def view_in(capsule: object) -> View:
-    """It is valid for as long as the capsule is held, which then hands the array back itself."""
+    """A capsule's array, which is valid while the capsule is held and is released with it."""
     data, _, _, rank, *described, sizes, steps, offset = _TENSOR.unpack(_tensor_in(capsule))
     if (dtype := _DTYPES.get(tuple(described))) is None:
         code, bits, _ = described
@@ -63,7 +63,7 @@ def view_in(capsule: object) -> View:
 def capsule_of(
     view: View, device: tuple[int, int], owner: object, max_version: Any, is_copy: bool
 ) -> object:
-    """For a dense view, which is read-only unless it is a copy. It holds on to `owner`.
+    """A capsule that keeps `owner` alive, for a dense view. It is read-only unless a copy.
 
     NumPy makes it, of an array whose elements it never reads, and then the device and the dtype
     are put right. So no Python has to run in a consumer's deleter, which may come as Python exits.

@@ -198,12 +198,12 @@ class WeightCache:
 
         def make() -> DeviceBuffer:
             buffer = weight.make()
-            return arena.holding(buffer) if isinstance(buffer, np.ndarray) else buffer
+            return arena.moved_in(buffer) if isinstance(buffer, np.ndarray) else buffer
 
         if not (self._packed and is_lasting and _nbytes(dtype, shape) >= LEAST_BYTES):
             return make()
         if (found := self._packed.read(digests, dtype, shape)) is not None:
-            return arena.holding(found)
+            return arena.moved_in(found)
         unsaved[digests] = made = make()
         return made
 

@@ -43,7 +43,7 @@ class Backend(Protocol):
         """The key's content. Raises FileNotFoundError."""
 
     def create(self, key: str, content: bytes) -> bool:
-        """False, with nothing changed, if the key exists."""
+        """Write a new key. If the key exists, change nothing and give False."""
 
     def empty(self, key: str) -> None:
         """Leave the key with no content. This works on a full disk."""

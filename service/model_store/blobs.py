@@ -60,7 +60,7 @@ def write_blob(chunks: Iterable[bytes | memoryview], folder: Path) -> str:
 
 
 def open_regular(file: Path | int) -> io.BufferedReader:
-    """A folder or a pipe in a file's place is damage, and a pipe would never open."""
+    """Open a regular file. Anything else in its place is damage, and a pipe would block."""
     descriptor = file if isinstance(file, int) else os.open(file, os.O_RDONLY | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)

@@ -58,7 +58,7 @@ class FolderBackend:
             raise FileNotFoundError(key) from None
 
     def create(self, key: str, content: bytes) -> bool:
-        """Called only inside `adding`, whose lock keeps the check and the rename together."""
+        """Call it only inside `adding`, whose lock keeps the check and the rename together."""
         path = self._root / key
         if _stamp(path):
             return False
@@ -96,7 +96,7 @@ class FolderBackend:
     def adding(self, folder: Path, blobs: Collection[str]) -> Iterator[Path]:
         for blob in blobs:
             if not (self._blobs / blob).exists():
-                _sync(folder / blob)  # The slow part, done before others are locked out.
+                _sync(folder / blob)  # This is slow, so it is done before taking the lock.
         with locked(self._root):
             self._blobs.mkdir(exist_ok=True)
             for blob in blobs:
@@ -117,7 +117,7 @@ class FolderBackend:
 
 
 class _LazyListing(Mapping[str, Stamp]):
-    """Finding the latest of thousands of versions needs the stamp of only one."""
+    """A listing that reads stamps on demand, as finding the latest version needs only one."""
 
     def __init__(self, root: Path, keys: set[str]) -> None:
         self._root, self._keys = root, keys

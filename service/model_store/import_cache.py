@@ -10,35 +10,37 @@ from compiler.request import Limits, Operand, Program
 from kernel_cache.cache import KernelCache
 from kernel_cache.entry import Entry
 from service import models
-from service.model_store.importing import Imported, Place
+from service.model_store.importing import Imported, WeightLocation
 from service.model_store.manifest import Manifest
 
 
-def remember(cache: KernelCache, manifest: Manifest, limits: Limits, imported: Imported) -> None:
+def cache_import(
+    cache: KernelCache, manifest: Manifest, limits: Limits, imported: Imported
+) -> None:
     """Keep the import's result, unless a weight had to be decoded and so is in no blob."""
     if imported.decoded is None:
         weights = [(x.name, x.dtype, x.shape) for x in imported.weights]
         program = imported.program._asdict()
-        text = json.dumps([program, weights, imported.places]).encode()
+        text = json.dumps([program, weights, imported.locations]).encode()
         entry = Entry(_key(manifest, limits), text, "", {})
         cache.get_or_build(entry.id, lambda: entry)
 
 
-def recall(cache: KernelCache, manifest: Manifest, limits: Limits) -> Imported | None:
+def cached_import(cache: KernelCache, manifest: Manifest, limits: Limits) -> Imported | None:
     if (entry := cache.get(_key(manifest, limits))) is None:
         return None
-    program, weights, places = json.loads(entry.binary)
+    program, weights, locations = json.loads(entry.binary)
     return Imported(
         manifest.sources,
         Program(**program | {"attrs": ()}),
         manifest.signature,
         tuple(Operand(name, dtype, tuple(shape)) for name, dtype, shape in weights),
-        tuple(map(Place._make, places)),
+        tuple(map(WeightLocation._make, locations)),
     )
 
 
 def _key(manifest: Manifest, limits: Limits) -> str:
-    """Another release finds nothing. Versions of the same files share an entry."""
+    """The key differs between releases, and is shared by versions of the same files."""
     content = manifest.model_dump_json(include={"sources", "inputs", "outputs"})
     identity = f"{source_digest()} {_own_digest()} {limits} {content}"
     return f"model-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"

@@ -37,8 +37,10 @@ from service.model_store.manifest import Sources, StoredArray, StoredFile
 from service.model_store.stored_weights import OpenBlob, Span, WeightReader
 from service.models.examples import parse_examples
 from service.models.formats import importer_for
-from service.models.model import Model, Signature, as_weight
-from service.models.signature import MOST_INPUTS, batch_obstacle, checked_outputs
+from service.models.model import Model, as_weight
+from service.models.output_types import checked_outputs
+from service.models.signature import MOST_INPUTS, Signature
+from service.models.trial_plans import batch_obstacle
 from service.models.weight_files import NamedFile, SentWeights
 from service.system.deadline import Deadline
 from service.system.supervisor import ChildDiedError, Supervisor
@@ -62,13 +64,13 @@ class ImportJob(NamedTuple):
     # An upload is split into blobs and checked by planning. Stored blobs are checked by digest.
     model: Upload | manifest.Manifest
     blobs: Path
-    # For the weights that an importer computes or decodes, which go into one nameless file.
+    # The weights that an importer computes or decodes go into one nameless file in this folder.
     scratch: Path
     limits: Limits
     max_bytes: int
 
 
-class Place(NamedTuple):
+class WeightLocation(NamedTuple):
     """Where a weight's bytes are: in a blob or, with none, in the nameless file."""
 
     blob: str | None
@@ -81,22 +83,24 @@ class Imported(NamedTuple):
     program: Program
     signature: Signature
     weights: tuple[Operand, ...]
-    places: tuple[Place, ...]
-    decoded: Array | None = None  # The nameless file.
+    locations: tuple[WeightLocation, ...]
+    decoded: Array | None = None  # This is the nameless file's content.
 
     def as_model(self, name: str, version: int, blobs: Path) -> Model:
         opened = {
             blob: OpenBlob(blobs / blob) if blob else OpenBlob(blobs / "decoded", self.decoded)
-            for blob in {place.blob for place in self.places}
+            for blob in {location.blob for location in self.locations}
         }
         damaged: set[str] = set()
 
-        def weight(operand: Operand, place: Place) -> Weight:
+        def weight(operand: Operand, location: WeightLocation) -> Weight:
             dtype, shape = wire.numpy_dtype(operand.dtype or ""), operand.shape or ()
-            span = Span(opened[place.blob], place.offset, place.digest)
-            return as_weight(place.digest, dtype, shape, WeightReader(span, dtype, shape, damaged))
+            span = Span(opened[location.blob], location.offset, location.digest)
+            return as_weight(
+                location.digest, dtype, shape, WeightReader(span, dtype, shape, damaged)
+            )
 
-        weights = tuple(map(weight, self.weights, self.places))
+        weights = tuple(map(weight, self.weights, self.locations))
         return Model(name, version, self.program, self.signature, self.weights, weights, damaged)
 
 
@@ -110,7 +114,7 @@ def import_model(job: ImportJob, deadline: Deadline) -> Imported:
         if isinstance(result, Exception):
             raise result
         imported: Imported = result
-        if any(place.blob is None for place in imported.places):
+        if any(location.blob is None for location in imported.locations):
             return imported._replace(decoded=map_file(recv_handle(child.connection)))
         return imported
     except ChildDiedError as error:
@@ -125,10 +129,10 @@ def import_model(job: ImportJob, deadline: Deadline) -> Imported:
 
 def _serve(connection: Connection) -> None:
     job, seconds = connection.recv()
-    copies = _Copies(job.scratch)
+    decoded = _DecodedWeights(job.scratch)
     try:
         _limit_resources(job, seconds)
-        connection.send(_import(job, copies))
+        connection.send(_import(job, decoded))
     except MemoryError:
         connection.send(LimitError("reading the model takes too much memory for its files' size"))
     except (ProgramError, TooLargeError, UnavailableError, OSError) as error:
@@ -138,8 +142,8 @@ def _serve(connection: Connection) -> None:
         failure.add_note("".join(traceback.format_exception(error)))
         connection.send(failure)
     else:
-        if copies.file:
-            send_handle(connection, copies.file.fileno(), os.getppid())
+        if decoded.file:
+            send_handle(connection, decoded.file.fileno(), os.getppid())
             connection.recv()  # Some systems drop a descriptor whose sender has gone.
 
 
@@ -151,25 +155,25 @@ def _limit_resources(job: ImportJob, seconds: float) -> None:
     largest = max(path.stat().st_size for path in paths)
     for kind, most in (
         (resource.RLIMIT_DATA, _BASE_MEMORY_BYTES + _MEMORY_FACTOR * largest),
-        (resource.RLIMIT_CPU, math.ceil(seconds) + 1),  # Which holds even if the parent dies.
+        (resource.RLIMIT_CPU, math.ceil(seconds) + 1),  # This holds even if the parent dies.
         (resource.RLIMIT_CORE, 0),
     ):
         with contextlib.suppress(ValueError):  # There is a lower limit already.
             resource.setrlimit(kind, (most, most))
 
 
-def _import(job: ImportJob, copies: "_Copies") -> Imported:
+def _import(job: ImportJob, decoded: "_DecodedWeights") -> Imported:
     if not isinstance(job.model, Upload):
         check_digests(job.model.sources, job.blobs)
-        return _import_sources(job, job.model.sources, {}, copies)
+        return _import_sources(job, job.model.sources, {}, decoded)
     sent = SentWeights(job.model.program.name, job.model.weights)
     sources = _split(job.model, sent, job.blobs, job.max_bytes)
     with sent.explaining_absences():
-        return _import_sources(job, sources, sent.left_out, copies)
+        return _import_sources(job, sources, sent.left_out, decoded)
 
 
 def _import_sources(
-    job: ImportJob, sources: Sources, left_out: Mapping[str, str], copies: "_Copies"
+    job: ImportJob, sources: Sources, left_out: Mapping[str, str], decoded: "_DecodedWeights"
 ) -> Imported:
     mapped = {blob: map_file(job.blobs / blob) for blob in sources.blobs}
     files = WeightFiles(
@@ -184,12 +188,12 @@ def _import_sources(
         None if declared is None else manifest.as_specs(declared),
         job.limits,
     )
-    finder = _Finder(mapped)
-    weights, places = [], []
+    finder = _BlobFinder(mapped)
+    weights, locations = [], []
     for name, weight in definition.weights.items():
         array = np.asarray(as_operand(weight))
         weights.append(Operand(name, array.dtype.name, array.shape))
-        places.append(finder.find(array) or copies.add(array))
+        locations.append(finder.find(array) or decoded.add(array))
     if isinstance(job.model, Upload):
         if len(definition.inputs) > MOST_INPUTS:
             raise LimitError(f"the model is over the limit of {MOST_INPUTS:,} inputs")
@@ -203,7 +207,7 @@ def _import_sources(
     examples = parse_examples(warm, definition.inputs) if isinstance(warm, bytes) else warm
     options = job.model.precision, examples, job.model.batching, obstacle
     signature = Signature(definition.inputs, outputs, *options)
-    return Imported(sources, definition.program, signature, tuple(weights), tuple(places))
+    return Imported(sources, definition.program, signature, tuple(weights), tuple(locations))
 
 
 def check_digests(sources: Sources, blobs: Path) -> None:
@@ -212,7 +216,7 @@ def check_digests(sources: Sources, blobs: Path) -> None:
 
 
 def _split(upload: Upload, sent: SentWeights, blobs: Path, max_bytes: int) -> Sources:
-    """Each array becomes a blob, so that versions and models share those that are equal."""
+    """Turn an upload into blobs, one for each array, so that models share equal ones."""
     blobs.mkdir()
     arrays = []
     unpacked_bytes = 0
@@ -226,7 +230,9 @@ def _split(upload: Upload, sent: SentWeights, blobs: Path, max_bytes: int) -> So
         StoredFile(name=file.name, blob=move_to_blob(file.path, blobs))
         for file in (upload.program, *sent.others)
     ]
-    declared = None if upload.declared_inputs is None else manifest.stored(upload.declared_inputs)
+    declared = (
+        None if upload.declared_inputs is None else manifest.stored_specs(upload.declared_inputs)
+    )
     return Sources(program=program, declared_inputs=declared, arrays=arrays, files=files)
 
 
@@ -234,31 +240,31 @@ def _view(memory: Array | None, offset: int, dtype: str, shape: tuple[int, ...])
     return np.ndarray(shape, wire.numpy_dtype(dtype), memory, offset)
 
 
-class _Finder:
+class _BlobFinder:
     """Finds the blob that an array is a view of, by its address. Devices take any alignment."""
 
     def __init__(self, mapped: Mapping[str, Array]) -> None:
         self._mapped = mapped
         self._spans = sorted((x.ctypes.data, x.nbytes, blob) for blob, x in mapped.items())
 
-    def find(self, array: Array) -> Place | None:
+    def find(self, array: Array) -> WeightLocation | None:
         index = bisect.bisect_right(self._spans, array.ctypes.data, key=lambda span: span[0])
         start, size, blob = self._spans[index - 1]
         offset = array.ctypes.data - start
         if not index or offset + array.nbytes > size:
             return None
         part = self._mapped[blob][offset : offset + array.nbytes]
-        return Place(blob, offset, blob if part.size == size else digest_of_mapped(part))
+        return WeightLocation(blob, offset, blob if part.size == size else digest_of_mapped(part))
 
 
-class _Copies:
+class _DecodedWeights:
     """A file with no name, made on first use, which no crash can leave behind."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.file: IO[bytes] | None = None
 
-    def add(self, array: Array) -> Place:
+    def add(self, array: Array) -> WeightLocation:
         if self.file is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             self.file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (the parent gets it)
@@ -266,4 +272,4 @@ class _Copies:
         offset = self.file.tell()
         self.file.write(wire.raw_bytes(array))
         self.file.flush()
-        return Place(None, offset, hashlib.sha256(wire.raw_bytes(array)).hexdigest())
+        return WeightLocation(None, offset, hashlib.sha256(wire.raw_bytes(array)).hexdigest())

@@ -15,11 +15,11 @@ from compiler.frontend.model import ModelDefinition, Size, TensorSpec
 from compiler.request import Precision
 from service.errors import UnavailableError
 from service.model_store.blobs import DIGEST_PATTERN
-from service.models.model import Example, Signature
+from service.models.signature import Example, Signature
 
 FORMAT = 2
 
-# A blob's name. Being checked, it is safe in a path.
+# This is a blob's name, which the check makes safe in a path.
 Digest = Annotated[str, Field(pattern=rf"^{DIGEST_PATTERN}$")]
 
 _FORMAT_1_FIELDS = {"format", "sources", "inputs", "outputs"}
@@ -56,7 +56,7 @@ class StoredSpec(BaseModel):
     shape: tuple[Size, ...] | None
 
 
-def stored(specs: tuple[TensorSpec, ...]) -> list[StoredSpec]:
+def stored_specs(specs: tuple[TensorSpec, ...]) -> list[StoredSpec]:
     return [StoredSpec(**spec._asdict()) for spec in specs]
 
 
@@ -83,7 +83,7 @@ class Manifest(BaseModel):
     format: Literal[1, 2] = 2
     name: str = ""
     version: int = 0
-    # Random, so that an upload can tell its own manifest from another of the same files.
+    # This is random, so that an upload can tell its own manifest from another of the same files.
     upload: str = ""
     sources: Sources
     # The sizes of the blobs that are not arrays.
@@ -95,7 +95,7 @@ class Manifest(BaseModel):
     batching: bool | None = None
     # It is only ever shown. A service proves for itself that a batch may run.
     batch_obstacle: str | None = None
-    # The added fields that a reader may not pass over, as they change answers or name blobs.
+    # A reader may not pass over the fields named here, as they change answers or name blobs.
     requires: list[str] = []
     checksum: str = ""
 
@@ -153,7 +153,7 @@ class Manifest(BaseModel):
             raise ProgramError("the store's record of it is damaged; upload the model again")
 
     def _agrees_with_itself(self) -> bool:
-        """Format 1 has no checksum, but it says some things twice."""
+        """Whether the things that format 1 says twice agree, as that format has no checksum."""
         sources, sizes = self.sources, self.blob_sizes
         is_expression = PurePath(sources.program.name).suffix.lower() == ".py"
         return (

@@ -34,15 +34,16 @@ _UPLOAD_SECONDS = 24 * 3600
 _COLLECTION_SECONDS = 120
 # A collection starts no delete after this long, which leaves its last one time to land.
 _DELETING_SECONDS = 30
-# Transfers at once, and parts at once in each: together they bound an upload's memory.
+# The transfers at once, the parts at once in each, and a part's size bound an upload's memory.
 _TRANSFERS, _PARTS_AT_ONCE, _PART_BYTES = 4, 2, 8 * 2**20
 _MOST_PARTS = 10_000
 
 
 class _Patience(NamedTuple):
     retries: int
-    retry_seconds: float  # From a request's first sending, after which it is not sent again.
-    # Until the answer begins, the request's own sending included, and then between its pieces.
+    # A request is not sent again once this long has passed since its first sending.
+    retry_seconds: float
+    # This limits the wait for an answer's start, sending included, and then for each piece.
     silence_seconds: float
 
 
@@ -61,7 +62,7 @@ _EXPLANATIONS = {
 
 @contextlib.contextmanager
 def _as_unavailable(*, may_be_missing: bool = False) -> Iterator[None]:
-    """The library raises FileNotFoundError for every 404, whether a key or the bucket is gone."""
+    """Turn the library's errors into ours. Its FileNotFoundError may be for the whole bucket."""
     try:
         yield
     except (BaseError, FileNotFoundError) as error:
@@ -110,7 +111,7 @@ class S3Backend:
         except (BaseError, ValueError):
             raise UsageError("write the store's URL as s3://BUCKET or s3://BUCKET/PREFIX") from None
         self.scratch = Scratch(scratch)
-        self._hasty_until = 0.0
+        self._fails_fast_until = 0.0
 
     @_as_unavailable()
     def probe(self) -> None:
@@ -118,14 +119,14 @@ class S3Backend:
 
     @_as_unavailable()
     def listing(self, prefix: str, only: Collection[str] | None = None) -> Listing:
-        """After one has run out of patience, others fail quickly, so that none pile up."""
+        """After one listing has timed out, others fail quickly for a while, so none pile up."""
         started = time.monotonic()
         try:
-            bucket = self._probing if started < self._hasty_until else self._bucket
+            bucket = self._probing if started < self._fails_fast_until else self._bucket
             found = bucket.list(prefix).collect()
         except BaseError:
             if time.monotonic() - started > _ASKING.retry_seconds:
-                self._hasty_until = time.monotonic() + _ASKING.retry_seconds
+                self._fails_fast_until = time.monotonic() + _ASKING.retry_seconds
             raise
         return {
             one["path"]: Stamp(one["size"], (one["e_tag"], one["last_modified"]))
@@ -195,7 +196,7 @@ class S3Backend:
 
     @contextlib.contextmanager
     def _marker(self, prefix: str, content: str) -> Iterator[Callable[[], float]]:
-        """Gives the time by the bucket's clock, which ours need not agree with."""
+        """Keep a marker in the bucket, and give the bucket's clock, which may differ from ours."""
         key = f"{prefix}/{uuid.uuid4().hex}"
         self._bucket.put(key, content.encode(), use_multipart=False)
         try:

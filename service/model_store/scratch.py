@@ -12,7 +12,10 @@ _LOCK = "lock"
 
 @contextlib.contextmanager
 def locked(folder: Path, *, waits: bool = True) -> Iterator[None]:
-    """Against all other threads and processes. Unless it `waits`, raises BlockingIOError."""
+    """Lock a folder against other threads and processes.
+
+    If it is locked already and this is not to wait, it raises BlockingIOError.
+    """
     with (folder / _LOCK).open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
         yield
@@ -26,7 +29,7 @@ class Scratch:
     def folder(self) -> Iterator[Path]:
         self.root.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            with locked(self.root):  # So that no sweep finds the folder before it is locked.
+            with locked(self.root):  # No sweep may find the folder before it is locked.
                 folder = Path(tempfile.mkdtemp(dir=self.root))
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
                 stack.enter_context(locked(folder))

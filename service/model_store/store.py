@@ -17,9 +17,9 @@ from service.model_store.audit import Audit, missing_blob
 from service.model_store.backend import BLOBS, Backend, blob_key
 from service.model_store.blobs import DamagedBlobError
 from service.model_store.folder import FolderBackend
-from service.model_store.import_cache import recall, remember
+from service.model_store.import_cache import cache_import, cached_import
 from service.model_store.importing import Imported, ImportJob, Upload, import_model
-from service.model_store.manifest import Manifest, ManifestError, stored
+from service.model_store.manifest import Manifest, ManifestError, stored_specs
 from service.model_store.versions import Record, Versions
 from service.models.examples import check_examples
 from service.models.model import Model
@@ -29,7 +29,7 @@ from service.system.deadline import Deadline
 
 log = logging.getLogger(__name__)
 
-# How much is hashed to find damage early. Weights are checked in any case as they are read.
+# This much is hashed to find damage early. Weights are checked in any case as they are read.
 _BRIEF_AUDIT_BYTES = 16 * 2**20
 _INDEX_AUDIT_BYTES = 2**30
 
@@ -75,7 +75,7 @@ class ModelStore:
         self.is_local = self._backend.is_local
         self._versions = Versions(self._backend)
         self._audit = Audit(self._backend)
-        # Why the sound manifests with these checksums did not open when they were last tried.
+        # By its checksum, this says why a sound manifest did not open when it was last tried.
         self._refusals: dict[str, str] = {}
 
     @explaining_disk_errors()
@@ -85,7 +85,7 @@ class ModelStore:
 
     @explaining_disk_errors()
     def versions(self, reference: Reference) -> list[int]:
-        """Those that the reference covers, in order. There is at least one."""
+        """The versions that the reference covers, in order. There is at least one."""
         live = self._versions.listing(reference.name).live(reference.name)
         if not live or reference.version not in (None, *live):
             raise reference.not_found(live)
@@ -159,7 +159,7 @@ class ModelStore:
 
     @explaining_disk_errors()
     def open(self, name: str, version: int) -> Model | None:
-        """None if the version has been deleted."""
+        """The version, ready to run, or None if it has been deleted."""
         if (manifest := self._versions.manifest(name, version)) is None:
             return None
         self._refusals.pop(manifest.checksum, None)
@@ -167,9 +167,9 @@ class ModelStore:
             self._check_blobs(Record.of(name, version, manifest), _BRIEF_AUDIT_BYTES)
             with self._backend.fetching(manifest.sources.blobs) as blobs:
                 job = self._job(manifest, blobs)
-                if (imported := recall(self._cache, manifest, job.limits)) is None:
+                if (imported := cached_import(self._cache, manifest, job.limits)) is None:
                     imported = self._import_stored(job, manifest)
-                    remember(self._cache, manifest, job.limits, imported)
+                    cache_import(self._cache, manifest, job.limits, imported)
                 model = imported.as_model(name, version, blobs)
                 return dataclasses.replace(model, checksum=manifest.checksum)
         except (FileNotFoundError, UnavailableError) as error:
@@ -198,14 +198,14 @@ class ModelStore:
             upload=secrets.token_hex(16),
             sources=sources,
             file_bytes={blob: (job.blobs / blob).stat().st_size for blob in files},
-            inputs=stored(imported.signature.inputs),
-            outputs=stored(imported.signature.outputs),
+            inputs=stored_specs(imported.signature.inputs),
+            outputs=stored_specs(imported.signature.outputs),
             precision=upload.precision,
             warm=imported.signature.warm,
             batching=upload.batching,
             batch_obstacle=imported.signature.batch_obstacle,
         )
-        remember(self._cache, manifest, job.limits, imported)
+        cache_import(self._cache, manifest, job.limits, imported)
         try:
             with self._backend.adding(job.blobs, sources.blobs) as blobs:
                 model = imported.as_model(name, 0, blobs)
@@ -220,7 +220,7 @@ class ModelStore:
 
     @explaining_disk_errors()
     def delete(self, reference: Reference) -> list[int]:
-        """The oldest goes first, so that a crash part of the way leaves the latest as it was."""
+        """Delete versions and give their numbers. The oldest goes first, in case of a crash."""
         versions = self.versions(reference)
         self._versions.delete(reference.name, versions)
         return versions
@@ -239,7 +239,7 @@ class ModelStore:
             self._backend.collect(self._blobs_in_use)
 
     def _blobs_in_use(self) -> set[str]:
-        """Raises if any manifest cannot be read, since any blob might then be in use."""
+        """All versions' blobs. It raises if a manifest is unreadable, as that may name any."""
         listing, blobs = self._versions.listing(), set[str]()
         for name in listing.numbers:
             for record in self._versions.newest_first(listing, name):
@@ -249,7 +249,7 @@ class ModelStore:
         return blobs
 
     def _check_blobs(self, record: Record, most_bytes: float) -> None:
-        """A bucket's blobs are left to be checked as they are fetched."""
+        """Raise if a folder's blob is damaged. A bucket's are checked as they are fetched."""
         if self.is_local:
             stamps = self._backend.listing(BLOBS, list(map(blob_key, record.blobs)))
             if reason := self._audit.reasons([record], stamps, most_bytes)[0]:
@@ -276,7 +276,7 @@ class ModelStore:
 
 @contextlib.contextmanager
 def _leaving_unused_files() -> Iterator[None]:
-    """Whatever a failure leaves is found the next time."""
+    """Only log a failure to clean up, since the next time finds whatever it leaves."""
     try:
         yield
     except (OSError, UnavailableError) as error:

@@ -17,14 +17,11 @@ import numpy as np
 from compiler.request import Shape
 from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
-from service.devices.buffers import BufferPool, aligned
+from service.devices.buffers import allocate_transient
 from service.model_store.blobs import DamagedBlobError, copy_mapped, map_file
 
 # A weight that decides a plan is read on every request, so those under this size are kept.
 _KEPT_BYTES = 2**16
-
-# It keeps no idle memory, so a weight that was read only to be packed or sent leaves none behind.
-_memory = BufferPool(idle_limit_bytes=0)
 
 
 class OpenBlob:
@@ -61,7 +58,7 @@ class WeightReader:
 
     def _read(self) -> Array:
         blob = self._span.blob
-        array = aligned(_memory.allocate(self._shape, self._dtype))
+        array = allocate_transient(self._shape, self._dtype)
         if not self._fill(array, blob.mapped):
             # An upload or a backup may have put a sound file in place of the one that is mapped.
             with contextlib.suppress(OSError, DamagedBlobError):

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from service.errors import UnavailableError
 from service.model_store.backend import Backend, Listing, Stamp
 from service.model_store.manifest import Manifest, ManifestError
-from service.models.model import Signature
 from service.models.names import NAME_PATTERN, VERSION_PATTERN, Reference
+from service.models.signature import Signature
 from service.system.deadline import Deadline
 
 log = logging.getLogger(__name__)
@@ -47,12 +47,13 @@ class Versions:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        # Each manifest's key has its state in the listing from which its record was read.
         self._records: dict[str, tuple[tuple[Stamp, bool], Record]] = {}
         # A backup that is put back may lack numbers that have been given out since it was made.
         self._highest: dict[str, int] = {}
 
     def listing(self, name: str | None = None) -> "VersionListing":
-        """Of one model, or of all."""
+        """The versions of one model, or of all."""
         keys = self._backend.listing(MODELS if name is None else _folder(name))
         listing = VersionListing(keys)
         for model, numbers in listing.numbers.items():
@@ -73,7 +74,7 @@ class Versions:
         raise reference.not_found(listing.live(name))
 
     def record(self, listing: "VersionListing", name: str, version: int) -> Record | None:
-        """None if the version has been deleted."""
+        """The version's record, or None if it has been deleted."""
         key, state = _key(name, version), listing.state(name, version)
         if (known := self._records.get(key)) and known[0] == state:
             return known[1]
@@ -95,12 +96,14 @@ class Versions:
                 yield error
 
     def manifest(self, name: str, version: int) -> Manifest | None:
-        """None if the version has been deleted."""
+        """The version's manifest, or None if it has been deleted."""
         key = _key(name, version)
         text = self._read(key)
         manifest = Manifest.parse(text, name, version) if text else None
-        is_older = manifest is None or manifest.format == 1
-        if is_older and self._backend.listing(_folder(name), [_key(name, version, _RECEIPT)]):
+        expects_no_receipt = manifest is None or manifest.format == 1
+        if expects_no_receipt and self._backend.listing(
+            _folder(name), [_key(name, version, _RECEIPT)]
+        ):
             # An upload may have written both files since the first read.
             manifest = Manifest.parse(self._read(key), name, version)
             if manifest.format == 1:
@@ -126,7 +129,7 @@ class Versions:
         return sealed
 
     def delete(self, name: str, versions: Iterable[int]) -> None:
-        """The highest manifest stays, empty, so that its number is not used again."""
+        """Delete versions. The highest manifest stays, empty, so that its number is not reused."""
         for version in (versions := list(versions)):
             self._backend.delete(_key(name, version, _RECEIPT))
             self._backend.empty(_key(name, version))

@@ -16,8 +16,8 @@ from compiler.request import HOST, Limits, Operand, Request, Shape
 from compiler.stopping import stopped_by
 from kernelmill.wire import numpy_dtype
 from service.executor.executor import Executor
-from service.models.model import Example, Model, checked_shape
-from service.models.signature import leading_names, operand_for
+from service.models.model import Model
+from service.models.signature import Example, checked_shape, leading_names, operand_for
 from service.system.deadline import Deadline
 
 MOST_EXAMPLES = 64
@@ -27,7 +27,7 @@ _FORMS = 'as in [{"x": [1, 128]}], or by named sizes, as in [{"batch": 1, "lengt
 
 
 def parse_examples(text: str | bytes, inputs: Sequence[TensorSpec]) -> tuple[Example, ...]:
-    """From a JSON list of what `docs/warming.md` describes, to each input's shape in each."""
+    """Each example's shapes, from a JSON list in which each gives shapes or named sizes."""
     try:
         given = json.loads(text)
     except (ValueError, RecursionError):
@@ -43,7 +43,10 @@ def parse_examples(text: str | bytes, inputs: Sequence[TensorSpec]) -> tuple[Exa
 
 
 def calls(model: Model, examples: Sequence[Example]) -> Iterator[tuple[Request, list[Any]]]:
-    """Requests with values of 1. A batch of 1 is planned apart, so 2 stands for all the others."""
+    """A request for each example, with inputs of ones.
+
+    A batch of 1 has a plan of its own, so it is also tried as 2, which stands for larger batches.
+    """
     inputs, batches = model.signature.inputs, leading_names(model.signature.inputs)
 
     def doubled(spec: TensorSpec, shape: Shape) -> Shape:
@@ -62,7 +65,7 @@ def calls(model: Model, examples: Sequence[Example]) -> Iterator[tuple[Request, 
 
 
 def usual_example(inputs: Sequence[TensorSpec]) -> Example:
-    """For a model that has none: one row, of a middling length."""
+    """The example for a model that has none: one row, of a middling length."""
     batches = leading_names(inputs)
 
     def shape(spec: TensorSpec) -> Shape:
@@ -73,7 +76,7 @@ def usual_example(inputs: Sequence[TensorSpec]) -> Example:
 
 
 def run_examples(executor: Executor, model: Model, examples: Sequence[Example]) -> None:
-    """On each of the executor's devices. Made-up data may be refused, but only after compiling."""
+    """Run them on every device. Their made-up data may be refused, but only after compiling."""
     for (request, values), device in itertools.product(calls(model, examples), executor.weights):
         with contextlib.suppress(ProgramError):
             executor.execute(request, values, device)

@@ -18,7 +18,7 @@ from service.system.deadline import Deadline
 
 DEFAULT_NAME = "kernel"
 
-# Stands for a named size until the exporter tries its own values.
+# This stands for a named size until the exporter tries its own values.
 _ANY_SIZE = 2
 
 
@@ -30,7 +30,7 @@ def write_export(
     limits: Limits,
     deadline: Deadline,
 ) -> None:
-    """`body` is as /v1/export takes it, with no null fields."""
+    """Write the zip to `file`. `body` is as /v1/export takes it, with no null fields."""
     request = _model_request(body, model) if model else _program_request(body, limits)
     weights = model.weights if model else ()
     by_position = dict(enumerate(weights, len(request.operands) - len(weights)))
@@ -79,7 +79,7 @@ def _program_request(body: Mapping[str, Any], limits: Limits) -> Request:
 
 
 def _model_request(body: Mapping[str, Any], model: Model) -> Request:
-    """The model's own named sizes, but for the inputs whose shapes the request gives."""
+    """The request has the model's named sizes, except where the body gives an input's shape."""
     inputs = body.get("inputs", [])
     places = model.positions([one.get("name") for one in inputs]) if inputs else []
     given, operands = dict(zip(places, inputs, strict=True)), []

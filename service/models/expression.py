@@ -8,7 +8,7 @@ from compiler.frontend.model import ModelDefinition, TensorSpec, WeightFiles
 from compiler.frontend.operands import input_names, output_names
 from compiler.request import Limits, Program
 
-# As in weights[f"layer.{i}.bias"], which may read any weight.
+# A computed key, as in weights[f"layer.{i}.bias"], may read any weight.
 _COMPUTED_KEY = re.compile(r"""\bweights\s*\[(?!\s*(["'])[^"']*\1\s*\])""")
 
 

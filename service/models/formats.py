@@ -6,7 +6,7 @@ from pathlib import PurePath
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.model import Importer
 
-# Each file ending's Importer, by name so that only the library of the format in use is loaded.
+# Importers are given by name, so that only the library of the format in use is loaded.
 IMPORTERS = {
     ".onnx": "compiler.frontend.onnx.importer:import_onnx",
     ".py": "service.models.expression:import_expression",
@@ -25,7 +25,7 @@ def has_external_data(file_name: str) -> bool:
 
 
 def may_crash(file_name: str) -> bool:
-    """MLIR's reader can crash on damaged bytecode, which may be saved under either ending."""
+    """Whether its reader can crash, as MLIR's does on damaged bytecode of either ending."""
     return PurePath(file_name).suffix.lower() in (".mlir", ".mlirbc")
 
 

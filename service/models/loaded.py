@@ -25,12 +25,14 @@ from service.executor.checks import kept_positions
 from service.executor.executor import Executor
 from service.executor.rerun import Rerun
 from service.executor.weights import Weight
+from service.models.declared_inputs import example_sizes, parse_declared
 from service.models.examples import check_examples, parse_examples, run_examples
 from service.models.formats import importer_for, may_crash
 from service.models.isolated_import import import_in_child
-from service.models.model import Model, Signature, as_weight
+from service.models.model import Model, as_weight
 from service.models.names import Reference, checked_name
-from service.models.signature import checked_outputs, example_sizes, parse_declared
+from service.models.output_types import checked_outputs
+from service.models.signature import Signature
 from service.models.spilled_weights import is_spilled, readers_of
 from service.models.weight_files import ArrayStream, NamedFile, SentWeights
 from service.numbers import dtype_name
@@ -106,7 +108,7 @@ class LoadedModels:
         return versions[reference.version or max(versions)]
 
     def _handle(self, model: Model) -> kernelmill.models.Model:
-        # What the last call was given, and after two calls alike a quicker way to make a third.
+        # These are the last call's types, and after two alike a quicker way to repeat it.
         last: tuple[object, Rerun | None] = (None, None)
 
         def run(
@@ -151,7 +153,7 @@ class LoadedModels:
         return kernelmill.models.Model(model.describe(), run, lambda _: self._delete(model))
 
     def _on_device(self, array: object) -> Any:
-        """An array that is on a GPU, as an input."""
+        """Another library's array as an input, which stays on the GPU if it is on ours."""
         tensor = self._executor.borrowed(array)
         return as_operand(array) if tensor is None else tensor
 
@@ -167,7 +169,7 @@ class LoadedModels:
 
 
 def _read(path: Path) -> memoryview:
-    """Not mapped, as the user may save over the file while the model is in use."""
+    """The file is read and not mapped, as the user may save over it while the model is in use."""
     return memoryview(path.read_bytes())
 
 

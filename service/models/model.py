@@ -5,73 +5,29 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from compiler.caching import cached_property
-from compiler.dtypes import parse_dtype
 from compiler.errors import ProgramError, quoted
-from compiler.frontend.model import TensorSpec
-from compiler.request import Operand, Precision, Program, Request, Shape, parse_precision
+from compiler.request import Operand, Program, Request, Shape, parse_precision
 from kernelmill.arrays import Array
 from service.executor.weights import Weight
-from service.models.signature import operand_for, seed_operands
+from service.models.signature import Signature, checked_shape, operand_for, seed_operands
 
 
 def as_weight(
     identity: str, dtype: np.dtype[Any], shape: Shape, read: Callable[[], Array]
 ) -> Weight:
-    """`identity` must differ wherever the bytes do."""
+    """A weight that `read` gives. Its `identity` must differ wherever its bytes do."""
     digest = hashlib.sha256(f"{identity} {dtype} {shape}".encode()).hexdigest()
     return Weight(digest, dtype, shape, read)
 
 
-# A shape for each input.
-Example = tuple[Shape, ...]
-
-
-_TURNED_OFF = "its upload turned batching off"
-
-
-def batch_fields(obstacle: str | None) -> dict[str, Any]:
-    """What a model's description says of batches, given a signature's `batch_obstacle`."""
-    if obstacle:
-        return {"batched": False, "unbatched_reason": obstacle}
-    return {} if obstacle is None else {"batched": True}
-
-
-class Signature(NamedTuple):
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    # That of each call that asks for none.
-    precision: Precision = "highest"
-    # The sizes that are compiled before the model is called ready.
-    warm: tuple[Example, ...] = ()
-    # True lets a batch change last bits, and False forbids batches.
-    batching: bool | None = None
-    # Why its rows cannot be run together: "" if they can, and None if that is not known.
-    batch_obstacle: str | None = None
-
-    def describe(self, name: str, version: int) -> dict[str, Any]:
-        return {
-            "name": name,
-            "version": version,
-            "inputs": [spec._asdict() for spec in self.inputs],
-            "outputs": [spec._asdict() for spec in self.outputs],
-            **({} if self.precision == "highest" else {"precision": self.precision}),
-            **({"warm": list(map(self._by_name, self.warm))} if self.warm else {}),
-            **({} if self.batching is None else {"batching": self.batching}),
-            **batch_fields(_TURNED_OFF if self.batching is False else self.batch_obstacle),
-        }
-
-    def _by_name(self, example: Example) -> dict[str, list[int]]:
-        return {spec.name: list(shape) for spec, shape in zip(self.inputs, example, strict=True)}
-
-
 @dataclass(frozen=True, eq=False)
 class Model:
-    """It holds its weights, so a call finishes on it even if the version is deleted meanwhile."""
+    """A version that holds its weights, so a call finishes even if the version is deleted."""
 
     name: str
     version: int
@@ -79,9 +35,9 @@ class Model:
     signature: Signature
     weight_operands: tuple[Operand, ...]
     weights: tuple[Weight, ...]
-    # The blobs from which a read of a weight has failed.
+    # A read of a weight has failed from each of these blobs of the store.
     damaged_blobs: set[str] = field(default_factory=set)
-    # Its manifest's, if it is stored. A backup may put other content under the same number.
+    # A stored model has its manifest's checksum, as a backup may put another under its number.
     checksum: str = ""
 
     @property
@@ -112,7 +68,7 @@ class Model:
     def request(
         self, operands: Sequence[Operand], shape: Shape | None = None, precision: str | None = None
     ) -> Request:
-        """For a call's operands, in any order. What they leave out comes from the signature."""
+        """The request for a call's operands, in any order. The signature fills in the rest."""
         specs = self.signature.inputs
         operands = operands or [Operand()] * len(specs)
         given = dict(zip(self.positions([one.name for one in operands]), operands, strict=True))
@@ -148,41 +104,3 @@ class Model:
         names = {x.name for x in self.signature.inputs} | {x.name for x in self.weight_operands}
         constants = [operand._replace(constant=True) for operand in self.weight_operands]
         return (*seed_operands(self.program, names), *constants)
-
-
-def checked_shape(
-    spec: TensorSpec, given: Operand, default: Shape | None, sizes: dict[str, tuple[int, str]]
-) -> Shape:
-    """An input's shape. `sizes` collects each named size, and any input that set it."""
-    declared = spec.shape or ()
-    if given.dtype not in (None, spec.dtype) and parse_dtype(given.dtype).name != spec.dtype:
-        raise ProgramError(
-            f"input {quoted(spec.name)} must be {spec.dtype}, not {parse_dtype(given.dtype)}"
-        )
-    shape = given.shape
-    if shape is None:
-        fixed = tuple(size for size in declared if isinstance(size, int))
-        shape = fixed if fixed == declared else default
-    if shape is None:
-        raise ProgramError(f"input {quoted(spec.name)} needs a shape, of the form {list(declared)}")
-    if len(shape) != len(declared):
-        raise _wrong_shape(spec, shape)
-    for name, size in zip(declared, shape, strict=False):
-        if isinstance(name, int):
-            if name != size:
-                raise _wrong_shape(spec, shape)
-        elif name is not None:
-            first, where = sizes.setdefault(name, (size, spec.name))
-            if first != size:
-                origin = f" in input {quoted(where)}" if where else ""
-                raise ProgramError(
-                    f"the size {quoted(name)} is {first}{origin}, but {size} in {quoted(spec.name)}"
-                )
-    return shape
-
-
-def _wrong_shape(spec: TensorSpec, shape: Shape) -> ProgramError:
-    declared = list(spec.shape or ())
-    return ProgramError(
-        f"input {quoted(spec.name)} must have the shape {declared}, not {list(shape)}"
-    )

@@ -17,16 +17,13 @@ import numpy as np
 from compiler.request import Shape
 from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
-from service.devices.buffers import BufferPool, aligned
+from service.devices.buffers import allocate_transient
 from service.executor.weights import Weight
 
 # A smaller model stays in memory, which saves a moment when it is loaded.
 _LEAST_MODEL_BYTES = 16 * 2**20
 # A weight that decides a plan is read on every request, so those under this size stay too.
 _LEAST_WEIGHT_BYTES = 4096
-
-# It keeps no idle memory, so a weight that was read only to be packed or sent leaves none behind.
-_memory = BufferPool(idle_limit_bytes=0)
 
 
 class _File:
@@ -41,7 +38,7 @@ class _File:
         return functools.partial(self._read, offset, array.shape, array.dtype)
 
     def _read(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        array = aligned(_memory.allocate(shape, dtype))
+        array = allocate_transient(shape, dtype)
         left = raw_bytes(array)
         while left:
             if not (count := os.preadv(self._file.fileno(), [left], offset)):
@@ -55,9 +52,9 @@ def is_spilled(weights: Sequence[Array | Weight]) -> bool:
 
 
 def readers_of(arrays: Sequence[Array]) -> list[Callable[[], Array]]:
-    """For each dense array, what gives its value. Without room for the file, they stay as they are.
+    """A function that reads each dense array. If the disk is full, the arrays stay in memory.
 
-    The arrays are views of a model's files, which any one of them would keep in memory.
+    Small ones are copied, since a view of a model's file would keep all of that in memory.
     """
     if is_spilled(arrays):
         try:

@@ -50,7 +50,7 @@ class SentWeights:
         self._archives: list[NamedFile] = []
         self._indexes: list[NamedFile] = []
         self.others: list[NamedFile] = []
-        # As in `WeightFiles`. It is whole once all the arrays have been read.
+        # This says why each unusable array was left out. It is whole once all have been read.
         self.left_out: dict[str, str] = {}
         for file in files:
             if has_external_data(program_name) or not (
@@ -67,7 +67,7 @@ class SentWeights:
             )
 
     def arrays(self) -> Iterator[ArrayStream]:
-        """Read each one's chunks before asking for the next."""
+        """The usable arrays. Read each one's chunks before asking for the next."""
         found_in: dict[str, str] = {}
         for file in self._archives:
             for name, read in _members(file):
@@ -86,7 +86,7 @@ class SentWeights:
 
     @contextlib.contextmanager
     def explaining_absences(self) -> Iterator[None]:
-        """A program may work out a weight's name, and only then miss one that was left out."""
+        """Add to an error about a missing weight the reason why that weight was left out."""
         try:
             yield
         except ProgramError as error:

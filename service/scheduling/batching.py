@@ -22,7 +22,8 @@ from compiler.plan import Plan
 from service.devices.base import DeviceKind
 from service.engine import Execution, Weight, output_bytes
 from service.errors import NotBatchedError
-from service.models.model import Model, batch_fields
+from service.models.model import Model
+from service.models.signature import batch_fields
 from service.scheduling.jobs import Batch, Job, may_be_long, split_outputs, work_of
 from service.system.deadline import Deadline
 from service.system.lanes import current_lane

@@ -48,7 +48,7 @@ def nested(pair):
 
 @pytest.mark.parametrize(("kind", "size"), [("cpu", 3), ("cpu", 2**20), ("gpu", 3)])
 def test_nested_loops_that_are_watched_again_and_again(kind, size, monkeypatch):
-    monkeypatch.setattr(device, "_LOOK_SECONDS", 1e-6)
+    monkeypatch.setattr(device, "_POLL_SECONDS", 1e-6)
     monkeypatch.setattr(context, "_LAUNCHES_AHEAD", 4)
     engine = interpreted_engine() if kind == "gpu" else Engine(cpu=CpuDevice(threads=2))
     executable, count = counting(engine, size, nested)

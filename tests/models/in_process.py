@@ -5,7 +5,7 @@ import json
 import safetensors.numpy
 
 from service.model_store.importing import Upload
-from service.models.signature import parse_declared
+from service.models.declared_inputs import parse_declared
 from service.models.weight_files import NamedFile
 from service.system.deadline import Deadline
 from tests.models.dense import INPUTS, PROGRAM, weights

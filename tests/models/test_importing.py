@@ -38,7 +38,7 @@ def test_views_are_mapped_from_their_blob_and_the_rest_from_a_nameless_file(tmp_
     upload = importing.Upload(program, [data], None)
     job = importing.ImportJob(upload, tmp_path / "blobs", tmp_path / "scratch", Limits(), 2**20)
     imported = importing.import_model(job, Deadline(120))
-    assert [place.blob is not None for place in imported.places] == [True, True, False, False]
+    assert [x.blob is not None for x in imported.locations] == [True, True, False, False]
     assert not list(job.scratch.iterdir())
     model = imported.as_model("m", 1, job.blobs)
     wanted = [VALUES[16:1016], VALUES[1:1001], VALUES[:2000:2], np.full(1000, 7)]

@@ -7,7 +7,7 @@ import onnxruntime
 from compiler.frontend.model import WeightFiles
 from compiler.frontend.onnx.importer import import_onnx
 from compiler.request import Limits, Operand
-from service.models.signature import checked_outputs
+from service.models.output_types import checked_outputs
 from tests.both_devices import as_tuple
 
 LIMITS = Limits().for_models()

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from service.devices.cuda.context import CudaContext, bind_launches
+from service.devices.cuda.context import CudaContext
 from service.devices.cuda.device import CudaDevice
+from service.devices.cuda.kernels import bind_launches
 from service.engine import Engine
 from tests.ptx.cuda_standin import StandInCuda
 from tests.ptx.machine import LoadedModule

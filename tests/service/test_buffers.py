@@ -45,7 +45,7 @@ def test_threads_never_share_a_block():
 def test_an_arena_gives_back_only_the_pages_of_the_arrays_that_die():
     arrays = [np.full(size, number + 1, np.uint8) for number, size in enumerate([2**21 + 5] * 3)]
     arena = Arena(x.nbytes for x in arrays)
-    first, second, third = map(arena.holding, arrays)
+    first, second, third = map(arena.moved_in, arrays)
     block, view, start = second.base, third[1:], first.nbytes + -first.nbytes % mmap.PAGESIZE
     assert first.base is block
     assert block[start] == 2

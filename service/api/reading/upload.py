@@ -13,8 +13,8 @@ from compiler.request import parse_precision
 from service.api.exchange import Exchange
 from service.errors import TooLargeError
 from service.model_store.importing import Upload
+from service.models.declared_inputs import example_sizes, parse_declared
 from service.models.formats import check_program_file
-from service.models.signature import example_sizes, parse_declared
 from service.models.weight_files import NamedFile
 
 _BLOCK_BYTES = 2**21

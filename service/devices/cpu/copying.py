@@ -6,19 +6,19 @@ from compiler.backends.cpu.team import THREAD_WORK
 from compiler.steps import Buffer, Launch
 from service.devices.cpu.driver import driver
 from service.devices.cpu.native import load_functions
-from service.devices.cpu.table import TableForm
+from service.devices.cpu.table import TableLayout
 from service.devices.cpu.threads import team_of
 from service.system.resources import usable_cores
 
 _TASK_BYTES = 64 * 1024
-# The least that pays for waking a thread.
+# A thread is worth waking only for this many bytes.
 _THREAD_BYTES = 256 * 1024
-# More would add nothing to the memory's bandwidth.
+# More threads would add nothing to the memory's bandwidth.
 _MOST_THREADS = 8
-# The time until the driver asks whether to go on. A copy is short, and is never called off.
+# A copy is short and is never called off, so the driver's first poll is this many ns away.
 _AN_HOUR = 3600 * 10**9
 
-# A kernel, whose arguments are its buffers and then their sizes.
+# As for any kernel, the arguments are the buffers and then their sizes.
 _MODULE = f"""
 define void @copy(ptr %arguments, i64 %first_task, i64 %end_task) {{
   %fields = load {{ptr, ptr, i64}}, ptr %arguments
@@ -43,25 +43,25 @@ class _Copier:
         self._table_for = functools.lru_cache(64)(self._table)
 
     def __call__(self, target: memoryview, source: memoryview) -> None:
-        (table, _form), team = self._table_for(len(source)), team_of(self._cores).words
+        (table, _layout), team = self._table_for(len(source)), team_of(self._cores).words
         if driver().drive(table, [source, target], team, lambda: _AN_HOUR, _AN_HOUR):
             raise ValueError("a copy's source and target differ in length")
 
-    def _table(self, nbytes: int) -> tuple[bytes, TableForm]:
+    def _table(self, nbytes: int) -> tuple[bytes, TableLayout]:
         tasks, buffers = -(-nbytes // _TASK_BYTES), (Buffer("input", 0), Buffer("output", 0))
         cost = THREAD_WORK * _TASK_BYTES // _THREAD_BYTES
         launch = Launch("copy", (tasks, 1, 1), (1, 1, 1), buffers, task_cost=cost)
         # Idle helpers spin, and must leave a core to the process that drives the GPU.
         threads = min(self._cores // 2, _MOST_THREADS)
-        form = TableForm((launch,), {"input": 1, "output": 1}, None, self._library, threads)
-        return form.filled([nbytes, nbytes]).words, form
+        layout = TableLayout((launch,), {"input": 1, "output": 1}, None, self._library, threads)
+        return layout.filled([nbytes, nbytes]).words, layout
 
 
 _copier = functools.cache(_Copier)
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:
-    """They are of one length, and do not overlap."""
+    """Copy between two views that are of one length and do not overlap."""
     if len(source) < 2 * _THREAD_BYTES:
         target[:] = source
     else:

@@ -21,59 +21,62 @@ from service.devices.base import (
     loaded_modules,
 )
 from service.devices.buffers import corner_of, pool
-from service.devices.cpu.driver import BRIEF, WRONG_SIZE, driver
+from service.devices.cpu.driver import BRIEF, driver
+from service.devices.cpu.driver.replay import WRONG_SIZE
 from service.devices.cpu.laps import Laps, lap_library
 from service.devices.cpu.native import Library, load_object
-from service.devices.cpu.table import Table, TableForm
+from service.devices.cpu.table import Table, TableLayout
 from service.devices.cpu.threads import team_of
 from service.numbers import NUMPY_DTYPES
 from service.system.deadline import Deadline
 from service.system.resources import usable_cores, usable_memory
 
-# Up to about 50 µs of work, which is less than letting another Python thread run would cost.
+# Brief work keeps the interpreter's lock. It takes up to about 50 µs, which is less than letting
+# another Python thread run would cost.
 _BRIEF_INSTRUCTIONS = 100_000
 # The driver asks this often whether to go on, so that a cancellation or Ctrl-C is seen.
-_LOOK_SECONDS = 0.1
-# After the first time, in a service or a worker, where long work must pause soon for other lanes.
-_SHARING_LOOK_SECONDS = 0.01
+_POLL_SECONDS = 0.1
+# In a service or a worker it then asks more often, as long work must pause soon for other lanes.
+_SHARING_POLL_SECONDS = 0.01
+# Kept tensors and weights may take this share of the memory.
 _KEPT_SHARE = 1 / 4
 
 _BYTE = np.dtype(np.uint8)
 
 
-class _Program:
+class _LoadedForm:
     """What the plans of one form share."""
 
     def __init__(self, plan: Plan, libraries: Sequence[Library], threads: int) -> None:
-        self.libraries = libraries  # They stay loaded for as long as a table points into them.
+        self.libraries = libraries  # They must stay loaded, as the layout points into them.
         kernels = {entry: at for library in libraries for entry, at in library.items()}
         counts = {"input": len(plan.operands), "output": len(plan.written)}
         counts["scratch"] = len(plan.scratch_bytes)
-        self._form = TableForm(plan.form.steps, counts, plan.status, kernels, threads)
+        self._layout = TableLayout(plan.form.steps, counts, plan.status, kernels, threads)
         self._inputs, self._sizes = plan.inputs, [x.nbytes for x in plan.operands]
         self._read = sorted(set(range(len(plan.inputs))).difference(plan.replaced))
 
     def table(self, plan: Plan) -> Table:
-        """A weight's type is the same object in each plan, so its size is known already."""
+        """The table for a plan. Plans share their weights' types, so those sizes are known."""
         sizes, inputs, known = list(self._sizes), plan.inputs, self._inputs
         for at in [at for at in self._read if inputs[at] is not known[at]]:
             sizes[at] = inputs[at].nbytes
         sizes += [x.nbytes for x in plan.written]
-        return self._form.filled([*sizes, *plan.scratch_bytes], plan.numbers)
+        return self._layout.filled([*sizes, *plan.scratch_bytes], plan.numbers)
 
 
 class CpuExecutable:
-    def __init__(self, plan: Plan, program: _Program, threads: int) -> None:
-        self._program, self._threads = program, threads
-        self._table, is_shared = program.table(plan)
+    def __init__(self, plan: Plan, form: _LoadedForm, threads: int) -> None:
+        self._form, self._threads = form, threads
+        self._table, is_parallel = form.table(plan)
         self._drive = driver().drive
         self._outputs = len(plan.written)
         self._allocations = [(x.shape or (), NUMPY_DTYPES[x.dtype]) for x in plan.written]
         self._allocations += [((size,), _BYTE) for size in plan.scratch_bytes]
         self._plan = plan
-        # A decoder's plan may have placeholders in its steps.
+        # A decoder's plan may have placeholders in its steps, so its work cannot be bounded.
         self._is_brief = not plan.request.room and work_bound(plan.steps) <= _BRIEF_INSTRUCTIONS
-        self._team_size = threads if is_shared else 0
+        self._team_size = threads if is_parallel else 0
 
     def run(
         self, inputs: Sequence[Array], keep: Collection[int], deadline: Deadline
@@ -87,12 +90,12 @@ class CpuExecutable:
             def nanoseconds_to_go_on() -> int:
                 deadline.give_way()
                 return _nanoseconds(
-                    deadline, _SHARING_LOOK_SECONDS if deadline.lane.is_present else _LOOK_SECONDS
+                    deadline, _SHARING_POLL_SECONDS if deadline.lane.is_present else _POLL_SECONDS
                 )
 
             team = team_of(self._team_size).words if self._team_size else None
             deadline.check()
-            first = _nanoseconds(deadline, _LOOK_SECONDS)
+            first = _nanoseconds(deadline, _POLL_SECONDS)
             status = self._drive(self._table, arrays, team, nanoseconds_to_go_on, first)
         if status == WRONG_SIZE:
             raise CompilerError("an array is not of the size that its plan gives")
@@ -102,13 +105,13 @@ class CpuExecutable:
 
     def timed(self, times: KernelTimes) -> "CpuExecutable":
         laps = Laps(self._plan)
-        program = _Program(laps.plan, [*self._program.libraries, lap_library()], self._threads)
-        return _TimedExecutable(laps, program, self._threads, times)
+        form = _LoadedForm(laps.plan, [*self._form.libraries, lap_library()], self._threads)
+        return _TimedExecutable(laps, form, self._threads, times)
 
 
 class _TimedExecutable(CpuExecutable):
-    def __init__(self, laps: Laps, program: _Program, threads: int, times: KernelTimes) -> None:
-        super().__init__(laps.plan, program, threads)
+    def __init__(self, laps: Laps, form: _LoadedForm, threads: int, times: KernelTimes) -> None:
+        super().__init__(laps.plan, form, threads)
         self._laps, self._times = laps, times
 
     def run(
@@ -132,19 +135,19 @@ class CpuDevice:
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
         self._libraries = Lru[str, Library](LOADED_MODULES)
-        self._programs = weakref.WeakKeyDictionary[Form, _Program]()
+        self._forms = weakref.WeakKeyDictionary[Form, _LoadedForm]()
 
     @property
     def room_bytes(self) -> int:
         return int(usable_memory() * _KEPT_SHARE)
 
     def load(self, plan: Plan, fetch_code: FetchCode) -> CpuExecutable:
-        if (program := self._programs.get(plan.form)) is None:
+        if (form := self._forms.get(plan.form)) is None:
             libraries = loaded_modules(
                 plan, self._libraries, fetch_code, lambda x, names: load_object(x.binary, names)
             )
-            program = self._programs[plan.form] = _Program(plan, libraries, self.threads)
-        return CpuExecutable(plan, program, self.threads)
+            form = self._forms[plan.form] = _LoadedForm(plan, libraries, self.threads)
+        return CpuExecutable(plan, form, self.threads)
 
     def upload(self, arrays: Sequence[Array], deadline: Deadline) -> list[Array]:
         return list(arrays)

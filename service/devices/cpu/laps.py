@@ -13,7 +13,7 @@ from compiler.dtypes import INT64
 from compiler.plan import Plan
 from compiler.steps import If, Launch, Scalar, Step, While, folded
 from service.devices.base import KernelTimes
-from service.devices.cpu.driver import CLOCK
+from service.devices.cpu.clock import CLOCK
 from service.devices.cpu.native import Library, load_functions
 
 _MODULE = """
@@ -41,10 +41,10 @@ def lap_library() -> Library:
 
 
 class Laps:
-    """Its plan holds addresses in this object, and so serves one run at a time."""
+    """A plan with a lap after each launch. It points into this object, so runs take turns."""
 
     def __init__(self, plan: Plan) -> None:
-        # The last two rows are for the lap that starts the clock, and for the time of the last.
+        # The last two rows are for the lap that starts the clock, and for the latest lap's time.
         self._sums = np.zeros((len(plan.entries) + 2, 2), np.int64)
         self._entries = plan.entries
         *rows, start, last = (Scalar(INT64, row.ctypes.data) for row in self._sums)

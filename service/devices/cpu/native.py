@@ -66,6 +66,6 @@ def load_functions(
 
 
 def keep_functions_in(cache: KernelCache) -> None:
-    """Such functions are loaded once in a process, so any of its engines' caches will do."""
+    """Give `load_functions` a cache. It runs once for each module, so any engine's will do."""
     global _cache
     _cache = cache

@@ -1,4 +1,4 @@
-"""A plan as the table that the native driver replays. `driver.py` describes its form."""
+"""A plan as the table that the native driver replays. `driver/replay.py` has its format."""
 
 import array
 import itertools
@@ -9,7 +9,7 @@ from compiler.backends.cpu.team import THREAD_WORK
 from compiler.plan import Placeholder
 from compiler.steps import Buffer, If, Launch, Repeat, Steps, While, each_launch, folded
 
-# In estimated instructions: what a thread runs between looks at the clock, some tens of ms.
+# A thread runs about this many instructions, some tens of ms, between the driver's polls.
 _SLICE_WORK = 1 << 27
 _JUMP_WORDS = 6
 
@@ -17,7 +17,7 @@ _JUMP_WORDS = 6
 class Table(NamedTuple):
     words: bytes
     # Whether any launch asks for more than one thread.
-    is_shared: bool
+    is_parallel: bool
 
 
 class _Value(NamedTuple):
@@ -27,14 +27,16 @@ class _Value(NamedTuple):
     position: int
 
 
+# The values are the buffers' sizes, the constants, the slice's length and the threads for each
+# amount of work, and the plan's numbers.
 _SIZES, _CONSTANTS, _SHARES, _NUMBERS = range(4)
 
 
-class TableForm:
-    """The launches of steps that may have placeholders. Its tables point into it while they run.
+class TableLayout:
+    """The launches that all the tables of a form point to. It must outlive their runs.
 
     A decoder has other sizes at each step. A table of those takes microseconds to write, where the
-    launches take milliseconds.
+    launches would take milliseconds.
     """
 
     def __init__(
@@ -51,7 +53,7 @@ class TableForm:
             zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False)
         )
         self._repeats = itertools.count()
-        # Each distinct pair of a number of tasks and a task's cost, with its place among them.
+        # This numbers each distinct amount of work: a count of tasks, and the cost of one.
         self._works: dict[tuple[Any, Any], int] = {}
         self._constants: dict[int, int] = {}
         words = folded(steps, self._launch, self._repeat, self._loop, self._branch)
@@ -65,7 +67,7 @@ class TableForm:
         self._header = count, widest, len(words), next(self._repeats), status, address
 
     def filled(self, sizes: Sequence[int], numbers: Sequence[int] = ()) -> Table:
-        """For each buffer's size in bytes, and what the placeholders stand for."""
+        """The table for these sizes of the buffers in bytes, and these values of placeholders."""
         shares = list[int]()
         for work in self._works:
             tasks, cost = (numbers[x[0]] if type(x) is Placeholder else x for x in work)

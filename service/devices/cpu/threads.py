@@ -12,7 +12,8 @@ from compiler.codegen.llvm import TOOLCHAIN_LOCK
 from service.devices.cpu.driver import driver
 from service.devices.cpu.native import load_functions
 
-_FIELDS, _BELL_WORDS = 3, 2
+# These count the words of the driver's `Team` before its bells, and the words of each `Bell`.
+_TEAM_WORDS, _BELL_WORDS = 3, 2
 
 _new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 
@@ -33,7 +34,7 @@ class ThreadTeam:
             ).start()
 
     def _help(self, serve: Callable[..., None], seat: int) -> None:
-        bell = addressof(self.words) + 8 * (_FIELDS + _BELL_WORDS * seat)
+        bell = addressof(self.words) + 8 * (_TEAM_WORDS + _BELL_WORDS * seat)
         serve(self._library["help"], self._state, seat, bell, PATIENCE)
 
 

@@ -1,4 +1,4 @@
-"""The process that touches CUDA for a parent that must not. See `process`."""
+"""The child process that drives a GPU for a parent that must not touch CUDA."""
 
 import mmap
 import os
@@ -13,7 +13,7 @@ from service.system.deadline import Deadline, DeadlineError
 
 
 class _SharedDeadline(Deadline):
-    """One that the parent can cancel."""
+    """A deadline that the parent can cancel, through a byte of shared memory."""
 
     def __init__(self, seconds: float, staging: mmap.mmap) -> None:
         super().__init__(seconds)

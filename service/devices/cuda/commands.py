@@ -8,15 +8,15 @@ from service.devices.cpu.copying import copy_bytes
 from service.errors import UnavailableError
 from service.system.deadline import Deadline, DeadlineError
 
-# Each half of the staging memory. The host works on one while the GPU copies the other.
+# The staging memory has two halves. The host works on one while the GPU copies the other.
 HALF_BYTES = 16 * 2**20
-# About what the GPU's link could have moved in the pause between two batches.
+# The GPU's link could have moved about this much in the pause between two batches.
 _PAUSE_BYTES = 2 * 2**20
 _CACHE_LINE = 64
 # Where two processes share the staging memory, the byte after it calls off the running batch.
 CANCELLED_AT = 2 * HALF_BYTES
 
-# The name of a method of `CudaContext`, and its arguments.
+# A command is the name of a method of `CudaContext`, and then its arguments.
 Command = tuple[Any, ...]
 
 
@@ -35,7 +35,7 @@ class Channel(Protocol):
 
     @property
     def generation(self) -> int:
-        """Changes when the context is lost."""
+        """A number that changes when the context is lost."""
 
     def open(self, deadline: Deadline) -> None:
         """Make sure that there is a context to take a batch."""
@@ -55,7 +55,7 @@ class CommandQueue:
         self._batch: list[Command] = []
         self._freed: list[int] = []
         self._half = self._used = 0
-        # Where the bytes that a batch downloads belong, with their offsets in the staging memory.
+        # A batch's downloads go to these targets, from these offsets in the staging memory.
         self._targets: list[tuple[memoryview, int]] = []
         self._running: list[tuple[memoryview, int]] | None = None
 
@@ -75,7 +75,7 @@ class CommandQueue:
             start += size
 
     def download(self, buffer: int, target: memoryview, command: str = "download") -> None:
-        """The bytes are there once the queue is complete."""
+        """Copy a buffer to `target`, which has the bytes once `complete` has returned."""
         start = 0
         while start < len(target):
             offset, size = self._reserve(len(target) - start, len(target))

@@ -1,7 +1,6 @@
 """One GPU's buffers, modules and launches, through CuPy. Importing this does not touch CUDA."""
 
 import contextlib
-import functools
 import logging
 import mmap
 import time
@@ -11,26 +10,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compiler.plan import STOPPED
-from compiler.steps import Buffer, Launch, Steps, each_launch
+from compiler.steps import Steps, each_launch
 from kernel_cache.entry import Entry
 from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
 from service.devices.cuda.commands import HALF_BYTES, Command
 from service.devices.cuda.discovery import describe_gpu, import_cuda
-from service.devices.cuda.driver import Driver
+from service.devices.cuda.driver import CudaDriver
+from service.devices.cuda.kernels import allow_shared_memory, load_entries
 from service.devices.cuda.memory import GpuMemory
-from service.devices.cuda.program import Program
+from service.devices.cuda.prepared_form import PreparedForm
 from service.devices.cuda.replay import WORD_MASK, Replay
-from service.devices.cuda.segments import Decided, Repeated, Run, Segment, in_segments
+from service.devices.cuda.segments import Conditional, Repeated, Run, Segment, in_segments
 from service.devices.cuda.timer import Timer
 from service.errors import UnavailableError
-from service.numbers import NUMPY_DTYPES
 from service.system.deadline import NO_DEADLINE, Deadline, DeadlineError
 
-# Only a serial nest can be told to stop. Other kernels get this long past their limit to finish.
+# Only a serial nest, a loop inside one kernel, can be told to stop. Other kernels get this long
+# past their limit to finish.
 GRACE_SECONDS = 1.0
 
-# The share of a card's memory that may lie idle in our pools, where no other process can use it.
+# This share of a card's memory may lie idle in our pools, where no other process can use it.
 IDLE_SHARE = 1 / 16
 
 # A loop queues no more than this at a time, since what is queued can no longer be called off.
@@ -38,7 +38,6 @@ _LAUNCHES_AHEAD = 256
 _SECONDS_AHEAD = GRACE_SECONDS / 8
 # A wait spins at first, so that its naps then add no more than about a hundredth to it.
 _SPIN_SECONDS = 0.02
-_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # Of CUfunction_attribute.
 _NOT_READY = 600  # cudaErrorNotReady
 _OUT_OF_MEMORY = 2  # Both cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY.
 
@@ -62,7 +61,7 @@ class _Faulted(Exception):
 
 
 class _Call(NamedTuple):
-    program: Program
+    form: PreparedForm
     buffers: Sequence[int]
     values: Array
 
@@ -70,7 +69,7 @@ class _Call(NamedTuple):
 class CudaContext:
     """A `Channel` that runs its commands in this process. `cuda` is the module `cupy.cuda`.
 
-    Commands name buffers, modules and programs by numbers that the caller chooses.
+    Commands name buffers, modules and forms by numbers that the caller chooses.
     """
 
     def __init__(self, ordinal: int, cuda: Any = None, staging: mmap.mmap | None = None) -> None:
@@ -79,27 +78,26 @@ class CudaContext:
         self._cuda_errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
         self._objects: dict[int, Any] = {}
         self._deadline = NO_DEADLINE
-        # The status word of the program that is running, if it has one.
+        # These belong to the running plan: its status word, and its timer if it is profiled.
         self._status: Any = None
-        # What times its launches, if it is profiled.
         self._timer: Timer | None = None
-        self._unwaited = 0
-        # The outputs that a fault has left unwritten, which are not worth copying.
-        self._spoiled: Sequence[int] = ()
-        # The buffers that other libraries have been given.
+        self._queued_launches = 0
+        # A fault has left these outputs unwritten, so they are not worth copying.
+        self._unwritten: Sequence[int] = ()
+        # Other libraries have been given these buffers.
         self._lent: set[int] = set()
         try:
             self.gpu = describe_gpu(cuda, ordinal)
-            self._driver = Driver(cuda)
-            callers = self._driver.get("cuCtxGetCurrent")
+            self._driver = CudaDriver(cuda)
+            callers_context = self._driver.get("cuCtxGetCurrent")
             cuda.Device(ordinal).use()
             self._stream = cuda.Stream(non_blocking=True)
             self._current = self._driver.get("cuCtxGetCurrent")
-            # It waits for other libraries' work, which may be long, and is none of ours to stop.
+            # This waits for other libraries' work, which may be long and is not ours to stop.
             self.intake_stream = cuda.Stream(non_blocking=True)
             # These are for stopping a kernel, and making them later could wait for that kernel.
             self._stop_stream = cuda.Stream(non_blocking=True)
-            # Where a flag and the status word are read to, and what is written to stop a nest.
+            # The words receive a flag and the status word, and hold the value that stops a nest.
             self._words = np.frombuffer(cuda.alloc_pinned_memory(12), np.int32, 3)
             self._words[2:] = STOPPED
             self._memory = GpuMemory(cuda, self.gpu.memory_bytes * IDLE_SHARE)
@@ -110,12 +108,12 @@ class CudaContext:
             self._staging_address = staging_array.ctypes.data
             if staging:
                 self._pin_staging()
-            self._switch_back(callers)
+            self._switch_back(callers_context)
         except self._cuda_errors as error:
             raise UnavailableError(f"GPU {ordinal} cannot be opened: {error}") from error
 
     def _pin_staging(self) -> None:
-        """Some sandboxes and virtual machines cannot pin memory that two processes share."""
+        """Pin the memory that two processes share, which some sandboxes do not allow."""
         try:
             self._cuda.runtime.hostRegister(self._staging_address, 2 * HALF_BYTES, 0)
         except self._cuda_errors as error:
@@ -180,7 +178,7 @@ class CudaContext:
         (self._buffers[buffer] + start).copy_from_host_async(source, size, self._stream)
 
     def download(self, buffer: int, start: int, staging_offset: int, size: int) -> None:
-        if buffer in self._spoiled:
+        if buffer in self._unwritten:
             return
         target = self._staging_address + staging_offset
         (self._buffers[buffer] + start).copy_to_host_async(target, size, self._stream)
@@ -200,7 +198,9 @@ class CudaContext:
         allow_shared_memory(self._cuda, kernels, steps)
         segments = in_segments(steps, _LAUNCHES_AHEAD)
         has_nest = any(launch.is_nest for launch in each_launch(steps))
-        self._objects[number] = Program(segments, has_nest, kernels, counts, status, self._driver)
+        self._objects[number] = PreparedForm(
+            segments, has_nest, kernels, counts, status, self._driver
+        )
 
     def new_timer(self, number: int, entries: tuple[str, ...]) -> None:
         self._objects[number] = Timer(self._cuda, entries)
@@ -213,76 +213,76 @@ class CudaContext:
     def launch(
         self, number: int, buffers: Sequence[int], numbers: Sequence[int], timer: int | None = None
     ) -> None:
-        program: Program = self._objects[number]
+        form: PreparedForm = self._objects[number]
         words = [*map(self._memory.addresses.__getitem__, buffers)]
         words += [x & WORD_MASK for x in numbers]
-        if numbers != program.paced_numbers:  # With other sizes, a trip takes another time.
-            program.paces, program.paced_numbers = {}, numbers
-        self._unwaited = 0
-        self._spoiled = ()
-        self._status = None if program.status is None else self._buffers[buffers[program.status]]
+        if numbers != form.queueing_numbers:  # With other sizes, a trip takes another time.
+            form.queueing, form.queueing_numbers = {}, numbers
+        self._queued_launches = 0
+        self._unwritten = ()
+        self._status = None if form.status is None else self._buffers[buffers[form.status]]
         self._timer = None if timer is None else self._objects[timer]
         try:
-            self._each(_Call(program, buffers, np.array(words, np.uint64)), program.segments)
-            if program.has_nest or self._timer:
+            self._run_segments(_Call(form, buffers, np.array(words, np.uint64)), form.segments)
+            if form.has_nest or self._timer:
                 # The next command might wait for the GPU in a call that has no time limit.
-                self._catch_up()
+                self._synchronise()
         except _Faulted:
-            self._spoiled = buffers[program.outputs]
+            self._unwritten = buffers[form.outputs]
 
-    def _each(self, call: _Call, segments: list[Segment]) -> None:
+    def _run_segments(self, call: _Call, segments: list[Segment]) -> None:
         for segment in segments:
             match segment:
                 case Run():
-                    if self._unwaited >= _LAUNCHES_AHEAD:
-                        self._catch_up()
-                    self._replay(call, call.program.replay_of(segment))
+                    if self._queued_launches >= _LAUNCHES_AHEAD:
+                        self._synchronise()
+                    self._replay(call, call.form.replay_of(segment))
                 case Repeated(_, [Run() as trip]):
                     self._repeat(call, segment, trip)
                 case Repeated(times, body):
                     for _ in range(times):
-                        self._each(call, body)
-                case Decided(flag, loops, body, others):
-                    pointer = self._buffers[call.buffers[call.program.place(flag)]]
-                    while is_set := self._catch_up(pointer):
-                        self._each(call, body)
+                        self._run_segments(call, body)
+                case Conditional(flag, loops, body, others):
+                    pointer = self._buffers[call.buffers[call.form.place(flag)]]
+                    while is_set := self._synchronise(pointer):
+                        self._run_segments(call, body)
                         if not loops:
                             break
-                    self._each(call, [] if is_set else others)
+                    self._run_segments(call, [] if is_set else others)
 
     def _repeat(self, call: _Call, repeat: Repeated, trip: Run) -> None:
         """The first trip is timed once, to find how many of the others to queue at a time."""
-        program, first = call.program, call.program.replay_of(trip)
-        if id(repeat) in program.paces:
+        form, first = call.form, call.form.replay_of(trip)
+        if id(repeat) in form.queueing:
             self._replay(call, first)
         else:
-            self._catch_up()
+            self._synchronise()
             started = time.perf_counter()
             self._replay(call, first)
-            self._catch_up()
+            self._synchronise()
             affordable = int(_SECONDS_AHEAD / (time.perf_counter() - started))
             copies = max(1, min(affordable, _LAUNCHES_AHEAD // first.count))
-            program.paces[id(repeat)] = (
-                program.new_replay(trip.launches * copies),
-                program.new_replay(trip.launches * ((repeat.times - 1) % copies)),
+            form.queueing[id(repeat)] = (
+                form.new_replay(trip.launches * copies),
+                form.new_replay(trip.launches * ((repeat.times - 1) % copies)),
             )
-        run, rest = program.paces[id(repeat)]
+        run, rest = form.queueing[id(repeat)]
         for _ in range((repeat.times - 1) * first.count // run.count):
             self._replay(call, run)
-            self._catch_up()
+            self._synchronise()
         self._replay(call, rest)
 
     def _replay(self, call: _Call, replay: Replay) -> None:
-        self._unwaited += replay.count
+        self._queued_launches += replay.count
         if self._timer:
             self._timer.replay(replay, call.values, self._stream)
         else:
             replay(call.values, self._stream.ptr)
 
-    def _catch_up(self, flag: Any = None) -> bool:
+    def _synchronise(self, flag: Any = None) -> bool:
         """Wait for all that is queued, and say whether a flag's first byte is then set."""
         address = self._words.ctypes.data
-        self._words[:2] = self._unwaited = 0
+        self._words[:2] = self._queued_launches = 0
         if flag is not None:
             flag.copy_to_host_async(address, 1, self._stream)
         if self._status is not None:
@@ -296,7 +296,7 @@ class CudaContext:
         return bool(self._words[0])
 
     def _stop_nests(self) -> None:
-        """Say it again and again, as the job's own clearing of the word may still be queued."""
+        """Set the status word. Call it repeatedly, as the job's clearing of it may be queued."""
         if self._status is not None:
             self._status.copy_from_host_async(self._words.ctypes.data + 8, 4, self._stop_stream)
             # A copy needs no multiprocessor, so this does not wait for a kernel.
@@ -305,7 +305,7 @@ class CudaContext:
     def _wait(
         self, deadline: Deadline, stream: Any, meanwhile: Callable[[], None] = lambda: None
     ) -> None:
-        """Polls, because CUDA's own waits have no time limit."""
+        """Wait for a stream by polling it, because CUDA's own waits have no time limit."""
         spin_until = time.monotonic() + _SPIN_SECONDS
         # Not `Stream.done`, which stays false for ever after a sticky error.
         while self._cuda.runtime.streamQuery(stream.ptr) == _NOT_READY:
@@ -327,9 +327,9 @@ class CudaContext:
     def _recovering(self, deadline: Deadline) -> Iterator[None]:
         """Make this GPU current, and turn CuPy's errors into ours."""
         self.open(deadline)
-        callers = 0
+        callers_context = 0
         try:
-            if (callers := self._driver.get("cuCtxGetCurrent")) != self._current:
+            if (callers_context := self._driver.get("cuCtxGetCurrent")) != self._current:
                 self._driver.call("cuCtxSetCurrent", self._current)
             with self._stream:
                 try:
@@ -352,40 +352,9 @@ class CudaContext:
             raise GpuLostError(f"GPU {self.gpu.ordinal} failed: {error}") from error
         finally:
             self._status = self._timer = None
-            self._switch_back(callers)
+            self._switch_back(callers_context)
 
-    def _switch_back(self, callers: int) -> None:
-        """A thread that was using another GPU, as PyTorch may, goes on with that."""
-        if callers and callers != self._current:
-            self._driver.functions["cuCtxSetCurrent"](callers)
-
-
-def load_entries(cuda: Any, entries: Sequence[str], binary: bytes) -> dict[str, Any]:
-    """A cubin's entry points, on the current GPU. It is unloaded when the last of them dies."""
-    module = cuda.Module()
-    module.load(binary)
-    return {entry: module.get_function(entry) for entry in entries}
-
-
-def allow_shared_memory(cuda: Any, entries: Mapping[str, Any], steps: Steps) -> None:
-    """The driver refuses a launch with over 48 KiB of it, unless the kernel has been allowed so."""
-    for entry, nbytes in {(x.entry, x.shared_bytes) for x in each_launch(steps) if x.shared_bytes}:
-        cuda.driver.funcSetAttribute(entries[entry].ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
-
-
-def bind_launches(
-    launches: Sequence[Launch], entries: dict[str, Any], addresses: Mapping[str, Sequence[int]]
-) -> list[Callable[[Any], None]]:
-    """Each launch as a function of a stream, given the buffers' addresses by kind."""
-    calls: list[Callable[[Any], None]] = []
-    for launch in launches:
-        # CuPy checks no types and widens Python's numbers, so each argument states its own.
-        arguments = tuple(
-            np.uint64(addresses[argument.kind][argument.position])
-            if isinstance(argument, Buffer)
-            else NUMPY_DTYPES[argument.dtype].type(argument.value)
-            for argument in launch.args
-        )
-        parts = (launch.grid, launch.block, arguments, launch.shared_bytes)
-        calls.append(functools.partial(entries[launch.entry], *parts))
-    return calls
+    def _switch_back(self, callers_context: int) -> None:
+        """Restore the caller's CUDA context, since PyTorch, for one, may be using another GPU."""
+        if callers_context and callers_context != self._current:
+            self._driver.functions["cuCtxSetCurrent"](callers_context)

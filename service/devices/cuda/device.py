@@ -25,12 +25,13 @@ from service.devices.cuda.executable import (
     Workspace,
     workspace_bytes,
 )
-from service.devices.cuda.job import BorrowedBuffer, GpuBuffer, Handle, Job
+from service.devices.cuda.job import BorrowedBuffer, GpuBuffer, GpuJob, Handle
 from service.devices.dlpack import View
 from service.errors import UnavailableError
 from service.system.deadline import NO_DEADLINE, Deadline, DeadlineError
 from service.system.lanes import Lane
 
+# Kept tensors and weights may take this share of the card's memory.
 _KEPT_SHARE = 3 / 4
 _SHARED_FORMS = 128
 _CLEAN_UP_SECONDS = 1.0
@@ -45,7 +46,7 @@ class GpuTakenError(Exception):
 
 
 class GpuDevice:
-    """Thread-safe; jobs take turns."""
+    """A GPU that is reached through a channel. Thread-safe, as jobs take turns."""
 
     kind: DeviceKind = "gpu"
 
@@ -75,11 +76,12 @@ class GpuDevice:
         return time.monotonic() - holder[1] if (holder := self._holder) else 0
 
     def holds_up(self, lane: Lane, waited_seconds: float = 0) -> bool:
+        """Whether another lane has the GPU, and has had it for too long to wait for."""
         is_others = (holder := self._holder) is not None and holder[0] is not lane
         return is_others and max(waited_seconds, self.held_seconds) > _PATIENCE_SECONDS
 
     def load(self, plan: Plan, fetch_code: FetchCode) -> GpuExecutable:
-        """It takes no turn, so that a compile does not keep the GPU from other jobs."""
+        """Loading takes no turn, so that a compile does not keep the GPU from other jobs."""
         if (form := self._forms.get(plan.form)) is None:
             modules = loaded_modules(plan, self._modules, fetch_code, Module)
             form = LoadedForm(plan, modules, next(self.numbers))
@@ -87,8 +89,8 @@ class GpuDevice:
                 self._forms.put(plan.form, form)
         return GpuExecutable(self, plan, form)
 
-    def making_room(self, job: Callable[..., list[Any]], *arguments: object) -> list[Any]:
-        """The job's result. If it runs out of memory, it gets that of the idle workspaces."""
+    def retrying_with_room(self, job: Callable[..., list[Any]], *arguments: object) -> list[Any]:
+        """The job's result. If it runs out of memory, the workspaces are freed for a retry."""
         try:
             return job(*arguments)
         except GpuMemoryError:
@@ -98,7 +100,7 @@ class GpuDevice:
         return job(*arguments)
 
     def upload(self, arrays: Sequence[Array], deadline: Deadline) -> list[GpuBuffer]:
-        return self.making_room(self._upload, arrays, deadline)
+        return self.retrying_with_room(self._upload, arrays, deadline)
 
     def _upload(self, arrays: Sequence[Array], deadline: Deadline) -> list[GpuBuffer]:
         with self.turn(deadline) as job:
@@ -125,7 +127,7 @@ class GpuDevice:
         return self.upload([array], deadline)[0] if is_kept else array
 
     def copy(self, buffer: GpuBuffer, deadline: Deadline = NO_DEADLINE) -> GpuBuffer:
-        copy: GpuBuffer = self.making_room(self._copy, buffer, deadline)[0]
+        copy: GpuBuffer = self.retrying_with_room(self._copy, buffer, deadline)[0]
         return copy
 
     def _copy(self, buffer: GpuBuffer, deadline: Deadline) -> list[GpuBuffer]:
@@ -144,7 +146,7 @@ class GpuDevice:
                 pass
 
     @contextlib.contextmanager
-    def turn(self, deadline: Deadline) -> Iterator[Job]:
+    def turn(self, deadline: Deadline) -> Iterator[GpuJob]:
         """The job's commands have all run when this ends. If it fails, it has made nothing."""
         asked, goes_elsewhere = time.monotonic(), deadline.goes_elsewhere
         while not self._turn.acquire(timeout=0.02):
@@ -159,7 +161,7 @@ class GpuDevice:
                 raise GpuTakenError
             self._holder = deadline.lane, time.monotonic()
             self.channel.open(deadline)
-            job = Job(self.channel, self.numbers, self.dropped, deadline)
+            job = GpuJob(self.channel, self.numbers, self.dropped, deadline)
             try:
                 job.free_dropped()
                 yield job
@@ -172,12 +174,12 @@ class GpuDevice:
             self._holder = None
             self._turn.release()
 
-    def _abandon(self, job: Job) -> None:
+    def _abandon(self, job: GpuJob) -> None:
         for handle in job.created:
             handle.drop()
         self.dropped += job.queue.abandon()
         if job.generation == self.generation:
-            clean_up = Job(self.channel, self.numbers, self.dropped, Deadline(_CLEAN_UP_SECONDS))
+            clean_up = GpuJob(self.channel, self.numbers, self.dropped, Deadline(_CLEAN_UP_SECONDS))
             try:
                 clean_up.free_dropped()
                 clean_up.queue.complete()
@@ -207,7 +209,7 @@ class CudaDevice(GpuDevice):
         return BorrowedBuffer(handle, view, lender)
 
     def lend(self, buffer: GpuBuffer) -> View:
-        """For another library, which must hold the buffer for as long as it queues work on it."""
+        """A view for another library, which must hold the buffer while it queues work on it."""
         return View(self._context.lend(buffer.handle.number), buffer.dtype, buffer.shape)
 
 

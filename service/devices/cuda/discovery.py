@@ -11,7 +11,7 @@ from service.errors import UnavailableError
 
 def import_cuda() -> Any:
     try:
-        ctypes.CDLL("libcuda.so.1")  # First, because importing CuPy takes a second.
+        ctypes.CDLL("libcuda.so.1")  # This goes first, as importing CuPy takes a second.
         return importlib.import_module("cupy").cuda
     except OSError as error:
         raise UnavailableError(f"there is no NVIDIA driver ({error})") from error
@@ -34,7 +34,7 @@ def describe_gpu(cuda: Any, ordinal: int) -> Gpu:
 
 
 def usable_gpus(cuda: Any) -> list[Gpu]:
-    """With none, raises UnavailableError, which says why."""
+    """The GPUs that have a target. If there is none, UnavailableError says why."""
     gpus, refusal = [], UnavailableError("CUDA sees no GPU")
     try:
         for ordinal in range(cuda.runtime.getDeviceCount()):

@@ -25,7 +25,7 @@ PROTOTYPES = {name: ctypes.CFUNCTYPE(c_int, *types) for name, types in _PARAMETE
 
 
 def driver_functions(cuda: Any) -> dict[str, Any]:
-    """Those of the library that `cuda`, the module `cupy.cuda`, runs on. A stand-in has its own."""
+    """The functions of the driver under `cupy.cuda`. A stand-in for that module has its own."""
     if own := getattr(cuda, "driver_functions", None):
         return dict(own)
     library = ctypes.CDLL("libcuda.so.1")
@@ -35,8 +35,8 @@ def driver_functions(cuda: Any) -> dict[str, Any]:
         raise UnavailableError(f"the NVIDIA driver is older than 580 ({error})") from error
 
 
-class Driver:
-    """It raises CuPy's errors."""
+class CudaDriver:
+    """Calls to NVIDIA's driver. Those that fail raise CuPy's errors."""
 
     def __init__(self, cuda: Any) -> None:
         self.functions = driver_functions(cuda)

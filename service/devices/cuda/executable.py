@@ -13,14 +13,15 @@ from kernel_cache.lru import Lru
 from kernelmill.wire import raw_bytes
 from service.devices.base import KernelTimes, check_status
 from service.devices.buffers import pool
-from service.devices.cuda.job import GpuBuffer, Handle, Job
+from service.devices.cuda.job import GpuBuffer, GpuJob, Handle
 from service.numbers import NUMPY_DTYPES
 from service.system.deadline import Deadline
 
 # From this size, a workspace's buffer serves smaller sizes too, and is given room to grow.
 _ROOMY_BYTES = 64 * 1024
 
-# By a buffer's position among a plan's inputs, outputs and scratch: its handle and its size.
+# A workspace has the buffers that a form keeps between runs, each with its handle and its size, by
+# its position among the plan's inputs, outputs and scratch.
 Workspace = dict[int, tuple[Handle, int]]
 
 
@@ -28,25 +29,27 @@ def workspace_bytes(workspace: Workspace) -> int:
     return sum(size + 512 for _, size in workspace.values())
 
 
-class Owner(Protocol):
+class ExecutingDevice(Protocol):
     """What an executable needs of its device."""
 
     workspaces: Lru[int, Workspace]
 
-    def turn(self, deadline: Deadline) -> AbstractContextManager[Job]: ...
+    def turn(self, deadline: Deadline) -> AbstractContextManager[GpuJob]: ...
 
-    def making_room(self, job: Callable[..., list[Any]], *arguments: object) -> list[Any]: ...
+    def retrying_with_room(
+        self, job: Callable[..., list[Any]], *arguments: object
+    ) -> list[Any]: ...
 
 
 class Module:
-    """Keeps its code, so that it can be loaded again after the GPU's process is replaced."""
+    """A cubin on the GPU. It keeps its code, to load it again if the GPU's process is replaced."""
 
     def __init__(self, code: Entry, entries: tuple[str, ...]) -> None:
         self._code = code
         self._entries = entries
         self._handle: Handle | None = None
 
-    def loaded(self, job: Job) -> int:
+    def loaded(self, job: GpuJob) -> int:
         if not (self._handle and job.has(self._handle)):
             self._handle = job.create("load", self._code, self._entries)
         return self._handle.number
@@ -64,7 +67,7 @@ class LoadedForm:
         by_kind = dict(zip(("input", "output", "scratch"), counts, strict=True))
         self._description = plan.form.steps, by_kind, plan.status
 
-    def prepared(self, job: Job) -> int:
+    def prepared(self, job: GpuJob) -> int:
         if not (self.handle and job.has(self.handle)):
             modules = [module.loaded(job) for module in self._modules]
             self.handle = job.create("prepare", modules, *self._description)
@@ -73,7 +76,11 @@ class LoadedForm:
 
 class GpuExecutable:
     def __init__(
-        self, device: Owner, plan: Plan, form: LoadedForm, times: KernelTimes | None = None
+        self,
+        device: ExecutingDevice,
+        plan: Plan,
+        form: LoadedForm,
+        times: KernelTimes | None = None,
     ) -> None:
         self._device = device
         self._plan = plan
@@ -86,7 +93,7 @@ class GpuExecutable:
     def run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
         if not (self._plan.steps or keep):
             return pool.allocate_for(self._plan.written)
-        return self._device.making_room(self._run, inputs, keep, deadline)
+        return self._device.retrying_with_room(self._run, inputs, keep, deadline)
 
     def _run(self, inputs: Sequence[Any], keep: Collection[int], deadline: Deadline) -> list[Any]:
         plan, form, workspaces = self._plan, self._form, self._device.workspaces
@@ -97,30 +104,32 @@ class GpuExecutable:
             before = workspaces.get(form.key) or {}
             workspace: Workspace = {}
 
-            def private(position: int, size: int) -> int:
-                handle, held = before.get(position, (None, 0))
-                if not (handle and job.has(handle) and held >= size >= min(held, _ROOMY_BYTES)):
+            def workspace_buffer(position: int, size: int) -> int:
+                handle, capacity = before.get(position, (None, 0))
+                if not (
+                    handle and job.has(handle) and capacity >= size >= min(capacity, _ROOMY_BYTES)
+                ):
                     if handle:
                         handle.drop()
                         job.free_dropped()  # The new buffer is then likely to get its address.
-                    held = size + size // 4 if handle and size >= _ROOMY_BYTES else size
-                    handle = job.create("allocate", held, is_warm)
-                workspace[position] = handle, held
+                    capacity = size + size // 4 if handle and size >= _ROOMY_BYTES else size
+                    handle = job.create("allocate", capacity, is_warm)
+                workspace[position] = handle, capacity
                 return handle.number
 
-            def sent(position: int, value: Any) -> int:
+            def input_buffer(position: int, value: Any) -> int:
                 if isinstance(value, GpuBuffer):
                     return job.number_of(value)
-                number = private(position, plan.operands[position].nbytes)
+                number = workspace_buffer(position, plan.operands[position].nbytes)
                 job.queue.upload(number, raw_bytes(value))
                 return number
 
-            # Most of a model's inputs are weights, and they cost no call each.
+            # Most of a model's inputs are weights, so those are handled with no function call.
             generation = job.generation
             numbers = [
                 x.handle.number
                 if type(x) is GpuBuffer and x.handle.generation == generation
-                else sent(position, x)
+                else input_buffer(position, x)
                 for position, x in enumerate(inputs)
             ]
             outputs: list[Any] = []
@@ -131,8 +140,10 @@ class GpuExecutable:
                     numbers.append(outputs[-1].handle.number)
                 else:
                     outputs.append(pool.allocate(shape, dtype))
-                    numbers.append(private(len(numbers), tensor.nbytes))
-            scratch = [private(*pair) for pair in enumerate(plan.scratch_bytes, len(numbers))]
+                    numbers.append(workspace_buffer(len(numbers), tensor.nbytes))
+            scratch = [
+                workspace_buffer(*pair) for pair in enumerate(plan.scratch_bytes, len(numbers))
+            ]
 
             status = np.zeros(1, np.int32)
             if plan.status is not None:

@@ -14,7 +14,7 @@ from service.system.deadline import Deadline
 
 
 class Handle:
-    """Names an object in the context, which is freed when this is dropped."""
+    """The number of an object in the context. The object is freed when this is dropped."""
 
     __slots__ = ("_dropped", "generation", "number")
 
@@ -48,8 +48,8 @@ class BorrowedBuffer(GpuBuffer):
         self.address, self._lender = view.address, lender
 
 
-class Job:
-    """One turn on the GPU."""
+class GpuJob:
+    """The commands of one turn on the GPU, and the objects that they create."""
 
     def __init__(
         self, channel: Channel, numbers: Iterator[int], dropped: list[int], deadline: Deadline

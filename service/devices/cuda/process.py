@@ -56,7 +56,7 @@ class _ChildChannel:
 
     def start(self, batch: list[Command], deadline: Deadline) -> None:
         self.staging[CANCELLED_AT] = 0
-        with contextlib.suppress(ChildDiedError):  # That shows in the answer.
+        with contextlib.suppress(ChildDiedError):  # A death shows in the answer.
             self.child.send((batch, deadline.seconds_left))
 
     def finish(self, deadline: Deadline) -> None:
@@ -93,21 +93,21 @@ class _ChildChannel:
         with open(ctypes.CDLL(None).memfd_create(b"staging", _CLOSE_ON_EXEC), "r+b") as file:
             file.truncate(CANCELLED_AT + 1)
             self.staging = memoryview(mmap.mmap(file.fileno(), 0))
-            with contextlib.suppress(ChildDiedError, OSError):  # That shows in the answer.
+            with contextlib.suppress(ChildDiedError, OSError):  # A death shows in the answer.
                 self.child.send(self.gpu.ordinal)
                 send_handle(self.child.connection, file.fileno(), self.child.pid)
         _start_up_answer(self.child)
         self._is_open = True
 
     def _replace_child(self, reason: object) -> None:
-        """The new one starts in the background, and the next job opens the GPU in it."""
+        """The new child starts in the background, and the next job opens the GPU in it."""
         self._is_open = False
         self._replacements += 1
         self.child.replace(reason)
 
 
 class CudaProcess(GpuDevice):
-    """By default, the first usable GPU."""
+    """A GPU that a child process drives. By default it is the first usable one."""
 
     def __init__(self, ordinal: int | None = None) -> None:
         self._channel = _ChildChannel(ordinal)

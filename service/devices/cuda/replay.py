@@ -14,7 +14,7 @@ import numpy as np
 from compiler.plan import Placeholder
 from compiler.steps import Buffer, Launch
 from kernelmill.arrays import Array
-from service.devices.cuda.driver import Driver
+from service.devices.cuda.driver import CudaDriver
 from service.devices.cuda.walker import ADD, HEAD_WORDS, LAUNCH, UPDATE, walker
 
 WORD_MASK = 2**64 - 1
@@ -28,7 +28,7 @@ class Replay:
         launches: Sequence[Launch],
         kernels: Mapping[str, Any],
         place: Callable[[Buffer | Placeholder], int],
-        driver: Driver,
+        driver: CudaDriver,
     ) -> None:
         self.count, self._launches = len(launches), launches
         words: list[Any] = []
@@ -36,6 +36,7 @@ class Replay:
             words += HEAD_WORDS + len(launch.args), kernels[launch.entry].ptr
             words += *launch.grid, *launch.block, launch.shared_bytes
             words += [x if isinstance(x, Buffer) else x.value for x in launch.args]
+        # Buffers and placeholders are tuples, and each call fills in their words.
         slots = [at for at, word in enumerate(words) if isinstance(word, tuple)]
         self._slots = np.array(slots, np.intp)
         self._sources = np.array([place(words[at]) for at in slots], np.intp)
@@ -51,10 +52,10 @@ class Replay:
         self._table[self._slots] = values[self._sources]
         if self.count < 2 or not self._has_run:
             self._has_run = True
-            return self._each(LAUNCH, "cuLaunchKernel", stream, None, None)
+            return self._walk_table(LAUNCH, "cuLaunchKernel", stream, None, None)
         if not self._graph:
             self._instantiate()
-        self._each(UPDATE, "cuGraphExecKernelNodeSetParams_v2", self._graph, *self._as_graph)
+        self._walk_table(UPDATE, "cuGraphExecKernelNodeSetParams_v2", self._graph, *self._as_graph)
         self._driver.call("cuGraphLaunch", self._graph, stream)
 
     def one_by_one(self, values: Array, stream: int) -> Iterator[tuple[str, Callable[[], None]]]:
@@ -70,12 +71,12 @@ class Replay:
             yield launch.entry, functools.partial(queue, row, words)
             row += words * self._table.itemsize
 
-    def _each(self, action: int, function: str, target: int, *graph: int | None) -> None:
+    def _walk_table(self, action: int, function: str, target: int, *graph: int | None) -> None:
         call = self._driver.addresses[function]
         self._driver.check(self._walk(action, call, target, *self._extent, *graph))
 
     def _instantiate(self) -> None:
-        """It is built node by node: a capture could be spoiled by other threads' use of CUDA."""
+        """Build the graph node by node, as other threads' use of CUDA could spoil a capture."""
         driver = self._driver
         self._nodes, self._sent = np.zeros(self.count, np.uint64), self._table.copy()
         nodes = self._nodes.ctypes.data
@@ -83,7 +84,7 @@ class Replay:
         description = driver.get("cuGraphCreate", 0)
         # The nodes belong to the description, which therefore lasts as long as the graph.
         weakref.finalize(self, driver.functions["cuGraphDestroy"], description).atexit = False
-        self._each(ADD, "cuGraphAddKernelNode_v2", description, nodes, None)
+        self._walk_table(ADD, "cuGraphAddKernelNode_v2", description, nodes, None)
         following = nodes + self._nodes.itemsize
         driver.call(
             "cuGraphAddDependencies_v2", description, nodes, following, None, self.count - 1

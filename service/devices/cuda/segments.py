@@ -15,8 +15,8 @@ class Repeated(NamedTuple):
     segments: list["Segment"]
 
 
-class Decided(NamedTuple):
-    """`segments` if the flag is set, and again if it `loops`. Otherwise `others`."""
+class Conditional(NamedTuple):
+    """A branch between `segments` and `others`, or if it `loops`, a while loop of `segments`."""
 
     flag: Buffer
     loops: bool
@@ -24,11 +24,11 @@ class Decided(NamedTuple):
     others: list["Segment"]
 
 
-Segment = Run | Repeated | Decided
+Segment = Run | Repeated | Conditional
 
 
 def in_segments(steps: Steps, most: int) -> list[Segment]:
-    """A repeat that makes no more than `most` launches is written out."""
+    """The steps as segments. A repeat of no more than `most` launches is unrolled."""
 
     def repeat(step: Repeat, body: list[Segment]) -> list[Segment]:
         match _joined(body, most):
@@ -40,16 +40,20 @@ def in_segments(steps: Steps, most: int) -> list[Segment]:
                 return [Repeated(step.times, segments)] if step.times else []
 
     def loop(step: While, body: list[Segment]) -> list[Segment]:
-        return [Decided(step.flag, True, _joined(body, most), [])]
+        return [Conditional(step.flag, True, _joined(body, most), [])]
 
     def branch(step: If, then: list[Segment], otherwise: list[Segment]) -> list[Segment]:
-        return [Decided(step.flag, False, _joined(then, most), _joined(otherwise, most))]
+        return [Conditional(step.flag, False, _joined(then, most), _joined(otherwise, most))]
 
     return _joined(folded(steps, lambda launch: [Run((launch,))], repeat, loop, branch), most)
 
 
 def _joined(segments: list[Segment], most: int) -> list[Segment]:
-    """A run with a nest is short, as a full queue behind an endless one would block the host."""
+    """Join neighbouring runs.
+
+    A run with a serial nest stays within `most` launches, since a full queue behind an endless nest
+    would block the host.
+    """
     joined: list[Segment] = []
     for _, group in itertools.groupby(segments, lambda x: isinstance(x, Run)):
         neighbours = list(group)

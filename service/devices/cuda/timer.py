@@ -9,11 +9,11 @@ from service.devices.cuda.replay import Replay
 
 
 class Timer:
-    """`cuda` is the module `cupy.cuda`."""
+    """Sums the times of a plan's entry points. `cuda` is the module `cupy.cuda`."""
 
     def __init__(self, cuda: Any, entries: tuple[str, ...]) -> None:
         self._cuda, self._rows = cuda, {entry: row for row, entry in enumerate(entries)}
-        # For each entry point, its launches and their milliseconds.
+        # Each entry point has a row, with its number of launches and their milliseconds.
         self.sums = np.zeros((len(entries), 2))
         self._queued: list[tuple[str, Any, Any]] = []
         self._spare: list[tuple[Any, Any]] = []
@@ -27,7 +27,7 @@ class Timer:
             self._queued.append((entry, *pair))
 
     def collect(self) -> None:
-        """Call it when the stream is idle."""
+        """Add the queued launches' times to the sums. The stream must be idle."""
         for entry, start, end in self._queued:
             self.sums[self._rows[entry]] += 1, self._cuda.get_elapsed_time(start, end)
             self._spare.append((start, end))

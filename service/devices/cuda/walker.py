@@ -11,8 +11,8 @@ from typing import Any
 
 from service.devices.cpu.native import load_functions
 
-# What to do with each row: launch it on a stream, add it to a graph as a node, or set that node in
-# the graph's executable form, unless the node has these very words already.
+# A walk launches each row on a stream, adds it to a graph as a node, or updates that node in the
+# graph's executable form if its words have changed.
 LAUNCH, ADD, UPDATE = range(3)
 HEAD_WORDS = 9
 

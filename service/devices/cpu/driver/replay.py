@@ -1,4 +1,4 @@
-"""Native code that replays a plan's launches from a table, with no Python between them.
+"""The part of the driver that walks a table of launches.
 
 A table is 64-bit words: a `Header`, and then values, of which the first are the buffers' sizes. The
 header points to the launches, which the tables of one form share: for each, a `Launch` and its
@@ -6,113 +6,26 @@ arguments. A buffer is given as its position among the arrays, and any other num
 among the values. Repeats, loops and branches are `Jump`s, which have a launch's size and no kernel.
 """
 
-import ctypes
-import re
-import time
-from ctypes import c_char_p, c_int64, c_void_p, py_object
-from typing import Any
-
 from compiler.backends.cpu.serial import WATCH_OFFSET
-from compiler.backends.cpu.team import CLAIMS_PER_THREAD
-from compiler.codegen import llvm
-from compiler.plan import STOPPED
-from service.devices.cpu.native import load_functions
 
+# `drive` gives this in place of a status if an array is not of the size in the table.
 WRONG_SIZE = -2
-# As the time until the first look: there is to be none.
-BRIEF = -1
 
-_PYTHON_FUNCTIONS = """
-    PyBuffer_Release PyEval_RestoreThread PyEval_SaveThread PyList_GetItem PyLong_AsLongLong
-    PyObject_CallNoArgs PyObject_GetBuffer PyThread_acquire_lock PyThread_get_thread_ident
-    PyThread_release_lock Py_DecRef
-""".split()
-
-# The function `nanoseconds`, which other modules in LLVM's language use too.
-CLOCK = """
-declare i32 @clock_gettime(i32, ptr)
-
-define internal i64 @nanoseconds() {
-  %at = alloca {i64, i64}
-  call i32 @clock_gettime(i32 MONOTONIC, ptr %at)
-  %time = load {i64, i64}, ptr %at
-  %seconds = extractvalue {i64, i64} %time, 0
-  %rest = extractvalue {i64, i64} %time, 1
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %rest
-  ret i64 %now
-}
-""".replace("MONOTONIC", str(time.CLOCK_MONOTONIC))
-
-_MODULE = """
-; The number of buffers, the most arguments of any launch, the words that the launches take, the
-; number of repeats, the position of the buffer that has the status word or -1, and the launches.
+REPLAY = """
+; A header has the number of buffers, the most arguments of any launch, the words that the launches
+; take, the number of repeats, the position of the status word's buffer or -1, and the launches.
 %Header = type {i64, i64, i64, i64, i64, ptr}
-; The kernel; the values that are its tasks, those in a slice, and its threads; and how many buffers
-; and arguments it has.
+; A launch has its kernel; the positions of the values that count its tasks, the tasks in a slice,
+; and its threads; and how many buffers and arguments it has.
 %Launch = type {ptr, i64, i64, i64, i64, i64}
-; Null, how many words to jump by, and when. With a repeat's number: until it has been reached as
-; often as the count. With a buffer's position: if its first byte is 0. Otherwise: always.
+; A jump has null, a distance in words, a repeat's number and count, and a flag buffer's position.
+; With a repeat, it is taken until it has been reached that often. With a flag, it is taken if the
+; flag's first byte is 0. With -1 for both, it is always taken.
 %Jump = type {ptr, i64, i64, i64, i64, i64}
-; Its function, the status word, when to look next, the Python function that says whether to go
-; on, and the state and the identity of the thread that may call that.
-%Watch = type {ptr, ptr, i64, ptr, ptr, i64}
-; A word that is 1 while a helper sleeps, and the lock that it sleeps on.
-%Bell = type {i64, ptr}
-; A word that is 1 while the team is busy, its `lead` function, its state, and each seat's bell.
-%Team = type {i64, ptr, ptr, [0 x %Bell]}
 
 declare void @PyBuffer_Release(ptr)
-declare void @PyEval_RestoreThread(ptr)
-declare ptr @PyEval_SaveThread()
 declare ptr @PyList_GetItem(ptr, i64)
-declare i64 @PyLong_AsLongLong(ptr)
-declare ptr @PyObject_CallNoArgs(ptr)
-declare i64 @PyThread_get_thread_ident()
-declare void @Py_DecRef(ptr)
 declare i32 @PyObject_GetBuffer(ptr, ptr, i32)
-declare i32 @PyThread_acquire_lock(ptr, i32)
-declare void @PyThread_release_lock(ptr)
-
-; When it is time, asks Python whether to go on. Python gives the nanoseconds until it must be asked
-; again, or raises. The exception then stays set, to reach the caller once the run has stopped.
-define internal void @look(ptr %watch) {
-entry:
-  %fields = load %Watch, ptr %watch
-  %status = extractvalue %Watch %fields, 1
-  %due = extractvalue %Watch %fields, 2
-  %ask = extractvalue %Watch %fields, 3
-  %thread = extractvalue %Watch %fields, 4
-  %owner = extractvalue %Watch %fields, 5
-  %due_at = getelementptr %Watch, ptr %watch, i64 0, i32 2
-  %now = call i64 @nanoseconds()
-  %is_due = icmp sge i64 %now, %due
-  br i1 %is_due, label %identify, label %done
-identify:
-  %caller = call i64 @PyThread_get_thread_ident()
-  %is_owner = icmp eq i64 %caller, %owner
-  br i1 %is_owner, label %call, label %done
-call:
-  call void @PyEval_RestoreThread(ptr %thread)
-  %answer = call ptr @PyObject_CallNoArgs(ptr %ask)
-  %raised = icmp eq ptr %answer, null
-  br i1 %raised, label %stop, label %go_on
-go_on:
-  %wait = call i64 @PyLong_AsLongLong(ptr %answer)
-  call void @Py_DecRef(ptr %answer)
-  %later = add i64 %now, %wait
-  br label %leave
-stop:
-  store volatile i32 STOPPED, ptr %status
-  br label %leave
-leave:
-  %next = phi i64 [%later, %go_on], [9223372036854775807, %stop]
-  store i64 %next, ptr %due_at
-  call ptr @PyEval_SaveThread()
-  br label %done
-done:
-  ret void
-}
 
 ; Asks each array for its address. False if one is not dense, or not of the size in the table.
 define internal i1 @locate(ptr %arrays, i64 %count, ptr %sizes, ptr %addresses) {
@@ -178,50 +91,6 @@ done:
   ret void
 }
 
-; Runs some tasks: on the team, unless they are few or another caller has it.
-define internal void @run(
-    ptr %team, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %threads, ptr %watch) {
-entry:
-  %wants_team = icmp sgt i64 %threads, 1
-  br i1 %wants_team, label %claim, label %alone
-claim:
-  %was_busy = atomicrmw xchg ptr %team, i64 1 acquire
-  %is_ours = icmp eq i64 %was_busy, 0
-  br i1 %is_ours, label %look, label %alone
-look:
-  %seat = phi i64 [1, %claim], [%next, %move_on]
-  %bell = getelementptr %Team, ptr %team, i64 0, i32 3, i64 %seat
-  %slept = atomicrmw xchg ptr %bell, i64 0 seq_cst
-  %sleeps = icmp ne i64 %slept, 0
-  br i1 %sleeps, label %ring, label %move_on
-ring:
-  %lock_at = getelementptr %Bell, ptr %bell, i64 0, i32 1
-  %lock = load ptr, ptr %lock_at
-  call void @PyThread_release_lock(ptr %lock)
-  br label %move_on
-move_on:
-  %next = add i64 %seat, 1
-  %more = icmp slt i64 %next, %threads
-  br i1 %more, label %look, label %share
-share:
-  %fields = load {i64, ptr, ptr}, ptr %team
-  %lead = extractvalue {i64, ptr, ptr} %fields, 1
-  %state = extractvalue {i64, ptr, ptr} %fields, 2
-  ; Sixteen claims for each thread keep them even.
-  %tasks = sub i64 %end, %first
-  %claims = mul i64 %threads, CLAIMS_PER_THREAD
-  %part = udiv i64 %tasks, %claims
-  %grain = call i64 @llvm.smax.i64(i64 %part, i64 1)
-  call void %lead(
-      ptr %state, ptr %kernel, ptr %arguments, i64 %first, i64 %end, i64 %threads, i64 %grain,
-      ptr %watch)
-  store atomic i64 0, ptr %team release, align 8
-  ret void
-alone:
-  call void %kernel(ptr %arguments, i64 %first, i64 %end)
-  ret void
-}
-
 ; Runs the table to its end, or until the status word is set.
 define internal void @replay(
     ptr %launches, i64 %length, ptr %addresses, ptr %values, ptr %arguments, ptr %counts,
@@ -249,9 +118,9 @@ read:
   %words = extractvalue %Launch %launch, 5
   %past_fields = add i64 %offset, 6
   %following = add i64 %past_fields, %words
-  br i1 %is_watched, label %look, label %choose
-look:
-  call void @look(ptr %watch)
+  br i1 %is_watched, label %poll, label %choose
+poll:
+  call void @poll(ptr %watch)
   br label %choose
 choose:
   %is_jump = icmp eq ptr %kernel, null
@@ -308,8 +177,9 @@ done:
   ret void
 }
 
-; Called with the interpreter's lock. Gives the status word, or WRONG_SIZE. With no time until the
-; first look, the work is brief: it keeps the lock, and is not watched.
+; Python calls this with the interpreter's lock, and gets the status word. The time is the
+; nanoseconds until the first poll. If it is negative, the work is brief: it keeps the lock, and
+; never polls.
 define i64 @drive(ptr %table, ptr %arrays, ptr %team, ptr %ask, i64 %time) {
 entry:
   %watch = alloca %Watch
@@ -355,8 +225,8 @@ long:
   %due = add i64 %now, %time
   %owner = call i64 @PyThread_get_thread_ident()
   %thread = call ptr @PyEval_SaveThread()
-  %with_look = insertvalue %Watch poison, ptr @look, 0
-  %with_status = insertvalue %Watch %with_look, ptr %status, 1
+  %with_poll = insertvalue %Watch poison, ptr @poll, 0
+  %with_status = insertvalue %Watch %with_poll, ptr %status, 1
   %with_due = insertvalue %Watch %with_status, i64 %due, 2
   %with_ask = insertvalue %Watch %with_due, ptr %ask, 3
   %with_thread = insertvalue %Watch %with_ask, ptr %thread, 4
@@ -373,49 +243,4 @@ done:
   %result = sext i32 %word to i64
   ret i64 %result
 }
-
-; A helper's whole life. It needs the interpreter's lock neither to wake nor to sleep.
-define void @serve(ptr %help, ptr %state, i64 %seat, ptr %bell, i64 %patience) {
-entry:
-  %lock_at = getelementptr %Bell, ptr %bell, i64 0, i32 1
-  %lock = load ptr, ptr %lock_at
-  br label %wait
-wait:
-  call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
-  call void %help(ptr %state, i64 %seat, i64 %patience)
-  store atomic i64 1, ptr %bell seq_cst, align 8
-  br label %wait
-}
-"""
-_CONSTANTS = {
-    "CLAIMS_PER_THREAD": CLAIMS_PER_THREAD,
-    "STOPPED": STOPPED,
-    "WATCH_OFFSET": WATCH_OFFSET,
-    "WRONG_SIZE": WRONG_SIZE,
-}
-
-
-class Driver:
-    def __init__(self) -> None:
-        module = re.sub("|".join(_CONSTANTS), lambda name: str(_CONSTANTS[name[0]]), _MODULE)
-        imports = {
-            name: ctypes.cast(ctypes.pythonapi[name], c_void_p).value or 0
-            for name in _PYTHON_FUNCTIONS
-        }
-        self._library = load_functions(CLOCK + module, ["drive", "serve"], imports)
-        drive = ctypes.PYFUNCTYPE(c_int64, c_char_p, py_object, c_void_p, py_object, c_int64)
-        serve = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_void_p, c_int64)
-        self.drive: Any = drive(self._library["drive"])
-        self.serve: Any = serve(self._library["serve"])
-
-
-_drivers: list[Driver] = []
-
-
-def driver() -> Driver:
-    """The one copy, which is never unloaded: helpers are still inside it when Python exits."""
-    if not _drivers:
-        with llvm.TOOLCHAIN_LOCK:
-            if not _drivers:
-                _drivers.append(Driver())
-    return _drivers[0]
+""".replace("WATCH_OFFSET", str(WATCH_OFFSET)).replace("WRONG_SIZE", str(WRONG_SIZE))

@@ -6,12 +6,12 @@ from typing import Any
 
 from compiler.plan import Placeholder
 from compiler.steps import Buffer, Launch
-from service.devices.cuda.driver import Driver
+from service.devices.cuda.driver import CudaDriver
 from service.devices.cuda.replay import Replay
 from service.devices.cuda.segments import Run, Segment
 
 
-class Program:
+class PreparedForm:
     """`counts` has the number of its buffers of each kind, in the order of their addresses."""
 
     def __init__(
@@ -21,7 +21,7 @@ class Program:
         kernels: dict[str, Any],
         counts: Mapping[str, int],
         status: int | None,
-        driver: Driver,
+        driver: CudaDriver,
     ) -> None:
         self._kernels, self._driver = kernels, driver
         # A call's values are the addresses of its buffers, and then its plan's numbers.
@@ -30,12 +30,14 @@ class Program:
         self.outputs = slice(self._starts["output"], self._starts["scratch"])
         self.status = None if status is None else self.place(Buffer("scratch", status))
         self.segments, self.has_nest = segments, has_nest
-        # By a long repeat's id: the launches to queue at a time, and those that are then left.
-        self.paces: dict[int, tuple[Replay, Replay]] = {}
-        self.paced_numbers: Sequence[int] = ()
+        # For each long repeat's id, this has the launches to queue at a time and the remainder.
+        # It holds only for the plan's numbers with which it was timed.
+        self.queueing: dict[int, tuple[Replay, Replay]] = {}
+        self.queueing_numbers: Sequence[int] = ()
         self._replays: dict[int, Replay] = {}
 
     def place(self, value: Buffer | Placeholder) -> int:
+        """The position of a buffer's address, or of a number, among a call's values."""
         start = self._starts[value.kind] if isinstance(value, Buffer) else self._first_number
         return start + value.position
 
