@@ -23,7 +23,7 @@ test-pytorch: $(VENV)/.test $(VENV)/.models system-redis-server
 	$(BIN)/pytest -q -n auto --dist worksteal -m 'pytorch and not sweep' $(ARGS)
 
 sweep: $(VENV)/.test $(VENV)/.models system-redis-server system-rsync seaweedfs
-	$(BIN)/pytest -q -n auto --dist worksteal -m 'sweep or pytorch' $(ARGS)
+	$(BIN)/pytest -q -n auto --dist worksteal -m 'sweep or pytorch' --resume $(PARTS:%=tests/%) $(ARGS)
 
 accuracy: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m tests.accuracy --full --write $(ARGS)
