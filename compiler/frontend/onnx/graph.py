@@ -1,6 +1,7 @@
-"""An ONNX graph as the importer leaves it: checked, in order, with numbers for names, as JSON.
+"""An ONNX graph as the importer leaves it: checked, sorted, and with its tensors numbered.
 
-Planning reads only this, so it needs neither the `onnx` package nor the weights.
+It is stored as JSON. Planning reads only that, so it needs neither the `onnx` package nor the
+weights.
 """
 
 import functools
@@ -18,7 +19,7 @@ _ELEMENT_TYPES = (
     "uint4 int4 float4e2m1 float8e8m0 uint2 int2 float6e2m3 float6e3m2"
 ).split()
 
-# Begins a `Node.name` that is no name from the file, but words that say which node it is.
+# A `Node.name` that starts with this character describes a node that the file did not name.
 DESCRIBED = "\0"
 
 
@@ -44,13 +45,13 @@ class Constant(NamedTuple):
 
 class Node(NamedTuple):
     op: str
-    # The opset in which this form of the op first appeared.
+    # The opset in which this form of the op first appeared, or 0 if the importer added the node.
     version: int
     name: str
     # None is an optional input that is left out, or an output that is not wanted.
     inputs: list[int | None]
     outputs: list[int | None]
-    # With the defaults filled in. A tensor is a Constant's fields.
+    # Defaults are filled in. An attribute that is a tensor holds the fields of a `Constant`.
     attrs: dict[str, Any]
     graphs: dict[str, "Graph"]
 
@@ -70,7 +71,7 @@ class Graph(NamedTuple):
 
 
 def nodes_of(graph: Graph) -> Iterator[Node]:
-    """Its nodes, each after those of its subgraphs."""
+    """A graph's nodes, each after the nodes of its own subgraphs."""
     for node in graph.nodes:
         for inner in node.graphs.values():
             yield from nodes_of(inner)

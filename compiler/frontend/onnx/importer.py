@@ -9,13 +9,13 @@ from compiler.frontend.onnx.graph import dtype_of, to_text
 from compiler.frontend.onnx.reading.external_data import ExternalData
 from compiler.frontend.onnx.reading.inlining import domain_of, inline
 from compiler.frontend.onnx.reading.labels import callers_of
-from compiler.frontend.onnx.reading.list_loops import replace_lists
+from compiler.frontend.onnx.reading.list_loops import replace_list_loops
 from compiler.frontend.onnx.reading.protobuf import parse_model
 from compiler.frontend.onnx.reading.reader import GraphReader
-from compiler.frontend.onnx.reading.suppression_limits import mark_rows_used
+from compiler.frontend.onnx.reading.suppression_limits import limit_suppressions
 from compiler.request import Limits, Program
 
-# What exporters write for a size that is free, and unrelated to others written the same way.
+# Exporters give these names to free sizes. Two sizes with such a name need not be equal.
 _NAMELESS = ("", "?", "None", "-1")
 
 
@@ -23,10 +23,10 @@ _NAMELESS = ("", "?", "None", "-1")
 def import_onnx(
     file: memoryview, files: WeightFiles, declared: tuple[TensorSpec, ...] | None, limits: Limits
 ) -> ModelDefinition:
-    """A declared input takes the place of the model's own declaration."""
+    """Reads a model. An input in `declared` replaces the file's own declaration of it."""
     model, initializers = parse_model(file)
     external = ExternalData(files.others, [x.tensor for x in initializers])
-    # A model may point into such a file by offsets, as it would into any other.
+    # A safetensors or NumPy file is allowed only as external data, which is read by offsets.
     strays = [x for x in files.others if holds_arrays(x) and not external.is_claimed(x)]
     if files.arrays or strays:
         raise ProgramError(
@@ -47,7 +47,7 @@ def import_onnx(
 
     inlined, failure = inline(model, initializers, limits.expression_ops)
     reader = GraphReader(opsets | {domain_of(x): x.version for x in inlined.opset_import}, external)
-    specs, reader.lacks_types = {}, failure is not None
+    specs, reader.inlining_failed = {}, failure is not None
     reader.callers = {} if inlined is model else callers_of(graph, inlined.graph)
     with reader.listing_refusals(""):
         if failure:
@@ -61,8 +61,8 @@ def import_onnx(
             with reader.listing_refusals(""):
                 _check_complete(specs["input", value.name])
     program = reader.read_main(inlined.graph, [x.name for x in inputs], initializers)
-    replace_lists(program)
-    mark_rows_used(program)
+    replace_list_loops(program)
+    limit_suppressions(program)
 
     input_specs = tuple(given.get(x.name) or specs["input", x.name] for x in inputs)
     outputs = tuple(TensorSpec(x.name) if given else specs["output", x.name] for x in graph.output)

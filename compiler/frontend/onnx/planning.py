@@ -4,7 +4,9 @@ There are three sources, and none makes a new plan for a new size:
 
 - Constants, weights and the inputs' sizes are worked out here, as formulas.
 - An input that holds the numbers themselves is sent with the request for the plan.
-- What is computed from data is a reading, which a run of the model's first part gives.
+- For what is computed from data, the model is *cut*: its first part runs, and gives the numbers.
+
+Each predicate here is a `known.Reach`, which says what values may take part in working one out.
 """
 
 import contextlib
@@ -26,7 +28,7 @@ from compiler.ir.value import Value
 from compiler.ops.table import OPS
 from compiler.passes.scalar.evaluate import Elements
 
-# The ops whose every element is one of an operand's.
+# These ops only copy elements of their operands.
 REARRANGING = frozenset(
     "BroadcastTo ConcatV2 ExpandDims GatherV2 Pack Reshape ReverseV2 Squeeze StridedSlice Tile "
     "Transpose".split()
@@ -36,40 +38,40 @@ _is_in_long_loop = ContextVar("is_in_long_loop", default=False)
 
 
 def small_inputs(x: Value) -> bool:
-    """Any small tensor, except random numbers, which would tie the plan to a request's seed."""
+    """Admits any small tensor but random numbers, which would tie the plan to a request's seed."""
     return small_tensors(x) and not (x.op in OPS and OPS[x.op].family == "random")
 
 
-def flags(x: Value) -> bool:
-    """What a few integers and bools among the inputs decide."""
+def flag_inputs(x: Value) -> bool:
+    """Admits what is computed from a few integers and bools among the inputs."""
     return whole_inputs(x) and small_inputs(x)
 
 
-def at_hand(x: Value) -> bool:
-    """What needs no more of the inputs than the request has given."""
+def given_tensors(x: Value) -> bool:
+    """Admits constants, weights, and the inputs whose values the request has already given."""
     if x.op == "input":
         operand = current().inputs[x.attr]
         return small_tensors(x) and (operand.is_constant or operand.values is not None)
     return small_inputs(x)
 
 
-def as_sent(x: Value) -> bool:
-    """A few elements of inputs, which may be moved or, unless they are floats, computed with."""
+def sent_numbers(x: Value) -> bool:
+    """Admits a few elements of inputs, rearranged or, unless they are floats, computed with."""
     if x.op in ("input", "located") or x.op in REARRANGING:
-        return is_few(x) or at_hand(x)
+        return is_few(x) or given_tensors(x)
     is_elementwise = x.op == "implicit_cast" or (x.op in OPS and OPS[x.op].elementwise)
     if is_elementwise and is_few(x) and all(y.dtype.kind != "float" for y in (x, *x.args)):
         return True
-    return is_within_reach(x, at_hand)
+    return is_within_reach(x, given_tensors)
 
 
 def needs_no_run(x: Value) -> bool:
-    return is_within_reach(x, at_hand) or is_within_reach(x, as_sent)
+    return is_within_reach(x, given_tensors) or is_within_reach(x, sent_numbers)
 
 
 @contextlib.contextmanager
-def in_long_loop() -> Iterator[None]:
-    """Around trips that are written out, and are too many to have a cut each."""
+def in_long_unrolled_loop() -> Iterator[None]:
+    """Forbids cuts while tracing an unrolled loop that has too many trips for a cut in each."""
     token = _is_in_long_loop.set(True)
     try:
         with no_cuts():
@@ -79,13 +81,13 @@ def in_long_loop() -> Iterator[None]:
 
 
 def planned(x: Value, what: str) -> Elements:
-    """The elements of a small tensor. `what` says, for an error, what they decide."""
+    """The elements of a small tensor. `what` names, for an error, the thing that they decide."""
     if _is_in_long_loop.get():
         return elements([x], what, small_inputs)[0]
-    if not is_within_reach(x, at_hand) and is_within_reach(x, as_sent):
-        return elements([x], what, as_sent)[0]
+    if not is_within_reach(x, given_tensors) and is_within_reach(x, sent_numbers):
+        return elements([x], what, sent_numbers)[0]
     try:
-        return elements([x], what, at_hand)[0]
+        return elements([x], what, given_tensors)[0]
     except (Unknown, LimitError) as error:
         if current_readings() is None:
             raise

@@ -1,8 +1,9 @@
-"""Shape arithmetic on lengths that only a run can tell.
+"""Shape arithmetic on lengths that are known only at run time.
 
 An exporter spells `x[mask].reshape(n, -1)` as Shape, Gather, Concat and Reshape. Here such small
 tensors are followed element by element, so that Reshape sees a known number for each size that has
-one, and the very length of `x[mask]` for the other. The model then needs no cut.
+one, and the very length of `x[mask]` for the other. The model can then be planned whole, without
+running its first part to learn that length.
 """
 
 import functools
@@ -17,9 +18,9 @@ import numpy as np
 from compiler.dtypes import BOOLEAN, INT64, DType
 from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.indexing import get_item
-from compiler.frontend.extents import bound_of, extents_in
+from compiler.frontend.extents import Extent, bound_of, extents_in
 from compiler.frontend.known import elements, is_few, is_within_reach
-from compiler.frontend.onnx.planning import REARRANGING, at_hand, needs_no_run, planned
+from compiler.frontend.onnx.planning import REARRANGING, given_tensors, needs_no_run, planned
 from compiler.frontend.tensors import cast, reshaped, scalar
 from compiler.frontend.tracing import TracingContext, current, op
 from compiler.ir.rewrite import walk
@@ -40,12 +41,12 @@ _ARITHMETIC: dict[str, Any] = {
 # Two bounds that multiply into more elements than this are likely to be far from the true sizes.
 _MOST_BY_BOUNDS = 1 << 20
 
-# For each trace: whether a small tensor has been seen to follow from a length.
+# This remembers, for each trace, whether a small tensor depends on a run-time length.
 _with_lengths = weakref.WeakKeyDictionary[TracingContext, dict[Value, bool]]()
 
 
 def constant(numbers: Sequence[Any], dtype: DType, shape: Shape) -> Value:
-    """A small tensor, whose numbers may be sizes, or scalars that only a run can tell."""
+    """A small tensor, whose elements may be numbers, symbolic sizes or run-time scalars."""
     if len(numbers) == 1:
         return reshaped(_as_scalar(numbers[0], dtype), shape)
     if any(isinstance(x, Symbolic | Value) for x in numbers):
@@ -57,26 +58,31 @@ def _as_scalar(x: Any, dtype: DType) -> Value:
     return x if isinstance(x, Value) else scalar(x, dtype)
 
 
+def size_or_length(size: int) -> int | Value:
+    """A size as it is, or an extent's run-time length."""
+    return size.length if isinstance(size, Extent) else size
+
+
 def is_shape_like(x: Value) -> bool:
     return (x.dtype.is_integer or x.dtype is BOOLEAN) and is_few(x)
 
 
 def simplified(x: Value) -> Value:
-    """The same small tensor, made of its known numbers and of scalars."""
-    return constant([*_items(x).flat], x.dtype, x.shape)
+    """The same small tensor, rebuilt from its known numbers and its run-time scalars."""
+    return constant([*_elements_of(x).flat], x.dtype, x.shape)
 
 
 def integers_of(x: Value, what: str) -> list[integers.Integer]:
-    """Each element as a size, or as an int64 scalar if only a run can tell it."""
+    """Each element as a size, or as an int64 scalar if it is known only at run time."""
     may_vary = is_shape_like(x) and current().makes_extents
-    if not may_vary or (not _has_lengths(x) and needs_no_run(x)):
+    if not may_vary or (not _depends_on_lengths(x) and needs_no_run(x)):
         return [*planned(x, what).flat]
-    return [cast(y, INT64) if isinstance(y, Value) else y for y in _items(x).flat]
+    return [cast(y, INT64) if isinstance(y, Value) else y for y in _elements_of(x).flat]
 
 
 def extents_of(x: Value, what: str) -> list[Any]:
     """Each element as a size, or as an extent if it follows from the lengths of other tensors."""
-    if is_shape_like(x) and _has_lengths(x):
+    if is_shape_like(x) and _depends_on_lengths(x):
         sizes = [as_extent(y) for y in integers_of(x, what)]
         if all(size is not None for size in sizes) and not _is_wasteful(sizes):
             return sizes
@@ -84,7 +90,10 @@ def extents_of(x: Value, what: str) -> list[Any]:
 
 
 def as_extent(x: integers.Integer) -> Any:
-    """A size as it is, and a scalar as an extent. None if it has no bound, or may be negative."""
+    """Leaves a size as it is, and makes a run-time scalar an extent.
+
+    The result is None if the scalar has no bound, or may be negative.
+    """
     if not isinstance(x, Value):
         return x
     if not current().makes_extents:
@@ -92,8 +101,10 @@ def as_extent(x: integers.Integer) -> Any:
     builder = current().builder
     least, most = integers.extremes(x)
     is_from_data = any(
-        y not in builder.ranges and not _operands(y) and not is_within_reach(y, at_hand)
-        for y in walk([x], children=_operands)
+        y not in builder.ranges
+        and not _followed_operands(y)
+        and not is_within_reach(y, given_tensors)
+        for y in walk([x], children=_followed_operands)
     )
     return None if is_from_data or not surely_at_most(0, least) else builder.extent(x, most)
 
@@ -103,53 +114,53 @@ def _is_wasteful(sizes: Sequence[Any]) -> bool:
     return is_product and abs(math.prod(map(bound_of, sizes))) > _MOST_BY_BOUNDS
 
 
-def _has_lengths(x: Value) -> bool:
+def _depends_on_lengths(x: Value) -> bool:
     tracing = current()
     if not (ranges := tracing.builder.ranges):
         return False
     found = _with_lengths.setdefault(tracing, {})
-    for y in walk([x], found, _operands):
-        found[y] = y in ranges or any(found[operand] for operand in _operands(y))
+    for y in walk([x], found, _followed_operands):
+        found[y] = y in ranges or any(found[operand] for operand in _followed_operands(y))
     return found[x] or x in ranges
 
 
-def _operands(x: Value) -> Sequence[Value]:
-    """What the elements of `x` can be followed back to. A length is taken as it is."""
+def _followed_operands(x: Value) -> Sequence[Value]:
+    """The operands that the elements of `x` can be followed back to. A length has none."""
     is_followed = x.op in ("implicit_cast", "located", *_REDUCTIONS) or x.op in REARRANGING
     is_followed |= x.op in OPS and OPS[x.op].elementwise
-    if x.op in _REDUCTIONS:  # Only that of a whole shape is written out.
+    if x.op in _REDUCTIONS:  # Only a reduction of a whole shape to one number is followed.
         is_followed = is_few(x.args[0]) and x.size == 1 <= x.args[0].size <= current().limits.rank
     is_followed &= x not in current().builder.ranges and all(map(is_shape_like, x.args))
     return x.args if is_followed else ()
 
 
-def _items(root: Value) -> Elements:
-    """Numbers, and scalars of the tensor's dtype."""
-    if not _has_lengths(root) and is_within_reach(root, at_hand):
+def _elements_of(root: Value) -> Elements:
+    """A small tensor's elements, as numbers where they are known and otherwise as scalars."""
+    if not _depends_on_lengths(root) and is_within_reach(root, given_tensors):
         return planned(root, "")
     found: dict[Value, Elements] = {}
-    for x in walk([root], children=_operands):
-        operands = [found[y] for y in _operands(x)]
+    for x in walk([root], children=_followed_operands):
+        operands = [found[y] for y in _followed_operands(x)]
         if any(isinstance(item, Value) for y in operands for item in y.flat):
-            found[x] = _followed(x, operands)
-        elif x not in current().builder.ranges and is_within_reach(x, at_hand):
+            found[x] = _applied_to_elements(x, operands)
+        elif x not in current().builder.ranges and is_within_reach(x, given_tensors):
             found[x] = planned(x, "")
         elif operands:
-            found[x] = _followed(x, operands)
+            found[x] = _applied_to_elements(x, operands)
         else:
-            found[x] = _one_by_one(x)
+            found[x] = _as_scalars(x)
     return found[root]
 
 
-def _one_by_one(x: Value) -> Elements:
+def _as_scalars(x: Value) -> Elements:
     return as_elements([get_item(x, at) for at in np.ndindex(x.shape)], x.shape)
 
 
-def _followed(x: Value, operands: list[Elements]) -> Elements:
+def _applied_to_elements(x: Value, operands: list[Elements]) -> Elements:
     if x.op == "located":
         return operands[0]
     if x.op in REARRANGING:
-        return _moved(x, operands)
+        return _rearranged(x, operands)
     if x.op in _REDUCTIONS:
         combine = functools.partial(_applied, _REDUCTIONS[x.op], x.dtype)
         return as_elements([functools.reduce(combine, operands[0].flat)], x.shape)
@@ -157,11 +168,11 @@ def _followed(x: Value, operands: list[Elements]) -> Elements:
     return as_elements([_element(x, items) for items in places], x.shape)
 
 
-def _moved(x: Value, operands: list[Elements]) -> Elements:
-    """The op is worked out on each element's number, which shows where that element goes."""
+def _rearranged(x: Value, operands: list[Elements]) -> Elements:
+    """Evaluates the op on the elements' serial numbers, which shows where each element goes."""
     indices = operands[1] if x.op == "GatherV2" else None
     if indices is not None and any(isinstance(item, Value) for item in indices.flat):
-        return _one_by_one(x)
+        return _as_scalars(x)
     builder, numbers = current().builder, itertools.count()
     stand_ins = [builder.input(-1 - at, INT64, y.shape) for at, y in enumerate(operands)]
     given = {y: as_elements(list(itertools.islice(numbers, y.size)), y.shape) for y in stand_ins}
@@ -169,12 +180,12 @@ def _moved(x: Value, operands: list[Elements]) -> Elements:
         given[stand_ins[1]] = indices
     moved = node(x.op, INT64, tuple(stand_ins), x.attr, x.shape)
     items = [item for y in operands for item in y.flat]
-    (sources,) = elements([moved], "a part of a shape", at_hand, given)
+    (sources,) = elements([moved], "a part of a shape", given_tensors, given)
     return as_elements([items[source] for source in sources.flat], x.shape)
 
 
 def _element(x: Value, items: Sequence[Any]) -> Any:
-    """One element of an elementwise op, without what the ranges of its operands settle."""
+    """One element of an elementwise op, simplified where its operands' ranges decide it."""
     name = "Cast" if x.op == "implicit_cast" else x.op
     if name == "SelectV2" and not isinstance(items[0], Value):
         return items[1] if items[0] else items[2]
@@ -192,8 +203,8 @@ def _element(x: Value, items: Sequence[Any]) -> Any:
         return _applied(name, x.dtype, *items)
     scalars = [_as_scalar(item, y.dtype) for item, y in zip(items, x.args, strict=True)]
     if name == "Cast":
-        return _settled(cast(scalars[0], x.dtype))
-    return _settled(op(name, *scalars, **dict(x.attr)))
+        return _number_if_known(cast(scalars[0], x.dtype))
+    return _number_if_known(op(name, *scalars, **dict(x.attr)))
 
 
 def _fits(x: Value, dtype: DType) -> bool:
@@ -204,10 +215,9 @@ def _fits(x: Value, dtype: DType) -> bool:
 def _applied(name: str, dtype: DType, *items: Any) -> Any:
     if dtype is INT64 and any(isinstance(item, Value) for item in items):
         return _ARITHMETIC[name](*items)
-    return _settled(op(name, *(_as_scalar(item, dtype) for item in items)))
+    return _number_if_known(op(name, *(_as_scalar(item, dtype) for item in items)))
 
 
-def _settled(x: Value) -> Any:
-    """A scalar's number, if it has one."""
-    is_known = not _has_lengths(x) and is_within_reach(x, at_hand)
+def _number_if_known(x: Value) -> Any:
+    is_known = not _depends_on_lengths(x) and is_within_reach(x, given_tensors)
     return planned(x, "").item() if is_known else x

@@ -10,10 +10,10 @@ from compiler.frontend.arrays.exact import exact, with_sizes
 from compiler.frontend.extents import SizeNeeded, extents_in, is_bounded, storage
 from compiler.frontend.inputs import Input
 from compiler.frontend.known import Unknown
-from compiler.frontend.onnx.graph import Constant, Graph, Node, from_text
+from compiler.frontend.onnx.graph import Constant, Graph, Node, from_text, nodes_of
 from compiler.frontend.onnx.ops import EXTENSION_OPS, ONNX_OPS
 from compiler.frontend.onnx.ops.common import literal
-from compiler.frontend.onnx.ops.table import OnnxOp, Subgraph, Tensors
+from compiler.frontend.onnx.ops.table import OnnxOp, Subgraph, TensorSequence
 from compiler.frontend.onnx.shapes import is_shape_like, simplified
 from compiler.frontend.readings import current_readings
 from compiler.frontend.tracing import TracingContext, current
@@ -22,9 +22,10 @@ from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 from compiler.request import Limits
 
-# Constants count here too, and a loop's body is traced once, or else once more for each trip.
+# The budget exceeds the limit on ops, as constants count too and a body may be traced again.
 _STEPS_PER_OP = 3
-# These can work on the bound of a size that data decides. Any other op waits for the size itself.
+# These ops take a tensor whose size data decides, stored at an upper bound. Any other op needs the
+# true size, so the model's first part is run to learn it.
 _TAKE_BOUNDS = frozenset(
     """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot
     BitwiseOr BitwiseXor Cast CastLike Ceil Celu Clip Compress Concat ConcatFromSequence Cos Cosh
@@ -41,17 +42,19 @@ _READ_SEQUENCES = frozenset(
     "ConcatFromSequence SequenceAt SequenceErase SequenceInsert SequenceLength".split()
 )
 _PASS_SEQUENCES = frozenset({"Identity", "Loop", "OptionalGetElement", "OptionalHasElement"})
-# A bounded result of more elements than this, and far larger than its operands, waits for its size.
+# A result whose bound is over this many elements, and far over its operands', needs its true size.
 _MOST_BY_BOUNDS = 1 << 24
 
 
 def trace(source: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:
+    graph = from_text(source)
+
     def traced(ops: Mapping[str, OnnxOp]) -> Sequence[Value]:
         tracing = TracingContext(limits, inputs, None)
         builder = tracing.builder
         values = [builder.input(x.position, x.dtype, x.shape or ()) for x in inputs if x.dtype]
         with tracing.active():
-            outputs = _Tracer(limits, {**ops, **EXTENSION_OPS}).run(from_text(source), *values)
+            outputs = _GraphInterpreter(limits, {**ops, **EXTENSION_OPS}).run(graph, *values)
         if not all(isinstance(x, Value) for x in outputs):
             raise ProgramError("an output of the type sequence is not supported")
         return outputs
@@ -59,9 +62,10 @@ def trace(source: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Valu
     try:
         return traced(ONNX_OPS)
     except Unknown as unknown:
-        if '["Loop",' not in source:
+        if all(node.op != "Loop" for node in nodes_of(graph)):
             raise
-        # What is needed may be the length of a scan output, and a Loop's trips may give it.
+        # The unknown value may be a scan output's length. So trace again, with each Loop's trip
+        # count fixed when planning.
         loop = ONNX_OPS["Loop"]
         planned = loop._replace(define=functools.partial(loop.define, may_vary=False))
         try:
@@ -72,15 +76,15 @@ def trace(source: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Valu
             raise unknown from None
 
 
-class _Tracer:
+class _GraphInterpreter:
     def __init__(self, limits: Limits, ops: Mapping[str, OnnxOp]) -> None:
         self._ops = ops
         self._values: dict[int | None, Value] = {}
         self._most_ops = limits.expression_ops
         self._steps_left = _STEPS_PER_OP * limits.expression_ops
-        # Whole numbers that come only from constants and shapes.
+        # These integer tensors come only from constants and shapes.
         self._shape_values: set[Value] = set()
-        # Ends the label of a node that is in a subgraph, whose names need not be unique.
+        # This ends the label of a node in a subgraph, as names there need not be unique.
         self._within = ""
 
     def run(self, graph: Graph, *inputs: Value) -> list[Value]:
@@ -114,7 +118,7 @@ class _Tracer:
                 self._shape_values.add(value)
             return [value]
         operands = list(map(self._values.get, node.inputs))
-        # What a node of the importer's own computes is the work of the nodes that read it.
+        # A node that the importer added has no place, so its work counts as that of its readers.
         place = Place(node=node.label + self._within) if node.version else Place()
         graphs = {
             name: functools.partial(self._subgraph, x, f" in the {name} of {place.node}")
@@ -125,15 +129,15 @@ class _Tracer:
             with current().at(place):
                 results = self._applied(node, operands, graphs)
             if provenance := current_provenance():
-                data = [x for x in _tensors(operands) if x not in self._shape_values]
-                provenance.traced(_tensors(results), place, data)
+                data = [x for x in _without_sequences(operands) if x not in self._shape_values]
+                provenance.traced(_without_sequences(results), place, data)
         except ValuesNeeded:
             raise
         except ProgramError as error:
             raise type(error)(f"{node.label}: {error.cause}") from None
         except (ArithmeticError, LookupError, ValueError) as error:
             # The schemas say nothing of ranks, or of how long an attribute's list must be.
-            types = ", ".join(f"{x.dtype} {list(x.shape)}" for x in _tensors(operands))
+            types = ", ".join(f"{x.dtype} {list(x.shape)}" for x in _without_sequences(operands))
             raise ProgramError(
                 f"{node.label}: its inputs ({types[:300]}) and attributes do not fit each other"
             ) from error
@@ -145,7 +149,7 @@ class _Tracer:
     def _applied(
         self, node: Node, operands: list[Any], graphs: Mapping[str, Subgraph]
     ) -> Sequence[Value]:
-        """On the operands' bounds where that serves, and otherwise on their true sizes."""
+        """Applies a node to its operands' bounds if it can take those, or else to true sizes."""
 
         def apply(given: list[Any]) -> Sequence[Value]:
             results = self._ops[node.op].apply(node, given, graphs)
@@ -153,11 +157,11 @@ class _Tracer:
                 _check_not_wasteful(results, given)
             return results
 
-        operands = [exact(x) if _has_been_read(x) else x for x in operands]
+        operands = [exact(x) if _has_known_lengths(x) else x for x in operands]
         return with_sizes(apply, operands if node.op in _TAKE_BOUNDS else exact(operands))
 
     def _folded(self, x: Value) -> Value:
-        """Sizes that are picked from a shape reach kernels as arguments, and not as a gather."""
+        """Simplifies a shape, so that a size picked from it is an argument and not a gather."""
         if is_shape_like(x):
             with contextlib.suppress(Unknown):
                 x = simplified(x)
@@ -165,11 +169,12 @@ class _Tracer:
         return x
 
 
-def _tensors(operands: Sequence[Any]) -> list[Value]:
+def _without_sequences(operands: Sequence[Any]) -> list[Value]:
     return [x for x in operands if isinstance(x, Value)]
 
 
-def _has_been_read(x: object) -> bool:
+def _has_known_lengths(x: object) -> bool:
+    """Whether a run of the model's first part has already given all of a tensor's lengths."""
     if not (isinstance(x, Value) and (readings := current_readings())):
         return False
     extents = extents_in(x.shape).values()
@@ -178,7 +183,7 @@ def _has_been_read(x: object) -> bool:
 
 def _check_not_wasteful(results: Sequence[Value], operands: Sequence[Any]) -> None:
     for x in filter(is_bounded, results):
-        size, others = storage(x).size, [storage(y).size for y in _tensors(operands)]
+        size, others = storage(x).size, [storage(y).size for y in _without_sequences(operands)]
         is_large = hint_of(size) > _MOST_BY_BOUNDS and not current().builder.is_in_body
         if is_large and all(hint_of(size) > 8 * hint_of(other) for other in others):
             raise SizeNeeded(next(iter(extents_in(x.shape).values())).length)
@@ -186,5 +191,5 @@ def _check_not_wasteful(results: Sequence[Value], operands: Sequence[Any]) -> No
 
 def _check_sequences(node: Node, operands: Sequence[Any]) -> None:
     for at, x in enumerate(operands if node.op not in _PASS_SEQUENCES else ()):
-        if isinstance(x, Tensors) != (is_wanted := at == 0 and node.op in _READ_SEQUENCES):
+        if isinstance(x, TensorSequence) != (is_wanted := at == 0 and node.op in _READ_SEQUENCES):
             raise ProgramError(f"its input {at} must be a {'sequence' if is_wanted else 'tensor'}")

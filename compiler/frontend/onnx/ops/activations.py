@@ -79,7 +79,10 @@ def log_softmax(x: Value, *, axis: int, version: int) -> Value:
 
 @onnx_op("Log")
 def log(x: Value) -> Value:
-    """In a log-softmax the sum holds a 1, beside which a confident row's other terms are lost."""
+    """Computes the logarithm in a spelled-out log-softmax as Log1p.
+
+    Its sum holds exp(0) = 1 for the largest logit, beside which small terms would be rounded away.
+    """
     match x:
         case Value("Sum", (Value("Exp", (Value("Sub", (y, Value("Max") as top)) as shifted,)),)):
             attrs = dict(x.attr)

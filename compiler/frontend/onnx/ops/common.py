@@ -10,15 +10,15 @@ from compiler.errors import ProgramError, quoted
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.graph import Constant
 from compiler.frontend.onnx.planning import planned
-from compiler.frontend.onnx.shapes import constant as constant
+from compiler.frontend.onnx.shapes import constant
 from compiler.frontend.tensors import permuted
 from compiler.frontend.tracing import op
 from compiler.ir.sizes import is_size
 from compiler.ir.value import Number, Value
 from compiler.ops.attributes import resolve_axis
 
-# An attribute in some opsets, and an input in others.
-Numbers = Value | Sequence[Any]
+# Some lists of numbers are an attribute in one opset, and an input in another.
+InputOrAttribute = Value | Sequence[Any]
 
 add = functools.partial(op, "AddV2")
 sub = functools.partial(op, "Sub")
@@ -52,32 +52,33 @@ def clipped(x: Value, least: Value | Number, most: Value | Number) -> Value:
     return op("Minimum", op("Maximum", x, least), most)
 
 
-def pairs_of(pads: Sequence[int]) -> list[tuple[int, int]]:
-    """ONNX lists the padding before each axis, and then that after each."""
+def before_and_after(pads: Sequence[int]) -> list[tuple[int, int]]:
+    """Pairs up a list that has the start of each axis and then the end of each, as pads do."""
     return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
 
 
-def numbers_of(given: Numbers, what: str) -> list[Any]:
+def known_numbers(given: InputOrAttribute, what: str) -> list[Any]:
+    """Numbers that are needed when planning. `what` names them in an error."""
     return [*planned(given, what).flat] if isinstance(given, Value) else list(given)
 
 
-def sizes_of(given: Numbers, what: str) -> list[int]:
-    numbers = numbers_of(given, what)
+def known_sizes(given: InputOrAttribute, what: str) -> list[int]:
+    numbers = known_numbers(given, what)
     if not all(map(is_size, numbers)):
         raise ProgramError(f"{what} must be whole numbers")
     return numbers
 
 
-def number_of(given: Value | Number, what: str) -> Any:
-    numbers = numbers_of(given, what) if isinstance(given, Value) else [given]
+def known_number(given: Value | Number, what: str) -> Any:
+    numbers = known_numbers(given, what) if isinstance(given, Value) else [given]
     if len(numbers) != 1:
         raise ProgramError(f"{what} must be one number, not {len(numbers)}")
     return numbers[0]
 
 
-def axes_of(given: Numbers | None, rank: int) -> list[int]:
-    """Distinct axes, counted from the front, in the given order. None is all."""
-    numbers = range(rank) if given is None else sizes_of(given, "the axes")
+def known_axes(given: InputOrAttribute | None, rank: int) -> list[int]:
+    """Distinct axes, counted from the front, in the given order. None means all of them."""
+    numbers = range(rank) if given is None else known_sizes(given, "the axes")
     axes = [resolve_axis(int(axis), rank) for axis in numbers]
     if len(set(axes)) < len(axes):
         raise ProgramError(f"the axes {quoted(list(numbers))} name an axis twice")

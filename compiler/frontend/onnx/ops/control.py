@@ -1,7 +1,7 @@
 """If, Loop and Scan.
 
-A body is traced once and becomes a node of the IR. Only one whose shapes depend on the trip is
-written out, and its trips must then be known when planning.
+A body is traced once and becomes a node of the IR. Only a loop whose shapes depend on the trip is
+unrolled, and its trips must then be known when planning.
 """
 
 import contextlib
@@ -23,11 +23,11 @@ from compiler.frontend.known import (
     known,
 )
 from compiler.frontend.onnx.graph import dtype_of
-from compiler.frontend.onnx.ops.common import add, both, less, number_of
+from compiler.frontend.onnx.ops.common import add, both, known_number, less
 from compiler.frontend.onnx.ops.indexing import gather
 from compiler.frontend.onnx.ops.random import on_trip
 from compiler.frontend.onnx.ops.table import Subgraph, onnx_op
-from compiler.frontend.onnx.planning import flags, in_long_loop
+from compiler.frontend.onnx.planning import flag_inputs, in_long_unrolled_loop
 from compiler.frontend.readings import current_readings
 from compiler.frontend.tensors import cast, full, reshaped, scalar
 from compiler.frontend.tracing import MustUnroll, current, op
@@ -39,50 +39,50 @@ from compiler.passes.flow.counting import planned_number
 from compiler.passes.flow.simplify import simplify_flow
 from compiler.passes.legalise import legalise
 
-# From the trip's number and the state, to the next state and then the results to stack.
+# A step takes the trip's number and the state. It gives the next state, then the results to stack.
 Step = Callable[..., Sequence[Value]]
 
 # Exporters give a while loop the largest count that an integer type holds.
 _NO_LIMIT = 2**31 - 1
-# The room that is made for the scan outputs of a loop that has no count.
+# A loop that has no count gets this much room for its scan outputs.
 _MOST_STACKED_ROWS, _MOST_STACKED_BYTES = 1 << 20, 1 << 26
 
-# A loop that is written out may be cut in each trip if it has no more than these.
+# In an unrolled loop of up to this many trips, each trip may wait for a size that data decides.
 _MOST_CUT_TRIPS = 4
 
 _SHAPES_CHANGE = "its shapes change from trip to trip"
 
 
-def _one(x: Value, what: str) -> Value:
+def _only_element(x: Value, what: str) -> Value:
     if x.size != 1:
         raise ProgramError(f"{what} must be one number, not {x.size}")
     return reshaped(x, ())
 
 
-def _truth(x: Value) -> Value:
-    return cast(_one(x, "a condition"), BOOLEAN)
+def _as_condition(x: Value) -> Value:
+    return cast(_only_element(x, "a condition"), BOOLEAN)
 
 
 @onnx_op("If")
 def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Any]:
     """An arm is picked when planning if shapes decide it, or if the arms cannot share a plan."""
-    condition = _truth(condition)
+    condition = _as_condition(condition)
     if if_known(condition) is None:
         try:
-            results = _either(condition, then_branch, else_branch)
+            results = _run_time_branch(condition, then_branch, else_branch)
         except (ValuesNeeded, LimitError):
-            if not is_within_reach(condition, flags):
+            if not is_within_reach(condition, flag_inputs):
                 raise
         except ProgramError:
             pass  # The arms differ in shape, or the one that fails may never be taken.
         else:
             # A plan for each value of a flag costs little, and has the weights packed.
-            if not (is_within_reach(condition, flags) and _reads_weights(results)):
+            if not (is_within_reach(condition, flag_inputs) and _reads_weights(results)):
                 return results
-    return then_branch() if number_of(condition, "the condition") else else_branch()
+    return then_branch() if known_number(condition, "the condition") else else_branch()
 
 
-def _either(condition: Value, *arms: Subgraph) -> list[Value]:
+def _run_time_branch(condition: Value, *arms: Subgraph) -> list[Value]:
     """A branch at run time. An axis that has an extent in either arm has one in the result."""
     builder, given = current().builder, []
     for arm in arms:
@@ -122,8 +122,8 @@ def _either(condition: Value, *arms: Subgraph) -> list[Value]:
     ]
 
 
-def _unless_data(x: Value, reach: Reach) -> Any:
-    """As `if_known`, but a loop around it is written out if that would tell the value."""
+def _known_unless_data(x: Value, reach: Reach) -> Any:
+    """As `if_known`, but an enclosing loop is unrolled if that would make the value known."""
     try:
         return known(x, "a condition or a count", reach)
     except Unknown:
@@ -136,15 +136,15 @@ def _reads_weights(results: Sequence[Value]) -> bool:
     return any(x.op == "input" and current().inputs[x.attr].is_constant for x in operands)
 
 
-def repeat(trips: int, initial: Sequence[Value], step: Step) -> list[Value]:
-    """The last state, then each result with the trips as its first axis."""
+def scan_loop(trips: int, initial: Sequence[Value], step: Step) -> list[Value]:
+    """Runs `step` so many times. Gives the last state, then each result stacked over the trips."""
     if trips > 1:
         with contextlib.suppress(MustUnroll):
-            return _stacking(trips, initial, step)
-    return _written_out(trips, initial, step)
+            return _counted_loop(trips, initial, step)
+    return _unrolled(trips, initial, step)
 
 
-def _traced(initial: Sequence[Value], step: Step) -> tuple[TensorLoop, Sequence[Value]]:
+def _traced_body(initial: Sequence[Value], step: Step) -> tuple[TensorLoop, Sequence[Value]]:
     """A `while` with this body, and the results that each trip gives beside its state."""
     if not all(isinstance(x, Value) for x in initial):
         raise MustUnroll(TRIP, "it carries a sequence")
@@ -155,7 +155,7 @@ def _traced(initial: Sequence[Value], step: Step) -> tuple[TensorLoop, Sequence[
     except Unknown:
         if current_readings() is None:
             raise
-        # A model cannot be cut within a body, but it can between trips that are written out.
+        # A model cannot be cut within a body, but it can between unrolled trips.
         raise MustUnroll(trip, "data decides a size in it") from None
     following = tuple(results[: len(state)])
     if [(x.dtype, x.shape) for x in state] != [(x.dtype, x.shape) for x in following]:
@@ -164,12 +164,13 @@ def _traced(initial: Sequence[Value], step: Step) -> tuple[TensorLoop, Sequence[
     return loop, results[len(state) :]
 
 
-def _stacking(trips: int, initial: Sequence[Value], step: Step) -> list[Value]:
-    loop, rows = _traced(initial, step)
+def _counted_loop(trips: int, initial: Sequence[Value], step: Step) -> list[Value]:
+    loop, rows = _traced_body(initial, step)
     return _with_stacks(loop._replace(count=trips), trips, rows)
 
 
 def _with_stacks(loop: TensorLoop, trips: int, rows: Sequence[Value]) -> list[Value]:
+    """Closes a loop, with further state that collects each of `rows` over its trips."""
     empty = [full(0, x.dtype, (trips, *x.shape)) for x in rows]
     stacks = list(map(placeholder, empty))
     with current().builder.body():
@@ -183,14 +184,14 @@ def _with_stacks(loop: TensorLoop, trips: int, rows: Sequence[Value]) -> list[Va
     return list(current().builder.closed(loop))
 
 
-def _written_out(
+def _unrolled(
     trips: int | None, initial: Sequence[Value], step: Step, has_flag: bool = False
 ) -> list[Value]:
-    """With a flag as its first piece of state, the loop also ends once that is false."""
+    """Traces each trip apart. With `has_flag`, it ends once the first piece of state is false."""
     count, steps = len(initial), list[Sequence[Value]]()
     state = initial
     for trip in itertools.count() if trips is None else range(trips):
-        if has_flag and not number_of(state[0], "the loop's condition"):
+        if has_flag and not known_number(state[0], "the loop's condition"):
             break
         with on_trip(scalar(trip, INT64)):
             steps.append(step(scalar(trip, INT64), *state))
@@ -212,13 +213,13 @@ def loop(
     row_types: Sequence[tuple[int, Sequence[int]]] = (),
     may_vary: bool = True,
 ) -> list[Value]:
-    """If they `may_vary`, scan outputs can have a length that data decides.
+    """With `may_vary`, scan outputs can have a length that data decides.
 
     `row_types` has the element type and the shape that the body declares for each of them.
     """
     if most is None and condition is None:
         raise ProgramError("it has neither a count nor a condition, so it never ends")
-    limit = None if most is None else cast(_one(most, "the count"), INT64)
+    limit = None if most is None else cast(_only_element(most, "the count"), INT64)
     try:
         return _loop(limit, condition, initial, body, may_vary)
     except (ValuesNeeded, LimitError, Unknown):
@@ -232,9 +233,9 @@ def loop(
 
 def _may_start(limit: Value | None, condition: Value | None) -> bool:
     terms = [] if limit is None else [op("Greater", limit, 0)]
-    terms += [] if condition is None else [_truth(condition)]
+    terms += [] if condition is None else [_as_condition(condition)]
     try:
-        return all(number_of(x, "whether the loop starts") for x in terms)
+        return all(known_number(x, "whether the loop starts") for x in terms)
     except Unknown:
         return True
 
@@ -249,17 +250,17 @@ def _loop(
     true, zero = scalar(True, BOOLEAN), scalar(0, INT64)
     given = true if condition is None else full(True, BOOLEAN, condition.shape)
 
-    def going(holds: Value, done: Value) -> Value:
-        holds = true if condition is None else _truth(holds)
+    def goes_on(holds: Value, done: Value) -> Value:
+        holds = true if condition is None else _as_condition(holds)
         return holds if limit is None else both(holds, less(done, limit))
 
-    def step(trip: Value, _going: Value, done: Value, *state: Value) -> list[Value]:
+    def step(trip: Value, _goes_on: Value, done: Value, *state: Value) -> list[Value]:
         again, *results = body(trip, given, *state)
-        return [going(again, done := add(done, 1)), done, *results]
+        return [goes_on(again, done := add(done, 1)), done, *results]
 
-    first = [going(true if condition is None else condition, zero), zero, *initial]
+    first = [goes_on(true if condition is None else condition, zero), zero, *initial]
     try:
-        flow, rows = _traced(first, step)
+        flow, rows = _traced_body(first, step)
     except MustUnroll as error:
         reason = error.reason
     else:
@@ -268,21 +269,24 @@ def _loop(
             return list(results[2:])
         is_counted = limit is not None and if_known(flow.following[0].args[0])
         reason = "more is computed from its scan outputs"
-        if (trips := _planned(results[1])) is None and (is_counted or not may_vary):
+        if (trips := _trips_if_known(results[1])) is None and (is_counted or not may_vary):
             # An input may give the count, and the plan is then tied to its value.
-            pinned = {x: scalar(if_known(x, flags), x.dtype) for x in _parts_from_flags(first[0])}
-            trips = _planned(substitute(results[1:2], pinned)[0])
+            pinned = {
+                x: scalar(if_known(x, flag_inputs), x.dtype)
+                for x in _parts_decided_by_flags(first[0])
+            }
+            trips = _trips_if_known(substitute(results[1:2], pinned)[0])
         if trips is None and may_vary:
-            bound = None if limit is None else _unless_data(limit, flags)
+            bound = None if limit is None else _known_unless_data(limit, flag_inputs)
             return _with_varying_stacks(flow, bound, rows)
         if trips is not None and trips > 0:
             return _with_stacks(flow, trips, rows)[2:]
     try:
-        # If the count comes from data, one reading serves all the trips.
-        count = 0 if limit is None else number_of(limit, "the count")
+        # If data decides the count, the model is cut once for that, and not in each trip.
+        count = 0 if limit is None else known_number(limit, "the count")
         is_long = _MOST_CUT_TRIPS < count < _NO_LIMIT
-        with in_long_loop() if is_long else contextlib.nullcontext():
-            return _written_out(None, first, step, has_flag=True)[2:]
+        with in_long_unrolled_loop() if is_long else contextlib.nullcontext():
+            return _unrolled(None, first, step, has_flag=True)[2:]
     except Unknown as error:
         raise Unknown(
             f"it is written out, because {reason}. Data may then decide a size or the end only in "
@@ -291,15 +295,17 @@ def _loop(
 
 
 def _with_varying_stacks(loop: TensorLoop, most: int | None, rows: Sequence[Value]) -> list[Value]:
-    """The results of a Loop, whose second piece of state counts the rows that it has stacked."""
+    """As `_with_stacks`, where data decides the trips. The second piece of state counts them."""
     builder = current().builder
     if most is None or hint_of(most) >= _NO_LIMIT:
         row_bytes = sum(hint_of(x.size) * x.dtype.itemsize for x in rows)
         most = min(_MOST_STACKED_ROWS, _MOST_STACKED_BYTES // max(1, row_bytes))
-    room, (going, done, *following) = largest(most, 2), loop.following
+    room, (goes_on, done, *following) = largest(most, 2), loop.following
     # One trip more than there is room for shows that the loop had not ended.
     with builder.body():
-        loop = loop._replace(following=(both(going, op("LessEqual", done, room)), done, *following))
+        loop = loop._replace(
+            following=(both(goes_on, op("LessEqual", done, room)), done, *following)
+        )
     _, done, *results = _with_stacks(loop, room, rows)
     cause = f"it makes over {hint_of(room):,} trips, too many for its scan outputs: give it a count"
     done = builder.check(op("Minimum", done, room), op("Greater", done, room), cause)
@@ -307,14 +313,14 @@ def _with_varying_stacks(loop: TensorLoop, most: int | None, rows: Sequence[Valu
     return [*results[:count], *(builder.shaped(x, (length, *x.shape[1:])) for x in results[count:])]
 
 
-def _parts_from_flags(x: Value) -> list[Value]:
-    """The largest parts of a scalar that integer and bool inputs decide."""
+def _parts_decided_by_flags(x: Value) -> list[Value]:
+    """The largest parts of a loop's condition that integer and bool inputs decide."""
     parts = walk([x], children=lambda y: y.args if y.op in ("LogicalAnd", "Less") else ())
     leaves = [y for y in parts if y.op not in ("LogicalAnd", "Less") and if_known(y) is None]
-    return [y for y in leaves if is_within_reach(y, flags)]
+    return [y for y in leaves if is_within_reach(y, flag_inputs)]
 
 
-def _planned(counter: Value) -> int | None:
+def _trips_if_known(counter: Value) -> int | None:
     """The last value of a loop's counter, if the loop turns out to be counted when planning."""
     outer = [x for x in walk([counter]) if x.op == "state"]
     (alone,) = substitute([counter], {x: parameter(-1, x) for x in outer})
@@ -329,7 +335,7 @@ def scan(*inputs: Value | None, version: int, **attrs: Any) -> list[Value]:
     if version >= 9:
         return _scan(*given, **attrs)
     attrs["scan_input_directions"] = attrs.pop("directions", ())
-    return repeat(
+    return scan_loop(
         given[0].shape[0], [], lambda row: _scan(*[gather(x, row, axis=0) for x in given], **attrs)
     )
 
@@ -347,30 +353,30 @@ def _scan(
     given = zip(
         inputs[count:], scan_input_axes or zeros, scan_input_directions or zeros, strict=False
     )
-    sequences = [_turned(moveaxis(x, (axis,), (0,)), back) for x, axis, back in given]
+    sequences = [_reversed_if(moveaxis(x, (axis,), (0,)), back) for x, axis, back in given]
     trips = sequences[0].shape[0]
     if any(x.shape[0] != trips for x in sequences):
         raise ProgramError("its scanned inputs differ in length")
 
     def step(trip: Value, *state: Value) -> list[Value]:
-        return body(*state, *[item(x, trip) for x in sequences])
+        return body(*state, *[slice_for_trip(x, trip) for x in sequences])
 
-    results = repeat(trips, inputs[:count], step)
+    results = scan_loop(trips, inputs[:count], step)
     made = zip(
         results[count:], scan_output_axes or zeros, scan_output_directions or zeros, strict=False
     )
     return [
         *results[:count],
-        *(moveaxis(_turned(x, back), (0,), (axis,)) for x, axis, back in made),
+        *(moveaxis(_reversed_if(x, back), (0,), (axis,)) for x, axis, back in made),
     ]
 
 
-def _turned(x: Value, is_backward: int) -> Value:
+def _reversed_if(x: Value, is_backward: int) -> Value:
     return flip(x, (0,)) if is_backward else x
 
 
-def item(sequence: Value, trip: Value) -> Value:
-    """A loop of no trips still traces its step, to learn the results' shapes."""
+def slice_for_trip(sequence: Value, trip: Value) -> Value:
+    """One trip's slice. A loop of no trips gets zeros, as it traces its step for the shapes."""
     if sequence.shape[0] == 0:
         return full(0, sequence.dtype, sequence.shape[1:])
     return op("GatherV2", sequence, trip, mode="clip")

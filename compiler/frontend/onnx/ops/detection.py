@@ -1,8 +1,8 @@
-"""A detector's own ops: the suppression of boxes that overlap, and the pooling of regions."""
+"""The ops of object detectors: NonMaxSuppression and RoiAlign."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.dtypes import BOOLEAN, FLOAT32, INT64
@@ -31,7 +31,7 @@ from compiler.ir.hlo.movement import index_dtype
 from compiler.ir.sizes import largest, smallest
 from compiler.ir.value import Value
 
-_pick = functools.partial(op, "GatherV2", mode="clip")
+_gather_clipped = functools.partial(op, "GatherV2", mode="clip")
 
 
 @onnx_op("NonMaxSuppression")
@@ -48,7 +48,8 @@ def suppress(
     """Each image's boxes are taken in turn for each class, from the highest score down."""
     builder = current().builder
     (images, classes, size), (_, _, corners) = scores.shape, boxes.shape
-    images, classes = images + 0, classes + 0  # Only the number of boxes may be an extent.
+    # Arithmetic on an extent asks for its true size. Only the number of boxes may stay an extent.
+    images, classes = images + 0, classes + 0
     if boxes.shape[0] != images or corners != 4:
         raise ProgramError(f"the boxes {list(boxes.shape)} do not fit the scores {[*scores.shape]}")
     size = builder.dense(builder.agreed(size, boxes.shape[1]))
@@ -64,7 +65,7 @@ def suppress(
     is_candidate = full(True, BOOLEAN, scores.shape)
     if least_score is not None and least_score.size:
         is_candidate = less(reshaped(least_score, ()), scores)
-    # NaN is sorted last, so what is no candidate comes after all that is.
+    # NaN sorts last, so the candidates come before all the other boxes.
     keys = builder.filled(select(is_candidate, scores, math.nan), math.nan)
     order = op("ArgSort", reshaped(keys, (rows, count)), axis=1, descending=True)
     candidates = reshaped(op("Sum", cast(is_candidate, INT64), axis=2), (rows,))
@@ -74,17 +75,17 @@ def suppress(
     def choose(row: Value, chosen: Value, totals: Value) -> list[Value]:
         builder.ranges[row] = 0, rows - 1
         first = mul(op("FloorDiv", row, classes), count)
-        last = _pick(candidates, row)
+        last = _gather_clipped(candidates, row)
 
         def goes_on(tried: Value, total: Value) -> Value:
             return both(less(tried, last), less(total, op("Minimum", limit, room)))
 
         def try_next(trip: Value, _: Value, total: Value, kept: Value, chosen: Value) -> Any:
             builder.ranges[total] = 0, room - 1
-            at = _pick(reshaped(order, (rows * count,)), add(mul(row, count), trip))
-            box = [_pick(edge, add(first, at)) for edge in edges]
+            at = _gather_clipped(reshaped(order, (rows * count,)), add(mul(row, count), trip))
+            box = [_gather_clipped(edge, add(first, at)) for edge in edges]
             earlier = [get_item(kept, (edge, slice(None, total))) for edge in range(len(box))]
-            is_hidden = op("Any", less(threshold, _overlap(box, earlier)), axis=0)
+            is_hidden = op("Any", less(threshold, _intersection_over_union(box, earlier)), axis=0)
             # A hidden box is written too, and the next one takes its place.
             for edge, value in enumerate(box):
                 kept = set_item(kept, (edge, total), value)
@@ -100,11 +101,11 @@ def suppress(
 
     empty = [full(0, INT64, (rows, room)), full(0, INT64, (rows,))]
     chosen, totals = builder.loop(rows, empty, choose)
-    return _listed(chosen, totals, classes)
+    return _selected_indices(chosen, totals, classes)
 
 
 def _edges(boxes: Value, is_centred: int) -> list[Value]:
-    """For all boxes: their two lower edges, their two upper edges and their areas."""
+    """Five vectors over all boxes: the two lower edges, the two upper edges and the area."""
     flat = reshaped(boxes, (boxes.size // 4, 4))
     a, b, c, d = (get_item(flat, (WHOLE, at)) for at in range(4))
     if is_centred:
@@ -114,8 +115,8 @@ def _edges(boxes: Value, is_centred: int) -> list[Value]:
     return [*edges, mul(sub(edges[2], edges[0]), sub(edges[3], edges[1]))]
 
 
-def _overlap(box: Sequence[Value], others: Sequence[Value]) -> Value:
-    """The intersection over the union, which is 0 for boxes that do not meet."""
+def _intersection_over_union(box: Sequence[Value], others: Sequence[Value]) -> Value:
+    """It is 0 for boxes that do not meet."""
 
     def side(axis: int) -> Value:
         low, high = box[axis], box[axis + 2]
@@ -127,8 +128,8 @@ def _overlap(box: Sequence[Value], others: Sequence[Value]) -> Value:
     return div(shared, sub(add(box[4], others[4]), shared))
 
 
-def _listed(chosen: Value, totals: Value, classes: int) -> Value:
-    """Rows of an image, a class and a box, from the first boxes of each row of `chosen`."""
+def _selected_indices(chosen: Value, totals: Value, classes: int) -> Value:
+    """Lists an image, a class and a box for the first `totals` boxes in each row of `chosen`."""
     builder, (rows, room) = current().builder, chosen.shape
     row = reshaped(iota(rows), (rows, 1))
     columns = [op("FloorDiv", row, classes), op("FloorMod", row, classes), chosen]
@@ -157,7 +158,8 @@ def roi_align(
     is_centred, is_mean = coordinate_transformation_mode == "half_pixel", mode == "avg"
     choice(mode, "its mode", "avg", "max")
     builder, dtype = current().builder, x.dtype.carrier
-    batch, channels, height, width = (size + 0 for size in x.shape)  # None may be an extent.
+    # Arithmetic on an extent asks for its true size, which each axis of the image needs.
+    batch, channels, height, width = (size + 0 for size in x.shape)
     size = builder.agreed(regions.shape[0], images.shape[0])
     images = builder.filled(builder.positions(builder.fitted(images, (size,)), batch, False), 0)
     regions = builder.filled(builder.fitted(regions, (size, 4)), 0)
@@ -201,7 +203,7 @@ def roi_align(
         )
         weights = mul(op("Reshape", upper, shape=tall), op("Reshape", left, shape=wide))
         terms = mul(
-            implicit_cast(_pick(pixels, reshaped(places, shape), axis=0), dtype),
+            implicit_cast(_gather_clipped(pixels, reshaped(places, shape), axis=0), dtype),
             reshaped(weights, (*shape, 1)),
         )
         return op("Sum" if is_mean else "Max", terms, axis=3)
@@ -218,7 +220,9 @@ def roi_align(
     return builder.shaped(y, with_size(y.shape, 0, size))
 
 
-def _over_grids(pooled: Any, grids: Sequence[Value], zeros: Value, is_mean: bool) -> Value:
+def _over_grids(
+    pooled: Callable[[Value, Value], Value], grids: Sequence[Value], zeros: Value, is_mean: bool
+) -> Value:
     """Each region has a grid of its own. A loop goes over the largest, a sample at a time."""
     rows, columns = (op("Maximum", cast(op("Max", grid), INT64), 1) for grid in grids)
     dtype, each = zeros.dtype, (zeros.shape[0], 1, 1, 1)

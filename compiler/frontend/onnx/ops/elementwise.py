@@ -9,7 +9,7 @@ from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import if_known
 from compiler.frontend.onnx.graph import dtype_of
-from compiler.frontend.onnx.ops.common import add, as_float, div, equal, mul, number_of
+from compiler.frontend.onnx.ops.common import add, as_float, div, equal, known_number, mul
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import cast, full, reshaped, scalar
 from compiler.frontend.tracing import op
@@ -40,7 +40,7 @@ for theirs, ours in _OUR_NAMES.items():
 
 @onnx_op("Identity", "OptionalGetElement")
 def identity(x: Value, *, is_usual_scale: bool = False) -> Value:
-    """Only the importer sets the attribute. The node that it leaves is the mark of such a scale."""
+    """The importer sets the attribute on a scale, and `qdq` looks for the op that it leaves."""
     return op("Identity", x) if is_usual_scale else x
 
 
@@ -86,7 +86,7 @@ def erf(x: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     """The result has the type of x, whatever that of y."""
     if y.size == 1 and len(y.shape) <= len(x.shape) and if_known(y) is not None:
-        exponent = number_of(y, "")
+        exponent = known_number(y, "")
         if isinstance(exponent, int | float) and exponent in (2, 3):
             return mul(x, x) if exponent == 2 else mul(mul(x, x), x)
     is_alike = x.dtype.carrier is y.dtype.carrier or (x.dtype.is_integer and y.dtype.is_integer)
@@ -115,7 +115,7 @@ def is_inf(x: Value, *, detect_negative: int, detect_positive: int) -> Value:
 
 @onnx_op("Cast")
 def convert(x: Value, *, to: int, **_unused: object) -> Value:
-    """Its other attributes are for 8-bit floats."""
+    """The unused attributes apply only to 8-bit floats."""
     return cast(x, dtype_of(to))
 
 

@@ -4,7 +4,7 @@ from compiler.dtypes import COMPLEX128, FLOAT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.builder import implicit_cast
-from compiler.frontend.onnx.ops.common import both, equal, less, mul, number_of
+from compiler.frontend.onnx.ops.common import both, equal, known_number, less, mul
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import iota, reshaped, select
 from compiler.frontend.tracing import op
@@ -28,7 +28,7 @@ def _forward(signal: Value, axis: int, length: int, onesided: int) -> Value:
     return slice_axis(y, axis, None, length // 2 + 1) if onesided else y
 
 
-def _parts(y: Value, like: Value) -> Value:
+def _as_parts(y: Value, like: Value) -> Value:
     parts = [op("Real", y), op("Imag", y)] if y.dtype.kind == "complex" else [y]
     return implicit_cast(op("Pack", *parts, axis=-1), like.dtype)
 
@@ -42,16 +42,20 @@ def dft(
     inverse: int,
     onesided: int,
 ) -> Value:
-    at = resolve_axis(-2 if axis is None else int(number_of(axis, "the axis")), len(x.shape))
-    length = None if dft_length is None else number_of(dft_length, "the length")
+    at = resolve_axis(-2 if axis is None else int(known_number(axis, "the axis")), len(x.shape))
+    length = None if dft_length is None else known_number(dft_length, "the length")
     if length is None and x.shape[at] == 0 and not onesided:
-        return _parts(implicit_cast(_signal(x), COMPLEX128), x)  # No samples have no frequencies.
+        return _as_parts(
+            implicit_cast(_signal(x), COMPLEX128), x
+        )  # No samples have no frequencies.
     if inverse:
         name = "IRFFT" if onesided else "IFFT"
-        return _parts(
+        return _as_parts(
             op(name, implicit_cast(_signal(x), COMPLEX128), axis=at, fft_length=length), x
         )
-    return _parts(_forward(_signal(x), at, x.shape[at] if length is None else length, onesided), x)
+    return _as_parts(
+        _forward(_signal(x), at, x.shape[at] if length is None else length, onesided), x
+    )
 
 
 @onnx_op("STFT")
@@ -66,22 +70,23 @@ def stft(
     # PyTorch exports a real signal with no axis of parts.
     signal = _signal(x) if len(x.shape) == 3 else implicit_cast(x, FLOAT64)
     length = signal.shape[1] if window is None else window.size
-    length = length if frame_length is None else number_of(frame_length, "the frame's length")
-    step = number_of(frame_step, "the frames' step")
+    length = length if frame_length is None else known_number(frame_length, "the frame's length")
+    step = known_number(frame_step, "the frames' step")
     frames = op("ExtractWindows", signal, window=(1, length), strides=(1, step))
     frames = reshaped(frames, (*frames.shape[:2], length))
     frames = frames if window is None else mul(frames, implicit_cast(window, frames.dtype))
     y = _forward(frames, 2, length, onesided)
     is_rounded = signal.dtype.kind == "float" and int(length).bit_count() != 1
-    return _parts(_above_the_cut(y) if is_rounded else y, x)
+    return _as_parts(_with_phase_pi(y) if is_rounded else y, x)
 
 
-def _above_the_cut(y: Value) -> Value:
-    """A negative first bin gets the least normal float32 as its imaginary part, in place of 0.
+def _with_phase_pi(y: Value) -> Value:
+    """Gives a negative first bin the least normal float32 as its imaginary part, in place of 0.
 
-    PyTorch exports `atan2` in a form that gives -pi there for an exact 0, where it gives pi itself.
-    ONNX Runtime gives pi too, by the sign of its rounding error, unless the length is a power of
-    two. A vocoder that is fed the phase sounds different for the two.
+    The bin lies on the branch cut of `atan2`. PyTorch gives the phase pi there, but exports a
+    formula that gives -pi for an exact 0. ONNX Runtime gives pi too, by the sign of its rounding
+    error, unless the length is a power of two. A vocoder that is fed the phase sounds different for
+    the two.
     """
     real = op("Real", y)
     is_on_cut = both(equal(iota(y.shape[-1]), 0), less(real, 0))

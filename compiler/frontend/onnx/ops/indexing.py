@@ -11,9 +11,10 @@ from compiler.frontend.arrays.masks import compressed, nonzero
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.extents import Extent, extents_in, storage
 from compiler.frontend.known import if_known
-from compiler.frontend.onnx.ops.common import add, constant, less, number_of, sub
-from compiler.frontend.onnx.ops.moving import take_slice
+from compiler.frontend.onnx.ops.common import add, known_number, less, sub
+from compiler.frontend.onnx.ops.moving import onnx_slice
 from compiler.frontend.onnx.ops.table import onnx_op
+from compiler.frontend.onnx.shapes import constant, size_or_length
 from compiler.frontend.tensors import (
     broadcast_to,
     cast,
@@ -39,10 +40,10 @@ def gather(x: Value, indices: Value, *, axis: int) -> Value:
     is_one = indices.size == 1 and indices.dtype.is_integer and not isinstance(x.shape[at], Extent)
     if is_one and if_known(indices) is not None:
         # One known position is a slice, which needs no check when it runs.
-        index, size = number_of(indices, ""), x.shape[at]
+        index, size = known_number(indices, ""), x.shape[at]
         if -size <= index < size:
             start = index + size if index < 0 else index
-            part = take_slice(x, [start], [start + 1], [at])
+            part = onnx_slice(x, [start], [start + 1], [at])
             return reshaped(part, (*x.shape[:at], *indices.shape, *x.shape[at + 1 :]))
     return op("GatherV2", x, indices, axis=at)
 
@@ -50,8 +51,8 @@ def gather(x: Value, indices: Value, *, axis: int) -> Value:
 @onnx_op("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
     others = [at for at in range(len(x.shape)) if at != resolve_axis(axis, len(x.shape))]
-    ends = [n.length if isinstance(n, Extent) else n for n in (indices.shape[at] for at in others)]
-    x = take_slice(x, [0] * len(others), ends, others)
+    ends = [size_or_length(indices.shape[at]) for at in others]
+    x = onnx_slice(x, [0] * len(others), ends, others)
     return op("TakeAlongAxis", x, indices, axis=axis)
 
 
@@ -142,7 +143,7 @@ def scatter_elements(
 
 
 def _whole_rows(indices: Value, axis: int, x: Value) -> Value | None:
-    """One index for each slice along the axis, if the indices are those, spread over all of `x`."""
+    """If the indices are one vector along the axis, broadcast over all of `x`, that vector."""
     spread = chain_end(storage(indices), lambda y: y.op == "trim")
     others = [at for at in range(len(x.shape)) if at != axis]
     if spread.op != "BroadcastTo" or 0 in x.shape or len(indices.shape) != len(x.shape):

@@ -6,14 +6,19 @@ from compiler.dtypes import FLOAT32, FLOAT64, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.arrays.integers import divided_up, greater, minus
-from compiler.frontend.extents import Extent
 from compiler.frontend.functions.moving import band, tril, triu
 from compiler.frontend.known import is_within_reach
 from compiler.frontend.onnx.graph import Constant, dtype_of
-from compiler.frontend.onnx.ops.common import add, constant, div, less, literal, mul, number_of, sub
+from compiler.frontend.onnx.ops.common import add, div, known_number, less, literal, mul, sub
 from compiler.frontend.onnx.ops.table import onnx_op
-from compiler.frontend.onnx.planning import at_hand
-from compiler.frontend.onnx.shapes import as_extent, extents_of, integers_of
+from compiler.frontend.onnx.planning import given_tensors
+from compiler.frontend.onnx.shapes import (
+    as_extent,
+    constant,
+    extents_of,
+    integers_of,
+    size_or_length,
+)
 from compiler.frontend.tensors import cast, full, iota, reshaped, scalar, select
 from compiler.frontend.tracing import current, op
 from compiler.ir.rewrite import chain_end
@@ -23,17 +28,13 @@ from compiler.ir.value import Value
 
 @onnx_op("Shape")
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    sizes = [_length(size) for size in x.shape[start:end]]
+    sizes = [size_or_length(size) for size in x.shape[start:end]]
     return constant(sizes, INT64, (len(sizes),))
-
-
-def _length(size: int) -> int | Value:
-    return size.length if isinstance(size, Extent) else size
 
 
 @onnx_op("Size")
 def size_of(x: Value) -> Value:
-    return constant([_length(x.size)], INT64, ())
+    return constant([size_or_length(x.size)], INT64, ())
 
 
 @onnx_op("ConstantOfShape")
@@ -48,10 +49,10 @@ def constant_of_shape(shape: Value, *, value: Constant | None = None) -> Value:
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     dtype, what = start.dtype, "a range's ends and step"
     start, limit, delta = (reshaped(x, ()) for x in (start, limit, delta))
-    given = [_whole(x) for x in (start, limit, delta)]
+    given = [_as_integer_if_plain(x) for x in (start, limit, delta)]
     if all(x.dtype.is_integer for x in given):
         (first,), (last,) = integers_of(given[0], what), integers_of(given[1], what)
-        step = number_of(given[2], what)
+        step = known_number(given[2], what)
         if not any(isinstance(x, Value) for x in (first, last)):
             return op("Range", start=first, limit=last, delta=step, dtype=dtype)
         if step == 0:
@@ -59,10 +60,10 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
         distance = minus(last, first) if step > 0 else minus(first, last)
         count = divided_up(greater(distance, 0), abs(step))
         size = as_extent(count)
-        size = number_of(count, "a range's length") if size is None else size
+        size = known_number(count, "a range's length") if size is None else size
         return cast(add(mul(iota(size), step), first), dtype)
-    if all(is_within_reach(x, at_hand) for x in given):
-        first, last, step = (number_of(x, what) for x in (start, limit, delta))
+    if all(is_within_reach(x, given_tensors) for x in given):
+        first, last, step = (known_number(x, what) for x in (start, limit, delta))
         return op("Range", start=first, limit=last, delta=step, dtype=dtype)
     # Only the length is needed when planning, so other floats need no other plan.
     start, limit, delta = (cast(x, FLOAT64) for x in (start, limit, delta))
@@ -71,12 +72,12 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     steps = current().builder.check(
         steps, is_endless, "it needs finite ends, and a delta that is not 0"
     )
-    size = number_of(op("Maximum", cast(op("Ceil", steps), INT64), 0), "a range's length")
+    size = known_number(op("Maximum", cast(op("Ceil", steps), INT64), 0), "a range's length")
     return cast(add(mul(cast(iota(size), FLOAT64), delta), start), dtype)
 
 
-def _whole(x: Value) -> Value:
-    """A float as the integer that it plainly is, as PyTorch gives a length to a range of floats."""
+def _as_integer_if_plain(x: Value) -> Value:
+    """Finds the integer behind a float, as PyTorch casts a length to float to end a range."""
     source = chain_end(x, lambda y: y.op == "Reshape")
     if x.dtype not in (FLOAT32, FLOAT64):
         return x
@@ -94,12 +95,12 @@ def eye_like(x: Value, *, k: int, dtype: int = 0) -> Value:
 
 @onnx_op("Trilu")
 def triangle(x: Value, k: Value | None = None, *, upper: int) -> Value:
-    return (triu if upper else tril)(x, 0 if k is None else number_of(k, "k"))
+    return (triu if upper else tril)(x, 0 if k is None else known_number(k, "k"))
 
 
 @onnx_op("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, version: int) -> Value:
-    count, indices = number_of(depth, "the depth"), cast(indices, INT64)
+    count, indices = known_number(depth, "the depth"), cast(indices, INT64)
     count = count if is_size(count) else int(count)
     if version >= 11:
         indices = select(less(indices, 0), add(indices, count), indices)

@@ -1,4 +1,4 @@
-"""Ops that reshape, reorder, join, cut and pad."""
+"""Ops that reshape, reorder, join, split and pad."""
 
 import itertools
 import math
@@ -10,18 +10,23 @@ from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.integers import Integer, greater, lesser, minus
 from compiler.frontend.arrays.keys import WHOLE
-from compiler.frontend.extents import Extent, bound_of, extents_in, is_bounded, with_size
+from compiler.frontend.extents import bound_of, extents_in, is_bounded, with_size
 from compiler.frontend.functions import windows
-from compiler.frontend.onnx.ops.common import Numbers, axes_of, pairs_of, sizes_of
+from compiler.frontend.onnx.ops.common import (
+    InputOrAttribute,
+    before_and_after,
+    known_axes,
+    known_sizes,
+)
 from compiler.frontend.onnx.ops.table import onnx_op
-from compiler.frontend.onnx.shapes import extents_of, integers_of
+from compiler.frontend.onnx.shapes import extents_of, integers_of, size_or_length
 from compiler.frontend.tensors import broadcast_to, permuted, reshaped
 from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import Symbolic, ceil_div, largest, smallest
 from compiler.ir.value import Value, common_shape
 from compiler.ops.attributes import resolve_axis
 
-# Exporters write the ends of int32 or int64 for an open end. No tensor reaches the second.
+# Exporters write the largest int32 or int64 for a slice's open end.
 _BEYOND_INT32, _BEYOND_ANY_SIZE = 2**31 - 1, 2**62
 _OPEN_ENDS = (_BEYOND_INT32, 2**63 - 1)
 
@@ -41,14 +46,14 @@ def flatten(x: Value, *, axis: int) -> Value:
 
 
 @onnx_op("Squeeze")
-def squeeze(x: Value, axes: Numbers | None = None) -> Value:
-    return op("Squeeze", x, axis=None if axes is None else axes_of(axes, len(x.shape)))
+def squeeze(x: Value, axes: InputOrAttribute | None = None) -> Value:
+    return op("Squeeze", x, axis=None if axes is None else known_axes(axes, len(x.shape)))
 
 
 @onnx_op("Unsqueeze")
-def unsqueeze(x: Value, axes: Numbers) -> Value:
-    numbers, sizes = sizes_of(axes, "the axes"), list(x.shape)
-    for axis in sorted(axes_of(numbers, len(sizes) + len(numbers))):
+def unsqueeze(x: Value, axes: InputOrAttribute) -> Value:
+    numbers, sizes = known_sizes(axes, "the axes"), list(x.shape)
+    for axis in sorted(known_axes(numbers, len(sizes) + len(numbers))):
         sizes.insert(axis, 1)
     return reshaped(x, tuple(sizes))
 
@@ -63,7 +68,7 @@ def expand(x: Value, shape: Value) -> Value:
 
 @onnx_op("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    return op("Tile", x, multiples=sizes_of(repeats, "the repeats"))
+    return op("Tile", x, multiples=known_sizes(repeats, "the repeats"))
 
 
 @onnx_op("Transpose")
@@ -91,33 +96,38 @@ def _without_empty_misfits(parts: Sequence[Value], axis: int) -> Sequence[Value]
 
 
 @onnx_op("Split")
-def cut(
-    x: Value, split: Numbers | None = None, *, axis: int, outputs: int, num_outputs: int = 0
+def onnx_split(
+    x: Value,
+    split: InputOrAttribute | None = None,
+    *,
+    axis: int,
+    outputs: int,
+    num_outputs: int = 0,
 ) -> list[Value]:
     at = resolve_axis(axis, len(x.shape))
     size = x.shape[at]
     if split is not None:
-        sizes = sizes_of(split, "the split")
+        sizes = known_sizes(split, "the split")
     else:
         each = ceil_div(size, outputs) if num_outputs else size // outputs
         sizes = [smallest(each, largest(0, size - each * number)) for number in range(outputs)]
     if len(sizes) != outputs or sum(sizes) != size or any(part < 0 for part in sizes):
         raise ProgramError(f"{size} elements do not make {outputs} parts of {quoted(sizes)}")
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [take_slice(x, [start], [end], [at]) for start, end in edges]
+    return [onnx_slice(x, [start], [end], [at]) for start, end in edges]
 
 
 @onnx_op("Slice")
-def take_slice(
+def onnx_slice(
     x: Value,
-    starts: Numbers,
-    ends: Numbers,
-    axes: Numbers | None = None,
-    steps: Numbers | None = None,
+    starts: InputOrAttribute,
+    ends: InputOrAttribute,
+    axes: InputOrAttribute | None = None,
+    steps: InputOrAttribute | None = None,
 ) -> Value:
     firsts, lasts, rank = _ends(starts, "the starts"), _ends(ends, "the ends"), len(x.shape)
-    chosen = axes_of(range(len(firsts)) if axes is None else axes, rank)
-    given = [1] * len(firsts) if steps is None else sizes_of(steps, "the steps")
+    chosen = known_axes(range(len(firsts)) if axes is None else axes, rank)
+    given = [1] * len(firsts) if steps is None else known_sizes(steps, "the steps")
     # As in ONNX Runtime, the largest integer is an open end going backwards too.
     lasts = [
         -_BEYOND_ANY_SIZE if step < 0 and type(last) is int and last in _OPEN_ENDS else last
@@ -126,7 +136,7 @@ def take_slice(
     if is_bounded(x) or any(isinstance(end, Value) for end in (*firsts, *lasts)):
         key = [WHOLE] * rank
         for axis, first, last, step in zip(chosen, firsts, lasts, given, strict=True):
-            key[axis] = _at_run_time(first, last, step, x.shape[axis])
+            key[axis] = _run_time_slice(first, last, step, x.shape[axis])
         return get_item(x, tuple(key))
     begin, end, strides = (
         list[int | None]([None] * rank),
@@ -136,34 +146,34 @@ def take_slice(
     for axis, first, last, step in zip(chosen, firsts, lasts, given, strict=True):
         # Going backwards from before the first element, ONNX takes that one and Python none.
         first = 0 if step < 0 and first < -x.shape[axis] else first
-        begin[axis], end[axis], strides[axis] = map(_bounded, (first, last, step))
+        begin[axis], end[axis], strides[axis] = map(_within_any_size, (first, last, step))
     return op("StridedSlice", x, begin=begin, end=end, strides=strides)
 
 
-def _ends(given: Numbers, what: str) -> list[Any]:
+def _ends(given: InputOrAttribute, what: str) -> list[Any]:
     return integers_of(given, what) if isinstance(given, Value) else list(given)
 
 
-def _at_run_time(first: Integer, last: Integer, step: int, size: Any) -> slice:
-    """The slice of an axis whose size, or whose ends, only a run can tell."""
-    length = size.length if isinstance(size, Extent) else size
+def _run_time_slice(first: Integer, last: Integer, step: int, size: Any) -> slice:
+    """The slice of an axis whose size, or whose ends, are known only at run time."""
+    length = size_or_length(size)
 
-    def near(end: Integer) -> Integer:
-        """Past these limits an end means the same, and within them no sum with it can wrap."""
+    def clamped(end: Integer) -> Integer:
+        """Any end past these limits means the same, and no sum with a clamped end can wrap."""
         if not isinstance(end, Value):
-            return _bounded(end)
+            return _within_any_size(end)
         return lesser(greater(end, -1 - bound_of(size)), bound_of(size))
 
-    first, last = near(first), near(last)
+    first, last = clamped(first), clamped(last)
     if step < 0:
-        return slice(greater(first, minus(0, length)), last, _bounded(step))
+        return slice(greater(first, minus(0, length)), last, _within_any_size(step))
     from_start = not isinstance(first, Value) and first == 0
     to_end = last is length or (not isinstance(last, Value) and last >= _BEYOND_INT32)
     to_end = to_end and bound_of(size) <= _BEYOND_INT32
-    return slice(None if from_start else first, None if to_end else last, _bounded(step))
+    return slice(None if from_start else first, None if to_end else last, _within_any_size(step))
 
 
-def _bounded(number: int) -> int:
+def _within_any_size(number: int) -> int:
     if isinstance(number, Symbolic):
         return number
     return max(-_BEYOND_ANY_SIZE, min(number, _BEYOND_ANY_SIZE))
@@ -172,14 +182,16 @@ def _bounded(number: int) -> int:
 @onnx_op("Pad")
 def pad(
     x: Value,
-    pads: Numbers,
+    pads: InputOrAttribute,
     value: Value | float | None = None,
     axes: Value | None = None,
     *,
     mode: str,
 ) -> Value:
     rank = len(x.shape)
-    given = dict(zip(axes_of(axes, rank), pairs_of(sizes_of(pads, "the pads")), strict=True))
+    given = dict(
+        zip(known_axes(axes, rank), before_and_after(known_sizes(pads, "the pads")), strict=True)
+    )
     pairs = [given.get(axis, (0, 0)) for axis in range(rank)]
     if choice(mode, "its mode", "constant", "reflect", "edge", "wrap") == "constant":
         is_given = value is not None and not (isinstance(value, Value) and value.size == 0)

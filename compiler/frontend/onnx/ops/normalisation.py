@@ -1,4 +1,4 @@
-"""Normalisations. A variance is the mean square of the deviations, which does not cancel."""
+"""Normalisations. A variance is the mean square of the deviations, which avoids cancellation."""
 
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
@@ -22,7 +22,7 @@ def _moments(x: Value, axes: list[int]) -> tuple[Value, Value]:
 
 
 def _standardised(x: Value, axes: list[int], epsilon: float) -> tuple[Value, Value, Value]:
-    """With the mean, and the inverse of the standard deviation."""
+    """The standardised tensor, its mean, and the inverse of its standard deviation."""
     mean, variance = _moments(x, axes)
     inverse = op("Rsqrt", add(variance, epsilon))
     return mul(sub(x, mean), inverse), mean, inverse
@@ -60,7 +60,7 @@ def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Val
 
 
 def _ungrouped(x: Value) -> Value | None:
-    """PyTorch writes a group norm as an instance norm of an image reshaped to its groups."""
+    """The image behind a group norm, which PyTorch exports as a reshape and an instance norm."""
     if x.op != "Reshape" or len(x.shape) != 3 or len((image := x.args[0]).shape) < 3:
         return None
     (batch, channels, *_), groups = image.shape, x.shape[1]
@@ -69,7 +69,7 @@ def _ungrouped(x: Value) -> Value | None:
 
 
 def _in_groups(x: Value, groups: int, scale: Value, bias: Value, epsilon: float) -> Value:
-    """Standardised over each group of channels. The scale and bias are by channel or by group.
+    """Standardises each group of channels. The scale and bias are by channel or by group.
 
     A group's moments are put together from its channels', so the image keeps its axes, and may lie
     in memory with its channels first or last.
@@ -131,7 +131,7 @@ def mean_variance_norm(x: Value, *, axes: list[int], epsilon: float = 1e-9) -> V
 
 
 def p_norm(x: Value, p: int, axes: list[int]) -> Value:
-    """With the axes kept."""
+    """The p-norm over the axes, which are kept with size 1."""
     terms = op("Abs", x) if p == 1 else mul(x, x) if p == 2 else op("Pow", op("Abs", x), p)
     total = op("Sum", terms, axis=axes, keepdims=True)
     return total if p == 1 else op("Sqrt", total) if p == 2 else op("Pow", total, 1 / p)

@@ -6,9 +6,9 @@ from typing import Any
 
 from compiler.dtypes import INT64
 from compiler.errors import ProgramError
-from compiler.frontend.onnx.ops.common import div, equal, lowest, sizes_of
+from compiler.frontend.onnx.ops.common import div, equal, known_sizes, lowest
 from compiler.frontend.onnx.ops.normalisation import p_norm
-from compiler.frontend.onnx.ops.sliding import our_attributes, slides_of
+from compiler.frontend.onnx.ops.sliding import slides_of, window_attributes
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import full, iota, permuted, reshaped, select
 from compiler.frontend.tracing import op
@@ -18,7 +18,7 @@ from compiler.ir.value import Number, Value
 
 
 def _overhanging(slides: Sequence[Slide], ceil_mode: int, auto_pad: str) -> list[Slide]:
-    """In ceil mode a last window may pass the padding, as long as it starts before that."""
+    """Adds padding for ceil mode, whose last window may overhang if it starts inside the input."""
 
     def extended(slide: Slide) -> Slide:
         start = slide.size + slide.before
@@ -30,14 +30,14 @@ def _overhanging(slides: Sequence[Slide], ceil_mode: int, auto_pad: str) -> list
 
 
 def _is_plain(slides: Sequence[Slide]) -> bool:
-    """Whether our own pools take it."""
+    """Whether our own MaxPool and AvgPool support these windows."""
     return len(slides) <= 3 and all(
         x.dilation == 1 and 0 <= x.before < x.window and 0 <= x.after < x.window for x in slides
     )
 
 
 def _pool(name: str, x: Value, slides: Sequence[Slide]) -> Value:
-    return op(name, x, ksize=[slide.window for slide in slides], **our_attributes(slides))
+    return op(name, x, ksize=[slide.window for slide in slides], **window_attributes(slides))
 
 
 def _padded(x: Value, slides: Sequence[Slide], fill: Number) -> Value:
@@ -140,7 +140,9 @@ def max_unpool(
     slides = slides_of(x.shape[2:], kernel_shape, **sliding)
     sizes = [(s.size - 1) * s.stride + s.window - s.before - s.after for s in slides]
     shape = (*x.shape[:2], *sizes)
-    shape = shape if output_shape is None else tuple(sizes_of(output_shape, "the output's shape"))
+    shape = (
+        shape if output_shape is None else tuple(known_sizes(output_shape, "the output's shape"))
+    )
     zeros, places = full(0, x.dtype, (math.prod(shape),)), reshaped(indices, (*x.shape, 1))
     return reshaped(op("TensorScatterUpdate", zeros, places, x), shape)
 
@@ -148,7 +150,7 @@ def max_unpool(
 @onnx_op("Col2Im")
 def columns_to_image(x: Value, image_shape: Value, block_shape: Value, **sliding: Any) -> Value:
     """Each element is added to the pixel that it came from. Those from padding are dropped."""
-    image, block = sizes_of(image_shape, "the image"), sizes_of(block_shape, "the block")
+    image, block = known_sizes(image_shape, "the image"), known_sizes(block_shape, "the block")
     slides, taps = slides_of(image, block, **sliding), math.prod(block)
     (batch, rows, _), plane = x.shape, reshaped(iota(math.prod(image)), (1, 1, *image))
     places = reshaped(_windows(plane, slides, math.prod(image)), (x.shape[2], taps, 1))

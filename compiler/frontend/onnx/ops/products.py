@@ -11,7 +11,7 @@ from compiler.frontend.onnx.ops.qdq.byte_products import (
     product_of_bytes,
 )
 from compiler.frontend.onnx.ops.qdq.weight_products import product_with_codes
-from compiler.frontend.onnx.ops.sliding import halves, our_attributes, slides_of
+from compiler.frontend.onnx.ops.sliding import halves, slides_of, window_attributes
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import permuted, swapped
 from compiler.frontend.tracing import op
@@ -63,30 +63,30 @@ def einsum(*xs: Value, equation: str) -> Value:
     return op("Einsum", *xs, equation=equation)
 
 
-def _our_filter(weights: Value) -> Value:
+def _as_conv2d_filter(weights: Value) -> Value:
     return permuted(weights, [*range(2, len(weights.shape)), 1, 0])
 
 
-def _with_bias(y: Value, bias: Value | None) -> Value:
+def _with_channel_bias(y: Value, bias: Value | None) -> Value:
     return y if bias is None else op("BiasAdd", y, bias, data_format="NCHW")
 
 
 def convolution_for(
     x: Value, weights: Value, *, group: int, kernel_shape: list[int] | None = None, **sliding: Any
 ) -> Convolve:
-    """A Conv node's convolution, for operands with the pixels and the window of these."""
+    """A Conv node's convolution, as a function of any operands with these spatial sizes."""
     if x.shape[1] != group * weights.shape[1]:
         raise ProgramError(f"{x.shape[1]} channels are not {group} groups of {weights.shape[1]}")
     slides = slides_of(x.shape[2:], weights.shape[2:], **sliding)
-    attrs = our_attributes(slides) | {"dilations": [slide.dilation for slide in slides]}
-    return lambda x, weights: op("Conv2D", x, _our_filter(weights), **attrs)
+    attrs = window_attributes(slides) | {"dilations": [slide.dilation for slide in slides]}
+    return lambda x, weights: op("Conv2D", x, _as_conv2d_filter(weights), **attrs)
 
 
 @onnx_op("Conv")
 def conv(x: Value, weights: Value, bias: Value | None = None, **attrs: Any) -> Value:
     convolve = convolution_for(x, weights, **attrs)
     y = convolution_of_bytes(x, weights, convolve, attrs["group"])
-    return _with_bias(convolve(x, weights) if y is None else y, bias)
+    return _with_channel_bias(convolve(x, weights) if y is None else y, bias)
 
 
 @onnx_op("ConvTranspose")
@@ -121,15 +121,15 @@ def conv_transpose(
     def convolve(x: Value, weights: Value) -> Value:
         y = op(
             "Conv2DBackpropInput",
-            _our_filter(weights),
+            _as_conv2d_filter(weights),
             x,
             input_sizes=(x.shape[0], weights.shape[1] * group, *whole),
             dilations=[slide.dilation for slide in slides],
-            **our_attributes([slide._replace(before=0, after=0) for slide in slides]),
+            **window_attributes([slide._replace(before=0, after=0) for slide in slides]),
         )
         return op("Pad", y, paddings=paddings)
 
-    # With both strides and dilations the image is spread out by a gather, which bytes cannot be.
+    # With both strides and dilations a gather spreads the image out, and that needs floats.
     is_spread = any(x.stride > 1 for x in slides) and any(x.dilation > 1 for x in slides)
     y = None if is_spread else convolution_of_bytes(x, weights, convolve, group, is_transposed=True)
-    return _with_bias(convolve(x, weights) if y is None else y, bias)
+    return _with_channel_bias(convolve(x, weights) if y is None else y, bias)

@@ -1,4 +1,7 @@
-"""The ops of a graph in QOperator form. Each is a float op between dequantising and quantising."""
+"""The ops of a graph in QOperator form: ONNX's two, and those that ONNX Runtime adds.
+
+Each is traced as a float op between dequantising and quantising, as it would be in QDQ form.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +16,7 @@ from compiler.frontend.onnx.ops.common import (
     to_channels_first,
     to_channels_last,
 )
-from compiler.frontend.onnx.ops.qdq.tensors import scaled, simplest
+from compiler.frontend.onnx.ops.qdq.tensors import as_scalar_if_uniform, scaled
 from compiler.frontend.onnx.ops.quantisation import dequantise, quantise
 from compiler.frontend.onnx.ops.table import extension_op, onnx_op
 from compiler.frontend.tensors import scalar, select
@@ -21,20 +24,23 @@ from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
 
-def _real(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Value:
+def _dequantised(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Value:
     return dequantise(x, implicit_cast(scale, FLOAT32), zero, axis=axis)
 
 
-def _bytes(y: Value, scale: Value, zero: Value | None, like: Value, axis: int = 1) -> Value:
-    """With no zero point, the result has the type of the operand that it is `like`."""
+def _quantised(y: Value, scale: Value, zero: Value | None, like: Value, axis: int = 1) -> Value:
+    """Quantises a result. With no zero point, it gets the type of the operand `like`."""
     zero = scalar(0, like.dtype) if zero is None else zero
     return quantise(y, implicit_cast(scale, FLOAT32), zero, version=13, axis=axis)
 
 
-def _real_bias(bias: Value, first_scale: Value, second_scale: Value) -> Value:
-    """An int32 bias is in the steps of the sum that it is added to."""
+def _dequantised_bias(bias: Value, first_scale: Value, second_scale: Value) -> Value:
+    """Dequantises an int32 bias, whose scale is the product of the operands' scales."""
     return scaled(
-        bias, mul(*(simplest(implicit_cast(x, FLOAT32)) for x in (first_scale, second_scale)))
+        bias,
+        mul(
+            *(as_scalar_if_uniform(implicit_cast(x, FLOAT32)) for x in (first_scale, second_scale))
+        ),
     )
 
 
@@ -54,8 +60,8 @@ def matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
-    y = products.matmul(_real(a, a_scale, a_zero, -2), _real(b, b_scale, b_zero, -1))
-    return _bytes(y, y_scale, y_zero, a, -2)
+    y = products.matmul(_dequantised(a, a_scale, a_zero, -2), _dequantised(b, b_scale, b_zero, -1))
+    return _quantised(y, y_scale, y_zero, a, -2)
 
 
 @onnx_op("QLinearConv")
@@ -74,12 +80,12 @@ def conv(
     channels_last: int = 0,
     **attrs: Any,
 ) -> Value:
-    offsets = None if bias is None else _real_bias(bias, x_scale, w_scale)
+    offsets = None if bias is None else _dequantised_bias(bias, x_scale, w_scale)
 
     def convolve(image: Value) -> Value:
-        weights = _real(w, w_scale, w_zero, 0)
-        y = products.conv(_real(image, x_scale, x_zero), weights, offsets, **attrs)
-        return _bytes(y, y_scale, y_zero, x)
+        weights = _dequantised(w, w_scale, w_zero, 0)
+        y = products.conv(_dequantised(image, x_scale, x_zero), weights, offsets, **attrs)
+        return _quantised(y, y_scale, y_zero, x)
 
     return _with_channels_first(convolve, x, channels_last)
 
@@ -105,11 +111,14 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    """With no scale for its result, that is float32."""
-    a_real, b_real = _real(a, a_scale, a_zero), _real(b, b_scale, b_zero, 0 if transB else 1)
-    c = None if c is None else _real_bias(c, a_scale, b_scale)
+    """Without `y_scale`, the result is float32."""
+    a_real, b_real = (
+        _dequantised(a, a_scale, a_zero),
+        _dequantised(b, b_scale, b_zero, 0 if transB else 1),
+    )
+    c = None if c is None else _dequantised_bias(c, a_scale, b_scale)
     y = products.gemm(a_real, b_real, c, alpha=alpha, beta=alpha, transA=transA, transB=transB)
-    return y if y_scale is None else _bytes(y, y_scale, y_zero, a)
+    return y if y_scale is None else _quantised(y, y_scale, y_zero, a)
 
 
 def _declare_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
@@ -124,8 +133,8 @@ def _declare_binary(name: str, function: Callable[[Value, Value], Value]) -> Non
         y_scale: Value,
         y_zero: Value | None = None,
     ) -> Value:
-        y = function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
-        return _bytes(y, y_scale, y_zero, a)
+        y = function(_dequantised(a, a_scale, a_zero), _dequantised(b, b_scale, b_zero))
+        return _quantised(y, y_scale, y_zero, a)
 
 
 _declare_binary("QLinearAdd", add)
@@ -136,7 +145,7 @@ _declare_binary("QLinearMul", mul)
 def sigmoid(
     x: Value, x_scale: Value, x_zero: Value | None, y_scale: Value, y_zero: Value | None = None
 ) -> Value:
-    return _bytes(op("Sigmoid", _real(x, x_scale, x_zero)), y_scale, y_zero, x)
+    return _quantised(op("Sigmoid", _dequantised(x, x_scale, x_zero)), y_scale, y_zero, x)
 
 
 @extension_op("QLinearLeakyRelu")
@@ -149,7 +158,9 @@ def leaky_relu(
     *,
     alpha: float = 0.01,
 ) -> Value:
-    return _bytes(activations.leaky_relu(_real(x, x_scale, x_zero), alpha), y_scale, y_zero, x)
+    return _quantised(
+        activations.leaky_relu(_dequantised(x, x_scale, x_zero), alpha), y_scale, y_zero, x
+    )
 
 
 @extension_op("QLinearSoftmax")
@@ -163,8 +174,8 @@ def softmax(
     opset: int,
     axis: int = -1,
 ) -> Value:
-    y = activations.softmax(_real(x, x_scale, x_zero), axis=axis, version=opset)
-    return _bytes(y, y_scale, y_zero, x)
+    y = activations.softmax(_dequantised(x, x_scale, x_zero), axis=axis, version=opset)
+    return _quantised(y, y_scale, y_zero, x)
 
 
 @extension_op("QLinearWhere")
@@ -179,16 +190,16 @@ def where(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
-    choices = _real(a, a_scale, a_zero), _real(b, b_scale, b_zero)
-    return select(condition, *(_bytes(choice, y_scale, y_zero, a) for choice in choices))
+    choices = _dequantised(a, a_scale, a_zero), _dequantised(b, b_scale, b_zero)
+    return select(condition, *(_quantised(choice, y_scale, y_zero, a) for choice in choices))
 
 
 @extension_op("QLinearConcat")
 def concat(y_scale: Value, y_zero: Value, *parts: Value, axis: int) -> Value:
     if len(parts) % 3:
         raise ProgramError("each tensor needs a scale and a zero point")
-    pieces = map(_real, parts[::3], parts[1::3], parts[2::3])
-    return _bytes(moving.concat(*pieces, axis=axis), y_scale, y_zero, parts[0])
+    pieces = map(_dequantised, parts[::3], parts[1::3], parts[2::3])
+    return _quantised(moving.concat(*pieces, axis=axis), y_scale, y_zero, parts[0])
 
 
 @extension_op("QLinearGlobalAveragePool")
@@ -201,8 +212,10 @@ def global_average_pool(
     *,
     channels_last: int = 0,
 ) -> Value:
-    y = _with_channels_first(pooling.global_average_pool, _real(x, x_scale, x_zero), channels_last)
-    return _bytes(y, y_scale, y_zero, x)
+    y = _with_channels_first(
+        pooling.global_average_pool, _dequantised(x, x_scale, x_zero), channels_last
+    )
+    return _quantised(y, y_scale, y_zero, x)
 
 
 @extension_op("QLinearAveragePool", like="AveragePool")
@@ -219,5 +232,5 @@ def average_pool(
     def pool(real: Value) -> Value:
         return pooling.average_pool(real, **attrs)
 
-    y = _with_channels_first(pool, _real(x, x_scale, x_zero), channels_last)
-    return _bytes(y, y_scale, y_zero, x)
+    y = _with_channels_first(pool, _dequantised(x, x_scale, x_zero), channels_last)
+    return _quantised(y, y_scale, y_zero, x)

@@ -1,4 +1,4 @@
-"""Quantised tensors and products. Integer products sum in int32."""
+"""The ops that quantise and dequantise, and the products of integers, which sum in int32."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ from compiler.frontend.onnx.ops.qdq.quantising import quantise_to_bytes, rounded
 from compiler.frontend.onnx.ops.qdq.tensors import (
     BYTES,
     Quantised,
+    as_scalar_if_uniform,
     centred,
-    is_flipped,
-    simplest,
+    is_shifted_by_128,
 )
 from compiler.frontend.onnx.ops.table import extension_op, onnx_op
 from compiler.frontend.tensors import cast, iota, on_axis, reshaped, scalar, select
@@ -24,8 +24,8 @@ from compiler.ir.value import Value
 
 
 def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or a zero point, for the whole of `x`, along an axis, or for blocks along one."""
-    parameter = simplest(parameter)
+    """Broadcasts a scale or a zero point that is per tensor, per axis or per block against `x`."""
+    parameter = as_scalar_if_uniform(parameter)
     if not parameter.shape:
         return parameter
     if block_size:
@@ -75,8 +75,8 @@ def dequantise(
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     zero = _zero_point(x, zero, axis, block_size)
     form = Quantised(x, zero, implicit_cast(_spread(scale, x, axis, block_size), dtype))
-    # What QuantizeLinear has made is read as the uint8 that it was computed as.
-    return (form.as_bytes(UINT8) if is_flipped(x) and zero.dtype is INT8 else form).real
+    # QuantizeLinear computes int8 as uint8 and then shifts it, so the uint8 is read directly.
+    return (form.as_bytes(UINT8) if is_shifted_by_128(x) and zero.dtype is INT8 else form).real
 
 
 @extension_op("QuantizeLinear")

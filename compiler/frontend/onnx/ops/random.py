@@ -18,13 +18,13 @@ from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import if_known
 from compiler.frontend.onnx.graph import dtype_of, element_type_of
-from compiler.frontend.onnx.ops.common import add, div, less, mul, number_of, sub
+from compiler.frontend.onnx.ops.common import add, div, known_number, less, mul, sub
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import cast, full, iota, reshaped, scalar, select
 from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
 
-# An odd number with no pattern in its bits: the fraction of the golden ratio.
+# The golden ratio's fraction is odd and has no pattern in its bits, so it mixes them well.
 _SPREAD = 0x9E3779B97F4A7C15
 
 _trips: ContextVar[tuple[Value, ...]] = ContextVar("trips", default=())
@@ -32,7 +32,7 @@ _trips: ContextVar[tuple[Value, ...]] = ContextVar("trips", default=())
 
 @contextlib.contextmanager
 def on_trip(trip: Value) -> Iterator[None]:
-    """Around the tracing of a loop's body, so that each trip draws numbers of its own."""
+    """Wraps the tracing of a loop's body, so that each trip draws numbers of its own."""
     token = _trips.set((*_trips.get(), trip))
     try:
         yield
@@ -89,7 +89,7 @@ def bernoulli(chances: Value, *, dtype: int = 0, **attrs: Any) -> Value:
 
 @onnx_op("Multinomial")
 def multinomial(logits: Value, *, dtype: int, sample_size: int, **attrs: Any) -> Value:
-    """Row r's running chances rise from r to r + 1, so one sorted vector serves all the rows."""
+    """Row r's cumulative chances are offset by r, so one sorted vector serves all the rows."""
     rows, classes = logits.shape
     if classes == 0:
         raise ProgramError("it has no classes to draw from")
@@ -116,7 +116,7 @@ def dropout(
 ) -> tuple[Value, Value]:
     if not isinstance(ratio, Value):
         ratio = scalar(0.5 if ratio is None else ratio, FLOAT32)
-    if training is None or if_known(ratio) == 0 or not number_of(training, "training_mode"):
+    if training is None or if_known(ratio) == 0 or not known_number(training, "training_mode"):
         return x, full(True, BOOLEAN if version >= 10 else x.dtype, x.shape)
     ratio = cast(reshaped(ratio, ()), FLOAT32)
     is_valid = op("LogicalAnd", op("LessEqual", 0, ratio), less(ratio, 1))

@@ -9,9 +9,9 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.functions.moving import flip
-from compiler.frontend.onnx.ops import activations as named
+from compiler.frontend.onnx.ops.activations import elu, hard_sigmoid, leaky_relu, thresholded_relu
 from compiler.frontend.onnx.ops.common import add, clipped, less, mul, sub, within
-from compiler.frontend.onnx.ops.control import item, repeat
+from compiler.frontend.onnx.ops.control import scan_loop, slice_for_trip
 from compiler.frontend.onnx.ops.quantisation import dynamic_integer_matmul
 from compiler.frontend.onnx.ops.table import extension_op, onnx_op
 from compiler.frontend.tensors import cast, full, permuted, reshaped, select
@@ -22,7 +22,7 @@ Activation = Callable[[Value], Value]
 
 _WRONG_LENGTH = "each of sequence_lens must be from 0 to the length of the sequence"
 
-# Each with the defaults of the parameters that it takes.
+# Each activation is listed with the defaults of the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
     **{
         name.lower(): (functools.partial(op, name), {})
@@ -33,22 +33,22 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
         lambda x, alpha, beta: mul(op("Tanh", mul(x, beta)), alpha),
         {"alpha": 1, "beta": 1},
     ),
-    "leakyrelu": (named.leaky_relu, {"alpha": 0.01}),
-    "thresholdedrelu": (named.thresholded_relu, {"alpha": 1}),
-    "hardsigmoid": (named.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
-    "elu": (named.elu, {"alpha": 1}),
+    "leakyrelu": (leaky_relu, {"alpha": 0.01}),
+    "thresholdedrelu": (thresholded_relu, {"alpha": 1}),
+    "hardsigmoid": (hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "elu": (elu, {"alpha": 1}),
 }
 
 
 class _Weights(NamedTuple):
-    """By direction, a row for each element of the gates. Bytes have scales and zero points."""
+    """Weights of shape [directions, gate elements, inputs], with scales if they are quantised."""
 
     rows: Value
     scale: Value | None = None
     zero: Value | None = None
 
     def times(self, x: Value, direction: int, start: int = 0, stop: int | None = None) -> Value:
-        """The product of `x` with some of a direction's rows. Bytes are always taken whole."""
+        """The product of `x` with some of a direction's rows, or with all if they are quantised."""
         matrix = permuted(slice_axis(_row(self.rows, direction), 0, start, stop), [1, 0])
         if self.scale is None:
             return op("MatMul", x, matrix)
@@ -56,7 +56,7 @@ class _Weights(NamedTuple):
         return dynamic_integer_matmul(x, matrix, _row(self.scale, direction), zero)
 
 
-# The sequence, its weights, the state's weights, the biases, and each sequence's length.
+# The inputs are the sequence, its weights, the state's weights, the biases and the lengths.
 _Inputs = tuple[Value, _Weights, _Weights, Value | None, Value | None]
 
 
@@ -70,7 +70,7 @@ class _Direction(NamedTuple):
     limit: Activation
 
     def recurrent(self, h: Value, gates: slice = slice(None)) -> Value:
-        """The hidden state's share of some gates."""
+        """The hidden state's contribution to some of the gates."""
         size = h.shape[-1]
         rows = (gates.start or 0) * size, gates.stop and gates.stop * size
         return add(self.weights.times(h, self.number, *rows), slice_axis(self.bias, 0, *rows))
@@ -87,7 +87,7 @@ def _gates(x: Value, count: int) -> list[Value]:
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[Activation]:
-    """Those that take an alpha or a beta use up the lists in order."""
+    """The named functions. Those that take an alpha or a beta use up the lists in order."""
     given, found = {"alpha": iter(alphas), "beta": iter(betas)}, list[Activation]()
     for name in names:
         function, defaults = _ACTIVATIONS[choice(name.lower(), "its activation", *_ACTIVATIONS)]
@@ -98,7 +98,7 @@ def _activations(
 
 def _run(
     cell: Callable[..., list[Value]],
-    usual: list[str],
+    default_activations: list[str],
     inputs: _Inputs,
     initial: Sequence[Value | None],
     *,
@@ -110,13 +110,13 @@ def _run(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
 ) -> list[Value]:
-    """`cell` takes a direction, the input's share of the gates and the state, and gives a state."""
+    """Loops over time. `cell` maps a direction, a projected input and the state to a new state."""
     x, w, r, bias, lengths = inputs
-    ways = choice(direction, "its direction", "forward", "reverse", "bidirectional")
-    backward = [False, True] if ways == "bidirectional" else [ways == "reverse"]
+    kind = choice(direction, "its direction", "forward", "reverse", "bidirectional")
+    backward = [False, True] if kind == "bidirectional" else [kind == "reverse"]
     directions, rows, size = r.rows.shape
     if directions != len(backward):
-        raise ProgramError(f"it is {ways}, but has weights for {directions} directions")
+        raise ProgramError(f"it is {kind}, but has weights for {directions} directions")
 
     def by_layout(x: Value) -> Value:
         return permuted(x, [1, 0, 2]) if layout else x
@@ -132,25 +132,27 @@ def _run(
         full(0, x.dtype, (len(backward), batch, size)) if state is None else by_layout(state)
         for state in initial
     ]
-    functions = _activations(activations or usual * 2, activation_alpha, activation_beta)
+    functions = _activations(
+        activations or default_activations * 2, activation_alpha, activation_beta
+    )
 
     def run(number: int) -> list[Value]:
         biases, *state = (_row(y, number) for y in (bias, *states))
-        own = functions[number * len(usual) :]
+        own = functions[number * len(default_activations) :]
         limit: Activation = (lambda y: y) if clip is None else lambda y: clipped(y, -clip, clip)
-        way = _Direction(number, r, slice_axis(biases, 0, rows, None), own, limit)
-        shares = add(w.times(x, number), slice_axis(biases, 0, None, rows))
+        this_direction = _Direction(number, r, slice_axis(biases, 0, rows, None), own, limit)
+        projected = add(w.times(x, number), slice_axis(biases, 0, None, rows))
 
         def step(trip: Value, *state: Value) -> list[Value]:
             time = sub(steps - 1, trip) if backward[number] else trip
-            following = cell(way, item(shares, time), *state)
+            following = cell(this_direction, slice_for_trip(projected, time), *state)
             if lengths is None:
                 return [*following, following[0]]
             is_inside = less(time, reshaped(lengths, (batch, 1)))
             kept = [select(is_inside, *pair) for pair in zip(following, state, strict=True)]
             return [*kept, select(is_inside, following[0], 0)]
 
-        *last, every = repeat(steps, state, step)
+        *last, every = scan_loop(steps, state, step)
         return [flip(every, (0,)) if backward[number] else every, *last]
 
     every, *last = zip(*map(run, range(len(backward))), strict=True)
@@ -172,8 +174,8 @@ def rnn(
     initial_h: Value | None = None,
     **attrs: Any,
 ) -> list[Value]:
-    def cell(way: _Direction, share: Value, h: Value) -> list[Value]:
-        return [way.activate(0, add(share, way.recurrent(h)))]
+    def cell(direction: _Direction, projected: Value, h: Value) -> list[Value]:
+        return [direction.activate(0, add(projected, direction.recurrent(h)))]
 
     return _run(cell, ["Tanh"], (x, _Weights(w), _Weights(r), bias, lengths), [initial_h], **attrs)
 
@@ -190,15 +192,20 @@ def gru(
     linear_before_reset: int,
     **attrs: Any,
 ) -> list[Value]:
-    def cell(way: _Direction, share: Value, h: Value) -> list[Value]:
-        count = 3 if linear_before_reset else 2  # Otherwise the third product awaits the reset.
-        ours, theirs = _gates(share, 3), _gates(way.recurrent(h, slice(count)), count)
-        update, reset = (way.activate(0, add(ours[at], theirs[at])) for at in range(2))
+    def cell(direction: _Direction, projected: Value, h: Value) -> list[Value]:
+        count = 3 if linear_before_reset else 2  # Otherwise the third needs the reset first.
+        from_input, from_state = (
+            _gates(projected, 3),
+            _gates(direction.recurrent(h, slice(count)), count),
+        )
+        update, reset = (
+            direction.activate(0, add(from_input[at], from_state[at])) for at in range(2)
+        )
         if linear_before_reset:
-            recalled = mul(reset, theirs[2])
+            recalled = mul(reset, from_state[2])
         else:
-            recalled = way.recurrent(mul(reset, h), slice(2, 3))
-        candidate = way.activate(1, add(ours[2], recalled))
+            recalled = direction.recurrent(mul(reset, h), slice(2, 3))
+        candidate = direction.activate(1, add(from_input[2], recalled))
         return [add(mul(sub(1, update), candidate), mul(update, h))]
 
     inputs = x, _Weights(w), _Weights(r), bias, lengths
@@ -251,18 +258,18 @@ def _lstm(
     input_forget: int,
     **attrs: Any,
 ) -> list[Value]:
-    def cell(way: _Direction, share: Value, h: Value, c: Value) -> list[Value]:
-        gates = _gates(add(share, way.recurrent(h)), 4)
+    def cell(direction: _Direction, projected: Value, h: Value, c: Value) -> list[Value]:
+        gates = _gates(add(projected, direction.recurrent(h)), 4)
 
         def gate(number: int, memory: Value) -> Value:
             if peepholes is None:
-                return way.activate(0, gates[number])
-            seen = mul(_gates(_row(peepholes, way.number), 3)[number], memory)
-            return way.activate(0, add(gates[number], seen))
+                return direction.activate(0, gates[number])
+            seen = mul(_gates(_row(peepholes, direction.number), 3)[number], memory)
+            return direction.activate(0, add(gates[number], seen))
 
         entering = gate(0, c)
         kept = sub(1, entering) if input_forget else gate(2, c)
-        c = add(mul(kept, c), mul(entering, way.activate(1, gates[3])))
-        return [mul(gate(1, c), way.activations[2](c)), c]
+        c = add(mul(kept, c), mul(entering, direction.activate(1, gates[3])))
+        return [mul(gate(1, c), direction.activations[2](c)), c]
 
     return _run(cell, ["Sigmoid", "Tanh", "Tanh"], inputs, initial, **attrs)

@@ -11,13 +11,13 @@ from compiler.frontend.arrays.integers import most_between
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.extents import Extent, bound_of, is_bounded, with_size
 from compiler.frontend.onnx.ops.common import (
-    Numbers,
+    InputOrAttribute,
     add,
     as_float,
-    axes_of,
+    known_axes,
+    known_number,
     lowest,
     mul,
-    number_of,
     sub,
 )
 from compiler.frontend.onnx.ops.table import onnx_op
@@ -35,9 +35,13 @@ def reduction(name: str) -> Callable[[Reduce], Reduce]:
     def declare(reduce: Reduce) -> Reduce:
         @onnx_op(name)
         def define(
-            x: Value, axes: Numbers | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+            x: Value,
+            axes: InputOrAttribute | None = None,
+            *,
+            keepdims: int,
+            noop_with_empty_axes: int = 0,
         ) -> Value:
-            given = [] if axes is None else axes_of(axes, len(x.shape))
+            given = [] if axes is None else known_axes(axes, len(x.shape))
             chosen = given if given or noop_with_empty_axes else list(range(len(x.shape)))
             return implicit_cast(reduce(x, chosen, bool(keepdims)), x.dtype)
 
@@ -60,7 +64,7 @@ def _extreme(name: str, x: Value, axes: list[int], keepdims: bool) -> Value:
         return _plain("Any" if name == "Max" else "All", x, axes, keepdims)
     if not is_bounded(x) and all(x.shape[axis] for axis in axes):
         return _plain(name, x, axes, keepdims)
-    # The extreme of nothing is no error in ONNX.
+    # In ONNX the maximum or minimum of an empty axis is the identity, and not an error.
     builder, shape = current().builder, total(x, axes, keepdims).shape
     neutral = lowest(x.dtype) if name == "Max" else _highest(x.dtype)
     if all(x.shape[axis] for axis in axes):
@@ -100,7 +104,7 @@ def log_sum(x: Value, axes: list[int], keepdims: bool) -> Value:
 def log_sum_exp(x: Value, axes: list[int], keepdims: bool) -> Value:
     top = largest(x := as_float(x), axes, True)
     shift = select(op("IsFinite", top), top, 0)
-    # With axes of size 1 left, the sum only drops those.
+    # The axes have size 1 by now, so this last sum only drops them if it must.
     return total(add(log_sum(op("Exp", sub(x, shift)), axes, True), shift), axes, keepdims)
 
 
@@ -118,7 +122,7 @@ onnx_op("ArgMin")(functools.partial(_position, "ArgMin"))
 
 
 def _cumulative(name: str, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
-    at = number_of(axis, "the axis")
+    at = known_number(axis, "the axis")
     return op(name, x, axis=at, exclusive=bool(exclusive), reverse=bool(reverse))
 
 
@@ -145,7 +149,11 @@ def top_k(
 
 
 def _top_k_by_bounds(x: Value, k: int, axis: int, largest: int) -> tuple[Value, Value]:
-    """The spare places come last and are given what is chosen last, so they lose every tie."""
+    """TopK where data decides k or the axis's size.
+
+    The storage past the true size is filled with the value that is chosen last. It also comes last
+    on the axis, so it loses every tie.
+    """
     builder = current().builder
     x = builder.packed(x, [axis])
     size, length = x.shape[axis], builder.length_of(k)

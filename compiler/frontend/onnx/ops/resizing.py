@@ -16,18 +16,18 @@ from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import (
-    Numbers,
+    InputOrAttribute,
     add,
     as_float,
-    axes_of,
+    before_and_after,
     clipped,
     div,
     equal,
+    known_axes,
+    known_numbers,
+    known_sizes,
     less,
     mul,
-    numbers_of,
-    pairs_of,
-    sizes_of,
     sub,
     within,
 )
@@ -37,10 +37,14 @@ from compiler.frontend.tracing import op
 from compiler.ir.sizes import computed, largest, surely_at_most, surely_equal
 from compiler.ir.value import Value, const
 
+_CENTRED_TRANSFORMS = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _TRANSFORMS = (
-    "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric "
-    "tf_half_pixel_for_nn tf_crop_and_resize"
-).split()
+    *_CENTRED_TRANSFORMS,
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+)
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 # ONNX Runtime takes a position that is this close to halfway between two elements as halfway.
 _TIE_TOLERANCE = 1e-6
@@ -54,7 +58,7 @@ class _Axis(NamedTuple):
     at: int
     size: int
     resized: int
-    # A number from the file, or else the ratio of two sizes, as the new one and the old.
+    # The scale is a number from the file, or else a ratio given as the new size and the old.
     scale: float | tuple[int, int]
     region: tuple[float, float] = (0, 1)
 
@@ -63,7 +67,7 @@ class _Axis(NamedTuple):
         return self.scale[0] / self.scale[1] if isinstance(self.scale, tuple) else self.scale
 
     def unscaled(self, x: Value) -> Value:
-        """One division, whose result is exact wherever it can be."""
+        """Divides by the scale in one division, so that the result is exact wherever it can be."""
         if isinstance(self.scale, tuple):
             return div(mul(x, self.scale[1]), self.scale[0])
         return div(x, self.scale)
@@ -138,7 +142,7 @@ def _take(x: Value, axis: int, places: Value) -> Value:
 def _nearest(x: Value, axis: _Axis, transform: str, rounding: str) -> Value:
     times = axis.resized // axis.size
     is_whole = axis.resized == times * axis.size and axis.is_scaled_by(times)
-    is_centred = transform in _TRANSFORMS[:3] and rounding.startswith("round")
+    is_centred = transform in _CENTRED_TRANSFORMS and rounding.startswith("round")
     if is_whole and (is_centred or (transform, rounding) == ("asymmetric", "floor")):
         # Each element is just repeated, which needs no positions.
         before, after = x.shape[: axis.at], x.shape[axis.at + 1 :]
@@ -153,7 +157,12 @@ def _nearest(x: Value, axis: _Axis, transform: str, rounding: str) -> Value:
 
 
 def _filtered(
-    x: Value, axis: _Axis, sources: Value, cubic_a: float | None, antialias: int, is_inside: int
+    x: Value,
+    axis: _Axis,
+    sources: Value,
+    cubic_a: float | None,
+    antialias: int,
+    exclude_outside: int,
 ) -> Value:
     """The weighted sum of the neighbours of each source. Antialiasing stretches the filter."""
     shrink = min(1, axis.factor) if antialias else 1
@@ -162,16 +171,16 @@ def _filtered(
     def weight(places: Value, sources: Value) -> Value:
         distance = mul(op("Abs", sub(places, sources)), shrink)
         weights = linear_weight(distance) if cubic_a is None else cubic_weight(distance, cubic_a)
-        return select(within(places, 0, axis.size - 1), weights, 0) if is_inside else weights
+        return select(within(places, 0, axis.size - 1), weights, 0) if exclude_outside else weights
 
     def spread(weights: Value) -> Value:
         after = [1] * (len(x.shape) - 1 - axis.at)
         return implicit_cast(reshaped(weights, (*weights.shape, *after)), x.dtype)
 
-    if shrink == 1:  # A few taps, written out, make one elementwise kernel for all the axes.
+    if shrink == 1:  # A few unrolled taps make one elementwise kernel for all the axes.
         taps = [add(op("Floor", sources), offset) for offset in range(1 - reach, reach + 1)]
         weights = [weight(places, sources) for places in taps]
-        if is_inside:
+        if exclude_outside:
             weights = [div(one, functools.reduce(add, weights)) for one in weights]
         pairs = zip(taps, weights, strict=True)
         return functools.reduce(add, [mul(_take(x, axis.at, at), spread(w)) for at, w in pairs])
@@ -186,18 +195,18 @@ def _rounded_like(x: Value, dtype: DType) -> Value:
     return clipped(op("Floor", add(x, 0.5)), float(dtype.min), float(dtype.max))
 
 
-def _is_given(x: Numbers | None) -> bool:
+def _is_given(x: InputOrAttribute | None) -> bool:
     return x is not None and (x.size if isinstance(x, Value) else len(x)) > 0
 
 
 def _axes(
-    x: Value, chosen: list[int], scales: Numbers | None, sizes: Value | None, policy: str
+    x: Value, chosen: list[int], scales: InputOrAttribute | None, sizes: Value | None, policy: str
 ) -> list[_Axis]:
     old = [x.shape[at] for at in chosen]
     if _is_given(scales) == _is_given(sizes):
         raise ProgramError("it needs either scales or sizes")
     if sizes is not None and _is_given(sizes):
-        new = sizes_of(sizes, "the sizes")
+        new = known_sizes(sizes, "the sizes")
         ratios = list(zip(new, old, strict=True))
         if choice(policy, "its policy", "stretch", "not_larger", "not_smaller") != "stretch":
             choose = min if policy == "not_larger" else max
@@ -207,7 +216,7 @@ def _axes(
         factors: Sequence[float | tuple[int, int]] = ratios
     else:
         assert scales is not None
-        given = [float(scale) for scale in numbers_of(scales, "the scales")]
+        given = [float(scale) for scale in known_numbers(scales, "the scales")]
         if not all(scale > 0 for scale in given):
             raise ProgramError("its scales must be positive")
         new, factors = [_scaled(*pair) for pair in zip(old, given, strict=True)], given
@@ -215,7 +224,7 @@ def _axes(
 
 
 def _scaled(size: int, scale: float) -> int:
-    """The product is in float32, as the scale is, so that 10 times 0.7 is 7."""
+    """A scaled size. It is multiplied in float32, as the scale is, so that 10 times 0.7 is 7."""
     if scale.is_integer():
         return size * int(scale)
     return computed(lambda n: int(const(n * scale, FLOAT32).number), size)
@@ -227,14 +236,14 @@ def resize(x: Value, *inputs: Value | None, version: int, **attrs: Any) -> Value
 
 
 @onnx_op("Upsample")
-def upsample(x: Value, scales: Numbers | None, *, mode: str) -> Value:
+def upsample(x: Value, scales: InputOrAttribute | None, *, mode: str) -> Value:
     """Resize was this op under a new name in opset 10, where it could first shrink too."""
     mode = "linear" if mode == "bilinear" else mode
     return _resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
 
 
 def _ordered(axes: Sequence[_Axis]) -> list[_Axis]:
-    """Along the last axis each element is gathered, so that is done while the image is smallest."""
+    """Shrinks first, then grows the last axis before others, as its gather costs the most."""
     grows = [not surely_at_most(axis.resized, axis.size) for axis in axes]
     shrinking = [axis for axis, is_growing in zip(axes, grows, strict=True) if not is_growing]
     return [*shrinking, *sorted(itertools.compress(axes, grows), key=lambda axis: -axis.at)]
@@ -243,7 +252,7 @@ def _ordered(axes: Sequence[_Axis]) -> list[_Axis]:
 def _resize(
     x: Value,
     roi: Value | None = None,
-    scales: Numbers | None = None,
+    scales: InputOrAttribute | None = None,
     sizes: Value | None = None,
     *,
     mode: str,
@@ -257,10 +266,10 @@ def _resize(
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Value:
     transform = choice(coordinate_transformation_mode, "its transformation", *_TRANSFORMS)
-    resized = _axes(x, axes_of(axes, len(x.shape)), scales, sizes, keep_aspect_ratio_policy)
+    resized = _axes(x, known_axes(axes, len(x.shape)), scales, sizes, keep_aspect_ratio_policy)
     is_crop = transform == "tf_crop_and_resize"
     if is_crop and roi is not None and _is_given(roi):
-        regions = pairs_of(numbers_of(roi, "the region"))
+        regions = before_and_after(known_numbers(roi, "the region"))
         resized = [a._replace(region=b) for a, b in zip(resized, regions, strict=True)]
     is_nearest = choice(mode, "its mode", "nearest", "linear", "cubic") == "nearest"
     if not is_crop and all(surely_equal(axis.resized, axis.size) for axis in resized):

@@ -2,9 +2,10 @@
 
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
-from compiler.frontend.onnx.ops.common import add, constant, mul
-from compiler.frontend.onnx.ops.moving import take_slice
-from compiler.frontend.onnx.ops.table import extension_op, only, onnx_op
+from compiler.frontend.onnx.ops.common import add, mul
+from compiler.frontend.onnx.ops.moving import onnx_slice
+from compiler.frontend.onnx.ops.table import extension_op, onnx_op, supports_only
+from compiler.frontend.onnx.shapes import constant
 from compiler.frontend.tensors import iota, reshaped
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value
@@ -18,12 +19,12 @@ def rotated(x: Value, cos: Value, sin: Value, interleaved: int, heads_axis: int)
     shape = [*cos.shape[:2], *((pairs, 1) if interleaved else (1, pairs))]
     shape.insert(heads_axis, 1)
     cos, sin = (implicit_cast(reshaped(table, shape), x.dtype) for table in (cos, sin))
-    paired = take_slice(x, [0], [2 * pairs], [3])
+    paired = onnx_slice(x, [0], [2 * pairs], [3])
     paired = reshaped(paired, (*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))))
     partners = op("ReverseV2", paired, axis=[4 if interleaved else 3])
     signs = constant([-1, 1], x.dtype, (2,) if interleaved else (2, 1))
     y = reshaped(add(mul(paired, cos), mul(partners, mul(sin, signs))), (*x.shape[:3], 2 * pairs))
-    rest = take_slice(x, [2 * pairs], [size], [3])
+    rest = onnx_slice(x, [2 * pairs], [size], [3])
     return y if 2 * pairs == size else op("ConcatV2", y, rest, axis=3)
 
 
@@ -52,7 +53,7 @@ def rotary_embedding(
 
 
 @extension_op("RotaryEmbedding")
-@only(scale=1, is_packed_batching=0)
+@supports_only(scale=1, is_packed_batching=0)
 def rotary_embedding_extension(
     x: Value,
     positions: Value,
@@ -65,11 +66,11 @@ def rotary_embedding_extension(
     scale: float = 1.0,
     is_packed_batching: int = 0,
 ) -> Value:
-    """One position alone is that of the first token."""
+    """If there is just one position, it is the first token's, and the others count on from it."""
     if len(positions.shape) < 2:
         positions = add(reshaped(positions, (1, 1)), iota(x.shape[-2], dtype=positions.dtype))
     if rotary_embedding_dim:
-        cos, sin = (take_slice(y, [0], [rotary_embedding_dim // 2], [1]) for y in (cos, sin))
+        cos, sin = (onnx_slice(y, [0], [rotary_embedding_dim // 2], [1]) for y in (cos, sin))
     return rotary_embedding(
         x,
         cos,

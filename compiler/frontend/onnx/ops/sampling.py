@@ -19,7 +19,7 @@ from compiler.frontend.tensors import cast, on_axis, positions_on, reshaped, sel
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 
-# A whole position on one axis, and its weight if it has one.
+# A tap is a whole position on one axis, and its weight if it has one.
 _Tap = tuple[Value, Value | None]
 
 _MOST_TAPS = 256
@@ -35,9 +35,9 @@ def _taps(source: Value, mode: str) -> list[_Tap]:
 
 
 def _sampled(images: Value, taps: Sequence[Sequence[_Tap]]) -> Value:
-    """Images of shape [batch, channels, *sizes], which are 0 outside, as [batch, channels, points].
+    """Samples images of shape [batch, channels, *sizes] to [batch, channels, points].
 
-    There are taps for each spatial axis, and each has the shape [batch, 1, points].
+    The images are 0 outside their bounds. Each spatial axis has taps of shape [batch, 1, points].
     """
     batch, channels, *sizes = images.shape
     if math.prod(map(len, taps)) > _MOST_TAPS:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
-from compiler.frontend.onnx.ops.common import pairs_of
+from compiler.frontend.onnx.ops.common import before_and_after
 from compiler.ir.hlo.windows import Slide, halved
 
 
@@ -26,17 +26,18 @@ def slides_of(
     if auto_pad.startswith("SAME"):
         pairs = [halves(x.same_padding, auto_pad) for x in slides]
     else:
-        pairs = pairs_of(pads) if pads and auto_pad != "VALID" else [(0, 0)] * len(sizes)
+        pairs = before_and_after(pads) if pads and auto_pad != "VALID" else [(0, 0)] * len(sizes)
     return [x._replace(before=a, after=b) for x, (a, b) in zip(slides, pairs, strict=True)]
 
 
 def halves(total: int, auto_pad: str) -> tuple[int, int]:
-    """The odd one goes at the end only for SAME_UPPER."""
+    """Splits padding between the two ends. An odd element goes last only for SAME_UPPER."""
     lesser, greater = halved(total)
     return (lesser, greater) if auto_pad == "SAME_UPPER" else (greater, lesser)
 
 
-def our_attributes(slides: Sequence[Slide]) -> dict[str, object]:
+def window_attributes(slides: Sequence[Slide]) -> dict[str, object]:
+    """The attributes that give our own pools and convolutions these windows."""
     return {
         "strides": [x.stride for x in slides],
         "padding": "EXPLICIT",

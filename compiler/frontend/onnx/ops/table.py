@@ -11,21 +11,21 @@ from compiler.ir.value import Value
 FIRST_OPSET, LAST_OPSET = 7, 29
 
 
-class Tensors(tuple[Value, ...]):
-    """An ONNX sequence."""
+class TensorSequence(tuple[Value, ...]):
+    """An ONNX sequence, whose length is known when planning."""
 
 
 Definition = TypeVar("Definition", bound=Callable[..., Value | Sequence[Value]])
-# An attribute that is a graph: calling it traces the graph on the given inputs.
+# An attribute that is a graph reaches an op as a function, which traces it on the given inputs.
 Subgraph = Callable[..., list[Value]]
-# What an op's function may ask to be told of its node, beside the attributes.
+# An op's function may take these facts about its node by keyword, beside the attributes.
 NODE_PARAMETERS = ("version", "outputs")
 
 
 class OnnxOp(NamedTuple):
     define: Callable[..., Any]
     parameters: frozenset[str]
-    # For an extension, the ONNX op or the function whose attributes it has too.
+    # An extension also has the attributes of this ONNX op or function.
     like: str | Callable[..., Any] = ""
 
     def apply(
@@ -37,11 +37,11 @@ class OnnxOp(NamedTuple):
         if "outputs" in self.parameters:
             keywords["outputs"] = len(node.outputs)
         results = self.define(*operands, **keywords)
-        return [results] if isinstance(results, Value | Tensors) else list(results)
+        return [results] if isinstance(results, Value | TensorSequence) else list(results)
 
-    def lacking(self, inputs: Sequence[object], attrs: Mapping[str, Any]) -> list[str]:
-        """The names of a node's inputs and attributes that ask for more than `only` allows."""
-        if not (allowed := getattr(self.define, "only", None)):
+    def unsupported(self, inputs: Sequence[object], attrs: Mapping[str, Any]) -> list[str]:
+        """The names of a node's inputs and attributes whose values `supports_only` rules out."""
+        if not (allowed := getattr(self.define, "supports_only", None)):
             return []
         given = {
             **dict(zip(inspect.signature(self.define).parameters, inputs, strict=False)),
@@ -51,7 +51,7 @@ class OnnxOp(NamedTuple):
 
 
 ONNX_OPS: dict[str, OnnxOp] = {}
-# ONNX Runtime's own ops, by their names with the domain.
+# These are ONNX Runtime's own ops and those that the importer adds, by domain and name.
 EXTENSION_OPS: dict[str, OnnxOp] = {}
 
 
@@ -73,7 +73,7 @@ def onnx_op(*names: str) -> Callable[[Definition], Definition]:
 def extension_op(
     *names: str, domain: str = "com.microsoft", like: str | Callable[..., Any] = ""
 ) -> Callable[[Definition], Definition]:
-    """Add one of ONNX Runtime's own ops. Its function's signature is its schema.
+    """Add an op from outside the ONNX standard. Its function's signature is its schema.
 
     Inputs go by position, and one that may be None is optional. Attributes are keyword-only, with
     their types and defaults. The op also has the attributes of what it is `like`: an ONNX op, by
@@ -89,14 +89,14 @@ def extension_op(
     return declare
 
 
-def only(**allowed: object) -> Callable[[Definition], Definition]:
-    """State the one value that an op supports for some attributes, or None for inputs it lacks.
+def supports_only(**allowed: object) -> Callable[[Definition], Definition]:
+    """States the one value that an op supports for some attributes, or None for some inputs.
 
     The importer lists every node that asks for more, beside all else that the file needs.
     """
 
     def declare(define: Definition) -> Definition:
-        define.only = allowed  # type: ignore[attr-defined]
+        define.supports_only = allowed  # type: ignore[attr-defined]
         return define
 
     return declare

@@ -9,7 +9,7 @@ from compiler.errors import ProgramError, quoted
 
 
 class ExternalData:
-    """A location means the file that was sent under that path.
+    """Maps each location that a model names to the file that was sent under that path.
 
     curl sends a file under its base name, so that also counts unless two locations share it.
     """
@@ -20,7 +20,7 @@ class ExternalData:
         self._files = {_path(name): data for name, data in files.items()}
         if len(self._files) < len(files):
             raise ProgramError("two weight files have the same path, spelled in different ways")
-        # The locations that each file may stand for, those of unused tensors included.
+        # For each file, these are the locations that it may stand for, even in unused tensors.
         self._claims: dict[PurePosixPath, set[PurePosixPath]] = {}
         for tensor in tensors:
             if tensor.data_location == tensor.EXTERNAL:

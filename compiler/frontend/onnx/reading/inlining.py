@@ -1,4 +1,4 @@
-"""Replacing functions by their bodies: the model's own, and ONNX's where we have no better op."""
+"""Inlining a model's own functions, and those of ONNX's that we do not map ourselves."""
 
 import collections
 import copy
@@ -49,7 +49,7 @@ def has_body(name: str, domain: str) -> bool:
 def inline(
     model: onnx.ModelProto, tensors: Sequence[Initializer], most: int
 ) -> tuple[onnx.ModelProto, ProgramError | None]:
-    """What has no body in the model's opset stays as it is.
+    """Inlines every function that has a body in the model's opset, up to `most` nodes in all.
 
     If a function cannot be expanded, the model comes back as far as it got, with that error.
     """
@@ -138,7 +138,7 @@ def _declare(graph: onnx.GraphProto, tensors: Sequence[Initializer]) -> None:
 
 
 def _check_size(model: onnx.ModelProto, most: int) -> None:
-    """Counted before inlining, since a few functions that call each other can make billions."""
+    """Counts nodes before inlining, as a few functions that call each other can make billions."""
 
     def calls(nodes: Iterable[onnx.NodeProto]) -> collections.Counter[tuple[str, str, str]]:
         return collections.Counter((x.domain, x.op_type, x.overload) for x in nodes_in(nodes))

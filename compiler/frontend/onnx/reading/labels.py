@@ -11,7 +11,7 @@ _LONGEST_NAME = 80
 
 
 def name_of(node: onnx.NodeProto, callers: Mapping[str, str]) -> str:
-    """A `Node.name`. `callers` is from `callers_of`."""
+    """The `Node.name` for a node. `callers` comes from `callers_of`."""
     name = str(node.name)[-_LONGEST_NAME:].lstrip(DESCRIBED)
     if caller := callers.get(_output(node)):
         return f"{DESCRIBED}{f'{name!r} ' if name else ''}in {caller}"
@@ -19,7 +19,7 @@ def name_of(node: onnx.NodeProto, callers: Mapping[str, str]) -> str:
 
 
 def callers_of(original: onnx.GraphProto, inlined: onnx.GraphProto) -> dict[str, str]:
-    """By each output of the nodes that functions have become, the label of the node that called.
+    """Maps each output of an inlined node to the label of the call that the node came from.
 
     Inlining keeps the names of a call's outputs. The rest of its body is what leads up to those.
     """

@@ -1,12 +1,12 @@
-"""Loops that fill a list and then join it. As sequences they would have to be written out.
+"""Rewrites of loops that fill a list and then join it, which would otherwise be unrolled.
 
 A list that is stacked becomes a scan output:
 
     pieces = Loop(.., SequenceEmpty()): append piece            pieces = Loop(..): scan piece
     y = ConcatFromSequence(pieces, axis, new_axis=1)      =>    y = Stack(pieces, axis)
 
-PyTorch's TorchScript exporter writes `repeat_interleave` as a loop, which would need a cut in each
-trip. Voices stretch their phonemes with it:
+PyTorch's TorchScript exporter writes `repeat_interleave` as a loop, in which data decides a size in
+each trip. Text-to-speech models stretch their phonemes with it:
 
     counts, items = SplitToSequence(repeats, ones), SplitToSequence(x, ones, axis)
     pieces = Loop(n, true, SequenceEmpty()):              =>    y = Repeat(x, repeats, axis)
@@ -20,20 +20,20 @@ from typing import Any
 
 from compiler.frontend.onnx.graph import Constant, Graph, Node, nodes_of
 
-# By the id of a node: another in its place, or None to drop it.
+# This maps a node's id to its replacement, or to None if the node is dropped.
 _Replaced = dict[int, Node | None]
 
 
-def replace_lists(main: Graph) -> None:
-    """It changes the graph and its subgraphs in place."""
+def replace_list_loops(main: Graph) -> None:
+    """Changes the graph and its subgraphs in place."""
     graphs = _graphs_in(main)
     joins = [(graph, x) for graph in graphs for x in graph.nodes if x.op == "ConcatFromSequence"]
     if not joins:
         return
-    finder = _Finder(main)
+    matcher = _Matcher(main)
     for graph, join in joins:
-        with contextlib.suppress(LookupError, ValueError):  # It is some other list.
-            replaced = finder.stack(join) if join.attrs["new_axis"] else finder.repeat(join)
+        with contextlib.suppress(LookupError, ValueError):  # The list fits neither pattern.
+            replaced = matcher.stack(join) if join.attrs["new_axis"] else matcher.repeat(join)
             nodes = [replaced.get(id(node), node) for node in graph.nodes]
             graph.nodes[:] = [node for node in nodes if node is not None]
 
@@ -42,7 +42,9 @@ def _graphs_in(main: Graph) -> list[Graph]:
     return [main, *(graph for node in nodes_of(main) for graph in node.graphs.values())]
 
 
-class _Finder:
+class _Matcher:
+    """Matches the nodes before a join. A mismatch raises LookupError or ValueError."""
+
     def __init__(self, main: Graph) -> None:
         nodes = list(nodes_of(main))
         self._makers = {number: x for x in nodes for number in x.outputs if number is not None}
@@ -50,14 +52,14 @@ class _Finder:
         self._readers.update(number for graph in _graphs_in(main) for number in graph.outputs)
 
     def stack(self, join: Node) -> _Replaced:
-        """The list leaves the loop's state, and its piece is added to the scan outputs."""
+        """Takes the list out of the loop's state, and adds its piece to the scan outputs."""
         loop = self._made_by(whole := join.inputs[0], "Loop")
         at, body = loop.outputs.index(whole), loop.graphs["body"]
         earlier, later = body.inputs[2 + at], body.outputs[1 + at]
         self._made_by(loop.inputs[2 + at], "SequenceEmpty")
-        held, piece = (insert := self._made_by(later, "SequenceInsert")).inputs
-        is_private = all(self._readers[x] == 1 for x in (whole, earlier, later))
-        if not (is_private and held == earlier and piece is not None):
+        extended, piece = (insert := self._made_by(later, "SequenceInsert")).inputs
+        has_one_reader = all(self._readers[x] == 1 for x in (whole, earlier, later))
+        if not (has_one_reader and extended == earlier and piece is not None):
             return {}
         del loop.inputs[2 + at], loop.outputs[at], body.inputs[2 + at], body.outputs[1 + at]
         loop.outputs.extend([*[None] * (len(body.outputs) - 1 - len(loop.outputs)), whole])
@@ -70,15 +72,15 @@ class _Finder:
         (trips, start, empty), body = loop.inputs, loop.graphs["body"]
         (trip, _, earlier), (goes_on, later) = body.inputs, body.outputs
         self._made_by(empty, "SequenceEmpty")
-        held, piece = self._made_by(later, "SequenceInsert").inputs
+        extended, piece = self._made_by(later, "SequenceInsert").inputs
         spread, joined = self._made_by(piece, "Reshape").inputs
         spaced, shape = self._made_by(spread, "Expand").inputs
         item, new_axis = self._made_by(spaced, "Unsqueeze").inputs
-        before, count, after = self._made_by(self._unless_open(shape), "Concat").inputs
+        before, count, after = self._made_by(self._without_open_sizes(shape), "Concat").inputs
         splits = [self._split_at(trip, item, axis), self._split_at(trip, count, 0)]
         sizes = [*self._numbers(before), *self._numbers(after)]
         if not (
-            held == earlier
+            extended == earlier
             and axis >= 0
             and self._numbers(start) == self._numbers(goes_on) == [1]
             and self._numbers(new_axis) == [len(self._numbers(before))] == [axis + 1]
@@ -102,8 +104,8 @@ class _Finder:
             number = node.inputs[0]
         return Constant(*self._made_by(number, "Constant").attrs["value"]).numbers
 
-    def _unless_open(self, shape: int | None) -> int | None:
-        """The exporter gives Expand `Where(Equal(shape, -1), 1, shape)`."""
+    def _without_open_sizes(self, shape: int | None) -> int | None:
+        """Finds the shape inside `Where(Equal(shape, -1), 1, shape)`, which Expand is given."""
         if shape is None or (choice := self._makers[shape]).op != "Where":
             return shape
         is_open, ones, given = choice.inputs
@@ -113,7 +115,7 @@ class _Finder:
         return given if (tested, factor, self._numbers(minus_one)) == (given, ones, [-1]) else None
 
     def _split_at(self, trip: int, item: int | None, axis: int) -> Node:
-        """The node that cut a tensor into the slices of which this trip takes one."""
+        """The node that split a tensor into the slices of which this trip takes one."""
         slices, position = self._made_by(item, "SequenceAt").inputs
         split = self._made_by(slices, "SplitToSequence")
         self._check_ones(split.inputs[1])

@@ -8,21 +8,21 @@ from google.protobuf.message import DecodeError, Message
 from compiler.errors import LimitError, ProgramError
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-# Far more than a graph within the limits has, and few enough to step through in a second.
+# This is far more than a graph within the limits has, and few enough to step through in a second.
 _MOST_FIELDS = 2**20
 
 Parsed = TypeVar("Parsed", bound=Message)
 
 
 class Initializer(NamedTuple):
-    """A tensor, with its `raw_data` apart from it if it has any."""
+    """A tensor whose `raw_data`, if it has any, is a separate view of the file."""
 
     tensor: onnx.TensorProto
     raw: memoryview | None = None
 
 
 def parse_model(file: memoryview) -> tuple[onnx.ModelProto, list[Initializer]]:
-    """The model without its main graph's initializers, and those."""
+    """The model without its main graph's initializers, and then those initializers."""
     model, graphs = _parse(onnx.ModelProto, file, onnx.ModelProto.GRAPH_FIELD_NUMBER)
     if len(graphs) != 1 or not model.ir_version:
         raise _damaged("it holds no graph with a version")
@@ -33,7 +33,7 @@ def parse_model(file: memoryview) -> tuple[onnx.ModelProto, list[Initializer]]:
 
 
 def _parse(kind: type[Parsed], data: memoryview, apart: int) -> tuple[Parsed, list[memoryview]]:
-    """A message without the fields of one number, and the bytes of each of those."""
+    """Parses a message but for its fields numbered `apart`, whose bytes are returned as views."""
     rest, found, kept_from, at = [], [], 0, 0
     for _ in range(_MOST_FIELDS):
         if at == len(data):

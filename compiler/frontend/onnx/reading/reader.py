@@ -1,4 +1,4 @@
-"""Checking ONNX's graphs against its schemas, and turning them into a `program.Graph`."""
+"""Checking ONNX's graphs against its schemas, and turning them into a `graph.Graph`."""
 
 import collections
 import contextlib
@@ -28,7 +28,7 @@ from compiler.frontend.onnx.reading.protobuf import Initializer
 from compiler.frontend.onnx.reading.scales import (
     is_trivial_zero_point,
     is_usual_scale,
-    parameter_names,
+    scale_and_zero_names,
 )
 from compiler.frontend.onnx.reading.tensor_data import (
     NARROW_TYPES,
@@ -53,22 +53,23 @@ class GraphReader:
 
     def __init__(self, opsets: Mapping[str, int], external: ExternalData) -> None:
         self.weights: dict[str, Array] = {}
-        # Set if ONNX's functions were not all expanded, for a cause that is listed.
-        self.lacks_types = False
-        # By an output of a node from a function's body, the label of the node that called that.
+        # If so, the cause is listed already, and the functions that are left need not be.
+        self.inlining_failed = False
+        # This maps each output of an inlined node to the label of the call that it came from.
         self.callers: dict[str, str] = {}
         self._opsets, self._external = opsets, external
         self._numbers = itertools.count()
         self._weight_numbers: list[int] = []
         self._input_names: set[str] = set()
-        self._parameter_names: set[str] = set()
+        self._scale_and_zero_names: set[str] = set()
         self._scalar_numbers: dict[tuple[str, tuple[int, ...], bytes], int] = {}
         self._narrow_types: dict[int | None, int] = {}
         # Whether some node draws from the request's seed, which is the input at `_seed_input`.
         self.takes_seed = False
         self._seed_input = 0
         self._draws = itertools.count()
-        self._falsehoods: set[int | None] = {None}
+        # These tensors are absent or known to be false.
+        self._false_numbers: set[int | None] = {None}
         self._unsupported_ops: dict[str, None] = {}
         self._refusals: dict[str, None] = {}
 
@@ -76,7 +77,7 @@ class GraphReader:
         self, graph: onnx.GraphProto, inputs: Sequence[str], initializers: Sequence[Initializer]
     ) -> Graph:
         self._input_names, self._seed_input = set(inputs), len(inputs)
-        self._parameter_names = parameter_names(nodes_in(graph.node))
+        self._scale_and_zero_names = scale_and_zero_names(nodes_in(graph.node))
         main = self._graph(graph, inputs, initializers, _Scope())
         if self._unsupported_ops or self._refusals:
             ops = ", ".join(sorted(self._unsupported_ops)[:_MOST_LISTED])
@@ -121,7 +122,7 @@ class GraphReader:
                 nodes += self._node(node, operands, results, graphs)
         outputs = [self._find(x.name, scope) for x in graph.output]
         with self.listing_refusals("an output: "):
-            self._check_widths(outputs)
+            self._check_not_narrow(outputs)
         return Graph(numbers, nodes, outputs)
 
     def _subgraph(self, graph: onnx.GraphProto, scope: _Scope) -> Graph:
@@ -150,8 +151,8 @@ class GraphReader:
     ) -> list[Node]:
         if (schema := self._schema(node)) is None:
             return []
-        if misfits := list(_misfits(node, schema)):
-            raise ProgramError(", and ".join(misfits))
+        if violations := list(_schema_violations(node, schema)):
+            raise ProgramError(", and ".join(violations))
         given = {x.name: x for x in node.attribute if x.type != x.GRAPH}
         if node.op_type == "Constant":
             assert outputs[0] is not None
@@ -159,7 +160,7 @@ class GraphReader:
                 return self._tensor(node.output[0], outputs[0], Initializer(node.attribute[0].t))
             return self._constant(node.output[0], outputs[0], self._constant_array(node))
         if node.op_type not in _TAKE_NARROW_TYPES:
-            self._check_widths(inputs)
+            self._check_not_narrow(inputs)
         defaults = {name: x.default_value for name, x in schema.attributes.items()}
         attrs = {name: self._attribute(x) for name, x in (defaults | given).items() if x.type}
         for name in _TYPE_ATTRIBUTES:
@@ -169,7 +170,8 @@ class GraphReader:
         _check_features(schema.name, schema.since_version, inputs, attrs)
         if "seed" in schema.attributes:
             attrs |= {"draw": next(self._draws), "seed_input": self._seed_input}
-            never_draws = schema.name == "Dropout" and [*inputs, None, None][2] in self._falsehoods
+            training_mode = inputs[2] if len(inputs) > 2 else None
+            never_draws = schema.name == "Dropout" and training_mode in self._false_numbers
             self.takes_seed |= "seed" not in attrs and not never_draws
         if schema.name == "Loop":
             attrs["row_types"] = _row_types(node)
@@ -193,7 +195,7 @@ class GraphReader:
                 if version == schema.since_version <= LAST_OPSET:
                     return schema
             name += f" of opset {opset}"
-        elif self.lacks_types and has_body(node.op_type, node.domain):
+        elif self.inlining_failed and has_body(node.op_type, node.domain):
             return None
         self._unsupported_ops[name] = None
         return None
@@ -220,52 +222,56 @@ class GraphReader:
     def _tensor(
         self, name: str, number: int, given: Initializer, is_initializer: bool = False
     ) -> list[Node]:
-        """A tensor of a narrow type stays as its bytes, under a node that unpacks them."""
+        """The nodes for a stored tensor. One of under 8 bits stays packed, behind Unpack."""
         if (kind := given.tensor.data_type) not in NARROW_TYPES:
             return self._constant(name, number, array_of(given, self._external), is_initializer)
         (bits, signed), packed = NARROW_TYPES[kind], next(self._numbers)
         self._narrow_types[number] = kind
         attrs = {"bits": bits, "signed": signed, "shape": list(given.tensor.dims)}
         nodes = self._constant(name, packed, packed_bytes(given, self._external))
-        return [*nodes, _made("kernelmill.Unpack", [packed], number, **attrs)]
+        return [*nodes, _added_node("kernelmill.Unpack", [packed], number, **attrs)]
 
-    def _check_widths(self, numbers: Sequence[int | None]) -> None:
-        """Refuses tensors of narrow types, which most ops would take for bytes."""
+    def _check_not_narrow(self, numbers: Sequence[int | None]) -> None:
+        """Refuses tensors of under 8 bits, which most ops would take for bytes."""
         for number in self._narrow_types.keys() & numbers:
             dtype_of(self._narrow_types[number])
 
     def _constant(
         self, name: str, number: int, array: Array, is_initializer: bool = False
     ) -> list[Node]:
-        """A node for a small tensor. Any other becomes a weight."""
-        if name in self._parameter_names and array.ndim <= 1 and array.dtype.itemsize <= 4:
-            return self._parameter(name, number, array)
+        """Makes a small tensor a Constant node, and any other a weight."""
+        if name in self._scale_and_zero_names and array.ndim <= 1 and array.dtype.itemsize <= 4:
+            return self._scale_or_zero(name, number, array)
         if array.dtype.name in ("int32", "int64", "bool"):
             is_inline = array.size <= _MOST_INLINE_INDICES
         else:
             # A quantised graph has other numbers that differ from layer to layer, such as bounds.
-            is_own = bool(self._parameter_names) and is_initializer and array.size == 1
-            is_inline = array.size <= _MOST_INLINE_NUMBERS and not is_own
+            # As weights, they let equal layers share kernels.
+            is_per_layer = bool(self._scale_and_zero_names) and is_initializer and array.size == 1
+            is_inline = array.size <= _MOST_INLINE_NUMBERS and not is_per_layer
         if is_inline:
-            self._falsehoods.update([number] * (not array.any()))
-            return [_made("Constant", [], number, value=as_constant(array))]
+            if not array.any():
+                self._false_numbers.add(number)
+            return [_added_node("Constant", [], number, value=as_constant(array))]
         self._add_weight(name, number, array)
         return []
 
-    def _parameter(self, name: str, number: int, array: Array) -> list[Node]:
-        """A scale or a zero point. Equal scalars are one weight, so a plan sees that they are."""
+    def _scale_or_zero(self, name: str, number: int, array: Array) -> list[Node]:
+        """Makes a scale or a zero point a weight. Equal scalars share one, which plans can see."""
         own = next(self._numbers)
         if is_trivial_zero_point(array):
-            shape = _made("Constant", [], own, value=as_constant(np.array(array.shape, "int64")))
+            shape = _added_node(
+                "Constant", [], own, value=as_constant(np.array(array.shape, "int64"))
+            )
             first = as_constant(array.reshape(-1)[:1])
-            return [shape, _made("ConstantOfShape", [own], number, value=first)]
+            return [shape, _added_node("ConstantOfShape", [own], number, value=first)]
         source = own
         if array.size == 1:
             key = array.dtype.name, array.shape, array.tobytes()
             source = self._scalar_numbers.setdefault(key, own)
         if source == own:
             self._add_weight(name, own, array)
-        return [_made("Identity", [source], number, is_usual_scale=is_usual_scale(array))]
+        return [_added_node("Identity", [source], number, is_usual_scale=is_usual_scale(array))]
 
     def _add_weight(self, name: str, number: int, array: Array) -> None:
         name = str(name)
@@ -275,8 +281,7 @@ class GraphReader:
         self._weight_numbers.append(number)
 
 
-def _made(op: str, inputs: list[int | None], output: int, **attrs: Any) -> Node:
-    """A node that the file does not have."""
+def _added_node(op: str, inputs: list[int | None], output: int, **attrs: Any) -> Node:
     return Node(op, 0, "", inputs, [output], attrs, {})
 
 
@@ -304,7 +309,7 @@ def _row_types(loop: onnx.NodeProto) -> list[tuple[int, list[int]]]:
 
 
 def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Those that the outputs depend on, each after those that it reads."""
+    """The nodes that the outputs depend on, each after the nodes whose outputs it reads."""
     nodes = list(graph.node)
     makers: dict[str, int] = {}
     for at, node in enumerate(nodes):
@@ -319,7 +324,7 @@ def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [nodes[at] for at in walk(roots, children=lambda at: made(_reads(nodes[at])))]
 
 
-def _misfits(node: onnx.NodeProto, schema: OpSchema) -> Iterator[str]:
+def _schema_violations(node: onnx.NodeProto, schema: OpSchema) -> Iterator[str]:
     for role, names, least, most in (
         ("inputs", node.input, schema.min_input, schema.max_input),
         ("outputs", node.output, schema.min_output, schema.max_output),
@@ -344,8 +349,8 @@ def _misfits(node: onnx.NodeProto, schema: OpSchema) -> Iterator[str]:
 def _check_features(
     name: str, version: int, inputs: Sequence[int | None], attrs: Mapping[str, Any]
 ) -> None:
-    lacking = (ONNX_OPS.get(name) or EXTENSION_OPS[name]).lacking(inputs, attrs)
+    unsupported = (ONNX_OPS.get(name) or EXTENSION_OPS[name]).unsupported(inputs, attrs)
     if (name, version) == ("Scan", 8) and inputs[0] is not None:
-        lacking.append("sequence_lens")
-    if lacking:
-        raise ProgramError(", and ".join(f"its {x} is not supported" for x in lacking))
+        unsupported.append("sequence_lens")
+    if unsupported:
+        raise ProgramError(", and ".join(f"its {x} is not supported" for x in unsupported))

@@ -17,7 +17,7 @@ _TAKES_SCALES = re.compile(r"[qQ]uantizeLinear|^QLinear|^QGemm|Integer")
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-30, 2.0**30
 
 
-def parameter_names(nodes: Iterable[onnx.NodeProto]) -> set[str]:
+def scale_and_zero_names(nodes: Iterable[onnx.NodeProto]) -> set[str]:
     """The tensors that may be scales or zero points, with those that exporters copy them from."""
     names, sources = set[str](), dict[str, str]()
     for node in nodes:
@@ -29,14 +29,17 @@ def parameter_names(nodes: Iterable[onnx.NodeProto]) -> set[str]:
 
 
 def is_trivial_zero_point(array: Array) -> bool:
-    """Whether it is all 0, either as it is or once the bytes change between signed and unsigned."""
+    """Whether a zero point is all 0, as it is or after a change between int8 and uint8."""
     if array.dtype.kind not in "iu" or array.ndim > 1 or array.size == 0:
         return False
     return bool((array == array.flat[0]).all()) and abs(int(array.flat[0])) in (0, 128)
 
 
 def is_usual_scale(array: Array) -> bool:
-    """A channel's scale may be as small as it likes, as nothing is divided by it."""
+    """Whether a scale is positive and moderate enough to be folded into other scales.
+
+    A scale for each channel may be as small as 0, as nothing is divided by it.
+    """
     if array.dtype != np.float32 or array.ndim > 1:
         return False
     least = _LEAST_SCALE if array.size == 1 else 0

@@ -16,7 +16,7 @@ from typing import Any
 from compiler.frontend.onnx.graph import Constant, Graph, Node, nodes_of
 
 
-def mark_rows_used(main: Graph) -> None:
+def limit_suppressions(main: Graph) -> None:
     """Give each NonMaxSuppression whose later rows nothing reads the attribute `rows_used`."""
     nodes = list(nodes_of(main))
     if all(node.op != "NonMaxSuppression" for node in nodes):
@@ -24,7 +24,7 @@ def mark_rows_used(main: Graph) -> None:
     constants = {
         x.outputs[0]: Constant(*x.attrs["value"]).numbers for x in nodes if x.op == "Constant"
     }
-    # For each tensor, how many of the first places on its first axis are read.
+    # This counts the leading rows of each tensor that are read.
     used = collections.defaultdict[int | None, float](int, dict.fromkeys(main.outputs, math.inf))
     for node in reversed(nodes):
         wanted = [used[number] for number in node.outputs]
@@ -36,12 +36,12 @@ def mark_rows_used(main: Graph) -> None:
             rows = math.inf if at else _rows_read(node, max(wanted, default=0), constants)
             used[number] = max(used[number], rows)
         if node.op == "NonMaxSuppression" and wanted[0] < math.inf:
-            # With fewer than 2 rows, an axis would come to have the size 1 that it did not have.
+            # A limit of 1 would give an axis the size 1, which broadcasts and can be squeezed.
             node.attrs["rows_used"] = max(wanted[0], 2)
 
 
 def _rows_read(node: Node, wanted: float, constants: dict[int | None, list[Any]]) -> float:
-    """Of its first input, if so many of its result's rows are wanted."""
+    """How many leading rows of its first input a node reads, to give `wanted` rows of result."""
 
     def numbers(at: int, name: str, default: list[int] | None = None) -> list[int] | None:
         given = node.inputs[at] if at < len(node.inputs) else None

@@ -1,7 +1,7 @@
 """Activations that are fused with a bias."""
 
 from compiler.frontend.onnx.ops.common import add, mul, with_bias
-from compiler.frontend.onnx.ops.moving import cut
+from compiler.frontend.onnx.ops.moving import onnx_split
 from compiler.frontend.onnx.ops.table import extension_op
 from compiler.frontend.tracing import op
 from compiler.ir.value import Value
@@ -24,7 +24,7 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
 
 @extension_op("BiasSplitGelu")
 def split_gelu(x: Value, bias: Value) -> Value:
-    values, gates = cut(add(x, bias), axis=-1, outputs=2)
+    values, gates = onnx_split(add(x, bias), axis=-1, outputs=2)
     return mul(values, gelu(gates))
 
 

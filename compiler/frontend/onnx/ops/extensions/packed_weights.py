@@ -1,6 +1,7 @@
-"""Weights of 2, 4 or 8 bits with real activations. They stay packed, and kernels unpack them.
+"""Weights of 2, 4 or 8 bits with float activations. They stay packed, and kernels unpack them.
 
-ONNX's tensors of fewer than 8 bits reach a program as their bytes, under the op `Unpack`.
+Their integers are called codes. ONNX's tensors of under 8 bits reach a program as their bytes,
+behind the op `Unpack`.
 """
 
 import math
@@ -9,9 +10,9 @@ from compiler.dtypes import FLOAT32, INT8, INT32, UINT8
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, div, mul, sub, within
-from compiler.frontend.onnx.ops.moving import take_slice
+from compiler.frontend.onnx.ops.moving import onnx_slice
 from compiler.frontend.onnx.ops.qdq.weight_products import times_codes
-from compiler.frontend.onnx.ops.table import extension_op, only
+from compiler.frontend.onnx.ops.table import extension_op, supports_only
 from compiler.frontend.tensors import full, iota, reshaped, select
 from compiler.frontend.tracing import op
 from compiler.ir.hlo.codes import LEAST_BLOCK
@@ -38,17 +39,17 @@ def _unpacked_rows(packed: Value, bits: int, shape: Shape) -> Value:
     """As `unpacked`, where each row along the last axis starts at a whole byte."""
     whole = [*shape[:-1], round_up(shape[-1], 8 // bits)]
     codes = unpacked(packed, bits=bits, shape=whole)
-    return take_slice(codes, [0], shape[-1:], [-1])
+    return onnx_slice(codes, [0], shape[-1:], [-1])
 
 
-def _laid_as(x: Value, shape: Shape, name: str) -> Value:
+def _with_shape(x: Value, shape: Shape, name: str) -> Value:
     if x.size != math.prod(shape):
         raise ProgramError(f"its {name} must have the shape {list(shape)}, not {list(x.shape)}")
     return reshaped(x, shape)
 
 
 @extension_op("MatMulNBits")
-@only(weight_prepacked=0)
+@supports_only(weight_prepacked=0)
 def matmul_n_bits(
     a: Value,
     b: Value,
@@ -64,7 +65,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """Every `accuracy_level` is the least that is allowed, so `a` always keeps its precision."""
+    """`accuracy_level` only permits a lower precision, so `a` always keeps its own."""
     if bits not in _BITS or block_size <= 0 or block_size % LEAST_BLOCK:
         raise ProgramError(
             f"it needs 2, 4 or 8 bits, in blocks of a multiple of {LEAST_BLOCK}, and has {bits} "
@@ -78,23 +79,23 @@ def matmul_n_bits(
         y = full(0, a.dtype, (*a.shape[:-1], N))
         return y if bias is None else add(y, bias)
     blocks = ceil_div(K, block_size)
-    codes = _laid_as(b, (N, blocks, block_size * bits // 8), "B")
-    scales = _laid_as(scales, (N, blocks), "scales")
+    codes = _with_shape(b, (N, blocks, block_size * bits // 8), "B")
+    scales = _with_shape(scales, (N, blocks), "scales")
     if zeros is not None and zeros.dtype.is_integer:
         zeros = _unpacked_rows(zeros, bits, (N, blocks))
-    zero = 1 << bits - 1 if zeros is None else _laid_as(zeros, (N, blocks), "zero points")
+    zero = 1 << bits - 1 if zeros is None else _with_shape(zeros, (N, blocks), "zero points")
     if g_idx is None:
         y = times_codes(a, codes, scales, zero, bits, block_size)
     else:
         whole = unpacked(codes, bits=bits, shape=[N, blocks * block_size])
-        groups = take_slice(g_idx, [0], [K])
-        weights = _real(take_slice(whole, [0], [K], [1]), scales, zero, groups, 1)
+        groups = onnx_slice(g_idx, [0], [K])
+        weights = _dequantised(onnx_slice(whole, [0], [K], [1]), scales, zero, groups, 1)
         y = op("MatMul", a, weights, transpose_b=True)
-    return y if bias is None else add(y, _laid_as(bias, (N,), "bias"))
+    return y if bias is None else add(y, _with_shape(bias, (N,), "bias"))
 
 
-def _real(codes: Value, scales: Value, zero: Value | int, groups: Value, axis: int) -> Value:
-    """The weights, where `groups` has the block of each position along the axis."""
+def _dequantised(codes: Value, scales: Value, zero: Value | int, groups: Value, axis: int) -> Value:
+    """The float weights. `groups` has the block of each position along the axis."""
 
     def spread(parameter: Value) -> Value:
         return op("GatherV2", implicit_cast(parameter, scales.dtype), groups, axis=axis)
@@ -130,7 +131,9 @@ def gather_block_quantised(
         isinstance(x, Value) and [*x.shape] != wanted for x in (scales, zero)
     ):
         raise ProgramError(f"its scales and zero points must be for {wanted} blocks")
-    table = _real(data, scales, zero, div(iota(data.shape[axis], dtype=INT32), block_size), axis)
+    table = _dequantised(
+        data, scales, zero, div(iota(data.shape[axis], dtype=INT32), block_size), axis
+    )
     size, after = data.shape[at], [1] * (rank - at - 1)
     positions = select(op("Less", indices, 0), add(indices, size), indices)
     rows = op("GatherV2", table, positions, axis=at, mode="clip")

@@ -1,4 +1,4 @@
-"""Products and convolutions of dequantised bytes, as those of the bytes with sums in int32."""
+"""Products and convolutions of two dequantised tensors, computed on their bytes in int32."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from compiler.ir.hlo.tensor import MOST_BYTE_PRODUCTS
 from compiler.ir.sizes import surely_at_most, surely_multiple
 from compiler.ir.value import Value
 
-# An image and its weights, in ONNX's layout, to their convolution.
+# A function of this type convolves an image with weights, both in ONNX's layout.
 Convolve = Callable[[Value, Value], Value]
 
 # Processors and GPUs multiply this many adjacent bytes at once.
@@ -21,7 +21,7 @@ _WORD_BYTES = 4
 
 
 def _operands(left: Value, right: Value, depth: int) -> tuple[Quantised, Quantised] | None:
-    """Unsigned bytes on the left and signed ones on the right, as processors multiply them."""
+    """The left operand as uint8 and the right as int8, which is how processors multiply them."""
     a, b = quantised_form(left), quantised_form(right)
     if a is None or b is None or not surely_at_most(depth, MOST_BYTE_PRODUCTS):
         return None
@@ -43,9 +43,9 @@ def product_of_bytes(left: Value, right: Value) -> Value | None:
 
 
 def _of_batches(left: Value, right: Value) -> Value | None:
-    """The steps are multiplied as floats, as they may be part of an attention.
+    """A batched product, whose integers are multiplied as floats so that attention can fuse it.
 
-    If they are not, a backend may make them integers again.
+    If it is not part of an attention, a backend may make them integers again.
     """
     a, b = quantised_form(left), quantised_form(right)
     if a is None or b is None or not (a.is_per_tensor and b.is_per_tensor):
@@ -57,7 +57,7 @@ def _of_batches(left: Value, right: Value) -> Value | None:
 def convolution_of_bytes(
     image: Value, weights: Value, convolve: Convolve, groups: int, is_transposed: bool = False
 ) -> Value | None:
-    """The convolution, if both are dequantised, and only the results have scales of their own."""
+    """The convolution, if both are dequantised and scales vary only between output channels."""
     rank, results = len(weights.shape), int(is_transposed)
     summed = [axis for axis in range(rank) if axis != results]
     if (operands := _operands(image, weights, math.prod(weights.shape[i] for i in summed))) is None:
@@ -67,7 +67,7 @@ def convolution_of_bytes(
         return None
     scale = mul(x.scale, on_axis(w.scale, 1, rank) if w.scale.shape else w.scale)
     if groups > 1:
-        # A group's few channels fill no word. Floats hold their short sums exactly.
+        # A group has too few channels to fill a word. Floats hold their short sums exactly.
         total = convolve(implicit_cast(x.centred, FLOAT32), implicit_cast(w.centred, FLOAT32))
         return mul(total, scale)
     return scaled(integer_convolution(x, w, convolve, is_transposed), scale)
@@ -89,7 +89,7 @@ def integer_convolution(
 
 
 def _in_words(x: Value, axis: int) -> Value:
-    """With channels of zeros added, so that no word holds parts of two pixels."""
+    """Pads the channels with zeros, so that no 4-byte word holds parts of two pixels."""
     if surely_multiple(x.shape[axis], _WORD_BYTES):
         return x
     extra = -x.shape[axis] % _WORD_BYTES

@@ -15,10 +15,10 @@ from compiler.frontend.onnx.ops.common import add, div, less, mul, sub
 from compiler.frontend.onnx.ops.qdq.tensors import (
     BYTES,
     MOVES,
-    flipped,
     is_usual_scale,
     is_zero,
     quantised_form,
+    shifted_by_128,
 )
 from compiler.frontend.tensors import cast, reshaped, scalar, select
 from compiler.frontend.tracing import op
@@ -34,12 +34,13 @@ _DEEPEST_SUM = 4
 
 
 def quantise_to_bytes(x: Value, zero: Value, scale: Value) -> Value:
-    """float32 as bytes of the zero point's type.
+    """Quantises float32 to the zero point's type.
 
-    Those are computed as uint8, which is what processors multiply, and a reader sees through that.
+    int8 is computed as uint8 and then shifted, as processors multiply unsigned activations. A
+    product that reads the result undoes the shift.
     """
     if zero.dtype is INT8:
-        return flipped(quantise_to_bytes(x, flipped(zero), scale))
+        return shifted_by_128(quantise_to_bytes(x, shifted_by_128(zero), scale))
     if scale.shape or zero.shape or not is_usual_scale(scale):
         return rounded(div(x, scale), zero)
     if (form := quantised_form(x)) is not None:
@@ -51,25 +52,27 @@ def quantise_to_bytes(x: Value, zero: Value, scale: Value) -> Value:
             x.op, *(quantise_to_bytes(piece, zero, scale) for piece in x.args), **dict(x.attr)
         )
     least, most = _range_of_steps(zero)
-    while (bound := _bound_of(x)) is not None:
+    while (bound := _clamp_bound(x)) is not None:
         steps = _clamped(div(bound, scale), least, most)
         least, most = (least, steps) if x.op == "Minimum" else (steps, most)
         x = x.args[0]
     x = x if (form := quantised_form(x)) is None else form.real
-    # All 256 results of a function of one byte may be ties, so that keeps its exact division.
-    if _is_function_of_one(x):
-        return _rounded(div(x, scale), zero, least, most)
+    # All 256 results of a function of one byte may be ties, so such a function divides exactly.
+    if _is_unary_function(x):
+        return _rounded_within(div(x, scale), zero, least, most)
     folded = _in_steps(x, scale, _DEEPEST_SUM)
-    return _rounded(_over(x, scale) if folded is None else folded, zero, least, most)
+    return _rounded_within(
+        _times_reciprocal(x, scale) if folded is None else folded, zero, least, most
+    )
 
 
-def _over(x: Value, scale: Value) -> Value:
+def _times_reciprocal(x: Value, scale: Value) -> Value:
     """x / scale to within two roundings. Some processors divide 20 times as slowly."""
     return mul(x, div(1, scale))
 
 
-def _bound_of(x: Value) -> Value | None:
-    """What an op clamps at. That can join the clamp to a byte's range, as rounding keeps order."""
+def _clamp_bound(x: Value) -> Value | None:
+    """The scalar that an op clamps at. Rounding keeps order, so it joins the byte's own clamp."""
     if x.op == "Relu":
         return scalar(0, x.dtype)
     return x.args[1] if x.op in ("Maximum", "Minimum") and not x.args[1].shape else None
@@ -92,7 +95,9 @@ def _in_steps(x: Value, scale: Value, depth: int) -> Value | None:
             terms = [_in_steps(term, scale, depth - 1) for term in operands]
             if any(term is not None for term in terms):
                 pairs = zip(operands, terms, strict=True)
-                divided = [_over(own, scale) if term is None else term for own, term in pairs]
+                divided = [
+                    _times_reciprocal(own, scale) if term is None else term for own, term in pairs
+                ]
                 return op(x.op, *divided, **dict(x.attr))
         case Value("Reshape", (inner,)) if depth:
             folded = _in_steps(inner, scale, depth - 1)
@@ -101,12 +106,12 @@ def _in_steps(x: Value, scale: Value, depth: int) -> Value | None:
 
 
 def _is_foldable(factor: Value) -> bool:
-    """Whether it is a usual scale or the product of two, so that dividing it cannot overflow."""
+    """Whether a factor is a usual scale or the product of two, so dividing it cannot overflow."""
     return all(map(is_usual_scale, factor.args if factor.op == "Mul" else [factor]))
 
 
-def _is_function_of_one(x: Value) -> bool:
-    """Whether it is an elementwise formula of scalars and one input, weight or tensor of bytes."""
+def _is_unary_function(x: Value) -> bool:
+    """Whether `x` is an elementwise formula of scalars and one input, weight or byte tensor."""
 
     def operands(y: Value) -> list[Value]:
         is_formula = y.op in ("implicit_cast", *MOVES) or (y.op in OPS and OPS[y.op].elementwise)
@@ -121,7 +126,7 @@ def _is_function_of_one(x: Value) -> bool:
 def rounded(steps: Value, zero: Value) -> Value:
     """The nearest whole steps, ties to even, plus the zero point, and saturated to its type."""
     if steps.dtype.carrier is FLOAT32 and zero.dtype.bits <= 16:
-        return _rounded(implicit_cast(steps, FLOAT32), zero, *_range_of_steps(zero))
+        return _rounded_within(implicit_cast(steps, FLOAT32), zero, *_range_of_steps(zero))
     whole = implicit_cast(op("Rint", steps), steps.dtype.carrier)
     return cast(add(whole, cast(zero, whole.dtype)), zero.dtype)  # A cast to an integer saturates.
 
@@ -132,11 +137,11 @@ def _range_of_steps(zero: Value) -> tuple[Value, Value]:
 
 
 def _clamped(x: Value, least: Value, most: Value) -> Value:
-    """NaN becomes the least. Each of these selections is one instruction, where Maximum is not."""
+    """Clamps, with NaN going to `least`. Each select is one instruction, and Maximum is not."""
     x = select(less(least, x), x, least)
     return select(less(x, most), x, most)
 
 
-def _rounded(steps: Value, zero: Value, least: Value, most: Value) -> Value:
+def _rounded_within(steps: Value, zero: Value, least: Value, most: Value) -> Value:
     bits = op("Bitcast", add(_clamped(steps, least, most), _ROUNDER), to=INT32)
     return cast(bits if is_zero(zero) else add(bits, cast(zero, INT32)), zero.dtype)

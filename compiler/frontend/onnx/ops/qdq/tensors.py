@@ -18,7 +18,7 @@ from compiler.request import Shape
 BYTES = (UINT8, INT8)
 
 _RESHAPES = ("Reshape", "Squeeze", "ExpandDims")
-# Each element of these is one of their first operand's.
+# These ops only copy elements of their first operand.
 MOVES = (*_RESHAPES, "Transpose", "StridedSlice", "BroadcastTo", "Tile", "GatherV2", "MirrorPad")
 
 
@@ -45,7 +45,7 @@ class Quantised(NamedTuple):
         """The same tensor, with its data and zero point both shifted by 128 if need be."""
         if self.data.dtype is dtype:
             return self
-        return Quantised(flipped(self.data), flipped(self.zero), self.scale)
+        return Quantised(shifted_by_128(self.data), shifted_by_128(self.zero), self.scale)
 
     def is_alike_along(self, *axes: int) -> bool:
         """Whether neither the zero point nor the scale varies along these axes."""
@@ -84,7 +84,7 @@ def centred(data: Value, zero: Value) -> Value:
 
 
 def scaled(steps: Value, scale: Value) -> Value:
-    """Whole steps times their size, in the form that `quantise` folds its own scale into."""
+    """Integers times their scale, in the form that `quantising.py` folds a further scale into."""
     return mul(implicit_cast(steps, scale.dtype), scale)
 
 
@@ -102,7 +102,7 @@ def _number(x: Value) -> float | None:
     return source.attr.number if source.op == "literal" else None
 
 
-def simplest(parameter: Value) -> Value:
+def as_scalar_if_uniform(parameter: Value) -> Value:
     """A scale or a zero point as a scalar, if it is known to be the same everywhere."""
     if (number := _number(parameter)) is not None:
         return scalar(number, parameter.dtype)
@@ -110,19 +110,19 @@ def simplest(parameter: Value) -> Value:
 
 
 def is_usual_scale(scale: Value) -> bool:
-    """Whether the importer has marked it as positive and of a usual size."""
+    """Whether the importer has marked a scale as positive and moderate (`reading/scales.py`)."""
     return chain_end(scale, lambda x: x.op in ("Reshape", "Transpose")).op == "Identity"
 
 
-def flipped(x: Value) -> Value:
-    """int8 as uint8 that is greater by 128, or the reverse."""
+def shifted_by_128(x: Value) -> Value:
+    """Converts int8 to the uint8 that is greater by 128, or the reverse."""
     other, top_bit = (INT8, 128) if x.dtype is UINT8 else (UINT8, -128)
     if (number := _number(x)) is not None and not x.shape:
         return scalar(number - top_bit, other)
-    return x.args[0].args[0] if is_flipped(x) else cast(op("BitwiseXor", x, top_bit), other)
+    return x.args[0].args[0] if is_shifted_by_128(x) else cast(op("BitwiseXor", x, top_bit), other)
 
 
-def is_flipped(x: Value) -> bool:
+def is_shifted_by_128(x: Value) -> bool:
     match x:
         case Value("Cast", (Value("BitwiseXor", (y, bit)),)) if {x.dtype, y.dtype} == set(BYTES):
             return _number(bit) in (128, -128) and not bit.shape
@@ -130,7 +130,7 @@ def is_flipped(x: Value) -> bool:
 
 
 def quantised_form(x: Value) -> Quantised | None:
-    """The bytes that a float32 tensor was dequantised from, moved as it has been since."""
+    """The bytes that a float32 tensor was dequantised from, rearranged as it has been since."""
     moves = []
     while x.op in (*MOVES, "MaxPool") or (x.op == "PadV2" and is_zero(x.args[1])):
         moves.append(x)

@@ -1,7 +1,7 @@
-"""Finds the products of real activations with what DequantizeLinear makes of weights.
+"""Products of float activations with quantised weights, whose integers are called codes.
 
-Such a product takes the codes themselves, so the real matrix is never stored. That needs a scale
-for each column, for each block of a column's depth, or for the whole matrix.
+Such a product takes the packed codes themselves, so the float matrix is never stored. That needs a
+scale for each column, for each block of a column's depth, or for the whole matrix.
 """
 
 import math
@@ -11,7 +11,7 @@ from compiler.dtypes import FLOAT32, INT8, INT32, UINT8
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.known import if_known
 from compiler.frontend.onnx.ops.common import add
-from compiler.frontend.onnx.ops.moving import take_slice
+from compiler.frontend.onnx.ops.moving import onnx_slice
 from compiler.frontend.tensors import broadcast_to, cast, full, iota, reshaped, swapped
 from compiler.frontend.tracing import current, op
 from compiler.ir.hlo.codes import LEAST_BLOCK
@@ -29,6 +29,7 @@ class _Parameter(NamedTuple):
 
 
 def product_with_codes(a: Value, b: Value) -> Value | None:
+    """`a @ b`, if `b` is what DequantizeLinear makes of weights with suitable scales."""
     if len(b.shape) != 2 or a.shape[-1:] != b.shape[:1] or 1 in b.shape or not b.size:
         return None
     (depth, columns), axis = b.shape, 0
@@ -70,7 +71,7 @@ def _operands(x: Value) -> list[Value] | None:
 
 
 def _by_block(parameter: Value, shape: Shape, axis: int) -> _Parameter | None:
-    """None if it varies along the depth, which is this axis, in any other way than by blocks."""
+    """A scale or zero point by block, or None if it varies along the depth in any other way."""
     block = shape[axis]
     match chain_end(parameter, lambda x: x.op in ("implicit_cast", "located")):
         case Value("GatherV2", (source, Value("Div", (steps, Value("literal") as by)))) as spread:
@@ -91,11 +92,11 @@ def _unsigned(codes: Value, shift: int) -> Value:
 
 
 def _packed(codes: Value, bits: int) -> Value:
-    """A byte for each few codes along the last of three axes."""
+    """Packs the codes along the last of three axes into bytes, lowest bits first."""
     per_byte = 8 // bits
     shape = (*codes.shape[:2], codes.shape[2] // per_byte)
     groups = reshaped(codes, (*shape, per_byte))
-    packed, *others = (take_slice(groups, [at], [at + 1], [3]) for at in range(per_byte))
+    packed, *others = (onnx_slice(groups, [at], [at + 1], [3]) for at in range(per_byte))
     for at, other in enumerate(others, 1):
         packed = op("BitwiseOr", packed, op("LeftShift", other, at * bits))
     return reshaped(packed, shape)
@@ -104,7 +105,7 @@ def _packed(codes: Value, bits: int) -> Value:
 def times_codes(
     a: Value, codes: Value, scales: Value, zero: Value | int, bits: int, block: int
 ) -> Value:
-    """`a` times codes of shape [columns, blocks, bytes], each with `block` steps of its depth."""
+    """`a` times codes of shape [columns, blocks, bytes]. A block covers `block` rows of depth."""
     columns, blocks = scales.shape
     shape, rows = (*a.shape[:-1], columns), math.prod(a.shape[:-1])
     if not (a.size and columns):
@@ -121,12 +122,12 @@ def times_codes(
 
 
 def _in_blocks(x: Value, blocks: int, block: int) -> Value:
-    """A matrix's rows as blocks, each padded to a length that kernels take."""
+    """Splits a matrix's rows into blocks, each padded to a length that kernels take."""
     pieces = reshaped(_padded_to(x, blocks * block), (x.shape[0], blocks, block))
     return _padded_to(pieces, round_up(block, LEAST_BLOCK))
 
 
 def _padded_to(x: Value, size: int) -> Value:
-    """With zeros at the end of its last axis."""
+    """Pads the last axis with zeros at its end."""
     paddings = [*[(0, 0)] * (len(x.shape) - 1), (0, size - x.shape[-1])]
     return x if x.shape[-1] == size else op("Pad", x, paddings=paddings)
