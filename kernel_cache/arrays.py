@@ -1,7 +1,7 @@
 """Large arrays in the cache's folder, read straight into the memory that will hold them.
 
 A file is the array's bytes and then a CRC-32 of its key and those. Only its owner can write to the
-folder, so the checksum need only show damage, and SHA-256 would take as long as making it again.
+folder, so the checksum need only show damage. SHA-256 would take as long as making the array again.
 """
 
 import contextlib
@@ -11,12 +11,12 @@ from kernel_cache.folder_store import BULKY, FolderStore
 from kernel_cache.store import StoreError
 
 _CHECKSUM_BYTES = 4
-# A piece is summed while it is still in the processor's cache.
+# A piece is checksummed while it is still in the processor's cache.
 _PIECE_BYTES = 2**19
 
 
 def read_into(store: FolderStore, key: str, target: memoryview) -> bool:
-    """Whether the target now has what was written under that key."""
+    """Fill the target with what was written under that key, and say whether that succeeded."""
     with contextlib.suppress(StoreError), store.opened(BULKY + key) as file:
         if file is None:
             return False

@@ -23,14 +23,14 @@ _caches: "WeakSet[KernelCache]" = WeakSet()
 
 
 @dataclass
-class Held:
+class Remembered:
     entry: Entry
     # The monotonic time at which to make sure again that the shared tier has the entry.
     renew_at: float
 
 
 class KernelCache:
-    """Thread-safe. Whatever goes wrong in the store is a counted miss, and raises nothing."""
+    """A thread-safe cache. Whatever goes wrong in its store counts as a miss, and never raises."""
 
     def __init__(
         self,
@@ -46,11 +46,12 @@ class KernelCache:
         An entry in use from memory is renewed in the store every `renew_seconds`, so that it
         neither expires there nor stays lost after the store restarts.
 
-        `private` is for what runs inside this process, so nobody else may write to its store.
+        `private` is the cache for host code. That runs inside this process, so nobody else may be
+        able to write to its store.
         """
         self.store = store
         self.last_failure: str | None = None
-        self.memory = Lru[str, Held](memory_bytes, lambda held: held.entry.nbytes)
+        self.memory = Lru[str, Remembered](memory_bytes, lambda known: known.entry.nbytes)
         self._skip_seconds = skip_seconds
         self._renew_seconds = renew_seconds
         self._skip_until = -math.inf
@@ -73,11 +74,11 @@ class KernelCache:
 
     def peek(self, kernel_id: str) -> Entry | None:
         """The entry if it can be had with no I/O, as an event loop needs."""
-        held = self.memory.get(kernel_id)
-        if held is None or held.renew_at <= time.monotonic():
+        known = self.memory.get(kernel_id)
+        if known is None or known.renew_at <= time.monotonic():
             return None
         self._count("memory", "hit")
-        return held.entry
+        return known.entry
 
     def get(self, kernel_id: str) -> Entry | None:
         return self._from_memory(kernel_id) or self._from_store(kernel_id)
@@ -93,7 +94,7 @@ class KernelCache:
             return self._build_once(kernel_id, build)
 
     def read(self, key: str) -> bytes | None:
-        """A value from the store alone, for those who keep what they make of it."""
+        """A value straight from the store. It is not kept in memory, as callers keep their own."""
         if store := self._usable_store():
             try:
                 return (
@@ -109,11 +110,11 @@ class KernelCache:
         self._put(Entry(key, value, "", {}))
 
     def _build_once(self, kernel_id: str, build: Callable[[], Entry]) -> tuple[Entry, bool]:
-        if held := self.memory.get(kernel_id):  # Another thread finished since we looked.
-            return held.entry, True
+        if known := self.memory.get(kernel_id):  # Another thread finished since we looked.
+            return known.entry, True
         if self.store is None:
             entry = build()
-            self.memory.put(kernel_id, Held(entry, math.inf))
+            self.memory.put(kernel_id, Remembered(entry, math.inf))
             return entry, False
         if found := self._from_store(kernel_id):
             return found, True
@@ -125,20 +126,23 @@ class KernelCache:
             return entry, False
 
     def _from_memory(self, kernel_id: str) -> Entry | None:
-        held = self.memory.get(kernel_id)
-        self._count("memory", "hit" if held else "miss")
-        if held and held.renew_at <= time.monotonic():
-            self._publish(held.entry)
-        return held.entry if held else None
+        known = self.memory.get(kernel_id)
+        self._count("memory", "hit" if known else "miss")
+        if known and known.renew_at <= time.monotonic():
+            self._publish(known.entry)
+        return known.entry if known else None
 
     def _from_store(self, kernel_id: str, again: bool = False) -> Entry | None:
+        """`again` marks a second look for one request, whose miss has been counted already."""
         if not (store := self._usable_store(count_skip=not again)):
             return None
         entry = None
         try:
             if (value := store.get(kernel_id)) is not None:
                 entry = Entry.decode(kernel_id, value)
-                self.memory.put(kernel_id, Held(entry, time.monotonic() + self._renew_seconds))
+                self.memory.put(
+                    kernel_id, Remembered(entry, time.monotonic() + self._renew_seconds)
+                )
             outcome = "hit" if entry else "miss"
         except DamagedEntryError:
             outcome = "damaged"
@@ -150,13 +154,13 @@ class KernelCache:
         return entry
 
     def _publish(self, entry: Entry) -> None:
-        held = Held(entry, time.monotonic() + self._skip_seconds)
-        self.memory.put(entry.id, held)
+        known = Remembered(entry, time.monotonic() + self._skip_seconds)
+        self.memory.put(entry.id, known)
         if self._put(entry):
-            held.renew_at = time.monotonic() + self._renew_seconds
+            known.renew_at = time.monotonic() + self._renew_seconds
 
     def _put(self, entry: Entry) -> bool:
-        """Whether the store answered."""
+        """Write an entry to the store, and say whether the store answered."""
         if not (store := self._usable_store()):
             return False
         try:
@@ -201,7 +205,7 @@ class KernelCache:
 
 
 def _after_fork() -> None:
-    """The builds in progress belong to threads that the child does not have."""
+    """Replace the locks, which may be held by threads that the child does not have."""
     for cache in _caches:
         cache._new_locks()
 

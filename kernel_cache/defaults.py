@@ -27,7 +27,7 @@ def cache_in(
     wait_seconds: float = 60,
     skip_seconds: float = 2,
 ) -> KernelCache:
-    """The folder has what runs on the host, and also all else unless there is a `shared` tier."""
+    """A cache with host code in the folder. All else goes to `shared` if given, or there too."""
     store = functools.partial(
         FolderStore,
         folder,

@@ -8,7 +8,8 @@ from typing import Any
 
 FORMAT = 1
 
-_SIZES = struct.Struct("<II")  # Of the metadata and the PTX. The binary takes the rest.
+# These are the sizes of the metadata and of the PTX. The binary takes the rest.
+_SIZES = struct.Struct("<II")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -49,5 +50,5 @@ class Entry:
 
 
 def _checksum(kernel_id: str, body: bytes) -> bytes:
-    """Covers the id too, so that a sound entry under the wrong key counts as damaged."""
+    """It covers the id too, so that a sound entry under the wrong key counts as damaged."""
     return hashlib.sha256(f"{FORMAT}:{kernel_id}\0".encode() + body).digest()

@@ -15,19 +15,19 @@ from urllib.parse import quote
 from kernel_cache.entry import FORMAT
 from kernel_cache.store import LOCK_POLL_SECONDS, StoreError, StoreFullError, as_store_error
 
-# Entries whose keys start so save little time for their size, and make way for all others.
+# An entry whose key has this prefix saves little time for its size, and so is evicted first.
 BULKY = "packed-"
 
 _ENTRY, _LOCK, _PARTIAL = ".kernel", ".lock", ".partial"
 _ABANDONED_SECONDS = 3600
 # Pruning lists the whole folder, so it leaves this share of the cap to be written before the next.
 _SPARE_SHARE = 1 / 16
-# The file with the entries' bytes, and the time at which they were last counted.
+# The tally is a file with the entries' total size, and the time at which they were last listed.
 _TALLY, _TALLY_FIELDS = "tally", struct.Struct("<Qd")
 
 
 class FolderStore:
-    """One file per kernel. Its modification time is its last use."""
+    """A store with one file for each entry, whose modification time is its last use."""
 
     tier = "disk"
 
@@ -101,6 +101,7 @@ class FolderStore:
         with open(os.open(self.folder / _TALLY, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as file:
             self._acquire(file.fileno(), _TALLY)
             try:
+                # A new tally reads as spaces, which give a time long past.
                 used, listed_at = _TALLY_FIELDS.unpack(
                     file.read().ljust(_TALLY_FIELDS.size)[: _TALLY_FIELDS.size]
                 )
@@ -117,7 +118,7 @@ class FolderStore:
 
     @contextlib.contextmanager
     def lock(self, kernel_id: str) -> Iterator[None]:
-        """The system releases the lock of a process that dies."""
+        """Exclude other processes. The system releases the lock of one that dies."""
         path = self._path(kernel_id, _LOCK)
         with contextlib.ExitStack() as stack:
             with as_store_error():
@@ -133,14 +134,14 @@ class FolderStore:
                 with contextlib.suppress(OSError):
                     path.unlink()
 
-    def _acquire(self, descriptor: int, kernel_id: str) -> None:
+    def _acquire(self, descriptor: int, name: str) -> None:
         give_up_at = time.monotonic() + self._wait_seconds
         while time.monotonic() < give_up_at:
             try:
                 return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 time.sleep(LOCK_POLL_SECONDS)
-        raise StoreError(f"another process has held {kernel_id} for too long")
+        raise StoreError(f"another process has held {name} for too long")
 
     def _prune(self, room_bytes: float) -> int:
         """Keep the entries used last that fit, and count their bytes. Other files are not ours."""
@@ -169,5 +170,6 @@ class FolderStore:
 
 
 def _is_own(descriptor: int) -> bool:
+    """Whether this user owns the file, and no other can write to it."""
     status = os.fstat(descriptor)
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -46,7 +46,8 @@ class Lru(Generic[Key, Item]):
             self._items.clear()
 
     def _recover_from_fork(self) -> None:
-        if self._lock.locked():  # By a thread that the child lacks, perhaps half way through.
+        # A thread that the child lacks may have been half way through a change.
+        if self._lock.locked():
             self._lock = threading.Lock()
             self._items = cachetools.LRUCache(self.capacity, self._items.getsizeof)
 

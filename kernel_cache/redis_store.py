@@ -24,7 +24,10 @@ def key_of(kernel_id: str) -> str:
 
 
 class _LeavesReplicas:
-    """After a failover, the old primary keeps our connections, and its name leads to the new."""
+    """Drops a connection to a replica.
+
+    After a failover the old primary keeps its connections, but its name leads to the new primary.
+    """
 
     def read_response(self, *arguments: Any, **options: Any) -> Any:
         try:
@@ -66,12 +69,12 @@ class RedisStore:
         timeout_seconds: float = 1.0,
         lease_seconds: float = 5.0,
     ) -> None:
-        """Connects on first use. A lock is waited for up to `wait_seconds`.
+        """The store connects on first use, and waits for a lock for up to `wait_seconds`.
 
-        Its holder keeps renewing a short lease, so one that dies delays the others by no more.
+        A lock's holder keeps renewing a short lease, so one that dies delays the others by no more.
         """
         self._redis = connect(url, timeout_seconds, max_connections=1024)
-        # Raises now for an unknown option in the URL, and connects to nothing.
+        # This connects to nothing, but raises now for an unknown option in the URL.
         self._redis.connection_pool.make_connection()
         self._ttl_ms = round(ttl_seconds * 1000)
         self._room_until = 0.0
@@ -119,7 +122,7 @@ class RedisStore:
         return True
 
     def _hold(self, lock: Lock, done: threading.Event) -> None:
-        """Renew and release off the caller's thread, which then never waits on either."""
+        """Renew the lock and then release it, on a thread of its own so that no caller waits."""
         with contextlib.suppress(redis.RedisError, OSError):  # The lease runs out by itself.
             while not done.wait(self._lease_seconds / 4):
                 lock.reacquire()

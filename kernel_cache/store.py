@@ -39,4 +39,4 @@ class SharedTier(Protocol):
     def put(self, kernel_id: str, value: bytes) -> None: ...
 
     def lock(self, kernel_id: str) -> contextlib.AbstractContextManager[None]:
-        """Exclude other processes. A holder that dies or hangs holds the rest up only briefly."""
+        """Exclude other processes. A holder that dies or hangs delays them only briefly."""

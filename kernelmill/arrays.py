@@ -9,7 +9,7 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 Number = bool | int | float | complex
 
-# DLPack's types of device.
+# These are DLPack's numbers for the types of device.
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
 
@@ -53,9 +53,9 @@ def as_operand(value: object) -> Array | Number:
 
 
 def as_array(value: object) -> Array:
-    """As `as_operand`, where a number has no other operand to take a dtype from."""
+    """As `as_operand`, but a Python number becomes an array too, of NumPy's default dtype."""
     array = np.asarray(as_operand(value))
-    if array.dtype.kind in "OSUMm" or array.dtype.names:
+    if not holds_numbers(array):
         raise TypeError(f"a tensor is made from an array of numbers, not {type(value).__name__}")
     return array
 

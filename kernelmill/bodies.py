@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, SupportsIndex
 
-from kernelmill.arrays import Array, Number, as_attribute, as_operand
+from kernelmill.arrays import Array, Number, as_attribute, as_operand, has_type, holds_numbers
 from kernelmill.tensors import Keep, KeptTensor
 
 Json = dict[str, Any]
 # In an export, a size that varies is a name.
 ShapeLike = SupportsIndex | Iterable[SupportsIndex | str]
-# By position for an op, by name for an expression.
+# An op's inputs go by position, and an expression's by name.
 Inputs = Sequence[object] | Mapping[str, object]
 Attrs = Mapping[str, object]
 
@@ -30,8 +30,8 @@ class StoredProgram(Protocol):
     def reference(self) -> str: ...
 
 
-# An op's name, an expression, or a model.
-Program = str | StoredProgram
+# A program is given as an op's name, an expression, or a model.
+ProgramLike = str | StoredProgram
 
 
 def is_op(program: str, inputs: Inputs) -> bool:
@@ -40,7 +40,7 @@ def is_op(program: str, inputs: Inputs) -> bool:
 
 
 def compile_body(
-    program: Program,
+    program: ProgramLike,
     inputs: Inputs = (),
     *,
     dtype: object = None,
@@ -61,7 +61,7 @@ def compile_body(
 
 
 def export_body(
-    program: Program,
+    program: ProgramLike,
     inputs: Inputs = (),
     *,
     name: str | None = None,
@@ -81,7 +81,7 @@ def export_body(
 
 
 def execute_body(
-    program: Program,
+    program: ProgramLike,
     inputs: Inputs,
     *,
     dtype: object = None,
@@ -100,7 +100,7 @@ def execute_body(
         if isinstance(operand, Number):
             data = repr(operand) if isinstance(operand, complex) else operand
             described.append(_given(name=name, data=data))
-        elif operand.dtype.kind in "OSUMm" or operand.dtype.names:
+        elif not holds_numbers(operand):
             raise TypeError(
                 f"input {name or len(described)!r} must be a number or an array of numbers, "
                 f"not {type(value).__name__} (as an array, its dtype is {operand.dtype})"
@@ -115,7 +115,7 @@ def execute_body(
     ), arrays
 
 
-def program_fields(program: Program, inputs: Inputs, attrs: Attrs | None) -> Json:
+def program_fields(program: ProgramLike, inputs: Inputs, attrs: Attrs | None) -> Json:
     if not isinstance(program, str):
         return {"model": program.reference, "attrs": attrs or None}
     return {
@@ -136,7 +136,7 @@ def named(inputs: Inputs) -> Iterable[tuple[str | None, Any]]:
 
 
 def _type_of(value: Any) -> Json:
-    if not (hasattr(value, "dtype") and hasattr(value, "shape")):
+    if not has_type(value):
         raise TypeError(
             f"to compile, an input is an array or a TensorType(dtype, shape), not {value!r:.60}; "
             "a scalar is TensorType(shape=())"

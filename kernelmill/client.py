@@ -1,4 +1,4 @@
-"""The client."""
+"""`Client`, which has a method for each of the service's routes."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from kernelmill.bodies import (
     Attrs,
     Inputs,
     Json,
-    Program,
+    ProgramLike,
     ShapeLike,
     TensorType,
     compile_body,
@@ -21,20 +21,14 @@ from kernelmill.bodies import (
 )
 from kernelmill.connection import Connection
 from kernelmill.mill import Jitting, Mill
-from kernelmill.model_files import (
-    DeclaredInputs,
-    Examples,
-    ModelFiles,
-    Progress,
-    Weights,
-    as_form,
-    model_files,
-)
+from kernelmill.model_files import Examples, ModelFiles, model_files
 from kernelmill.models import Model
 from kernelmill.profiles import current_profile
+from kernelmill.program_files import DeclaredInputs, Weights
 from kernelmill.remote import RemoteTensors
 from kernelmill.results import Execution, Kernel, OpInfo
 from kernelmill.tensors import Keep, KeptTensor
+from kernelmill.uploads import Progress, as_form
 
 __all__ = ["Client", "Execution", "KeptTensor", "Kernel", "Mill", "Model", "TensorType"]
 
@@ -58,7 +52,7 @@ class Client(Jitting):
     ) -> None:
         self._connection = Connection(url, api_key, timeout, retry_seconds)
         self._tensors = RemoteTensors(self._connection)
-        # An id fixes its code, and many shapes share one.
+        # A kernel's id fixes its code, and many shapes share one kernel.
         self._code = functools.lru_cache(_REMEMBERED_KERNELS)(self._fetch_code)
 
     def __repr__(self) -> str:
@@ -71,7 +65,7 @@ class Client(Jitting):
         self.close()
 
     def close(self) -> None:
-        """It also frees the tensors that this client has kept."""
+        """Free the tensors that this client has kept, and close its connections."""
         self._tensors.close()
         self._connection.close()
 
@@ -104,7 +98,7 @@ class Client(Jitting):
 
     def execute(
         self,
-        program: Program,
+        program: ProgramLike,
         inputs: Inputs,
         *,
         dtype: object = None,
@@ -151,7 +145,7 @@ class Client(Jitting):
 
     def compile(
         self,
-        program: Program,
+        program: ProgramLike,
         inputs: Inputs = (),
         *,
         dtype: object = None,
@@ -179,7 +173,7 @@ class Client(Jitting):
 
     def explain(
         self,
-        program: Program,
+        program: ProgramLike,
         inputs: Inputs = (),
         *,
         dtype: object = None,
@@ -200,14 +194,14 @@ class Client(Jitting):
         )
         return dict(self._ask("v1/explain", body)["stages"])
 
-    def export(self, program: Program, inputs: Inputs = (), **options: Any) -> bytes:
+    def export(self, program: ProgramLike, inputs: Inputs = (), **options: Any) -> bytes:
         """A C library's folder, as a zip. A size that varies is a name, as in ("N", 512).
 
         The options are `name`, `targets`, `dtype`, `shape`, `attrs` and `precision`.
         """
         request = {"json": export_body(program, inputs, **options)}
-        patient = self._connection.timeout_with_no_read_limit
-        return self._connection.read("POST", "v1/export", timeout=patient, **request).content
+        no_read_limit = self._connection.timeout_with_no_read_limit
+        return self._connection.read("POST", "v1/export", timeout=no_read_limit, **request).content
 
     def load(
         self,
@@ -228,8 +222,10 @@ class Client(Jitting):
         """The second half of `load`, for a caller that shows its progress."""
         with as_form(files, progress) as form:
             # Checking a large model takes minutes, which the service itself limits.
-            patient = self._connection.timeout_with_no_read_limit
-            answer = self._connection.json("PUT", _model_path(files.name), timeout=patient, **form)
+            no_read_limit = self._connection.timeout_with_no_read_limit
+            answer = self._connection.json(
+                "PUT", _model_path(files.name), timeout=no_read_limit, **form
+            )
         return self._model(answer)
 
     def model(self, name: str) -> Model:
@@ -241,7 +237,7 @@ class Client(Jitting):
         return [self._model(one) for one in self._ask("v1/models")["models"]]
 
     def delete_model(self, name: str) -> None:
-        """Every version of a model, or "name:version"."""
+        """Delete every version of a model, or only "name:version"."""
         self._connection.read("DELETE", _model_path(name))
 
     def ops(self) -> list[OpInfo]:
@@ -277,7 +273,10 @@ class Client(Jitting):
 
 
 def _model_path(name: str) -> str:
-    """Quoted twice where a slash or a dot could lead to another route, so the name is refused."""
+    """A model's route. A slash or a name of dots is escaped, so that it reaches no other route.
+
+    The service then refuses the name with its usual message.
+    """
     escaped = urllib.parse.quote(name.replace("/", "%2F"), safe=":")
     return "v1/models/" + (escaped if name.strip(".") else f"%22{escaped}%22")
 

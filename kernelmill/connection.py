@@ -50,7 +50,7 @@ class Connection:
 
     @property
     def _http(self) -> httpx.Client:
-        """A forked child that used its parent's sockets could read its parent's answers."""
+        """This process's own client, as a forked child must not read its parent's answers."""
         pid = os.getpid()
         return self._clients.get(pid) or self._clients.setdefault(pid, self._connect())
 
@@ -75,16 +75,16 @@ class Connection:
             try:
                 return wire.read_answer(int(reply.headers[wire.HEADER_LENGTH]), reply.iter_bytes())
             except (KeyError, ValueError) as error:
-                raise self.not_an_answer() from error
+                raise self._not_an_answer() from error
 
     def json(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         reply = self.read(method, path, **options)
         try:
             return dict(reply.json())
         except ValueError as error:
-            raise self.not_an_answer() from error
+            raise self._not_an_answer() from error
 
-    def not_an_answer(self) -> ServiceError:
+    def _not_an_answer(self) -> ServiceError:
         return ServiceError(f"the answer from {self.address} is not Kernelmill's")
 
     @contextlib.contextmanager
@@ -119,7 +119,7 @@ class Connection:
     def _refusal(self, response: httpx.Response) -> KernelmillError:
         status = response.status_code
         problem = response.json() if response.headers.get("content-type") == _PROBLEM else {}
-        # Anything but a problem comes from a proxy, or from some other server.
+        # Anything but a problem document comes from a proxy, or from some other server.
         foreign = f"{self.address} answered {status} {response.reason_phrase}"
         if response.has_redirect_location:
             foreign += f", to {response.headers['location']}"
@@ -142,7 +142,7 @@ def _parse_url(url: str) -> httpx.URL:
 
 def _authorization(api_key: str | None) -> dict[str, str]:
     key = (api_key or "").strip()
-    # Checked here because httpx's own error would quote the key.
+    # The key is checked here because httpx's own error would quote it.
     if not all("!" <= character <= "~" for character in key):
         raise ValueError("an API key is printable ASCII with no spaces")
     return {"Authorization": f"Bearer {key}"} if key else {}
@@ -156,7 +156,10 @@ def _is_loopback(host: str) -> bool:
 
 
 def _retry_delay(response: httpx.Response, attempt: int) -> float | None:
-    """At least Retry-After. The random part keeps a crowd of clients from returning together."""
+    """The seconds to wait before another try, or None if the request should not be sent again.
+
+    A random part is added to Retry-After, so that a crowd of clients does not return together.
+    """
     stated = response.headers.get("retry-after", "")
     if response.status_code not in (429, 503) or not stated.isdecimal():
         return None

@@ -1,7 +1,7 @@
 """The files that a model's own files name: ONNX's external data, and the shards of an index.
 
-Such a name is the model's author's, so it is followed only within the folder of the file that has
-it. What is not found there is left out, and the service then says which file it misses.
+The model's author chose those names, so they are followed only within the folder of the file that
+has them. What is not found there is left out, and the service then says which file it misses.
 """
 
 import json
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
-# How protobuf writes the key of a tensor's location.
+# This is how protobuf writes the key of a tensor's location.
 _LOCATION_KEY = b"\n\x08location"
 
 
@@ -21,7 +21,7 @@ class WeightFile(NamedTuple):
 
 
 def external_data(model: Path, given: Sequence[Path]) -> list[WeightFile]:
-    """The given files under their locations or, given none, all that the model's folder has."""
+    """An ONNX model's data files: those given or, if none is, those that lie beside it."""
     locations = _relative(_locations_in(model))
     if not given:
         return [WeightFile(str(x), model.parent / x) for x in locations if _is_beside(model, x)]
@@ -50,7 +50,7 @@ def is_index(file_name: str) -> bool:
 
 
 def shards_by_weight(index: Path) -> dict[str, str] | None:
-    """None if the file is not an index, as Hugging Face's model.safetensors.index.json is."""
+    """The map in an index, such as model.safetensors.index.json. None for any other file."""
     try:
         shards = dict(json.loads(index.read_bytes())["weight_map"].items())
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -66,7 +66,10 @@ def _relative(names: Iterable[str]) -> dict[PurePosixPath, None]:
 
 
 def _is_beside(owner: Path, relative: PurePosixPath) -> bool:
-    """A link may lead to the folder that the owner's own link does, as in Hugging Face's cache."""
+    """Whether the file is within its owner's folder, once links are followed.
+
+    If the owner is a link, as in Hugging Face's cache, the folder that it leads to counts too.
+    """
     if not os.path.isfile(path := owner.parent / relative):
         return False
     folders = owner.parent.resolve(), owner.resolve().parent
@@ -74,7 +77,10 @@ def _is_beside(owner: Path, relative: PurePosixPath) -> bool:
 
 
 def _locations_in(model: Path) -> list[str]:
-    """A file that names no location may hold gigabytes of weights, and so is only searched."""
+    """The locations of an ONNX model's external data.
+
+    A model that has none may hold gigabytes of weights, so it is searched before it is parsed.
+    """
     if not model.stat().st_size:
         return []
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

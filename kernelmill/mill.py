@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from kernelmill.bodies import Inputs, Program
-from kernelmill.model_files import DeclaredInputs, Examples, Weights
+from kernelmill.bodies import Inputs, ProgramLike
+from kernelmill.model_files import Examples
 from kernelmill.models import Model
+from kernelmill.program_files import DeclaredInputs, Weights
 from kernelmill.tensors import Keep, KeptTensor
 
 
@@ -52,7 +53,7 @@ class Mill(Protocol):
     def model(self, name: str) -> Model:
         """The version of a model that is now the latest, or "name:version"."""
 
-    def export(self, program: Program, inputs: Inputs = (), **options: Any) -> bytes:
+    def export(self, program: ProgramLike, inputs: Inputs = (), **options: Any) -> bytes:
         """A C library's folder, as a zip."""
 
     def jit(

@@ -28,7 +28,7 @@ class Model:
         self.inputs = _types(description["inputs"])
         self.outputs = _types(description["outputs"])
         self.precision: str = description.get("precision", "highest")
-        # What the upload asked for, whether a service batches it if that is known, and why not.
+        # `batching` is what the upload asked for. `batched` is what a service does, if it knows.
         self.batching: bool | None = description.get("batching")
         self.batched: bool | None = description.get("batched")
         self.unbatched_reason: str | None = description.get("unbatched_reason")
@@ -40,7 +40,7 @@ class Model:
 
     @property
     def reference(self) -> str:
-        """As a request names this version."""
+        """The name by which a request asks for this version."""
         return f"{self.name}:{self.version}"
 
     def __call__(
@@ -82,7 +82,7 @@ def _types(specs: list[Json]) -> dict[str, TensorType]:
 
 
 def _typed(name: str, value: object, dtype: str) -> Any:
-    """An array keeps its dtype, as converting one in silence could lose its precision."""
+    """A number or a list as an array of the dtype. An array keeps its own, to lose no digits."""
     if isinstance(value, KeptTensor) or cuda_device_of(value):
         return value
     if isinstance(value, np.generic) or not isinstance(value, Number | list | tuple):

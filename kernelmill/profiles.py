@@ -20,7 +20,7 @@ class Source(NamedTuple):
 class KernelTime(NamedTuple):
     entry: str
     calls: int
-    ms: float  # Of all its calls together.
+    ms: float  # The time of all its calls together.
     sources: tuple[Source, ...]
 
 
@@ -32,7 +32,7 @@ class Profile(list[KernelTime]):
         return sum(kernel.ms for kernel in self)
 
     def add(self, kernels: Iterable[KernelTime]) -> None:
-        """A kernel that is here already gains the calls, the time and the sources."""
+        """Add kernels. One that is here already gains their calls, time and sources."""
         found = {kernel.entry: kernel for kernel in self}
         for entry, calls, ms, sources in kernels:
             earlier = found.get(entry, KernelTime(entry, 0, 0.0, ()))
@@ -51,7 +51,7 @@ class Profile(list[KernelTime]):
 
     @classmethod
     def of(cls, kernels: Iterable[dict[str, Any]]) -> "Profile":
-        """From the `profile` of an answer."""
+        """The profile that an answer's `profile` field describes."""
         return cls(
             KernelTime(x["entry"], x["calls"], x["ms"], tuple(Source(**y) for y in x["sources"]))
             for x in kernels

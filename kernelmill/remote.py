@@ -46,16 +46,18 @@ class RemoteTensors:
         self._pid = os.getpid()
         self._live: set[str] = set()
         self._collected: collections.deque[str] = collections.deque()
-        # Unlike an Event, it is safe to use from a finalizer, which may interrupt any code.
+        # True wakes the freeing thread, and False ends it. Unlike an Event, a SimpleQueue is
+        # safe to use from a finalizer, which may interrupt any code.
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._tending = threading.Lock()  # Held while there is a thread for `_free_lingering`.
+        # This is held for as long as a thread runs `_free_lingering`.
+        self._has_thread = threading.Lock()
 
     def adopt(self, described: Json) -> RemoteTensor:
-        self._leave_parents_tensors()
+        self._forget_parents_tensors()
         tensor = RemoteTensor(self, described)
         self._live.add(tensor.id)
         weakref.finalize(tensor, self._collect, tensor.id).atexit = False
-        if self._tending.acquire(blocking=False):
+        if self._has_thread.acquire(blocking=False):
             atexit.register(self.close)
             threading.Thread(target=self._free_lingering, name="kernelmill", daemon=True).start()
         return tensor
@@ -63,7 +65,7 @@ class RemoteTensors:
     @contextlib.contextmanager
     def collected(self) -> Iterator[list[str]]:
         """Ids for a request's `free`. They are offered again if the request fails."""
-        self._leave_parents_tensors()
+        self._forget_parents_tensors()
         ids: list[str] = []
         with contextlib.suppress(IndexError):
             while len(ids) < _MOST_PER_REQUEST:
@@ -82,8 +84,8 @@ class RemoteTensors:
         self._wake.put(True)
 
     def close(self) -> None:
-        """Free them all. Those that the service cannot be told of expire there."""
-        self._leave_parents_tensors()
+        """Free every tensor. If the service cannot be told, they expire there."""
+        self._forget_parents_tensors()
         atexit.unregister(self.close)
         self._wake.put(False)
         for tensor_id in list(self._live):
@@ -98,18 +100,22 @@ class RemoteTensors:
                 self._wake.put(True)
 
     def _free_lingering(self) -> None:
-        """Runs for as long as there are tensors, so that an idle client holds no thread."""
+        """Free the collected tensors that no request has carried.
+
+        This ends when there are no tensors, so that an idle client holds no thread.
+        """
         while self._wake.get():
             oldest = None
             with contextlib.suppress(IndexError):
+                # While requests keep taking the oldest id, none needs a request of its own.
                 while oldest != (oldest := self._collected[0]):
                     time.sleep(_LINGER_SECONDS)
                 self._free_collected()
             if not (self._live or self._collected):
                 atexit.unregister(self.close)
-                self._tending.release()
+                self._has_thread.release()
                 # A tensor may have come just now, and found the lock still held.
-                if not (self._live and self._tending.acquire(blocking=False)):
+                if not (self._live and self._has_thread.acquire(blocking=False)):
                     return
                 atexit.register(self.close)
 
@@ -119,9 +125,9 @@ class RemoteTensors:
             while True:
                 self.delete(self._collected.popleft())
 
-    def _leave_parents_tensors(self) -> None:
+    def _forget_parents_tensors(self) -> None:
         """A forked child may use its parent's tensors, but must not free them."""
         if self._pid != os.getpid():
-            self._pid, self._tending = os.getpid(), threading.Lock()
+            self._pid, self._has_thread = os.getpid(), threading.Lock()
             self._live.clear()
             self._collected.clear()

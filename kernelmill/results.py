@@ -31,7 +31,7 @@ class Kernel:
     outputs: list[TensorType]
     alignment: int
     scratch_bytes: list[int]
-    status: int | None  # The scratch buffer that has the word of one of the `faults`, or 0.
+    status: int | None  # The scratch buffer of the status word, which is 0 or one of the `faults`.
     faults: list[Fault]
     launches: list[Launch] | None
     steps: list[Step] | None

@@ -14,7 +14,7 @@ Keep = bool | Sequence[int]
 
 
 class KeptTensor(abc.ABC):
-    """It never changes, is an input like any array, and is freed when it is collected."""
+    """A tensor on a device. It never changes, is an input like any array, and frees itself."""
 
     id: str | None = None  # What a service knows it by.
 
@@ -50,7 +50,7 @@ class KeptTensor(abc.ABC):
         return float(self.numpy())
 
     def __eq__(self, other: object) -> bool:
-        """Identity would pass for a comparison of values, so it is kept to other kept tensors."""
+        """Compare by identity. Numbers and arrays are refused, as that would mislead."""
         if isinstance(other, int | float | complex | list | np.ndarray | np.generic):
             raise TypeError("compare a kept tensor in an expression, or compare its .numpy()")
         return self is other

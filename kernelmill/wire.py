@@ -14,7 +14,7 @@ from kernelmill.arrays import Array
 MEDIA_TYPE = "application/octet-stream"
 HEADER_LENGTH = "Inference-Header-Content-Length"
 
-# Small enough to stay in the processor's cache on its way through a socket.
+# A chunk is small enough to stay in the processor's cache on its way through a socket.
 CHUNK_BYTES = 2**20
 
 

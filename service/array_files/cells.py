@@ -28,7 +28,7 @@ class CellError(ValueError):
 
 
 def is_name(cell: str) -> bool:
-    """Whether it can head a column. A spoilt value, such as $5 or N/A, cannot."""
+    """Whether a cell can head a column. A malformed value, such as $5 or N/A, cannot."""
     is_value = cell.lower().lstrip("+-") in ("nan", "inf", "infinity", *_BOOLS)
     starts_with_letter = re.match(r"\W*[^\W\d]", cell) and not re.fullmatch(
         r"[A-Z]{3} [-\d.,]+", cell
@@ -37,7 +37,7 @@ def is_name(cell: str) -> bool:
 
 
 def decimal_mark(cells: Iterable[str], usual: str) -> str:
-    """That of the first number that shows it, as 1,5 does and 1,500 does not. Else `usual`."""
+    """The mark of the first number that shows one, as 1,5 does and 1,500 does not, or `usual`."""
     for cell in map(str.strip, cells):
         if (found := _FRACTION.fullmatch(cell)) and not _GROUPED.fullmatch(cell):
             return found[1]
@@ -45,7 +45,7 @@ def decimal_mark(cells: Iterable[str], usual: str) -> str:
 
 
 def read_cells(cells: list[str], dtype: DType | None, mark: str) -> Array:
-    """float64 if there is no `dtype`. `mark` is the decimal mark, or empty if it is unknown."""
+    """The cells' values, by default as float64. `mark` is the decimal mark, or empty if unknown."""
     element = dtype or _FLOAT64
     if (values := _read_at_once(cells, element, mark)) is not None:
         return values

@@ -23,7 +23,7 @@ _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 
 
 class Table:
-    """Errors call the file `label`. With no `dtype`, the values are float64."""
+    """A CSV file, which errors call `label`. With no `dtype`, its values are float64."""
 
     keeps_order = True
 
@@ -42,7 +42,7 @@ class Table:
         self.names = [name for name in self._header if name]
 
     def matrix(self) -> Array:
-        """One column is a vector, and so is one row with no header."""
+        """All the values. One column is a vector, and so is one row with no header."""
         values = self._read(self._columns)
         is_vector = values.shape[1] == 1 or (len(values) == 1 and not self._header)
         return values.reshape(-1) if is_vector else values
@@ -54,7 +54,7 @@ class Table:
         return list(self._read([self._header.index(name) for name in names]).T)
 
     def _rows(self, first_line: int = 1) -> Iterator[Row]:
-        """Those that are neither empty nor comments, without their empty cells at the end."""
+        """The rows that are neither empty nor comments, without their empty cells at the end."""
         lines = self._lines[first_line - 1 :]
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
         line = first_line
@@ -92,7 +92,7 @@ class Table:
         raise ArrayFileError(f"{self._label} has no line of numbers")
 
     def _may_be_split(self, cells: list[str]) -> bool:
-        """Whether they could be one number with a comma inside it, such as 1,5 or 1,234.5."""
+        """Whether the cells could be one number with a comma inside it, such as 1,5 or 1,234.5."""
         return bool(_ONE_NUMBER.fullmatch(self._delimiter.join(cells)))
 
     def _refuse_if_labels(self, line: int, below: Row | None) -> None:
@@ -105,7 +105,7 @@ class Table:
 
     def _read(self, columns: Sequence[int]) -> Array:
         mark = "."
-        if self._delimiter in ";\t":  # As where the comma is the decimal mark.
+        if self._delimiter in ";\t":  # These are used where the comma is the decimal mark.
             cells = (
                 cell for _, row in self._rows(self._first_line) for cell in self._pick(row, columns)
             )
@@ -133,7 +133,7 @@ class Table:
         return np.concatenate(blocks).reshape(-1, len(columns))
 
     def _refuse_gaps(self, last_line: int) -> None:
-        """In a single column, an empty cell is saved as an empty line."""
+        """Refuse an empty line in a single column, since that is how an empty cell is saved."""
         for line in range(self._first_line - bool(self._header), last_line):
             if not self._lines[line - 1].strip(' \t\n"'):
                 raise self._error(line, "it is empty: delete it, or write nan for a missing value")
@@ -144,9 +144,11 @@ class Table:
         return [row[column] if column < len(row) else "" for column in columns]
 
     def _too_wide(self, line: int, row: list[str]) -> ArrayFileError:
-        model = "the header" if self._header else f"line {self._first_line}"
+        standard = "the header" if self._header else f"line {self._first_line}"
         advice = "; a number must have no comma inside it" if self._delimiter == "," else ""
-        return self._error(line, f"it has {len(row)} cells, but {model} has {self._width}{advice}")
+        return self._error(
+            line, f"it has {len(row)} cells, but {standard} has {self._width}{advice}"
+        )
 
     def _error(self, line: int, cause: str, column: int | None = None) -> ArrayFileError:
         place = f"{self._label}, line {line}"
@@ -157,7 +159,7 @@ class Table:
 
 
 def _delimiter(lines: Sequence[str]) -> str:
-    """From the last lines that hold a digit, as titles above a table may hold anything."""
+    """The delimiter of the last lines that hold a digit. Titles above a table may hold anything."""
     data = (line for line in reversed(lines) if re.search(r"\d", line) and line[0] != "#")
     sample = [re.sub(r'"[^"]*"', "", line).strip(" \n") for line in itertools.islice(data, 9)]
     for delimiter in ";\t,|":
@@ -172,8 +174,8 @@ def _is_header(cells: list[str], above: list[list[str]]) -> bool:
     """Whether the line, under the lines `above`, is a header, a title or units."""
     if not above and cells[0] == "" and _counts_from_zero(cells[1:]):
         return True
-    follows_its_like = above and len(above[-1]) == len(cells) == 1
-    if follows_its_like and re.search(r"\s-?\d[\d.]*$", cells[0]):  # A spoilt value: "about 5".
+    follows_one_cell = above and len(above[-1]) == len(cells) == 1
+    if follows_one_cell and re.search(r"\s-?\d[\d.]*$", cells[0]):  # A bad value: "about 5".
         return False
     return all(is_name(cell) or cell in ("", "#") for cell in cells)
 

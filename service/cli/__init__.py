@@ -1,4 +1,4 @@
-"""The `kernelmill` command. Each command imports what it needs as it runs, so help is instant."""
+"""The `kernelmill` command."""
 
 import sys
 from collections.abc import Callable
@@ -23,7 +23,7 @@ COMMANDS: list[Callable[..., None]] = [
     warm.warm,
 ]
 
-# What a user can act on, and so gets one line and no traceback.
+# A user can act on these errors, so they get one line and no traceback.
 _EXPECTED = (
     ProgramError,
     NotFoundError,

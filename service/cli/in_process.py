@@ -88,7 +88,7 @@ class LocalMill:
         return [describe_op(op) for op in all_ops()]
 
     def _request(self, body: Json) -> tuple[Request, str | None]:
-        """With no target, it is this machine's GPU, as it would be for a service here."""
+        """A compile body's request and target. None is this machine's GPU, as for a service."""
         target = body.get("target", self._settings.target)
         operands = tuple(
             Operand(one.get("name"), one.get("dtype"), as_shape(one.get("shape")))
@@ -103,7 +103,7 @@ class LocalMill:
         return Request(program, operands, body.get("dtype"), shape, precision=allowed), target
 
     def _engine(self, *, wants_gpu: bool) -> Engine:
-        """Opening a GPU takes seconds, so a command that needs none does without."""
+        """A new engine. Opening a GPU takes seconds, so a command that needs none does without."""
         gpu = open_gpu() if wants_gpu else None
         if gpu:
             self._resources.callback(gpu.close)

@@ -7,14 +7,14 @@ import typer
 
 
 def option(name: str, help: str, metavar: str | None = None, *short: str) -> Any:
-    """`--some-name`, which is also KERNELMILL_SOME_NAME."""
+    """The option `--some-name`, which can also be set as KERNELMILL_SOME_NAME."""
     envvar = "KERNELMILL_" + name.upper().replace("-", "_")
     return typer.Option(
         f"--{name}", *short, envvar=envvar, help=help, metavar=metavar, show_default=False
     )
 
 
-Program = Annotated[
+ProgramArgument = Annotated[
     str,
     typer.Argument(
         metavar="PROGRAM",
@@ -23,6 +23,7 @@ Program = Annotated[
         show_default=False,
     ),
 ]
+Dtype = Annotated[str | None, option("dtype", "For each input that gives none.", "DTYPE")]
 Weights = Annotated[list[Path] | None, option("weights", "Of a model. May repeat.", "FILE")]
 Precision = Annotated[
     str | None,

@@ -10,8 +10,9 @@ from compiler.request import Request
 from compiler.targets import parse_target
 from kernelmill import bodies
 from kernelmill.mill import Jitting
-from kernelmill.model_files import DeclaredInputs, Examples, Weights, model_files
+from kernelmill.model_files import Examples, model_files
 from kernelmill.models import Model
+from kernelmill.program_files import DeclaredInputs, Weights
 from service.executor.compilation import Compilation, Compiled
 from service.executor.executor import Executor
 from service.system.deadline import NO_DEADLINE, Deadline
@@ -56,7 +57,9 @@ class Engine(Executor, Jitting):
         # Threads that race here must all get the same one.
         return cast(LoadedModels, vars(self).setdefault("loaded_models", LoadedModels(self)))
 
-    def export(self, program: bodies.Program, inputs: bodies.Inputs = (), **options: Any) -> bytes:
+    def export(
+        self, program: bodies.ProgramLike, inputs: bodies.Inputs = (), **options: Any
+    ) -> bytes:
         """As `Client.export`: a C library's folder, as a zip."""
         from service.models.exporting import write_export
 

@@ -4,7 +4,7 @@ import { byId } from "./dom.js";
 
 /**
  * A failure to show: the service's problem, or a fault that the page found in the form's `field`.
- * One that is no field's fault may still belong `beside` one.
+ * If no field is at fault, `beside` may name the one to show it next to.
  */
 export class Problem extends Error {
   constructor(detail, { status, line, column, input, field, beside } = {}) {

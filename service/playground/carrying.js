@@ -25,6 +25,7 @@ export function carrySettings(state) {
   });
 }
 
+/** Whether the op compiles with these settings, and its values suit its inputs. */
 async function works(state, signal) {
   try {
     const { plan } = await compileProgram(state, opOf(state).inputs, signal);

@@ -6,7 +6,7 @@ import { highlightPython } from "./highlight.js";
 const INDENT = "    ";
 const textarea = byId("form").elements.expr;
 
-/** The service counts characters, where a string's indices count UTF-16 units. */
+/** The indices of the word at an error. The service counts characters, and they count UTF-16 units. */
 export function rangeOf({ line, column }) {
   const lines = textarea.value.split("\n");
   const characters = [...(lines[line - 1] ?? "")].slice(0, column - 1);
@@ -23,7 +23,7 @@ export function paintEditor(range) {
     highlightPython(text.slice(0, start)),
     range ? html("mark", {}, text.slice(start, end) || " ") : "",
     highlightPython(text.slice(end)),
-    "\n", // Or a last, empty line would have no height.
+    "\n", // Without this, an empty last line would have no height.
   );
 }
 
@@ -32,7 +32,7 @@ export function select(start, end) {
   textarea.setSelectionRange(start, end);
 }
 
-/** Through the browser's own command, which is the only edit that Undo can take back. */
+/** Edits through the browser's own command, as Undo can take back no other edit. */
 function replace(start, end, text) {
   select(start, end);
   document.execCommand(text ? "insertText" : "delete", false, text);
@@ -64,7 +64,7 @@ function deleteIndent() {
   return true;
 }
 
-/** False where there is nothing to indent, so that Tab moves the focus as it does elsewhere. */
+/** Indents or outdents. It gives false if there is nothing to shift, so that Tab moves the focus. */
 function shiftLines(isOutward) {
   const { start, end, lineStart, before } = caret();
   const { value } = textarea;
@@ -97,7 +97,7 @@ textarea.addEventListener("keydown", (event) => {
     isEditing = event.key !== "Escape";
   }
 });
-// Not on keydown, which phones' keyboards do not send for these.
+// Phones' keyboards send no keydown for these keys.
 textarea.addEventListener("beforeinput", (event) => {
   const edit = { insertLineBreak: breakLine, deleteContentBackward: deleteIndent }[event.inputType];
   if (event.cancelable && edit?.()) event.preventDefault();

@@ -23,7 +23,7 @@ export function clearError() {
   paintEditor();
 }
 
-/** It never takes the focus, as the user may be typing. */
+/** Shows a problem without taking the focus, as the user may be typing. */
 export function showError(problem) {
   clearError();
   const range = problem.line && rangeOf(problem);

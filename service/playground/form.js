@@ -11,7 +11,7 @@ let ops = new Map();
 let dtypes = [];
 let defaultTarget = "";
 let rows = new Map(); // By input name.
-let attributesOf;
+let attributesOf; // The op whose attributes have fields.
 
 export const opOf = (state) => (state.kind === "op" ? ops.get(state.op) : undefined);
 
@@ -27,7 +27,7 @@ export function offer(catalog) {
   form.elements.target.replaceChildren(...catalog.targets.map((target) => option(target)));
 }
 
-/** The state with a meaning in each empty field that needs one. `opDefaults` takes the `source`. */
+/** The state with a default in each empty field that needs one. `source` is passed to `opDefaults`. */
 export function withDefaults(state, source) {
   const op = opOf(state);
   const filled = Object.entries(state).filter(([, value]) => value.trim());
@@ -43,7 +43,7 @@ export function isShown(state, field) {
   return Boolean(form.elements.namedItem(field)) && (state.kind === "op" || !field.startsWith("attr."));
 }
 
-/** Fields that already agree are left alone, so that none loses its caret or the focus. */
+/** Fills the form. Fields that already agree are left alone, so that none loses its caret or the focus. */
 export function showState(state, names = shownInputs()) {
   const op = opOf(state);
   const meant = withDefaults(state);
@@ -71,7 +71,7 @@ export function showState(state, names = shownInputs()) {
   });
 }
 
-/** The shapes that the kernel was compiled for, where the form left them open. */
+/** Shows the shapes that the kernel was compiled for, where the form left them open. */
 export function showShapes(plan) {
   for (const { name, shape } of plan.inputs) {
     const field = form.elements.namedItem(`${name}.shape`);

@@ -35,7 +35,7 @@ function shapeOf(items) {
   throw new SyntaxError(`rows must have one shape, but row 1 ${described(first)} and row ${odd + 2} ${described(rest[odd])}`);
 }
 
-/** Its shape, and its words in row-major order, through `read`. A SyntaxError says what is wrong. */
+/** A list's shape, and `read` of each word in row-major order. A SyntaxError says what is wrong. */
 export function parseList(text, read = String) {
   const items = nest(text.replace(WRAPPER, "$1").replace(/\(([^(),\s]+j)\)/g, "$1"));
   return { data: [items].flat(Infinity).map((word) => read(word)), shape: shapeOf(items) };

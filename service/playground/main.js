@@ -22,7 +22,7 @@ import { parseAnswer } from "./tensors.js";
 const TYPING_PAUSE_MS = 400;
 
 let state;
-let chosenDtype; // It comes back after an op that cannot take it.
+let chosenDtype; // The user's own choice, which comes back after an op that cannot take it.
 let hasCatalog = false;
 let latest = new AbortController();
 let typingTimer;
@@ -48,7 +48,7 @@ function supersede() {
   return latest.signal;
 }
 
-/** After a button, though not while the user types, an error is brought into view. */
+/** Does `work` in place of any that is under way. With `reveal`, an error is scrolled into view. */
 async function attempt(work, { reveal = false } = {}) {
   const signal = supersede();
   document.body.ariaBusy = true;
@@ -84,7 +84,7 @@ async function compile(signal, { again = false } = {}) {
   showState(state, names);
   saveState();
   if (again || !compiled || compiled.key !== kernelKey(state, names, compiled.deciding)) {
-    // In turn, so that the timings are of a compile that had the service to itself.
+    // These two are sent in turn, so that the timings are of a compile that had the service to itself.
     const kernel = await compileProgram(state, names, signal);
     const { stages } = await ask("v1/explain", kernel.body, signal);
     compiled = { ...kernel, key: kernelKey(state, names, kernel.deciding) };

@@ -13,7 +13,7 @@ function withBar(node, share) {
   return node;
 }
 
-/** The line's own text is there, unseen, so that the row wraps as the editor's does. */
+/** A line's row of the gutter. It holds the line's text, unseen, so that it wraps as the editor does. */
 function lineRow(text, kernels, wholeMs) {
   const time = withBar(html("b", {}, milliseconds(totalMs(kernels))), totalMs(kernels) / wholeMs);
   return html("div", {}, html("span", {}, kernels.length ? time : ""), html("code", {}, text || " "));
@@ -38,7 +38,7 @@ function kernelRow(kernel, wholeMs) {
   return row;
 }
 
-/** With no profile, it takes the last one away. */
+/** Shows a profile or, given none, takes the last one away. */
 export function showProfile(kernels, text = "") {
   const wholeMs = totalMs(kernels ?? []) || 1;
   const rowOf = (line, at) => lineRow(line, kernels.filter((one) => linesOf(one).includes(at + 1)), wholeMs);

@@ -6,7 +6,7 @@ import { compileBody } from "./requests.js";
 import { checkValues, decidingValues, impliedShapes, listShape, valueFault } from "./samples.js";
 import { subsets } from "./subsets.js";
 
-const ODD_SHAPE = "2x3x5x7";
+const ARBITRARY_SHAPE = "2x3x5x7";
 
 let latest = {};
 
@@ -47,7 +47,7 @@ async function compileWithValues(body, meant, names, signal, deciding = []) {
   }
 }
 
-/** What the empty Shape fields may mean, from the likeliest down. `refusal` is the first's. */
+/** What else the empty Shape fields may mean, the likeliest first, once their usual meaning has met `refusal`. */
 function otherMeanings(state, names, refusal) {
   if (opOf(state)) return ["values", "op"].map((source) => withDefaults(state, source));
   if (!refusal.message.includes("known when planning")) return [];
@@ -57,14 +57,17 @@ function otherMeanings(state, names, refusal) {
   return subsets(singles).map((some) => ({ ...withDefaults(state), ...asScalars(some) }));
 }
 
-/** Values that cannot be read give no shape. They are at fault, unless any shape is refused alike. */
+/**
+ * The error in a Values field, if that explains the refusal. Values that cannot be read imply no
+ * shape, so they are at fault unless an arbitrary shape is refused in the same words.
+ */
 async function valuesToBlame(state, names, refusal, signal) {
   const meant = withDefaults(state);
   for (const name of names.filter((one) => !(state[`${one}.shape`]?.trim() || state.shape?.trim()))) {
     try {
       checkValues(state, { name, dtype: meant[`${name}.dtype`] ?? meant.dtype });
     } catch (fault) {
-      const body = compileBodies({ ...meant, [`${name}.shape`]: ODD_SHAPE }, names).at(-1);
+      const body = compileBodies({ ...meant, [`${name}.shape`]: ARBITRARY_SHAPE }, names).at(-1);
       const answer = await ask("v1/compile", body, signal).catch((error) => (isRefusal(error) ? error : Promise.reject(error)));
       if (answer.message !== refusal.message) return fault;
     }

@@ -48,7 +48,7 @@ export function compileBody(state, op, names, impliedShapes = []) {
   });
 }
 
-/** Each input's `data` is a list of JSON texts: a JavaScript number cannot hold every int64. */
+/** The body of a run. Each input's `data` is a list of JSON texts: a JavaScript number cannot hold every int64. */
 export function executeBody(state, op, inputs, profile) {
   const open = (fields) => JSON.stringify(fields).slice(0, -1);
   const texts = inputs.map(({ data, ...type }) => `${open(type)},"data":[${data}]}`);

@@ -24,7 +24,7 @@ export function usualValues(dtype, position) {
   return position === 0 && dtype !== "bool" ? usualRange(dtype).join("..") : "random";
 }
 
-/** Thousandths, the same on every run, so that a shared link shows the same result. */
+/** A source of random [step, steps] pairs. They are the same on every run, so a shared link shows the same result. */
 function randomSteps(seed) {
   let state = 1 + ((seed + 1) * 987654321) % 2147483646;
   return () => [Math.round(((state = (state * 48271) % 2147483647) / 2147483647) * 1000), 1000];
@@ -122,7 +122,7 @@ function dataOf(state, input, position) {
   return data.length === 1 ? Array(count).fill(data[0]) : data;
 }
 
-/** For an input that decides the plan. No value that the page made up would mean anything there. */
+/** The values of an input that decides the plan. They must be typed, as made-up ones would mean nothing. */
 export function decidingValues(state, input) {
   if (["", "random"].includes(typed(state, input.name))) {
     throw fault(input.name, "the program needs them to compile, as they decide a shape, a count or a branch");
@@ -163,7 +163,7 @@ export function sampleInputs(state, plan) {
   return sampleTypes(state, plan).map((input, position) => ({ ...input, data: dataOf(state, input, position) }));
 }
 
-/** The service names a value by its place in the request, which this user never sees. */
+/** The problem as a Values field's, if it is one. The service names a value by its place in the request. */
 export function valueFault(problem, names) {
   const [, position, index, cause] = problem.message.match(/^inputs\[(\d+)\]\.(?:data|values)\[(\d+)\]\S* (.*)/) ?? [];
   return cause && fault(names[position], `value ${+index + 1} ${cause.replace('"inf"', "inf")}`);

@@ -1,4 +1,4 @@
-// Taking things away from the page.
+// Copying text to the clipboard, and saving files.
 
 import { call } from "./api.js";
 import { byId, html } from "./dom.js";
@@ -27,7 +27,7 @@ export function saveFile(name, blob) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** By fetch, as a plain link could not carry the API key. */
+/** Saves a kernel's cubin. It is fetched, as a plain link could not carry the API key. */
 export async function downloadCubin({ id }) {
   const response = await call(`v1/kernels/${id}/cubin`);
   saveFile(`${id}.cubin`, await response.blob());

@@ -8,7 +8,7 @@ import { EXAMPLES } from "./examples.js";
 
 export const INPUT_PARTS = ["dtype", "shape", "values"];
 
-/** Before a field's name, it holds a setting that the present op cannot take. */
+/** A field with this prefix holds a setting that the present op cannot take. */
 export const ASIDE = "aside:";
 
 export const fieldsAside = (state) =>
@@ -30,7 +30,7 @@ export function savedState() {
   return stateOf("op" in fields || "expr" in fields ? fields : Object.values(EXAMPLES)[0]);
 }
 
-/** Only the fields on show, and in the fragment, which browsers send to no server. */
+/** The fields on show as a URL's fragment, which browsers send to no server. */
 function fragment(state, isShown) {
   const fields = Object.entries(state).filter(
     ([name, value]) => name !== "kind" && !name.startsWith(ASIDE) && isShown(name) && (name === "expr" || value !== (DEFAULTS[name] ?? "")),
@@ -43,5 +43,5 @@ export const save = (state, isShown) => history.replaceState(state, "", fragment
 /** Starts a new entry, so that Back returns to the one before. */
 export const branch = () => history.pushState(history.state, "", location.href);
 
-/** For a page that is closing: browsers ration `save`, so it cannot follow every key. */
+/** Keeps the last edits of a page that is closing. Browsers ration `save`, so it cannot follow every key. */
 export const saveDraft = (state) => sessionStorage.setItem("draft", JSON.stringify({ href: location.href, state }));

@@ -2,7 +2,7 @@
 
 const MOST_SUBSETS = 32;
 
-/** Those that are not empty, from the smallest up. Of too many, it gives the first and the whole. */
+/** The subsets that are not empty, from the smallest up. If there are too many, the first few and the whole set. */
 export function subsets(items) {
   const found = [[]];
   for (const places of found) {

@@ -3,16 +3,16 @@
 import { sizeOf } from "./samples.js";
 
 const EDGE_ITEMS = 3;
-// Enough digits to tell any two values apart.
+// This many digits tell any two values of a dtype apart.
 const DIGITS = { bfloat16: 4, float16: 5, float32: 9, complex64: 9 };
 
-/** Integers past 2^53 are kept as their text. */
+/** Parses an answer, keeping as text the integers that may be past 2^53. */
 export const parseAnswer = (text) => JSON.parse(text.replace(/(?<=[[,:])-?\d{16,}(?=[,\]}])/g, '"$&"'));
 
-/** In row-major order. A complex value is a pair. */
+/** The values in row-major order. A complex value is a pair. */
 export const flatValues = ({ shape, data }) => (shape.length ? data.flat(shape.length - 1) : [data]);
 
-/** For drawing: a complex value gives its magnitude. */
+/** A value as a number to draw. A complex value gives its magnitude. */
 export function asNumber(value) {
   if (Array.isArray(value)) return Math.hypot(...value.map(asNumber));
   return typeof value === "string" ? Number({ true: 1, false: 0 }[value] ?? value) : Number(value);
@@ -36,7 +36,7 @@ export function numberText(value, dtype) {
   return isHuge ? short.toExponential() : String(short);
 }
 
-/** A row to a line. With `isAbridged`, the middle of each long axis is left out. */
+/** A tensor's text, with a line for each row. With `isAbridged`, the middle of each long axis is left out. */
 export function tensorText({ dtype, shape, data }, isAbridged) {
   const texts = (items, depth) => {
     if (depth === shape.length) return numberText(items, dtype);
@@ -54,7 +54,7 @@ export function tensorText({ dtype, shape, data }, isAbridged) {
   return show(nested, 0);
 }
 
-/** The last axis across, or a vector down. Each value is exact as a float64. */
+/** CSV with the last axis across, or a vector down. Each value is exact as a float64. */
 export function csvText(tensor) {
   const texts = flatValues(tensor).map((value) => numberText(value, "float64"));
   const columns = tensor.shape.length > 1 ? tensor.shape.at(-1) : 1;

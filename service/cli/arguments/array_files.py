@@ -34,7 +34,7 @@ def names_a_file(text: str) -> bool:
 
 
 def split_member(text: str) -> tuple[str, str | None]:
-    """Both a path and a member's name may hold colons, so the longest path that exists wins."""
+    """FILE:MEMBER as its two parts. Both may hold colons, so the longest path that exists wins."""
     ends = [len(text), *(colon.start() for colon in reversed(list(re.finditer(":", text))))]
     suffix = _FILE_END.search(text)
     end = next((end for end in ends if _exists(text[:end])), suffix.end() if suffix else len(text))
@@ -51,13 +51,13 @@ def _exists(text: str) -> bool:
 
 
 class Reader:
-    """`dtype` is the command's --dtype, for the files that state none."""
+    """Reads arrays for one command. `dtype` is its --dtype, for the files that state none."""
 
     def __init__(self, dtype: str | None) -> None:
         self._dtype = None if dtype is None else parse_dtype(dtype)
 
     def array(self, text: str, name: str | None) -> Array:
-        """FILE:MEMBER, a whole array or table, or an archive's only member or one called `name`."""
+        """The array that a word names. An archive gives its only member, or that called `name`."""
         path, member = split_member(text)
         with self._opened(path) as content:
             if isinstance(content, np.ndarray):
@@ -74,7 +74,7 @@ class Reader:
             return self._read(content, [found], path)[0]
 
     def operands(self, path: str, names: Sequence[str]) -> dict[str, Array] | list[Array]:
-        """For an op: the members by name if they are just its operands, and else in order."""
+        """A file's arrays for an op: by name if they are just its operands, and else in order."""
         with self._opened(path) as content:
             if isinstance(content, np.ndarray):
                 return [self._typed(content, path)]
@@ -91,7 +91,7 @@ class Reader:
             return self._read(content, content.names, path)
 
     def members(self, path: str, wanted: Callable[[str], bool], stem: str) -> dict[str, Array]:
-        """For an expression: the members that it names. A table may go by `stem` as a whole."""
+        """The members that a program names. A whole table may go by its file's `stem`."""
         with self._opened(path) as content:
             if isinstance(content, np.ndarray):
                 raise UsageError(f"{path} is one array, not an archive: name it .npy")
@@ -144,7 +144,7 @@ def _short_names(names: Sequence[str]) -> dict[str, str]:
 
 
 def _find(typed: str, names: Sequence[str]) -> str | None:
-    """Also as `unzip -l` lists it, and however a file system encoded its accents."""
+    """The member that was typed, perhaps as `unzip -l` lists it or with other Unicode accents."""
     if typed in names:
         return typed
     spellings = _short_names(names) | {

@@ -35,7 +35,7 @@ def open_call(
     defaults: TensorType,
     read_value: ReadValue,
 ) -> Iterator[tuple[str | Model, Any, dict[str, object]]]:
-    """The program, its inputs and its attributes. A file is a model only for this command."""
+    """The program, its inputs and its attributes. A model's file is loaded until the block ends."""
     dtype = defaults.dtype
     is_file = is_program_file(program) and not program.startswith("@")
     is_expression = is_file and program.lower().endswith(".py")
@@ -60,7 +60,7 @@ def open_call(
 
 
 def _declared(inputs: dict[Any, Any], defaults: TensorType) -> dict[str, TensorType]:
-    """As a literal would, a number takes the dtype of a float array beside it."""
+    """The types of the given inputs. A number takes the dtype of a float array beside it."""
     arrays = [value.dtype for value in inputs.values() if isinstance(value, np.ndarray)]
     floats = next((dtype.name for dtype in arrays if "float" in dtype.name), None)
     dtypes = {
@@ -88,7 +88,10 @@ def _type(name: str, value: Any, defaults: TensorType) -> TensorType:
 def _read_inputs(
     model: Model, words: list[str], dtype: str | None, read_value: ReadValue
 ) -> dict[str, object]:
-    """NAME=VALUE; an archive, for the inputs that it holds; NAME.npy; or the next in order."""
+    """A model's inputs by name.
+
+    A word is NAME=VALUE, an archive of inputs, a file called NAME.npy, or else the next input.
+    """
     files = array_files.Reader(dtype)
     given: list[tuple[str, object]] = []
     for word in words:

@@ -66,7 +66,7 @@ def data_inputs(call: Call) -> list[object]:
 
 
 def _own_dtypes(program: str, as_op: bool) -> dict[str | int, str]:
-    """By name, and for an op by position too."""
+    """The dtypes of the inputs that are conditions or indices, by name and an op's by position."""
     from compiler.frontend.operands import own_dtypes
 
     text = Program(program) if as_op else Program(None, program)
@@ -76,7 +76,7 @@ def _own_dtypes(program: str, as_op: bool) -> dict[str | int, str]:
 
 
 def check_needs_no_inputs(call: Call) -> None:
-    """The service would speak of the fields of a request, which this user never sees."""
+    """Refuse a call that lacks its inputs. The service's error would name a request's fields."""
     from compiler.frontend.operands import input_names
 
     if needed := input_names(Program.of(**program_fields(*call)), Limits()):
@@ -101,7 +101,7 @@ def _split(text: str) -> _Word:
 
 
 def _identifier(text: str) -> str:
-    """As Python reads names, so that é matches however a keyboard or a file system spells it."""
+    """A name as Python reads it, so that é matches however a keyboard or a file spells it."""
     return unicodedata.normalize("NFKC", text)
 
 
@@ -184,7 +184,7 @@ def _expression_inputs(
 
 
 def _mentioned(expr: str) -> set[str]:
-    """A file's array may also hide a constant, such as `e`, or a parameter's default."""
+    """The names that an input may have, including constants such as `e` and optional parameters."""
     from compiler.frontend.operands import input_names
 
     return set(input_names(Program(None, expr), Limits().for_models(), optional=True))

@@ -1,4 +1,4 @@
-"""Values and types as people write them on a command line."""
+"""Numbers and lists as people write them on a command line."""
 
 import ast
 import cmath
@@ -15,13 +15,11 @@ from kernelmill.arrays import Array, Number
 from kernelmill.bodies import Inputs, TensorType, named
 from service.errors import UsageError
 
-_SHAPE = re.compile(r"[(\[]?\s*((?:[0-9]{1,30}(?:\s*[x\u00d7,]\s*[0-9]{1,30})*\s*,?)?)\s*[)\]]?")
-_TYPE = re.compile(r"([A-Za-z][\w.]*)\s*(?::(.*)|([(\[].*))?")
 _NON_FINITE = re.compile(r"(?<![\w\"'])[+-]?(nan|inf|infinity)\b", re.IGNORECASE)
 
 
 def read_value(text: str, place: str, dtype: str | None) -> Array | Number:
-    """A number, which stays bare, or a list, which takes the command's --dtype."""
+    """A Python number, or a list as an array of `dtype`. Errors call the word `place`."""
     text = text.strip().replace("\N{MINUS SIGN}", "-")
     if not text.startswith("["):
         return _number(text, place)
@@ -37,7 +35,7 @@ def read_value(text: str, place: str, dtype: str | None) -> Array | Number:
 
 
 def _as_pairs(data: object, depth: int) -> object:
-    """Here a complex number is 1+2j, so [1, 2] is two of them, and not the API's pair."""
+    """Each number as the API's [real, imaginary] pair. On a command line [1, 2] is two numbers."""
     if isinstance(data, list):
         return [_as_pairs(item, depth - 1) for item in data] if depth else data
     return [data.real, data.imag] if isinstance(data, complex) else [data, 0]
@@ -62,7 +60,7 @@ def _number(text: str, place: str) -> Number:
 
 
 def _list(text: str, place: str) -> object:
-    """As JSON or Python would print it."""
+    """Parse a list that is written as JSON or Python would print it."""
     text = _NON_FINITE.sub(lambda word: f'"{word[0]}"', text)
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
@@ -72,26 +70,8 @@ def _list(text: str, place: str) -> object:
     )
 
 
-def read_shape(text: str) -> tuple[int, ...]:
-    if text.strip().lower() == "scalar":
-        return ()
-    found = _SHAPE.fullmatch(text.strip().lower())
-    if not found or not text.strip():
-        raise UsageError(f"{quoted(text)} is not a shape: write 1024x512, or scalar")
-    return tuple(map(int, re.findall("[0-9]+", found[1])))
-
-
-def read_type(text: str) -> TensorType:
-    """DTYPE:SHAPE, or either alone."""
-    found = _TYPE.fullmatch(text.strip())
-    if not found or text.strip().lower() == "scalar":
-        return TensorType(None, read_shape(text))
-    shape = found[2] or found[3]
-    return TensorType(found[1], None if shape is None else read_shape(shape))
-
-
 def check_dtype_applies(dtype: str | None, inputs: Inputs) -> None:
-    """--dtype converts nothing, so one that no input takes would be ignored in silence."""
+    """Refuse a --dtype that no input takes. It converts nothing, so it would be ignored."""
     arrays = [value for _, value in named(inputs) if isinstance(value, np.ndarray)]
     if dtype is None or not arrays or any(isinstance(v, TensorType) for _, v in named(inputs)):
         return

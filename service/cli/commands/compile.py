@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from service.cli.mill import ApiKey, Url, open_mill
-from service.cli.options import CacheDir, Precision, Program, Redis, Weights, option
+from service.cli.options import CacheDir, Dtype, Precision, ProgramArgument, Redis, Weights, option
 from service.cli.output.files import replacing
 from service.errors import UsageError
 
@@ -28,7 +28,6 @@ Types = Annotated[
         show_default=False,
     ),
 ]
-Dtype = Annotated[str | None, option("dtype", "For each input that gives none.", "DTYPE")]
 Shape = Annotated[
     str | None, option("shape", "For each input that gives none. Default: unranked.", "8x128")
 ]
@@ -40,7 +39,7 @@ _FILES = ("kernel.ptx", "kernel.cubin", "plan.json")
 
 
 def compile(
-    program: Program,
+    program: ProgramArgument,
     inputs: Types = None,
     dtype: Dtype = None,
     shape: Shape = None,
@@ -83,7 +82,7 @@ def compile(
 
 
 def explain(
-    program: Program,
+    program: ProgramArgument,
     inputs: Types = None,
     dtype: Dtype = None,
     shape: Shape = None,
@@ -123,9 +122,11 @@ def _ask(
     target: str | None,
     precision: str | None,
 ) -> Answer:
+    """Call the mill's `compile` or `explain` with what the command's words say."""
     from kernelmill.bodies import TensorType, named
     from service.cli.arguments.models import open_call
-    from service.cli.arguments.values import check_dtype_applies, read_shape, read_type
+    from service.cli.arguments.tensor_types import read_shape, read_type
+    from service.cli.arguments.values import check_dtype_applies
 
     sizes = None if shape is None else read_shape(shape)
     defaults = TensorType(dtype, sizes)
@@ -150,7 +151,7 @@ def _ask(
 
 
 def _as_json(plan: dict[str, Any]) -> str:
-    """A line to a field, and to each item of a list: `indent` would give one to every number."""
+    """JSON with a line for each field and each launch. `indent` would give each number one."""
 
     def text(value: object, indent: str = "  ") -> str:
         if isinstance(value, list) and value and isinstance(value[0], dict):

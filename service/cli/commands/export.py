@@ -1,30 +1,21 @@
 """`kernelmill export`, which writes a program as a C library's folder."""
 
 import io
-import itertools
 import os
-import re
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from compiler.errors import quoted
-from service.cli.commands.compile import Dtype
 from service.cli.mill import ApiKey, Url, open_mill
-from service.cli.options import Precision, Program, Weights, option
+from service.cli.options import Dtype, Precision, ProgramArgument, Weights, option
 from service.cli.output.library_folder import write_library
 from service.errors import UsageError
 
-if TYPE_CHECKING:
-    from kernelmill.bodies import TensorType
-
-_SIZE = re.compile(r"[0-9]{1,30}|[A-Za-z]\w*", re.ASCII)
-
 
 def export(
-    program: Program,
+    program: ProgramArgument,
     output: Annotated[Path, option("output", "The folder to write the library to.", "DIR", "-o")],
     inputs: Annotated[
         list[str] | None,
@@ -54,15 +45,21 @@ def export(
     """
     from kernelmill.bodies import TensorType
     from service.cli.arguments.models import open_call
+    from service.cli.arguments.tensor_types import read_varying_shape, read_varying_type
 
     folder = Path(os.path.expanduser(output))
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"-o names a folder for the library, but {folder} is a file")
-    defaults = TensorType(dtype, None if shape is None else _read_shape(shape))
+    defaults = TensorType(dtype, None if shape is None else read_varying_shape(shape))
     with (
         open_mill(url, api_key) as mill,
         open_call(
-            mill, program, inputs or [], weights or [], defaults, lambda text, *_: _read_type(text)
+            mill,
+            program,
+            inputs or [],
+            weights or [],
+            defaults,
+            lambda text, *_: read_varying_type(text),
         ) as (subject, types, attrs),
     ):
         if not isinstance(subject, str):
@@ -77,40 +74,3 @@ def export(
     replaced = write_library(zipfile.ZipFile(io.BytesIO(archive)), folder, name)
     done = "replaced the earlier" if replaced else "wrote"
     print(f"{done} {folder / name}.h and its sources; build them with: make -C {folder}")
-
-
-def _read_type(text: str) -> "TensorType":
-    """DTYPE:SHAPE, or either alone."""
-    from compiler.dtypes import parse_dtype
-    from compiler.errors import ProgramError
-    from kernelmill.bodies import TensorType
-
-    dtype, colon, shape = text.partition(":")
-    if colon:
-        return TensorType(dtype.strip(), _read_shape(shape))
-    try:
-        return TensorType(parse_dtype(text).name)
-    except ProgramError:
-        if re.fullmatch(r"\s*[a-z]+\d*\s*", text) and not re.search(r"^\s*scalar|x\d", text):
-            raise
-        return TensorType(None, _read_shape(text))
-
-
-def _read_shape(text: str) -> tuple[int | str, ...]:
-    """Sizes between commas, or between x's where no name could hold one."""
-    inside = text.strip().removeprefix("(").removeprefix("[").removesuffix(")").removesuffix("]")
-    if inside.lower() == "scalar" or (text.strip() and not inside.strip()):
-        return ()
-    has_commas = "," in inside
-    words = re.split("," if has_commas else r"[x\u00d7]|(?<=\d)X(?=\d)", inside.removesuffix(","))
-    words = [word.strip() for word in words]
-    pairs = [] if has_commas else itertools.pairwise(words)
-    is_ambiguous = any(
-        re.fullmatch(r"\D*[a-z]x[a-z]\w*", "x".join(x)) and len("".join(x)) > 2 for x in pairs
-    )
-    if is_ambiguous or not all(map(_SIZE.fullmatch, words)):
-        raise UsageError(
-            f"{quoted(text)} is not a shape, or is ambiguous: write Nx512 or scalar, or use commas "
-            "between names, as in batch,max_length,384"
-        )
-    return tuple(int(word) if word.isdecimal() else word for word in words)

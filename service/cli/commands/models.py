@@ -1,6 +1,5 @@
 """`kernelmill models`."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -85,6 +84,7 @@ def _upload(
     from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
     from kernelmill.model_files import model_files
+    from service.cli.arguments.tensor_types import read_declared, read_example
 
     console = Console(stderr=True)
     columns = "{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn()
@@ -103,31 +103,6 @@ def _upload(
             program, name, weights, declared, precision and precision.lower(), examples, batching
         ) as files:
             return mill.upload(files, show)
-
-
-def read_declared(text: str) -> dict[str, object]:
-    """NAME=DTYPE:SHAPE, where a size may be a name. Commas part names that have an x in them."""
-    found = re.fullmatch(r"(.+)=([\w.]+):([\w,?-]+)", text)
-    if not found:
-        raise UsageError(f"declare an input as in x=float32:Nx512 or s=int32:scalar, not {text!r}")
-    name, dtype, shape = found.groups()
-    sizes = [] if shape == "scalar" else shape.rstrip(",").split("," if "," in shape else "x")
-    as_json = [None if x in ("?", "-1") else int(x) if x.isdecimal() else x for x in sizes]
-    return {"name": name, "dtype": dtype, "shape": as_json}
-
-
-def read_example(text: str) -> list[int] | dict[str, object]:
-    """A shape, or NAME=SHAPE and NAME=SIZE with commas between. A shape of one axis ends in x."""
-    if not re.fullmatch(r"\d+(x\d+)*x?|[^=,]+=\d+(x\d+)*x?(,[^=,]+=\d+(x\d+)*x?)*", text):
-        raise UsageError(f"write example sizes as 1x128, x=1x128 or N=1,L=128, not {text!r}")
-
-    def shape(sizes: str) -> list[int]:
-        return list(map(int, sizes.rstrip("x").split("x")))
-
-    if "=" not in text:
-        return shape(text)
-    pairs = (word.split("=") for word in text.split(","))
-    return {name.strip(): shape(sizes) if "x" in sizes else int(sizes) for name, sizes in pairs}
 
 
 def _line(model: "Model") -> str:

@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from service.cli.mill import ApiKey, Url, open_mill
-from service.cli.options import CacheDir, Precision, Program, Redis, Weights, option
+from service.cli.options import CacheDir, Precision, ProgramArgument, Redis, Weights, option
 from service.errors import UsageError
 
 
 def run(
-    program: Program,
+    program: ProgramArgument,
     inputs: Annotated[
         list[str] | None,
         typer.Argument(
@@ -64,10 +64,10 @@ def run(
     from service.cli.arguments.models import arranged, open_call
     from service.cli.arguments.programs import Call, check_needs_no_inputs, data_inputs
     from service.cli.arguments.values import check_dtype_applies, read_value
-    from service.cli.output import arrays as outputs
+    from service.cli.output.arrays import check_paths, save, show
 
     paths = [Path(os.path.expanduser(path)) for path in output or ()]
-    outputs.check_paths(paths)
+    check_paths(paths)
     with (
         open_mill(url, api_key, redis, cache_dir) as mill,
         open_call(
@@ -96,8 +96,8 @@ def run(
         )
     names = [] if isinstance(subject, str) else list(subject.outputs)
     if paths:
-        outputs.save(done.outputs, paths, names)
+        save(done.outputs, paths, names)
     else:
-        outputs.show(done.outputs, names)
+        show(done.outputs, names)
     if done.profile is not None:
         typer.echo(str(done.profile), err=True)

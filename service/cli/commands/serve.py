@@ -74,7 +74,7 @@ def serve(
 
 
 def _exit_soon() -> None:
-    """Python would wait at its exit for a thread that is stuck in a kernel or a driver."""
+    """End the process soon, as Python would wait for a thread that is stuck in a kernel."""
 
     def abandon() -> None:
         logging.getLogger(__name__).error("exiting without the work that has not stopped")
@@ -86,7 +86,7 @@ def _exit_soon() -> None:
 
 
 def _keys_in_environment() -> str | None:
-    """Whoever sets either variable means the service to be closed, so neither is passed over."""
+    """The keys in either variable. Whoever sets one, even the client's, wants a closed service."""
     for name in ("KERNELMILL_API_KEYS", "KERNELMILL_API_KEY"):
         if name in os.environ:
             if not os.environ[name].strip():

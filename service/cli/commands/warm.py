@@ -75,10 +75,10 @@ def warm(
 def _warm_models(
     settings: "Settings", names: list[str], shapes: list[str], targets: list[str]
 ) -> None:
-    """For this machine's CPU and GPU, and for GPUs of those targets."""
+    """Compile stored models for this machine's CPU and GPU, and for GPUs of those targets."""
     import json
 
-    from service.cli.commands.models import read_example
+    from service.cli.arguments.tensor_types import read_example
     from service.devices.cuda.device import current_gpu
     from service.engine.warming import check_kept, chosen_targets
     from service.factory import pooled_engine

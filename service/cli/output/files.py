@@ -11,7 +11,7 @@ from service.errors import UsageError
 
 
 def check_destination(path: Path) -> None:
-    """Called before the work, so that a slip in a name costs nothing."""
+    """Refuse a path that cannot be written. Calling this first makes a slip cost no work."""
     if path.exists() and not path.is_file():
         raise UsageError(f"cannot write {path}: it exists, and is not a regular file")
     if not Path(os.path.realpath(path)).parent.is_dir():

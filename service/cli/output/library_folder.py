@@ -10,14 +10,15 @@ from service.errors import UsageError
 
 
 def write_library(archive: zipfile.ZipFile, folder: Path, name: str) -> bool:
-    """Writes the library's files, and says whether they replace an earlier export of its name."""
+    """Write the library's files, and say whether they replace an earlier export of its name."""
     # Only the last part of a name counts, so that no service's answer can leave the folder.
     members = {folder / Path(member).name: member for member in archive.namelist()}
-    is_earlier = _starts(folder / f"{name}.h", f"/* {name}, exported by Kernelmill ")
+    is_earlier = _starts_with(folder / f"{name}.h", f"/* {name}, exported by Kernelmill ")
     for path in filter(Path.exists, members):
         is_ours = is_earlier
         if path.name == "Makefile":
-            is_ours = _starts(
+            # All the libraries in a folder share one. An older export may have left its own.
+            is_ours = _starts_with(
                 path,
                 "# Builds each library that Kernelmill ",
                 f"# Builds {name} with a C compiler ",
@@ -42,5 +43,5 @@ def write_library(archive: zipfile.ZipFile, folder: Path, name: str) -> bool:
     return is_earlier
 
 
-def _starts(path: Path, *beginnings: str) -> bool:
+def _starts_with(path: Path, *beginnings: str) -> bool:
     return path.is_file() and path.read_text(errors="replace").startswith(beginnings)
