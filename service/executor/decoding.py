@@ -27,7 +27,7 @@ _REMEMBERED_MODELS = 64
 
 
 class DecodingRunner:
-    """Thread-safe."""
+    """Runs the calls that can append in place, and declines all others. Thread-safe."""
 
     def __init__(
         self, plans: PlanCache, runner: PlanRunner, weights: Mapping[DeviceKind, WeightCache]

@@ -76,7 +76,7 @@ class Executor:
         self.weights |= {gpu.kind: WeightCache(gpu, max_kept_bytes)} if gpu else {}
         self._plans = PlanCache(self.cache, limits, max_output_bytes)
         self._runner = PlanRunner(self._plans, self.cache, self.compiler, self.weights)
-        self._decoding = DecodingRunner(self._plans, self._runner, self.weights)
+        self.decoding = DecodingRunner(self._plans, self._runner, self.weights)
         # This finds a call's plan with no request, for as long as the plan cache keeps it.
         self._by_signature = weakref.WeakValueDictionary[tuple[object, ...], Planned]()
 
@@ -200,12 +200,12 @@ class Executor:
         chosen = self._device_for(inputs, device)
         profile = profile or current_profile() is not None
         appends = (
-            self._decoding.appends.get(request.program)
+            self.decoding.appends.get(request.program)
             if keep and request.program.is_model
             else None
         )
         if appends and appends.can_grow(request, inputs, keep, chosen):
-            grown = self._decoding.execute(
+            grown = self.decoding.execute(
                 appends,
                 request,
                 inputs,
@@ -220,7 +220,7 @@ class Executor:
                 return grown
         planned = self._plans.runnable(request, chosen.target, limits, dict(enumerate(inputs)))
         if keep and not appends and (growth := planned.plan.growth):
-            self._decoding.appends.put(request.program, Appends(growth.appends))
+            self.decoding.appends.put(request.program, Appends(growth.appends))
             return self.execute(request, inputs, device, deadline, keep, limits, profile)
         return self._runner.execute(planned, inputs, chosen, deadline, keep, profile)
 
@@ -242,17 +242,6 @@ class Executor:
         if not any(x.constant for x in request.operands):
             return Rerun(form, executable, cache, None, deciding)
         return binding and Rerun(form, executable, cache, binding.digests, deciding)
-
-    def continue_last_step(
-        self,
-        program: Program,
-        inputs: list[Any],
-        device: str,
-        keep: Collection[int],
-        precision: str,
-    ) -> list[Any] | None:
-        """A decoder's outputs with no request, or None if this call needs `execute`."""
-        return self._decoding.continue_last_step(program, inputs, device, keep, precision)
 
     def limits_for(self, request: Request) -> Limits:
         return self._plans.limits_for(request)

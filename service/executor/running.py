@@ -26,17 +26,17 @@ from service.system.planning import planning
 class Execution(NamedTuple):
     outputs: list[Any]  # Arrays, and tensors where they were kept.
     device: str
-    kernel: str | None  # The id, where it can be fetched: host code cannot.
+    kernel: str | None  # Only a GPU's code has an id by which it can be fetched.
     cached: bool
     timings_ms: dict[str, float]
     worker: str = "local"
     profile: Profile | None = None
-    # How many requests ran together. The timings are those of them all.
+    # This many requests ran together, and the timings are for them all.
     batch_size: int = 1
 
 
 class PlanRunner:
-    """Thread-safe."""
+    """Runs plans, and gets them the code and the weights that a device lacks. Thread-safe."""
 
     def __init__(
         self,

@@ -138,7 +138,7 @@ class LoadedModels:
             kept = kept_positions(keep, len(model.signature.outputs))
             allowed = parse_precision(precision, model.signature.precision)
             if kept and (
-                outputs := self._executor.continue_last_step(
+                outputs := self._executor.decoding.continue_last_step(
                     model.program, values, device, kept, allowed
                 )
             ):
