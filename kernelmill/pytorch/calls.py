@@ -7,7 +7,7 @@ argument is known at once, and every result has the dtype and the shape that PyT
 import functools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -40,6 +40,7 @@ _IMPLIED = frozenset(
     """device dtype layout memory_format non_blocking out_dtype output_dtype pin_memory
     requires_grad""".split()
 )
+_OPERANDS = ("x", "self", "other")
 _NOT_PROMOTED = ("condition", "mask", "sorter")
 _HALVES = (torch.float16, torch.bfloat16)
 _LIMITS = Limits().for_models()
@@ -146,7 +147,7 @@ class _Writer:
     def __init__(self) -> None:
         self.reads: dict[Node, int] = {}
         self.symbols: dict[sympy.Symbol, sympy.Number] = {}
-        self._has_scalar_rows = False
+        self._scalars_are_vectors = False
 
     def call(self, node: Node, rule: Rule, result: Any) -> str:
         given = arguments_of(node)
@@ -155,33 +156,18 @@ class _Writer:
             given = {"x" if name == first else name: x for name, x in given.items()}
         _check_rest(node, rule, given)
         dtype = _compute_dtype(rule, given, result)
-        # PyTorch lets axis 0 or -1 of a scalar be named, as if it were a vector.
-        is_scalar = (
-            isinstance(given.get("x"), Node) and getattr(value_of(given["x"]), "ndim", 1) == 0
-        )
-        self._has_scalar_rows = (
-            is_scalar and given.get("dim") is not None and "dim" in rule.parameters
-        )
+        # PyTorch lets an op name axis 0 of a scalar, as if that were a vector of one element.
+        if "dim" in rule.parameters and given.get("dim") is not None and "x" in given:
+            self._scalars_are_vectors = value_of(given["x"]).ndim == 0
         texts = []
         for name, default in rule.parameters.items():
-            if name == "shape":
-                texts.append(self._argument(list(result.shape)))
-            elif name == "dtype":
-                texts.append(self._argument(result.dtype))
-            elif name == "op":
-                texts.append(repr(node.target.overloadpacket.__name__))
-            elif name == "rank":
-                texts.append(re.findall(r"(\d)d", str(node.target))[0])
-            elif name == "order":
-                texts.append(str(list(_order_in_storage(node, given))))
-            elif name in given or default is not REQUIRED:
-                is_promoted = name not in _NOT_PROMOTED
-                is_operand = name in ("x", "self", "other")
-                argument = given.get(name, default)
-                argument = _wrapped(argument, dtype) if is_operand else argument
-                texts.append(self._argument(argument, dtype if is_promoted else None))
-            else:
+            if name in _DERIVED:
+                texts.append(self._argument(_DERIVED[name](node, result)))
+            elif (argument := given.get(name, default)) is REQUIRED:
                 raise Unsupported(f"this form has no {name}")
+            else:
+                argument = _wrapped(argument, dtype) if name in _OPERANDS else argument
+                texts.append(self._argument(argument, None if name in _NOT_PROMOTED else dtype))
         return f"{rule.function}({', '.join(texts)})"
 
     def zeros(self, like: torch.Tensor) -> str:
@@ -192,17 +178,13 @@ class _Writer:
         if not isinstance(expected, torch.Tensor):
             return text
         dtype = parse_dtype(dtype_name(expected.dtype))
-        if self._has_scalar_rows and not any(map(is_from_data, expected.shape)):
+        if self._scalars_are_vectors and not any(map(is_from_data, expected.shape)):
             text = f"tf.Reshape({text}, {self._argument(list(expected.shape))})"
         elif found and not _is_alike(found.shape, expected.shape):
             raise Unsupported(f"we would give the shape {list(found.shape)}")
         if found and found.dtype is dtype:
             return text
-        if (
-            found
-            and found.dtype.kind != dtype.kind
-            and not (found.dtype.is_integer and dtype.is_integer)
-        ):
+        if found and len({x.is_integer or x.kind for x in (found.dtype, dtype)}) > 1:
             raise Unsupported(f"we would give {found.dtype}")
         return f"tf.Cast({text}, {self._argument(expected.dtype)})"
 
@@ -224,7 +206,7 @@ class _Writer:
         text = f"{{{self.reads.setdefault(x, len(self.reads))}}}"
         if dtype not in (None, value.dtype):
             text = f"tf.Cast({text}, {self._argument(dtype)})"
-        return f"{text}[None]" if self._has_scalar_rows and value.ndim == 0 else text
+        return f"{text}[None]" if self._scalars_are_vectors and value.ndim == 0 else text
 
 
 def _check_rest(node: Node, rule: Rule, given: dict[str, Any]) -> None:
@@ -232,12 +214,9 @@ def _check_rest(node: Node, rule: Rule, given: dict[str, Any]) -> None:
     if "*" in rule.ignores:
         return
     for argument, (name, value) in zip(node.target._schema.arguments, given.items(), strict=True):
-        if name not in rule.parameters and name not in _IMPLIED and name not in rule.ignores:
-            is_usual = (
-                value == argument.default_value if argument.has_default_value() else not value
-            )
-            if not is_usual:
-                raise Unsupported(f"{name}={value}")
+        is_usual = value == argument.default_value if argument.has_default_value() else not value
+        if not (is_usual or name in rule.parameters or name in _IMPLIED or name in rule.ignores):
+            raise Unsupported(f"{name}={value}")
 
 
 def _compute_dtype(rule: Rule, given: dict[str, Any], result: Any) -> torch.dtype | None:
@@ -258,13 +237,11 @@ def _wrapped(x: object, dtype: torch.dtype | None) -> object:
     """PyTorch wraps an integer to the dtype of the tensor beside it, where NumPy would refuse."""
     if (
         type(x) is not int
-        or dtype in (None, torch.bool)
-        or dtype.is_floating_point
-        or dtype.is_complex
+        or dtype is None
+        or not (own := parse_dtype(dtype_name(dtype))).is_integer
     ):
         return x
-    limits = torch.iinfo(dtype)
-    return (x - limits.min) % 2**limits.bits + limits.min
+    return (x - own.min) % 2**own.bits + own.min
 
 
 def _is_alike(found: Sequence[int | None], expected: Sequence[Any]) -> bool:
@@ -274,10 +251,20 @@ def _is_alike(found: Sequence[int | None], expected: Sequence[Any]) -> bool:
     )
 
 
-def _order_in_storage(node: Node, given: dict[str, Any]) -> tuple[int, ...]:
+def _order_in_storage(node: Node, _: object) -> tuple[int, ...]:
     """`as_strided` counts in a tensor's storage, so that must hold just the tensor's elements."""
-    x = value_of(given["x"])
+    x = value_of(node.args[0])
     stored = example_of(x.untyped_storage().nbytes())
     if not is_dense(x) or stored != example_of(x.numel()) * x.element_size():
         raise Unsupported("strides into a tensor that is part of another")
     return memory_order(x)
+
+
+# The parameters that are no argument of the op. Each is made from the node and its first result.
+_DERIVED: dict[str, Callable[[Node, Any], object]] = {
+    "shape": lambda _, result: list(result.shape),
+    "dtype": lambda _, result: result.dtype,
+    "op": lambda node, _: node.target.overloadpacket.__name__,
+    "rank": lambda node, _: int(re.findall(r"(\d)d", str(node.target))[0]),
+    "order": _order_in_storage,
+}

@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import itertools
 import secrets
+import sys
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from compiler.request import Operand, Precision, Program, Request, Shape
+from compiler.request import Limits, Operand, Precision, Program, Request, Shape
 from kernel_cache.lru import Lru
 from kernelmill.profiles import current_profile
 from service.devices.cpu import CpuDevice
@@ -32,10 +34,15 @@ _LEAST_ALIKE = 4
 @functools.cache
 def engine_for(threads: int, gpu: int | None) -> Engine:
     """On as many cores as PyTorch uses, and on the GPU with this number, if any."""
+    # Limits protect a service from its callers. Here the only one is the machine's memory.
+    limits = Limits(expression_ops=sys.maxsize // 64, scalar_instructions=sys.maxsize)
+    new = functools.partial(
+        Engine, cpu=CpuDevice(threads), limits=limits, max_output_bytes=sys.maxsize
+    )
     if gpu is None:
-        return Engine(cpu=CpuDevice(threads))
+        return new()
     with torch.cuda.device(gpu if torch.cuda.is_available() else -1):
-        engine = Engine(cpu=CpuDevice(threads), gpu="auto")
+        engine = new(gpu="auto")
     if engine.gpu is None or engine.gpu.dlpack_device[1] != gpu:
         raise UnavailableError(
             f"Kernelmill cannot open GPU {gpu}: it needs the `gpu` extra, and sm_75 or later"
@@ -65,27 +72,22 @@ class _Runner:
 
     def _request(self, precision: Precision, *shapes: Shape) -> Request:
         """For these shapes of the inputs whose shapes vary."""
-        operands, declared = (
-            list(self._operands),
-            [self._program.inputs[at] for at in self._varying],
-        )
-        pairs = (
-            zip(x.shape, shape, strict=True) for x, shape in zip(declared, shapes, strict=True)
-        )
-        names = _size_names(
-            {name: size for x in pairs for name, size in x if isinstance(name, str)}
-        )
-        for at, x, shape in zip(self._varying, declared, shapes, strict=True):
-            operands[at] = Operand(x.name, x.dtype, shape, None, tuple(map(names.get, x.shape)))
+        operands, inputs = list(self._operands), self._program.inputs
+        formulas = [size for at in self._varying for size in inputs[at].shape]
+        names = _size_names(dict(zip(formulas, itertools.chain(*shapes), strict=True)))
+        for at, shape in zip(self._varying, shapes, strict=True):
+            own = tuple(map(names.get, inputs[at].shape))
+            operands[at] = operands[at]._replace(shape=shape, size_names=own)
         return Request(self._text, tuple(operands), precision=precision)
 
 
-def _size_names(sizes: dict[str, int]) -> dict[str | int, str]:
+def _size_names(sizes: dict[int | str, int]) -> dict[int | str, str]:
     """Dynamo gives each layer's cache a length of its own. As one name, they plan as one layer."""
-    counts, first = collections.Counter(sizes.values()), dict[int, str]()
+    named = {formula: size for formula, size in sizes.items() if isinstance(formula, str)}
+    counts, first = collections.Counter(named.values()), dict[int, str]()
     return {
-        name: first.setdefault(size, name) if counts[size] >= _LEAST_ALIKE else name
-        for name, size in sizes.items()
+        formula: first.setdefault(size, formula) if counts[size] >= _LEAST_ALIKE else formula
+        for formula, size in named.items()
     }
 
 

@@ -45,6 +45,7 @@ FUNCTIONS = [
     lambda x, y: (torch.complex(x, y).conj() * 2).abs() + torch.fft.rfft(x).real.sum(),
     lambda x, y: functional.dropout(x.t(), 0.3) + torch.rand(4) + torch.randn_like(y * 2).t(),
     lambda x, y: (x > 0) + (y > 0) * 2 + x.int() // 2 + x.abs().byte() * 2.5,
+    lambda x, y: (x.char() == 256, x.abs().byte() < -1, x.int() > 2**40, y.char() + 200),
 ]
 
 
