@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.harness import Row
 from benchmarks.serving.crowd import Round, crowd
 from benchmarks.serving.wire import Connection, Message, message
-from service.api.open_inference import DATATYPES
+from service.api.open_inference.requests import DATATYPES
 
 MOST_CLIENTS = 64
 _ROUNDS, _ROUND_SECONDS = 3, 1.0

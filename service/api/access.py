@@ -31,6 +31,7 @@ def is_loopback(address: str) -> bool:
 
 
 def is_open(path: str) -> bool:
+    """Whether the path can be had with no API key."""
     return _OPEN_PATHS.fullmatch(path) is not None
 
 
@@ -39,7 +40,7 @@ class Caller(NamedTuple):
     only_runs: bool = False
 
     def check_may(self, action: str) -> None:
-        """For each action that changes which models are stored or loaded."""
+        """Refuse an action that changes the stored or loaded models, if the key may only run."""
         if self.only_runs:
             raise HTTPException(
                 403,
@@ -51,8 +52,8 @@ class Caller(NamedTuple):
 _ANYONE = Caller(lane_of(NO_KEY))
 
 
-def _tag(key: str) -> str:
-    """The same in every service, for Redis and workers. It is too short to stand for the key."""
+def _key_tag(key: str) -> str:
+    """A name for the key in Redis and workers. It is too short to recover the key from."""
     return hashlib.pbkdf2_hmac("sha256", key.encode(), b"kernelmill lane", 4096, 4).hex()
 
 
@@ -60,12 +61,15 @@ class Access:
     def __init__(self, keys: Sequence[str], keys_that_only_run: Sequence[str]) -> None:
         # Digests have one length, so a comparison's time says nothing of a key's.
         self._callers = {
-            hashlib.sha256(x.encode()).digest(): Caller(lane_of(_tag(x)), x in keys_that_only_run)
+            hashlib.sha256(x.encode()).digest(): Caller(
+                lane_of(_key_tag(x)), x in keys_that_only_run
+            )
             for x in keys
         }
         self._last_local_host: bytes | None = None
 
     def check(self, scope: Scope, headers: Mapping[bytes, bytes]) -> Caller:
+        """Identify the caller, or raise an HTTPException of 401 or 403."""
         if not self._callers:
             _check_not_proxied(scope, headers)
             self._check_local(headers.get(b"host", b"").lower(), headers.get(b"origin"))
@@ -73,8 +77,8 @@ class Access:
             return self._check_key(headers.get(b"authorization", b""))
         return _ANYONE
 
-    def is_trusted(self, headers: Mapping[bytes, bytes]) -> bool:
-        """Whether a request for an open path could have had any other."""
+    def has_full_access(self, headers: Mapping[bytes, bytes]) -> bool:
+        """Whether a request for an open path would also be let into the paths that need a key."""
         try:
             return not self._callers or bool(self._check_key(headers.get(b"authorization", b"")))
         except HTTPException:
@@ -93,7 +97,7 @@ class Access:
         raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
     def _check_local(self, host: bytes, origin: bytes | None) -> None:
-        """A page can reach loopback by its own name (DNS rebinding) or from its own origin."""
+        """Refuse other sites' pages, which can reach loopback directly or by DNS rebinding."""
         if host != self._last_local_host:
             parsed = _HOST.fullmatch(host)
             name = (parsed[1] or parsed[2]).decode() if parsed else ""
@@ -109,11 +113,11 @@ class Access:
 
 
 def _check_not_proxied(scope: Scope, headers: Mapping[bytes, bytes]) -> None:
-    """A proxy on this machine makes anyone's request look local."""
+    """Refuse a proxied request: a proxy on this machine makes anyone's request look local."""
     if not _FORWARDING_HEADERS.isdisjoint(headers):
         sign = f"has the header {min(_FORWARDING_HEADERS.intersection(headers)).decode()}"
     elif scope["http_version"] == "1.0" and not is_open(scope["path"]):
-        sign = "is HTTP/1.0"  # The only trace that nginx's default proxy_pass leaves.
+        sign = "is HTTP/1.0"  # By default, nginx's proxy_pass leaves no other sign.
     else:
         return
     raise HTTPException(

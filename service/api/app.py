@@ -29,8 +29,8 @@ ROUTERS: list[APIRouter] = [
     compile.router,
     export.router,
     tensors.router,
-    inference.calls,
-    repository.router,  # Before a model's metadata, whose path would match /v2/models/stats.
+    inference.infer_router,
+    repository.router,  # It comes first, as /v2/models/{name} would match /v2/models/stats.
     inference.router,
     models.router,
     inputs.router,
@@ -51,7 +51,7 @@ def create_app(runtime: Runtime) -> FastAPI:
         lifespan=lambda _: runtime.running(),
         docs_url=None,  # FastAPI's own pages load their scripts from the internet.
         redoc_url=None,
-        redirect_slashes=False,  # Its Location would leave out a proxy's scheme and prefix.
+        redirect_slashes=False,  # A redirect would leave out a proxy's scheme and prefix.
         exception_handlers={HTTPException: _answer_http_error},
     )
     for router in ROUTERS:

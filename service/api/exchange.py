@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -18,18 +18,19 @@ from service.models.names import Reference
 from service.scheduling.admission import Reservation, WorkQueue
 from service.scheduling.runtime import Runtime
 from service.scheduling.statistics import JobTimes
-from service.system.deadline import Deadline, DeadlineError
+from service.system.deadline import NO_DEADLINE, Deadline, DeadlineError
 from service.system.lanes import Lane
 from service.system.planning import planning
 
 Result = TypeVar("Result")
 
-_NO_DEADLINE = Deadline()
-# Most work is over by then, and never pays for a second task.
+# A task watches for a disconnection only after this long, so most requests never pay for one.
 _WATCH_AFTER_SECONDS = 0.01
 
 
 class Exchange:
+    """The gateway makes one for each request, and a route finds it with `Exchange.of`."""
+
     def __init__(self, runtime: Runtime, scope: Scope, receive: Receive) -> None:
         self.runtime = runtime
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -42,7 +43,7 @@ class Exchange:
         self._has_gone = False
         # Waiting for the body uses this up, and its bytes earn it back at the minimum rate.
         self._patience_seconds = runtime.settings.stall_seconds
-        # For all the work on the request together, the time that its bytes travel aside.
+        # This bounds all the work on the request together, but not the time that its bytes travel.
         self.limit_seconds = runtime.settings.execute_seconds
         self._worked_seconds = 0.0
 
@@ -90,12 +91,12 @@ class Exchange:
         return b""
 
     async def fill(self, filler: Filler) -> bytes | memoryview:
-        """Feed it the body until either runs out. Returns what was read beyond it."""
+        """Feed the body to the filler until either runs out. Returns any bytes beyond its end."""
         rest: bytes | memoryview = b""
         try:
             while filler.missing_bytes and self._more_body:
                 rest = filler.feed(await self._receive_body(filler))
-                # Only now is nothing waiting in the server that the short cut could overtake.
+                # The server may now write straight to the filler, as it holds no earlier bytes.
                 self._scope[FILLER_KEY] = filler
         finally:
             self._scope.pop(FILLER_KEY, None)
@@ -130,15 +131,23 @@ class Exchange:
         )
         raise HTTPException(408, detail, {"Connection": "close"})
 
-    async def convert(self, is_long: bool, call: Callable[[Deadline], Result]) -> Result:
-        """Parse or print JSON: on a thread if it is long, so that the event loop stays free."""
-        return await self.run(self.runtime.parsing, call) if is_long else call(_NO_DEADLINE)
+    async def offload_if(self, is_long: bool, call: Callable[[Deadline], Result]) -> Result:
+        """Make the call on a thread if it is long, so that the event loop stays free."""
+        return await self.run(self.runtime.parsing, call) if is_long else call(NO_DEADLINE)
 
-    async def model(self, reference: Reference) -> Model:
+    async def open_model(self, reference: Reference) -> Model:
         if model := self.runtime.models.peek(reference):
             return model
         async with self.with_deadline():
             return await self.runtime.models.get(reference)
+
+    async def describe_model(self, reference: Reference) -> dict[str, Any]:
+        models = self.runtime.models
+        return await self.run(models.lookups, lambda _: models.store.describe(reference))
+
+    async def model_versions(self, reference: Reference) -> list[int]:
+        models = self.runtime.models
+        return await self.run(models.lookups, lambda _: models.store.versions(reference))
 
     @contextlib.contextmanager
     def counted_for(self, model: Model) -> Iterator[None]:
@@ -155,26 +164,31 @@ class Exchange:
             counts.note_success(self.started, job)
             metrics.note_success(model.name, job.queue_seconds, job.run_seconds, job.batch_size)
 
-    async def plan(self, request: Hashable, call: Callable[[], Result]) -> Result:
-        """Plan on a thread. A program that was quick to plan may take minutes at another shape."""
+    async def plan(self, key: Hashable, call: Callable[[], Result]) -> Result:
+        """Plan on a thread, as a program that was quick to plan may take minutes at another shape.
+
+        Calls with equal keys take turns, so that the later ones find the plan cached.
+        """
         async with self.with_deadline() as deadline:
             with planning(deadline):  # The thread runs in a copy of this context.
-                return await self.runtime.planning.run_in_turn(request, call)
+                return await self.runtime.planning.run_in_turn(key, call)
 
     async def run(self, queue: WorkQueue, call: Callable[[Deadline], Result]) -> Result:
+        """Make the call on one of the queue's threads, within the request's time limit."""
         async with self.with_deadline() as deadline:
             return await queue.run(call, deadline)
 
     @contextlib.asynccontextmanager
     async def with_deadline(self) -> AsyncIterator[Deadline]:
-        """Work that stops when the request's time is up or its client has gone."""
+        """Stop the block's work when the request's time is up or its client has gone."""
         started = time.monotonic()
         seconds = self.limit_seconds - self._worked_seconds
         deadline = Deadline(seconds)
         watchers: list[asyncio.Task[None]] = []
         timeout = asyncio.timeout(seconds)
         starter = asyncio.get_running_loop().call_later(
-            _WATCH_AFTER_SECONDS, lambda: watchers.append(asyncio.create_task(self._watch(timeout)))
+            _WATCH_AFTER_SECONDS,
+            lambda: watchers.append(asyncio.create_task(self._expire_on_disconnect(timeout))),
         )
         try:
             async with timeout:
@@ -195,7 +209,7 @@ class Exchange:
             for watcher in watchers:
                 watcher.cancel()
 
-    async def _watch(self, timeout: asyncio.Timeout) -> None:
+    async def _expire_on_disconnect(self, timeout: asyncio.Timeout) -> None:
         if self._more_body:  # Listening for the disconnection would swallow the body.
             return
         while (await self._receive())["type"] != "http.disconnect":

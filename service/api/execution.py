@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from compiler.errors import ProgramError, ValuesNeeded
 from compiler.frontend.operands import bind
 from compiler.plan import Plan, Tensor
-from compiler.request import HOST, Request
+from compiler.request import HOST, Operand, Request
 from service.api.exchange import Exchange
 from service.api.reading.body import Body
 from service.api.reading.operands import Operands
@@ -18,21 +18,25 @@ from service.scheduling.statistics import JobTimes
 
 
 async def plan_execution(exchange: Exchange, body: Body, operands: Operands) -> Plan:
+    """Plan the request. If an input's values decide the plan, this reads the body's tensors."""
     engine, (request, values, raw) = exchange.runtime.engine, operands
 
-    async def plan() -> Plan:
+    async def plan(request: Request) -> Plan:
         cached = engine.planned_already(request, HOST, values)
         return cached or await exchange.plan(request, lambda: _plan(engine, request, values))
 
     try:
-        return await plan()
+        return await plan(request)
     except ValuesNeeded:
         # An input that follows as bytes decides the plan, so those must be read first.
         limits = engine.limits_for(request)
-        bound = await exchange.convert(body.is_long, lambda _: bind(request, limits))
+        bound = await exchange.offload_if(body.is_long, lambda _: bind(request, limits))
+        if not request.operands:  # The top-level shape and dtype describe them all.
+            request = request._replace(operands=tuple(Operand(x.name) for x in bound))
+            raw = list(range(len(bound)))
         types = [Tensor(dtype, bound[at].shape) for at in raw if (dtype := bound[at].dtype)]
         values.update(zip(raw, await body.read_tensors(types), strict=True))
-        return await plan()
+        return await plan(request)
 
 
 async def run_plan(
@@ -48,7 +52,11 @@ async def run_plan(
     profile: bool = False,
     model: Model | None = None,
 ) -> Execution:
-    """Read the tensors that follow the JSON, and run. `json_bytes` is for the answer's text."""
+    """Read the tensors that follow the JSON, and run the plan.
+
+    `json_bytes` is the memory to reserve for the answer's text. `keep`, `free`, `spent` and
+    `profile` are as in `Job`.
+    """
     runtime = exchange.runtime
     request, values, raw = operands
     # Whatever can refuse the request does so before its tensors are read or allocated.

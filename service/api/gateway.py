@@ -16,7 +16,7 @@ from service.system import logs
 
 log = logging.getLogger(__name__)
 
-CLIENT_GONE = 499  # In logs and metrics only, as nginx has it.
+CLIENT_GONE = 499  # This is nginx's status for it, and appears only in logs and metrics.
 
 _USABLE_ID = re.compile(rb"[\w.:-]{1,64}")
 _POLLED_ROUTES = frozenset({"/healthz", "/readyz", "/metrics"})
@@ -60,11 +60,11 @@ class Gateway:
             await problem_for(error, scope["path"])(scope, receive, send_marked)
         finally:
             exchange.end()
-            del scope["exchange"]  # A cycle, which only the collector would free.
+            del scope["exchange"]  # This breaks a cycle that only the collector would free.
             self._record(scope, status, time.perf_counter() - exchange.started)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
-        # The route's pattern, never the URL: that is the caller's text, and may hold a secret.
+        # Only the route's pattern is recorded. The URL is the caller's text, and may hold a secret.
         route = scope["route"].path if "route" in scope else "other"
         self._runtime.metrics.observe_request(route, status, seconds)
         level = logging.DEBUG if status == 200 and route in _POLLED_ROUTES else logging.INFO

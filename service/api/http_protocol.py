@@ -17,7 +17,7 @@ from service.settings import Settings
 
 # While a request's scope has a Filler under this key, its body goes there and not to `receive`.
 FILLER_KEY = "kernelmill.filler"
-# In the scope once the whole body is in, so that reading it needs no timer.
+# A request's scope has this key once the whole body is in. Reading it then needs no timer.
 ARRIVED_KEY = "kernelmill.arrived"
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -71,7 +71,7 @@ class HttpProtocol(HttpToolsProtocol):
             fields = sum(len(name) + len(value) + 4 for name, value in self.headers)
             if len(self.url) + fields > MAX_HEAD_BYTES:
                 self._refusal = _HEAD_TOO_LARGE
-                raise ValueError  # Which stops the parser.
+                raise ValueError  # An exception in a callback stops the parser.
         self._head_bytes = 0
         if self._head_timer:
             self._head_timer.cancel()
@@ -110,13 +110,16 @@ class HttpProtocol(HttpToolsProtocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     def _await_head(self) -> None:
-        """Later bytes do not restart the timer, so a trickle cannot keep the connection open."""
+        """Start the head's timer. Later bytes do not restart it, so a trickle cannot outlast it."""
         if self._head_timer is None:
             seconds = self._settings.stall_seconds
             self._head_timer = self.loop.call_later(seconds, self.transport.close)
 
     def _restart_without_upgrade(self) -> bytes:
-        """The parser skips the body of a request with an Upgrade, so it gets the head anew."""
+        """Make a new parser, and return the head for it without the Upgrade header.
+
+        httptools skips the body of a request that has that header.
+        """
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         fields = [b"%s: %s\r\n" % field for field in self.headers if field[0] != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)

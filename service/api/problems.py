@@ -55,7 +55,7 @@ def is_open_inference(path: str) -> bool:
 
 
 def _classified(error: Exception) -> _Problem:
-    """Only messages written for users are repeated to them."""
+    """An error's status and message. Only messages written for users are repeated to them."""
     match error:
         case HTTPException():
             return _Problem(error.status_code, error.detail, error.headers)

@@ -17,12 +17,12 @@ from service.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# Longer than clients and proxies keep an idle connection, so that none reuses one as it closes.
+# Clients and proxies drop an idle connection sooner than this, so none reuses one as it closes.
 _KEEP_ALIVE_SECONDS = 75
 
 
 def serve(runtime: Runtime) -> None:
-    """Until SIGINT or SIGTERM. Requests in flight are then given time to finish."""
+    """Serve until SIGINT or SIGTERM. Requests in flight are then given time to finish."""
     config = uvicorn.Config(
         create_app(runtime),
         http=functools.partial(HttpProtocol, runtime.settings),  # type: ignore[arg-type]
@@ -41,13 +41,13 @@ def serve(runtime: Runtime) -> None:
         log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         if not runtime.settings.keys:
             log.info("there are no API keys, so any program on this machine may call")
-        gc.freeze()  # So that no collection during a request walks what the imports made.
+        gc.freeze()  # Collections during requests then skip what the imports made.
         uvicorn.Server(config).run([listener])
 
 
 def _listen(settings: Settings) -> socket.socket:
     try:
-        # IPv4 first, as that is what "localhost" is to most clients.
+        # IPv4 is preferred, as that is what "localhost" is to most clients.
         family, *_, address = min(
             socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
         )

@@ -1,7 +1,6 @@
 """The OpenAPI spec."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
@@ -13,9 +12,8 @@ from kernelmill import wire
 from service.api import problems
 from service.api.access import is_open
 from service.api.answering import schemas
-from service.api.open_inference import InferenceError
-
-Json = dict[str, Any]
+from service.api.open_inference.answers import InferenceError
+from service.engine.answers import Json
 
 _REFERENCE = "#/components/schemas/{model}"
 _MEANINGS = {
@@ -57,7 +55,7 @@ def failures(*statuses: int) -> dict[int | str, Json]:
 
 
 def request_body(model: type[BaseModel], required: bool = True, **other_content: Json) -> Json:
-    """Routes read their own bodies, to stream them within limits, so FastAPI cannot infer this."""
+    """Describe a JSON body. FastAPI cannot infer it, as routes stream their own bodies."""
     accepted = {**content("application/json", model), **other_content}
     return {"requestBody": {"required": required, "content": accepted}}
 
@@ -69,12 +67,13 @@ BINARY_ANSWER: dict[int | str, Json] = {
 
 
 def binary_request_body(model: type[BaseModel]) -> Json:
-    """JSON, which tensors' bytes may follow."""
+    """Describe a body of JSON that tensors' bytes may follow."""
     framing = {"name": wire.HEADER_LENGTH, "in": "header", **_FRAMING}
     return {**request_body(model, **content(wire.MEDIA_TYPE)), "parameters": [framing]}
 
 
 def describe(routes: Sequence[BaseRoute], root_path: str) -> Json:
+    """The whole spec: FastAPI's, with the security scheme and the errors of every route."""
     for route in routes:
         if isinstance(route, APIRoute):
             route.operation_id = route.unique_id = route.name

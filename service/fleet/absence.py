@@ -18,8 +18,11 @@ def _key(holder: str) -> str:
     return f"kernelmill:given-up:{holder}"
 
 
-def report_back(client: Any, tensors: TensorStore) -> None:
-    """A holder calls this each time before it renews its listing."""
+def drop_given_up(client: Any, tensors: TensorStore) -> None:
+    """Drop the tensors that were given up meanwhile. Call it before each renewal of a listing.
+
+    It also names the connection after the holder, which is what `is_connected` looks for.
+    """
     pipeline = client.pipeline(transaction=False)
     pipeline.client_setname(tensors.holder).zrange(_key(tensors.holder), 0, -1)
     _, given_up = pipeline.execute(raise_on_error=False)  # Redis may not let it name a connection.
@@ -32,13 +35,13 @@ def report_back(client: Any, tensors: TensorStore) -> None:
 
 
 def is_connected(client: Any, holder: str) -> bool:
-    """False too if Redis does not let us list its clients."""
+    """Whether the holder has a connection. It is False too if Redis forbids CLIENT LIST."""
     with contextlib.suppress(redis.ResponseError):
         return any(one.get("name") == holder for one in client.client_list())
     return False
 
 
 def give_up(client: Any, holder: str, ids: Sequence[str], idle_seconds: float) -> None:
-    """The record lasts until the tensors would have expired by themselves."""
+    """Record that these tensors are lost, for as long as they could still exist."""
     pipeline = client.pipeline(transaction=False).zadd(_key(holder), dict.fromkeys(ids, 0))
     pipeline.pexpire(_key(holder), round(idle_seconds * 1000)).execute()

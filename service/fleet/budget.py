@@ -7,7 +7,8 @@ from service.errors import BusyError
 _KEY = "kernelmill:budget"
 
 # Members read "bytes:job" and are scored by their expiry, in case their service dies. A job's id
-# starts with its key's tag. A key that holds up to a quarter may pass the limit by that much.
+# starts with its API key's tag. An API key that holds at most a quarter of the limit may take the
+# total up to a quarter past it.
 _RESERVE = """
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -31,11 +32,11 @@ return 1
 
 class TensorBudget:
     def __init__(self, client: Any) -> None:
-        self.limit_bytes = 0  # Known once Redis has answered, as is any worker.
+        self.limit_bytes = 0  # It is set once Redis has answered, before any worker is known.
         self._client = client
         self._reserve = client.register_script(_RESERVE)
 
-    def fit(self, redis_bytes: int) -> None:
+    def set_limit(self, redis_bytes: int) -> None:
         """Tensors get half of Redis. The rest is for kernels, messages and its own buffers."""
         self.limit_bytes = redis_bytes // 2
 

@@ -28,34 +28,34 @@ class TensorChunks:
     """
 
     def __init__(
-        self, job_id: str, role: str, tensors: Sequence[Tensor], may_ride: bool = True
+        self, job_id: str, role: str, tensors: Sequence[Tensor], may_inline: bool = True
     ) -> None:
         self._prefix = f"kernelmill:tensor:{job_id}:{role}:"
         self._tensors = tensors
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
-        self.is_inline = may_ride and self.nbytes <= INLINE_BYTES
+        self.is_inline = may_inline and self.nbytes <= INLINE_BYTES
         self.streamed_bytes = 0 if self.is_inline else self.nbytes
 
     @classmethod
     def on_demand(cls, job_id: str, position: int, tensor: Tensor) -> "TensorChunks":
-        """An input that is sent only if the worker asks for it, and so rides in no message."""
-        return cls(job_id, f"wanted{position}", [tensor], may_ride=False)
+        """An input that is sent only if the worker asks for it, and so is never inline."""
+        return cls(job_id, f"wanted{position}", [tensor], may_inline=False)
 
     def keys(self) -> list[str]:
         count = sum(-(-tensor.nbytes // CHUNK_BYTES) for tensor in self._tensors)
         return [] if self.is_inline else [f"{self._prefix}{index}" for index in range(count)]
 
     def inline(self, arrays: Sequence[Array]) -> list[memoryview]:
-        """The tensors' bytes if they are small enough to ride in their message, or nothing."""
+        """The tensors' bytes if they are small enough to go inside their message, or nothing."""
         return [raw_bytes(array) for array in arrays] if self.is_inline else []
 
     def stream(self, client: Any, arrays: Sequence[Array], deadline: Deadline) -> None:
-        """Write the chunks of tensors that are too large to ride in their message."""
+        """Write the chunks of tensors that are too large to go inside their message."""
         for key, chunk in zip(self.keys(), _chunks(arrays), strict=False):
             _write(client, key, chunk, deadline)
 
     def stream_as_read(self, client: Any, array: Array, deadline: Deadline, lease: str) -> None:
-        """Keep only a few chunks ahead of the reader, so that any size fits through Redis."""
+        """Write only a few chunks ahead of the reader, so that any size fits through Redis."""
         keys = self.keys()
         for index, (key, chunk) in enumerate(zip(keys, _chunks([array]), strict=True)):
             while index >= _CHUNKS_AHEAD and client.exists(keys[index - _CHUNKS_AHEAD]):
@@ -77,10 +77,10 @@ class TensorChunks:
     def receive(
         self, client: Any, inline: memoryview, deadline: Deadline, patience_seconds: float
     ) -> list[Array]:
-        """Every byte is written or it raises, as the arrays' memory has served other requests."""
+        """Read the tensors. It fills every byte or raises, as the memory held others' data."""
         arrays = pool.allocate_for(self._tensors)
         if self.is_inline:
-            Filler(map(raw_bytes, arrays)).feed(_sized(inline, self.nbytes))
+            Filler(map(raw_bytes, arrays)).feed(_checked_size(inline, self.nbytes))
             return arrays
         for key, chunk in zip(self.keys(), _chunks(arrays), strict=True):
             patience = Deadline(patience_seconds)
@@ -88,7 +88,7 @@ class TensorChunks:
                 deadline.check()
                 if patience.seconds_left < 0:
                     raise JobLostError("its tensors stopped arriving")
-            chunk[:] = _sized(popped[1], len(chunk))
+            chunk[:] = _checked_size(popped[1], len(chunk))
         return arrays
 
 
@@ -98,11 +98,11 @@ def _write(client: Any, key: str, chunk: memoryview, deadline: Deadline) -> None
 
 
 def expiry_ms(deadline: Deadline) -> int:
-    """A little past the deadline, so that a job that runs out of time is never taken for lost."""
+    """A key's lifetime: a little past the deadline, so that a late job is never taken for lost."""
     return round((max(deadline.seconds_left, 0) + 1) * 1000)
 
 
-def _sized(data: bytes | memoryview, nbytes: int) -> bytes | memoryview:
+def _checked_size(data: bytes | memoryview, nbytes: int) -> bytes | memoryview:
     if len(data) != nbytes:
         raise JobLostError("its tensors arrived with the wrong size")
     return data

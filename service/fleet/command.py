@@ -29,13 +29,14 @@ from service.system.supervisor import Supervisor
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
-# The least time from one start to the next, and the same for a device that could not be opened.
+# This is the least time from one start of a process to the next.
 _RESTART_SECONDS = 1.0
+# A device that could not be opened is tried again after this long.
 _RETRY_SECONDS = 15.0
 
 
 def run_workers(settings: Settings, device: DeviceKind, open_engine: EngineOpener) -> None:
-    """Until SIGTERM or SIGINT, after which running jobs finish. A second signal ends them."""
+    """Run until SIGTERM or SIGINT, and then let running jobs finish. A second signal ends them."""
     _check_redis(settings)
     slots = _slots(device)
     signals: list[int] = []
@@ -80,7 +81,7 @@ class _WorkerProcess(Supervisor):
 
 @contextlib.contextmanager
 def _stop_signals_held() -> Iterator[None]:
-    """A child forked meanwhile gets them only once it has handlers of its own, so misses none."""
+    """Block the stop signals, so that a child forked meanwhile has handlers before it gets one."""
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -105,7 +106,7 @@ def _slots(device: DeviceKind) -> list[Slot]:
 
 
 def _check_redis(settings: Settings) -> None:
-    """A Redis that is down may come up, but a wrong password will not come right."""
+    """Fail at once on a wrong password, but not on a Redis that is down, which may come up."""
     with contextlib.closing(open_redis(settings)) as client:
         try:
             client.ping()

@@ -18,9 +18,12 @@ TASK = "kernelmill.execute"
 _UNCOPIED_BYTES = 2**14
 
 
-def queue_name(device_or_holder: str) -> str:
-    """A worker reads its device's queue, and one of its own for jobs on its tensors."""
-    return f"kernelmill:queue:{device_or_holder}"
+def queue_name(address: str) -> str:
+    """The Celery queue of an address, which is a kind of device or a holder id.
+
+    A worker reads its device's queue, and its own for jobs on the tensors that it keeps.
+    """
+    return f"kernelmill:queue:{address}"
 
 
 def celery_queue(name: str) -> Any:
@@ -42,7 +45,7 @@ def make_celery(settings: Settings) -> Any:
     """Celery only wakes a worker for each job. Order, results, retries and limits are our own."""
     timeout = _timeout_seconds(settings)
     url, tls = _broker_address(_url(settings))
-    # These are meant for some other program, and would override what is set here.
+    # Such variables are meant for some other program, and would override what is set here.
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]
     app = Celery("kernelmill", fixups=[])
@@ -60,7 +63,7 @@ def make_celery(settings: Settings) -> Any:
         },
         broker_connection_retry_on_startup=True,
         broker_channel_error_retry=True,
-        # Once, on a new connection: the old one may lead to what is now a replica.
+        # One retry gets a new connection, as the old one may lead to what is now a replica.
         task_publish_retry_policy={"max_retries": 1, "interval_start": 0},
         task_ignore_result=True,
         task_serializer="json",
@@ -83,7 +86,10 @@ def _timeout_seconds(settings: Settings) -> float:
 
 
 def _broker_address(url: str) -> tuple[str, dict[str, Any] | None]:
-    """A URL as redis-py reads it, for Kombu, whose TLS by default checks no certificate."""
+    """Translate a URL of redis-py's into Kombu's URL and TLS options.
+
+    By default Kombu would check no certificate.
+    """
     parts = parse_url(url)  # type: ignore[no-untyped-call]
     login = ":".join(quote(parts.get(name, ""), safe="") for name in ("username", "password"))
     database = parts.get("db", 0)

@@ -32,7 +32,7 @@ from service.system.metrics import Metrics
 log = logging.getLogger(__name__)
 
 _REDIS_ERRORS = (redis.RedisError, kombu.exceptions.OperationalError, OSError)
-_SURVEYS_PER_LEASE = 20
+_POLLS_PER_LEASE = 20
 
 _Outcome = tuple[Reply, memoryview] | JobLostError
 
@@ -42,7 +42,7 @@ class _NeverStartedError(JobLostError):
 
 
 class Dispatcher:
-    """A `jobs.Fleet`. Its state belongs to the event loop, and its threads only talk to Redis."""
+    """The `Fleet` on Redis. The event loop owns its state, and its threads only talk to Redis."""
 
     def __init__(self, settings: Settings, tensors: TensorStore, metrics: Metrics) -> None:
         self._transport = RedisTransport(settings, tensors.holder)
@@ -50,8 +50,8 @@ class Dispatcher:
         self._retries = metrics.retries
         self._max_depth = settings.max_queue_depth
         self._lease_seconds = settings.lease_seconds
-        self._survey_seconds = settings.lease_seconds / _SURVEYS_PER_LEASE
-        # Apart, so that a small job never waits behind a large one's tensors.
+        self._poll_seconds = settings.lease_seconds / _POLLS_PER_LEASE
+        # There are two queues, so that a small job never waits behind a large one's tensors.
         self._publishing = WorkQueue("publish", 2, self._max_depth)
         self._transfers = WorkQueue("transfer", 4, self._max_depth)
         self.queues = [self._publishing, self._transfers]
@@ -61,11 +61,11 @@ class Dispatcher:
         self._abandoned: collections.deque[Attempt] = collections.deque(maxlen=self._max_depth * 4)
         self._known_workers: set[str] = set()
         self._is_redis_up = True
-        # After Redis was away, those who hold tensors have until then to be listed again.
+        # After Redis was away, holders of tensors have until this time to be listed again.
         self._reconnecting_until = 0.0
         self._idle_seconds = settings.tensor_idle_seconds
         self._is_closed = False
-        self._next_survey = asyncio.Event()
+        self._next_poll = asyncio.Event()
         metrics.watch_gauge(
             "worker_jobs",
             "Jobs that wait for a worker or run on one",
@@ -83,14 +83,14 @@ class Dispatcher:
         )
 
     async def start(self) -> None:
-        await self._survey()
-        self._surveying = asyncio.create_task(self._keep_surveying())
+        await self._poll()
+        self._polling = asyncio.create_task(self._keep_polling())
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._read_replies, args=[loop], name="reply", daemon=True).start()
 
     async def close(self) -> None:
         self._is_closed = True
-        await self._surveying  # Its last round erases what the last requests left.
+        await self._polling  # Its last round erases what the last requests left.
         await asyncio.to_thread(self._peer.leave)
 
     @property
@@ -101,8 +101,8 @@ class Dispatcher:
     def holders(self) -> list[str]:
         return self._transport.registry.holders
 
-    def workers_addresses(self, device: str) -> list[str]:
-        return self._transport.registry.workers_addresses(device)
+    def worker_holders(self, device: str) -> list[str]:
+        return self._transport.registry.worker_holders(device)
 
     def check_size(self, travelling_bytes: int) -> None:
         limit = self._transport.budget.limit_bytes
@@ -114,8 +114,8 @@ class Dispatcher:
 
     async def execute(self, job: Job, holder: str | None = None) -> Execution:
         if holder:
-            if not await self._finds(holder):
-                return await self._without_holder(job, holder)
+            if not await self._is_live(holder):
+                return await self._end_without_holder(job, holder)
             self.check_size(job.travelling_bytes)
         if not self._jobs.fits(lane := job.deadline.lane):
             raise BusyError(f"the workers' queue is full, at {self._max_depth}; try again soon")
@@ -127,17 +127,17 @@ class Dispatcher:
             self._depths[job.device] -= 1
             self._jobs.add(lane, -1)
 
-    async def _finds(self, holder: str) -> bool:
-        """Whether the holder is live. It may have joined since the last survey."""
-        surveys = 0  # The first may have begun before this call.
+    async def _is_live(self, holder: str) -> bool:
+        """Whether the holder is listed. It waits for a fresh poll, in case it has just joined."""
+        polls = 0  # The first poll may have begun before this call, so it takes two.
         while holder not in self.holders and self._is_redis_up:
-            if surveys >= 2 and time.monotonic() > self._reconnecting_until:
+            if polls >= 2 and time.monotonic() > self._reconnecting_until:
                 break
-            await self._next_survey.wait()
-            surveys += 1
+            await self._next_poll.wait()
+            polls += 1
         return holder in self.holders
 
-    async def _without_holder(self, job: Job, holder: str) -> Execution:
+    async def _end_without_holder(self, job: Job, holder: str) -> Execution:
         """End a job whose holder is not listed. A tensor that this calls lost stays lost."""
         kept = [x for x in job.inputs if type(x) is TensorRef and x.holder == holder]
         if not (kept or job.only_frees):
@@ -157,10 +157,10 @@ class Dispatcher:
         return Execution([], job.device, None, True, {})
 
     async def _attempt_twice(self, job: Job, holder: str | None) -> Execution:
-        """A lost job is sent again only once, or one that kills workers would visit them all."""
+        """Send a lost job again, but only once, as one that kills workers would visit them all."""
         lost: list[Attempt] = []
         was_started, why = False, ""
-        while not lost or (len(lost) < 2 and await self._recovered(job.device, holder)):
+        while not lost or (len(lost) < 2 and await self._await_redis(job.device, holder)):
             if lost:
                 self._retries.inc()
                 log.warning("sending the job again: %s", why)
@@ -171,20 +171,20 @@ class Dispatcher:
                 lost.append(attempt)
                 was_started |= not isinstance(error, _NeverStartedError)
                 why = str(error)
-        if holder and not await self._finds(holder):
-            return await self._without_holder(job, holder)
+        if holder and not await self._is_live(holder):
+            return await self._end_without_holder(job, holder)
         why = why if self._is_redis_up else "Redis cannot be reached"
         if not was_started:
             raise NotTakenError(f"no worker could take the job: {why}")
         how = "was lost twice, and is not sent again" if len(lost) == 2 else "was lost"
         raise UnavailableError(f"the job {how}: {why}")
 
-    async def _recovered(self, device: str, holder: str | None) -> bool:
-        """Wait out a short absence of Redis, for as long as a worker is still listed."""
-        while self._has_taker(device, holder):
+    async def _await_redis(self, device: str, holder: str | None) -> bool:
+        """Wait out a short absence of Redis. Returns False once no listed process is left."""
+        while self._has_live_process(device, holder):
             if self._is_redis_up:
                 return True
-            await asyncio.sleep(self._survey_seconds)
+            await asyncio.sleep(self._poll_seconds)
         return False
 
     async def _run(self, attempt: Attempt, job: Job) -> Execution:
@@ -201,8 +201,9 @@ class Dispatcher:
                     await self._transfers.run(self._supply, attempt, job, reply.wanted)
                 reply, inline = await _next_reply(outcomes)
             summary = reply.result()
-            named = summary.pop("outputs")
-            types = from_pairs(x for x in named if not isinstance(x, str))
+            # Each output is a kept tensor's id, or the type of an array that is sent back.
+            described = summary.pop("outputs")
+            types = from_pairs(x for x in described if not isinstance(x, str))
             attempt.outputs = TensorChunks(attempt.id, "out", types)
             self.check_size(attempt.outputs.nbytes)
             arrays = iter(await self._collect(attempt, inline))
@@ -212,7 +213,7 @@ class Dispatcher:
             raise
         finally:
             del self._pending[attempt.id]
-        outputs = [TensorRef.parse(x) if isinstance(x, str) else next(arrays) for x in named]
+        outputs = [TensorRef.parse(x) if isinstance(x, str) else next(arrays) for x in described]
         timings_ms = summary["timings_ms"]
         timings_ms["dispatch"] = (time.perf_counter() - started) * 1e3 - sum(timings_ms.values())
         if summary["profile"] is not None:
@@ -231,10 +232,11 @@ class Dispatcher:
 
     @contextlib.contextmanager
     def _writing(self, attempt: Attempt) -> Iterator[None]:
+        """Have the attempt erased again if it was abandoned while the block wrote its keys."""
         try:
             yield
         finally:
-            if attempt.deadline.seconds_left <= 0:  # It was given up while it was being written.
+            if attempt.deadline.seconds_left <= 0:
                 self._abandoned.append(attempt)
 
     async def _collect(self, attempt: Attempt, inline: memoryview) -> list[Array]:
@@ -245,7 +247,7 @@ class Dispatcher:
 
     @contextlib.contextmanager
     def _noticing_failure(self, kind: type[JobLostError]) -> Iterator[None]:
-        """Redis's own words go to the log only: they name its address."""
+        """Turn Redis's errors into `kind`. Their text names its address, so it is only logged."""
         try:
             yield
         except redis.OutOfMemoryError:
@@ -273,7 +275,8 @@ class Dispatcher:
             log.warning("the worker %s has left; %d remain", name, len(live))
         self._known_workers = live
 
-    def _has_taker(self, device: str, holder: str | None) -> bool:
+    def _has_live_process(self, device: str, holder: str | None) -> bool:
+        """Whether the holder is listed or, with none given, any worker that has the device."""
         if holder:
             return holder in self.holders
         return any(worker.device == device for worker in self.workers)
@@ -287,7 +290,7 @@ class Dispatcher:
                 elif received:
                     loop.call_soon_threadsafe(self._resolve, received[0].job_id, received)
             except _REDIS_ERRORS:
-                time.sleep(self._survey_seconds / 4)
+                time.sleep(self._poll_seconds / 4)
             except Exception:
                 log.exception("a reply could not be read")
 
@@ -295,14 +298,14 @@ class Dispatcher:
         if job_id in self._pending:
             self._pending[job_id][1].put_nowait(outcome)
 
-    async def _keep_surveying(self) -> None:
+    async def _keep_polling(self) -> None:
         while not self._is_closed:
-            await asyncio.sleep(self._survey_seconds)
-            await self._survey()
+            await asyncio.sleep(self._poll_seconds)
+            await self._poll()
 
-    async def _survey(self) -> None:
+    async def _poll(self) -> None:
         """Refresh the list of workers, and look for losses among the jobs that are taking long."""
-        before = time.monotonic() - self._survey_seconds
+        before = time.monotonic() - self._poll_seconds
         slow = [
             attempt
             for attempt, _ in self._pending.values()
@@ -311,24 +314,24 @@ class Dispatcher:
         try:
             losses = await asyncio.to_thread(self._find_losses, slow)
             self._note_redis(None)
-        except Exception as error:  # Whatever it is, the surveys must go on.
+        except Exception as error:  # Whatever it is, the polls must go on.
             self._note_redis(error)
-            stranded = [one for one in slow if not self._has_taker(one.device, one.holder)]
+            stranded = [one for one in slow if not self._has_live_process(one.device, one.holder)]
             losses = {attempt.id: JobLostError("Redis failed") for attempt in stranded}
         self._note_workers()
         for job_id, loss in losses.items():
             self._resolve(job_id, loss)
-        self._next_survey.set()
-        self._next_survey = asyncio.Event()
+        self._next_poll.set()
+        self._next_poll = asyncio.Event()
 
     def _find_losses(self, slow: list[Attempt]) -> dict[str, JobLostError]:
         self._peer.stay_listed()
         self._transport.refresh()
         self._erase_abandoned()
-        waiting, lost = self._transport.trace(slow)
+        waiting, lost = self._transport.waiting_and_lost(slow)
         losses = {one.id: JobLostError("its worker died, or Redis restarted") for one in lost}
         for attempt in waiting:
-            if not self._has_taker(attempt.device, attempt.holder):
+            if not self._has_live_process(attempt.device, attempt.holder):
                 losses[attempt.id] = _NeverStartedError(
                     f"no {attempt.device.upper()} worker is left"
                 )
@@ -336,7 +339,7 @@ class Dispatcher:
         return losses
 
     def _erase_abandoned(self) -> None:
-        """An attempt stays in the list until Redis has erased its keys, which also expire."""
+        """Erase abandoned attempts' keys. If Redis fails, the rest wait for the next poll."""
         while self._abandoned:
             self._transport.erase(self._abandoned[0])
             self._abandoned.popleft()

@@ -17,15 +17,15 @@ log = logging.getLogger(__name__)
 
 _BEATS_PER_LEASE = 10
 _UNLISTED_BEAT_SECONDS = 0.1
-# A consumer that Redis refuses is refused at its first request, well within this time.
-_PROOF_SECONDS = 0.05
+# A worker is listed once it has consumed for this long. Redis would have refused it by then.
+_PROBATION_SECONDS = 0.05
 
 
 class Heartbeat:
     def __init__(self, listing: Listing, leases: Leases, rehearse: Callable[[], None]) -> None:
         """`rehearse` raises a RedisError unless Redis would let the worker do a job."""
         self.is_draining = False
-        self.is_fit = False  # Whether a rehearsal has passed since the last failure.
+        self.can_work = False  # Whether a rehearsal has passed since the last failure.
         self._listing = listing
         self._leases = leases
         self._rehearse = rehearse
@@ -36,13 +36,13 @@ class Heartbeat:
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
 
-    def start(self, report_back: Callable[[], None]) -> None:
-        """`report_back` is called before each renewal of the worker's listing."""
-        self._report_back = report_back
+    def start(self, drop_given_up: Callable[[], None]) -> None:
+        """`drop_given_up` is called before each renewal of the worker's listing."""
+        self._drop_given_up = drop_given_up
         self._thread.start()
 
     def stop(self, *, is_replaced: bool) -> None:
-        """A worker that is being replaced stays listed, so that jobs wait for its successor."""
+        """End the beats. A worker that `is_replaced` stays listed, so that jobs wait for it."""
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join()
@@ -53,8 +53,8 @@ class Heartbeat:
         self._consuming_since = time.monotonic() if is_consuming else math.inf
 
     def note_failure(self, error: Exception) -> None:
-        """The entry is left to lapse, so that jobs wait out a short absence of Redis."""
-        self.is_fit = self._is_listed = False
+        """Stop taking jobs. The listing is left to lapse, so that jobs wait out a short outage."""
+        self.can_work = self._is_listed = False
         if str(error) != self._logged_failure:
             self._logged_failure = str(error)
             log.error("%s cannot take jobs: %s", self._listing.worker.name, error)
@@ -79,13 +79,13 @@ class Heartbeat:
                 return
 
     def _update_listing(self) -> None:
-        if not self.is_fit:
+        if not self.can_work:
             self._rehearse()
-            self.is_fit = True
+            self.can_work = True
         if self.is_draining:
             self._listing.extend(0)
-        elif time.monotonic() - self._consuming_since > _PROOF_SECONDS:
-            self._report_back()
+        elif time.monotonic() - self._consuming_since > _PROBATION_SECONDS:
+            self._drop_given_up()
             self._listing.extend(self._leases.seconds)
             name, _, target = self._listing.worker
             if not self._was_ever_listed:

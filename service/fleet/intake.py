@@ -1,4 +1,4 @@
-"""Which jobs a worker takes, and when: lanes in turn, and others' jobs beside a long one."""
+"""Which jobs a worker takes, and when: lanes in turn, and other lanes' jobs beside a long one."""
 
 import logging
 import threading
@@ -12,14 +12,14 @@ from service.fleet.leases import Claim, Leases
 
 log = logging.getLogger(__name__)
 
-# Behind a job that has run for less, another waits little, and may find a worker that is idle.
+# Jobs are taken beside one that has run this long. Until then they may find an idle worker.
 _LONG_SECONDS = 0.02
-_LOOK_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 _MOST_JOBS = 8
 
 
 class Intake:
-    """It runs one job at a time on its caller's thread, so a lone job makes no hop.
+    """Runs one job at a time on the caller's thread, so that a lone job changes no thread.
 
     While a job runs long and no worker is idle, each other lane may have one job beside it.
     """
@@ -41,7 +41,7 @@ class Intake:
         self._watcher: threading.Thread | None = None
 
     def serve(self, address: str) -> bool:
-        """Run the next job that waits there, if any. Returns once those beside it have ended."""
+        """Run the address's next job and wait for any beside it. Returns False if it has none."""
         if not (claim := self._leases.claim(address)):
             return False
         self._started[claim.lane] = time.monotonic()
@@ -65,20 +65,20 @@ class Intake:
 
     def _watch(self) -> None:
         while True:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
             if self._started:
                 try:
                     with self._changed:
                         self._take_beside()
-                except redis.RedisError:  # The heartbeat reports that.
+                except redis.RedisError:  # The heartbeat reports Redis's failures.
                     time.sleep(self._leases.seconds / 10)
 
     def _take_beside(self) -> None:
         if not (self._started and time.monotonic() - min(self._started.values()) > _LONG_SECONDS):
             return
-        self._addresses.reverse()  # So that neither always goes first.
+        self._addresses.reverse()  # The addresses take turns at going first.
         for address in self._addresses:
             has_room = len(self._started) < _MOST_JOBS and self._is_open()
-            if has_room and (claim := self._leases.claim(address, beside=list(self._started))):
+            if has_room and (claim := self._leases.claim(address, busy_lanes=list(self._started))):
                 self._started[claim.lane] = time.monotonic()
                 self._threads.submit(self._finish, claim)

@@ -1,11 +1,12 @@
 """A job's key in Redis, which holds first its message and then its worker's lease.
 
 The service writes the message, to expire with the job's deadline. One worker claims it, which
-leaves a short lease that the worker renews. So a job runs once,
-deleting the key cancels the job, and a key that vanishes is a lost job. Only Redis's clock is read.
+leaves a short lease that the worker renews. So a job runs once, deleting the key cancels the job,
+and a key that vanishes is a lost job. Only Redis's clock is read.
 
-The ids of the jobs that wait at an address are in a sorted set. An id starts with its lane's name
-and then the time, so the set holds each lane's jobs together and in order.
+A job is sent to an *address*: a kind of device, or the id of a holder of tensors. The ids of the
+jobs that wait at an address are in a sorted set. An id starts with its lane's name and then the
+time, so the set holds each lane's jobs together and in order.
 """
 
 import contextlib
@@ -19,8 +20,10 @@ from service.system.lanes import FREEING, Lane
 
 LEASED = b"@"
 
-# Each starts with a write that frees or takes no memory, after which a full Redis lets it finish.
-# A message that lies in Celery's queue shows that no worker is idle, and goes with the job.
+# Each script's first write needs no memory, after which a full Redis lets the script finish.
+# A claim looks at the lane that frees memory, then at the lanes after the last one served, and then
+# at all. A busy worker claims only if a message lies in Celery's queue, which shows that no worker
+# is idle, and it takes that message with the job.
 _CLAIM = """
 local lease_ms, prefix, last, freeing, needs_message = unpack(ARGV, 1, 5)
 if needs_message == '1' and redis.call('LLEN', KEYS[2]) == 0 then return nil end
@@ -92,17 +95,17 @@ class Leases:
         self.seconds = seconds
         self._client = client
         self._lease_ms = round(seconds * 1000)
-        # By job: its deadline, and a later one, by which its work must have noticed the first.
+        # Each running job's deadline, and a later one by which the job must have stopped.
         self._held: dict[str, tuple[Deadline, Deadline]] = {}
         self._last_lanes: dict[str, str] = {}
         self._claim = client.register_script(_CLAIM)
         self._reply = client.register_script(_REPLY)
 
-    def claim(self, address: str, beside: Sequence[str] = ()) -> Claim | None:
-        """The oldest job of the lane whose turn it is, of those that are not `beside`."""
-        last, needs_message = self._last_lanes.get(address, ""), beside and self._is_worker
+    def claim(self, address: str, busy_lanes: Sequence[str] = ()) -> Claim | None:
+        """Claim the oldest job of the lane whose turn it is, passing over the `busy_lanes`."""
+        last, needs_message = self._last_lanes.get(address, ""), busy_lanes and self._is_worker
         arguments = [self._lease_ms, job_key(""), last, FREEING.name, int(bool(needs_message))]
-        found = self._claim([waiting_key(address), queue_name(address)], [*arguments, *beside])
+        found = self._claim([waiting_key(address), queue_name(address)], [*arguments, *busy_lanes])
         if not found:
             return None
         claim = Claim(found[0].decode(), found[1], found[2] / 1000)
@@ -112,7 +115,7 @@ class Leases:
 
     @contextlib.contextmanager
     def holding(self, job_id: str, seconds: float) -> Iterator[Deadline]:
-        """The deadline of a claimed job, whose lease `renew_held` keeps meanwhile."""
+        """Give a claimed job its deadline, and have `renew_held` keep its lease meanwhile."""
         self._held[job_id] = Deadline(seconds), Deadline(seconds + self.seconds)
         try:
             yield self._held[job_id][0]
@@ -131,10 +134,10 @@ class Leases:
                 deadline.cancel()
 
     def renew(self, job_id: str) -> bool:
-        """False once nobody waits for the job."""
+        """Extend a job's lease. Returns False once nobody waits for the job."""
         return bool(self._client.pexpire(job_key(job_id), self._lease_ms))
 
     def reply(self, job_id: str, service_id: str, reply: bytes) -> bool:
-        """False, with nothing sent, once nobody waits for the job."""
+        """Send a reply. Returns False, and sends nothing, once nobody waits for the job."""
         keys = [job_key(job_id), replies_key(service_id)]
         return bool(self._reply(keys, [self._lease_ms, reply]))

@@ -18,7 +18,7 @@ from service.scheduling.jobs import Batch, Job, type_of
 from service.scheduling.references import TensorRef
 from service.system.deadline import DeadlineError
 
-# In a reply's `wanted`, in place of a weight's position: the text of the job's request.
+# A reply whose `wanted` is this, and not a weight's position, asks for the request's text.
 REQUEST_TEXT = -1
 
 _INLINE_REQUEST_BYTES = 2048
@@ -28,7 +28,7 @@ class JobLostError(UnavailableError):
     """A job's worker or its data is gone. Kernels are pure, so the job can be sent again."""
 
 
-# Those that keep their kind on the way back, each before its base class.
+# These errors keep their class on the way back. Each comes before its base class.
 _FAILURES = (
     NotBatchedError,
     NotFoundError,
@@ -41,15 +41,15 @@ _FAILURES = (
     CompilerError,
 )
 
-_summaries = weakref.WeakKeyDictionary[Plan, tuple[str, int]]()
+_request_fields_by_plan = weakref.WeakKeyDictionary[Plan, tuple[str, int]]()
 
 
 def request_text(request: Request, limits: Limits) -> bytes:
-    """The limits are the service's, so that a worker's own never refuse what it has accepted."""
-    return json.dumps([request, limits], separators=(",", ":"), default=_parts).encode()
+    """A request as JSON, with the service's limits, so that a worker's own never refuse it."""
+    return json.dumps([request, limits], separators=(",", ":"), default=_complex_as_json).encode()
 
 
-def _parts(number: complex) -> dict[str, float]:
+def _complex_as_json(number: complex) -> dict[str, float]:
     """The value of an input that decides a plan may be complex, which JSON lacks."""
     return {"real": number.real, "imag": number.imag}
 
@@ -80,19 +80,21 @@ class JobMessage(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, request_id: str, reply_to: str) -> "JobMessage":
-        request, long_bytes = _summary(job.plan) if job.plan else (None, 0)
+        request, long_bytes = _request_fields(job.plan) if job.plan else (None, 0)
         sources = [
             [x.digest] if type(x) is Weight else x.id if type(x) is TensorRef else None
             for x in job.inputs
         ]
-        types = list(map(as_pair, job.sent))
-        actions = job.device, sorted(job.keep), list(job.free), list(job.spent), job.only_frees
         return cls(
             request,
             long_bytes,
             sources,
-            types,
-            *actions,
+            list(map(as_pair, job.sent)),
+            job.device,
+            sorted(job.keep),
+            list(job.free),
+            list(job.spent),
+            job.only_frees,
             job.profile,
             job.batch,
             request_id,
@@ -112,13 +114,14 @@ class JobMessage(NamedTuple):
         return cls(*fields), inline
 
 
-def _summary(plan: Plan) -> tuple[str, int]:
-    if (summary := _summaries.get(plan)) is None:
+def _request_fields(plan: Plan) -> tuple[str, int]:
+    """A message's `request` and `long_request_bytes`."""
+    if (fields := _request_fields_by_plan.get(plan)) is None:
         text = request_text(plan.request, plan.limits)
         is_long = len(text) > _INLINE_REQUEST_BYTES
-        summary = (hashlib.sha256(text).hexdigest(), len(text)) if is_long else (text.decode(), 0)
-        _summaries[plan] = summary
-    return summary
+        fields = (hashlib.sha256(text).hexdigest(), len(text)) if is_long else (text.decode(), 0)
+        _request_fields_by_plan[plan] = fields
+    return fields
 
 
 class Reply(NamedTuple):
@@ -128,11 +131,11 @@ class Reply(NamedTuple):
     # The fields of an Execution. Each output is a kept tensor's id, or a dtype's name and a shape.
     summary: dict[str, Any] | None = None
     failure: tuple[str, list[Any]] | None = None  # The error's kind and arguments.
-    wanted: int | None = None
+    wanted: int | None = None  # The position of an input that the worker needs to be sent.
 
     @classmethod
     def of_failure(cls, job_id: str, error: Exception) -> "Reply":
-        """Only messages written for users leave the worker."""
+        """An error as a reply. Only messages that were written for users leave the worker."""
         for kind in _FAILURES:
             if isinstance(error, kind):
                 return cls(job_id, failure=(kind.__name__, list(error.args)))
@@ -163,7 +166,7 @@ def from_pairs(pairs: Iterable[tuple[str, Sequence[int]]]) -> list[Tensor]:
 
 
 def _as_tuples(value: Any) -> Any:
-    """JSON turns tuples into lists, which cannot be part of a key."""
+    """Restore the tuples that JSON has made lists, so that the value can be hashed."""
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 

@@ -13,7 +13,7 @@ from service.scheduling.references import is_worker
 _LIVE = "kernelmill:workers"
 _FAILING = "kernelmill:failing"
 
-# Longer than a supervisor waits before it tries a device again.
+# A failure is listed for longer than `kernelmill worker` waits before it tries a device again.
 FAILURE_SECONDS = 30
 
 # A lapsed entry stays a minute, so that a worker that has left differs from one that Redis forgot.
@@ -41,11 +41,11 @@ class Listing:
         self._announce = client.register_script(_ANNOUNCE)
 
     def extend(self, seconds: float) -> None:
-        """Be listed for this long from now. With 0, leave."""
+        """Stay listed for this long from now. With 0, the listing ends at once."""
         self._announce([_LIVE], [self._member, seconds])
 
     def report_failure(self, reason: str) -> None:
-        """Tell the services, if Redis lets us. It takes no script, as those may be what fails."""
+        """Tell the services, if Redis lets us. It uses no script, as scripts may be what fails."""
         member = json.dumps(Failure(self.worker.name, self.worker.device, reason))
         with contextlib.suppress(redis.RedisError):
             self._client.zadd(_FAILING, {member: self._client.time()[0] + FAILURE_SECONDS})
@@ -53,7 +53,7 @@ class Listing:
 
 
 class WorkerRegistry:
-    """The service's copy. If Redis restarts or goes quiet, each entry still lasts out its time."""
+    """A service's copy of the listings. Each lasts out its time even if Redis loses it."""
 
     def __init__(self, client: Any) -> None:
         self.failures: set[Failure] = set()
@@ -76,7 +76,7 @@ class WorkerRegistry:
         entries = self._entries.items()
         return {holder: x for holder, (x, until) in entries if until > now and is_worker(holder)}
 
-    def workers_addresses(self, device: str) -> list[str]:
+    def worker_holders(self, device: str) -> list[str]:
         return [holder for holder, one in self._live_workers().items() if one.device == device]
 
     @property

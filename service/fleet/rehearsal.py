@@ -16,7 +16,7 @@ def rehearse(client: Any, leases: Leases, device: DeviceKind) -> None:
     name = f"rehearsal:{secrets.token_hex(8)}"
     job, replies, chunk = job_key(name), replies_key(name), f"kernelmill:tensor:{name}"
     client.llen(queue_name(device))
-    with contextlib.suppress(redis.OutOfMemoryError):  # Each job is told of that.
+    with contextlib.suppress(redis.OutOfMemoryError):  # A full Redis fails jobs, not the worker.
         client.set(job, b"job", px=round(leases.seconds * 1000))
         client.zadd(waiting_key(name), {name: 0})
         leases.claim(name)

@@ -47,18 +47,19 @@ _REQUEST_TEXT_BYTES = 8 * 2**20
 _Fetch = Callable[[int, Tensor], Array]
 
 
-class Runner:
-    """Thread-safe."""
+class JobRunner:
+    """Runs claimed jobs in this process. It is thread-safe."""
 
-    def __init__(self, name: str, store: TensorStore, client: Any, leases: Leases) -> None:
+    def __init__(self, name: str, tensors: TensorStore, client: Any, leases: Leases) -> None:
         self._name = name
-        self._store = store
+        self._tensors = tensors
         self._client = client
         self._leases = leases
+        # Parsed requests by their text or digest, each with the size that it counts as.
         self._requests = Lru[str, tuple[Request, Limits, int]](_REQUEST_TEXT_BYTES, lambda x: x[2])
 
     def run(self, claim: Claim) -> redis.RedisError | None:
-        """If Redis fails, gives its error. The lease then lapses, and the job is sent again."""
+        """Run a job and reply. Returns any error of Redis's, after which the job is sent again."""
         started, lane = time.perf_counter(), lane_named(claim.lane)
         lane.enter()
         try:
@@ -80,10 +81,10 @@ class Runner:
     def _answer(
         self, job_id: str, message: JobMessage, inline: memoryview, deadline: Deadline
     ) -> str:
-        """Returns what became of the job, for the log."""
+        """Run the job, and send its outputs or its error. Returns the outcome, for the log."""
         try:
             job = self._receive(job_id, message, inline, deadline)
-            execution = self._store.run(job)
+            execution = self._tensors.run(job)
         except Exception as error:
             failure = Reply.of_failure(job_id, _for_user(error)).encode([])
             is_wanted = self._leases.reply(job_id, message.reply_to, failure)
@@ -103,8 +104,8 @@ class Runner:
             pass
         finally:
             if not is_wanted:
-                self._store.free([x for x in outputs if isinstance(x, str)])
-                chunks.erase(self._client)  # The service may have done so before the last came.
+                self._tensors.free([x for x in outputs if isinstance(x, str)])
+                chunks.erase(self._client)  # The service may have erased them before the last one.
         if not is_wanted:
             return _UNWANTED
         return f"ran {job.plan.id}" if job.plan else "moved or freed tensors"
@@ -136,9 +137,17 @@ class Runner:
                 inputs.append(
                     Weight(source[0], NUMPY_DTYPES[tensor.dtype], tensor.shape or (), read)
                 )
-        actions = frozenset(message.keep), message.free, message.spent, message.only_frees
         return Job(
-            plan, inputs, message.device, deadline, *actions, message.profile, message.as_batch
+            plan,
+            inputs,
+            message.device,
+            deadline,
+            keep=frozenset(message.keep),
+            free=message.free,
+            spent=message.spent,
+            only_frees=message.only_frees,
+            profile=message.profile,
+            batch=message.as_batch,
         )
 
     def _plan(self, message: JobMessage, fetch: _Fetch) -> Plan | None:
@@ -149,11 +158,12 @@ class Runner:
             if message.long_request_bytes:
                 text = fetch(REQUEST_TEXT, Tensor(UINT8, (message.long_request_bytes,))).tobytes()
             known = self._requests.put(message.request, (*read_request(text), len(text) + 1024))
-        engine = self._store.engine
-        return engine.plan(known[0], engine.device(message.device).target, known[1])
+        engine, (request, limits, _) = self._tensors.engine, known
+        return engine.plan(request, engine.device(message.device).target, limits)
 
 
 def _for_user(error: Exception) -> Exception:
+    """The error to send back in this one's place. An unexpected one is logged."""
     match error:
         case GpuLostError():
             return JobLostError(str(error))  # The fault may be this GPU's and not the job's.
@@ -161,7 +171,7 @@ def _for_user(error: Exception) -> Exception:
             return JobLostError("Redis failed")
         case MemoryError() | OSError(errno=errno.ENOMEM):
             return UnavailableError("the worker ran out of memory; send smaller tensors")
-        case NotBatchedError():
+        case NotBatchedError():  # This is routine, and the service runs the requests alone.
             return error
         case ProgramError() | NotFoundError() | UnavailableError() | DeadlineError():
             return error

@@ -1,4 +1,4 @@
-"""The service's dealings with Redis. They block, and so are for threads."""
+"""The service's dealings with Redis. They block, so call them from threads."""
 
 import functools
 import logging
@@ -26,7 +26,7 @@ from service.system.deadline import Deadline
 log = logging.getLogger(__name__)
 
 
-# In a service's list of replies, the sign that another service has a job for it.
+# This item in a service's list of replies says that another service has a job for it.
 JOB_WAITS = b"!"
 
 
@@ -64,15 +64,15 @@ class RedisTransport:
         self.client = open_redis(settings)
         self._celery = make_celery(settings)
         self._waking_message = functools.lru_cache(1024)(self._new_waking_message)
-        self._id = holder
-        self._patience = settings.lease_seconds
+        self._holder = holder
+        self._lease_seconds = settings.lease_seconds
         self._is_inspected = False
         self.registry = WorkerRegistry(self.client)
         self.budget = TensorBudget(self.client)
 
     def send(self, attempt: Attempt, job: Job) -> None:
         deadline = attempt.deadline
-        message = JobMessage.of(job, logs.request_id.get(), self._id)
+        message = JobMessage.of(job, logs.request_id.get(), self._holder)
         for lost in attempt.replaces:  # A lost attempt still holds a share of the budget.
             self.erase(lost)
         if attempt.budget_bytes:
@@ -102,19 +102,21 @@ class RedisTransport:
 
     def next_reply(self, seconds: float) -> tuple[Reply, memoryview] | bytes | None:
         """A reply, or JOB_WAITS for a job on this service's tensors, or None if neither came."""
-        if not (popped := self.client.blpop([replies_key(self._id)], seconds)):
+        if not (popped := self.client.blpop([replies_key(self._holder)], seconds)):
             return None
         data: bytes = popped[1]
         return data if data == JOB_WAITS else Reply.decode(data)
 
     def collect(self, attempt: Attempt, inline: memoryview) -> list[Array]:
-        """The outputs. It blocks only if they are streamed, or have a share of the budget."""
+        """Read the outputs. It blocks only if they are streamed, or have a share of the budget."""
         if (nbytes := attempt.outputs.streamed_bytes) > attempt.budget_bytes:
             # Data has decided their size, so only now can they have their share.
             self.budget.release(attempt.id, attempt.budget_bytes)
             attempt.budget_bytes = nbytes
             self.budget.reserve(attempt.id, nbytes, expiry_ms(attempt.deadline))
-        outputs = attempt.outputs.receive(self.client, inline, attempt.deadline, self._patience)
+        outputs = attempt.outputs.receive(
+            self.client, inline, attempt.deadline, self._lease_seconds
+        )
         if attempt.budget_bytes:
             self.budget.release(attempt.id, attempt.budget_bytes)
         return outputs
@@ -130,7 +132,7 @@ class RedisTransport:
         self.budget.release(attempt.id, attempt.budget_bytes)
 
     def refresh(self) -> None:
-        self.budget.fit(inspection.memory_bytes(self.client))
+        self.budget.set_limit(inspection.memory_bytes(self.client))
         known = self.registry.failures
         self.registry.refresh()
         for failure in self.registry.failures - known:
@@ -139,7 +141,7 @@ class RedisTransport:
             inspection.warn_of_risks(self.client)
             self._is_inspected = True
 
-    def trace(self, attempts: Sequence[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
+    def waiting_and_lost(self, attempts: Sequence[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
         """The attempts that no worker has claimed yet, and those whose key is gone."""
         pipeline = self.client.pipeline(transaction=False)
         for attempt in attempts:
@@ -149,28 +151,28 @@ class RedisTransport:
         return waiting, [attempt for attempt, state in states.items() if not state]
 
     def requeue_dropped(self, waiting: Sequence[Attempt]) -> None:
-        """A worker may die between taking a message and claiming a job, which never ran.
+        """Wake workers again for unclaimed jobs, as one may die between a message and its claim.
 
-        That is certain once the queue is empty. Until then the message is repeated ever more
+        The message is surely lost once the queue is empty. Until then it is repeated ever more
         rarely, which does no harm, as a job can be claimed only once.
         """
         emptied = {queue for queue in {x.queue for x in waiting} if not self.client.llen(queue)}
         for attempt in waiting:
             waited = time.monotonic() - (attempt.queued_at or 0)
-            if attempt.queue in emptied or waited > self._patience * attempt.times_queued:
+            if attempt.queue in emptied or waited > self._lease_seconds * attempt.times_queued:
                 self._enqueue(attempt)
 
     def _enqueue(self, attempt: Attempt) -> None:
         if attempt.is_for_a_service:
             pipeline = self.client.pipeline().rpush(attempt.queue, JOB_WAITS)
-            pipeline.pexpire(attempt.queue, round(self._patience * 1000)).execute()
+            pipeline.pexpire(attempt.queue, round(self._lease_seconds * 1000)).execute()
         else:
             self._wake_a_worker(attempt)
         attempt.queued_at = time.monotonic()
         attempt.times_queued += 1
 
     def _wake_a_worker(self, attempt: Attempt) -> None:
-        """An address's message is always the same, and making it once halves Celery's time."""
+        """Publish the address's Celery message. Making it only once halves Celery's time."""
         message = self._waking_message(attempt.address)
         with self._celery.producer_pool.acquire(block=True) as producer:
             producer.publish(

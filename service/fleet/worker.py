@@ -22,14 +22,14 @@ from service.engine import Engine
 from service.engine.self_check import check_gpu
 from service.errors import UnavailableError
 from service.executor.compile_pool import CompilePool
-from service.fleet.absence import report_back
+from service.fleet.absence import drop_given_up
 from service.fleet.connections import TASK, celery_queue, make_celery, open_redis, queue_name
 from service.fleet.heartbeat import Heartbeat
 from service.fleet.intake import Intake
 from service.fleet.leases import Claim, Leases
 from service.fleet.registry import Listing
 from service.fleet.rehearsal import rehearse
-from service.fleet.runner import Runner
+from service.fleet.runner import JobRunner
 from service.scheduling.jobs import Worker
 from service.scheduling.tensor_store import TensorStore
 from service.settings import Settings
@@ -60,13 +60,13 @@ class Slot(NamedTuple):
 
 
 class _Consumer(Consumer):  # type: ignore[misc]
-    """Tells the heartbeat whether it is consuming, and waits while the worker is unfit."""
+    """Tells the heartbeat whether it is consuming, and waits while Redis refuses the worker."""
 
     heartbeat: Heartbeat
 
     def ensure_connected(self, connection: Any) -> Any:
         """Reconnect at a steady pace. Celery would back off to 30 s, while jobs wait."""
-        _wait_until_fit(self.heartbeat)
+        _wait_until_able(self.heartbeat)
         state.maybe_shutdown()
         return connection.ensure_connection(
             lambda error, _: self.heartbeat.note_failure(error),
@@ -87,9 +87,9 @@ class _Consumer(Consumer):  # type: ignore[misc]
         super().on_connection_error_after_connected(error)
 
 
-def _wait_until_fit(heartbeat: Heartbeat) -> None:
+def _wait_until_able(heartbeat: Heartbeat) -> None:
     """Take no message until Redis would let us answer it, and so leave it to other workers."""
-    while not (heartbeat.is_fit or heartbeat.is_draining):
+    while not (heartbeat.can_work or heartbeat.is_draining):
         time.sleep(0.02)
 
 
@@ -103,12 +103,13 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
 
     def drain(*_: object) -> None:
         heartbeat.is_draining = True
-        state.should_stop = 0
+        state.should_stop = 0  # This is the status with which Celery is to exit.
 
     for number in STOP_SIGNALS:
         signal.signal(number, drain)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    # Each lane's jobs come one at a time, and the service has checked their size.
+    # One compile process will do, as a lane's jobs come one at a time. The service has already
+    # checked the size of their outputs.
     own = settings.model_copy(update={"compile_processes": 1, "max_output_bytes": sys.maxsize})
     with contextlib.ExitStack() as stack:
         stack.callback(heartbeat.stop, is_replaced=False)
@@ -122,7 +123,7 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
             listing.report_failure(f"it cannot start: {error}")
             return CANNOT_START
         tensors = TensorStore(engine, slot.holder, settings.tensor_idle_seconds)
-        runner = Runner(slot.worker.name, tensors, client, leases)
+        runner = JobRunner(slot.worker.name, tensors, client, leases)
 
         key_tags = set[str]()
 
@@ -130,7 +131,7 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
             tag = lane_named(claim.lane).key_tag
             if tag not in key_tags and tag not in (NO_KEY, FREEING.key_tag):
                 key_tags.add(tag)
-                # With two keys, one may soon keep the compiler from the other.
+                # With two API keys, one's compiles could hold up the other's.
                 if len(key_tags) == 2 and isinstance(engine.compiler, CompilePool):
                     engine.compiler.start_spare()
             error = runner.run(claim)
@@ -143,7 +144,7 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
 
         addresses = slot.worker.device, slot.holder
         intake = Intake(
-            leases, addresses, run, lambda: heartbeat.is_fit and not heartbeat.is_draining
+            leases, addresses, run, lambda: heartbeat.can_work and not heartbeat.is_draining
         )
 
         def execute(address: str) -> None:
@@ -151,7 +152,7 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
                 intake.serve(address)
             except redis.RedisError as error:
                 heartbeat.note_failure(error)
-            _wait_until_fit(heartbeat)
+            _wait_until_able(heartbeat)
 
         app = make_celery(settings)
         app.conf.task_queues = [celery_queue(queue_name(x)) for x in addresses]
@@ -168,13 +169,13 @@ def work(settings: Settings, slot: Slot, open_engine: EngineOpener) -> int:
             without_heartbeat=True,
         )
         gc.freeze()
-        heartbeat.start(functools.partial(report_back, client, tensors))
+        heartbeat.start(functools.partial(drop_given_up, client, tensors))
         controller.start()
         return int(controller.exitcode or 0)
 
 
 def _try_a_kernel(engine: Engine, worker: Worker) -> None:
-    """Prove the device. A broken one fails quickly, and so would take most of the fleet's jobs."""
+    """Test the device. A broken one fails quickly, and so would take most of the fleet's jobs."""
     result = engine.run("Abs", np.array([-7, 9], np.int16), device=worker.device)
     if result.tolist() != [7, 9]:
         raise UnavailableError(f"its test kernel gave {result.tolist()} for Abs of [-7, 9]")

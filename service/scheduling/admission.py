@@ -1,4 +1,4 @@
-"""Back-pressure: what is over a bound is refused at once. All of it belongs to one event loop."""
+"""Back-pressure: work that is over a bound is refused at once. Use all this on one event loop."""
 
 import asyncio
 import collections
@@ -15,7 +15,7 @@ from service.system.lanes import Lane, current_lane
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# For lanes that have no call running when others have taken all of a queue's threads.
+# These extra threads serve lanes that have no call running when all the usual ones are taken.
 _SPARE_THREADS = 4
 
 
@@ -34,8 +34,8 @@ class Allowance:
         if self.used + amount <= self.limit:
             return True
         share = -(-self.limit // 4)
-        modest = sum(x for x in self._held.values() if x <= share)
-        return self._held.get(user, 0) + amount <= share and modest + amount <= 2 * share
+        within_share = sum(x for x in self._held.values() if x <= share)
+        return self._held.get(user, 0) + amount <= share and within_share + amount <= 2 * share
 
     def add(self, user: Hashable, amount: int = 1) -> None:
         """A negative amount is given back."""
@@ -52,7 +52,7 @@ class WorkQueue:
 
     def __init__(self, name: str, threads: int, max_depth: int) -> None:
         self.name = name
-        self._calls = Allowance(max_depth)  # Those that are waiting or running.
+        self._calls = Allowance(max_depth)  # It counts those that wait and those that run.
         self._usual, self._most = threads, threads + _SPARE_THREADS * (threads > 1)
         self._threads = ThreadPoolExecutor(self._most, thread_name_prefix=name)
         self._running: list[Lane] = []
@@ -77,7 +77,7 @@ class WorkQueue:
             self._calls.add(lane, -1)
 
     async def run_in_turn(self, key: Hashable, call: Callable[[], Result]) -> Result:
-        """A lane's calls with equal keys run one at a time, so that the later find it cached.
+        """Run a lane's calls that have equal keys one at a time, so that later ones hit a cache.
 
         They wait on the event loop, and leave the threads to other work.
         """
@@ -109,42 +109,44 @@ class WorkQueue:
     async def _take_thread(self, lane: Lane) -> None:
         if self._has_thread_for(lane):
             return self._running.append(lane)
-        given: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(lane, collections.deque()).append(given)
+        granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(lane, collections.deque()).append(granted)
         try:
-            await given
+            await granted
         except asyncio.CancelledError:
-            if not given.cancelled():
-                self._give_back(lane)
-            elif given in (line := self._waiting.get(lane, collections.deque())):
-                line.remove(given)
+            if not granted.cancelled():
+                self._release_thread(lane)
+            elif granted in (queue := self._waiting.get(lane, collections.deque())):
+                queue.remove(granted)
             raise
 
     async def _on_thread(self, lane: Lane, call: Callable[[], Result]) -> Result:
         loop, future = asyncio.get_running_loop(), self._threads.submit(call)
 
-        def give_back_later(_: object) -> None:
+        def release_later(_: object) -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._give_back, lane)
+                loop.call_soon_threadsafe(self._release_thread, lane)
 
         try:
             return await asyncio.wrap_future(future)
         finally:
             if future.done():
-                self._give_back(lane)
+                self._release_thread(lane)
             else:
-                future.add_done_callback(give_back_later)
+                future.add_done_callback(release_later)
             del future  # Its exception would hold the call's tensors in a cycle.
 
-    def _give_back(self, lane: Lane) -> None:
+    def _release_thread(self, lane: Lane) -> None:
         self._running.remove(lane)
         while lanes := [x for x in self._waiting if self._has_thread_for(x)]:
-            line = self._waiting.pop(chosen := min(lanes, key=self._running.count))
-            if line and not (given := line.popleft()).cancelled():
+            queue = self._waiting.pop(chosen := min(lanes, key=self._running.count))
+            if queue and not (granted := queue.popleft()).cancelled():
                 self._running.append(chosen)
-                given.set_result(None)
-            if line:
-                self._waiting[chosen] = line  # Behind the others that have as few.
+                granted.set_result(None)
+            if queue:
+                self._waiting[chosen] = (
+                    queue  # It now follows other lanes that have as few threads.
+                )
 
 
 class Reservation:

@@ -29,7 +29,9 @@ from service.system.planning import planning
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED, _MODELS, _PROOFS_OF_A_MODEL = 4096, 256, 32
+_REMEMBERED = 4096
+_MOST_MODELS = 256
+_PROOFS_PER_MODEL = 32
 _PREPARING_SECONDS = 600
 _OTHER_BITS = (
     "a batch would add some of its sums in another order, and so change their last bits; "
@@ -37,33 +39,36 @@ _OTHER_BITS = (
 )
 
 
-class _Case(NamedTuple):
+class _BatchSpec(NamedTuple):
     """All that decides whether a batch may run."""
 
     request: Request
     limits: Limits
     device: DeviceKind
     positions: tuple[int, ...]
-    # Each number of rows that one of its requests has, and last their total.
+    # The distinct row counts of the batch's requests, followed by the row count of the batch.
     rows: tuple[int, ...]
     is_exact: bool
 
 
+# The ids of the plans for each of a spec's `rows`, or else the arguments of a NotBatchedError.
+_Verdict = list[str] | tuple[str, str]
+
+
 class _Unprepared(Exception):
-    pass
+    """Judging the batch needs slow work, which must be done in the background."""
 
 
 class BatchRunner:
-    """Thread-safe."""
+    """Runs joined jobs, or raises NotBatchedError. It is thread-safe."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._proofs = Lru[Hashable, tuple[Proof, ...]](_MODELS)
-        # By the ids of plans: those that are compiled, and whether a pair has given the same bits.
-        self._compiled = Lru[str, bool](_REMEMBERED)
-        self._trials = Lru[tuple[str, str], bool](_REMEMBERED)
-        # The ids of a case's plans, or else why it is refused, and for how much that holds.
-        self._verdicts = Lru[_Case, list[str] | tuple[str, str]](_REMEMBERED // 16)
+        self._proofs = Lru[Hashable, tuple[Proof, ...]](_MOST_MODELS)
+        self._compiled = Lru[str, bool](_REMEMBERED)  # The keys are the ids of plans.
+        # Whether a request's plan and a batch's plan, by their ids, have given the same bits.
+        self._spot_checks = Lru[tuple[str, str], bool](_REMEMBERED)
+        self._verdicts = Lru[_BatchSpec, _Verdict](_REMEMBERED // 16)
         self._preparing = threading.Lock()
 
     def run(self, job: Job, inputs: Sequence[Any]) -> Execution:
@@ -71,24 +76,24 @@ class BatchRunner:
         assert plan and batch
         rows = (*sorted(set(batch.rows)), sum(batch.rows))
         request = with_rows(plan.request, batch.positions, rows[-1])
-        case = _Case(request, plan.limits, job.device, batch.positions, rows, batch.is_exact)
-        *alone, together = self._plan_ids(case)
-        trials = [self._trials.get((x, together)) for x in alone] if batch.is_exact else []
-        if False in trials:
+        spec = _BatchSpec(request, plan.limits, job.device, batch.positions, rows, batch.is_exact)
+        *alone, together = self._plan_ids(spec)
+        checks = [self._spot_checks.get((x, together)) for x in alone] if batch.is_exact else []
+        if False in checks:
             raise NotBatchedError(_OTHER_BITS, "size")
         execution = self._engine.execute(request, inputs, job.device, job.deadline, (), plan.limits)
-        for count, plan_id, trial in zip(rows, alone, trials, strict=False):
-            if trial is None:
-                is_same = self._try(job, batch, inputs, count, execution)
-                if not self._trials.put((plan_id, together), is_same):
+        for count, plan_id, check in zip(rows, alone, checks, strict=False):
+            if check is None:
+                is_same = self._spot_check(job, batch, inputs, count, execution)
+                if not self._spot_checks.put((plan_id, together), is_same):
                     log.warning("%s and %s gave other bits, so are not batched", plan_id, together)
                     raise NotBatchedError(_OTHER_BITS, "size")
         return execution
 
-    def _try(
+    def _spot_check(
         self, job: Job, batch: Batch, inputs: Sequence[Any], rows: int, together: Execution
     ) -> bool:
-        """Run the last request that has these rows alone too, as a check on the compiler's word."""
+        """Run the last request that has this many rows alone too, and compare the bits."""
         assert job.plan
         member = max(at for at, count in enumerate(batch.rows) if count == rows)
         start, own = sum(batch.rows[:member]), list(inputs)
@@ -99,78 +104,80 @@ class BatchRunner:
         shares = split_outputs(together.outputs, job.plan.outputs, batch.rows)
         return all(map(_has_same_bits, alone.outputs, shares[member]))
 
-    def _plan_ids(self, case: _Case) -> list[str]:
+    def _plan_ids(self, spec: _BatchSpec) -> list[str]:
         try:
-            verdict = self._verdicts.get(case) or self._judge(case, None)
+            verdict = self._verdicts.get(spec) or self._judge(spec, None)
         except _Unprepared:
             if self._preparing.acquire(blocking=False):
-                threading.Thread(target=self._prepare, args=[case], daemon=True).start()
+                threading.Thread(target=self._prepare, args=[spec], daemon=True).start()
             raise NotBatchedError("its batches are being compiled", "moment") from None
         if isinstance(verdict, tuple):
             raise NotBatchedError(*verdict)
         return verdict
 
-    def _prepare(self, case: _Case) -> None:
+    def _prepare(self, spec: _BatchSpec) -> None:
         deadline = Deadline(_PREPARING_SECONDS)
         try:
             with planning(deadline):
-                self._judge(case, deadline)
+                self._judge(spec, deadline)
         except (UnavailableError, BusyError) as error:  # A later batch tries again.
             log.warning("a batch could not be compiled: %s", error)
         except Exception:
             log.exception("a batch could not be compiled")
-            self._verdicts.put(case, ("its batches could not be compiled", "model"))
+            self._verdicts.put(spec, ("its batches could not be compiled", "model"))
         finally:
             self._preparing.release()
 
-    def _judge(self, case: _Case, deadline: Deadline | None) -> list[str] | tuple[str, str]:
-        """With no deadline it does nothing slow, and raises _Unprepared instead."""
-        verdict: list[str] | tuple[str, str]
+    def _judge(self, spec: _BatchSpec, deadline: Deadline | None) -> _Verdict:
+        """Decide on a batch. With no deadline, it raises _Unprepared in place of slow work."""
+        verdict: _Verdict
         try:
-            verdict = self._checked(case, deadline)
+            verdict = self._checked_plan_ids(spec, deadline)
         except NotBatchedError as refusal:
             verdict = refusal.args
         except ProgramError as error:
             verdict = str(error), "size"
-        return self._verdicts.put(case, verdict)
+        return self._verdicts.put(spec, verdict)
 
-    def _checked(self, case: _Case, deadline: Deadline | None) -> list[str]:
-        requests = [with_rows(case.request, case.positions, count) for count in case.rows]
-        proofs = [self._proof(x, case, deadline) for x in requests]
+    def _checked_plan_ids(self, spec: _BatchSpec, deadline: Deadline | None) -> list[str]:
+        requests = [with_rows(spec.request, spec.positions, count) for count in spec.rows]
+        proofs = [self._proof(x, spec, deadline) for x in requests]
         if obstacle := proofs[-1].obstacle:
             raise NotBatchedError(obstacle, "size" if proofs[-1].is_by_size else "model")
         if any(x.meaning != proofs[-1].meaning for x in proofs):
             raise NotBatchedError(OTHER_MEANING, "size")
-        plans = [self._plan(x, case, deadline) for x in requests]
-        if case.is_exact and not all(add_alike(x, plans[-1]) for x in plans[:-1]):
+        plans = [self._plan(x, spec, deadline) for x in requests]
+        if spec.is_exact and not all(add_alike(x, plans[-1]) for x in plans[:-1]):
             raise NotBatchedError(_OTHER_BITS, "size")
         for plan in plans:
             if not self._compiled.get(plan.id):
                 if deadline is None:
                     raise _Unprepared
-                self._engine.prepare(plan.request, case.device, deadline, case.limits)
+                self._engine.prepare(plan.request, spec.device, deadline, spec.limits)
                 self._compiled.put(plan.id, True)
         return [plan.id for plan in plans]
 
-    def _proof(self, request: Request, case: _Case, deadline: Deadline | None) -> Proof:
-        key = family_of(request, "", case.limits), case.positions
+    def _proof(self, request: Request, spec: _BatchSpec, deadline: Deadline | None) -> Proof:
+        key = family_of(request, "", spec.limits), spec.positions
         known = self._proofs.get(key) or ()
         with contextlib.suppress(StopIteration):
             return next(x for x in known if x.covers(request))
         if deadline is None:
             raise _Unprepared
-        proof = prove(request, case.positions, case.limits)
-        self._proofs.put(key, (proof, *known)[:_PROOFS_OF_A_MODEL])
+        proof = prove(request, spec.positions, spec.limits)
+        self._proofs.put(key, (proof, *known)[:_PROOFS_PER_MODEL])
         return proof
 
-    def _plan(self, request: Request, case: _Case, deadline: Deadline | None) -> Plan:
-        target = self._engine.device(case.device).target
-        if deadline is None and plan_if_traced(request, target, case.limits) is None:
+    def _plan(self, request: Request, spec: _BatchSpec, deadline: Deadline | None) -> Plan:
+        target = self._engine.device(spec.device).target
+        if deadline is None and plan_if_traced(request, target, spec.limits) is None:
             raise _Unprepared
-        return self._engine.plan(request, target, case.limits)
+        return self._engine.plan(request, target, spec.limits)
 
 
 def _has_same_bits(x: Array, y: Array) -> bool:
-    """Any NaN stands for any other, as which one a sum keeps is not defined."""
-    is_number = (x == x) | (y == y) if x.shape == y.shape else None
-    return is_number is not None and np.asarray(x[is_number]).tobytes() == y[is_number].tobytes()
+    """Compare bits, but take all NaNs as equal: which one a sum keeps is not defined."""
+    if x.shape != y.shape:
+        return False
+    is_number = (x == x) | (y == y)
+    return np.asarray(x[is_number]).tobytes() == np.asarray(y[is_number]).tobytes()

@@ -1,4 +1,4 @@
-"""What the service asks of anything that executes requests."""
+"""Jobs, and the interface of the workers that run them in other processes."""
 
 import itertools
 import weakref
@@ -18,7 +18,7 @@ from service.scheduling.admission import WorkQueue
 from service.system.deadline import Deadline
 
 _DTYPES = {NUMPY_DTYPES[dtype]: dtype for dtype in DTYPES}
-# About a tenth of a second of one core, at most.
+# This many instructions take one core about a tenth of a second at most.
 _SHORT_INSTRUCTIONS = 2**28
 
 _work_bounds = weakref.WeakKeyDictionary[Plan, float]()
@@ -33,8 +33,8 @@ class Worker(NamedTuple):
 class Batch(NamedTuple):
     """Several requests for one model, whose inputs have been joined along their first axis."""
 
-    rows: tuple[int, ...]
-    # Those of the inputs that are joined. The others are the same for every request.
+    rows: tuple[int, ...]  # Each request's row count.
+    # The positions of the inputs that are joined. The others are the same for every request.
     positions: tuple[int, ...]
     # Whether each answer must have the bits that it has alone.
     is_exact: bool
@@ -46,14 +46,15 @@ class Job(NamedTuple):
     With no plan it only moves tensors: its outputs are its inputs, unless it `only_frees`.
     """
 
-    # Its request, and the dtypes and shapes of its tensors, hold for any target.
+    # The plan is for the host, but its request and its tensors' types hold for any target.
     plan: Plan | None
-    # As `plan.inputs` describes them: arrays, weights and references to kept tensors.
+    # The inputs are arrays, weights and references to kept tensors, in the plan's order.
     inputs: Sequence[Any]
     device: DeviceKind
     deadline: Deadline
-    keep: frozenset[int] = frozenset()  # Positions of outputs.
-    free: Sequence[str] = ()  # Tensors' ids and weights' digests, which need not exist.
+    keep: frozenset[int] = frozenset()  # The positions of the outputs that stay on the device.
+    # The ids of tensors and the digests of weights to drop before it runs. They need not exist.
+    free: Sequence[str] = ()
     # The ids of inputs that the caller will free once it has the outputs. The job only counts on
     # their room: if it freed them, a failure or a lost reply would leave neither them nor outputs.
     spent: Sequence[str] = ()
@@ -71,7 +72,7 @@ class Job(NamedTuple):
 
     @property
     def output_types(self) -> Sequence[Tensor]:
-        """A probe does not know them yet."""
+        """Empty for a probe, which only computes the sizes that the outputs depend on."""
         if self.plan:
             return () if self.plan.is_probe else self.plan.outputs
         return () if self.only_frees else list(map(type_of, self.inputs))
@@ -116,6 +117,7 @@ def type_of(value: Any) -> Tensor:
 
 
 def work_of(plan: Plan) -> float:
+    """An upper bound on the instructions that the plan runs."""
     if (work := _work_bounds.get(plan)) is None:
         work = _work_bounds[plan] = work_bound(plan.steps)
     return work
@@ -131,26 +133,26 @@ class Fleet(Protocol):
     queues: list[WorkQueue]
 
     async def start(self) -> None:
-        """Called on the event loop before the first request. Succeeds even if Redis is down."""
+        """Start on the event loop, before the first request. It succeeds even if Redis is down."""
 
     async def close(self) -> None: ...
 
     @property
     def workers(self) -> Sequence[Worker]:
-        """The live ones, with no I/O."""
+        """The live workers. It does no I/O."""
 
     @property
     def holders(self) -> Sequence[str]:
-        """The addresses of the live workers and services."""
+        """The holder ids of the live workers and services."""
 
-    def workers_addresses(self, device: DeviceKind) -> list[str]:
-        """Those of the live workers that have this device."""
+    def worker_holders(self, device: DeviceKind) -> list[str]:
+        """The holder ids of the live workers that have this device."""
 
     def check_size(self, travelling_bytes: int) -> None:
         """Raise TooLargeError if a job's tensors could never travel to a worker or back."""
 
     async def execute(self, job: Job, holder: str | None = None) -> Execution:
-        """Run at that address, or on any worker of the job's kind.
+        """Run the job at that holder, or else on any worker that has the job's device.
 
-        It is cancelled if its time or its client goes.
+        Cancelling the call stops the job.
         """

@@ -10,14 +10,15 @@ from service.system.deadline import Deadline
 from service.system.resources import usable_cores
 
 _OVERDUE_SECONDS = 1.0
-# Half a millisecond at the very most, and usually less than a hop to a thread and back.
+# A job of this many instructions runs on the event loop. It takes half a millisecond at the very
+# most, and usually less than a hop to a thread and back.
 _INLINE_INSTRUCTIONS = 1_000_000
 
 
 class LocalExecutor:
-    def __init__(self, store: TensorStore, max_queue_depth: int) -> None:
-        self._store = store
-        self._engine = store.engine
+    def __init__(self, tensors: TensorStore, max_queue_depth: int) -> None:
+        self._tensors = tensors
+        self._engine = tensors.engine
         # These threads mostly wait: for the shared cache, for a lock or for a compile process.
         self.compiles = WorkQueue("compile", 64, max_queue_depth)
         self._runs = {
@@ -29,7 +30,7 @@ class LocalExecutor:
 
     @property
     def overdue_jobs(self) -> int:
-        """Those that should have stopped, and still hold a thread."""
+        """The number of jobs that should have stopped, and still hold a thread."""
         return sum(deadline.seconds_left < -_OVERDUE_SECONDS for deadline in self._running[:])
 
     def compiled_already(self, plan: Plan) -> Compiled | None:
@@ -46,7 +47,7 @@ class LocalExecutor:
         if job.plan and not is_loaded:
             arguments = job.plan.request, job.device, job.deadline
             stages_ms = await self.compiles.run(self._engine.prepare, *arguments)
-            # Other plans may have pushed it out of the cache meanwhile.
+            # Other plans may have pushed this one out of the cache meanwhile.
             is_loaded = self._engine.is_loaded(job.plan.request, job.device)
         if is_loaded and self._is_brief(job):
             execution = self._execute(job)
@@ -61,7 +62,7 @@ class LocalExecutor:
         if (
             job.device != "cpu"
             or job.plan is None
-            or job.profile  # That plans the program again.
+            or job.profile  # A profile plans the program again.
             or job.batch
             or work_of(job.plan) > _INLINE_INSTRUCTIONS
         ):
@@ -74,6 +75,6 @@ class LocalExecutor:
     def _execute(self, job: Job) -> Execution:
         self._running.append(job.deadline)
         try:
-            return self._store.run(job)
+            return self._tensors.run(job)
         finally:
             self._running.remove(job.deadline)

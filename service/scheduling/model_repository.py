@@ -29,8 +29,8 @@ _IDLE_SECONDS = 600
 _MOST_OPEN = 256
 
 
-class Catalog:
-    """`free` is given the digests of weights that no model in use has any longer."""
+class ModelRepository:
+    """Keeps models open. It calls `free` with the digests of weights that none of them needs."""
 
     def __init__(
         self,
@@ -41,11 +41,12 @@ class Catalog:
         self.store = store
         self._free = free
         self.lookups = WorkQueue("store", 8, max_queue_depth)
-        # A call in these has a child process, which may use much memory. Uploads have their own
-        # queue, so that they never hold up a request whose model is not open yet.
+        # Opening and importing start a child process, which may use much memory. Imports have their
+        # own queue, so that they never hold up a request whose model is not open yet.
         self.opens = WorkQueue("open", 2, max_queue_depth)
         self.imports = WorkQueue("import", 2, max_queue_depth)
-        # Work that reads the whole store, or waits for its lock, never holds up a lookup.
+        # A survey reads much of the store. It has its own queue, as does work that waits for the
+        # store's lock, so that neither holds up a lookup.
         self.surveys = WorkQueue("survey", 2, max_queue_depth)
         self._deletes = WorkQueue("delete", 2, max_queue_depth)
         self._collections = WorkQueue("collect", 1, max_queue_depth)
@@ -55,7 +56,7 @@ class Catalog:
         self._collected_at = self._probed_at = -math.inf
         self._probe_failure: str | None = None
         self._open = cachetools.TTLCache[tuple[str, int], Model](_MOST_OPEN, _IDLE_SECONDS)
-        # Devices may still hold the weights of a model that has been idle too long to be open.
+        # These outlast `_open`'s entries, as devices may still hold an idle model's weights.
         self._digests: dict[tuple[str, int], set[str]] = {}
         self._fresh = cachetools.TTLCache[Reference, Model](_MOST_OPEN, _FRESH_SECONDS)
         self._searches: dict[Reference, asyncio.Task[Model]] = {}
@@ -81,10 +82,11 @@ class Catalog:
         return [model for key in list(self._open) if (model := self._open.get(key))]
 
     def peek(self, reference: Reference) -> Model | None:
+        """The model if it was looked up within the last second. It does no I/O."""
         return self._fresh.get(reference)
 
     async def get(self, reference: Reference) -> Model:
-        """Callers share one search, which goes on without them: opening may take a while."""
+        """Find and open a model. Callers share one search, which goes on if they give up."""
         if reference not in self._searches:
             search = self._searches[reference] = asyncio.create_task(self._search(reference))
             search.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -106,7 +108,7 @@ class Catalog:
         self.unloaded.add(name)
 
     async def delete(self, reference: Reference) -> None:
-        """It goes on if its caller gives up, so that what is deleted is also freed."""
+        """Delete a model. The work goes on if the caller gives up, so its blobs are freed too."""
         await asyncio.shield(self._delete(reference))
 
     async def _delete(self, reference: Reference) -> None:
@@ -119,7 +121,7 @@ class Catalog:
             await self._collections.run(self._collect_once, time.monotonic())
 
     def _collect_once(self, deleted_at: float) -> None:
-        """One collection serves all the deletes that were done before it began."""
+        """Collect unused blobs, unless a collection has begun since the delete."""
         if self._collected_at <= deleted_at:
             self._collected_at = time.monotonic()
             self.store.collect()
@@ -134,7 +136,7 @@ class Catalog:
             self._probed_at = time.monotonic()
 
     async def _keep_watching(self) -> None:
-        """An open model keeps its blobs on the disk, even once another service has deleted it."""
+        """Close models that another service has deleted, as an open one pins its blobs on disk."""
         while True:
             await asyncio.sleep(_FRESH_SECONDS if self.store.is_local else _BUCKET_WATCH_SECONDS)
             try:
@@ -179,7 +181,7 @@ class Catalog:
             self._digests.setdefault(key, set()).update(x.digest for x in model.weights)
         self._open[key] = model
         self.unloaded.discard(model.name)
-        if is_latest:  # Clients may still be using the one before it.
+        if is_latest:  # The previous version stays open, as clients may still be using it.
             self._close(model.name, lambda version: version < model.version - 1)
 
     def _close(self, name: str, is_unwanted: Callable[[int], bool]) -> None:
@@ -192,12 +194,12 @@ class Catalog:
             self._free(list(unused))
 
     def _drop_expired(self) -> None:
-        """These caches hide an entry that has expired, but hold it until something is added."""
+        """Release expired entries, which a TTLCache hides but holds until something is added."""
         self._fresh.expire()
         self._open.expire()
 
     def _forget_searches(self, name: str) -> None:
-        """What was found before this service changed the model must not be used after it."""
+        """Discard what was found of a model before this service changed it."""
         for found in (self._fresh, self._searches):
             for reference in [one for one in found if one.name == name]:
                 with contextlib.suppress(KeyError):

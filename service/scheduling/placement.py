@@ -28,22 +28,22 @@ from service.system.lanes import FREEING, current_lane
 Key = TypeVar("Key")
 
 _FREEING_SECONDS = 60
-# An idle worker frees well within this time. A busy one has the job in its queue by then.
+# An idle worker frees tensors well within this time. A busy one has the job in its queue by then.
 _FREEING_WAIT_SECONDS = 0.1
 
 
 class Placement:
-    """It belongs to the event loop."""
+    """Chooses a job's device and process, and runs it there. Use it on the event loop."""
 
     def __init__(
         self,
-        store: TensorStore,
+        tensors: TensorStore,
         local: LocalExecutor,
         fleet: Fleet | None,
         budget: Allowance,
         require_gpu: bool,
     ) -> None:
-        self._store = store
+        self._tensors = tensors
         self._local = local
         self._fleet = fleet
         self._budget = budget
@@ -55,7 +55,7 @@ class Placement:
         """With kept tensors among the inputs, "auto" is the device that has most of their bytes."""
         kept = [x for x in inputs if type(x) is TensorRef and asked in ("auto", x.device)]
         if kept:
-            return _heaviest((x.device, x.nbytes) for x in kept)
+            return _largest_total((x.device, x.nbytes) for x in kept)
         if asked == "cpu":
             return "cpu"
         if self._has_own("gpu") or self._fleet_has("gpu"):
@@ -68,17 +68,17 @@ class Placement:
             )
         return "cpu"
 
-    def places(self) -> list[tuple[DeviceKind, str]]:
-        """Each device that new jobs may go to, with its holder's address."""
+    def live_devices(self) -> list[tuple[DeviceKind, str]]:
+        """Each device that new jobs may go to, with the holder id of its process."""
         found = []
         for device in get_args(DeviceKind):
-            holders = self._fleet.workers_addresses(device) if self._fleet else []
-            own = [self._store.holder] * self._has_own(device)
+            holders = self._fleet.worker_holders(device) if self._fleet else []
+            own = [self._tensors.holder] * self._has_own(device)
             found += [(device, holder) for holder in holders or own]
         return found
 
     def jobs_to_fill(self, device: DeviceKind) -> int:
-        """How many keep a device busy. A worker needs one more that is on its way."""
+        """How many jobs keep a device busy. Each worker needs one running and one on its way."""
         workers = self._fleet.workers if self._fleet else ()
         return max(1, 2 * sum(x.device == device for x in workers))
 
@@ -107,7 +107,7 @@ class Placement:
         try:
             return await self._execute_beside_inputs(job)
         except DeviceFullError as full:
-            if execution := await self._execute_with_room(job, full.holder):
+            if execution := await self._execute_elsewhere(job, full.holder):
                 return execution
             raise
 
@@ -116,11 +116,13 @@ class Placement:
         if not (kept or job.free or job.preferred_holder):
             return await self._execute_anywhere(job)
         usable = [(x.holder, x.nbytes) for x in kept if x.device == job.device]
-        holder = _heaviest(usable) if usable else self._preferred_holder(job)
+        holder = _largest_total(usable) if usable else self._preferred_holder(job)
         reservation = Reservation(self._budget)
         try:
-            job = await self._with_values(job, {x for x in kept if x.holder != holder}, reservation)
-            # The job still carries them all, so that its own process has freed its share first.
+            job = await self._with_fetched(
+                job, {x for x in kept if x.holder != holder}, reservation
+            )
+            # The job's own holder frees its part of `job.free` itself, before the job runs.
             self.free_tensors(x for x in job.free if not (holder and x.startswith(holder)))
             return await (self.execute_at(job, holder) if holder else self._execute_anywhere(job))
         finally:
@@ -128,22 +130,22 @@ class Placement:
 
     def _preferred_holder(self, job: Job) -> str | None:
         fleet = job.preferred_holder and self.fleet_for(job.device, job.travelling_bytes)
-        is_alive = fleet and job.preferred_holder in fleet.workers_addresses(job.device)
+        is_alive = fleet and job.preferred_holder in fleet.worker_holders(job.device)
         return job.preferred_holder if is_alive else None
 
-    async def _execute_with_room(self, job: Job, full: str) -> Execution | None:
-        """Try each other worker of the job's device. None if none can keep the outputs."""
-        holders = self._fleet.workers_addresses(job.device) if self._fleet else []
+    async def _execute_elsewhere(self, job: Job, full_holder: str) -> Execution | None:
+        """Try the job's device in each other process. Returns None if none can keep the outputs."""
+        holders = self._fleet.worker_holders(job.device) if self._fleet else []
         random.shuffle(holders)
         if job.device == "gpu" and self._has_own("gpu"):
-            holders.append(self._store.holder)
+            holders.append(self._tensors.holder)
         kept = {x for x in job.inputs if type(x) is TensorRef}
         reservation = Reservation(self._budget)
         try:
-            for holder in (x for x in holders if x != full):
+            for holder in (x for x in holders if x != full_holder):
                 with contextlib.suppress(DeviceFullError, NotTakenError, TooLargeError):
                     moved = {x for x in kept if (x.holder, x.device) != (holder, job.device)}
-                    job = await self._with_values(job, moved, reservation)
+                    job = await self._with_fetched(job, moved, reservation)
                     kept -= moved
                     return await self.execute_at(job, holder)
         finally:
@@ -151,23 +153,23 @@ class Placement:
         return None
 
     async def free_spent(self, ids: Sequence[str]) -> None:
-        """As `free_tensors`, but ahead of whatever the client asks next, of any service."""
+        """As `free_tensors`, but wait briefly, so that the client's next request finds the room."""
         self.free_tensors(ids)
         holders = {TensorRef.parse(tensor_id).holder for tensor_id in ids}
         if tasks := [task for holder, task in self._freeing.items() if holder in holders]:
             await asyncio.wait(tasks, timeout=_FREEING_WAIT_SECONDS)
 
     def free_tensors(self, ids: Iterable[str]) -> None:
-        """In the background. A tensor that this cannot reach expires."""
+        """Free tensors in the background. One that cannot be reached is left to expire."""
         for tensor_id in ids:
             self._free_at(TensorRef.parse(tensor_id).holder, [tensor_id])
 
     def free_weights(self, digests: Sequence[str]) -> None:
-        """In the background, on every device of the fleet."""
-        for holder in {self._store.holder, *(self._fleet.holders if self._fleet else ())}:
+        """Free weights in the background, on every device of the fleet."""
+        for holder in {self._tensors.holder, *(self._fleet.holders if self._fleet else ())}:
             self._free_at(holder, digests)
 
-    async def _with_values(
+    async def _with_fetched(
         self, job: Job, tensors: Iterable[TensorRef], reservation: Reservation
     ) -> Job:
         """The job with these of its tensors fetched from where they are."""
@@ -182,8 +184,8 @@ class Placement:
         return job._replace(inputs=inputs)
 
     async def execute_at(self, job: Job, holder: str) -> Execution:
-        if holder == self._store.holder:
-            if not self._has_own(job.device):  # Only an id that was made up says so.
+        if holder == self._tensors.holder:
+            if not self._has_own(job.device):  # Only a made-up id can name a device that we lack.
                 raise next(x for x in job.inputs if type(x) is TensorRef).orphaned()
             return await self._local.execute(job)
         if self._fleet is None:
@@ -200,9 +202,9 @@ class Placement:
         return await self._local.execute(job)
 
     def _free_at(self, holder: str, names: Sequence[str]) -> None:
-        """Each holder has one such job at a time, and names gather meanwhile for its next."""
-        if holder == self._store.holder:
-            self._store.free(names)
+        """Free tensors or weights. A holder gets one such job at a time, and the rest gather."""
+        if holder == self._tensors.holder:
+            self._tensors.free(names)
         elif self._fleet and holder in self._fleet.holders:
             if holder not in self._unfreed:
                 self._freeing[holder] = asyncio.create_task(self._keep_freeing(self._fleet, holder))
@@ -222,14 +224,15 @@ class Placement:
             del self._unfreed[holder], self._freeing[holder]
 
     def _has_own(self, device: DeviceKind) -> bool:
-        return device == "cpu" or self._store.engine.gpu is not None
+        return device == "cpu" or self._tensors.engine.gpu is not None
 
     def _fleet_has(self, device: DeviceKind) -> bool:
         return self._fleet is not None and any(x.device == device for x in self._fleet.workers)
 
 
-def _heaviest(weights: Iterable[tuple[Key, int]]) -> Key:
+def _largest_total(sizes: Iterable[tuple[Key, int]]) -> Key:
+    """The key whose sizes add up to the most."""
     totals: dict[Key, int] = collections.defaultdict(int)
-    for key, nbytes in weights:
+    for key, nbytes in sizes:
         totals[key] += nbytes
     return max(totals, key=totals.__getitem__)

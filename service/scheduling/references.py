@@ -1,6 +1,7 @@
 """The ids of kept tensors. An id says where its tensor is and what type it has.
 
 So any service can plan a request and send it to the right process, and Redis holds nothing for it.
+A *holder* is a worker or a service that keeps tensors. Its id starts the id of each of them.
 """
 
 import math
@@ -25,7 +26,7 @@ _ID = re.compile(
 
 
 def new_holder(*, is_worker: bool) -> str:
-    """The address of a worker or a service, as a place where tensors are kept."""
+    """A new holder id. A worker keeps its id when its process is replaced."""
     return ("w" if is_worker else "s") + secrets.token_hex(6)
 
 
@@ -34,7 +35,7 @@ def is_worker(holder: str) -> bool:
 
 
 def new_prefix(holder: str) -> str:
-    """How the ids that one process gives out start. A worker's next process has another."""
+    """The start of the ids that one process gives out. A worker's next process has another."""
     return f"{holder}-{secrets.token_hex(4)}"
 
 
@@ -66,6 +67,7 @@ class TensorRef(NamedTuple):
         return NotFoundError(f"the tensor {self.id} {why}")
 
     def orphaned(self) -> NotFoundError:
+        """The error for a tensor whose process has ended."""
         advice = "upload or compute it again"
         return self.missing(f"was lost with the {self._keeper} that kept it; {advice}")
 

@@ -1,8 +1,8 @@
-"""What a running service holds."""
+"""The parts of a running service, which the routes reach through one object."""
 
 import collections
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 
 from service.engine import DEFAULT_TARGET, Execution
 from service.model_store.store import ModelStore
@@ -11,7 +11,7 @@ from service.scheduling.admission import Allowance, WorkQueue
 from service.scheduling.batching import Batcher
 from service.scheduling.jobs import Fleet, Job, Worker
 from service.scheduling.local import LocalExecutor
-from service.scheduling.model_repository import Catalog
+from service.scheduling.model_repository import ModelRepository
 from service.scheduling.placement import Placement
 from service.scheduling.statistics import Statistics
 from service.scheduling.tensor_store import TensorStore
@@ -34,16 +34,16 @@ class Runtime:
         self.placement = Placement(tensors, self.local, fleet, self.budget, settings.require_gpu)
         self.batcher = Batcher(self.placement.execute, self.placement.jobs_to_fill)
         self.has_run_a_kernel = False
-        # These share the interpreter. There are several so that slow plans leave some for others.
+        # Planning holds the GIL, but with several threads a slow plan does not block the others.
         self.planning = WorkQueue("plan", 8, settings.max_queue_depth)
         self.parsing = WorkQueue("parse", 2, settings.max_queue_depth)
         self.queues = [*self.local.queues, self.parsing, self.planning]
         store = ModelStore(settings, self.engine.cache)
-        self.models = Catalog(store, settings.max_queue_depth, self.free)
+        self.models = ModelRepository(store, settings.max_queue_depth, self.placement.free_weights)
         self.warmer = Warmer(self.engine, self.models, self.placement, settings.import_seconds)
         self.queues += [*self.models.queues, self.warmer.queue]
         self.queues += fleet.queues if fleet else []
-        self._watch()
+        self._register_metrics()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -67,12 +67,12 @@ class Runtime:
     def default_target(self) -> str:
         if self.settings.target:
             return self.settings.target
-        # Sorted, so that every server breaks a tie the same way.
+        # They are sorted, so that every server breaks a tie the same way.
         targets = sorted(worker.target for worker in self.workers if worker.device == "gpu")
         return collections.Counter(targets).most_common(1)[0][0] if targets else DEFAULT_TARGET
 
     async def execute(self, job: Job, model: Model | None = None) -> Execution:
-        """A model's job may wait for others of its kind, and run with them."""
+        """Run a job. One for a model may wait for others of its kind, and run in their batch."""
         execution = await (
             self.batcher.execute(job, model) if model else self.placement.execute(job)
         )
@@ -81,11 +81,7 @@ class Runtime:
             self.metrics.observe_stages(execution.timings_ms)
         return execution
 
-    def free(self, digests: Sequence[str]) -> None:
-        """Have every device of the fleet drop these weights, soon."""
-        self.placement.free_weights(digests)
-
-    def _watch(self) -> None:
+    def _register_metrics(self) -> None:
         self.metrics.watch_counter(
             "cache_lookups",
             "Lookups in each tier of the kernel cache",

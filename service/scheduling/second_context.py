@@ -19,15 +19,15 @@ from service.system.deadline import Deadline
 
 log = logging.getLogger(__name__)
 
-# It takes some of the GPU's memory, so it exists only where one job has held the GPU this long.
+# A context takes GPU memory, so the second is opened only once a job has held the GPU this long.
 _OPEN_AFTER_SECONDS = 0.25
 _CLOSE_AFTER_SECONDS = 600
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _WEIGHTS_SHARE = 1 / 8
 
 
 class SecondContext:
-    """Thread-safe. One lane has it at a time."""
+    """Opens and closes the second process, and lends it to one lane at a time. Thread-safe."""
 
     def __init__(self, first: Engine, gpu: GpuDevice) -> None:
         self._first, self._gpu = first, gpu
@@ -37,7 +37,10 @@ class SecondContext:
         threading.Thread(target=self._watch, name="second context", daemon=True).start()
 
     def execute(self, run: Callable[[Engine], Execution], deadline: Deadline) -> Execution:
-        """For a job that has no tensor on the GPU, and leaves none. It may be begun again."""
+        """Run a job in whichever context is free. `run` may be called more than once.
+
+        The job must have no tensor on the GPU, and leave none there.
+        """
         try:
             deadline.goes_elsewhere = functools.partial(self._admits, deadline)
             if not deadline.goes_elsewhere(self._gpu.holds_up(deadline.lane)):
@@ -50,7 +53,7 @@ class SecondContext:
             deadline.goes_elsewhere = None
             with self._lock:
                 self._jobs.discard(deadline)
-        return run(self._first)  # It needs memory that the long job has.
+        return run(self._first)  # The second context lacks memory, so the job waits its turn.
 
     def forget(self, digests: Sequence[str]) -> None:
         if engine := self._engine:
@@ -58,10 +61,12 @@ class SecondContext:
             engine.device("gpu").collect()
 
     def _admits(self, deadline: Deadline, is_held_up: bool) -> bool:
-        """A lane that is here brings all its jobs, so that it never holds both contexts."""
+        """Whether the job may move here. A lane brings all its jobs, so it never holds both."""
         if self._engine is None:
             return False
         with self._lock:
+            if self._engine is None:  # It has just been closed.
+                return False
             is_here = any(x.lane is deadline.lane for x in self._jobs)
             if is_admitted := is_here or (is_held_up and not self._jobs):
                 self._jobs.add(deadline)
@@ -70,7 +75,7 @@ class SecondContext:
     def _watch(self) -> None:
         while True:
             while self._gpu.held_seconds < _OPEN_AFTER_SECONDS:
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
             try:
                 second = CudaProcess(self._gpu.gpu.ordinal)
             except (UnavailableError, OSError) as error:
@@ -82,12 +87,18 @@ class SecondContext:
             self._engine = self._engine_on(second)
             log.info("GPU %d has a second context, as a job is taking long", second.gpu.ordinal)
             wanted = Deadline(_CLOSE_AFTER_SECONDS)
-            while wanted.seconds_left > 0 or self._jobs:
-                time.sleep(_LOOK_SECONDS)
+            while wanted.seconds_left > 0 or not self._retire_if_idle():
+                time.sleep(_POLL_SECONDS)
                 if self._jobs or self._gpu.held_seconds > _OPEN_AFTER_SECONDS:
                     wanted = Deadline(_CLOSE_AFTER_SECONDS)
-            self._engine = None
             second.close()
+
+    def _retire_if_idle(self) -> bool:
+        """Stop admitting jobs if there is none. The lock keeps one from slipping in meanwhile."""
+        with self._lock:
+            if not self._jobs:
+                self._engine = None
+            return self._engine is None
 
     def _engine_on(self, gpu: CudaProcess) -> Engine:
         first = self._first

@@ -40,7 +40,7 @@ class _Requests:
 
 
 class ModelCounts:
-    """One version's. They belong to the event loop."""
+    """The counts of one version of a model. Use them on the event loop."""
 
     def __init__(self) -> None:
         self._failures = 0

@@ -1,4 +1,4 @@
-"""A process's kept tensors, and the running of jobs beside them. Services and workers have one."""
+"""A process's kept tensors, and the running of jobs beside them. Each process has one."""
 
 import threading
 import time
@@ -17,13 +17,13 @@ from service.scheduling.jobs import Job
 from service.scheduling.references import TensorRef, new_prefix
 from service.scheduling.second_context import SecondContext
 
-_REMEMBERED_ENDS = 4096
-# Counted for each tensor besides its data, so that tiny ones cannot be kept without end.
+_REMEMBERED_DROPS = 4096
+# This is counted for each tensor besides its data, so that tiny ones cannot be kept without end.
 _OVERHEAD_BYTES = 1024
 
 
 class TensorStore:
-    """Thread-safe."""
+    """Finds the tensors that a job names, and keeps its outputs if asked. It is thread-safe."""
 
     def __init__(self, engine: Engine, holder: str, idle_seconds: float) -> None:
         self.engine = engine
@@ -31,16 +31,17 @@ class TensorStore:
         self._batches = BatchRunner(engine)
         self._prefix = new_prefix(holder)
         self._idle_seconds = idle_seconds
-        # By id, with the time of the last use. The one that has been idle longest is first.
+        # Each tensor by its id, with the time of its last use. The least recently used is first.
         self._tensors: OrderedDict[str, tuple[DeviceTensor, float]] = OrderedDict()
-        self._ends = Lru[str, str](_REMEMBERED_ENDS)
+        # Why each of the latest tensors to be dropped is gone, for the error that names it.
+        self._drop_reasons = Lru[str, str](_REMEMBERED_DROPS)
         self._lock = threading.Lock()
         self._sweeper: threading.Thread | None = None
         gpu = engine.gpu
         self._second = SecondContext(engine, gpu) if isinstance(gpu, GpuDevice) else None
 
     def run(self, job: Job) -> Execution:
-        """Outputs that are kept come back as references."""
+        """Run a job. The outputs that it keeps come back as references."""
         inputs = [self._find(x) if type(x) is TensorRef else x for x in job.inputs]
         if job.free:
             self.free(job.free)
@@ -56,7 +57,7 @@ class TensorStore:
             if more := sum(execution.outputs[at].nbytes + _OVERHEAD_BYTES for at in kept) - nbytes:
                 self._reserve(job.device, more, job.spent)
                 nbytes += more
-            job.deadline.check()  # Or nobody would learn the ids.
+            job.deadline.check()  # After the deadline, nobody would learn the ids.
         except BaseException:
             with self._lock:
                 self.engine.weights[job.device].kept_bytes -= nbytes
@@ -95,7 +96,7 @@ class TensorStore:
         return Execution(outputs, job.device, None, True, {})
 
     def _run_batch(self, engine: Engine, job: Job, inputs: list[Any]) -> Execution:
-        if engine is not self.engine:  # Its requests then go to the second context one by one.
+        if engine is not self.engine:  # The batch's requests then go there one by one.
             raise NotBatchedError("another lane's long job has the GPU", "moment")
         return self._batches.run(job, inputs)
 
@@ -109,10 +110,12 @@ class TensorStore:
                 self._drop_lost()
         if not reference.id.startswith(self._prefix):
             raise reference.orphaned()
-        raise reference.missing(self._ends.get(reference.id) or "was deleted, or has expired")
+        raise reference.missing(
+            self._drop_reasons.get(reference.id) or "was deleted, or has expired"
+        )
 
     def _reserve(self, device: str, nbytes: int, spent: Sequence[str]) -> None:
-        """Take room for new tensors. That of the `spent` ones counts, as they are about to go."""
+        """Take room for new tensors. The `spent` ones are about to go, so their room is counted."""
         weights = self.engine.weights[self.engine.device(device).kind]
         with self._lock:
             leaving = [self._tensors[x][0] for x in spent if x in self._tensors]
@@ -142,7 +145,7 @@ class TensorStore:
         if found := self._tensors.pop(tensor_id, None):
             tensor, _ = found
             self.engine.weights[tensor.home.kind].kept_bytes -= tensor.nbytes + _OVERHEAD_BYTES
-            self._ends.put(tensor_id, why)
+            self._drop_reasons.put(tensor_id, why)
         return found is not None
 
     def _drop_lost(self) -> None:
@@ -156,7 +159,7 @@ class TensorStore:
             self._collect()
 
     def _expire(self, before: float) -> int:
-        """Drop the tensors that were last used before then. Gives their bytes."""
+        """Drop the tensors that were last used before that time. Returns their bytes."""
         nbytes = 0
         with self._lock:
             while self._tensors:

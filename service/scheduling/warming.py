@@ -18,7 +18,7 @@ from service.models.model import Model
 from service.models.names import Reference
 from service.scheduling.admission import WorkQueue
 from service.scheduling.jobs import Job
-from service.scheduling.model_repository import Catalog
+from service.scheduling.model_repository import ModelRepository
 from service.scheduling.placement import Placement
 from service.system.deadline import Deadline, DeadlineError
 
@@ -28,22 +28,23 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 1
 _FAILURES = (BusyError, DeadlineError, NotFoundError, UnavailableError)
 
+# A device, and the holder id of the process that has it.
 _Place = tuple[DeviceKind, str]
 
 
 class Warmer:
-    """It belongs to the event loop."""
+    """Warms the stored models at start-up, and open ones on new workers. Use it on the loop."""
 
     def __init__(
-        self, engine: Engine, catalog: Catalog, placement: Placement, seconds: float
+        self, engine: Engine, repository: ModelRepository, placement: Placement, seconds: float
     ) -> None:
         """`seconds` is what one example may take on one device."""
-        self._engine, self._catalog, self._placement = engine, catalog, placement
+        self._engine, self._repository, self._placement = engine, repository, placement
         self._seconds = seconds
-        # One thread, so that a store of many models leaves the interpreter to requests.
+        # It has one thread, so that a store of many models leaves the GIL to requests.
         self.queue = WorkQueue("warm", 1, 2**16)
         self._tasks = weakref.WeakKeyDictionary[Model, dict[_Place, asyncio.Task[bool]]]()
-        self.started = asyncio.Event()
+        self.has_warmed_store = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -55,7 +56,10 @@ class Warmer:
                 task.cancel()
 
     async def warm(self, model: Model) -> bool:
-        """Whether every live device has run the examples. It goes on if its caller gives up."""
+        """Run the examples on every live device, and say whether all succeeded.
+
+        The work goes on if the caller gives up.
+        """
         tasks = self._start(model, retries=True)
         return all([await asyncio.shield(task) for task in tasks])
 
@@ -63,7 +67,7 @@ class Warmer:
         if not model.signature.warm:
             return []
         earlier, tasks = self._tasks.get(model, {}), {}
-        for place in self._placement.places():
+        for place in self._placement.live_devices():
             task = earlier.get(place)
             if task is None or (retries and task.done() and not task.result()):
                 task = asyncio.create_task(self._run_examples(model, *place))
@@ -75,23 +79,23 @@ class Warmer:
         try:
             await self._warm_stored()
         finally:
-            self.started.set()
+            self.has_warmed_store.set()
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             self._start_open_models()
 
     def _start_open_models(self) -> None:
-        for model in self._catalog.open_models:
+        for model in self._repository.open_models:
             self._start(model, retries=False)
 
     async def _warm_stored(self) -> None:
-        """A store or a model that fails here fails its own requests, and holds up no others."""
+        """Warm each stored model that has examples. One that fails holds up no other."""
         described = []
         with contextlib.suppress(*_FAILURES):
-            described = await self._catalog.surveys.run(self._catalog.store.describe_all)
+            described = await self._repository.surveys.run(self._repository.store.describe_all)
         for name in [x["name"] for x in described if x.get("warm")]:
             with contextlib.suppress(*_FAILURES):
-                await self.warm(await self._catalog.get(Reference(name)))
+                await self.warm(await self._repository.get(Reference(name)))
 
     async def _run_examples(self, model: Model, device: DeviceKind, holder: str) -> bool:
         try:

@@ -121,7 +121,7 @@ def test_a_message_that_a_dying_worker_took_is_queued_again(rig):
 
 def test_tensor_bytes_are_admitted_against_a_budget_that_services_share(rig):
     other_service = TensorBudget(rig.redis.client)
-    other_service.fit(rig.redis.client.info("memory")["maxmemory"])
+    other_service.set_limit(rig.redis.client.info("memory")["maxmemory"])
     assert other_service.limit_bytes == 16 * MIB
     other_service.reserve("0o.other", 15 * MIB, 60_000)
     try:

@@ -90,10 +90,10 @@ def test_lanes_take_turns_and_freeing_goes_first(client):
 def test_a_busy_worker_takes_only_another_lanes_job_that_no_idle_one_will(client):
     leases = Leases(client, 60)
     submit(client, "al.1", "bo.2")
-    assert leases.claim("cpu", beside=["al"]) is None
+    assert leases.claim("cpu", busy_lanes=["al"]) is None
     client.rpush("kernelmill:queue:cpu", "one", "two")
-    assert leases.claim("cpu", beside=["al"]).job_id == "bo.2"
-    assert leases.claim("cpu", beside=["al"]) is None
+    assert leases.claim("cpu", busy_lanes=["al"]).job_id == "bo.2"
+    assert leases.claim("cpu", busy_lanes=["al"]) is None
     assert client.llen("kernelmill:queue:cpu") == 1
 
 

@@ -181,7 +181,7 @@ def test_deletes_parse_no_manifest_twice_and_hold_up_no_request(tmp_path, monkey
     time.sleep(0.1)  # What has only just been written is never taken to be unchanged.
 
     async def delete_while_collections_are_stuck():
-        models = model_repository.Catalog(store, 100, lambda digests: None)
+        models = model_repository.ModelRepository(store, 100, lambda digests: None)
         with locked(root):
             deletes = [models.delete(Reference(f"copy{index}")) for index in range(10)]
             deletes = asyncio.gather(*deletes)

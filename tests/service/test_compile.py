@@ -113,6 +113,7 @@ def test_an_expression_error_has_its_position(http):
         (b"{}", 422, '"op" and "expr"'),
         (b'{"op": "Exp", "op": "Log"}', 422, "'op' is given twice"),
         (b'{"op": "Exp", "dtypes": "f32"}', 422, "did you mean 'dtype'"),
+        (b'{"op": "Exp", "inputs": [{"value": [1]}]}', 422, "did you mean 'values'"),
         (b'{"op": "Exp", "inputs": [{"data": 1}]}', 422, "inputs[0] has an unknown field 'data'"),
         (b'{"op": "Exp", "shape": [2, -1]}', 422, "shape[1] is -1"),
         (b'{"op": "Exp", "shape": [true]}', 422, "shape[0] is True"),

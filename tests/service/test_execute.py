@@ -154,3 +154,9 @@ def test_missing_values_are_explained(http, inputs, message):
 def test_lists_need_a_dtype(http):
     response = http.post("/v1/execute", json={"op": "Neg", "inputs": [{"data": [1]}]})
     assert "dtype" in problem(response, 422)
+
+
+def test_an_input_that_only_the_defaults_describe_may_decide_the_plan(http):
+    request = {"expr": "np.arange(n) * step", "dtype": "int64", "shape": []}
+    _, data = unframed(http.post("/v1/execute", **framed(request, np.int64(3), np.int64(5))))
+    assert np.frombuffer(data, np.int64).tolist() == [0, 5, 10]

@@ -27,7 +27,7 @@ class Answer:
         keep: Collection[int] = (),
         model: Model | None = None,
     ) -> None:
-        """It is made before any work, and refuses outputs that would be too long as JSON."""
+        """Make this before any work: it refuses outputs that would be too long as JSON."""
         self._exchange = exchange
         self._names = model.output_names if model else ()
         self._model = {"model": model.reference} if model else {}
@@ -35,10 +35,12 @@ class Answer:
         self._as_json = not _accepts_binary(exchange.headers.get(b"accept", b""))
         sent = [output for position, output in enumerate(outputs) if position not in keep]
         self.json_bytes = (
-            json_output.admit(sent, self._limit_bytes, _ASK_FOR_BINARY) if self._as_json else 0
+            json_output.checked_size(sent, self._limit_bytes, _ASK_FOR_BINARY)
+            if self._as_json
+            else 0
         )
 
-    async def of(self, execution: Execution) -> Response:
+    async def response_for(self, execution: Execution) -> Response:
         types = describe_outputs(list(map(type_of, execution.outputs)), self._names)
         outputs = [
             (fields | {"tensor": value.id}, None) if type(value) is TensorRef else (fields, value)
@@ -60,11 +62,14 @@ class Answer:
             header = {"outputs": [fields for fields, _ in outputs], **summary}
             frame = wire.Frame(header, [array for _, array in outputs if array is not None])
             return ChunksResponse(frame, frame.http_headers)
-        # Only now is the size sure, if data decides it.
+        # The size is checked again, as data may have decided it.
         sent = [type_of(array) for _, array in outputs if array is not None]
-        text = await self._exchange.convert(
-            json_output.admit(sent, self._limit_bytes, _ASK_FOR_BINARY) > json_output.INLINE_BYTES,
-            lambda end: json_output.encode_answer(outputs, summary, self._limit_bytes, end),
+        json_bytes = json_output.checked_size(sent, self._limit_bytes, _ASK_FOR_BINARY)
+        text = await self._exchange.offload_if(
+            json_bytes > json_output.INLINE_BYTES,
+            lambda deadline: json_output.encode_answer(
+                outputs, summary, self._limit_bytes, deadline
+            ),
         )
         return json_text_response(text)
 
@@ -74,6 +79,6 @@ def _accepts_binary(accept: bytes) -> bool:
     weights = {}
     for choice in accept.lower().replace(b" ", b"").split(b","):
         weight = choice.partition(b";q=")[2].partition(b";")[0] or b"1"
-        weights[choice.partition(b";")[0]] = weight.rstrip(b"0.")  # These now sort as text.
+        weights[choice.partition(b";")[0]] = weight.rstrip(b"0.")  # Weights then sort as text.
     binary = weights.get(wire.MEDIA_TYPE.encode(), b"")
     return bool(binary) and binary >= weights.get(b"application/json", b"")

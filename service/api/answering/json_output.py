@@ -23,8 +23,8 @@ _FEWEST_BYTES = {"bool": 5, "signed": 2, "unsigned": 2, "float": 4, "complex": 1
 _MOST_BYTES = 26
 
 
-def admit(outputs: Sequence[Tensor], limit_bytes: int, fix: str) -> int:
-    """Refuse an answer that cannot fit, before any work. Returns the most bytes it may take.
+def checked_size(outputs: Sequence[Tensor], limit_bytes: int, fix: str) -> int:
+    """The most bytes that the outputs may take as JSON. Raises if they cannot fit the limit.
 
     `fix` is what a client sends to get the outputs as bytes.
     """
@@ -34,9 +34,8 @@ def admit(outputs: Sequence[Tensor], limit_bytes: int, fix: str) -> int:
         punctuation = 2 * sum(math.prod(shape[:axis]) for axis in range(len(shape)))
         if not output.varying:
             fewest += punctuation + math.prod(shape) * _FEWEST_BYTES[output.dtype.kind]
-        most += 2 * punctuation + math.prod(shape) * _MOST_BYTES * (
-            1 + (output.dtype.kind == "complex")
-        )
+        numbers = math.prod(shape) * (2 if output.dtype.kind == "complex" else 1)
+        most += 2 * punctuation + numbers * _MOST_BYTES
     if fewest > limit_bytes:
         raise _too_long(limit_bytes, f" with {fix}")
     return min(most, limit_bytes)
@@ -45,7 +44,7 @@ def admit(outputs: Sequence[Tensor], limit_bytes: int, fix: str) -> int:
 def encode_answer(
     outputs: Sequence[tuple[Json, Array | None]], rest: Json, limit_bytes: int, deadline: Deadline
 ) -> bytearray:
-    """Each output is its fields, and the array for its `data` if it has that."""
+    """Print each output's fields, with its array as `data` if it has one, and then `rest`."""
     text = bytearray(b'{"outputs":[')
     for position, (fields, array) in enumerate(outputs):
         text += b"," * bool(position) + to_json(fields)[:-1]

@@ -33,7 +33,7 @@ class ChunksResponse(Response):
 
 
 def long_json_response(answer: Mapping[str, Any], key: str) -> Response:
-    """The list at `key` is printed an item at a time, so that other threads can run meanwhile."""
+    """Print the list at `key` an item at a time, so that other threads can run meanwhile."""
     if not answer[key]:
         return json_response(answer)
     text = bytearray(to_json({name: x for name, x in answer.items() if name != key} | {key: []}))

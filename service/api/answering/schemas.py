@@ -149,6 +149,10 @@ class ExplainAnswer(_Closed):
     stages: Stages
 
 
+class InputNames(BaseModel):
+    inputs: list[str]
+
+
 class Kernel(_Closed):
     id: str
     target: str

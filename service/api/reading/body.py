@@ -26,9 +26,10 @@ _USE_BINARY = f"the binary framing ({wire.MEDIA_TYPE}), as the Python client doe
 
 
 class Body:
-    """Sizes are checked as declared and again as they arrive, as a chunked body declares none.
+    """One request's body. Its JSON is parsed first, and its tensors are read afterwards.
 
-    Only what has arrived counts against the budget, so declaring a size holds up no one.
+    Sizes are checked as declared and again as they arrive, as a chunked body declares none. Only
+    what has arrived counts against the budget, so declaring a size holds up no one.
     """
 
     def __init__(self, exchange: Exchange) -> None:
@@ -41,13 +42,19 @@ class Body:
         self.has_ended = False  # Whether the tensors have been read.
         self.is_long = False  # Whether the JSON is too long to work through on the event loop.
 
-    async def parse(self, model: type[Asked], if_empty: bytes = b"") -> Asked:
+    async def parse(self, schema: type[Asked], if_empty: bytes = b"") -> Asked:
         text = await self._read_json() or bytearray(if_empty)
         self.is_long = len(text) > _INLINE_JSON_BYTES
         limits = self._exchange.runtime.engine.limits
-        return await self._exchange.convert(
-            self.is_long, lambda end: model.parse(text, limits, end)
+        return await self._exchange.offload_if(
+            self.is_long, lambda deadline: schema.parse(text, limits, deadline)
         )
+
+    async def parse_alone(self, schema: type[Asked]) -> Asked:
+        """As `parse`, for a route that takes no tensors after the JSON."""
+        asked = await self.parse(schema)
+        await self.read_tensors([])
+        return asked
 
     async def _read_json(self) -> bytearray:
         if self._json_length is None:
@@ -66,7 +73,7 @@ class Body:
         return text
 
     async def read_tensors(self, tensors: Sequence[Tensor]) -> list[Array]:
-        """The rest of the body, which must be exactly these. A short one never reaches a kernel."""
+        """Read the rest of the body, which must hold exactly these tensors."""
         self.has_ended = True
         if not tensors and self._json_length is None:
             return []
@@ -98,7 +105,7 @@ class Body:
         return text
 
     async def _fill(self, buffers: Sequence[memoryview]) -> int:
-        """Returns how many bytes the body was short by."""
+        """Read into the buffers. Returns how many bytes the body was short by."""
         filled = 0
         for rest in buffers:
             while rest:
@@ -129,7 +136,10 @@ class Body:
 
 
 def _json_length(exchange: Exchange) -> int | None:
-    """None for a body that is all JSON, whatever it is labelled: `curl -d` calls it a form."""
+    """The size of a binary body's JSON, or None for a body that is all JSON.
+
+    Any other content type is taken for JSON, because `curl -d` labels its body a form.
+    """
     stated = exchange.headers.get(_HEADER_LENGTH)
     content_type = exchange.headers.get(b"content-type", b"").lower()
     if stated is None and not content_type.startswith(wire.MEDIA_TYPE.encode()):

@@ -14,7 +14,7 @@ from compiler.request import Shape
 from kernelmill.arrays import Array, Number
 from service.api.reading.json_text import ListText
 from service.numbers import NUMPY_DTYPES, misfit, narrowed, overflow_threshold
-from service.system.deadline import Deadline
+from service.system.deadline import NO_DEADLINE, Deadline
 
 _WORDS = {
     sign + word: float(sign + word)
@@ -22,9 +22,8 @@ _WORDS = {
     for word in ("nan", "inf", "infinity")
 }
 _JSON_NAMES = {type(None): "null", dict: "an object", list: "a list"}
-# From here up, a number written with a point or an exponent may have been rounded in parsing.
+# From this size up, a number written with a point or an exponent may have been rounded in parsing.
 _EXACT_FLOATS = 2**53
-_NO_DEADLINE = Deadline()
 
 
 class _Place(NamedTuple):
@@ -48,7 +47,7 @@ def read_number(value: object, place: str) -> Number:
     if isinstance(value, str) and value.lower() in _WORDS:
         return _WORDS[value.lower()]
     if isinstance(value, str) and value.endswith(("j", "j)")):
-        # A pair would be a list of two floats where there is no dtype to say otherwise.
+        # A bare complex number is text, as with no dtype a pair would be read as two floats.
         with contextlib.suppress(ValueError):
             if not cmath.isinf(number := complex(value)) or "inf" in value:
                 return number
@@ -68,9 +67,9 @@ def read_array(
     shape: Shape | None,
     place: str,
     max_rank: int,
-    deadline: Deadline = _NO_DEADLINE,
+    deadline: Deadline = NO_DEADLINE,
 ) -> Array:
-    """Nested lists, or a flat list beside its shape. A complex number is a pair."""
+    """Convert nested lists, or a flat list with its shape. A complex number is a pair."""
     if dtype.kind == "complex" and not is_list(data):
         number = read_number(data, place)
         parts = (number.real, number.imag) if isinstance(number, complex) else ()
@@ -163,7 +162,7 @@ def _flatten(data: object, place: _Place, max_depth: int) -> tuple[Shape, list[A
 
 
 def _convert_at_once(values: list[Any], kinds: set[type], dtype: DType) -> Array | None:
-    """The usual case at NumPy's speed, or None if any value needs a closer look."""
+    """Convert the usual case at NumPy's speed. Returns None if any value needs a closer look."""
     with contextlib.suppress(OverflowError):
         if dtype.kind == "float" and kinds <= {int, float}:
             wide = np.array(values, np.float64)
@@ -187,6 +186,7 @@ def _convert_each(values: list[Any], dtype: DType, place: _Place, nesting: Shape
 
 
 def _checked(value: object, dtype: DType) -> Any:
+    """The value as a number that the dtype holds. The caller adds the place to any error."""
     number = read_number(value, place="")
     if isinstance(number, bool) and dtype.kind != "bool":
         raise ProgramError(f" is {str(number).lower()}, but the dtype is {dtype}, not bool")

@@ -21,7 +21,7 @@ from service.system.deadline import Deadline
 BLOCK_CHARACTERS = 2**16
 
 _MOST_FIELDS = 64
-# As words they stay apart from a number such as 1e999, which also parses to infinity.
+# These become strings, to tell them from a number such as 1e999, which parses to infinity too.
 _CONSTANTS = {"NaN": "nan", "Infinity": "inf", "-Infinity": "-inf"}
 _WHOLE_MINUS_ZERO = re.compile(r"-0[\s,\]}]")
 _AFTER_DATA_KEY = re.compile(r'"data"\s*:\s*\[\Z')
@@ -31,7 +31,7 @@ _Scanner = Callable[[str, int], tuple[Any, int]]
 
 
 def parse_json(body: bytes | bytearray, most_besides_data: int, deadline: Deadline) -> Any:
-    """In a body longer than a block, the list under each key `data` is a ListText."""
+    """Decode a body. If it is longer than a block, each list under a key `data` is a ListText."""
     try:
         text = body.decode(json.detect_encoding(body))
         if len(text) <= BLOCK_CHARACTERS:
@@ -163,7 +163,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _keep_minus_zero(digits: str) -> int | float:
-    """Go and jq print a negative zero as -0."""
+    """Parse an integer, but keep the sign of -0, which is how Go and jq print a negative zero."""
     return -0.0 if digits == "-0" else int(digits)
 
 

@@ -18,19 +18,19 @@ from service.system.deadline import Deadline
 
 class Operands(NamedTuple):
     request: Request
-    # By position in the request: what the JSON holds or names, and a model's weights.
+    # The values that are known, by position: those that the JSON holds or names, and any weights.
     values: dict[int, Any]
-    # The positions of the inputs whose bytes follow the JSON, in the order that they do.
+    # The positions of the inputs whose bytes follow the JSON, in the order of those bytes.
     raw: list[int]
 
 
 def read_operands(
-    body: ExecuteRequest, model: Model | None, limits: Limits, deadline: Deadline
+    asked: ExecuteRequest, model: Model | None, limits: Limits, deadline: Deadline
 ) -> Operands:
     values: dict[int, Any] = {}
-    operands = [given.operand() for given in body.inputs]
+    operands = [given.operand() for given in asked.inputs]
     with_lists, raw = [], []
-    for position, given in enumerate(body.inputs):
+    for position, given in enumerate(asked.inputs):
         if given.tensor is not None:
             values[position] = kept = TensorRef.parse(given.tensor)
             operands[position] = _kept_operand(given, kept, position)
@@ -39,36 +39,39 @@ def read_operands(
             operands[position] = Operand(given.name, None, (), kind_of(number))
         elif given.has_data:
             with_lists.append(position)
-        elif given.shape is None and body.shape is None and model is None:
+        elif given.shape is None and asked.shape is None and model is None:
             raise ProgramError(f'inputs[{position}] needs "data", or a "shape" in a binary request')
         else:
             raw.append(position)
-    places = model.positions([one.name for one in operands]) if model else range(len(operands))
+    # A request may name a model's inputs in any order.
+    model_positions = (
+        model.positions([one.name for one in operands]) if model else range(len(operands))
+    )
 
     # A complex number is a list too, so a shape can be told from the data only by its dtype.
     dtypes: Sequence[DType | None] = ()
     if with_lists and model:
-        dtypes = [parse_dtype(model.signature.inputs[place].dtype or "") for place in places]
+        dtypes = [parse_dtype(model.signature.inputs[at].dtype or "") for at in model_positions]
     elif with_lists:
-        dtypes = pipeline.input_dtypes(body.request_for(operands, None), limits)
+        dtypes = pipeline.input_dtypes(asked.request_for(operands, None), limits)
     for position in with_lists:
-        given, dtype = body.inputs[position], dtypes[position]
+        given, dtype = asked.inputs[position], dtypes[position]
         assert dtype is not None
         takes_default = given.shape is None and is_list(given.data)
-        shape = as_shape(body.shape if takes_default else given.shape)
+        shape = as_shape(asked.shape if takes_default else given.shape)
         values[position] = array = read_array(
             given.data, dtype, shape, _place(position), limits.rank, deadline
         )
         operands[position] = operands[position]._replace(shape=array.shape)
-        given.data = None  # Its text or lists are larger than the array.
-    request = body.request_for(operands, model)
+        given.data = None  # This frees the JSON, which is larger than the array.
+    request = asked.request_for(operands, model)
     if model is None:
-        if body.seed is not None:
+        if asked.seed is not None:
             raise ProgramError('"seed" goes with a model: give an op or an expression an input')
         return Operands(request, values, raw)
-    placed = {places[position]: value for position, value in values.items()}
-    placed.update(enumerate(model.own_values(body.seed), len(places)))
-    return Operands(request, placed, [places[position] for position in raw])
+    placed = {model_positions[position]: value for position, value in values.items()}
+    placed.update(enumerate(model.own_values(asked.seed), len(model_positions)))
+    return Operands(request, placed, [model_positions[position] for position in raw])
 
 
 def _kept_operand(given: InputWithData, kept: TensorRef, position: int) -> Operand:

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
 from pydantic_core import ErrorDetails
@@ -22,7 +22,7 @@ from service.system.deadline import Deadline
 
 
 def _whole(size: object) -> object:
-    """To JSON, 2.0 is the integer 2."""
+    """Take 2.0 for the integer 2, as JSON does."""
     return int(size) if isinstance(size, float) and size.is_integer() else size
 
 
@@ -38,11 +38,11 @@ _MOST_OTHER_CHARACTERS = 2**20
 
 _JSON_NUMBER = {"type": ["number", "boolean", "string"]}
 
-# `kept_positions` checks it, with one message where a union would give one for each of its types.
+# The executor checks this field, with one message where a union would give one for each type.
 Keep = Annotated[
     Any, WithJsonSchema({"type": ["boolean", "array"], "items": {"type": "integer", "minimum": 0}})
 ]
-# `Model.own_values` checks it, for every interface.
+# The model checks this field, so that every interface gives the same message.
 Seed = Annotated[
     Any,
     WithJsonSchema({"type": ["integer", "null"]}),
@@ -127,7 +127,7 @@ class JsonBody(_Strict):
         # Pydantic names the member of a union that it tried, which is no place in the request.
         steps = tuple(x for x in error["loc"] if not _UNION_MEMBER.match(str(x)))
         if error["type"] == "extra_forbidden":
-            fields = cls.fields_at(steps[:-1])
+            fields = cls._fields_at(steps[:-1])
             near = difflib.get_close_matches(str(steps[-1])[:60].lower(), fields, n=1)
             fix = f"did you mean {near[0]!r}?" if near else f"the fields are {', '.join(fields)}"
             return f"{_place(steps[:-1])} has an unknown field {quoted(steps[-1])}: {fix}"
@@ -141,9 +141,10 @@ class JsonBody(_Strict):
         return f"{_place(steps)} is {quoted(error['input'])}, but {reason[0].lower()}{reason[1:]}"
 
     @classmethod
-    def fields_at(cls, steps: tuple[int | str, ...]) -> list[str]:
-        """Those of the body, or of the object at this place in it."""
-        return list((Input if steps else cls).model_fields)
+    def _fields_at(cls, steps: tuple[int | str, ...]) -> list[str]:
+        """The fields of the body itself or, at any deeper place, of one of its inputs."""
+        schema = get_args(cls.model_fields["inputs"].annotation)[0] if steps else cls
+        return list(schema.model_fields)
 
 
 class _ProgramBody(JsonBody):
@@ -260,10 +261,6 @@ class TensorsRequest(_DeviceBody):
         default=None, description="A kept tensor's id. Its worker keeps these too, if it can."
     )
 
-    @classmethod
-    def fields_at(cls, steps: tuple[int | str, ...]) -> list[str]:
-        return list((InputWithData if steps else cls).model_fields)
-
 
 class ExecuteRequest(_DeviceBody, _ProgramBody):
     """A program and its operands' values."""
@@ -285,10 +282,6 @@ class ExecuteRequest(_DeviceBody, _ProgramBody):
     profile: bool = Field(
         default=False, description="Whether the answer has each kernel's time and sources."
     )
-
-    @classmethod
-    def fields_at(cls, steps: tuple[int | str, ...]) -> list[str]:
-        return list((ExecuteInput if steps else cls).model_fields)
 
 
 def _place(steps: tuple[int | str, ...]) -> str:

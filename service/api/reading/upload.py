@@ -25,7 +25,7 @@ _EXAMPLE = "as in curl -X PUT -F program=@model.onnx"
 
 
 class FormReader:
-    """Making one checks the headers, so that a refusal comes before the body is sent."""
+    """The constructor checks the headers, so that a refusal comes before the body is sent."""
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
@@ -43,7 +43,7 @@ class FormReader:
             size, block = 0, bytearray()
             while chunk := await self._exchange.next_chunk():
                 self._check_size(size := size + len(chunk))
-                if size <= _BLOCK_BYTES:
+                if size <= _BLOCK_BYTES:  # Only one block and its copy are ever in memory.
                     self._exchange.reservation.add(2 * len(chunk))
                 block += chunk
                 if len(block) >= _BLOCK_BYTES:
@@ -62,7 +62,7 @@ class FormReader:
 
 
 class _Form:
-    """Files are numbered on disk, so no name from a request is ever part of a path."""
+    """The parser's callbacks. Files are numbered on disk, so no client's name enters a path."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -15,7 +15,7 @@ from service.models.model import Model
 
 router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
 
-# Up to this many are described on the event loop.
+# A plan of up to this many launches is described on the event loop, and a longer one on a thread.
 _INLINE_LAUNCHES = 100
 
 
@@ -45,7 +45,7 @@ async def compile(request: Request) -> Response:
         answer["timings_ms"]["total"] = exchange.elapsed_ms
         return long_json_response(answer, "launches") if is_long else json_response(answer)
 
-    return await exchange.convert(is_long, respond)
+    return await exchange.offload_if(is_long, respond)
 
 
 @router.post(
@@ -67,11 +67,10 @@ async def explain(request: Request) -> Response:
 async def _read_plan(exchange: Exchange) -> tuple[Plan, Model | None]:
     runtime = exchange.runtime
     exchange.limit_seconds = 2 * runtime.settings.compile_seconds
-    body = Body(exchange)
-    asked = await body.parse(CompileRequest)
-    await body.read_tensors([])
+    asked = await Body(exchange).parse_alone(CompileRequest)
     target = runtime.default_target if asked.target is None else parse_target(asked.target)
-    model = await exchange.model(reference) if (reference := asked.reference) else None
+    model = await exchange.open_model(reference) if (reference := asked.reference) else None
     request = asked.request(model).without_constants() if model else asked.request(None)
-    plan = runtime.engine.cached_plan(request, target)
-    return plan or await exchange.plan(request, lambda: runtime.engine.plan(request, target)), model
+    if (plan := runtime.engine.cached_plan(request, target)) is None:
+        plan = await exchange.plan(request, lambda: runtime.engine.plan(request, target))
+    return plan, model

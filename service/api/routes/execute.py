@@ -36,7 +36,7 @@ async def execute(request: Request) -> Response:
     asked = await body.parse(ExecuteRequest)
     if (reference := asked.reference) is None:
         return await _execute(exchange, body, asked, None)
-    model = await exchange.model(reference)
+    model = await exchange.open_model(reference)
     with exchange.counted_for(model):
         return await _execute(exchange, body, asked, model)
 
@@ -45,12 +45,12 @@ async def _execute(
     exchange: Exchange, body: Body, asked: ExecuteRequest, model: Model | None
 ) -> Response:
     runtime = exchange.runtime
-    operands = await exchange.convert(
-        body.is_long, lambda end: read_operands(asked, model, runtime.engine.limits, end)
+    operands = await exchange.offload_if(
+        body.is_long, lambda deadline: read_operands(asked, model, runtime.engine.limits, deadline)
     )
     plan = await plan_execution(exchange, body, operands)
     keep, free = kept_of(asked.keep, plan), asked.ids_to_free()
-    free, spent = _apart_from_inputs(free, operands) if free else ([], [])
+    free, spent = _split_off_inputs(free, operands) if free else ([], [])
     answer = Answer(exchange, plan.outputs, keep, model)
     execution = await run_plan(
         exchange,
@@ -59,14 +59,14 @@ async def _execute(
         operands,
         asked.device,
         answer.json_bytes,
-        keep,
-        free,
-        spent,
-        asked.profile,
-        model,
+        keep=keep,
+        free=free,
+        spent=spent,
+        profile=asked.profile,
+        model=model,
     )
     try:
-        response = await answer.of(execution)
+        response = await answer.response_for(execution)
     except BaseException:  # Nobody will learn the ids of the outputs that were kept.
         runtime.placement.free_tensors(x.id for x in execution.outputs if type(x) is TensorRef)
         raise
@@ -75,7 +75,7 @@ async def _execute(
     return response
 
 
-def _apart_from_inputs(ids: Sequence[str], operands: Operands) -> tuple[list[str], list[str]]:
-    """The ids that are not the request's own inputs, and those that are."""
+def _split_off_inputs(ids: Sequence[str], operands: Operands) -> tuple[list[str], list[str]]:
+    """The ids that can be freed at once, and those of inputs, which must outlast the job."""
     inputs = {x.id for x in operands.values.values() if type(x) is TensorRef}
     return list(set(ids) - inputs), list(inputs.intersection(ids))

@@ -22,7 +22,7 @@ from service.models.exporting import write_export
 router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES, 507))
 
 _MEDIA_TYPE = "application/zip"
-# Generators of clients know no type of bytes but the second, which a request may also ask for.
+# OpenAPI client generators take only application/octet-stream for bytes, so it is offered too.
 _CONTENT = spec.content(_MEDIA_TYPE) | spec.content(wire.MEDIA_TYPE)
 _CHUNK_BYTES = 2**20
 
@@ -36,13 +36,13 @@ _CHUNK_BYTES = 2**20
 async def export(request: Request) -> Response:
     """Give a program as a C library that serves every value of its named sizes."""
     exchange = Exchange.of(request)
-    runtime, body = exchange.runtime, Body(exchange)
+    runtime = exchange.runtime
     exchange.limit_seconds = 2 * runtime.settings.compile_seconds
     exchange.count_as_long()
-    asked = await body.parse(ExportRequest)
-    await body.read_tensors([])
-    model = await exchange.model(reference) if (reference := asked.reference) else None
+    asked = await Body(exchange).parse_alone(ExportRequest)
+    model = await exchange.open_model(reference) if (reference := asked.reference) else None
     fields, engine = asked.model_dump(exclude_none=True, exclude={"attrs"}), runtime.engine
+    # Reading `program` refuses a malformed one here, before it waits in the queue.
     fields["attrs"] = asked.attrs if model is None and asked.program else None
     # A model's weights may be too large for memory. The file goes when it is closed or collected.
     weights = model.weights if model else ()
@@ -54,7 +54,7 @@ async def export(request: Request) -> Response:
                 arguments = fields, model, file, engine.compiler, engine.limits, deadline
                 await runtime.local.compiles.run(write_export, *arguments)
         except OSError:
-            file.close()  # This gives the room back at once.
+            file.close()  # Closing it frees its disk space at once.
             raise
     headers = {
         "Content-Length": str(file.tell()),

@@ -21,9 +21,9 @@ router = APIRouter(tags=["Health"])
 
 log = logging.getLogger(__name__)
 
-_PROBE_SECONDS = 120
+_TEST_KERNEL_SECONDS = 120
 _WARMING_SECONDS = 0.5
-_PROBE = CompilerRequest(Program.of("Neg"), (Operand(None, "int8", (3,)),))
+_TEST_KERNEL = CompilerRequest(Program.of("Neg"), (Operand(None, "int8", (3,)),))
 
 
 @router.get("/healthz", response_model=schemas.Health)
@@ -39,14 +39,14 @@ async def readyz(request: Request) -> Response:
     exchange.runtime.placement.choose_device("auto")
     if not exchange.runtime.has_run_a_kernel:
         try:
-            await _run_probe(exchange)
+            await _run_test_kernel(exchange)
         except Exception as error:
             log.error("the test kernel failed", exc_info=error)
             raise UnavailableError("the test kernel failed; the log has the details") from error
         exchange.runtime.has_run_a_kernel = True
-    if not (started := exchange.runtime.warmer.started).is_set():
+    if not (warmed := exchange.runtime.warmer.has_warmed_store).is_set():
         try:
-            await asyncio.wait_for(started.wait(), _WARMING_SECONDS)
+            await asyncio.wait_for(warmed.wait(), _WARMING_SECONDS)
         except TimeoutError:
             raise UnavailableError("the stored models are still being warmed") from None
     return json_response({"status": "ok"})
@@ -59,15 +59,15 @@ async def metrics(request: Request) -> Response:
     """Metrics in Prometheus's text format. If the service has keys, those by model need one."""
     exchange = Exchange.of(request)
     text = prometheus_client.generate_latest(exchange.runtime.metrics.registry)
-    if request.scope["access"].is_trusted(exchange.headers):
+    if request.scope["access"].has_full_access(exchange.headers):
         text += prometheus_client.generate_latest(exchange.runtime.metrics.models.registry)
     return Response(text, media_type="text/plain; version=0.0.4")
 
 
-async def _run_probe(exchange: Exchange) -> None:
+async def _run_test_kernel(exchange: Exchange) -> None:
     runtime = exchange.runtime
-    plan = runtime.engine.plan(_PROBE, HOST)
-    deadline = Deadline(_PROBE_SECONDS)
+    plan = runtime.engine.plan(_TEST_KERNEL, HOST)
+    deadline = Deadline(_TEST_KERNEL_SECONDS)
     job = Job(plan, [np.array([1, -2, 3], np.int8)], "cpu", deadline)
     (result,) = (await runtime.local.execute(job)).outputs
     if result.tolist() != [-1, 2, -3]:

@@ -1,10 +1,10 @@
 """Which names in a program are its inputs."""
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel
 
 from compiler.frontend.operands import input_names
 from service.api import spec
+from service.api.answering import schemas
 from service.api.answering.responses import json_response
 from service.api.exchange import Exchange
 from service.api.reading.body import Body
@@ -13,22 +13,16 @@ from service.api.reading.requests import CompileRequest
 router = APIRouter(tags=["Compile"], responses=spec.failures(*spec.POST_FAILURES))
 
 
-class InputNames(BaseModel):
-    inputs: list[str]
-
-
 @router.post(
-    "/v1/inputs", response_model=InputNames, openapi_extra=spec.request_body(CompileRequest)
+    "/v1/inputs", response_model=schemas.InputNames, openapi_extra=spec.request_body(CompileRequest)
 )
 async def inputs(request: Request) -> Response:
     """The names of a program's inputs, in order. Only the fields that give it matter."""
     exchange = Exchange.of(request)
     runtime = exchange.runtime
-    body = Body(exchange)
-    asked = await body.parse(CompileRequest)
-    await body.read_tensors([])
+    asked = await Body(exchange).parse_alone(CompileRequest)
     if reference := asked.reference:
-        declared = (await exchange.model(reference)).signature.inputs
+        declared = (await exchange.open_model(reference)).signature.inputs
         return json_response({"inputs": [one.name for one in declared]})
     program, limits = asked.program, runtime.engine.limits
     names = await exchange.run(runtime.planning, lambda _: input_names(program, limits))

@@ -29,7 +29,7 @@ _ID = re.compile(r"[A-Za-z0-9_.-]{1,200}")
 async def kernel(request: Request, id: KernelId) -> Response:
     """What holds for a kernel whatever the shapes. Launch plans come from compiling."""
     root_path = Exchange.of(request).runtime.settings.root_path
-    return await _serve(
+    return await _cached_response(
         request, id, "json", lambda entry: json_response(describe_entry(entry, root_path))
     )
 
@@ -41,7 +41,7 @@ async def kernel(request: Request, id: KernelId) -> Response:
 )
 async def ptx(request: Request, id: KernelId) -> Response:
     """The PTX, which a driver can compile for this architecture or any later one."""
-    return await _serve(
+    return await _cached_response(
         request, id, "ptx", lambda entry: Response(entry.ptx, media_type="text/plain")
     )
 
@@ -53,12 +53,12 @@ async def ptx(request: Request, id: KernelId) -> Response:
 )
 async def cubin(request: Request, id: KernelId) -> Response:
     """The cubin, for cuModuleLoadData."""
-    return await _serve(
+    return await _cached_response(
         request, id, "cubin", lambda entry: Response(entry.binary, media_type=wire.MEDIA_TYPE)
     )
 
 
-async def _serve(
+async def _cached_response(
     request: Request, kernel_id: str, suffix: str, render: Callable[[Entry], Response]
 ) -> Response:
     runtime = Exchange.of(request).runtime

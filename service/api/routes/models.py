@@ -57,8 +57,8 @@ _FORM = {
 async def models(request: Request) -> Response:
     """The latest version of each model, or the latest sound one if its record is damaged."""
     exchange = Exchange.of(request)
-    catalog = exchange.runtime.models
-    described = await exchange.run(catalog.surveys, lambda _: catalog.store.describe_all())
+    repository = exchange.runtime.models
+    described = await exchange.run(repository.surveys, lambda _: repository.store.describe_all())
     return json_response({"models": list(map(exchange.runtime.batcher.describe, described))})
 
 
@@ -66,8 +66,7 @@ async def models(request: Request) -> Response:
 async def model(request: Request, name: NameAndVersion) -> Response:
     """The inputs and outputs of a model's latest version, or of the one named."""
     exchange = Exchange.of(request)
-    catalog, reference = exchange.runtime.models, Reference.parse(name)
-    described = await exchange.run(catalog.lookups, lambda _: catalog.store.describe(reference))
+    described = await exchange.describe_model(Reference.parse(name))
     return json_response(exchange.runtime.batcher.describe(described))
 
 
@@ -84,17 +83,19 @@ async def upload_model(request: Request, name: Name) -> Response:
     exchange = Exchange.of(request)
     exchange.caller.check_may("upload")
     exchange.count_as_long()
-    catalog = exchange.runtime.models
+    repository = exchange.runtime.models
     exchange.limit_seconds = exchange.runtime.settings.import_seconds
     checked_name(name)
     form = FormReader(exchange)
     scratch = contextlib.ExitStack()
     try:
         with explaining_disk_errors():
-            folder = await asyncio.to_thread(scratch.enter_context, catalog.store.scratch.folder())
+            folder = await asyncio.to_thread(
+                scratch.enter_context, repository.store.scratch.folder()
+            )
             upload = await form.read_into(folder)
         async with exchange.with_deadline() as deadline:
-            added = await catalog.add(name, upload, folder, deadline)
+            added = await repository.add(name, upload, folder, deadline)
     finally:
         await asyncio.to_thread(scratch.close)  # Removing gigabytes takes a while.
     # The version is stored, so the answer says so even if its warming fails or takes too long.

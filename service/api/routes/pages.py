@@ -8,12 +8,12 @@ from fastapi.responses import FileResponse
 
 router = APIRouter(include_in_schema=False)
 
-_OURS = Path(__file__).parents[2] / "playground"
+_PLAYGROUND = Path(__file__).parents[2] / "playground"
 _SWAGGER_UI = Path(str(resources.files("fastapi_offline"))) / "static"
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _ASSETS = {
     path.name: path
-    for path in (*_OURS.iterdir(), *_SWAGGER_UI.glob("swagger-ui*"))
+    for path in (*_PLAYGROUND.iterdir(), *_SWAGGER_UI.glob("swagger-ui*"))
     if path.suffix in _MEDIA_TYPES
 }
 
@@ -50,4 +50,4 @@ def _page(name: str, policy: str) -> Response:
         "Cross-Origin-Opener-Policy": "same-origin",
         **_REVALIDATE,
     }
-    return FileResponse(_OURS / name, headers=headers, media_type="text/html")
+    return FileResponse(_PLAYGROUND / name, headers=headers, media_type="text/html")

@@ -2,10 +2,11 @@
 
 from fastapi import APIRouter, Request, Response
 
-from service.api import open_inference as protocol
 from service.api import spec
 from service.api.answering.responses import json_response
 from service.api.exchange import Exchange
+from service.api.open_inference import answers
+from service.api.open_inference.requests import ControlRequest, IndexRequest
 from service.api.reading.body import Body
 from service.api.routes.inference import TAG, model_route, open_checked, reference_of
 from service.engine.answers import Json
@@ -20,7 +21,7 @@ _CONTROL: Json = {
     },
     "response_class": Response,
     "openapi_extra": {
-        **spec.request_body(protocol.ControlRequest, required=False),
+        **spec.request_body(ControlRequest, required=False),
         "parameters": [spec.in_path("name")],
     },
 }
@@ -28,20 +29,19 @@ _CONTROL: Json = {
 
 @router.post(
     "/v2/repository/index",
-    response_model=list[protocol.IndexEntry],
+    response_model=list[answers.IndexEntry],
     responses=spec.failures(*_BODY_FAILURES),
-    openapi_extra=spec.request_body(protocol.IndexRequest, required=False),
+    openapi_extra=spec.request_body(IndexRequest, required=False),
 )
 async def repository_index(request: Request) -> Response:
     """Every version of every model. Each is ready unless it is damaged or has been unloaded."""
     exchange = Exchange.of(request)
-    catalog = exchange.runtime.models
-    asked = await Body(exchange).parse(protocol.IndexRequest, if_empty=b"{}")
+    repository = exchange.runtime.models
+    asked = await Body(exchange).parse(IndexRequest, if_empty=b"{}")
+    states = await exchange.run(repository.surveys, lambda _: repository.store.states())
     entries = []
-    for name, version, damage in await exchange.run(
-        catalog.surveys, lambda _: catalog.store.states()
-    ):
-        reason = damage or ("unloaded" if name in catalog.unloaded else "")
+    for name, version, damage in states:
+        reason = damage or ("unloaded" if name in repository.unloaded else "")
         if not (reason and asked.ready):
             state = "UNAVAILABLE" if reason else "READY"
             entries.append(
@@ -56,7 +56,7 @@ async def load_model(request: Request) -> Response:
     exchange = Exchange.of(request)
     exchange.caller.check_may("load")
     exchange.limit_seconds = exchange.runtime.settings.import_seconds
-    (await Body(exchange).parse(protocol.ControlRequest, if_empty=b"{}")).check()
+    (await Body(exchange).parse(ControlRequest, if_empty=b"{}")).check()
     await open_checked(request)
     return Response()
 
@@ -66,28 +66,26 @@ async def unload_model(request: Request) -> Response:
     """Close a model and drop its weights from the devices. It stays stored, and a call loads it."""
     exchange = Exchange.of(request)
     exchange.caller.check_may("unload")
-    await Body(exchange).parse(protocol.ControlRequest, if_empty=b"{}")
+    await Body(exchange).parse(ControlRequest, if_empty=b"{}")
     async with exchange.with_deadline():
         await exchange.runtime.models.unload(reference_of(request).name)
     return Response()
 
 
-@router.get("/v2/models/stats", response_model=protocol.StatisticsAnswer)
+@router.get("/v2/models/stats", response_model=answers.StatisticsAnswer)
 async def all_statistics(request: Request) -> Response:
     """This service's counts and times for every version of every model."""
     exchange = Exchange.of(request)
-    catalog = exchange.runtime.models
-    found = await exchange.run(catalog.surveys, lambda _: catalog.store.all_versions())
+    repository = exchange.runtime.models
+    found = await exchange.run(repository.surveys, lambda _: repository.store.all_versions())
     return _statistics(exchange, found)
 
 
-@model_route(router, "GET", "/stats", response_model=protocol.StatisticsAnswer)
+@model_route(router, "GET", "/stats", response_model=answers.StatisticsAnswer)
 async def model_statistics(request: Request) -> Response:
     """This service's counts and times for each of a model's versions, or for the one named."""
-    exchange = Exchange.of(request)
-    catalog, reference = exchange.runtime.models, reference_of(request)
-    versions = await exchange.run(catalog.lookups, lambda _: catalog.store.versions(reference))
-    return _statistics(exchange, {reference.name: versions})
+    exchange, reference = Exchange.of(request), reference_of(request)
+    return _statistics(exchange, {reference.name: await exchange.model_versions(reference)})
 
 
 def _statistics(exchange: Exchange, versions: dict[str, list[int]]) -> Response:

@@ -42,8 +42,11 @@ async def put_tensors(request: Request) -> Response:
     free = asked.ids_to_free()
     holder = None if asked.beside is None else TensorRef.parse(asked.beside).holder
     most_rank = runtime.engine.limits.rank
-    given = await exchange.convert(body.is_long, lambda end: _read_inputs(asked, most_rank, end))
+    given = await exchange.offload_if(
+        body.is_long, lambda deadline: _read_inputs(asked, most_rank, deadline)
+    )
     device = runtime.placement.choose_device(asked.device)
+    # This raises, before the tensors are read, if they are too large to reach the device.
     runtime.placement.fleet_for(device, sum(one.nbytes for one in given))
     raw = iter(await body.read_tensors([one for one in given if isinstance(one, Tensor)]))
     arrays = [next(raw) if isinstance(one, Tensor) else one for one in given]
@@ -69,7 +72,7 @@ async def get_tensor(request: Request) -> Response:
     exchange.reservation.add(tensor.nbytes + answer.json_bytes)
     async with exchange.with_deadline() as deadline:
         execution = await exchange.runtime.execute(Job(None, [tensor], tensor.device, deadline))
-    return await answer.of(execution)
+    return await answer.response_for(execution)
 
 
 @router.delete(
@@ -104,7 +107,7 @@ def _read_inputs(asked: TensorsRequest, most_rank: int, deadline: Deadline) -> l
             inputs.append(
                 read_array(given.data, dtype, shape, f"{place}.data", most_rank, deadline)
             )
-            given.data = None  # Its text or lists are larger than the array.
+            given.data = None  # This frees the JSON, which is larger than the array.
         elif shape is None:
             raise ProgramError(f'{place} needs "data", or a "shape" in a binary request')
         else:

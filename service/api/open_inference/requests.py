@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's bodies, and their meaning in our own terms."""
+"""The Open Inference Protocol's request bodies, and their translation to those of /v1."""
 
 import math
 from typing import Any, Literal
@@ -16,11 +16,10 @@ from service.api.reading.requests import (
     Sizes,
     Word,
 )
-from service.engine.answers import Json
 from service.models.model import Model
 from service.models.signature import MOST_INPUTS
 
-# The protocol has no complex numbers, so theirs are our own names.
+# The protocol has no complex numbers, so COMPLEX64 and COMPLEX128 are this service's own names.
 DATATYPES = {
     dtype.name: dtype.name.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP")
     for dtype in DTYPES
@@ -82,27 +81,27 @@ class InferInput(_Lenient):
             )
         return _DTYPES[self.datatype]
 
-    def as_ours(self, model: Model) -> ExecuteInput:
+    def as_execute_input(self, model: Model) -> ExecuteInput:
         parameters, shape = self.parameters or _NO_INPUT_PARAMETERS, self.shape
         parameters.check()
         # MLServer's NumPy codec gives a scalar or a vector one more axis, of size 1.
         if (parameters.model_extra or {}).get("content_type") == "np" and shape[-1:] == [1]:
             ranks = [len(x.shape or ()) for x in model.signature.inputs if x.name == self.name]
             shape = shape[:-1] if ranks == [len(shape) - 1] and len(shape) <= 2 else shape
-        ours = ExecuteInput(name=self.name, dtype=self.dtype.name, shape=shape)
+        translated = ExecuteInput(name=self.name, dtype=self.dtype.name, shape=shape)
         stated = parameters.binary_data_size
         if (stated is None) == (self.data is None):
             raise ProgramError(
                 f'input {quoted(self.name)} needs one of "data" and the parameter binary_data_size'
             )
         if stated is None:
-            ours.data, self.data = self.data, None
+            translated.data, self.data = self.data, None
         elif stated != (needed := math.prod(self.shape) * self.dtype.itemsize):
             raise ProgramError(
                 f"input {quoted(self.name)} has a binary_data_size of {quoted(stated)}, "
                 f"but its shape and datatype take {quoted(needed)} bytes"
             )
-        return ours
+        return translated
 
 
 class RequestedOutput(_Lenient):
@@ -122,14 +121,16 @@ class InferRequest(_Lenient):
     def device(self) -> str:
         return (self.parameters and self.parameters.device) or "auto"
 
-    def as_ours(self, model: Model) -> ExecuteRequest:
+    def as_execute_request(self, model: Model) -> ExecuteRequest:
         if self.parameters:
             self.parameters.check()
         # A parameter that a model has no use for is ignored, whatever it holds.
         seed = self.parameters.seed if self.parameters and model.program.takes_seed else None
-        return ExecuteRequest(inputs=[one.as_ours(model) for one in self.inputs], seed=seed)
+        return ExecuteRequest(
+            inputs=[one.as_execute_input(model) for one in self.inputs], seed=seed
+        )
 
-    def wanted(self, model: Model) -> dict[int, bool]:
+    def wanted_outputs(self, model: Model) -> dict[int, bool]:
         """The positions of the outputs to give, in order, and whether each goes as bytes."""
         names = model.output_names
         positions = {name: at for at, name in enumerate(names)} if self.outputs else {}
@@ -163,122 +164,3 @@ class ControlRequest(_Lenient):
                     "a model is loaded as it is stored, with no config or files: to change it, "
                     "upload a new version"
                 )
-
-
-def tensor_metadata(spec: Json) -> Json:
-    shape = [size if isinstance(size, int) else -1 for size in spec["shape"]]
-    return {"name": spec["name"], "datatype": DATATYPES[spec["dtype"]], "shape": shape}
-
-
-def tensor_config(spec: Json) -> Json:
-    name, datatype, shape = tensor_metadata(spec).values()
-    return {"name": name, "data_type": f"TYPE_{datatype}", "dims": shape}
-
-
-class InferenceError(BaseModel):
-    error: str
-
-
-class ServerLive(BaseModel):
-    live: bool
-
-
-class ServerReady(BaseModel):
-    ready: bool
-
-
-class ModelReady(ServerReady):
-    name: str
-
-
-class ServerMetadata(BaseModel):
-    name: str
-    version: str
-    extensions: list[str]
-
-
-class TensorMetadata(BaseModel):
-    name: str
-    datatype: str
-    shape: list[int]
-
-
-class ModelMetadata(BaseModel):
-    name: str
-    versions: list[str]
-    platform: str
-    inputs: list[TensorMetadata]
-    outputs: list[TensorMetadata]
-
-
-class TensorConfig(BaseModel):
-    name: str
-    data_type: str
-    dims: list[int]
-
-
-class ModelConfig(BaseModel):
-    name: str
-    platform: str
-    backend: str
-    max_batch_size: Literal[0]
-    input: list[TensorConfig]
-    output: list[TensorConfig]
-
-
-class InferOutput(TensorMetadata):
-    parameters: InputParameters | None = None
-    data: list[Any] | None = Field(
-        default=None, description="Flat, unless the bytes follow the JSON."
-    )
-
-
-class InferAnswer(BaseModel):
-    model_name: str
-    model_version: str
-    id: str | None = None
-    outputs: list[InferOutput]
-
-
-class IndexEntry(BaseModel):
-    name: str
-    version: str
-    state: Literal["READY", "UNAVAILABLE"]
-    reason: str
-
-
-class Duration(BaseModel):
-    count: int
-    ns: int
-
-
-class InferenceDurations(BaseModel):
-    success: Duration
-    fail: Duration
-    compute_input: Duration = Field(description="Reading and planning.")
-    queue: Duration = Field(description="Waiting, compiling, and the way to a worker and back.")
-    compute_infer: Duration
-    compute_output: Duration
-    cache_hit: Duration
-    cache_miss: Duration
-
-
-class BatchStatistics(BaseModel):
-    batch_size: int = Field(description="How many requests ran together.")
-    compute_input: Duration
-    compute_infer: Duration
-    compute_output: Duration
-
-
-class VersionStatistics(BaseModel):
-    name: str
-    version: str
-    last_inference: int = Field(description="In milliseconds since 1970, or 0.")
-    inference_count: int
-    execution_count: int
-    inference_stats: InferenceDurations
-    batch_stats: list[BatchStatistics]
-
-
-class StatisticsAnswer(BaseModel):
-    model_stats: list[VersionStatistics]

@@ -1,0 +1,1 @@
+"""The bodies of the Open Inference Protocol, which is served under /v2."""
