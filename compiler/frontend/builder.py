@@ -88,6 +88,12 @@ class Builder:
         bits = tuple(to_bits(number, dtype.carrier) for number in numbers)
         return implicit_cast(node("table", dtype.carrier, (), bits, shape), dtype)
 
+    def swapped(self, x: Value) -> Value:
+        """`x` with its last two axes exchanged, if it has two."""
+        if (rank := len(x.shape)) < 2:
+            return x
+        return self.call("Transpose", x, perm=(*range(rank - 2), rank - 1, rank - 2))
+
     def call(self, name: str, *operands: Value, **attrs: object) -> Value:
         """An op with one result, by name. Attributes are as in a request, or DTypes."""
         (result,) = self.call_all(name, *operands, **attrs)

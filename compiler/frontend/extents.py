@@ -11,9 +11,9 @@ where they were in `x`, until an op needs their positions and they are packed.
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from compiler.dtypes import INT64
-from compiler.errors import Failure, ProgramError
-from compiler.frontend.builder import Builder
+from compiler.dtypes import INT64, UINT64
+from compiler.errors import OUT_OF_RANGE, Failure, ProgramError
+from compiler.frontend.builder import Builder, implicit_cast
 from compiler.ir.hlo.slices import Stretch, compress, fill_tail, nonzero, take_slice, trim
 from compiler.ir.hlo.tensor import count
 from compiler.ir.sizes import is_size, largest, smallest, surely_equal
@@ -325,3 +325,21 @@ class ExtentBuilder(Builder):
             return super().check(x, is_wrong, cause)
         is_wrong = self.filled(self.call("BroadcastTo", is_wrong, shape=x.shape), False)
         return self.shaped(super().check(storage(x), is_wrong, cause), x.shape)
+
+    def positions(self, indices: Value, size: Any, may_be_negative: bool = True) -> Value:
+        """int64 positions on an axis, with negative ones counted from its end. Each is checked."""
+        if indices.dtype is UINT64:  # A huge one must not wrap to count from the end.
+            indices = self.call("Minimum", indices, self.scalar(INT64.max, UINT64))
+        at, length, zero = (
+            implicit_cast(indices, INT64),
+            self.length_of(size),
+            self.scalar(0, INT64),
+        )
+        if may_be_negative and indices.dtype.kind == "signed":
+            at = self.call(
+                "SelectV2", self.call("Less", at, zero), self.call("AddV2", at, length), at
+            )
+        is_outside = self.call(
+            "GreaterEqual", implicit_cast(at, UINT64), implicit_cast(length, UINT64)
+        )
+        return self.check(at, is_outside, OUT_OF_RANGE.cause)

@@ -46,8 +46,7 @@ def permuted(x: Value, order: Sequence[int]) -> Value:
 
 def swapped(x: Value) -> Value:
     """`x` with its last two axes exchanged."""
-    rank = len(x.shape)
-    return permuted(x, [*range(rank - 2), rank - 1, rank - 2])
+    return current().builder.swapped(x)
 
 
 def on_axis(vector: Value, axis: int, rank: int) -> Value:

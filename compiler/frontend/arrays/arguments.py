@@ -110,7 +110,7 @@ def _sizes(x: object, what: str) -> Shape:
     )
 
 
-def _axis(x: object, what: str) -> int:
+def _fixed_int(x: object, what: str) -> int:
     return int(known_int(x, what))
 
 
@@ -167,7 +167,9 @@ Size = Annotated[int, known_int]
 # A size that may be an extent.
 Length = Annotated[int, size_or_extent]
 Sizes = Annotated[Shape, _sizes]
-Axis = Annotated[int, _axis]
+# A whole number that the plan is tied to, even if it is a size.
+FixedInt = Annotated[int, _fixed_int]
+Axis = FixedInt
 Axes = Annotated[Shape, _axes]
 Flag = Annotated[bool, _flag]
 Type = Annotated[DType, dtype_of]

@@ -284,6 +284,10 @@ def in_cell(x: object) -> object:
     return cell
 
 
+def out_of_cell(x: object) -> Any:
+    return x.get() if isinstance(x, Cell) else x
+
+
 def forget_sharers(first: int, end: int) -> None:
     """The arrays with these serial numbers were a body's own, and are gone."""
     sharing = current().sharing

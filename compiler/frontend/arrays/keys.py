@@ -47,7 +47,7 @@ class Selection(NamedTuple):
         return next((x for x in self.indices.items() if x[1].dtype is BOOLEAN), None)
 
 
-def _parts(key: object) -> tuple[Any, ...]:
+def parts_of(key: object) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
@@ -55,20 +55,22 @@ def is_view(key: object) -> bool:
     """Whether NumPy's result shares the array's memory."""
     return not any(
         isinstance(item, list | tuple) or (is_operand(item) and shape_of(item))
-        for item in _parts(key)
+        for item in parts_of(key)
     )
 
 
 def has_mask(key: object) -> bool:
     """Whether its one array is of bools."""
-    arrays = [x for x in map(_item, _parts(key)) if isinstance(x, Value) and x.shape]
+    arrays = [x for x in map(_item, parts_of(key)) if isinstance(x, Value) and x.shape]
     return len(arrays) == 1 and arrays[0].dtype is BOOLEAN
 
 
 def selection_of(shape: Shape, key: object) -> Selection:
-    if len(_parts(key)) > 2 * current().limits.rank + 1:
-        raise LimitError(f"an index has {len(_parts(key))} parts, which is past the limit on rank")
-    items = [_item(item) for item in _parts(key)]
+    if len(parts_of(key)) > 2 * current().limits.rank + 1:
+        raise LimitError(
+            f"an index has {len(parts_of(key))} parts, which is past the limit on rank"
+        )
+    items = [_item(item) for item in parts_of(key)]
     spare = len(shape) - sum(map(_axes_taken, items))
     if spare < 0 or sum(item is ... for item in items) > 1:
         raise ProgramError(f"too many indices for an array of shape {list(shape)}")

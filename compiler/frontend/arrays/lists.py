@@ -12,7 +12,7 @@ from typing import NamedTuple
 from compiler.dtypes import BOOLEAN, INT64, DType
 from compiler.errors import OUT_OF_RANGE, Failure, ProgramError
 from compiler.frontend.arrays import integers
-from compiler.frontend.arrays.cells import Cell, next_serial
+from compiler.frontend.arrays.cells import Cell, next_serial, out_of_cell
 from compiler.frontend.arrays.conversion import as_tensor, describe
 from compiler.frontend.arrays.indexing import get_item, set_item
 from compiler.frontend.arrays.integers import Integer
@@ -62,7 +62,7 @@ class ItemType(NamedTuple):
 
     @classmethod
     def of(cls, item: object) -> "ItemType":
-        x = item.get() if isinstance(item, Cell) else item
+        x = out_of_cell(item)
         if not is_operand(x):
             raise ProgramError(f"a list that grows holds arrays or numbers, not {describe(x)}")
         if not isinstance(x, Value) and not shape_of(x):
@@ -226,7 +226,7 @@ class GrowingList(TracedList):
         if isinstance(length, Value) or length > last:
             tracing.fail_if(is_full, OUT_OF_ROOM.format(self._room))
         at = op("Minimum", op("Maximum", length, 0), last) if isinstance(length, Value) else length
-        x = item.get() if isinstance(item, Cell) else item
+        x = out_of_cell(item)
         assert is_operand(x)
         value = as_tensor(x) if kind.shape else typed(x, wider.dtype)
         buffer = as_tensor(self._buffer.get())

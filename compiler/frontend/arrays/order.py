@@ -6,6 +6,7 @@ A new result takes the order of its operands, so it is in C order if none of tho
 from collections.abc import Iterable
 
 from compiler.frontend.arrays.cells import Cell
+from compiler.frontend.arrays.keys import parts_of
 from compiler.frontend.arrays.untyped import is_number, is_operand, shape_of
 from compiler.frontend.tracing import current
 from compiler.ir.value import Value
@@ -29,7 +30,7 @@ def _has_c_order(x: object) -> bool:
 
 def keeps_rows_whole(key: object) -> bool:
     """Whether indexing by integers and slices leaves a contiguous array contiguous."""
-    parts = list(key if isinstance(key, tuple) else (key,))
+    parts = list(parts_of(key))
     while parts and is_operand(parts[0]):
         del parts[0]
     slices = [x for x in parts if x is not None]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from compiler.errors import ProgramError
 from compiler.frontend.arrays import integers
-from compiler.frontend.arrays.cells import Cell, View, in_cell, next_serial
+from compiler.frontend.arrays.cells import Cell, View, in_cell, next_serial, out_of_cell
 from compiler.frontend.arrays.conversion import as_tensor, describe
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.integers import Integer
-from compiler.frontend.arrays.keys import is_view
+from compiler.frontend.arrays.keys import is_view, parts_of
 from compiler.frontend.arrays.lists import TracedList
 from compiler.frontend.arrays.order import keeps_rows_whole
 from compiler.frontend.arrays.python_numbers import formula_value, interval_of
@@ -145,7 +145,7 @@ def size_of(x: object) -> Integer:
         return len(x)
     if isinstance(x, LazyIterator):
         raise ProgramError("an iterator has no length and no order to reverse: make it a list()")
-    content = x.get() if isinstance(x, Cell) else x
+    content = out_of_cell(x)
     if not is_operand(content) or not shape_of(content):
         raise ProgramError(f"{describe(content)} has no length, and no items")
     current().need_shapes("a length")
@@ -184,7 +184,7 @@ def indexed(x: object, key: object) -> object:
     """`x[key]` for an array. As in NumPy, a slice goes on sharing its memory."""
     tensor = as_tensor(contents(x))
     part = get_item(tensor, key)
-    parts = key if isinstance(key, tuple) else (key,)
+    parts = parts_of(key)
     # With `...` in the key, one element is an array of rank 0 and not a scalar.
     if isinstance(part, Value) and is_view(key) and (part.shape or any(k is ... for k in parts)):
         if not isinstance(x, Cell):

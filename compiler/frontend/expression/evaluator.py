@@ -24,7 +24,14 @@ from compiler.frontend.arrays.sequences import (
     iterate,
 )
 from compiler.frontend.arrays.untyped import Untyped, is_operand, kind_of, shape_of, typed
-from compiler.frontend.expression import growth, members, operators, strict
+from compiler.frontend.expression import (
+    growth,
+    list_functions,
+    list_methods,
+    members,
+    operators,
+    strict,
+)
 from compiler.frontend.expression.flow.bindings import MaybeBound, Unreadable
 from compiler.frontend.expression.flow.branches import Condition, Exit, branch
 from compiler.frontend.expression.free_names import WEIGHTS, defaults_of, words_of
@@ -41,7 +48,7 @@ from compiler.frontend.expression.source import Source
 from compiler.frontend.extents import SizeNeeded
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.known import DependsOnData, is_within_reach, scalars
-from compiler.frontend.tracing import MustUnroll, TracingContext, op
+from compiler.frontend.tracing import TracingContext, current, op
 from compiler.ir.value import Value
 
 _DEEPEST_RECURSION = 24
@@ -331,46 +338,23 @@ class Evaluator:
             return self._counted(owner.item(key))
         if isinstance(owner, list | tuple | Range):
             items = items_of(owner) if isinstance(owner, Range) else owner
-            found = items[position(key, len(items))]
+            found = items[list_methods.position(key, len(items))]
             self.tracing.spend(len(items) if isinstance(key, slice) else 0)
             return (
                 PythonList(found) if isinstance(key, slice) and isinstance(found, list) else found
             )
         if not (isinstance(owner, Cell) or is_operand(owner)):
             raise ProgramError(f"{describe(owner)} cannot be indexed")
-        if not _is_one_mask(key):
-            self.tracing.need_shapes("indexing")
+        need_shapes_unless_mask(key)
         return self._counted(indexed(owner, key))
-
-    def resizing(self, items: list[object]) -> None:
-        """If that has a loop unrolled, and unrolling fails, the list may grow instead."""
-        try:
-            self.tracing.changing(getattr(items, "serial", -1), "a list")
-        except MustUnroll:
-            self.growth.candidates.add(getattr(items, "origin", None))
-            raise
 
     def _attribute(self, tree: ast.Attribute) -> object:
         owner = self.evaluate(tree.value)
         if isinstance(owner, TracedList):
-            return growth.method(owner, tree.attr)
-        if not (isinstance(owner, list) and tree.attr in growth.CHANGING):
-            return members.attribute(owner, tree.attr)
-
-        def append(item: object) -> None:
-            self.resizing(owner)
-            owner.append(item)
-
-        def extend(items: object) -> None:
-            self.resizing(owner)
-            owner.extend(items_of(items))
-
-        def pop(index: object = -1) -> object:
-            self.resizing(owner)
-            return owner.pop(position(contents(index), len(owner)))
-
-        define: Any = {"append": append, "extend": extend, "pop": pop}[tree.attr]
-        return Function(tree.attr, define, elementwise=True, keeps_cells=True)
+            return list_methods.of_traced_list(owner, tree.attr)
+        if isinstance(owner, list) and tree.attr in growth.CHANGING:
+            return list_methods.of_python_list(owner, tree.attr, self.growth)
+        return members.attribute(owner, tree.attr)
 
     def closure(self, tree: ast.FunctionDef | ast.Lambda) -> Closure:
         if tree.args.kwarg:
@@ -400,7 +384,7 @@ class Evaluator:
             )
         if isinstance(function, Closure):
             return self.call_closure(function, args, keywords)
-        if (result := growth.called(function, args, keywords)) is not None:
+        if (result := list_functions.called(function, args, keywords)) is not None:
             return self._counted(result)
         result = members.call(function, args, keywords)
         return self._counted(strict.result_of(function, args, result) if self.is_strict else result)
@@ -435,23 +419,10 @@ class Evaluator:
             self._calling.pop()
 
 
-def position(key: object, length: int) -> Any:
-    """The index or the slice of a list."""
-    what = "the index of a list"
-    if isinstance(key, slice):
-        bounds = [
-            x if x is None else int(known_int(x, what)) for x in (key.start, key.stop, key.step)
-        ]
-        if bounds[2] == 0:
-            raise ProgramError("a slice's step cannot be 0")
-        return slice(*bounds)
-    if not -length <= (at := int(known_int(key, what))) < length:
-        raise Failure(f"index {at} is out of range for {length} items")
-    return at
-
-
-def _is_one_mask(key: object) -> bool:
-    return isinstance(key, Value) and key.dtype.kind == "bool"
+def need_shapes_unless_mask(key: object) -> None:
+    """A mask is the only index that an unranked kernel can take."""
+    if not (isinstance(key, Value) and key.dtype.kind == "bool"):
+        current().need_shapes("indexing")
 
 
 _RULES: dict[type, Callable[[Evaluator, Any], object]] = {

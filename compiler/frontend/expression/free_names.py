@@ -24,7 +24,6 @@ _WORD_KEYWORDS = {
     "mode",
     "side",
 }
-_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
 _TAKES = ("take", "takealongaxis")
 
 

@@ -14,8 +14,8 @@ from compiler.frontend.expression.namespaces import Module, member
 from compiler.frontend.expression.views import with_memory
 from compiler.frontend.functions.by_index import combine_at
 from compiler.frontend.functions.elementwise import in_place, where
-from compiler.frontend.functions.python import Record
-from compiler.frontend.functions.special import as_python
+from compiler.frontend.functions.introspection import Record
+from compiler.frontend.functions.python_math import as_python
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.functions.ufuncs import UFUNCS
 from compiler.frontend.tensors import broadcast_to

@@ -7,7 +7,7 @@ from typing import Any
 from compiler.dtypes import DType
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import dtype_of, known_int, known_number
-from compiler.frontend.arrays.cells import Cell
+from compiler.frontend.arrays.cells import Cell, out_of_cell
 from compiler.frontend.arrays.conversion import as_operand, as_tensor, describe, truth
 from compiler.frontend.arrays.exact import with_sizes
 from compiler.frontend.arrays.integers import compared
@@ -131,7 +131,7 @@ def _are_equal(x: Any, y: Any) -> bool:
     if any(isinstance(x, kind) and isinstance(y, kind) for kind in (list, tuple)):
         current().spend(4 * len(x))
         return len(x) == len(y) and all(map(_are_equal, x, y))
-    x, y = (side.get() if isinstance(side, Cell) else side for side in (x, y))
+    x, y = out_of_cell(x), out_of_cell(y)
     if is_operand(x) and is_operand(y):
         return known_number(x, "what a list is compared by") == known_number(
             y, "what a list is compared by"
@@ -141,7 +141,7 @@ def _are_equal(x: Any, y: Any) -> bool:
 
 def truth_of(condition: object) -> bool | Value:
     """A bool scalar, unless the answer is plain when planning."""
-    x = condition.get() if isinstance(condition, Cell) else condition
+    x = out_of_cell(condition)
     if isinstance(x, Range):
         return truth_of(x.count)
     if isinstance(x, TracedList):
@@ -166,7 +166,7 @@ def decided(condition: object) -> bool:
 
 def is_elementwise_truth(condition: object, word: str) -> bool:
     """Whether it is an array of bools. `word` is what applies to it, for an error."""
-    x = condition.get() if isinstance(condition, Cell) else condition
+    x = out_of_cell(condition)
     if not isinstance(x, Value | Untyped) or not x.shape:
         return False
     if kind_of(x) != "bool":

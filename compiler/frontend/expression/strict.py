@@ -12,7 +12,7 @@ from typing import Any
 from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import Failure
 from compiler.frontend.arrays import integers
-from compiler.frontend.arrays.cells import Cell, in_cell
+from compiler.frontend.arrays.cells import Cell, in_cell, out_of_cell
 from compiler.frontend.arrays.conversion import as_operand, as_tensor
 from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.sequences import contents, indexed, items_of
@@ -29,7 +29,7 @@ from compiler.frontend.arrays.untyped import (
 from compiler.frontend.expression import operators
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import where
-from compiler.frontend.functions.special import as_python
+from compiler.frontend.functions.python_math import as_python
 from compiler.frontend.functions.table import FUNCTIONS, Function
 from compiler.frontend.tracing import current, op
 from compiler.ir.value import Value
@@ -128,7 +128,7 @@ def result_of(function: object, args: Sequence[object], result: object) -> objec
 
 
 def _is_array(x: object) -> bool:
-    return is_operand(content := x.get() if isinstance(x, Cell) else x) and bool(shape_of(content))
+    return is_operand(content := out_of_cell(x)) and bool(shape_of(content))
 
 
 def _sum(iterable: object, start: object = 0) -> object:

@@ -7,7 +7,15 @@ from typing import Any
 from compiler.dtypes import BOOLEAN
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays import conversion
-from compiler.frontend.arrays.arguments import AnyOperand, Array, Arrays, Axis, Flag, Type, Word
+from compiler.frontend.arrays.arguments import (
+    AnyOperand,
+    Array,
+    Arrays,
+    FixedInt,
+    Flag,
+    Type,
+    Word,
+)
 from compiler.frontend.arrays.conversion import as_operand, truth
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.masks import nonzero
@@ -85,7 +93,7 @@ def clip(
 
 
 @function("np.round np.around", elementwise=True)
-def round_to(a: AnyOperand, decimals: Axis = 0) -> Operand:
+def round_to(a: AnyOperand, decimals: FixedInt = 0) -> Operand:
     if kind_of(a) == "int" and decimals >= 0:
         return a
     if decimals == 0:

@@ -9,7 +9,7 @@ from compiler.frontend.arrays import conversion
 from compiler.frontend.arrays.arguments import (
     AnyOperand,
     Array,
-    Axis,
+    FixedInt,
     Flag,
     Length,
     Size,
@@ -42,7 +42,7 @@ from compiler.ir.value import Value, padded
 @function("np.array", elementwise=True)
 @function("np.asarray np.asanyarray np.ascontiguousarray", elementwise=True)
 def array(
-    object: object, dtype: Type | None = None, *, copy: Flag | None = True, ndmin: Axis = 0
+    object: object, dtype: Type | None = None, *, copy: Flag | None = True, ndmin: FixedInt = 0
 ) -> Value:
     made = conversion.array(object, dtype)
     if copy is False and not (isinstance(object, Value) and object.dtype is made.dtype):

@@ -12,6 +12,7 @@ from compiler.frontend.arrays.arguments import (
     Arrays,
     Axes,
     Axis,
+    FixedInt,
     Size,
     Sizes,
     Type,
@@ -261,7 +262,7 @@ def fliplr(m: Array) -> Value:
 
 
 @function("np.rot90", view=True)
-def rot90(m: Array, k: Axis = 1) -> Value:
+def rot90(m: Array, k: FixedInt = 1) -> Value:
     for _ in range(k % 4):
         m = swapaxes(flip(m, (1,)), 0, 1)
     return m
@@ -329,12 +330,12 @@ def triu(m: Array, k: Size = 0) -> Value:
 
 
 @function("np.diagonal", view=True)
-def diagonal(a: Array, offset: Axis = 0, axis1: Axis = 0, axis2: Axis = 1) -> Value:
+def diagonal(a: Array, offset: FixedInt = 0, axis1: Axis = 0, axis2: Axis = 1) -> Value:
     return op("Diagonal", a, offset=offset, axis1=axis1, axis2=axis2)
 
 
 @function("np.diag")
-def diag(v: Array, k: Axis = 0) -> Value:
+def diag(v: Array, k: FixedInt = 0) -> Value:
     if len(v.shape) == 2:
         return diagonal(v, k)
     if len(v.shape) != 1:
@@ -344,7 +345,7 @@ def diag(v: Array, k: Axis = 0) -> Value:
 
 
 @function("np.diagflat")
-def diagflat(v: Array, k: Axis = 0) -> Value:
+def diagflat(v: Array, k: FixedInt = 0) -> Value:
     return diag(ravel(v), k)
 
 

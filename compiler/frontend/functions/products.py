@@ -9,6 +9,7 @@ from compiler.frontend.arrays.arguments import (
     AnyOperand,
     Array,
     Axis,
+    FixedInt,
     Flag,
     Word,
     known_int,
@@ -39,7 +40,7 @@ def _contracted(name: str, *operands: Value, **attrs: object) -> Value:
     return op("NotEqual", op(name, *[implicit_cast(x, INT64) for x in same], **attrs), 0)
 
 
-def _conjugated(x: Value) -> Value:
+def conjugated(x: Value) -> Value:
     return op("Conj", x) if x.dtype.kind == "complex" else x
 
 
@@ -59,14 +60,14 @@ def dot(a: Array, b: Array, *, transpose_a: Flag = False, transpose_b: Flag = Fa
 
 @function("np.vdot")
 def vdot(a: Array, b: Array) -> Value:
-    return matmul(_conjugated(ravel(a)), ravel(b))
+    return matmul(conjugated(ravel(a)), ravel(b))
 
 
 @function("np.vecdot np.linalg.vecdot")
 def vecdot(x1: Array, x2: Array, *, axis: Axis = -1) -> Value:
     a, b = (moving.moveaxis(x, (axis,), (-1,)) for x in (x1, x2))
     _check_lengths([a.shape[-1]], [b.shape[-1]])
-    return _contracted("Einsum", _conjugated(a), b, equation="...i,...i->...")
+    return _contracted("Einsum", conjugated(a), b, equation="...i,...i->...")
 
 
 @function("np.inner")
@@ -140,12 +141,12 @@ def cross(a: Array, b: Array) -> Value:
 
 
 @function("np.trace")
-def trace(a: Array, offset: Axis = 0, axis1: Axis = 0, axis2: Axis = 1) -> Value:
+def trace(a: Array, offset: FixedInt = 0, axis1: Axis = 0, axis2: Axis = 1) -> Value:
     return total(moving.diagonal(a, offset, axis1, axis2), (-1,))
 
 
 @function("np.linalg.matrix_power")
-def matrix_power(a: Array, n: Axis) -> Value:
+def matrix_power(a: Array, n: FixedInt) -> Value:
     if len(a.shape) < 2 or a.shape[-1] != a.shape[-2] or n < 1:
         raise ProgramError("matrix_power takes square matrices and a power from 1 up")
     result = a
@@ -172,7 +173,7 @@ def cov(
     rows = promoted(rows, widest(0.0))[0]
     centred = op("Sub", rows, mean(rows, (1,), keepdims=True))
     freedom = maximum(subtract(as_count(rows.shape[1]), int(not bias) if ddof is None else ddof), 0)
-    products = matmul(centred, _conjugated(centred), transpose_b=True)
+    products = matmul(centred, conjugated(centred), transpose_b=True)
     return moving.squeeze(widest(divide(products, freedom)))
 
 

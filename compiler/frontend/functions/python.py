@@ -1,25 +1,20 @@
-"""Python's built-in functions, and NumPy's questions about shapes and dtypes."""
+"""Python's built-in functions, and `math.prod`."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, DType
+from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.arguments import (
     AnyOperand,
-    Array,
-    Axis,
-    Type,
-    dtype_of,
+    FixedInt,
     known_int,
 )
 from compiler.frontend.arrays.conversion import as_operand, truth
 from compiler.frontend.arrays.integers import Integer
-from compiler.frontend.arrays.promotion import result_type
 from compiler.frontend.arrays.sequences import (
     Generated,
     LazyIterator,
@@ -42,26 +37,19 @@ from compiler.frontend.arrays.untyped import (
     is_operand,
     kind_of,
     shape_of,
-    size_as_number,
     typed,
 )
 from compiler.frontend.counts import as_count, is_literal
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import where
-from compiler.frontend.functions.special import as_python, to_integer
+from compiler.frontend.functions.python_math import as_python, to_integer
 from compiler.frontend.functions.table import FUNCTIONS, function
 from compiler.frontend.functions.tensorflow import op_function
 from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import largest, smallest
 from compiler.ir.value import Value
-from compiler.ops.attributes import resolve_axis
 
-
-@dataclass(frozen=True)
-class Record:
-    """Named values, such as `finfo` gives."""
-
-    fields: dict[str, object]
+_RANGE = ("start", "stop", "step")
 
 
 @function("range", elementwise=True)
@@ -83,9 +71,6 @@ def make_range(start: AnyOperand, stop: AnyOperand | None = None, step: AnyOpera
     if not isinstance(first, Value) and not is_literal(given[0]):
         first = as_count(first)
     return Range(first, stride, count, (lowest, most - 1) if stride > 0 else (least + 1, highest))
-
-
-_RANGE = ("start", "stop", "step")
 
 
 def _integer(x: Operand, what: str) -> Integer:
@@ -112,7 +97,7 @@ def make_list(iterable: object = ()) -> PythonList:
 
 
 @function("reserve_lists", elementwise=True)
-def reserve_lists(size: Axis) -> None:
+def reserve_lists(size: FixedInt) -> None:
     """The bytes that each list gets from here on, if a loop with no bound appends to it."""
     current().list_room = size
 
@@ -130,7 +115,7 @@ def reverse(sequence: object) -> LazyIterator:
 
 
 @function("enumerate", elementwise=True, keeps_cells=True)
-def number_items(iterable: object, start: Axis = 0) -> LazyIterator:
+def number_items(iterable: object, start: FixedInt = 0) -> LazyIterator:
     def by_number() -> RandomAccess | None:
         items = random_access(iterable)
         return items and RandomAccess(
@@ -217,7 +202,7 @@ def make_complex(real: AnyOperand, imag: AnyOperand = 0) -> object:
 
 
 @function("round", elementwise=True)
-def round_number(x: AnyOperand, decimals: Axis | None = None) -> object:
+def round_number(x: AnyOperand, decimals: FixedInt | None = None) -> object:
     """Python's for a number with no dtype, and otherwise NumPy's."""
     if isinstance(x, int | float) and math.isfinite(x) and abs(decimals or 0) <= 308:
         return round(x, decimals)
@@ -272,51 +257,3 @@ def product(iterable: object) -> Operand:
     operands = [as_operand(contents(x)) for x in items_of(iterable)]
     current().spend(8 * len(operands))
     return functools.reduce(ufuncs.multiply, [1, *operands])
-
-
-@function("np.shape")
-def shape(a: Array) -> tuple[Operand, ...]:
-    return tuple(map(size_as_number, a.shape))
-
-
-@function("np.ndim")
-def ndim(a: Array) -> int:
-    return len(a.shape)
-
-
-@function("np.size")
-def size(a: Array, axis: Axis | None = None) -> Operand:
-    return size_as_number(a.size if axis is None else a.shape[resolve_axis(axis, len(a.shape))])
-
-
-@function("np.dtype", elementwise=True)
-def make_dtype(dtype: Type) -> DType:
-    return dtype
-
-
-@function("np.result_type np.promote_types", elementwise=True)
-def common_dtype(first: object, *others: object) -> DType:
-    return result_type(
-        [x if is_operand(x) else typed(0, dtype_of(x, "each argument")) for x in (first, *others)]
-    )
-
-
-@function("np.iscomplexobj", elementwise=True)
-def is_complex(x: AnyOperand) -> bool:
-    return kind_of(x) == "complex"
-
-
-@function("np.finfo", elementwise=True)
-def finfo(dtype: Type) -> Record:
-    if (part := dtype.part).kind != "float":
-        raise ProgramError(f"finfo takes a float dtype, not {dtype}")
-    numbers = {"eps": part.epsilon, "max": part.largest, "min": -part.largest}
-    numbers |= dict.fromkeys(["tiny", "smallest_normal"], part.smallest_normal)
-    return Record({"bits": part.bits} | {name: typed(x, part) for name, x in numbers.items()})
-
-
-@function("np.iinfo", elementwise=True)
-def iinfo(dtype: Type) -> Record:
-    if not dtype.is_integer:
-        raise ProgramError(f"iinfo takes an integer dtype, not {dtype}")
-    return Record({"bits": dtype.bits, "min": dtype.min, "max": dtype.max})

@@ -22,7 +22,7 @@ from compiler.frontend.arrays.untyped import Operand, size_as_number, typed, wid
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.functions import ufuncs
 from compiler.frontend.functions.elementwise import isclose
-from compiler.frontend.functions.special import as_python
+from compiler.frontend.functions.python_math import as_python
 from compiler.frontend.functions.table import function
 from compiler.frontend.tensors import broadcast_to, reshaped
 from compiler.frontend.tracing import current, op

@@ -9,6 +9,7 @@ from compiler.frontend.arrays.arguments import (
     Array,
     Axes,
     Axis,
+    FixedInt,
     Sizes,
     Word,
     choice,
@@ -19,8 +20,9 @@ from compiler.frontend.arrays.indexing import get_item, slice_axis
 from compiler.frontend.arrays.promotion import inexact, promoted
 from compiler.frontend.arrays.untyped import Operand, shape_of, typed, widest
 from compiler.frontend.counts import as_count
-from compiler.frontend.functions.moving import atleast_1d, concatenate, flip
-from compiler.frontend.functions.products import matmul
+from compiler.frontend.extents import with_size
+from compiler.frontend.functions.moving import atleast_1d, concatenate, flip, ravel
+from compiler.frontend.functions.products import conjugated, matmul
 from compiler.frontend.functions.reductions import total
 from compiler.frontend.functions.table import function
 from compiler.frontend.functions.ufuncs import add, divide, multiply, not_equal, subtract
@@ -73,7 +75,7 @@ def _filled(x: Value, widths: list[list[int]], fill: object) -> Value:
 
 
 def _resized(x: Value, axis: int, size: int) -> Value:
-    return broadcast_to(x, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+    return broadcast_to(x, with_size(x.shape, axis, size))
 
 
 def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
@@ -104,7 +106,7 @@ def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
 @function("np.diff")
 def diff(
     a: Array,
-    n: Axis = 1,
+    n: FixedInt = 1,
     axis: Axis = -1,
     prepend: Array | None = None,
     append: Array | None = None,
@@ -114,7 +116,7 @@ def diff(
         raise ProgramError("diff's n cannot be negative")
     current().spend(60 * n)
     if n and (prepend is not None or append is not None):
-        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+        edge = with_size(a.shape, axis, 1)
         parts = [
             x if x.shape else broadcast_to(x, edge) for x in (prepend, a, append) if x is not None
         ]
@@ -127,7 +129,7 @@ def diff(
 
 @function("np.ediff1d")
 def ediff1d(ary: Array) -> Value:
-    flat = reshaped(ary, (ary.size,))
+    flat = ravel(ary)
     return widest(subtract(slice_axis(flat, 0, 1, None), slice_axis(flat, 0, None, -1)))
 
 
@@ -232,5 +234,5 @@ def convolve(a: Array, v: Array, mode: Word = "full") -> Value:
 @function("np.correlate")
 def correlate(a: Array, v: Array, mode: Word = "valid") -> Value:
     a, v = _vectors(a, v)
-    v = op("Conj", v) if v.dtype.kind == "complex" else v
+    v = conjugated(v)
     return flip(_sliding_products(v, a, mode)) if v.size > a.size else _sliding_products(a, v, mode)
