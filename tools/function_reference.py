@@ -12,7 +12,8 @@ MARKER = "<!-- Everything below is written by `python -m tools.function_referenc
 _TITLES = {
     "ufuncs": "Universal functions",
     "elementwise": "Other elementwise functions",
-    "special": "Special functions and `math`",
+    "special": "Special functions",
+    "python_math": "Python's `math`",
     "reductions": "Reductions",
     "ordering": "Scans, sorts and searches",
     "moving": "Moving elements",
@@ -22,7 +23,9 @@ _TITLES = {
     "fourier": "Fourier transforms",
     "linear_algebra": "Solvers, determinants and factorisations",
     "by_index": "By index",
-    "python": "Python's functions, shapes and dtypes",
+    "selecting": "Selections, sets and repeats",
+    "python": "Python's functions",
+    "introspection": "Shapes and dtypes",
 }
 
 
@@ -35,6 +38,8 @@ def page_text() -> str:
             if not spelling.startswith(".") and not spelling.endswith(".outer"):
                 names = families[family if is_plain or one is not function else "special"]
                 names[one.parameters].append(f"`{spelling}`")
+    if untitled := families.keys() - _TITLES.keys():
+        raise SystemExit(f"these families need a title: {sorted(untitled)}")
     sections = [
         f"\n## {title}\n\n| Functions | Arguments |\n| --- | --- |\n"
         + "".join(

@@ -245,7 +245,7 @@ class ExtentBuilder(Builder):
 
     def broadcast_shape(self, shapes: Sequence[Shape]) -> Shape:
         """As `common_shape`, but an extent whose length is 1 stretches, if it `may_stretch`."""
-        rank = max(map(len, shapes))
+        rank = max(map(len, shapes), default=0)
         result: list[Any] = []
         for sizes in zip(*(padded(shape, rank) for shape in shapes), strict=True):
             size, *others = [x for x in sizes if x != 1] or [1]

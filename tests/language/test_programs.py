@@ -21,6 +21,26 @@ def kernels(plan):
     return [kernel.id for kernel in plan.kernels]
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "if (x[0] < 0 and\n    x[1] > 0):",
+        "if x[0] < 0 and \\\n  x[1] > 0:",
+        "for r in [\n  1]:  # once",
+    ],
+)
+def test_a_blocks_header_may_run_over_several_lines(engine, header):
+    np.testing.assert_array_equal(engine.evaluate(f"{header}\n  x = x + 1\nx", {"x": X}), X + 1)
+
+
+def test_a_lambdas_default_may_be_an_input():
+    assert input_names(Program(None, "f = lambda a, y=y: a + y\nf(x)"), Limits()) == ["y", "x"]
+
+
+def test_a_keyword_in_another_case_still_names_the_array_that_is_written(engine):
+    assert engine.evaluate("np.copyto(DST=x, SRC=1)\nx", {"x": X}).tolist() == [1] * 4
+
+
 def test_logic_on_arrays_is_elementwise(engine):
     text = "0 < x < 1, x < 0 or x > 1, not x > 0, x > 0 and x < 0.4, (x if x > 0 else 0.5 * x)"
     got = [y.tolist() for y in engine.evaluate(text, {"x": X})]

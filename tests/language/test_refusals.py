@@ -79,6 +79,29 @@ def test_any_operands_plan_or_are_refused(tries):
         plans_or_is_refused(str(rng.choice(forms)).format(*rng.choice(ARGUMENTS, 3)))
 
 
+GROWING = "t = []\nwhile x.sum() > 1:\n  x = x / 2\n  t.append(x.copy())\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("import strict\nmax()", "needs its argument"),
+        ("import strict\nmax(A)", "write np.max"),
+        ("t = [x, x]\nt.pop(slice(1))", "pop's index must be a number"),
+        ("np.meshgrid()", "an output cannot be a tuple"),
+        (GROWING + "np.stack(t, 0, 1)", "cannot join"),
+        (GROWING + "np.stack(t, name=1)", "cannot join"),
+        (GROWING + "np.vstack(t, 1)", "cannot join"),
+        ("np.lib.stride_tricks.as_strided(x[::2], (2,), (4,))", "contiguous"),
+        ("np.lib.stride_tricks.as_strided(A[:, 0], (2,), (8,))", "contiguous"),
+        ("np.lib.stride_tricks.as_strided(A.T[0], (2,), (8,))", "contiguous"),
+    ],
+)
+def test_a_call_with_no_right_answer_is_refused(text, cause):
+    with pytest.raises(ProgramError, match=cause):
+        graph_of(text)
+
+
 def _nested(depth):
     heads = "".join(f"{' ' * at}for r{at} in range(9):\n" for at in range(depth))
     return f"{heads}{' ' * depth}i = i / 2\ni"

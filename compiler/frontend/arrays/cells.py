@@ -105,7 +105,15 @@ class Cell:
             "serial",
             "view",
         ),
-        *("candidates", "identity", "is_in_c_order", "is_reshaped", "is_whole", "sharers"),
+        *(
+            "candidates",
+            "identity",
+            "is_in_c_order",
+            "is_reshaped",
+            "may_have_gaps",
+            "is_whole",
+            "sharers",
+        ),
     )
 
     def __init__(
@@ -128,6 +136,8 @@ class Cell:
         self.write_error: Exception | None = None
         # Whether NumPy's array is surely contiguous in C order, or at least a slice of such a one.
         self.is_row_major = self.is_in_c_order = False
+        # Whether it is a view that may skip elements of its base, or take them out of order.
+        self.may_have_gaps = base is not None
         # Whether its shape has been assigned to, which does not change the views taken before.
         self.is_reshaped = False
         self.serial = next(_serials)

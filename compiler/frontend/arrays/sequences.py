@@ -192,6 +192,7 @@ def indexed(x: object, key: object) -> object:
         cell = Cell(part, x, View.indexing(key))
         cell.is_in_c_order = x.is_row_major or x.is_in_c_order
         cell.is_row_major = x.is_row_major and keeps_rows_whole(key)
+        cell.may_have_gaps = x.may_have_gaps or not keeps_rows_whole(key)
         return cell
     return in_cell(part)
 

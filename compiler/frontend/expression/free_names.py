@@ -24,6 +24,8 @@ _WORD_KEYWORDS = {
     "mode",
     "side",
 }
+# Only this many enclosing scopes are searched, so that deep nesting takes linear time.
+_MOST_SCOPES = 20
 _TAKES = ("take", "takealongaxis")
 
 
@@ -108,7 +110,10 @@ def free_reads(statements: Sequence[ast.AST]) -> Iterator[tuple[str, Role]]:
             case ast.Name(id=name):
                 if name in unread:
                     function = unread.pop(name)
-                    parts, scope = [*function.body], ({*parameters(function.args)}, *scope[-20:])
+                    parts, scope = (
+                        [*function.body],
+                        ({*parameters(function.args)}, *scope[-_MOST_SCOPES:]),
+                    )
                 elif not any(name in names for names in scope):
                     yield name, roles.get(tree, "value")
             case ast.Subscript(value=ast.Name(id="weights"), slice=ast.Constant(value=str(key))):
@@ -122,10 +127,11 @@ def free_reads(statements: Sequence[ast.AST]) -> Iterator[tuple[str, Role]]:
                 unread[name] = tree
                 parts = [*defaults_of(tree.args).values(), ast.Name(name, ast.Store())]
             case ast.Lambda():
-                parts, scope = [tree.body], ({*parameters(tree.args)}, *scope[-20:])
+                stack.append((tree.body, ({*parameters(tree.args)}, *scope[-_MOST_SCOPES:])))
+                parts = [*defaults_of(tree.args).values()]
             case ast.ListComp(elt=item) | ast.GeneratorExp(elt=item):
                 parts = [*(x for g in tree.generators for x in (g.iter, g.target, *g.ifs)), item]
-                scope = (set(), *scope[-20:])
+                scope = (set(), *scope[-_MOST_SCOPES:])
             case ast.Import() | ast.ImportFrom():
                 scope[0].update(stored_names([tree]))
             case ast.Assign():

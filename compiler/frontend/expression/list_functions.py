@@ -26,12 +26,13 @@ def called(callee: object, args: Sequence[object], keywords: Mapping[str, object
         return None
     others = args[1:]
     name = callee.name
-    if name == "bool":
+    if name == "bool" and not others:
         return integers.is_below(0, items.size())
     if name in _JOINING:
-        return _joined(
-            name, items, *map(contents, others), **{k: contents(x) for k, x in keywords.items()}
-        )
+        axes = [*others, *keywords.values()]
+        if len(axes) > (name in ("stack", "concatenate")) or keywords.keys() - {"axis"}:
+            raise ProgramError(f"{name} cannot join a list that grows in this way")
+        return _joined(name, items, *map(contents, axes))
     if name not in ("sum", "max", "min") or callee is FUNCTIONS[f"np.{name}"] or keywords:
         return None
     rows = items.rows()
@@ -49,7 +50,7 @@ def called(callee: object, args: Sequence[object], keywords: Mapping[str, object
     return ufuncs.add(as_operand(contents(others[0])) if others else 0, items.as_item(total))
 
 
-def _joined(name: str, items: TracedList, axis: object = 0, **others: object) -> Value:
+def _joined(name: str, items: TracedList, axis: object = 0) -> Value:
     rows, is_empty = items.rows(), integers.is_below(items.size(), 1)
     cause = f"this raises ValueError: {name} needs at least one array"
     if is_empty is True:
@@ -57,7 +58,7 @@ def _joined(name: str, items: TracedList, axis: object = 0, **others: object) ->
     if is_empty is not False:
         current().fail_if(is_empty, cause)
     (size, *shape), moved = rows.shape, FUNCTIONS["np.moveaxis"]
-    if others or (name == "concatenate" and not shape):
+    if name == "concatenate" and not shape:
         raise ProgramError(f"{name} cannot join a list that grows in this way")
     if name == "stack":
         return moved([rows, 0, axis], {})  # type: ignore[no-any-return]

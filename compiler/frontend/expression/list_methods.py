@@ -36,7 +36,7 @@ def of_python_list(owner: list[object], name: str, growth: Growth) -> Function:
 
     def pop(index: object = -1) -> object:
         growth.resizing(owner)
-        return owner.pop(position(contents(index), len(owner)))
+        return owner.pop(position(known_int(contents(index), "pop's index"), len(owner)))
 
     define: Any = {"append": append, "extend": extend, "pop": pop}[name]
     return Function(name, define, elementwise=True, keeps_cells=True)

@@ -12,9 +12,9 @@ from compiler.request import Limits
 _TYPOGRAPHY = str.maketrans(
     "\u00a0\u2009\u202f\u2212\u2013\u00d7\u00b7\u00f7\u2018\u2019\u201c\u201d", "   --**/''\"\""
 )
-_OPENS_BLOCK = re.compile(
-    r"\s*(for|def|if|elif|else|while|with|class|try)\b[^#]*(:|[(,])\s*(#.*)?$"
-)
+# A block's header may run over several lines, so its two ends are looked for apart.
+_HEADER_START = re.compile(r"\s*(for|def|if|elif|else|while|with|class|try)\b")
+_HEADER_END = re.compile(r"[^#]*:\s*(#.*)?$")
 # A tree takes some hundred times the memory of its text, so only short ones are kept.
 _LONGEST_REMEMBERED = 4096
 
@@ -93,7 +93,7 @@ def _as_read(target: ast.expr) -> ast.expr:
 
 def _unindented(lines: list[str]) -> list[str]:
     """With no blocks, indentation means nothing. With them, only a common margin is dropped."""
-    if not any(map(_OPENS_BLOCK.match, lines)):
+    if not all(any(map(end.match, lines)) for end in (_HEADER_START, _HEADER_END)):
         return [line.lstrip() for line in lines]
     code = [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
     margin = min((line[: len(line) - len(line.lstrip())] for line in code), key=len)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler.dtypes import BOOLEAN, INT64
-from compiler.errors import Failure
+from compiler.errors import Failure, ProgramError
 from compiler.frontend.arrays import integers
 from compiler.frontend.arrays.cells import Cell, in_cell, out_of_cell
 from compiler.frontend.arrays.conversion import as_operand, as_tensor
@@ -145,10 +145,12 @@ def _sum(iterable: object, start: object = 0) -> object:
 
 def _extreme(name: str) -> Function:
     def extreme(*args: object) -> object:
-        if len(args) > 1 or not _is_array(args[0]):
+        if len(args) != 1 or not _is_array(args[0]):
             return FUNCTIONS[name]([contents(x) for x in args], {})
         # A NaN is never chosen over another item, nor another over it.
         first = as_operand(contents(indexed(args[0], 0)))
+        if any(size != 1 for size in shape_of(first)):
+            raise ProgramError(f"Python's {name} cannot compare an array's rows: write np.{name}")
         best = FUNCTIONS[f"np.nan{name}"]([contents(args[0])], {})
         return where(ufuncs.not_equal(first, first), first, best)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from compiler.errors import ProgramError
 from compiler.frontend.arrays.cells import Cell, View, in_cell
 from compiler.frontend.arrays.conversion import as_tensor
 from compiler.frontend.arrays.order import note_order
@@ -123,6 +124,9 @@ def _in_memory_of(
     base: Cell, part: Any, name: str, read: Callable[[Value], Any], in_c_order: bool
 ) -> Cell:
     source = base.get()
+    if name.endswith("as_strided") and base.may_have_gaps:
+        # NumPy's strides would step through the memory between the view's elements too.
+        raise ProgramError("as_strided takes a contiguous vector: give it a .copy() of this view")
     if name in ("real", "imag") and kind_of(source) == "complex":
         return Cell(part, base, View(read, lambda z, new: _with_part(z, name, new), picks=False))
     if name == "view":
@@ -131,10 +135,11 @@ def _in_memory_of(
         return Cell(part, base)
     if name in _BY_LAYOUT:
         is_row_major = base.is_row_major and in_c_order
-        if not (is_row_major or (name == "reshape" and len(source.shape) < 2 and in_c_order)):
-            return Cell(part, base)
-        cell = Cell(part, base, View(read, lambda x, new: reshaped(new, x.shape)))
+        is_view = is_row_major or (name == "reshape" and len(source.shape) < 2 and in_c_order)
+        view = View(read, lambda x, new: reshaped(new, x.shape)) if is_view else None
+        cell = Cell(part, base, view)
         cell.is_row_major = is_row_major
+        cell.may_have_gaps = name == "reshape" and base.may_have_gaps
         return cell
     if name in ("broadcast_arrays", "array") and part is not source:
         return Cell(part, base, View.picking(lambda x: broadcast_to(x, part.shape)))

@@ -20,7 +20,7 @@ from compiler.frontend.arrays.conversion import as_operand, truth
 from compiler.frontend.arrays.indexing import get_item
 from compiler.frontend.arrays.masks import nonzero
 from compiler.frontend.arrays.promotion import inexact, is_inexact, is_same_kind, result_type
-from compiler.frontend.arrays.untyped import Operand, kind_of, on_numbers, typed, widest
+from compiler.frontend.arrays.untyped import Operand, kind_of, on_numbers, shape_of, typed, widest
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.extents import bound_of, is_bounded, storage
 from compiler.frontend.functions import ufuncs
@@ -139,7 +139,11 @@ def real(val: AnyOperand) -> Operand:
 def imag(val: AnyOperand) -> Operand:
     if kind_of(val) == "complex":
         return _part("Imag", val)
-    return op("ZerosLike", val) if isinstance(val, Value) else 0.0
+    if isinstance(val, Value):
+        return op("ZerosLike", val)
+    zero = 0.0 if kind_of(val) == "float" else 0
+    # An array of untyped numbers, such as `where(mask, 1, 2)`, keeps its shape.
+    return where(equal(val, val), zero, zero) if shape_of(val) else zero
 
 
 def _part(name: str, z: Operand) -> Operand:

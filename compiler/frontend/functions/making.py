@@ -40,7 +40,7 @@ from compiler.ir.value import Value, padded
 
 
 @function("np.array", elementwise=True)
-@function("np.asarray np.asanyarray np.ascontiguousarray", elementwise=True)
+@function("np.asarray np.asanyarray", elementwise=True)
 def array(
     object: object, dtype: Type | None = None, *, copy: Flag | None = True, ndmin: FixedInt = 0
 ) -> Value:
@@ -50,6 +50,14 @@ def array(
     if ndmin > 0:
         current().need_shapes("ndmin")
     return reshaped(made, padded(made.shape, min(ndmin, current().limits.rank + 1)))
+
+
+@function("np.ascontiguousarray", elementwise=True)
+def ascontiguousarray(
+    object: object, dtype: Type | None = None, *, copy: Flag | None = True, ndmin: FixedInt = 0
+) -> Value:
+    made = array(object, dtype, copy=copy, ndmin=ndmin)
+    return reshaped(made, padded(made.shape, 1)) if current().ranked else made
 
 
 @function("np.full")

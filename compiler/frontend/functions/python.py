@@ -232,7 +232,7 @@ def _folding(name: str, pairwise: ufuncs.Ufunc, twin: str = "") -> None:
                 )
             args = (args,)
         items = args[0] if len(args) == 1 and not keywords else None
-        if isinstance(items, list | tuple) and items:
+        if isinstance(items, list | tuple) and (items or name == "sum"):
             operands = [as_operand(x) for x in items]
             if isinstance(items, Generated) or not any(map(shape_of, operands)):
                 current().spend(8 * len(items))

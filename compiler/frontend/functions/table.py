@@ -74,8 +74,9 @@ class Function:
     ) -> tuple[list[object], dict[str, object]]:
         """The same arguments, with the keywords that could as well be given by position moved."""
         args, keywords = list(args), dict(keywords)
-        while len(args) < len(self._ordered) and self._ordered[len(args)] in keywords:
-            args.append(keywords.pop(self._ordered[len(args)]))
+        spellings = {self._keywords.get(_plain(x)): x for x in keywords}
+        while len(args) < len(self._ordered) and self._ordered[len(args)] in spellings:
+            args.append(keywords.pop(spellings[self._ordered[len(args)]]))
         return args, keywords
 
     def _keyword(self, spelling: str) -> str:
