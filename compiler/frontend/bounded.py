@@ -58,7 +58,7 @@ class BoundedBuilder(ExtentBuilder):
         return () if result is None else (result,)
 
     def _is_wasteful(self, result: Value, operands: Sequence[Value]) -> bool:
-        """Whether bounds multiply into so much work that it pays to wait for the true sizes."""
+        """Whether several bounds multiply into so much work that exact sizes would be faster."""
         if self.is_in_body or self.only_types or len(extents_in(result.shape)) < 2:
             return False
         size = storage(result).size

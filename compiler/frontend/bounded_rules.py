@@ -57,7 +57,7 @@ def _broadcast(builder: ExtentBuilder, name: str, x: Value, *, shape: Shape) -> 
 
 @rule("Reshape")
 def _reshape(builder: ExtentBuilder, name: str, x: Value, *, shape: Shape) -> Value | None:
-    """Axes of size 1 may come and go. Beside a single extent, other axes may be regrouped too."""
+    """Adds or drops axes of size 1, or regroups the axes beside a single extent."""
     own = [size for size in x.shape if size != 1]
     places = [at for at, size in enumerate(shape) if type(size) is not int or size != 1]
     new = [shape[at] for at in places]
@@ -68,7 +68,8 @@ def _reshape(builder: ExtentBuilder, name: str, x: Value, *, shape: Shape) -> Va
     ):
         result, pairs = list(shape), zip(own, new, is_open, strict=True)
         unsure = [is_any for a, b, is_any in pairs if is_any or not _is_same(builder, a, b)]
-        # One size that is open, or that is another extent, must equal the old one. Two need not.
+        # If only one size is -1 or another extent, it must equal the old size, as the element count
+        # is fixed. With two such sizes the elements could be regrouped.
         if len(unsure) > 1:
             return None
         for at, a, b, is_any in zip(places, own, new, is_open, strict=True):
@@ -81,12 +82,12 @@ def _reshape(builder: ExtentBuilder, name: str, x: Value, *, shape: Shape) -> Va
 
 
 def _is_same(builder: ExtentBuilder, size: Any, other: Any) -> bool:
-    """For two extents, or two sizes that have been found equal."""
+    """Whether two sizes that compare equal are the same, as any two extents compare equal."""
     return not isinstance(size, Extent) or size.length is builder.length_of(other)
 
 
 def _regrouped(builder: ExtentBuilder, x: Value, shape: Shape) -> Value | None:
-    """The axes on each side of one extent are regrouped, and some after it may join it."""
+    """Reshapes the axes on each side of the one extent, which may absorb some that follow it."""
     own, given = extents_in(x.shape), extents_in(shape)
     opens = [at for at, size in enumerate(shape) if at not in given and size == -1]
     if len(own) != 1 or len(given) > 1 or len(opens) > 1 or not (given or opens):
@@ -94,7 +95,7 @@ def _regrouped(builder: ExtentBuilder, x: Value, shape: Shape) -> Value | None:
     ((axis, extent),), at, sizes = own.items(), next(iter(given or opens)), list[Any](shape)
     before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     if given and opens:
-        # The open size is known only if the extent stays as it is.
+        # The size that is given as -1 can be found only if the extent stays as it is.
         side = sizes[:at] if opens[0] < at else sizes[at + 1 :]
         if given[at].length is not extent.length or 0 in side:
             return None
@@ -156,7 +157,7 @@ def _pack(builder: ExtentBuilder, name: str, *parts: Value, axis: int) -> Value:
 
 
 def _agreed_shape(builder: ExtentBuilder, shapes: Sequence[Shape]) -> Shape:
-    """Nothing broadcasts."""
+    """The one shape that several arrays must have, with no broadcasting."""
     if any(len({size == 1 for size in sizes}) > 1 for sizes in zip(*shapes, strict=True)):
         raise SizeNeeded(next(x for shape in shapes for x in extents_in(shape).values()).length)
     return builder.common_shape(shapes)
@@ -178,7 +179,7 @@ def _concatenate(builder: ExtentBuilder, name: str, *parts: Value, axis: int) ->
         joined = builder.call(name, *map(storage, parts), axis=at)
         return builder.shaped(joined, with_size(others, at, bound))
     if is_long:
-        # The storage is joined as it is, and a mask says which of it holds elements.
+        # The parts' storage is joined whole, and a mask marks the places that hold elements.
         mask = builder.call(name, *(_occupied(builder, x.shape[at]) for x in parts), axis=0)
         size = builder.extent(builder.call("Sum", implicit_cast(mask, INT64)), bound, mask, bound)
         joined = builder.call(name, *map(storage, parts), axis=at)
@@ -195,7 +196,7 @@ def _concatenate(builder: ExtentBuilder, name: str, *parts: Value, axis: int) ->
 
 
 def _occupied(builder: ExtentBuilder, size: Any) -> Value:
-    """Which places of an axis's storage hold elements."""
+    """A mask of the places in an axis's storage that hold elements."""
     return builder.filled(
         builder.shaped(
             builder.call("BroadcastTo", builder.scalar(True, BOOLEAN), shape=(bound_of(size),)),
@@ -218,7 +219,7 @@ def _pad(
 
 
 def _neutral(name: str, x: Value) -> Any:
-    """What changes no result of a reduction."""
+    """The identity of a reduction: the element that changes none of its results."""
     if name in ("Sum", "Prod"):
         return int(name == "Prod")
     lowest, highest = (
@@ -233,6 +234,7 @@ def _reduced(x: Value, axes: Shape, keepdims: bool) -> Shape:
 
 
 def _unless_empty(builder: ExtentBuilder, result: Value, x: Value, axes: Shape, what: str) -> Value:
+    """The result, with a check that no reduced axis is empty at run time."""
     for axis, extent in extents_in(x.shape).items():
         if axis in axes:
             is_empty = builder.call("Equal", extent.length, builder.scalar(0, INT64))
@@ -306,7 +308,7 @@ def _scan(builder: ExtentBuilder, name: str, x: Value, *, axis: int, **attrs: An
 
 @rule("Sort ArgSort")
 def _sort(builder: ExtentBuilder, name: str, x: Value, *, axis: int, descending: bool) -> Value:
-    """The spare places are given what comes last, and a stable sort leaves them at the end."""
+    """Fills the spare places with what sorts last, so a stable sort leaves them at the end."""
     at = resolve_axis(axis, len(x.shape))
     last = _neutral("Max", x) if descending else _last_in_order(x)
     x = builder.packed(x, [at])
@@ -354,6 +356,7 @@ def _gather(
 
 
 def _places(builder: ExtentBuilder, indices: Value, size: Any, mode: str) -> Value | None:
+    """The indices as safe positions on an axis, or None if the mode needs the exact size."""
     if mode != "clip":
         return builder.positions(indices, size) if mode == "error" else None
     if not isinstance(size, Extent):
@@ -394,7 +397,7 @@ def _search(builder: ExtentBuilder, name: str, table: Value, x: Value, *, side: 
 
 
 def _rows_of(builder: ExtentBuilder, x: Value, indices: Value) -> tuple[Value, Value, int]:
-    """`x` with its indexed axes as one, each index's position on that, and how many they are."""
+    """`x` with its indexed axes merged, each index's position there, and how many were merged."""
     depth, own = int(indices.shape[-1]), indices.shape[:-1]
     x, flat = builder.packed(x, range(depth)), builder.scalar(0, INT64)
     for axis in range(depth):
@@ -431,6 +434,7 @@ def _scatter(
     places = builder.fitted(places, updates.shape[: len(places.shape)])
     if bounds_of(updates.shape[len(places.shape) :]) != rows.shape[1:]:
         return None
+    # Spare indices become -1, which the scatter drops.
     dropped = builder.call("ExpandDims", builder.filled(places, -1), axis=-1)
     written = builder.call(name, rows, dropped, storage(updates), mode="drop")
     return builder.shaped(builder.call("Reshape", written, shape=bounds_of(x.shape)), x.shape)

@@ -33,7 +33,10 @@ def check_shape(shape: Shape, limits: Limits) -> None:
 
 
 def implicit_cast(value: Value, dtype: DType) -> Value:
-    """`value` as a `dtype` that, if a half, is not rounded below float32."""
+    """`value` in another dtype, as promotion converts it.
+
+    Halves are computed in float32. Unlike the op Cast, this does not round a value to a half.
+    """
     if value.op == "bounded":
         return node("bounded", dtype, (implicit_cast(value.args[0], dtype),), None, value.shape)
     return (
@@ -42,21 +45,25 @@ def implicit_cast(value: Value, dtype: DType) -> Value:
 
 
 class _Typed(NamedTuple):
-    """Values of the types of an op's results, and whether its kernel can find a fault."""
+    """Stand-ins that have the types of an op's results, and whether the op can fail at run time."""
 
     results: Value | tuple[Value, ...]
     may_fail: bool
 
 
 class Builder:
-    """Sizes, in shapes and in attributes, may be `Symbolic`. Dtypes never mix by themselves."""
+    """Adds ops to a graph, and checks their types.
+
+    Sizes, in shapes and in attributes, may be `Symbolic`. Operands are never promoted.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         # Where the ops that are now being built come from. An error at run time names it.
         self.place = Place()
         self._traced: dict[Hashable, _Typed] = {}
-        # What has been built outside the bodies that are finished, and what was given for each.
+        # The values that are in scope, which leaves out those of finished bodies. Each maps to what
+        # was returned for it: the value itself, or a wrapper that has its place in the source.
         self._built: dict[Value, Value] = {}
         # For each body that is being traced, how much had been built when it began.
         self._bodies: list[int] = []
@@ -65,7 +72,7 @@ class Builder:
         return node("input", dtype, (), position, shape)
 
     def scalar(self, number: Number, dtype: DType) -> Value:
-        """A number, wrapped or rounded to the dtype's carrier. A size stays a kernel's argument."""
+        """A constant, wrapped or rounded to the dtype's carrier. A size is a kernel argument."""
         if isinstance(number, Symbolic):
             return self.size(number, dtype)
         if dtype.is_integer and isinstance(number, float) and not number.is_integer():
@@ -73,7 +80,7 @@ class Builder:
         return node("literal", dtype, (), const(number, dtype.carrier))
 
     def size(self, size: int, dtype: DType = INT64) -> Value:
-        """A number that comes from the shapes, so that another value of it compiles nothing."""
+        """A size as a scalar. It is a kernel argument, so another size compiles no new kernel."""
         return implicit_cast(node("count", INT64, (), size), dtype)
 
     def constant(self, numbers: Sequence[Number], dtype: DType, shape: Shape) -> Value:
@@ -127,7 +134,7 @@ class Builder:
         return tuple(map(self.built, values))
 
     def check(self, x: Value, is_wrong: Value, cause: str) -> Value:
-        """`x`, but the run fails if a result depends on an element for which something is wrong."""
+        """`x`, but the run fails if a result depends on an element where `is_wrong` is true."""
         is_wrong = self.call("BroadcastTo", is_wrong, shape=x.shape) if x.shape else is_wrong
         key = node("check", x.dtype, (x, is_wrong), Fault(cause), x.shape)
         checked = node("check", x.dtype, (x, is_wrong), Fault(cause, self.place), x.shape)
@@ -135,7 +142,7 @@ class Builder:
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
-        """Around the tracing of a body. What is built within it is computed only if it runs."""
+        """The context for tracing a body. What is built in it is computed only if the body runs."""
         self._bodies.append(len(self._built))
         try:
             yield
@@ -149,7 +156,10 @@ class Builder:
         return bool(self._bodies)
 
     def can_run_first(self, values: Sequence[Value]) -> bool:
-        """Whether they need no state and cannot fail, and so can come before the open bodies."""
+        """Whether the values can be computed before the bodies that are being traced.
+
+        They can if they use no loop's state, hold no loop or branch, and cannot fail.
+        """
         if not self._bodies:
             return True
         outside = set(itertools.islice(self._built.values(), self._bodies[0]))

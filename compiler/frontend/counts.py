@@ -18,9 +18,10 @@ def is_count(x: object) -> TypeGuard[int]:
 
 
 def is_literal(x: object) -> TypeGuard[bool | int | float | complex]:
+    """Whether it is a Python number that does not come from a shape."""
     return type(x) in (bool, int, float, complex)
 
 
 def as_size(number: int) -> int:
-    """As shapes and attributes hold it."""
+    """The number as shapes and attributes hold it: a plain int, or a `Symbolic`."""
     return number if isinstance(number, Symbolic) else int(number)

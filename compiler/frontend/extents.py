@@ -45,7 +45,8 @@ class Extent:
         self, builder: "ExtentBuilder", length: Value, bound: int, mask: Value | None, span: Any
     ) -> None:
         self.builder, self.length, self.bound = builder, length, bound
-        # If it is sparse: which places hold elements, and the size of the axis that was masked.
+        # A sparse extent has a mask of the places that hold elements. Its span is the size of the
+        # axis that was masked.
         self.mask, self.span = mask, span
 
     __hash__ = object.__hash__
@@ -125,18 +126,18 @@ def with_lengths(outputs: Sequence[Value]) -> list[Value]:
 
 
 class ExtentBuilder(Builder):
-    """Makes bounded tensors, and brings their extents together."""
+    """Makes bounded tensors, and checks that their extents fit each other."""
 
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)
         self._extents: dict[tuple[object, ...], Extent] = {}
-        # The least and the most that some int64 scalars can be.
+        # The known intervals of int64 scalars, such as lengths and loop counters.
         self.ranges: dict[Value, tuple[int, int]] = {}
-        # Set where the graph is built for its types and never runs, so that any bound will do.
+        # This is set if the graph is built only for its types. It never runs, so any bound will do.
         self.only_types = False
 
     def extent(self, length: Value, bound: int, mask: Value | None = None, span: Any = None) -> Any:
-        """The size for a length that is surely from 0 to `bound`."""
+        """The extent for a length that is surely from 0 to `bound`, or 0 if that is the bound."""
         if bound == 0:
             return 0
         key = length, bound, mask, span
@@ -154,7 +155,7 @@ class ExtentBuilder(Builder):
         return Stretch(count(0) if start is None else start, length, step, bound_of(size))
 
     def shaped(self, stored: Value, shape: Shape) -> Value:
-        """The tensor that has this storage."""
+        """The tensor of this shape, which may have extents, whose storage is `stored`."""
         extents = extents_in(shape)
         for axis, extent in extents.items():
             if not (stretch := self.stretch(extent)).is_full:
@@ -162,7 +163,7 @@ class ExtentBuilder(Builder):
         return node("bounded", stored.dtype, (stored,), None, shape) if extents else stored
 
     def filled(self, x: Value, fill: Number | Value, axes: Sequence[int] | None = None) -> Value:
-        """The storage, with a scalar in all that it has to spare along these axes."""
+        """The storage of `x`, with `fill` in its spare places along these axes."""
         stored, rank = storage(x), len(x.shape)
         fill = fill if isinstance(fill, Value) else self.scalar(fill, x.dtype)
         extents = [x for x in extents_in(x.shape).items() if axes is None or x[0] in axes]
@@ -176,6 +177,7 @@ class ExtentBuilder(Builder):
         return stored
 
     def dense(self, size: Any) -> Any:
+        """The size that an axis has once its elements are packed."""
         return self.extent(size.length, size.bound) if is_sparse(size) else size
 
     def packed(self, x: Value, axes: Sequence[int] | None = None) -> Value:
@@ -192,7 +194,7 @@ class ExtentBuilder(Builder):
         return x
 
     def agreed(self, size: Any, other: Any) -> Any:
-        """One size for two that must be equal. If it is an extent, its length checks that."""
+        """One size for two that must be equal. Two extents are compared at run time."""
         if size is other:
             return size
         if not (isinstance(size, Extent) and isinstance(other, Extent)):
@@ -220,7 +222,8 @@ class ExtentBuilder(Builder):
         box = [self.stretch(size) for size in shape]
         for axis in changed:
             if not isinstance(shape[axis], Extent):
-                # No length is left to carry the check, so the start does.
+                # The new size is fixed and has no length to attach the check to, so the check is
+                # attached to the slice's start.
                 differs = self.call("NotEqual", self.length_of(x.shape[axis]), count(shape[axis]))
                 start = self.check(self.scalar(0, INT64), differs, _DIFFERENT_LENGTHS)
                 box[axis] = box[axis]._replace(start=start)
@@ -233,7 +236,7 @@ class ExtentBuilder(Builder):
         return self.shaped(stored, shape)
 
     def common_shape(self, shapes: Sequence[Shape]) -> Shape:
-        """What these broadcast to. An extent is never repeated, even if its length is 1."""
+        """The shape that these broadcast to, if no extent is repeated even at a length of 1."""
         if not any(map(extents_in, shapes)):
             return common_shape(list(shapes))
         result: list[Any] = [1] * max(map(len, shapes))
@@ -244,7 +247,7 @@ class ExtentBuilder(Builder):
         return tuple(result)
 
     def broadcast_shape(self, shapes: Sequence[Shape]) -> Shape:
-        """As `common_shape`, but an extent whose length is 1 stretches, if it `may_stretch`."""
+        """As `common_shape`, but an extent of length 1 is repeated where `may_stretch` allows."""
         rank = max(map(len, shapes), default=0)
         result: list[Any] = []
         for sizes in zip(*(padded(shape, rank) for shape in shapes), strict=True):
@@ -265,7 +268,7 @@ class ExtentBuilder(Builder):
         return self.extent(length, largest(size.bound, other.bound))
 
     def checked_target(self, size: Any, target: Any) -> Any:
-        """The size that another is broadcast to. If it is an extent, its length checks that."""
+        """The size after broadcasting `size` to `target`. An extent is checked at run time."""
         if size == 1 or (self.may_stretch(size, target) and not isinstance(target, Extent)):
             return target
         if isinstance(target, Extent) and not isinstance(size, Extent):
@@ -280,7 +283,10 @@ class ExtentBuilder(Builder):
         return self.extent(length, target.bound)
 
     def may_stretch(self, size: Any, other: Any) -> bool:
-        """In a body only a mask's count does: slices there are kept as plain as they can be."""
+        """Whether `size` is an extent that is repeated to match `other` if its length is 1.
+
+        In a loop or a branch only the count of a mask is, so that slices there cost no select.
+        """
         if not isinstance(size, Extent) or size.length is self.length_of(other):
             return False
         return not self.is_in_body or size.length.op == "Sum"
@@ -290,7 +296,7 @@ class ExtentBuilder(Builder):
         return self.call("LogicalAnd", *tests)
 
     def stretched(self, x: Value, sizes: Sequence[Any]) -> Value:
-        """As `fitted`, for sizes that `x` broadcasts to."""
+        """As `fitted`, but an extent of length 1 is repeated where `may_stretch` allows."""
         for axis, extent in extents_in(x.shape).items():
             size = sizes[axis - len(x.shape)]
             if size == 1 or not self.may_stretch(extent, size):
@@ -313,7 +319,7 @@ class ExtentBuilder(Builder):
         return self.fitted(x, sizes)
 
     def checked_whole(self, x: Value, is_wrong: Value, cause: str) -> Value:
-        """As `check` for a scalar, which is looked at even if `x` turns out to be empty."""
+        """As `check`, for a scalar `is_wrong` that is tested even if `x` turns out to be empty."""
         for axis, extent in extents_in(x.shape).items():
             length = self.check(extent.length, is_wrong, cause)
             size = self.extent(length, extent.bound)
@@ -327,7 +333,7 @@ class ExtentBuilder(Builder):
         return self.shaped(super().check(storage(x), is_wrong, cause), x.shape)
 
     def positions(self, indices: Value, size: Any, may_be_negative: bool = True) -> Value:
-        """int64 positions on an axis, with negative ones counted from its end. Each is checked."""
+        """The indices as checked int64 positions on an axis. Negative ones count from its end."""
         if indices.dtype is UINT64:  # A huge one must not wrap to count from the end.
             indices = self.call("Minimum", indices, self.scalar(INT64.max, UINT64))
         at, length, zero = (

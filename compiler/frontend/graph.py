@@ -32,13 +32,15 @@ STAND_IN_SHAPE = (1024,)
 
 class Graph(NamedTuple):
     inputs: tuple[Tensor, ...]
-    # The values of a plan's `written` buffers, and the types of its outputs.
+    # The outputs are what the plan writes: each result's storage, and then the lengths of any
+    # extents. The results are the types that the caller sees.
     outputs: tuple[Value, ...]
     results: tuple[Tensor, ...]
     ranked: bool
     # The vector behind each of the request's readings that the program has used.
     readings: tuple[Value, ...] = ()
-    # Set if this is a probe, whose one output is the next such vector.
+    # A probe's one output is the vector for the next reading. This is the error to give a caller
+    # who wants a plan and cannot run the probe.
     refusal: Fault | None = None
 
     def shape_of(self, tensor: Tensor) -> Shape:
@@ -46,7 +48,7 @@ class Graph(NamedTuple):
 
 
 def build_graph(request: Request, limits: Limits) -> Graph:
-    """The program is cut only if it cannot be planned whole."""
+    """Traces the program whole or, if data decides a size or a branch, up to its next reading."""
     expr = request.program.expr
     source = None if expr is None else parse(expr, limits)
     inputs = bind(request, limits)
@@ -96,6 +98,7 @@ def _outputs(
 
 
 def input_value(operand: Input) -> Value | Untyped:
+    """What the traced program sees for an input: a tensor, or a number with no dtype."""
     if operand.dtype is None:
         return Untyped.bare(operand.position, operand.number or "float")
     shape = STAND_IN_SHAPE if operand.shape is None else operand.shape
@@ -121,9 +124,10 @@ def _op_results(request: Request, inputs: list[Input]) -> list[Value]:
 def _store_numbers(
     inputs: list[Input], outputs: list[Value], ranked: bool, readings: Sequence[Value] | None = None
 ) -> Graph:
-    """Choose each bare number's storage type, now that all its uses are known.
+    """The graph, with a dtype chosen for each bare number now that its uses are known.
 
-    In a program that is cut some are not known yet, so it is the widest of the number's kind.
+    In a program that is cut at readings some uses are not known yet, so each number gets the widest
+    dtype of its kind.
     """
     results = tuple(
         Tensor(x.dtype, bounds_of(x.shape) if ranked else None, varying=tuple(extents_in(x.shape)))

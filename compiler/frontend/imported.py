@@ -7,10 +7,11 @@ from compiler.frontend.inputs import Input
 from compiler.ir.value import Value
 from compiler.request import Limits, Program
 
-# From a program's `source` and its operands, the inputs and then the weights, to its outputs.
+# It takes a program's `source` and its operands, the inputs before the weights, and returns the
+# outputs.
 TraceFunction = Callable[[str, Sequence[Input], Limits], Sequence[Value]]
 
-# Each format's Tracer, by name so that only the one in use is loaded.
+# The functions are given by name, so that only the format in use is imported.
 _TRACE_FUNCTIONS: dict[str, str] = {
     "stablehlo": "compiler.frontend.stablehlo.tracing:trace",
     "onnx": "compiler.frontend.onnx.tracing:trace",

@@ -9,7 +9,7 @@ from compiler.request import NumberKind, Shape
 
 
 class Input(NamedTuple):
-    """A bare number has a `number` kind and, unless it is a bool, no dtype."""
+    """A bare number is one sent with no dtype. It has a `number` kind, and a dtype only if bool."""
 
     position: int
     name: str
@@ -21,7 +21,7 @@ class Input(NamedTuple):
     is_constant: bool = False
 
     def known(self) -> tuple[Number, ...]:
-        """The elements, for a shape or a count. Asking ties the plan to them."""
+        """The elements, for a shape or a count. The plan is then valid only for these values."""
         if self.values is None:
             error = ValuesNeeded(
                 f"input {quoted(self.name)} decides a shape, a count or a branch, so its value "

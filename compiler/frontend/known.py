@@ -42,17 +42,17 @@ _MOST_ELEMENTS = 4096
 _INSTRUCTIONS_PER_STEP = 8
 _INPUTS = ("input", "number")
 
-# Which values may take part. Reading an input ties the plan to its elements.
+# A reach says which values may be worked out. Reading an input ties the plan to its elements.
 Reach = Callable[[Value], bool]
 
 
 def constants(x: Value) -> bool:
-    """Constants and sizes alone, and no tensor whose shape would tie the plan to a size."""
+    """Reaches constants and sizes, but no tensor whose shape would tie the plan to a size."""
     return x.op not in _INPUTS and whole_inputs(x)
 
 
 def whole_inputs(x: Value) -> bool:
-    """Integer and bool inputs too. A float input would seldom be the same twice."""
+    """Reaches integer and bool inputs too. A float input would seldom be the same twice."""
     return is_few(x) and not (x.op in _INPUTS and x.dtype.kind == "float")
 
 
@@ -61,17 +61,17 @@ def is_few(x: Value) -> bool:
 
 
 def scalars(x: Value) -> bool:
-    """Scalars, from inputs of any real type."""
+    """Reaches scalars, including inputs of any real type."""
     return not x.shape
 
 
 def given_scalars(x: Value) -> bool:
-    """Scalars, from just those inputs whose values the plan is tied to already."""
+    """Reaches scalars, but only those inputs whose values the plan is tied to already."""
     return scalars(x) and (x.op not in _INPUTS or current().inputs[x.attr].values is not None)
 
 
 def small_tensors(x: Value) -> bool:
-    """Tensors of up to 4,096 elements, from inputs of any real type."""
+    """Reaches tensors of up to 4,096 elements, including inputs of any real type."""
     return (
         x.op != "bounded" and math.prod([hint_of(size) or 1 for size in x.shape]) <= _MOST_ELEMENTS
     )
@@ -82,7 +82,7 @@ class Unknown(ProgramError):
 
 
 class DependsOnData(Unknown):
-    """It comes from a tensor that is out of reach."""
+    """A value that is needed when planning comes from a tensor that is out of reach."""
 
 
 def known(x: Value, what: str, reach: Reach = small_tensors) -> Any:
@@ -99,7 +99,7 @@ def if_known(x: Value, reach: Reach = constants) -> Any:
 
 
 def is_within_reach(x: Value, reach: Reach) -> bool:
-    """Whether `known` would find nothing in its way. No input is read."""
+    """Whether `known` could work the value out. No input is read."""
     try:
         _steps([x], "", reach, _memory())
     except (Unknown, MustUnroll):
@@ -118,10 +118,11 @@ def elements(
     reach: Reach = small_tensors,
     given: Mapping[Value, Elements] | None = None,
 ) -> list[Elements]:
-    """Arrays of Python numbers and sizes. `given` holds the elements of stand-ins, such as state.
+    """The roots' elements, as arrays of Python numbers and sizes.
 
-    Raises `Unknown`, or `MustUnroll` if nothing but a loop's state is in the way. If the program
-    may be cut, and `what` says that they decide something, a run gives them instead.
+    `given` holds the elements of placeholders, such as a loop's state. This raises `Unknown`, or
+    `MustUnroll` if only a loop's state is in the way. If the program may be cut and `what` is not
+    empty, elements that are out of reach come from a reading instead.
     """
     tracing, memory = current(), _memory()
     if given:
@@ -144,7 +145,7 @@ def elements(
             memory.found[step] = _as_functions_of_sizes(step, what, memory)
         else:
             _work_out([step], what, memory)
-        # What has had to be worked out after all waits no longer.
+        # A float that a later step has needed is no longer waiting.
         waiting -= memory.found.keys() & waiting
     _work_out(roots, what, memory)
     return [_as_output(x, memory.found[x]) for x in roots]
@@ -198,7 +199,10 @@ def _as_functions_of_sizes(x: Value, what: str, memory: "_Memory") -> Elements:
 
 
 def _have_been_read(roots: Sequence[Value], what: str, reach: Reach, readings: Readings) -> bool:
-    """Take from a run what is out of reach. Arithmetic on whole numbers is left as formulas."""
+    """Takes the values that are out of reach from a reading. Returns False if it cannot.
+
+    Integer arithmetic on those values is not read, so that it stays a formula of sizes.
+    """
     memory = _memory()
 
     def parts(x: Value) -> Sequence[Value]:
@@ -225,8 +229,10 @@ class _Definition(NamedTuple):
 
 
 class _Memory(NamedTuple):
+    """What one trace has worked out so far."""
+
     found: dict[Value, Elements]
-    # For each reach: the value that keeps another from being worked out.
+    # For each reach, this maps a value to the one that keeps it from being worked out.
     obstacles: dict[Reach, dict[Value, Value]]
     definitions: dict[Value, _Definition | None]
 
@@ -245,7 +251,10 @@ def _operands(x: Value) -> Sequence[Value]:
 
 
 def _steps(roots: Sequence[Value], what: str, reach: Reach, memory: _Memory) -> list[Value]:
-    """What is left to work out. No input is read until all of that is seen to be within reach."""
+    """The values that are left to work out, in order. Raises if one is out of reach.
+
+    This reads no input, so a failed attempt does not tie the plan to any.
+    """
     loops, obstacles = current().flows, memory.obstacles.setdefault(reach, {})
 
     def is_state(x: Value) -> bool:
@@ -260,7 +269,7 @@ def _steps(roots: Sequence[Value], what: str, reach: Reach, memory: _Memory) -> 
         return _operands(x)
 
     def worst(values: Sequence[Value]) -> Value | None:
-        """Data is named first. State is last, as unrolling a loop removes no other obstacle."""
+        """The obstacle to report: data first, and state last, as unrolling removes only that."""
         met = [obstacles[x] for x in values if x in obstacles and x not in memory.found]
         return min(met, key=lambda x: (reach(x), is_state(x)), default=None)
 
@@ -281,6 +290,7 @@ def _steps(roots: Sequence[Value], what: str, reach: Reach, memory: _Memory) -> 
 
 
 _JOINS: dict[str, Callable[..., Elements]] = {"ConcatV2": np.concatenate, "Pack": np.stack}
+# These ops are worked out here directly, and not through their definitions.
 _SHORT_CUTS = {
     *(
         "literal",

@@ -29,7 +29,7 @@ def holds_arrays(file_name: str) -> bool:
 
 
 class WeightFiles(NamedTuple):
-    """What came with a program. It is all read-only memory: a front end is given no paths."""
+    """The files that came with a program, as read-only memory: a front end is given no paths."""
 
     # The members of the safetensors and NumPy files, by name.
     arrays: Mapping[str, Array]
@@ -54,7 +54,7 @@ class WeightFiles(NamedTuple):
 class ModelDefinition(NamedTuple):
     """A request for the program has the inputs, any seed, then the weights, as named operands."""
 
-    # Small, with no weight's data in it, and with `is_model` set.
+    # The program holds no weight's data, and has `is_model` set.
     program: Program
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -63,8 +63,8 @@ class ModelDefinition(NamedTuple):
     weights: Mapping[str, Array]
 
 
-# From a program file's bytes, the weight files, and the inputs if the caller declared them. It
-# runs at upload and again whenever a stored model is opened, and raises ProgramError.
+# An importer takes a program file's bytes, the weight files, and the inputs if the caller declared
+# them. It runs at upload and whenever a stored model is opened, and raises ProgramError.
 Importer = Callable[
     [memoryview, WeightFiles, tuple[TensorSpec, ...] | None, Limits], ModelDefinition
 ]

@@ -26,7 +26,7 @@ def all_ops() -> list[Op]:
 
 
 def find_op(spelling: str, functions: Iterable[str] = ()) -> Op:
-    """The error for a name that is one of the `functions` says so."""
+    """The op with this spelling. `functions` are names that an error may point to instead."""
     word = normalised(spelling)
     # TensorFlow's Mod truncates, where NumPy's and Python's `mod` floors.
     if word == "mod" and spelling.strip().rpartition(".")[2] != "Mod":
@@ -54,7 +54,7 @@ def _advice(word: str, functions: Iterable[str]) -> str:
 
 
 def misspelt(word: str, names: Iterable[str]) -> str | None:
-    """The name that `word` is a slip of the fingers for.
+    """The name that `word` is a typo of, if there is one.
 
     A name that is merely similar is never given: `nanmedian` is not `nanmean`.
     """

@@ -34,7 +34,7 @@ def output_names(program: Program, limits: Limits) -> tuple[str | None, ...]:
 
 
 def own_dtypes(program: Program, limits: Limits) -> dict[str, str]:
-    """The inputs that are conditions or indices, with what they take in place of a default."""
+    """The dtypes of the inputs that are conditions or indices, which ignore the default dtype."""
     dtypes = {"condition": BOOLEAN.name, "indices": INT64.name}
     return {
         name: dtypes[role] for name, role in _roles(program, limits, 0).items() if role in dtypes
@@ -42,6 +42,7 @@ def own_dtypes(program: Program, limits: Limits) -> dict[str, str]:
 
 
 def bind(request: Request, limits: Limits) -> list[Input]:
+    """The request's operands as inputs, each with its name, dtype and shape."""
     if len(request.operands) > limits.operands:
         raise _too_many(len(request.operands), limits)
     if request.program.format:

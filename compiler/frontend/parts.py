@@ -41,7 +41,7 @@ def in_parts(graph: Graph) -> list[Graph]:
 
 
 def _handed_on(roots: list[tuple[Value, ...]]) -> list[dict[Value, None]]:
-    """For each part, the values that it computes and that later parts read."""
+    """For each part, the costly values that it computes and that later parts read."""
     handed_on: list[dict[Value, None]] = [{} for _ in roots]
     # The part that first computes each value that is costly, or follows from one that is.
     homes: dict[Value, int] = {}

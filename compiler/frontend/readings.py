@@ -30,6 +30,8 @@ class ReadingNeeded(Exception):
 
 
 class Readings:
+    """The readings that a request has brought, which one trace uses in order."""
+
     def __init__(self, given: Sequence[Reading]) -> None:
         self._given = given
         # The vector behind each reading that has been used so far.
@@ -56,7 +58,8 @@ class Readings:
 
     def _next(self, values: Sequence[Value], what: str) -> Reading:
         tracing, number = current(), len(self.vectors)
-        # A reading is computed even if its trace is then dropped, so lists must have room by now.
+        # A probe runs even though its trace is not finished, so the lists that grow must already
+        # have room for what has been appended.
         for append in tracing.appends[-1:]:
             append.owner.check_every_room()
         if number == MOST_READINGS:
@@ -98,6 +101,7 @@ def _decoded(word: int, x: Value) -> Number:
 
 @contextlib.contextmanager
 def no_cuts() -> Iterator[None]:
+    """The context in which a value that is out of reach raises, and is not taken from a reading."""
     token = _readings.set(None)
     try:
         yield
@@ -106,5 +110,5 @@ def no_cuts() -> Iterator[None]:
 
 
 _readings: ContextVar[Readings | None] = ContextVar("readings", default=None)
-# None unless the program may be cut.
+# This returns None unless the program may be cut.
 current_readings = _readings.get

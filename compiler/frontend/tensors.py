@@ -1,7 +1,7 @@
 """Short forms of the ops that every front end uses.
 
-Those that would change nothing add no node, so that idioms stay visible. They compare sizes by
-formula, as comparing values would tie the plan to whether two sizes happen to be equal.
+A call that would change nothing adds no node, so that passes can still match patterns. Sizes are
+compared by formula, as comparing values would tie the plan to whether two happen to be equal.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def full(number: Number, dtype: DType, shape: Sequence[int]) -> Value:
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    """A half is computed as float32, so a cast to its own dtype still rounds it."""
+    """The op Cast. It is kept from a half to the same half, as it rounds what float32 computed."""
     return x if x.dtype is dtype is dtype.carrier else op("Cast", x, to=dtype)
 
 

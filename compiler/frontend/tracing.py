@@ -1,4 +1,4 @@
-"""The program that is being traced, which the functions of the language add their ops to."""
+"""The state of the trace in progress, which the functions of the language add their ops to."""
 
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
@@ -16,7 +16,8 @@ from compiler.ops.table import OPS, Op
 from compiler.request import Limits
 from compiler.stopping import checkpoint
 
-# A step is a piece of syntax that is interpreted, or an item of a list that is made or read.
+# Planning has a budget of steps. A step is a piece of syntax that is interpreted, or an item of a
+# list that is made or read.
 _LEAST_STEPS = 60_000
 _STEPS_PER_OP = 40
 _LIST_ROOM = 2**20
@@ -25,8 +26,8 @@ _LIST_ROOM = 2**20
 class MustUnroll(Exception):
     """What a loop or a branch computes has to be known when planning.
 
-    The loop must then be written out, or the branch decided. If it `may_peel`, writing out the
-    loop's first trip may be enough.
+    The loop must then be unrolled, or the branch decided. With `may_peel`, peeling off the loop's
+    first trip may be enough.
     """
 
     def __init__(self, flow: Hashable, reason: str, may_peel: bool = False) -> None:
@@ -34,6 +35,8 @@ class MustUnroll(Exception):
 
 
 class TracingContext:
+    """What one trace of a program has built and found out so far."""
+
     def __init__(
         self, limits: Limits, inputs: Sequence[Input], default: DType | None, ranked: bool = True
     ) -> None:
@@ -51,28 +54,33 @@ class TracingContext:
         self.flows: dict[Value, Hashable] = {}
         # The values of loops' counters whose ranges are known when planning.
         self.counters: set[Value] = set()
-        # State that is one of Python's whole numbers, but may have wrapped in int64.
+        # The loop state that stands for a Python int, but may have wrapped in int64.
         self.wrapping: set[Value] = set()
-        # The loops and branches that are being traced, each with the serial number it began at.
+        # The loops and branches that are being traced, each with the serial number that it began
+        # at. An array or a list with a lower number was made before it.
         self.bodies: list[tuple[Hashable, int]] = []
-        # A true bool whose computation makes the checks of the body so far that no value needs.
+        # The token is a bool that is always true. It depends on the body's checks that no value
+        # depends on, such as assertions, so computing it runs them.
         self.token: Value | None = None
-        # The last flag of each outermost loop that may never end. It runs even if it is unused.
+        # The final condition of each outermost loop that may never end. Such a loop must run even
+        # if no output uses it.
         self.loop_flags: tuple[Value, ...] = ()
-        # A number for each array that a loop or a branch has had to tell from others.
+        # A number for each array whose identity a loop or a branch has to track.
         self.identities: dict[Hashable, int] = {}
         # The arrays that may share their memory with others.
         self.sharing: set[Any] = set()
-        # By the serial number that a loop's body began at: its most trips, if they have a bound.
+        # Each loop's most trips, or None for no bound, by the serial number that its body began at.
         self.trips: dict[int, int | None] = {}
-        # What has been appended to lists that grow, and the bytes for one whose loop has no bound.
+        # The appends to lists that grow, and the bytes for a list whose loop has no bound.
         self.appends: list[Any] = []
         self.list_room = _LIST_ROOM
-        # Results with no name yet that NumPy would lay out in C order.
+        # The results that are in no cell yet, and that NumPy would lay out in C order.
         self.row_major: set[object] = set()
-        # Whether a body has needed an array whose size has no bound, and whether it may guess one.
+        # Whether a body has needed an array whose size has no bound, and whether such an array may
+        # be given a guessed bound.
         self.lacks_room = self.guesses_room = False
-        # Bare bools, and comparisons of numbers alone. In arithmetic they count as untyped.
+        # The bool scalars that stand for Python's bools: bare inputs, and comparisons of untyped
+        # numbers. In arithmetic they count as untyped too.
         self.python_bools: set[Value] = set()
 
     @property
@@ -88,7 +96,7 @@ class TracingContext:
             _current.reset(token)
 
     def spend(self, steps: int) -> None:
-        """Bounds the time and the memory that any text can take."""
+        """Takes steps from the budget, which bounds the time and memory that any text can take."""
         checkpoint.get()()
         self.steps_left -= steps
         if self.steps_left < 0:
@@ -103,7 +111,7 @@ class TracingContext:
 
     @contextlib.contextmanager
     def body(self, flow: Hashable, began: int) -> Iterator[None]:
-        """Around the tracing of a loop's body or a branch's arm, which has a token of its own."""
+        """The context for tracing a loop's body or a branch's arm, which has a token of its own."""
         token, self.token = self.token, None
         self.bodies.append((flow, began))
         try:
@@ -115,7 +123,7 @@ class TracingContext:
 
     @contextlib.contextmanager
     def at(self, place: Place) -> Iterator[None]:
-        """Around the tracing of ops that come from this place."""
+        """The context for tracing ops that come from this place in the source."""
         outer, self.builder.place = self.builder.place, place
         try:
             yield
@@ -123,12 +131,12 @@ class TracingContext:
             self.builder.place = outer
 
     def changing(self, serial: int, what: str) -> None:
-        """A body that is traced once cannot change a list or an iterator from before it."""
+        """Raises if a body, which is traced only once, changes an object that is older than it."""
         if self.bodies and serial < self.bodies[-1][1]:
             raise MustUnroll(self.bodies[-1][0], f"it changes {what}")
 
     def fail_if(self, is_wrong: Value, cause: str) -> None:
-        """The run fails if it comes here and the bool is true, whatever its results depend on."""
+        """Makes the run fail if it gets here and the bool is true, even if no output needs that."""
         self.add_token(self.builder.check(self.builder.scalar(True, BOOLEAN), is_wrong, cause))
 
     def add_token(self, token: Value) -> None:

@@ -86,7 +86,7 @@ WHOLE_NUMBER_OPS: dict[str, Callable[..., Any]] = {
 
 
 def attempt(function: Callable[..., Any] | None, numbers: Sequence[Number]) -> Any:
-    """The result of one of these functions, or None if Python has none."""
+    """The function's result, or None if Python raises or the result is too large."""
     try:
         result = function(*numbers) if function else None
         if isinstance(result, Symbolic):

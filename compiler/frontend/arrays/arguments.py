@@ -25,7 +25,7 @@ from compiler.ir.value import Number, Value
 from compiler.request import Shape
 
 _MOST_ITEMS = 64
-# An array whose size only a run can tell takes the memory of its bound.
+# An array whose size only a run can tell takes the memory of its bound, so bounds have a limit.
 _LARGEST_BOUND = 1 << 26
 _LEAST_ROOM = 1024
 _NO_ROOM = (
@@ -62,13 +62,13 @@ def known_int(x: object, what: str) -> int:
 
 
 def known_ints(x: object, what: str) -> Shape:
-    """One whole number or a list of them, which may be a small input."""
+    """One whole number or a list of them, known when planning. The list may be a small input."""
     if isinstance(x, Value) and x.op == "input" and len(x.shape) == 1 and x.shape[0] <= _MOST_ITEMS:
         x = current().inputs[x.attr].known()
     elif isinstance(x, Value) and len(x.shape) == 1 and x.shape[0] <= _MOST_ITEMS:
         x = elements([x], what, whole_inputs)[0].tolist()
     elif isinstance(x, list | tuple) and len(x) <= _MOST_ITEMS:
-        # All at once, so that the program is cut only once if an array's values decide them.
+        # The items are worked out together, so that the program is cut at most once for them.
         formulas = [y.formula if isinstance(y, Untyped) else y for y in x]
         elements([y for y in formulas if isinstance(y, Value) and not y.shape], what, scalars)
     items = x if isinstance(x, list | tuple) else [x]
@@ -78,13 +78,13 @@ def known_ints(x: object, what: str) -> Shape:
 
 
 def size_or_extent(x: object, what: str) -> int:
-    """A whole number or, if only a run can tell it but it has a bound, an extent."""
+    """A whole number, or an extent if only a run can tell the number and it has a bound."""
     length = at_run_time(x) if is_operand(x) and kind_of(x) == "int" else None
     if length is None or not current().makes_extents:
         return known_int(x, what)
     tracing, builder, (least, most) = current(), current().builder, extremes(length)
     if not surely_at_most(most, _LARGEST_BOUND):
-        # A cut gives the true size, but only of what can be computed before any loop or branch.
+        # A reading gives the true size, but only if it can be computed outside any loop or branch.
         needs_room = not builder.can_run_first([length])
         tracing.lacks_room |= needs_room
         if not (builder.only_types or (needs_room and tracing.guesses_room)):
@@ -125,7 +125,7 @@ def _flag(x: object, what: str) -> bool:
 
 
 def dtype_of(x: object, what: str) -> DType:
-    """As NumPy reads it: `float` is float64, and "i8" has 8 bytes where in MLIR it has 8 bits."""
+    """A dtype as NumPy reads it: `float` is float64, and "i8" has 8 bytes and not MLIR's 8 bits."""
     if isinstance(x, str):
         return _NUMPYS_WORDS.get(x.strip().lstrip("<=|")) or parse_dtype(x)
     found = getattr(x, "as_dtype", x)
@@ -161,7 +161,7 @@ def choice(word: str, what: str, *choices: str) -> str:
 
 Array = Annotated[Value, lambda x, what: as_tensor(x)]
 Arrays = Annotated[list[Value], _tensors]
-# An array or a number that keeps its lack of a dtype.
+# An array or a number. Unlike `Array`, this leaves a number with no dtype untyped.
 AnyOperand = Annotated[Operand, lambda x, what: as_operand(x)]
 Size = Annotated[int, known_int]
 # A size that may be an extent.

@@ -22,7 +22,10 @@ Content = Value | Untyped
 
 
 class Deferred(NamedTuple):
-    """What the `writer` holds, if a run finds the two to be one array, and otherwise `own`."""
+    """The content of an array that may be the very array that `writer` is.
+
+    It is the writer's content if a run finds their identities equal, and otherwise `own`.
+    """
 
     writer: "Cell"
     own: "Content | Deferred"
@@ -51,7 +54,7 @@ class View(NamedTuple):
 
     read: Callable[[Value], Any]
     write: Callable[[Value, Value], Value]
-    # Whether it only picks elements, so that it can be applied to their positions as well.
+    # Whether it only picks elements, and so can be applied to their positions as well.
     picks: bool = True
 
     @classmethod
@@ -60,7 +63,7 @@ class View(NamedTuple):
 
     @classmethod
     def picking(cls, read: Callable[[Value], Any]) -> "View":
-        """The view that any function gives which moves elements about, such as `transpose`."""
+        """The view for any function that only moves elements, such as `transpose`."""
 
         def write(base: Value, new: Value) -> Value:
             old = read(base)
@@ -93,6 +96,12 @@ def _positions(x: Value) -> Value:
 
 
 class Cell:
+    """One NumPy array: its current content, and its ties to the arrays that share its memory.
+
+    Values never change, so an assignment replaces the content. A view has a base, from which it
+    reads again once that has changed, and through which it writes.
+    """
+
     __slots__ = (
         *(
             "base",
@@ -119,11 +128,11 @@ class Cell:
     def __init__(
         self, content: Content, base: "Cell | None" = None, view: View | None = None
     ) -> None:
-        """With a base and no `view`, it is not known how or whether the two share their memory.
+        """A base with no `view` means that the two may share memory in an unknown way.
 
         Then neither can be read once the other has changed.
         """
-        # What a read raises once the content is unknown, if it is not the usual error.
+        # The error for a read once the content is invalid, if it is not the usual one.
         self.read_error: Exception | None = base.read_error if base and view else None
         if base and base.depth >= _DEEPEST_VIEW:
             base, view = base.root, _from_root(base, view)
@@ -132,22 +141,25 @@ class Cell:
         self.depth: int = base.depth + 1 if base else 0
         # What the base held when `content` was taken from it.
         self.base_content: Content | None = base.get() if base else None
-        # What an assignment raises, if it may not be assigned to.
+        # The error for an assignment, if the array is read-only.
         self.write_error: Exception | None = None
-        # Whether NumPy's array is surely contiguous in C order, or at least a slice of such a one.
+        # Whether NumPy's array is surely contiguous in C order, and whether it is a slice of one
+        # that is.
         self.is_row_major = self.is_in_c_order = False
         # Whether it is a view that may skip elements of its base, or take them out of order.
         self.may_have_gaps = base is not None
         # Whether its shape has been assigned to, which does not change the views taken before.
         self.is_reshaped = False
         self.serial = next(_serials)
-        # After a loop or a branch: the arrays that may or may not have this one's memory, each
-        # with what reading it raises once this one has been written to.
+        # The arrays that may have this one's memory after a loop or a branch. Each maps to the
+        # error for reading it once this one has been written to.
         self.sharers: dict[Cell, Exception] = {}
-        # The arrays that it is one of, as a run decides, and a number that says which.
+        # A run may decide which of several arrays this is. These are the candidates, and a scalar
+        # that says which one it is.
         self.candidates: frozenset[Cell | None] = frozenset([None if base else self])
         self.identity: Value | None = None
-        # Whether it shares memory only by being the very same array, which its identity tells.
+        # Whether it can share memory with another array only by being that same array, and not a
+        # view of it. Comparing identities then settles whether they share.
         self.is_whole = base is None
 
     def may_share(self, other: "Cell", read_error: Exception) -> None:
@@ -162,6 +174,7 @@ class Cell:
 
     @staticmethod
     def identity_of(cell: "Cell | None") -> Value:
+        """An int64 scalar that is equal for two cells if they are the same array at run time."""
         if cell is None or cell.identity is None:
             numbers = current().identities
             return count(numbers.setdefault(cell, len(numbers)))
@@ -212,7 +225,7 @@ class Cell:
         return reshaped(as_tensor(source), self.base_content.shape)
 
     def reshape(self, shape: Shape) -> None:
-        """`x.shape = shape`, for every name that this very array has."""
+        """Does `x.shape = shape`, which every name of this array sees."""
         old = as_tensor(self.get())
         new = op("Reshape", old, shape=shape)
         self.view, self.is_reshaped = self.view and self.view.reshaping(old.shape, new.shape), True
@@ -223,7 +236,11 @@ class Cell:
         return content is self.content or (is_deferred and content is self.get())
 
     def can_defer_to(self, writer: "Cell") -> bool:
-        """Two identities that a run decides may be equal for arrays from different trips."""
+        """Whether comparing identities can tell if a write to `writer` changes this array.
+
+        Exactly one of the identities must be decided at run time, as two such may be equal for
+        arrays that different trips have made.
+        """
         if not (self.is_whole and writer.is_whole) or None in (self.content, writer.content):
             return False
         if (self.identity is None) == (writer.identity is None):
@@ -237,7 +254,7 @@ class Cell:
             self.replace(Deferred(writer, own))
 
     def invalidate(self, read_error: Exception | None) -> None:
-        """Its memory changes in a way that is not tracked, so it can no longer be read."""
+        """Makes the array unreadable, because its memory changes in a way that is not tracked."""
         for other in self.sharers:
             if self.content is not None and self in _writers(other.content):
                 other.replace(other.get())
@@ -285,7 +302,7 @@ def _shared() -> ProgramError:
 
 
 def in_cell(x: object) -> object:
-    """What a variable or a list keeps: an array is put in a cell, and a scalar cannot change."""
+    """`x` as a variable or a list keeps it: an array goes in a cell, and anything else as it is."""
     if not (isinstance(x, Value | Untyped) and x.shape):
         return x
     cell, row_major = Cell(x), current().row_major
@@ -299,7 +316,7 @@ def out_of_cell(x: object) -> Any:
 
 
 def forget_sharers(first: int, end: int) -> None:
-    """The arrays with these serial numbers were a body's own, and are gone."""
+    """Forgets the arrays with these serial numbers, which were local to a finished body."""
     sharing = current().sharing
     sharing -= {x for x in sharing if first <= x.serial < end}
     for cell in sharing:
@@ -307,13 +324,13 @@ def forget_sharers(first: int, end: int) -> None:
 
 
 def next_serial() -> int:
-    """Cells that are made from now on have higher ones."""
+    """A serial number that is lower than that of every cell that is made from now on."""
     return next(_serials)
 
 
 @contextlib.contextmanager
 def changes() -> Iterator[Journal]:
-    """Undoes every change to a cell. The journal is then filled with what those cells last held."""
+    """Undoes all changes to cells on exit, and then fills the journal with their last states."""
     before: Journal = {}
     after: Journal = {}
     token = _journal.set(before)
@@ -328,7 +345,7 @@ def changes() -> Iterator[Journal]:
 
 @contextlib.contextmanager
 def restored(journal: Journal) -> Iterator[None]:
-    """For a while, cells hold again what they held at the end of some `changes`."""
+    """The context in which cells have the states that a journal from `changes` has recorded."""
     with changes():
         for cell, last in journal.items():
             cell.replace(*last)

@@ -24,7 +24,7 @@ from compiler.request import Shape
 
 
 def describe(x: object) -> str:
-    """For a message. It never prints a value, which may be huge."""
+    """The kind of thing that `x` is, for a message. Its value may be huge, and is never shown."""
     if is_operand(x):
         if isinstance(x, Value) and x.shape:
             return f"an array of {x.dtype}"
@@ -52,7 +52,7 @@ def as_tensor(x: object) -> Value:
 
 
 def array(x: object, dtype: DType | None = None) -> Value:
-    """As NumPy's `array`."""
+    """A tensor from a number, a tensor or nested lists, as NumPy's `array` makes it."""
     if not isinstance(x, list | tuple):
         return widest(as_operand(x)) if dtype is None else astype(as_operand(x), dtype)
     current().need_shapes("a list")

@@ -13,7 +13,7 @@ from compiler.ir.value import Value
 
 
 class Distinct:
-    """Along the first axis, in rising order. Only what is asked for is computed."""
+    """The distinct items along the first axis, in rising order, each part computed on demand."""
 
     def __init__(self, x: Value, equal_nan: bool = True) -> None:
         self._x, self._equal_nan = current().builder.packed(x), equal_nan
@@ -46,7 +46,7 @@ class Distinct:
 
     @cached_property
     def _order(self) -> Value:
-        """Rows are sorted by each column in turn, from the last, as the sort is stable."""
+        """The positions that sort the rows: a stable sort by each column in turn, from the last."""
         order, rows = self._positions, self._as_rows(self._x)
         current().spend(100 * int(rows.shape[1]))
         for column in reversed(range(rows.shape[1])):
@@ -83,7 +83,7 @@ class Distinct:
 
 
 def _parts(x: Value) -> list[Value]:
-    """What a number is ordered by. A complex one with any NaN in it comes last."""
+    """The sort keys of a number, most significant first. A complex one with a NaN comes last."""
     if x.dtype.kind != "complex":
         return [x]
     return [op("NotEqual", x, x), op("Real", x), op("Imag", x)]

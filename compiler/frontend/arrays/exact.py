@@ -1,4 +1,4 @@
-"""From bounded tensors to ones of their exact sizes, for the work that a bound does not serve."""
+"""Turning bounded tensors into ones of their exact sizes, for ops that cannot work on a bound."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -22,7 +22,8 @@ def with_sizes(work: Callable[..., Result], *args: Any) -> Result:
     try:
         return work(*args)
     except ProgramError as error:
-        # Once a length has been read, an extent may meet that very size, and seem not to fit it.
+        # Once a length has been read, an array of that exact size may meet the extent, and seem not
+        # to fit it.
         has_been_read = any(x.length in (current_readings() or ()) for x in _extents(args))
         if not (isinstance(error, SizeNeeded) or has_been_read):
             raise

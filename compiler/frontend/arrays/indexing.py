@@ -42,7 +42,10 @@ def _get_item(x: Value, key: object) -> Value:
 
 
 def set_item(x: Value, key: object, value: object, scatter: str = "TensorScatterUpdate") -> Value:
-    """Another `scatter` combines the value with what is there, once for each time it is named."""
+    """`x` after `x[key] = value`.
+
+    Another `scatter` combines the value with the old element, once for each time it is indexed.
+    """
     return with_sizes(_set_item, x, key, value, scatter)
 
 
@@ -68,7 +71,7 @@ def _set_item(x: Value, key: object, value: object, scatter: str) -> Value:
 
 
 def _selected(x: Value, key: object) -> tuple[Value, Selection]:
-    """The array, packed along the axes that are cut, and what the key selects of it."""
+    """The array, packed along the axes that are sliced, and what the key selects of it."""
     selection = selection_of(x.shape, key)
     if is_bounded(x):
         x = current().builder.packed(
@@ -112,12 +115,12 @@ def _sliced(x: Value, selection: Selection) -> Value:
 
 
 def _restored(x: Value, selection: Selection, part: Value) -> Value:
-    """`x` with a part, which broadcasts to the selection's shape, in its box."""
+    """`x` with the selected box replaced by `part`, which broadcasts to the selection's shape."""
     builder, ranges = current().builder, _ranges(x, selection)
     if any(selection.ranges) and (inner := _write_within(part, x, selection)) is not None:
         return builder.shaped(builder.built(inner), x.shape)
     part = broadcast_to(part, selection.shape)
-    # The part's extents are those of the box, and may carry a check of that.
+    # The part's extents equal those of the box. They are used as they may check that.
     sizes = iter([size for size in part.shape if size != 1])
     ranges = [
         axis_range if axis_range.size == 1 else axis_range._replace(size=next(sizes))
@@ -133,9 +136,9 @@ def _restored(x: Value, selection: Selection, part: Value) -> Value:
 
 
 def _write_within(part: Value, x: Value, selection: Selection) -> Value | None:
-    """If the part is just the box of `x` after one write, that write on `x` itself.
+    """If `part` is the selected box after one write, the same write made on `x` itself.
 
-    So a write through a view costs what it writes, and not what the view holds.
+    A write through a view then costs what it writes, and not the whole of the view.
     """
     inner, ranges = _unwrapped(part), _ranges(x, selection)
     if inner.op != "update_slice" or len(inner.shape) != len(selection.shape):
@@ -165,7 +168,7 @@ def transposed_back(transposed: Value, new: Value) -> Value:
 
 
 def _unwrapped(x: Value) -> Value:
-    """Without what only marks its extents, or adds or drops axes of size 1."""
+    """`x` without the nodes that only mark its extents, or add or drop axes of size 1."""
     while x.op in ("bounded", "trim") or (x.op == "Reshape" and _only_ones_differ(x, x.args[0])):
         x = x.args[0]
     return x
@@ -182,7 +185,7 @@ def _stored(value: Operand, x: Value) -> Value:
 
 
 def _fitted(value: Value, shape: Shape) -> Value:
-    """NumPy drops a stored value's leading axes of size 1."""
+    """The value without its extra leading axes of size 1, which NumPy drops when it assigns."""
     extra = len(value.shape) - len(shape)
     for extent in extents_in(value.shape[: max(extra, 0)]).values():
         raise SizeNeeded(extent.length)

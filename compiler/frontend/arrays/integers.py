@@ -31,7 +31,7 @@ _COMPARISONS = {
 
 
 def at_run_time(x: object) -> Value | None:
-    """An integer scalar as int64, if it cannot be known when planning."""
+    """An integer scalar as int64 if only a run can tell it, and otherwise None."""
     formula = x.formula if isinstance(x, Untyped) else x
     if not isinstance(formula, Value) or formula.shape or is_within_reach(formula, scalars):
         return None
@@ -41,7 +41,7 @@ def at_run_time(x: object) -> Value | None:
 
 
 def as_int64(index: Value) -> Value:
-    """A huge unsigned index stays out of range, and does not wrap to count from the end."""
+    """Indices as int64. A huge unsigned one stays out of range, and does not wrap to a negative."""
     return implicit_cast(op("Minimum", index, INT64.max) if index.dtype is UINT64 else index, INT64)
 
 
@@ -50,7 +50,7 @@ def as_scalar(x: Integer) -> Value:
 
 
 def extremes(x: Integer) -> tuple[int, int]:
-    """The least and the most that it can be."""
+    """The least and the most that `x` can be."""
     return interval_of(x)[:2] if isinstance(x, Value) else (x, x)
 
 
@@ -104,13 +104,14 @@ def is_below(x: Integer, y: Integer) -> bool | Value:
 
 
 def most_between(start: Integer, stop: Integer) -> int:
-    """The most that `stop - start` can be. What the two have in common cancels."""
+    """The most that `stop - start` can be, once the terms that the two share have cancelled."""
     return smallest(
         extremes(stop)[1] - extremes(start)[0], _most(_form(stop).plus(_form(start), -1), 2)
     )
 
 
 def _most(form: Linear, depth: int) -> int:
+    """An upper bound on a linear form, which looks into a minimum or a maximum to this depth."""
     for term, factor in form.terms.items() if depth else ():
         if (term.op, factor) in (("Minimum", 1), ("Maximum", -1)):
             rest = form.plus(Linear({term: factor}), -1)
@@ -155,7 +156,7 @@ def compared(condition: Value) -> bool | None:
 
 
 def _beside_infinity(x: Value) -> float | None:
-    """An infinite literal itself, and 0 for an integer, as every integer lies between the two."""
+    """A stand-in for comparing with infinity: an infinite literal itself, or 0 for an integer."""
     if x.op == "literal" and x.dtype.kind == "float" and math.isinf(x.attr.number.real):
         return float(x.attr.number.real)
     return 0 if x.op == "implicit_cast" and x.args[0].dtype.is_integer else None

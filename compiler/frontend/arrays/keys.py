@@ -28,12 +28,12 @@ class AxisRange(NamedTuple):
     start: Integer
     size: int
     step: int = 1
-    # The slice or the integer that it was written as.
+    # The slice or the integer as the key has it.
     written: slice | int = WHOLE
 
 
 class Selection(NamedTuple):
-    # For each axis of the array, or None where all of it is taken.
+    # A range for each axis of the array, or None where all of it is taken.
     ranges: list[AxisRange | None]
     # The box's shape, without the axes of integers and with those of `None`.
     shape: Shape
@@ -60,7 +60,7 @@ def is_view(key: object) -> bool:
 
 
 def has_mask(key: object) -> bool:
-    """Whether its one array is of bools."""
+    """Whether the key has just one array, and that is of bools."""
     arrays = [x for x in map(_item, parts_of(key)) if isinstance(x, Value) and x.shape]
     return len(arrays) == 1 and arrays[0].dtype is BOOLEAN
 
@@ -127,6 +127,7 @@ def _stepped(item: slice, size: Any) -> Value:
 
 
 def _listed(mask: Value, sizes: Shape) -> tuple[Value, ...]:
+    """A mask as arrays of indices, which is how NumPy takes it beside other arrays."""
     if mask.shape != sizes:
         raise ProgramError(
             f"the mask has shape {list(mask.shape)}, and the axes that it indexes {list(sizes)}"
@@ -135,6 +136,7 @@ def _listed(mask: Value, sizes: Shape) -> tuple[Value, ...]:
 
 
 def _position(index: Integer, axis: int, size: int) -> Integer:
+    """An integer index as a position from the start of its axis, checked to be in range."""
     builder = current().builder
     if not isinstance(size, Extent):
         if size == 0 or not (isinstance(index, Value) or -size <= index < size):
@@ -151,6 +153,7 @@ def _position(index: Integer, axis: int, size: int) -> Integer:
 
 
 def _sliced(item: slice, size: Any) -> AxisRange | None:
+    """The range that a slice takes of an axis, or None if it is plainly all of it."""
     start, stop, step = item.start, item.stop, item.step
     if start is None and stop is None and step == 1:
         return None

@@ -46,7 +46,7 @@ _FEWEST_ITEMS = 4
 
 
 class Retrace(Exception):
-    """More is known about a list, so the program must be traced again."""
+    """More has been learnt about a list, so the program must be traced again."""
 
 
 class ItemType(NamedTuple):
@@ -72,7 +72,7 @@ class ItemType(NamedTuple):
         return cls(tensor.dtype, tensor.shape, tensor in current().python_bools)
 
     def joined(self, other: "ItemType") -> "ItemType":
-        """A Python number is promoted to meet the other."""
+        """The type that holds both. A Python number is promoted to the other's dtype."""
         low, high = sorted((self, other), key=lambda x: (not x.is_python, _rank(x.dtype)))
         if low != high and not (
             low.is_python and not high.shape and _rank(low.dtype) <= _rank(high.dtype)
@@ -93,7 +93,7 @@ def _mixed(one: ItemType, other: ItemType) -> ProgramError:
 
 @dataclass
 class ListLayout:
-    """What is known of the lists that one place in a text makes."""
+    """What is known of the lists that one expression in a text makes."""
 
     item: ItemType | None = None
     # The most items that its loops can append, or infinity.
@@ -105,18 +105,18 @@ class ListLayout:
 class Append(NamedTuple):
     owner: "GrowingList"
     item: ItemType
-    # How often it can run.
+    # The most times that it can run, or infinity.
     most: float
 
 
 class WriteSentinel(Cell):
-    """Shares memory with the arrays in a list, so that it is lost once one of them is written."""
+    """Shares memory with the arrays in a list, so that a write to one of them invalidates it."""
 
     __slots__ = ()
 
 
 class TracedList:
-    """Items of one type, as the rows of a tensor. A slice of a list that grows is one."""
+    """A read-only list of the rows of a tensor, such as a slice of a list that grows."""
 
     description = "a list that grows"
 
@@ -152,7 +152,7 @@ class TracedList:
         return Cell(found, self._sentinel) if found.shape else self.as_item(found)
 
     def as_item(self, scalar: Value) -> Operand:
-        """The number as one of Python's, if the items are."""
+        """A scalar as an item of this list: a Python number if the items are those."""
         if not self.holds_python_numbers:
             return scalar
         if scalar.dtype is BOOLEAN:
@@ -161,7 +161,7 @@ class TracedList:
         return Untyped.whole(scalar) if scalar.dtype is INT64 else Untyped(kind_of(scalar), scalar)
 
     def version(self) -> object:
-        """Is another object once the list may have changed."""
+        """An object whose identity changes whenever the list may have changed."""
         return None
 
     def append(self, item: object) -> None:
@@ -172,6 +172,8 @@ class TracedList:
 
 
 class GrowingList(TracedList):
+    """A list that is appended to at run time."""
+
     def __init__(self, items: Sequence[object], layout: ListLayout) -> None:
         current().need_shapes("a list that grows")
         super().__init__(None, layout, WriteSentinel(count(0)))
@@ -180,7 +182,7 @@ class GrowingList(TracedList):
             own = ItemType.of(item)
             layout.item = (layout.item or own).joined(own)
         self._count, self._buffer = Cell(count(0)), None
-        # Until the type of its items is known it is empty.
+        # The list has no buffer until the type of its items is known.
         if (kind := layout.item) is not None:
             size = max(1, int(math.prod(kind.shape)) * kind.dtype.itemsize)
             room = current().list_room
@@ -248,7 +250,7 @@ class GrowingList(TracedList):
         check_room(current().appends)
 
     def count_trips(self, loop: TensorLoop, results: Sequence[Value]) -> None:
-        """After a counted loop. If each trip appends as many items, the length is known."""
+        """Makes the length known after a counted loop, if every trip appends as many items."""
         at = next((at for at, x in enumerate(results) if x is self._count.content), None)
         if at is None or not isinstance(loop.count, int):
             return
@@ -271,7 +273,7 @@ def _by_owner(appends: Sequence[Append]) -> dict[GrowingList, list[Append]]:
 
 
 def check_room(appends: Sequence[Append]) -> None:
-    """Raises `Retrace` if a list needs a larger buffer for these."""
+    """Raises `Retrace` if a list needs a larger buffer for these appends."""
     is_short = False
     for owner, own in _by_owner(appends).items():
         if not owner.layout.is_final and (most := sum(x.most for x in own)) > owner.layout.most:
@@ -281,7 +283,10 @@ def check_room(appends: Sequence[Append]) -> None:
 
 
 def check_types(appends: Sequence[Append]) -> None:
-    """Each list must make the array that NumPy would, which is float64 for [0.0, np.float32(1)]."""
+    """Raises unless each list's dtype is the one that NumPy would give an array of its items.
+
+    For example, NumPy makes float64 of `[0.0, np.float32(1)]`, which a float32 buffer cannot hold.
+    """
     for owner, own in _by_owner(appends).items():
         item, kinds = owner.layout.item, dict.fromkeys(x.item for x in own)
         assert item is not None

@@ -21,7 +21,7 @@ def masked(x: Value, axis: int, mask: Value) -> Value:
 
 
 def compressed(x: Value, axis: int, mask: Value) -> Value:
-    """As `masked`, for a vector that may be shorter than the axis, or longer if false there."""
+    """As `masked`, but the mask may be shorter than the axis, or longer if its excess is false."""
     size = x.shape[axis]
     if is_same_formula(mask.shape[0], size):
         return masked(x, axis, mask)
@@ -38,7 +38,7 @@ def with_masked(x: Value, axis: int, mask: Value, part: Value) -> Value:
     shape = with_size(flat.shape, axis, kept)
     part = reshaped(part, padded(part.shape, len(shape))) if part.shape else part
     if part.shape and part.shape[axis] != 1 and part.shape[axis] is not kept:
-        # Its elements go to the true places in turn.
+        # The part's elements go to the mask's true places in turn.
         part = broadcast_to(part, with_size(shape, axis, builder.dense(kept)))
         ranks = op("Cumsum", implicit_cast(kept.mask, INT64), exclusive=True)
         length = builder.length_of(part.shape[axis])
@@ -46,7 +46,7 @@ def with_masked(x: Value, axis: int, mask: Value, part: Value) -> Value:
         spread = op("GatherV2", storage(part), ranks, axis=axis, mode="clip")
         part = builder.shaped(spread, with_size(part.shape, axis, kept))
     if is_bounded(part) and len(part.shape) == len(shape):
-        # Along the masked axis it has one element for all, or one for each.
+        # Along the masked axis, the part has either one element or one for each true place.
         part = broadcast_to(part, with_size(shape, axis, part.shape[axis]))
     part = builder.fitted(part, builder.common_shape([shape, part.shape]))
     if len(part.shape) > len(shape) or any(
@@ -62,7 +62,7 @@ def with_masked(x: Value, axis: int, mask: Value, part: Value) -> Value:
 
 
 def _joined(x: Value, axis: int, mask: Value) -> tuple[Value, Any]:
-    """`x` with the mask's axes as one, and the size that the mask leaves of that."""
+    """`x` with the masked axes merged into one, and the extent that the mask leaves of it."""
     builder, end = current().builder, axis + len(mask.shape)
     sizes = x.shape[axis:end]
     if any((a == 1) != (b == 1) for a, b in zip(sizes, mask.shape, strict=True)) or (

@@ -13,7 +13,7 @@ from compiler.ir.value import Value
 
 
 def note_order(result: object, operands: Iterable[object]) -> None:
-    """For the result of an elementwise function, a reduction or a product, until it has a name."""
+    """Records whether a new result is in C order, which `in_cell` later copies to its cell."""
     if isinstance(result, Value) and result.shape:
         is_row_major = len(result.shape) == 1 or all(map(_has_c_order, operands))
         (current().row_major.add if is_row_major else current().row_major.discard)(result)

@@ -49,7 +49,7 @@ def promote(a: DType, b: DType) -> DType:
 
 
 def result_type(operands: Sequence[Operand]) -> DType:
-    """Numbers count only where they are of a higher kind than the tensors."""
+    """As NumPy's. An untyped number counts only if its kind is higher than the tensors'."""
     kind = highest_kind(operands)
     dtypes = [x.dtype for x in operands if isinstance(x, Value)]
     if not dtypes:
@@ -81,6 +81,6 @@ def accumulating(x: Value) -> Value:
 
 
 def is_same_kind(source: DType, target: DType) -> bool:
-    """Whether NumPy stores one in the other in place, as in `x += y`."""
+    """Whether NumPy's `same_kind` casting allows this conversion, as `x += y` needs."""
     order = ("bool", "unsigned", "signed", "float", "complex")
     return order.index(source.kind) <= order.index(target.kind)

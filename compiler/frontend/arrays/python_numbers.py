@@ -19,7 +19,8 @@ from compiler.ir.value import Number, Value
 Bounds = tuple[int, int]
 
 _CONVERSIONS = ("implicit_cast", "Cast")
-# Their extremes are at the ends of their operands' intervals, for `Abs` and `Square` of one sign.
+# These ops have their extremes at the ends of their operands' intervals. For `Abs` and `Square`
+# that holds only if the interval has one sign.
 _MONOTONIC = frozenset("Identity Neg AddV2 Sub Mul Maximum Minimum Abs Square Invert".split())
 _GROWING = ("Pow", "LeftShift")
 _WITH_RULES = _MONOTONIC | {
@@ -41,9 +42,9 @@ def fold(op: str, numbers: Sequence[Number]) -> Number | None:
 
 
 def formula_value(formula: Value, what: str) -> Any:
-    """The value of a formula of Python's numbers, in which no whole number may overflow.
+    """The value of a formula of Python's numbers. Raises if a whole number in it overflows.
 
-    `what` says, for an error, what it is needed as.
+    `what` says, for an error, what the value is needed as.
     """
     result = known(formula, what, scalars)
 
@@ -75,7 +76,7 @@ def _check_fit(number: int, dtype: DType) -> None:
 
 
 class Interval(NamedTuple):
-    """What an integer formula can be."""
+    """The range of values that an integer formula can have."""
 
     least: int
     most: int
@@ -86,9 +87,10 @@ class Interval(NamedTuple):
 
 
 def interval_of(root: Value, reads_inputs: bool = False) -> Interval:
-    """With `reads_inputs`, the plan is tied to the values of the scalar inputs in the formula.
+    """The interval of an integer formula.
 
-    A formula whose every step is known raises if one of them does not fit int64.
+    With `reads_inputs`, the plan is tied to the values of the scalar inputs in the formula. If
+    every step is known and one of them does not fit its dtype, this raises.
     """
     tracing = current()
     ranges = tracing.builder.ranges
@@ -131,6 +133,7 @@ def _value(value: Value, reads_inputs: bool) -> Bounds | None:
 
 
 def _bounds(value: Value, operands: list[Bounds]) -> Bounds | None:
+    """The interval of an op's result from those of its operands, or None if there is no rule."""
     name = value.op
     if name in ("literal", "count"):
         return (value.attr if name == "count" else value.attr.number,) * 2

@@ -27,18 +27,21 @@ _STEPS_PER_ROW = 8
 
 
 class PythonList(list[object]):
-    """A list that knows when it was made: a counted loop may change only the lists it makes."""
+    """A list whose length is known when planning.
+
+    It has a serial number, because a body that is traced once may change only the lists it makes.
+    """
 
     def __init__(self, items: list[object]) -> None:
         super().__init__(items)
         self.serial = next_serial()
-        # The expression that has made it, if that could make a list that grows instead.
+        # The expression that made the list, if that could make a list that grows instead.
         self.origin: object = None
 
 
 @dataclass(frozen=True)
 class Range:
-    """Its numbers are sizes, or int64 scalars if only a run can tell them."""
+    """Python's `range`. Its numbers are sizes, or int64 scalars if only a run can tell them."""
 
     start: Integer
     step: Integer
@@ -66,23 +69,23 @@ class Range:
 
 
 class RandomAccess(NamedTuple):
-    """Items that can be taken by their number, even one that only a run can tell."""
+    """A sequence's items by position, so that a loop which is traced once can take them."""
 
     count: Integer  # type: ignore[assignment]
     item: Callable[[Integer], object]
     is_range: bool = False
-    # The iterators that they would have been taken from.
+    # The iterators that would have given the items. Taking them by position uses these up.
     sources: tuple["LazyIterator", ...] = ()
 
 
 class LazyIterator:
-    """A generator, or what `zip` and its kin give. An item is made when it is taken, and once."""
+    """A generator, or what `zip` and its kin give. Each item is made once, when it is taken."""
 
     def __init__(
         self, items: Iterator[object], by_number: Callable[[], RandomAccess | None] = lambda: None
     ) -> None:
         self._items, self._serial, self._is_running = items, next_serial(), False
-        # Gives the same items by their numbers, until one is taken.
+        # This gives the same items by position, but only until the first one has been taken.
         self._by_number = by_number
 
     def __iter__(self) -> "LazyIterator":
@@ -103,7 +106,7 @@ class LazyIterator:
         return self._by_number()
 
     def exhaust(self, error: Exception) -> None:
-        """A loop has taken its items by their numbers, so it is not known which ones are left."""
+        """Makes any later read raise, as it is not known which items a traced loop has left."""
 
         def unknown() -> object:
             raise error
@@ -117,7 +120,7 @@ class Generated(tuple[object, ...]):
 
 
 def contents(x: object) -> Any:
-    """With each array taken out of its cell, for a function that only reads."""
+    """`x` with each array in it taken out of its cell, for a function that only reads."""
     if isinstance(x, Cell):
         return x.get()
     if isinstance(x, Range):
@@ -136,7 +139,7 @@ def contents(x: object) -> Any:
 
 
 def size_of(x: object) -> Integer:
-    """The number of its items."""
+    """The number of items in `x`, which may be known only at run time."""
     if isinstance(x, Range):
         return x.count
     if isinstance(x, TracedList):
@@ -154,7 +157,7 @@ def size_of(x: object) -> Integer:
 
 
 def length(x: object) -> int:
-    """The number of its items, which must be known when planning."""
+    """The number of items in `x`, which must be known when planning."""
     size = size_of(x)
     return formula_value(size, "the number of items") if isinstance(size, Value) else size
 

@@ -1,6 +1,7 @@
 """Numbers that have no dtype yet: literals, sizes, bare inputs, and formulas of those alone.
 
-A literal is a Python number, a size is a count, and the others are `Untyped`.
+A literal is a Python number, a size is a `Count` or a `Symbolic`, and the others are `Untyped`. As
+in NumPy, such a weak number takes the dtype of the tensor that it meets.
 """
 
 import cmath
@@ -33,7 +34,8 @@ KINDS: tuple[NumberKind, ...] = ("bool", "int", "float", "complex")
 WIDEST = {"bool": BOOLEAN, "int": INT64, "float": FLOAT64, "complex": COMPLEX128}
 _NARROW = {"bool": BOOLEAN, "int": INT32, "float": FLOAT32, "complex": COMPLEX64}
 
-# In float64 these lose no more than a rounding, so whole numbers need no integer steps for them.
+# In float64 these ops lose no more than a rounding, so their float form can be computed from the
+# operands' float forms.
 _NEVER_CANCEL = frozenset(
     {"Identity", "Neg", "Abs", "Mul", "Square", "Pow", "Maximum", "Minimum", "SelectV2"}
 )
@@ -47,7 +49,7 @@ class Untyped:
     kind: NumberKind
     as_float: Value
     as_integer: Value | None = None
-    # The dtype that it takes if it meets none, where the request names one.
+    # The request's default dtype, which the number takes if it never meets a tensor.
     default: DType | None = None
 
     @classmethod
@@ -109,7 +111,7 @@ def highest_kind(operands: Sequence[Operand]) -> NumberKind:
 
 
 def dtype_alone(x: Weak) -> DType:
-    """The dtype of a number that never met one."""
+    """The dtype of a number that never meets a tensor."""
     if (
         isinstance(x, Untyped)
         and x.default
@@ -125,6 +127,7 @@ def dtype_alone(x: Weak) -> DType:
 
 
 def settled(x: Operand) -> Value:
+    """A tensor as it is, and a number in the dtype that it takes alone."""
     return x if isinstance(x, Value) else typed(x, dtype_alone(x))
 
 
@@ -136,7 +139,7 @@ def widest(x: Operand) -> Value:
 
 
 def typed(x: Operand, dtype: DType) -> Value:
-    """A number in a dtype, which it must fit. A tensor is widened to it."""
+    """A number in a dtype, which it must fit. A tensor is cast implicitly."""
     if isinstance(x, Value):
         if x.dtype.kind == "complex" and dtype.kind != "complex":
             raise ProgramError(f"real numbers are needed here, not {x.dtype}")
@@ -166,7 +169,7 @@ def typed(x: Operand, dtype: DType) -> Value:
 
 
 def _checked_integer(x: Untyped, whole: Value, dtype: DType) -> Value:
-    """What cannot be shown to fit the dtype is checked at run time."""
+    """The number in int64, with a check at run time unless it surely fits the dtype."""
     builder, (least, most, may_wrap, is_from_data) = current().builder, interval_of(whole, True)
     if may_wrap and not x.is_exact:
         error = op("Abs", op("Sub", x.as_float, implicit_cast(whole, FLOAT64)))
@@ -214,7 +217,10 @@ def _fitted(number: Any, dtype: DType) -> Value:
 def on_numbers(
     name: str, compute: Callable[..., Value], dtype: DType, numbers: Sequence[Weak]
 ) -> Operand:
-    """The op `name`, which `compute` builds, on numbers alone: in a widest `dtype`, and untyped."""
+    """The op `name` on untyped numbers alone. Its result is untyped too, or a bool.
+
+    `compute` builds the op, and `dtype` is the widest of the kind that it is computed in.
+    """
     literals = [x for x in numbers if is_number(x)]
     if len(literals) == len(numbers) and (folded := fold(name, literals)) is not None:
         return folded
@@ -246,7 +252,7 @@ def _stays_whole(result: Value) -> bool:
 
 
 def _unless_wrapped(exact: Value, name: str, x: Value, y: Value) -> Value:
-    """Python's integers do not wrap, so past int64 the op's value in float64 takes over."""
+    """The exact result as a float or, where int64 has wrapped, the op's result in float64."""
     rounded = op("Mul", x, op("Pow", 2.0, y)) if name == "LeftShift" else op(name, x, y)
     return op("SelectV2", op("GreaterEqual", op("Abs", rounded), 2.0**63), rounded, exact)
 

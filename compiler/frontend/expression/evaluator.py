@@ -62,14 +62,16 @@ _UNSUPPORTED = {
 
 
 class Weights:
-    """Every input by its name, which need not be an identifier."""
+    """What the name `weights` means: every input by its name, which need not be an identifier."""
 
 
 class Evaluator:
+    """Evaluates expressions. A subclass runs the statements of the functions that they call."""
+
     def __init__(self, source: Source, tracing: TracingContext, inputs: dict[str, object]) -> None:
         self.source, self.tracing, self.inputs = source, tracing, inputs
         self.scope = Scope({}, Scope(inputs))
-        # Why each of these loops must be written out, or each of these branches decided.
+        # The loops that must be unrolled and the branches that must be decided, each with why.
         self.unrolled: dict[object, str] = {}
         # Whether the text has said `import strict`.
         self.is_strict = False
@@ -97,7 +99,10 @@ class Evaluator:
             raise self.located(error, tree) from None
 
     def located(self, error: ProgramError, tree: ast.expr | ast.stmt) -> ProgramError:
-        """The error, with its place. A size that is needed may be found by unrolling a loop."""
+        """The error, with its line and column.
+
+        If a size is needed, asking for its value raises `MustUnroll` or an error that says more.
+        """
         if isinstance(error, SizeNeeded):
             try:
                 formula_value(error.length, "this array's size")
@@ -133,7 +138,7 @@ class Evaluator:
         )
 
     def _binary(self, tree: ast.BinOp) -> object:
-        """A long sum leans left, so that side is walked with no recursion."""
+        """Walks the left operands with no recursion, as a long sum is a deep tree on that side."""
         chain = [tree]
         while isinstance(chain[-1].left, ast.BinOp):
             chain.append(chain[-1].left)
@@ -152,7 +157,7 @@ class Evaluator:
         return self._counted(result)
 
     def _counted(self, result: object) -> object:
-        """What is worked out when planning is no op."""
+        """Counts the result towards the limit on ops, unless it was worked out when planning."""
         self.tracing.spend(2)
         if isinstance(result, Value | Untyped | Cell):
             self.tracing.count_op()
@@ -190,7 +195,7 @@ class Evaluator:
             raise self.located(error, tree) from None
 
     def flag(self, tree: ast.expr | ast.stmt, condition: Condition) -> Condition:
-        """The condition of a branch, which is decided if the branch cannot be traced."""
+        """A branch's condition, as a Python bool if the branch must be decided when planning."""
         if tree not in self.unrolled:
             return condition
         try:
@@ -390,6 +395,7 @@ class Evaluator:
         return self._counted(strict.result_of(function, args, result) if self.is_strict else result)
 
     def _word(self, tree: Any) -> object:
+        """An argument such as `padding=SAME`, where an unbound name stands for its own text."""
         found = self._bound(self.scope.find(tree.id))
         if found is UNBOUND:
             return FUNCTIONS[tree.id] if tree.id in ("float", "int", "complex") else tree.id

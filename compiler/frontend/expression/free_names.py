@@ -156,6 +156,7 @@ def free_reads(statements: Sequence[ast.AST]) -> Iterator[tuple[str, Role]]:
 
 
 def _roles_in(call: ast.Call) -> dict[ast.AST, Role]:
+    """The arguments of a call that are conditions or indices."""
     name = normalised(getattr(call.func, "id", None) or getattr(call.func, "attr", ""))
     op = SPELLINGS.get(name)
     places: dict[int, Role] = {}

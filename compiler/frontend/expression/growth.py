@@ -19,16 +19,20 @@ class Growth:
     """What the attempts at planning one text have found out about its lists."""
 
     def __init__(self) -> None:
-        # By the expression that makes them, the lists that grow.
+        # The lists that grow, by the expression that makes them.
         self.layouts: dict[object, ListLayout] = {}
-        # Those that a loop or a branch has been unrolled for, and those that may never grow.
+        # The candidates are the lists that have forced a loop or a branch to be unrolled. The
+        # barred lists may never grow.
         self.candidates: set[object] = set()
         self.barred: set[object] = set()
-        # What has gone wrong with lists that grow, after which none does.
+        # The error that tracing with lists that grow has met. Once it is set, no list grows.
         self.failure: ProgramError | None = None
 
     def made(self, tree: ast.expr, items: PythonList, scope: Scope) -> object:
-        """What an expression gives. Only these kinds surely give a list that nothing else holds."""
+        """The list that an expression gives, or a list that grows in its place.
+
+        Only a display, a comprehension, an operator or `list()` surely gives a list that is new.
+        """
         is_call = isinstance(tree, ast.Call) and getattr(tree.func, "id", "") == "list"
         is_new = isinstance(tree, ast.List | ast.ListComp | ast.BinOp)
         if is_new or (is_call and scope.find("list") is UNBOUND):
@@ -38,7 +42,10 @@ class Growth:
         return items
 
     def resizing(self, items: list[object]) -> None:
-        """If that has a loop unrolled, and unrolling fails, the list may grow instead."""
+        """Called before a list changes its length.
+
+        If that forces a loop to be unrolled and unrolling fails, the list may grow instead.
+        """
         try:
             current().changing(getattr(items, "serial", -1), "a list")
         except MustUnroll:
@@ -46,7 +53,7 @@ class Growth:
             raise
 
     def foresee(self, loop: ast.stmt, scope: Scope) -> None:
-        """Before a long loop: the lists that its own text changes will grow."""
+        """Before a long loop is traced, decides that the lists which its text changes will grow."""
         lists = [scope.find(name) for name in changed_lists(loop)]
         if self._adds({x.origin for x in lists if isinstance(x, PythonList)}):
             raise Retrace
@@ -57,7 +64,10 @@ class Growth:
         return bool(new)
 
     def has_other_way(self, error: ProgramError) -> bool:
-        """After an error: let lists grow that were unrolled, or else unroll those that grow."""
+        """Whether tracing can be tried another way after this error, which it then prepares.
+
+        First the candidates are made to grow. If that fails too, no list grows.
+        """
         if self._adds(self.candidates):
             return True
         if not self.layouts:
@@ -67,7 +77,7 @@ class Growth:
 
 
 def changed_lists(tree: ast.AST) -> set[str]:
-    """The names that it calls a list's methods on, or adds a written list to."""
+    """The names on which the code calls a method that changes a list, or does `+= [...]`."""
     names = set()
     for x in ast.walk(tree):
         match x:

@@ -32,11 +32,13 @@ Result = TypeVar("Result")
 
 
 class Interpreter(StatementRunner):
+    """Traces a text to its outputs."""
+
     def outputs(self) -> list[Value]:
         return self.retraced(self._outputs)
 
     def retraced(self, work: Callable[[], Result]) -> Result:
-        """The work's result, in whichever way its lists allow: by unrolling, or as they grow."""
+        """The result of `work`, which is traced again until its lists' layouts are settled."""
         tracing, lists, names = self.tracing, self.growth, self.scope.names
         before = tracing.ops, tracing.token, tracing.list_room, len(tracing.appends)
         unrolled, peeled, steps = dict(self.unrolled), set(self.peeled), tracing.steps_left
@@ -71,7 +73,10 @@ class Interpreter(StatementRunner):
         return result
 
     def _unrolling(self, work: Callable[[], Result]) -> Result:
-        """What a loop or a branch gave may be in use anywhere, so unrolling one starts afresh."""
+        """The result of `work`, which is traced again each time that a loop must be unrolled.
+
+        It starts from the beginning, as the loop's results may be in use anywhere.
+        """
         tracing, names = self.tracing, self.scope.names
         ops, token, steps = tracing.ops, tracing.token, tracing.steps_left
         loop_flags = tracing.loop_flags
@@ -122,7 +127,7 @@ class Interpreter(StatementRunner):
             raise self.located(error, last) from None
 
     def _with_token(self, outputs: list[Value]) -> list[Value]:
-        """The smallest output is made to depend on the checks and loops that no value needs."""
+        """Makes the smallest output depend on the checks and loops that no output needs."""
         token = self.tracing.token
         if flags := self.tracing.loop_flags:
             needed = set(walk([*map(storage, outputs), *([] if token is None else [token])]))
@@ -156,7 +161,7 @@ class Interpreter(StatementRunner):
 
 
 def _jumps_in(tree: ast.AST) -> list[ast.stmt]:
-    """Those that leave it, or the `return`s if it is a loop."""
+    """The `break`, `continue` and `return` statements that leave this statement."""
     if isinstance(tree, ast.Break | ast.Continue | ast.Return | ast.FunctionDef):
         return [] if isinstance(tree, ast.FunctionDef) else [tree]
     found = [x for child in ast.iter_child_nodes(tree) for x in _jumps_in(child)]

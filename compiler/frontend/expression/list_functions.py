@@ -21,7 +21,7 @@ _JOINING = ("stack", "vstack", "hstack", "concatenate", "column_stack")
 
 
 def called(callee: object, args: Sequence[object], keywords: Mapping[str, object]) -> Any:
-    """For a function that would take a list's items one by one. None for any other."""
+    """The result of a call that would take a traced list's items one by one, or else None."""
     if not (args and isinstance(items := args[0], TracedList) and isinstance(callee, Function)):
         return None
     others = args[1:]

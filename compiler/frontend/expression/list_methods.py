@@ -11,7 +11,7 @@ from compiler.frontend.functions.table import Function
 
 
 def position(key: object, length: int) -> Any:
-    """The index or the slice of a list."""
+    """The key of a list as an int or a slice of ints, which must be known when planning."""
     what = "the index of a list"
     if isinstance(key, slice):
         bounds = [

@@ -49,7 +49,7 @@ class AtIndexer:
 
 
 def _spread(name: str) -> Function:
-    """As a method it also takes its sizes one by one, as in `x.reshape(5, 4)`."""
+    """NumPy's function as a method that also takes sizes one by one, as in `x.reshape(5, 4)`."""
 
     def method(a: object, *sizes: object, **keywords: object) -> object:
         return FUNCTIONS[f"np.{name}"]([a, sizes] if len(sizes) > 1 else [a, *sizes], keywords)
@@ -147,6 +147,7 @@ def call(callee: object, args: Sequence[object], keywords: Mapping[str, object])
 
 
 def _into(out: object, callee: Function, args: list[object], options: dict[str, object]) -> object:
+    """The call with `out=`, which stores the result in that array and returns the array."""
     old = as_tensor(contents(out))
     mask = options.pop("where", None) if callee.name in UFUNCS else None
     result = as_operand(callee(args, options))

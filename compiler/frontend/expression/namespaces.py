@@ -95,7 +95,7 @@ def member(owner: Module, name: str) -> object:
 
 
 def callee(name: str) -> object:
-    """What is called by a name with no prefix: ours or Python's, else NumPy's, else an op."""
+    """The function for a name with no prefix: ours or Python's, or else NumPy's, or else an op."""
     found = FUNCTIONS.get(name) or (name not in _OPS_FIRST and FUNCTIONS.get(f"np.{name}"))
     found = found or FUNCTIONS.get(f"np.fft.{name}")
     if found or name in _DTYPES:

@@ -75,7 +75,7 @@ def apply(symbol: ast.AST, *given: object) -> object:
 
 
 def _on_python_values(symbol: ast.AST, x: Any, y: Any) -> object:
-    """What Python does to lists, tuples, text and dtypes; None if it is NumPy's to do."""
+    """The operator on lists, tuples, text and dtypes, or None if NumPy's rules apply."""
     has_array = any(
         isinstance(side, Value) or (isinstance(side, Untyped) and side.shape) for side in (x, y)
     )
@@ -140,7 +140,7 @@ def _are_equal(x: Any, y: Any) -> bool:
 
 
 def truth_of(condition: object) -> bool | Value:
-    """A bool scalar, unless the answer is plain when planning."""
+    """The truth of a condition: a Python bool if it is known when planning, or else a scalar."""
     x = out_of_cell(condition)
     if isinstance(x, Range):
         return truth_of(x.count)
@@ -165,7 +165,7 @@ def decided(condition: object) -> bool:
 
 
 def is_elementwise_truth(condition: object, word: str) -> bool:
-    """Whether it is an array of bools. `word` is what applies to it, for an error."""
+    """Whether the condition is an array of bools. `word` is the keyword, for an error."""
     x = out_of_cell(condition)
     if not isinstance(x, Value | Untyped) or not x.shape:
         return False

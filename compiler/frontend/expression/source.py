@@ -8,7 +8,8 @@ from compiler.caching import cached_property
 from compiler.errors import LimitError, Place, ProgramError
 from compiler.request import Limits
 
-# What word processors and web pages turn a formula into. One for one, so that columns hold.
+# Word processors and web pages put these in a formula. Each stands for one character, so columns do
+# not move.
 _TYPOGRAPHY = str.maketrans(
     "\u00a0\u2009\u202f\u2212\u2013\u00d7\u00b7\u00f7\u2018\u2019\u201c\u201d", "   --**/''\"\""
 )
@@ -57,13 +58,13 @@ class Source:
 
     @cached_property
     def stored(self) -> frozenset[str]:
-        """The names that it assigns to anywhere."""
+        """The names that the text assigns to anywhere."""
         names = [x for root in self.statements for x in ast.walk(root) if isinstance(x, ast.Name)]
         return frozenset(x.id for x in names if isinstance(x.ctx, ast.Store))
 
     @cached_property
     def result(self) -> ast.expr | None:
-        """What the last line gives or assigns to. A closing `def` is called instead."""
+        """The expression that the last line gives or assigns to, or None for a closing `def`."""
         last = self.statements[-1]
         while isinstance(last, ast.For | ast.While | ast.If | ast.With):
             last = last.body[-1]
@@ -92,7 +93,7 @@ def _as_read(target: ast.expr) -> ast.expr:
 
 
 def _unindented(lines: list[str]) -> list[str]:
-    """With no blocks, indentation means nothing. With them, only a common margin is dropped."""
+    """The lines without their common margin or, if they have no block, without any indentation."""
     if not all(any(map(end.match, lines)) for end in (_HEADER_START, _HEADER_END)):
         return [line.lstrip() for line in lines]
     code = [line for line in lines if line.strip() and not line.lstrip().startswith("#")]

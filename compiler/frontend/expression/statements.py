@@ -42,6 +42,8 @@ _FEW_TRIPS = 8
 
 
 class StatementRunner(Evaluator):
+    """Runs blocks of statements. Each block gives an `Exit`, which says how it has ended."""
+
     def __init__(self, source: Source, tracing: TracingContext, inputs: dict[str, object]) -> None:
         super().__init__(source, tracing, inputs)
         # The loops whose first trip is traced apart from the others.
@@ -83,7 +85,10 @@ class StatementRunner(Evaluator):
         )
 
     def _if(self, statement: ast.If, rest: list[ast.stmt]) -> tuple[Exit, bool]:
-        """If one arm always jumps, the other takes the rest of the block and finishes it."""
+        """The exit of an `if`, and whether it has also run the `rest` of its block.
+
+        If one arm always jumps, the rest of the block is traced as part of the other arm.
+        """
         condition = self.flag(statement, self.test(statement.test))
         arms = [statement.body, statement.orelse]
         last: ast.stmt = statement

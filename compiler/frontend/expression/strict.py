@@ -108,7 +108,7 @@ def _numpy_functions() -> frozenset[Function]:
 
 
 def result_of(function: object, args: Sequence[object], result: object) -> object:
-    """What a library's function gives: NumPy's have a dtype, and those of `math` may raise."""
+    """A call's result as Python would have it: NumPy's has a dtype, and `math` may raise."""
     if not isinstance(function, Function):
         return result
     if function in _numpy_functions():

@@ -29,14 +29,14 @@ _GIVE_ARRAYS = frozenset(
     "array asarray asanyarray zeros ones empty ndarray full zeros_like ones_like empty_like "
     "full_like copy broadcast_to".split()
 )
-# These give what they are given, an array or a scalar.
+# These give an array for an array of rank 0, and a scalar for a scalar.
 _KEEP_ARRAYS = ("astype", "ndarray.copy")
 # Where these share memory and keep the rank, the result is the very argument.
 _ITSELF = frozenset(
     "array asarray asanyarray astype ndarray.conj ndarray.conjugate real diff linalg.matrix_power "
     "histogram broadcast_arrays atleast_1d atleast_2d atleast_3d squeeze".split()
 )
-# These copy unless the array is contiguous, or for `reshape` has strides that fit.
+# These copy unless the array is contiguous or, for `reshape`, has strides that fit.
 _BY_LAYOUT = ("reshape", "ravel", "ascontiguousarray")
 
 
@@ -123,6 +123,7 @@ def _sums_nothing(subscripts: str) -> bool:
 def _in_memory_of(
     base: Cell, part: Any, name: str, read: Callable[[Value], Any], in_c_order: bool
 ) -> Cell:
+    """The cell for a result that shares memory with `base`. `read` computes it from the base."""
     source = base.get()
     if name.endswith("as_strided") and base.may_have_gaps:
         # NumPy's strides would step through the memory between the view's elements too.

@@ -70,7 +70,7 @@ def take_along_axis(arr: Array, indices: Array, axis: Axis | None = -1) -> Value
 
 @function("np.bincount")
 def bincount(x: Array, weights: Array | None = None, minlength: Size = 0) -> Value:
-    """With a `minlength` that is the length, and a value past it is an index out of range."""
+    """A `minlength` is taken as the exact length, so a value past it is an index out of range."""
     if minlength < 0:
         raise ProgramError("bincount's minlength cannot be negative")
     if len(x.shape) != 1 or not (x.dtype.is_integer or x.dtype is BOOLEAN):
@@ -86,7 +86,7 @@ def bincount(x: Array, weights: Array | None = None, minlength: Size = 0) -> Val
 
 
 def _bins_for(x: Value) -> int:
-    """One more than the largest value. Narrow integers bound that, so they need no cut."""
+    """One more than the largest value. For narrow integers the dtype bounds it, with no reading."""
     builder, top = current().builder, largest_or(as_int64(x), -1)
     top = builder.check(
         top, op("Any", op("Less", as_int64(x), 0)), "bincount takes no negative value"
@@ -176,7 +176,7 @@ def _even_edges(a: Value, count: int, limits: object) -> Value:
 
 
 def _limits_of(a: Value) -> tuple[Value, ...]:
-    """The least and the most. NumPy takes 0 and 1 for an array that turns out to be empty."""
+    """The least and the most of the values, or as in NumPy 0 and 1 if there turn out to be none."""
     if not is_bounded(a):
         return op("Min", a), op("Max", a)
     builder = current().builder

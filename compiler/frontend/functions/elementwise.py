@@ -81,7 +81,7 @@ def clip(
     min: AnyOperand | None = None,
     max: AnyOperand | None = None,
 ) -> Operand:
-    """With crossed limits the upper one wins, where ClipByValue takes the lower."""
+    """If the limits cross, the upper one wins. The op ClipByValue takes the lower one."""
     least, most = a_min if min is None else min, a_max if max is None else max
     if isinstance(a, Value):
         if a.dtype.is_integer:
@@ -211,7 +211,8 @@ def nan_to_num(
     if x.dtype.kind == "complex":
         parts = [op(part, x) for part in ("Real", "Imag")]
         return op("Complex", *[nan_to_num(y, nan=nan, posinf=posinf, neginf=neginf) for y in parts])
-    x = conversion.astype(x, x.dtype)  # A half that is carried may be finite only until it rounds.
+    # A half is computed in float32, where it may be finite and yet round to infinity.
+    x = conversion.astype(x, x.dtype)
     highest = x.dtype.largest if posinf is None else posinf
     lowest = -x.dtype.largest if neginf is None else neginf
     result = op("SelectV2", op("IsNan", x), conversion.astype(nan, x.dtype), x)
@@ -248,7 +249,7 @@ def polyval(p: Array, x: AnyOperand) -> Operand:
 
 
 def in_place(result: Operand, like: Value, what: str, any_shape: bool = False) -> Value:
-    """A result as `like += ...` or `out=like` stores it."""
+    """The result in the dtype and shape of `like`, as `like += ...` or `out=like` stores it."""
     value = result if isinstance(result, Value) else typed(result, result_type([like, result]))
     if not is_same_kind(value.dtype, like.dtype):
         raise ProgramError(

@@ -27,7 +27,8 @@ from compiler.frontend.tracing import op
 from compiler.ir.value import Value
 from compiler.ops.attributes import resolve_axis
 
-# The op for the last of the axes. A Hermitian transform is the real one in the other direction.
+# The op that each transform applies to its last axis. A Hermitian transform is the real one in the
+# other direction.
 _OPS = {
     "fft": "FFT",
     "ifft": "IFFT",
@@ -70,7 +71,10 @@ def _transformed(name: str, x: Value, sizes: Any, axes: Any, norm: str | None) -
 
 
 def _add_transforms(name: str) -> None:
-    """NumPy's and SciPy's functions over one axis, two and any number. Threads are not chosen."""
+    """Adds NumPy's and SciPy's functions over one axis, two and any number.
+
+    SciPy's `workers` and `overwrite_x` are accepted and ignored.
+    """
 
     def on_one_axis(a: Value, n: int | None, axis: int, norm: str | None) -> Value:
         if n is not None and n < 1:

@@ -19,7 +19,10 @@ _NOT_FINITE = "an array holds an infinity or a NaN, which check_finite refuses"
 
 
 def _as_doubles(*arrays: Value) -> tuple[DType, list[Value]]:
-    """NumPy computes in double precision. Its result is single only if all of its operands are."""
+    """The result's dtype, and the arrays in double precision, which NumPy computes in.
+
+    The result is in single precision only if all the operands are.
+    """
     if half := next((x.dtype for x in arrays if x.dtype in HALF), None):
         raise ProgramError(f"np.linalg does not take {half}: convert it with astype(np.float32)")
     dtype = result_type([inexact(x) for x in arrays])
@@ -29,7 +32,7 @@ def _as_doubles(*arrays: Value) -> tuple[DType, list[Value]]:
 
 
 def _as_lapack_dtype(arrays: Sequence[Value], check_finite: bool) -> list[Value]:
-    """SciPy computes in the narrowest of LAPACK's types that holds each operand."""
+    """The arrays in the narrowest of LAPACK's dtypes that holds them all, as in SciPy."""
     dtype = FLOAT32
     for x in arrays:
         dtype = promote(dtype, x.dtype)
@@ -53,12 +56,12 @@ def _as_columns(b: Value) -> Value:
 
 
 def _like(x: Value, b: Value) -> Value:
-    """A solution is a vector if its right-hand side is."""
+    """The solution `x`, as a vector if the right-hand side `b` is one."""
     return reshaped(x, x.shape[:-1]) if len(b.shape) == 1 else x
 
 
 def _solved(a: Value, b: Value | None) -> Value:
-    """With no right-hand side it gives the inverse."""
+    """The solution of `a @ x = b` or, with no `b`, the inverse of `a`."""
     check_square(a)
     size = a.shape[-1]
     if b is not None and (not b.shape or _as_columns(b).shape[-2] != size):

@@ -71,7 +71,7 @@ def full_like(
 ) -> Value:
     if shape is None and not shape_of(fill_value):
         blank = op("ZerosLike", a)
-        # An elementwise op, so that the unranked kernel can have it.
+        # The fill is made by an elementwise op, so that an unranked kernel can have it.
         return op(
             "SelectV2", op("Equal", blank, blank), *[astype(fill_value, dtype or a.dtype)] * 2
         )
@@ -133,7 +133,10 @@ def arange(
 
 
 def _steps_in(ends: list[Operand]) -> int:
-    """The length of a range of floats. From data only that is read, so that one plan serves."""
+    """The length of a range of floats.
+
+    If data decides the range, only its length is read, so one plan serves all its values.
+    """
     if all(is_within_reach(typed(x, FLOAT64), scalars) for x in ends):
         first, limit, delta = (known_number(x, "each of arange's arguments") for x in ends)
         if delta == 0:
@@ -250,7 +253,7 @@ def open_grid(*items: object) -> Value | tuple[Value, ...]:
 
 
 def _window(name: str, *weights: float) -> None:
-    """A sum of cosines of multiples of an angle, which goes from -pi to pi."""
+    """Adds a window that is a weighted sum of cosines of multiples of an angle from -pi to pi."""
 
     @function(f"np.{name}")
     def window(M: Size) -> Operand:

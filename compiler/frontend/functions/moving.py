@@ -49,7 +49,7 @@ def ravel(a: Array, order: Word = "C") -> Value:
 
 
 def flat_or_along(a: Value, axis: int | None) -> tuple[Value, int]:
-    """With no axis, NumPy works on the flattened array."""
+    """The array and its resolved axis. With no axis, NumPy works on the flattened array."""
     return (ravel(a), 0) if axis is None else (a, resolve_axis(axis, len(a.shape)))
 
 
@@ -309,6 +309,7 @@ def _above(rows: int, columns: int) -> Value:
 
 
 def band(name: str, rows: int, columns: int, k: int) -> Value:
+    """A matrix of bools: the comparison `name` of each element's diagonal with `k`."""
     return op(name, _above(rows, columns), as_count(k))
 
 

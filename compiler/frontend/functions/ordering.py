@@ -113,9 +113,9 @@ def digitize(x: Array, bins: Array, right: Flag = False) -> Value:
 
 
 def _sorted_last(a: Value, axis: Shape | None, may_be_empty: bool) -> tuple[Value, Shape]:
-    """The axes as one sorted last axis, and the result's shape under `keepdims`.
+    """`a` with these axes merged into a sorted last axis, and the shape that `keepdims` gives.
 
-    If they may be empty, an empty row is given one NaN.
+    With `may_be_empty`, an empty row is given one NaN.
     """
     axes = resolve_axes(axis, len(a.shape))
     others = [at for at in range(len(a.shape)) if at not in axes]
@@ -146,7 +146,7 @@ def _nan_if_empty(rows: Value, result: Value) -> Value:
 
 
 def _unless_nan(rows: Value, result: Value) -> Value:
-    """NaN sorts last, and spreads to the result."""
+    """The result, or NaN for a row that has one. A sorted row has its NaNs at the end."""
     size = rows.shape[-1]
     last = _clipped(rows, _last_of(size)) if isinstance(size, Extent) else get_item(rows, (..., -1))
     return (
@@ -192,7 +192,7 @@ def nanmedian(a: Array, axis: Axes | None = None, *, keepdims: Flag = False) -> 
 def _quantiles(name: str, top: int, skips_nan: bool = False) -> None:
     @function(name)
     def quantile(a: Array, q: object, axis: Axes | None = None, *, keepdims: Flag = False) -> Value:
-        """By linear interpolation."""
+        """Interpolates linearly, which is NumPy's default method."""
         levels: list[Any] = [
             known_number(x, "q") for x in (q if isinstance(q, list | tuple) else [q])
         ]
@@ -209,7 +209,7 @@ def _quantiles(name: str, top: int, skips_nan: bool = False) -> None:
             return _clipped(rows, places)
 
         def by_level(result: Value) -> Value:
-            """Several quantiles lie along the first axis."""
+            """The result in its final shape, where several quantiles lie along the first axis."""
             result = reshaped(result, rows.shape[:-1] + shape_of(level))
             result = moveaxis(result, (-1,), (0,)) if shape_of(level) else result
             result = result if skips else _unless_nan(rows, result)

@@ -33,7 +33,7 @@ from compiler.ops.attributes import resolve_axis
 
 
 def _contracted(name: str, *operands: Value, **attrs: object) -> Value:
-    """Of bools, NumPy gives whether any product is true."""
+    """The op on promoted operands. For bools, NumPy gives whether any product is true."""
     same = promoted(*operands)
     if same[0].dtype is not BOOLEAN:
         return op(name, *same, **attrs)

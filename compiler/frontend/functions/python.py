@@ -146,7 +146,10 @@ def pair_items(*iterables: object) -> LazyIterator:
 def _once(
     by_number: Callable[[], RandomAccess | None], iterables: Sequence[object]
 ) -> Callable[[], RandomAccess | None]:
-    """Taking items by number uses up the iterators that they come from, which must be distinct."""
+    """Wraps `by_number` so that it also lists the iterators that it uses up.
+
+    It gives None if one iterator is given twice, as the items would then alternate.
+    """
 
     def taken() -> RandomAccess | None:
         inner = [x for x in iterables if isinstance(x, LazyIterator)]
@@ -212,7 +215,7 @@ def round_number(x: AnyOperand, decimals: FixedInt | None = None) -> object:
 
 
 def _chosen(name: str, best: Operand, other: Operand) -> Operand:
-    """Python's `max` and `min` keep the first of two that are not ordered, as a NaN is not."""
+    """The item that Python's `max` or `min` keeps, which is the first if either is a NaN."""
     beats = (ufuncs.greater if name == "max" else ufuncs.less)(other, best)
     if isinstance(beats, Value) and (settled := integers.compared(beats)) is not None:
         beats = settled
@@ -220,7 +223,7 @@ def _chosen(name: str, best: Operand, other: Operand) -> Operand:
 
 
 def _folding(name: str, pairwise: ufuncs.Ufunc, twin: str = "") -> None:
-    """With no prefix, these are NumPy's wherever Python's own could not be meant."""
+    """Adds `sum`, `max` or `min` with no prefix: Python's where that is meant, or else NumPy's."""
 
     @function(name, elementwise=True)
     def fold(*args: Any, **keywords: object) -> object:

@@ -21,7 +21,7 @@ def as_python(x: Operand) -> Operand:
     if not isinstance(x, Value) or x.shape or x in current().python_bools:
         return x
     if x.dtype is BOOLEAN:
-        # It is a value of its own, so that NumPy's bool stays what it is.
+        # The Identity is a new value, so the same bool stays NumPy's wherever else it is used.
         current().python_bools.add(plain := op("Identity", x))
         return plain
     if x.dtype.is_integer:
@@ -30,7 +30,10 @@ def as_python(x: Operand) -> Operand:
 
 
 def _in_math(name: str, inner: Function) -> None:
-    """`math` makes a Python number of a scalar first. Unlike Python's, it also takes arrays."""
+    """Adds a function of `math`, which first makes a Python number of each scalar.
+
+    Unlike Python's, it also takes arrays.
+    """
 
     @function(f"math.{name}", elementwise=True)
     def call(*x: AnyOperand) -> Any:

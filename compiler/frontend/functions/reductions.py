@@ -32,6 +32,7 @@ from compiler.request import Shape
 
 
 def _kept(a: Value, where: Value | None, otherwise: Operand) -> Value:
+    """`a`, with `otherwise` in place of the elements that `where` leaves out."""
     if where is None:
         return a
     return op("SelectV2", broadcast_to(where, a.shape), a, typed(otherwise, a.dtype))
@@ -46,7 +47,7 @@ def _total(name: str, a: Value, axis: Shape | None, dtype: DType | None, keepdim
         and dtype is None
         and not keepdims
     ):
-        # Step by step, so that `np.prod(x.shape)` is known when planning.
+        # The items are combined one by one, so that `np.prod(x.shape)` is known when planning.
         return functools.reduce(functools.partial(op, "AddV2" if name == "Sum" else "Mul"), a.args)
     if dtype is BOOLEAN:
         return op("Any" if name == "Sum" else "All", truth(a), axis=axis, keepdims=keepdims)
@@ -262,6 +263,7 @@ def count_nonzero(a: Array, axis: Axes | None = None, *, keepdims: Flag = False)
 
 
 def _present(a: Value) -> Value | None:
+    """A mask of the elements that are not NaN, or None if the dtype has no NaN."""
     return op("Equal", a, a) if is_inexact(a.dtype) else None
 
 
@@ -379,5 +381,5 @@ def log_softmax(x: Array, axis: Axes | None = None) -> Value:
 
 @function("log_softmax tf.nn.log_softmax")
 def log_softmax_of_rows(x: Array, axis: Axes | None = (-1,)) -> Value:
-    """Along the last axis by default, as `softmax` with no prefix is."""
+    """Works along the last axis by default, as `softmax` with no prefix does."""
     return log_softmax(x, axis)

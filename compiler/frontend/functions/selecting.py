@@ -179,7 +179,7 @@ def _place(index: int, size: int, most: int, name: str) -> int:
 
 
 def _are_known(x: object) -> bool:
-    """Whether it is a whole number, or a list of them, that needs no run to be told."""
+    """Whether `x` is a whole number, or a list of them, that is known when planning."""
     items = x if isinstance(x, list | tuple) else [x]
     return all(
         is_operand(y) and kind_of(y) == "int" and not shape_of(y) and at_run_time(y) is None

@@ -14,18 +14,18 @@ from compiler.ir.value import Value
 
 
 def _in_scipy(operands: Sequence[Operand]) -> DType:
-    """SciPy computes in float32 or complex64 only if it is given those."""
+    """The dtype that SciPy computes in: single precision only if it is given that."""
     dtype = result_type(operands)
     return dtype if is_inexact(dtype) and dtype.bits > 16 else FLOAT64
 
 
 def _from_float32(operands: Sequence[Operand]) -> DType:
-    """A few of its functions take narrow dtypes as float32 instead."""
+    """The dtype for the few SciPy functions that take narrow dtypes as float32."""
     return promote(result_type(operands), FLOAT32)
 
 
 def _logit(p: Value) -> Value:
-    """Near 1/2 the logarithm of the odds would cancel."""
+    """Uses atanh near 1/2, where the logarithm of the odds would lose its digits."""
     centred = op("Sub", op("Mul", p, 2), 1)
     odds = op("RealDiv", p, op("Sub", 1, p))
     is_central = op("Less", op("Abs", centred), 0.5)
@@ -33,7 +33,7 @@ def _logit(p: Value) -> Value:
 
 
 def _keeping_nan(name: str) -> Compute:
-    """TensorFlow gives 0 where x is 0, even if y is NaN."""
+    """The op, but NaN wherever y is. TensorFlow's gives 0 where x is 0, even for such a y."""
     return lambda x, y: op("SelectV2", op("NotEqual", y, y), y, op(name, x, y))
 
 

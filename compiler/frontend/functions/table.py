@@ -20,6 +20,8 @@ _KEYWORD_ALIASES = {"dim": "axis", "axes": "axis", "keepdim": "keepdims", "newsh
 
 @dataclass(eq=False)
 class Function:
+    """A function of the language, with what the interpreter must know about it."""
+
     name: str
     define: Callable[..., Any]
     elementwise: bool = False
@@ -32,9 +34,9 @@ class Function:
     in_place: bool = False
     # Whether it takes arrays in their cells, as a function that only passes them on does.
     keeps_cells: bool = False
-    # What it means as a dtype, as `float` does.
+    # The dtype that it stands for as an argument, as `float` does.
     as_dtype: DType | None = None
-    # Such as the `at` of `add.at`.
+    # Its attributes that are functions too, such as the `at` of `add.at`.
     members: dict[str, "Function"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -72,7 +74,7 @@ class Function:
     def by_position(
         self, args: Sequence[object], keywords: Mapping[str, object]
     ) -> tuple[list[object], dict[str, object]]:
-        """The same arguments, with the keywords that could as well be given by position moved."""
+        """The same arguments, with as many keywords as possible turned into positional ones."""
         args, keywords = list(args), dict(keywords)
         spellings = {self._keywords.get(_plain(x)): x for x in keywords}
         while len(args) < len(self._ordered) and self._ordered[len(args)] in spellings:
@@ -104,7 +106,7 @@ def _plain(keyword: str) -> str:
 
 
 def _converter(parameter: inspect.Parameter) -> Converter | None:
-    """From an annotation in `arguments`, alone or with `| None`."""
+    """The converter in a parameter's annotation, which may also have `| None`."""
     options = typing.get_args(parameter.annotation)
     if typing.get_origin(parameter.annotation) is typing.Annotated:
         return typing.cast(Converter, options[1])
@@ -114,7 +116,7 @@ def _converter(parameter: inspect.Parameter) -> Converter | None:
     return None
 
 
-# A name with no dot is one that is only written with no prefix.
+# A name with no dot is written with no prefix, and one that starts with a dot is a method.
 FUNCTIONS: dict[str, Function] = {}
 
 

@@ -32,6 +32,7 @@ _ELEMENTWISE_TWIN = {"Max": "maximum", "Min": "minimum"}
 
 @functools.lru_cache(maxsize=1024)
 def op_function(spelling: str) -> Function:
+    """The op with this spelling, as a function of the language."""
     op = find_op(spelling, FUNCTIONS)
 
     def call(*args: object, **keywords: object) -> object:
@@ -84,6 +85,7 @@ def check_arity(op: Op, given: int, spread: bool = True) -> None:
 def apply_op(
     op: Op, spelling: str, given: Sequence[object], attrs: Attrs, in_expression: bool
 ) -> Sequence[Operand]:
+    """The op's results, once the numbers and lists among its operands have been given dtypes."""
     check_arity(op, len(given))
     if not op.elementwise:
         current().need_shapes(op.name)
@@ -101,7 +103,7 @@ def apply_op(
     numbers = [x for x in data if not isinstance(x, Value)]
 
     def call(*values: Value) -> Sequence[Value]:
-        """With `values` for the operands that share a dtype."""
+        """Applies the op, with `values` in place of the operands that share a dtype."""
         _check_spelling(op, spelling, values)
         rest = iter(values)
         args = [

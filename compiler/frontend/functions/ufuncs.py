@@ -71,7 +71,7 @@ def smallest_inexact(operands: Sequence[Operand]) -> DType:
 
 @dataclass(frozen=True, eq=False)
 class Ufunc:
-    """`compute` is an op's name or a composition. The others replace it for one kind of dtype."""
+    """`compute` is an op's name or a function. An `on_` field replaces it for one kind of dtype."""
 
     name: str
     compute: str | Compute
@@ -80,7 +80,8 @@ class Ufunc:
     on_bool: str | Compute | None = None
     on_int: str | Compute | None = None
     on_complex: str | Compute | None = None
-    # Whether the result jumps, so that a number must be rounded to the half that it meets.
+    # A discontinuous result can change much with a small change in an operand, so a number must
+    # first be rounded to the half that it meets.
     is_discontinuous: bool = False
 
     def __call__(self, *operands: Operand) -> Operand:
@@ -154,6 +155,7 @@ def _rounded_to_half(number: float, dtype: DType) -> float:
 
 
 def _beside_half(x: Operand, dtype: DType) -> Value:
+    """An operand that meets a half: a number is rounded to it, unless that gives 0 or infinity."""
     if isinstance(x, Value):
         return implicit_cast(x, dtype)
     if is_literal(x) and isinstance(x, int | float):
@@ -179,7 +181,8 @@ class Comparison(Ufunc):
         if kind_of(x) != "int" or kind_of(y) != "int":
             return super().__call__(x, y)
         if isinstance(x, Value) and isinstance(y, Value) and not dtype.is_integer:
-            # One is uint64. The floats differ if the other is negative, and else decide nothing.
+            # One operand is uint64 and the other signed. If that is negative, comparing them as
+            # floats is right. Otherwise both fit uint64.
             signed = x if x.dtype.kind == "signed" else y
             by_sign = super().__call__(x, y)
             exact = super().__call__(implicit_cast(x, UINT64), implicit_cast(y, UINT64))
@@ -198,7 +201,10 @@ class Comparison(Ufunc):
         return super().__call__(x, y)
 
     def _with_half(self, x: Operand, y: Operand, dtype: DType) -> Value:
-        """Where the number is rounded so is the half, which may be carrying that same number."""
+        """Compares a half with a number that is rounded to it.
+
+        The half is rounded too, as it is computed in float32 and may hold that very number.
+        """
         half, number = (x, y) if isinstance(x, Value) else (y, x)
         assert isinstance(half, Value)
         limit, exact = _beside_half(number, dtype), typed(number, dtype)
@@ -230,7 +236,7 @@ class Logical(Ufunc):
 
 @dataclass(frozen=True, eq=False)
 class DTypeDependent(Ufunc):
-    """A result that depends on the dtype itself cannot be computed wide."""
+    """A function such as `nextafter`, whose result depends on the dtype that it is computed in."""
 
     def __call__(self, *operands: Operand) -> Operand:
         first, *others = operands

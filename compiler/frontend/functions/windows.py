@@ -79,6 +79,7 @@ def _resized(x: Value, axis: int, size: int) -> Value:
 
 
 def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
+    """`x` padded along one axis with its own elements."""
     size = x.shape[axis]
     if size == 0:
         raise ProgramError(f"an empty axis cannot be padded in the mode {mode}")
@@ -191,7 +192,7 @@ def sliding_window_view(x: Array, window_shape: Sizes, axis: Axes | None = None)
 
 @function("np.lib.stride_tricks.as_strided", view=True)
 def as_strided(x: Array, shape: Sizes, strides: Sizes) -> Value:
-    """Of a vector, whose own bounds the view must keep to. The strides are in bytes."""
+    """Takes only a vector, and a view that stays within it. The strides are in bytes."""
     size = x.dtype.itemsize
     if len(x.shape) != 1 or len(shape) != len(strides) or any(s % size or s < 0 for s in strides):
         raise ProgramError(
@@ -208,7 +209,7 @@ def as_strided(x: Array, shape: Sizes, strides: Sizes) -> Value:
 
 
 def _sliding_products(longer: Value, shorter: Value, mode: str) -> Value:
-    """The products of `shorter` with each stretch of `longer`."""
+    """The dot product of `shorter` with each window of `longer`."""
     reach = shorter.size - 1
     widths = {"full": [reach, reach], "same": [reach - reach // 2, reach // 2], "valid": [0, 0]}
     padded = op("Pad", longer, paddings=[widths[choice(mode, "the mode", *widths)]])

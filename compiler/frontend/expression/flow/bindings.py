@@ -12,14 +12,14 @@ from compiler.ir.value import Value
 
 
 class MaybeBound:
-    """A variable that has its value only if a bool is true. Reading it otherwise fails the run."""
+    """A variable that has a value only if a bool is true. Reading it otherwise fails the run."""
 
     def __init__(self, value: object, is_bound: Value, cause: str) -> None:
         self.value, self.is_bound, self.cause = value, is_bound, cause
 
 
 class Unreadable:
-    """A variable that has no one type. That matters only if it is read."""
+    """A variable whose type differs between paths. That is an error only if it is read."""
 
     def __init__(self, flow: Hashable, reason: str) -> None:
         self.error = MustUnroll(flow, reason, may_peel=True)
@@ -41,6 +41,8 @@ class Leaf(NamedTuple):
 
 
 class Snapshot(NamedTuple):
+    """A variable at one moment, flattened into its arrays and numbers."""
+
     # The nesting of lists and tuples, and what in them is neither an array nor a number.
     layout: object
     leaves: list[Leaf]
@@ -64,6 +66,8 @@ class Snapshot(NamedTuple):
 
 
 class _Fixed:
+    """An item that is neither an array nor a number, and so must be the same on every path."""
+
     def __init__(self, value: object) -> None:
         self.value = value
 
@@ -74,6 +78,7 @@ class _Fixed:
 
 
 def unflattened(layout: object, leaves: Iterator[object]) -> object:
+    """The inverse of `Snapshot.of`, with new leaves."""
     if not isinstance(layout, tuple):
         return layout.value if isinstance(layout, _Fixed) else next(leaves)
     is_list, layouts = layout
@@ -99,9 +104,9 @@ def link_sharers(
     began: int,
     read_error: Exception,
 ) -> None:
-    """New arrays stand for some leaves of each path. They may share whatever memory those do.
+    """Marks what each new cell may share memory with: whatever its leaf does, on any path.
 
-    Arrays from before the serial number `began` are still there, and the others are gone.
+    Arrays with serial numbers before `began` still exist. The others were local to a path.
     """
     for leaves in paths:
         pairs = [(x, leaf) for x, leaf in zip(cells, leaves, strict=True) if x and leaf]

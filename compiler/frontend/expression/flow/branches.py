@@ -43,14 +43,14 @@ _FLAG = ArrayForm(BOOLEAN, ())
 
 
 class Exit(NamedTuple):
-    """How a block has ended. Each flag implies those before it."""
+    """How a block has ended. Each of the three flags implies the ones before it."""
 
     # Whether it has jumped, so that the rest of the block is skipped.
     jumped: Condition = False
     # Whether the loop around it ends.
     broke: Condition = False
     returned: Condition = False
-    # What it returns, or what an expression gives.
+    # What the block returns or, for an expression, its value.
     value: object = UNBOUND
 
 
@@ -68,7 +68,7 @@ class _Path(NamedTuple):
 
 
 class _Slot(NamedTuple):
-    """One of the branch's results, with what each arm has for it. None: nothing that matters."""
+    """One of the branch's results, with each arm's leaf, or None where that is never read."""
 
     form: Form
     leaves: tuple[Leaf | None, ...]
@@ -83,10 +83,11 @@ def branch(
     live: Collection[str] = (),
     prefers_then: bool = False,
 ) -> Exit:
-    """Run one of the arms. `tree` is what must be decided when planning if this cannot be done.
+    """Traces both arms, or just one if the condition is a Python bool.
 
-    Only the `live` variables have a value afterwards. If the arms give one different types and the
-    branch `prefers_then`, the variable has a value after that arm alone.
+    `tree` is the syntax that must be decided when planning if the arms cannot be merged. Only the
+    `live` variables have a value afterwards. If the arms give a variable different types and the
+    branch `prefers_then`, that variable has a value only after the first arm.
     """
     if isinstance(condition, bool):
         return then() if condition else otherwise()
@@ -94,11 +95,18 @@ def branch(
 
 
 class _Branch:
+    """Merges what two arms have done.
+
+    Results exist only once the branch is closed, so the methods that merge something return a
+    function that gives it then.
+    """
+
     def __init__(self, scope: Scope, tree: Hashable, condition: Value, prefers_then: bool) -> None:
         self.scope, self.tree = scope, tree
         self.condition, self.prefers_then = condition, prefers_then
         self.tracing, self.began = current(), next_serial()
-        # A branch on inputs alone need not promote or refuse anything, as it can be decided.
+        # A branch on scalar inputs alone can be decided when planning, which is better than
+        # promoting a type or raising an error.
         self.is_decidable = is_within_reach(condition, scalars)
         self.slots: list[_Slot] = []
         self.results: list[object] = []
@@ -142,7 +150,7 @@ class _Branch:
                     tracing.fail_if(typed(True, BOOLEAN), failure.cause)
                 return _Path(dict(before), {}, Exit(), tracing.token, has_failed=True)
             except ProgramError as error:
-                # Outside any loop, a cut can decide any branch.
+                # Outside any other body, a reading can decide any branch.
                 may_cut = current_readings() is not None and len(tracing.bodies) == 1
                 kinds = (ProgramError, Unknown, *[DependsOnData] * may_cut)
                 if (self.is_decidable or may_cut) and type(error) in kinds:
@@ -153,12 +161,12 @@ class _Branch:
 
     @contextlib.contextmanager
     def _on(self, path: _Path) -> Iterator[None]:
-        """Back at the end of an arm, with what is computed there belonging to that arm."""
+        """The context at the end of an arm again. What is built in it belongs to that arm."""
         with self.tracing.builder.body(), restored(path.cells):
             yield
 
     def _add(self, form: Form, leaves: list[Leaf | None]) -> Callable[[], object]:
-        """A new result, which can be taken once the branch is closed."""
+        """Adds a result to the branch, unless one has the same cells already."""
         cells = [leaf and leaf.cell for leaf in leaves]
         for at, slot in enumerate(self.slots):
             if any(cells) and [leaf and leaf.cell for leaf in slot.leaves] == cells:
@@ -211,7 +219,7 @@ class _Branch:
         return binding
 
     def _merged(self, name: str, values: list[object]) -> Callable[[], object] | Unreadable | str:
-        """As `_value`, or what keeps the variable from being read, or how its types differ."""
+        """As `_value`, but a failure gives an `Unreadable`, or text that says how types differ."""
         count = len(self.slots)
         failure: Unreadable | str
         try:
@@ -228,7 +236,7 @@ class _Branch:
         return failure
 
     def _value(self, values: list[object]) -> Callable[[], object]:
-        """What is `UNBOUND` on one path is never read after that one."""
+        """Merges the arms' values. One that is `UNBOUND` is never read after its arm."""
         given = [x for x in values if x is not UNBOUND]
         if not given or (
             len(given) == len(values) and given[0] is given[1] and self._is_older(given[0])
@@ -251,7 +259,10 @@ class _Branch:
         return lambda: unflattened(first.layout, (part() for part in parts))
 
     def _is_older(self, value: object) -> bool:
-        """Whether it means the same outside the arms. Values are computed where they are used."""
+        """Whether the value means the same outside the arms.
+
+        A tensor does, as it is computed wherever it is used. A tuple may hold newer arrays.
+        """
         return getattr(value, "serial", -1) < self.began and not isinstance(value, tuple)
 
     def _leaf(self, leaves: list[Leaf | None]) -> Callable[[], object]:

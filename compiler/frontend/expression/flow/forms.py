@@ -1,4 +1,7 @@
-"""How a variable passes through a loop or a branch: as some tensors, of types that never change."""
+"""How a variable passes through a loop or a branch: as some tensors, whose types never change.
+
+A variable's *form* is its type there. It says which tensors carry it, and how to rebuild it.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -34,7 +37,7 @@ class Mismatch(Exception):
 
 
 class Varying(NamedTuple):
-    """A size whose length is carried too."""
+    """A size that differs between paths or trips, so that its length is carried as a scalar."""
 
     bound: int
 
@@ -55,7 +58,7 @@ class NumberForm(NamedTuple):
 
     kind: NumberKind
     default: DType | None = None
-    # For a whole number that surely fits int64: its interval.
+    # The interval of a whole number that surely fits int64.
     limits: Bounds | None = None
     has_integer: bool = False
 
@@ -116,7 +119,7 @@ def _bound(size: Any) -> int:
 
 
 def is_exact(form: Form, own: Form) -> bool:
-    """Whether a value keeps its type, and every size that is known, in another form."""
+    """Whether a value of the form `own` keeps its dtype and its known sizes in `form`."""
     if isinstance(form, NumberForm) or isinstance(own, NumberForm):
         return getattr(form, "kind", None) == getattr(own, "kind", None)
     pairs = zip(form.shape, own.shape, strict=True)
@@ -160,7 +163,7 @@ def _is_within(inner: Bounds, outer: Bounds, slack: int) -> bool:
 
 
 def with_own_lengths(form: Form) -> Form:
-    """For a value that leaves the body in which its extents were computed."""
+    """The form with its extents' lengths carried, for a value that leaves their body."""
     if isinstance(form, NumberForm):
         return form
     sizes = tuple(Varying(x.bound) if isinstance(x, Extent) else x for x in form.shape)
@@ -168,7 +171,7 @@ def with_own_lengths(form: Form) -> Form:
 
 
 def flattened(x: Operand | None, form: Form) -> list[Value]:
-    """The tensors that carry a value. For None they hold nothing that matters."""
+    """The tensors that carry a value. For None they are zeros, which are never read."""
     builder = current().builder
     if isinstance(form, NumberForm):
         number = 0 if x is None else x
@@ -193,7 +196,7 @@ def flattened(x: Operand | None, form: Form) -> list[Value]:
 
 
 def rebuilt(form: Form, values: Iterator[Value]) -> Value | Untyped:
-    """The value that the next of these tensors carry."""
+    """The inverse of `flattened`, which takes as many of the tensors as it needs."""
     tracing, first = current(), next(values)
     if isinstance(form, ArrayForm):
         tracing.python_bools.update([first] * form.is_python)

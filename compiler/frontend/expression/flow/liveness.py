@@ -19,17 +19,17 @@ class _Targets(NamedTuple):
 
 
 class Liveness:
-    """Of some statements, and of the functions that they define."""
+    """The live names in some statements, and in the functions that they define."""
 
     def __init__(self, statements: Sequence[ast.stmt], at_end: Iterable[str]) -> None:
-        # What may be read once a statement has ended, in whichever way.
+        # The names that may be read once a statement has ended, by a jump or not.
         self.after: dict[ast.stmt, Names] = {}
-        # What a loop's trip may read before it binds that name.
+        # The names that a loop's trip may read before it binds them.
         self.into_trip: dict[ast.stmt, Names] = {}
         self._scope(statements, frozenset(at_end))
 
     def _scope(self, statements: Sequence[ast.stmt], at_end: Names) -> None:
-        """A function or a generator reads its outer names whenever it runs."""
+        """Analyses one scope. Names that its functions and generators read are live throughout."""
         always: set[str] = set()
         waiting: list[ast.AST] = list(statements)
         while waiting:
@@ -79,7 +79,11 @@ class Liveness:
     def _loop(
         self, loop: ast.For | ast.While, live: Names, targets: _Targets, is_recorded: bool
     ) -> Names:
-        """A name that is live at the head is so because of one trip, or of what follows."""
+        """The names that are live before a loop.
+
+        One pass over the body finds those at its head: a name is live there because one trip reads
+        it, or because what follows the loop does.
+        """
         own = frozenset(stored_names([loop.target]) if isinstance(loop, ast.For) else ())
         head = _reads(loop.target if isinstance(loop, ast.For) else loop.test)
         trip = self._block(loop.body, head, _Targets(next_trip=head), is_recorded=False) - own

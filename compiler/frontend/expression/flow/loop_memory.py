@@ -1,4 +1,4 @@
-"""The older arrays that a loop writes to, and the memory that its variables may share."""
+"""The arrays from before a loop that it writes to, and the memory that its variables may share."""
 
 from collections.abc import Collection, Hashable, Sequence
 
@@ -12,6 +12,8 @@ from compiler.ir.value import Value
 
 
 class LoopMemory:
+    """A guess at what a loop does to memory, which improves with each attempt at tracing it."""
+
     def __init__(self, loop: Hashable, carries_sharers: bool) -> None:
         """With `carries_sharers`, an older array that a variable may be is kept up to date.
 
@@ -23,7 +25,8 @@ class LoopMemory:
         self.written: dict[Cell, Slot] = {}
         # The older arrays that a trip may change in a way that is not tracked.
         self._invalidated: set[Cell] = set()
-        # Those that a trip changes if they are the same array as an older one that it writes to.
+        # The older arrays that change only if they are the same array as one that a trip writes to.
+        # Each maps to that one.
         self._deferred: dict[Cell, Cell] = {}
         self._read_error = MustUnroll(loop, "it writes to an array that two names may share", True)
 
@@ -38,7 +41,7 @@ class LoopMemory:
                 slot.sharers = {*first.memory, *others}
 
     def update(self, tensors: StateTensors, results: Sequence[Value] | None = None) -> None:
-        """Make the older arrays what they are as a trip begins, or after the loop."""
+        """Sets the older arrays to their contents as a trip begins, or to the loop's `results`."""
         for cell, slot in self.written.items():
             cell.replace(tensors.content(slot, results))
         for cell in self._invalidated:
@@ -48,7 +51,7 @@ class LoopMemory:
                 cell.defer_to(writer)
 
     def link(self, slots: Sequence[Slot]) -> None:
-        """As a trip begins."""
+        """Marks the memory that the slots' arrays may share as a trip begins."""
         for slot in slots:
             for other in slot.sharers:
                 sharer = other.inside if isinstance(other, Slot) else other
@@ -56,14 +59,17 @@ class LoopMemory:
                     slot.inside.may_share(sharer, self._read_error)
 
     def lasting_identity(self, cell: Cell | None) -> Value:
-        """An array that a trip has made is not the one that the next trip makes in its place."""
+        """The identity that the next trip sees for an array.
+
+        It is -1 for one that this trip has made, as the next trip makes another with that number.
+        """
         identity, numbers = Cell.identity_of(cell), current().identities.items()
         for number in [x for own, x in numbers if getattr(own, "serial", -1) >= self.began]:
             identity = op("SelectV2", op("Equal", identity, number), -1, identity)
         return identity
 
     def learn(self, changes: Journal, slots: Sequence[Slot]) -> bool:
-        """From what a trip has changed, which has been undone. True if the guess was wrong."""
+        """Improves the guess from the changes of one trip. Returns whether it was wrong."""
         before = len(self.written), len(self._invalidated), len(self._deferred)
         for cell, (content, base, _) in changes.items():
             if cell.serial >= self.began or base is not None or content is cell.content:
@@ -144,7 +150,7 @@ class LoopMemory:
     def _restore_exchanged(
         self, firsts: dict[Slot, Cell], made: dict[Slot, Cell], results: Sequence[Value]
     ) -> None:
-        """After `a, b = b, a`, the arrays that `a` and `b` began as have what was written."""
+        """Gives the original arrays their final contents after a loop that does `a, b = b, a`."""
         for slot, first in firsts.items():
             if first in self._invalidated:
                 found, *others = [x for x in firsts if x.form == slot.form]

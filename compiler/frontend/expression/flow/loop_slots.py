@@ -21,7 +21,7 @@ from compiler.ir.value import Value
 
 
 class TripsDiffer(Exception):
-    """One trip is not like the next."""
+    """One trip is not like the next, so the body cannot be traced once for both."""
 
 
 @dataclass
@@ -35,18 +35,20 @@ class StateTensor:
 
 @dataclass(eq=False)
 class Slot:
-    """An array or a number that is carried, with what it is before, in and after a trip."""
+    """An array or a number that a loop carries, as one or more tensors of its state."""
 
     form: Form
+    # What it is before the loop. Below, `inside` and `last` are what it is as a trip begins and
+    # ends.
     first: Leaf | None
     is_array: bool
-    # Whether it shares memory only by being the very same array as another.
+    # Whether it can share memory with another array only by being that same array.
     is_whole: bool
     # The older arrays and the other slots whose memory it may share as a trip begins.
     sharers: set["Cell | Slot"] = field(default_factory=set)
     inside: Cell | Value | Untyped | None = None
     last: Leaf | None = None
-    # Where its tensors begin, and where the tensor is that says which array it is.
+    # The position in the state of its first tensor, and of the one that has its identity.
     position: int = 0
     identity: int | None = None
 
@@ -59,7 +61,7 @@ class Slot:
 
     @classmethod
     def like(cls, leaf: Leaf) -> "Slot":
-        """One that has no value until a trip gives it one."""
+        """A slot that has no value until a trip gives it one."""
         slot = cls.starting_as(leaf)
         slot.form, slot.first = with_own_lengths(slot.form), None
         return slot
@@ -70,11 +72,12 @@ class StateTensors(list[StateTensor]):
 
     def __init__(self, loop: Hashable) -> None:
         self._loop = loop
-        # For each length, the position of the tensor that stands for it and for its equals.
+        # For each length's position, that of the tensor which stands for all the lengths equal to
+        # it.
         self._leaders: dict[int, int] = {}
 
     def add(self, initial: Value) -> int:
-        """A tensor that stays as it is, until it is given a `following`. Gives its position."""
+        """Adds a tensor that is constant until it is given a `following`. Returns its position."""
         inside = placeholder(initial)
         current().flows[inside] = self._loop
         self.append(StateTensor(initial, inside, inside))
@@ -86,7 +89,7 @@ class StateTensors(list[StateTensor]):
             self.add(value)
 
     def follow(self, slot: Slot, leaf: Leaf) -> None:
-        """At the end of a trip the slot is this."""
+        """Records that the slot holds this leaf at the end of a trip."""
         for at, value in enumerate(flattened(leaf.content, slot.form), slot.position):
             self[at].following = value
 
@@ -97,13 +100,13 @@ class StateTensors(list[StateTensor]):
         return rebuilt(slot.form, (state[self._leaders.get(at, at)] for at in positions))
 
     def join_lengths(self, slots: Iterable[Slot], labels: dict[Hashable, int]) -> None:
-        """Lengths that start equal are taken to stay so, unless their labels differ."""
+        """Assumes that lengths which start equal stay equal, unless their labels differ."""
         leaders: dict[Hashable, int] = {}
         for key, at in _lengths(slots).items():
             self._leaders[at] = leaders.setdefault((self[at].initial, labels.get(key)), at)
 
     def split_lengths(self, slots: Iterable[Slot], labels: dict[Hashable, int]) -> bool:
-        """Relabel the joined lengths that a trip leaves unequal. True if there are any."""
+        """Relabels the joined lengths that a trip leaves unequal. Returns whether there are any."""
         numbers: dict[Hashable, int] = {}
         lengths = _lengths(slots)
         for key, at in lengths.items():

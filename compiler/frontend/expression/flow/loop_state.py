@@ -45,15 +45,17 @@ class GuessChanged(Exception):
 class _Variable:
     layout: object
     slots: list[Slot]
-    # For one that may have no value: a slot that says whether it has.
+    # If the variable may be unbound, this slot holds whether it is bound.
     is_bound: Slot | None = None
 
 
 class LoopState:
+    """A guess at a loop's variables, which improves with each attempt at tracing it."""
+
     def __init__(
         self, scope: Scope, loop: Hashable, memory: LoopMemory, may_promote: bool, may_widen: bool
     ) -> None:
-        """Unless it `may_promote` numbers and `may_widen` sizes, such a change is unsteady."""
+        """Only with `may_promote` can a number change type, and with `may_widen` a size vary."""
         self.scope, self.loop, self.memory = scope, loop, memory
         self.may_promote, self.may_widen = may_promote, may_widen
         self.tensors = StateTensors(loop)
@@ -63,6 +65,7 @@ class LoopState:
         self._length_labels: dict[Hashable, int] = {}
 
     def guess(self, carried: Collection[str], updated: Collection[str], written: set[str]) -> None:
+        """Makes the first guess from the names that the loop binds, updates and assigns into."""
         for name in sorted({*carried, *updated, *written}):
             value = self.scope.find(name)
             if isinstance(value, Cell) and (name in updated or name not in carried):
@@ -87,7 +90,7 @@ class LoopState:
         return [slot for variable in self._variables.values() for slot in variable.slots]
 
     def begin(self, began: int) -> None:
-        """Outside the body: the state's first values. Arrays from `began` on are the body's own."""
+        """Sets the state's first values. Arrays with serial numbers from `began` are the body's."""
         self.memory.began, self.tensors = began, StateTensors(self.loop)
         flags = [x.is_bound for x in self._variables.values() if x.is_bound]
         for slot in (*self._slots(), *flags, *self.memory.written.values()):
@@ -97,7 +100,7 @@ class LoopState:
         self.tensors.join_lengths(self._slots(), self._length_labels)
 
     def enter(self) -> None:
-        """At the start of the body: the variables and the arrays are those of any trip."""
+        """At the start of the body, binds the variables and the arrays to the state."""
         self.memory.update(self.tensors)
         for slot in self._slots():
             slot.inside = self.tensors.content(slot)
@@ -114,7 +117,7 @@ class LoopState:
         return flag if isinstance(flag, Value) else True
 
     def leave(self, read_later: Collection[str], ended: Exit) -> None:
-        """At the end of the body: the state's next values, and what the last trip leaves."""
+        """At the end of the body, records the state's next values and what the last trip leaves."""
         self._is_wrong, tensors = False, self.tensors
         for name in [*self._variables, *sorted(self._unbound)]:
             self._carry(name, self.scope.find(name))
@@ -188,7 +191,7 @@ class LoopState:
         return both if may_change or (is_exact(both, form) and is_exact(both, first)) else None
 
     def _final(self, value: object) -> _Variable | Unreadable | None:
-        """State for what only the last trip gives, or the last one to give it."""
+        """Adds state for a value that is read only after the loop, as its last binding left it."""
         if value is UNBOUND:
             return None
         if isinstance(value, Unreadable):
@@ -216,12 +219,12 @@ class LoopState:
         return variable
 
     def check(self, changes: Journal) -> None:
-        """After the body, whose changes to arrays are undone. Raises if the guess was wrong."""
+        """Raises `GuessChanged` if the traced body, which made these changes, refutes the guess."""
         if self.memory.learn(changes, self._slots()) or self._is_wrong:
             raise GuessChanged
 
     def finish(self, results: Sequence[Value], going: Condition) -> Exit:
-        """Bind what the loop has changed. `going` says whether it has made any trip."""
+        """Binds what the loop has changed. `going` says whether it has made any trip."""
         finals = [x for x in (*self._finals.values(), *self._ending) if isinstance(x, _Variable)]
         later = [slot for variable in finals for slot in variable.slots]
         self.memory.update(self.tensors, results)

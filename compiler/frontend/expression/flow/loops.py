@@ -40,7 +40,7 @@ class LoopInterpreter(Protocol):
     """What a loop needs of the interpreter."""
 
     scope: Scope
-    # The loops whose first trip is known to need peeling, and the names that each writes to.
+    # The loops whose first trip must be peeled, and for each loop the names that it writes to.
     peeled: set[object]
     written: dict[Loop, set[str]]
 
@@ -54,14 +54,14 @@ class LoopInterpreter(Protocol):
 def unless_broken(
     interpreter: LoopInterpreter, loop: Loop, last: Exit, rest: Callable[[], Exit]
 ) -> Exit:
-    """Go on with a loop after a trip that has ended in this way."""
+    """Runs the `rest` of a loop, unless its `last` trip has ended in a `break` or a `return`."""
     live = interpreter.liveness.after[loop] | interpreter.liveness.into_trip[loop]
     ended = last._replace(jumped=True, broke=True)
     return branch(interpreter.scope, loop, last.broke, lambda: ended, rest, live)
 
 
 class TracedLoop:
-    """`items` are those of a `for`. Its exit says whether a `break` or a `return` left it."""
+    """A loop that stays in the graph. `items` are what a `for` runs over."""
 
     def __init__(
         self, interpreter: LoopInterpreter, loop: Loop, items: RandomAccess | None
@@ -76,6 +76,7 @@ class TracedLoop:
         return bool(self.is_counted and self.count <= _SHORT)  # type: ignore[operator]
 
     def run(self, done: int = 0) -> Exit:
+        """Traces the trips after the `done` that are peeled. The exit says if a jump ended them."""
         going = self._goes_on(done)
         if going is False:
             return Exit()
@@ -137,7 +138,7 @@ class TracedLoop:
         raise TripsDiffer("the shapes of its variables keep growing")
 
     def _attempt(self, state: LoopState, done: int, going: Condition, bound: set[str]) -> Exit:
-        """`bound` has the names that a trip may bind."""
+        """Traces the body once, on the current guess. `bound` has the names that it may bind."""
         tracing, scope, liveness = self.tracing, self.interpreter.scope, self.interpreter.liveness
         tracing.spend(_STEPS_PER_ATTEMPT + 2 * len(scope.names))
         remaining = None if self.count is None else integers.minus(self.count, done)
@@ -191,13 +192,15 @@ class TracedLoop:
         return finished
 
     def _assign_last_number(self) -> None:
-        """The last number of a range is known when planning."""
+        """Binds the target to the range's last number, so that it stays known when planning."""
         loop, items = self.loop, self.items
         assert isinstance(loop, ast.For) and items is not None
         if items.is_range and set(stored_names(loop.body)).isdisjoint(stored_names([loop.target])):
             self.interpreter.assign(loop.target, items.item(integers.minus(items.count, 1)))
 
     def _again(self, ended: Exit, following: Integer) -> Value:
+        """A bool scalar that says whether another trip follows this one."""
+
         def goes_on() -> Exit:
             return Exit(value=self._goes_on(following))
 
@@ -208,7 +211,7 @@ class TracedLoop:
 
 
 def _written_names(loop: Loop) -> set[str]:
-    """Those of the arrays that the loop's own text assigns into."""
+    """The names of the arrays that the loop's own text assigns into."""
     names = set()
     for tree in ast.walk(loop):
         if isinstance(tree, ast.Subscript) and isinstance(tree.ctx, ast.Store):
@@ -219,7 +222,7 @@ def _written_names(loop: Loop) -> set[str]:
 
 
 def _only_updated(loop: Loop) -> set[str]:
-    """The names that only `+=` and its kin bind. Those change an array in place."""
+    """The names that only augmented assignments bind. Those change an array in place."""
     targets = [x.target for x in ast.walk(loop) if isinstance(x, ast.AugAssign)]
     updated = [x.id for x in targets if isinstance(x, ast.Name)]
     bound = list(stored_names([loop]))
