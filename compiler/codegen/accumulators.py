@@ -38,6 +38,13 @@ def pairwise(items: Sequence[Item], merge: Callable[[Item, Item], Item]) -> Item
     )
 
 
+def masked_terms(terms: Parts, wanted: Value | None, identity: Parts) -> Parts:
+    """The terms, with the identity in the lanes that are not wanted."""
+    if wanted is None:
+        return terms
+    return [select(wanted, *pair) for pair in zip(terms, identity, strict=True)]
+
+
 def multiply_add(total: Parts, a: Parts, b: Parts) -> Parts:
     if len(total) == 2:
         re = fma(-a[1], b[1], fma(a[0], b[0], total[0]))
@@ -75,9 +82,7 @@ class Accumulator:
         return [part for one in self._reductions for part in one.merge(left[one], right[one])]
 
     def masked(self, terms: Parts, wanted: Value | None) -> Parts:
-        if wanted is None:
-            return terms
-        return [select(wanted, *pair) for pair in zip(terms, self.identity, strict=True)]
+        return masked_terms(terms, wanted, self.identity)
 
     def add(self, state: Parts, terms: Parts) -> Parts:
         return [*self.merge(state, terms), *state[len(self.terms) :]]
@@ -108,17 +113,23 @@ class Accumulator:
         found = self.grouped(values)
         checked = [one for one in self._reductions if isinstance(one, Checked)]
 
-        def mended() -> State:
+        def recovered() -> State:
             accumulator = Accumulator([one.second_pass for one in checked], self._long)
             second = accumulator.grouped(again(accumulator))
-            return [x for one in checked for x in one.mended(found[one], second[one.second_pass])]
+            return [
+                x for one in checked for x in one.recovered(found[one], second[one.second_pass])
+            ]
 
         if checked:
             usual = [x for one in checked for x in one.usual(found[one])]
-            lost = functools.reduce(operator.or_, (one.is_lost(found[one]) for one in checked))
-            lost = lost if mask is None else lost & mask
-            lanes = out.lanes_of(lost, *values)
-            merged = iter(out.when(out.vote(lost), mended, lambda: usual, lanes, likely=False))
+            left_range = functools.reduce(
+                operator.or_, (one.is_out_of_range(found[one]) for one in checked)
+            )
+            left_range = left_range if mask is None else left_range & mask
+            lanes = out.lanes_of(left_range, *values)
+            merged = iter(
+                out.when(out.vote(left_range), recovered, lambda: usual, lanes, likely=False)
+            )
             found |= {one: [next(merged) for _ in one.usual(found[one])] for one in checked}
         places = zip(self._anchors, map(reduction_of, self._anchors), strict=True)
         return {anchor: found[reduction][index] for anchor, (reduction, index) in places}

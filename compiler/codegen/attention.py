@@ -25,7 +25,7 @@ class AttentionNest:
     def usable(self, weight: Value) -> Value:
         return select(is_nan(weight), 0, weight) if self.zeroes_nan else weight
 
-    def shrink(self, peak: Value, new_peak: Value) -> Value:
+    def rescale(self, peak: Value, new_peak: Value) -> Value:
         """What a row's earlier sums are multiplied by when its peak rises."""
         return self.usable(exp_weight(peak - new_peak, const(0, self.dtype)))
 

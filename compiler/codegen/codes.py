@@ -1,7 +1,7 @@
 """Unpacking codes in registers, the same way on both targets."""
 
-from compiler.codegen.kernel import KernelBody, Out
-from compiler.codegen.memory import Pointer
+from compiler.codegen.body import KernelBody, Out
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import FLOAT32, UINT32
 from compiler.ir.hlo.codes import Codes
 from compiler.ir.loops import accesses_under
@@ -13,7 +13,7 @@ from compiler.ir.value import Value, const, to_bits
 _HALF_WORD = 16
 
 
-class Operand:
+class BufferOperand:
     """An operand of a `custom_dot`: a buffer, and how its elements are widened."""
 
     def __init__(self, body: KernelBody[Out], value: Value) -> None:
@@ -29,7 +29,7 @@ class Operand:
 class Unpacker:
     def __init__(self, body: KernelBody[Out]) -> None:
         weight = body.nest.find("dequantise")[0]
-        codes, *self.parameters = (Operand(body, x) for x in weight.args)
+        codes, *self.parameters = (BufferOperand(body, x) for x in weight.args)
         self.format: Codes = weight.attr
         self.words = codes.pointer._replace(dtype=UINT32)
 

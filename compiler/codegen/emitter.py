@@ -5,18 +5,15 @@ first needed, once, in the outermost loop that has its operands, so no LLVM pass
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from compiler.codegen.function import UNIFORM, Function, Lanes, llvm_type
 from compiler.codegen.instructions import constant, instruction
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import BOOLEAN, INT32, DType
 from compiler.ir.control import Branch, Loop, eager_operands
 from compiler.ir.machine import select
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.value import Value, ValueLike, const, node, unify
-
-if TYPE_CHECKING:
-    from compiler.codegen.memory import Pointer
 
 State = Sequence[Value]
 
@@ -327,22 +324,22 @@ class Emitter(Function):
     def lookup(self, value: Value, lanes: Lanes) -> list[str]:
         raise NotImplementedError
 
-    def byte_lookup(self, table: "Pointer", index: Value) -> Value:
+    def byte_lookup(self, table: Pointer, index: Value) -> Value:
         """The elements of a table of 256 bytes, at the bits of each lane's byte."""
         raise NotImplementedError
 
     def masked_load(
-        self, pointer: "Pointer", index: Value, lanes: Lanes, mask: Value, copy: int
+        self, pointer: Pointer, index: Value, lanes: Lanes, mask: Value, copy: int
     ) -> str:
         """One copy's register. The lanes outside the mask hold anything."""
         raise NotImplementedError
 
     def masked_store(
-        self, pointer: "Pointer", index: Value, value: str, lanes: Lanes, mask: Value, copy: int
+        self, pointer: Pointer, index: Value, value: str, lanes: Lanes, mask: Value, copy: int
     ) -> None:
         raise NotImplementedError
 
-    def stream(self, pointer: "Pointer", store: str, size: int) -> None:
+    def stream(self, pointer: Pointer, store: str, size: int) -> None:
         """Finish a store of `size` bytes, at a multiple of that, so that it bypasses the cache."""
         raise NotImplementedError
 

@@ -90,10 +90,9 @@ class Function:
         self.scopes[-1].lines.append(f"{block}:")
         self.scopes[-1].block = block
 
-    def bind(self, key: Hashable, names: list[str], width: int) -> Bundle:
-        bundle = self.bound[key] = Bundle(tuple(names), width, self.depth)
+    def bind(self, key: Hashable, names: list[str], width: int) -> None:
+        self.bound[key] = Bundle(tuple(names), width, self.depth)
         self.scopes[-1].keys.append(key)
-        return bundle
 
     @contextlib.contextmanager
     def nested(self, block: str, lazy: bool) -> Iterator[Scope]:

@@ -1,38 +1,15 @@
 """Loads and stores. An element is a tuple of parts: one, or two for a complex number."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from compiler.codegen.emitter import Emitter
 from compiler.codegen.function import UNIFORM, Lanes, llvm_type
-from compiler.dtypes import BOOLEAN, INT64, UINT8, DType
+from compiler.codegen.pointer import Pointer
+from compiler.dtypes import INT64, DType
 from compiler.ir.machine import convert
 from compiler.ir.value import Value
 
 Parts = Sequence[Value]
-
-
-class Pointer(NamedTuple):
-    name: str
-    dtype: DType
-    space: str = ""
-    # Loads of memory that the kernel never writes are shared, and leave the loops that they can.
-    constant: bool = False
-    # Whether a run of elements always starts at a multiple of its own size, up to 16 bytes.
-    aligned: bool = False
-    # The buffer's length, which only the host needs.
-    elements: Value | None = None
-
-    @property
-    def part(self) -> DType:
-        return UINT8 if self.dtype is BOOLEAN else self.dtype.part
-
-    @property
-    def parts(self) -> int:
-        return 2 if self.dtype.kind == "complex" else 1
-
-    def alignment(self, elements: int) -> int:
-        return min(16, self.dtype.itemsize * elements) if self.aligned else 1
 
 
 def address(out: Emitter, pointer: Pointer, index: Value, skip: int = 0) -> str:

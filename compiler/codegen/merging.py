@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from compiler.codegen.emitter import Emitter, State
 from compiler.codegen.function import UNIFORM
-from compiler.codegen.memory import Pointer, read
+from compiler.codegen.memory import read
+from compiler.codegen.pointer import Pointer
 from compiler.ir.machine import minimum, select
 from compiler.ir.value import Value
 

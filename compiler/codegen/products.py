@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.codegen.accumulators import LONGEST_RUN
-from compiler.codegen.kernel import KernelBody, Out, Point
+from compiler.codegen.body import KernelBody, Out, Point
 from compiler.codegen.memory import Parts
 from compiler.dtypes import DType, sized
 from compiler.ir.loops import Fusion, Nest, accesses_under, loops_under
 from compiler.ir.machine import convert
-from compiler.ir.sizes import ceil_div
+from compiler.ir.sizes import ceil_div, surely_at_most
 from compiler.ir.value import Value
+from compiler.passes.fuse import source_of
 
 
 class ProductLoops(NamedTuple):
@@ -65,6 +66,11 @@ class Tiling(NamedTuple):
     @property
     def tiles(self) -> int:
         return self.batches * self.row_tiles * self.column_tiles
+
+
+def repeats_elements(operand: Value) -> bool:
+    """Whether an operand may be larger than the tensor that it is read from, as windows are."""
+    return not surely_at_most(operand.size, source_of(operand).size)
 
 
 def element_type(nest: Nest) -> DType:

@@ -10,7 +10,7 @@ import operator
 from dataclasses import dataclass
 
 from compiler.codegen.memory import Parts
-from compiler.dtypes import INT64
+from compiler.dtypes import INT64, DType
 from compiler.ir.hlo.tensor import Combiner, identity
 from compiler.ir.machine import convert, eq, is_finite, maximum, minimum, ne, select
 from compiler.ir.value import Value, const, to_bits
@@ -51,10 +51,10 @@ class Checked(Plain):
     def usual(self, values: Parts) -> Parts:
         raise NotImplementedError
 
-    def is_lost(self, values: Parts) -> Value:
+    def is_out_of_range(self, values: Parts) -> Value:
         raise NotImplementedError
 
-    def mended(self, values: Parts, second: Parts) -> Parts:
+    def recovered(self, values: Parts, second: Parts) -> Parts:
         raise NotImplementedError
 
 
@@ -69,10 +69,10 @@ class CheckedSum(Checked):
     def usual(self, values: Parts) -> Parts:
         return [*values, *(const(1, x.dtype) for x in values)]
 
-    def is_lost(self, values: Parts) -> Value:
+    def is_out_of_range(self, values: Parts) -> Value:
         return ~functools.reduce(operator.and_, map(is_finite, values))
 
-    def mended(self, values: Parts, second: Parts) -> Parts:
+    def recovered(self, values: Parts, second: Parts) -> Parts:
         parts = [select(is_finite(x), x, y) for x, y in zip(values, second, strict=True)]
         return [*parts, *(select(is_finite(x), const(1, x.dtype), _HEADROOM) for x in values)]
 
@@ -97,13 +97,13 @@ class CheckedProduct(Checked):
     def usual(self, values: Parts) -> Parts:
         return [*values, const(0, values[0].dtype.signed)]
 
-    def is_lost(self, values: Parts) -> Value:
-        return eq(_size(values), 0) | ~is_finite(_size(values))
+    def is_out_of_range(self, values: Parts) -> Value:
+        return eq(_magnitude(values), 0) | ~is_finite(_magnitude(values))
 
-    def mended(self, values: Parts, second: Parts) -> Parts:
-        exponent = convert(clamped(second[-1], _LARGEST_EXPONENT), values[0].dtype.signed)
+    def recovered(self, values: Parts, second: Parts) -> Parts:
+        exponent = narrowed_exponent(second[-1], values[0].dtype.signed)
         pairs = zip([*second[:-1], exponent], self.usual(values), strict=True)
-        return [select(self.is_lost(values), *pair) for pair in pairs]
+        return [select(self.is_out_of_range(values), *pair) for pair in pairs]
 
 
 class _WideProduct(Plain):
@@ -114,7 +114,12 @@ class _WideProduct(Plain):
         return [*significands, x[-1] + y[-1] + convert(exponent, INT64)]
 
 
-def _size(parts: Parts) -> Value:
+def narrowed_exponent(exponent: Value, dtype: DType) -> Value:
+    """An int64 sum of exponents as `dtype`, saturated so that it cannot wrap."""
+    return convert(clamped(exponent, _LARGEST_EXPONENT), dtype)
+
+
+def _magnitude(parts: Parts) -> Value:
     return functools.reduce(operator.add, map(abs, parts))
 
 

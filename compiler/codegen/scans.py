@@ -6,36 +6,35 @@ error does not grow with the length.
 
 from collections.abc import Callable, Sequence
 
-from compiler.codegen.accumulators import compensate
-from compiler.codegen.kernel import KernelBody, Point
+from compiler.codegen.accumulators import compensate, masked_terms
+from compiler.codegen.body import KernelBody, Out, Point
 from compiler.codegen.memory import Parts
-from compiler.codegen.reductions import CheckedProduct, Plain
+from compiler.codegen.reductions import CheckedProduct, Plain, narrowed_exponent
 from compiler.ir.loops import Nest
-from compiler.ir.machine import convert, select
+from compiler.ir.tensor import Combiner
 from compiler.ir.value import Value, const
-from compiler.math.scaling import clamped
 
 # From each lane's term to each lane's running result, and the result of all the lanes.
 LaneScan = Callable[["Carry", Parts], tuple[Parts, Parts]]
-
-_LARGEST_EXPONENT = 2**31 - 1
 
 
 class Carry:
     """One scan of a `scalar` nest. It has an anchor for each part of its result."""
 
-    def __init__(self, combiner: str, operands: Parts, anchors: Sequence[Value]) -> None:
+    def __init__(
+        self, combiner: Combiner, is_scaled: bool, operands: Parts, anchors: Sequence[Value]
+    ) -> None:
         self.anchors, half = anchors, len(operands) // 2
-        start, reduction = (_reduction(combiner, x) for x in (operands[:half], operands[half:]))
+        start, reduction = (
+            _reduction(combiner, is_scaled, x) for x in (operands[:half], operands[half:])
+        )
         self.starts, self.terms, self.merge = start.terms, reduction.terms, reduction.merge
         self.is_float_sum = combiner == "add" and self.terms[0].dtype.kind == "float"
         self.losses = [const(-0.0, x.dtype) for x in self.terms if self.is_float_sum]
         self.identity = self.losses or reduction.identity
 
     def masked(self, terms: Parts, wanted: Value | None) -> Parts:
-        if wanted is None:
-            return terms
-        return [select(wanted, *pair) for pair in zip(terms, self.identity, strict=True)]
+        return masked_terms(terms, wanted, self.identity)
 
     def advance(
         self, state: Parts, groups: Sequence[Parts], across: LaneScan
@@ -56,29 +55,29 @@ class Carry:
 
     def named(self, result: Parts) -> dict[Value, Value]:
         return {
-            x: convert(clamped(result[-1], _LARGEST_EXPONENT), x.dtype)
+            x: narrowed_exponent(result[-1], x.dtype)
             if x.attr.of == "mul.scale"
             else result[x.attr.part]
             for x in self.anchors
         }
 
 
-def _reduction(combiner: str, operands: Parts) -> Plain:
-    if combiner == "mul.":
+def _reduction(combiner: Combiner, is_scaled: bool, operands: Parts) -> Plain:
+    if is_scaled:
         return CheckedProduct.of(operands[:-1], operands[-1:]).second_pass
-    return Plain(combiner, tuple(operands))  # type: ignore[arg-type]
+    return Plain(combiner, tuple(operands))
 
 
 def carries(nest: Nest) -> list[Carry]:
     """A scan comes after those that its terms are made from."""
-    found: dict[tuple[str, Parts], list[Value]] = {}
+    found: dict[tuple[Combiner, bool, Parts], list[Value]] = {}
     for anchor in nest.find("scan"):
-        combiner = "".join(anchor.attr.of.partition(".")[:2])
-        found.setdefault((combiner, anchor.args), []).append(anchor)
+        combiner, _, result = anchor.attr.of.partition(".")
+        found.setdefault((combiner, bool(result), anchor.args), []).append(anchor)
     return [Carry(*key, anchors) for key, anchors in found.items()]
 
 
-def first_state(body: KernelBody, scans: Sequence[Carry], point: Point) -> list[Value]:  # type: ignore[type-arg]
+def first_state(body: KernelBody[Out], scans: Sequence[Carry], point: Point) -> list[Value]:
     """The states of all the scans, one after another, at the first place of a range."""
     return [x for one in scans for x in (*body.instantiate(one.starts, point), *one.losses)]
 

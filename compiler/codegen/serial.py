@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Generic
 
 from compiler.codegen.accumulators import LONGEST_RUN, Accumulator
+from compiler.codegen.body import Out, SerialBody
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
-from compiler.codegen.kernel import Out, SerialBody
-from compiler.codegen.memory import Parts, Pointer, address, read, write
+from compiler.codegen.memory import Parts, address, read, write
+from compiler.codegen.pointer import Pointer
 from compiler.codegen.reductions import Plain
 from compiler.codegen.status import read_status, set_status
 from compiler.dtypes import INT64, UINT64

@@ -1,7 +1,7 @@
 """The plan's status word, which tells the host of a fault and tells a serial nest to stop."""
 
 from compiler.codegen.emitter import Emitter
-from compiler.codegen.memory import Pointer
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import INT32
 from compiler.ir.machine import convert, eq, select
 from compiler.ir.value import Value

@@ -20,7 +20,7 @@ from compiler.backends.cpu.windows import lowering
 from compiler.backends.cpu.windows import schedule as windows
 from compiler.codegen import llvm
 from compiler.codegen.kernel import Definition, LaunchConfig
-from compiler.codegen.memory import Pointer
+from compiler.codegen.pointer import Pointer
 from compiler.codegen.stopwatch import Stopwatch
 from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Fusion
@@ -83,7 +83,7 @@ class CpuBackend:
         return convolutions.inexact(self.processor, precision, packable, x, filter, **attrs)
 
     def rewrite(self, value: Value) -> Value | None:
-        return narrow.turned(value)
+        return narrow.with_lanes_outside(value)
 
     def can_share(
         self, fusions: Sequence[Fusion], schedule: Callable[[Fusion], LaunchConfig]

@@ -6,12 +6,19 @@ A register's flagged lanes are moved to its front, and it is stored where the la
 from typing import NamedTuple
 
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.tasks import block, each_run, each_task, launch_config, vector_width
+from compiler.backends.cpu.tasks import (
+    block_range,
+    each_run,
+    each_task,
+    launch_config,
+    vector_width,
+)
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.backends.cpu.vectors.emitter import CpuEmitter
+from compiler.codegen.body import Coordinates
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes, llvm_type
-from compiler.codegen.kernel import Coordinates, LaunchConfig
+from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import read, write
 from compiler.codegen.updates import ScatterOperands
 from compiler.dtypes import BOOLEAN, INT64, UINT8, UINT32, UINT64
@@ -79,7 +86,7 @@ def _append_range(body: CpuBody, lanes: Lanes, task: Value) -> None:
         state = out.loop(0, whole, lanes.width, lambda step, end: append(at, step, None, end), end)
         return out.loop(whole, length, lanes.width, last, state)
 
-    each_run(body, loops, *block(task, body[chunk.attr], body["terms"]), run, [first])
+    each_run(body, loops, *block_range(task, body[chunk.attr], body["terms"]), run, [first])
 
 
 def _moved_to_front(out: CpuEmitter, x: Value, is_kept: Value, lanes: Lanes) -> Value:

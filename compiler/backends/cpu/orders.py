@@ -1,7 +1,7 @@
 """What decides the order in which each of the host's schedules adds the terms of one result."""
 
-from compiler.backends.cpu.attention.decoding import Decoding
-from compiler.backends.cpu.attention.schedule import Attending
+from compiler.backends.cpu.attention.decoding import DecodingAttention
+from compiler.backends.cpu.attention.tiled import TiledAttention
 from compiler.backends.cpu.matmul.schedule import Tiled
 from compiler.backends.cpu.matmul.small import Small
 from compiler.backends.cpu.matmul.strips import Strips
@@ -32,7 +32,7 @@ def order_of(fusion: Fusion, config: LaunchConfig) -> tuple[object, ...] | None:
             work = max(work_per_element(nest), _SHORT_BODY) * visit.has_whole_vectors
             lanes = (visit.width, work, visit.row_vectors) if nest.reduced[-1] else ()
             return "reduce", lanes, visit.long, schedule.in_bands, terms, fusion.splits
-        case Attending() | Decoding():
+        case TiledAttention() | DecodingAttention():
             return repr(schedule), fusion.extents[-4:]
         case Patches(blocking):
             return (repr(blocking),)

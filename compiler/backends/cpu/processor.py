@@ -19,8 +19,9 @@ class Processor(NamedTuple):
     has_avx512: bool
     vector_bytes: int
     vector_registers: int
-    # Our own buffers start at a cache line. An exported library is given its callers'.
-    has_aligned_buffers: bool = True
+    # Whether the code goes into an exported library. That holds a plan for every size beforehand,
+    # and takes its callers' buffers, which need not start at a cache line as ours do.
+    is_exported: bool = False
 
     @classmethod
     def of(cls, triple: str, name: str, features: str) -> "Processor":
@@ -32,11 +33,6 @@ class Processor(NamedTuple):
         if present >= _AVX_512:
             return cls(triple, name, features, True, 64, 32)
         return cls(triple, name, features, False, 32, 16)
-
-    @property
-    def is_exported(self) -> bool:
-        """Whether its code goes into a library, which holds a plan for every size beforehand."""
-        return not self.has_aligned_buffers
 
     @property
     def is_x86(self) -> bool:
@@ -74,4 +70,4 @@ def portable(level: str) -> Processor:
     """Any processor of an x86-64 level, such as x86-64-v3, under Linux."""
     features = _X86_64_V3 | (_AVX_512 if level == "x86-64-v4" else set())
     processor = Processor.of("x86_64-unknown-linux-gnu", level, ",".join(sorted(features)))
-    return processor._replace(has_aligned_buffers=False)
+    return processor._replace(is_exported=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import (
     MOST_TASK_COST,
-    block,
+    block_range,
     each_task,
     interleaved,
     launch_config,
@@ -94,12 +94,14 @@ class _Task:
             interleaved(body, schedule.width) if schedule.has_whole_vectors else self.single
         )
         split, self.task = self.out.divide(task, "split_tasks")
-        self.first, self.end = block(split, body["chunk"], body["terms"])
+        self.first, self.end = block_range(split, body["chunk"], body["terms"])
 
     def emit(self) -> None:
         body = self.body
         if body.nest.reduced[-1]:
-            self.out.loop(*block(self.task, body["task_results"], body["results"]), 1, self._row)
+            self.out.loop(
+                *block_range(self.task, body["task_results"], body["results"]), 1, self._row
+            )
         else:
             self._band()
 
@@ -128,7 +130,7 @@ class _Task:
     def _band(self) -> None:
         body, out, inner = self.body, self.out, self.kept[-1]
         outer, column_block = out.divide(self.task, "blocks")
-        start, stop = block(column_block, body["task_results"], body.extent(inner))
+        start, stop = block_range(column_block, body["task_results"], body.extent(inner))
         plane = body.coordinates(outer, self.kept[:-1])
         kinds = [x.dtype for one in self.scans for x in (*one.terms, *one.losses)]
         carried = [out.stack(dtype, _WIDEST_BAND) for dtype in kinds]

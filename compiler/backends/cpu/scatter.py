@@ -9,7 +9,7 @@ from typing import NamedTuple
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import (
     MOST_TASK_COST,
-    block,
+    block_range,
     each_run,
     each_task,
     interleaved,
@@ -18,8 +18,9 @@ from compiler.backends.cpu.tasks import (
 )
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.backends.cpu.vectors.emitter import LEAST_WIDTH
+from compiler.codegen.body import Coordinates
 from compiler.codegen.function import UNIFORM, Lanes
-from compiler.codegen.kernel import Coordinates, LaunchConfig
+from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts, read, write
 from compiler.codegen.updates import ScatterOperands, updated
 from compiler.dtypes import INT64
@@ -80,8 +81,8 @@ class _Task:
         self.along, self.across = body.nest.loops(reduced=True), body.nest.loops(reduced=False)
         self.origin = Cursor(body, dict.fromkeys(range(body.nest.rank), const(0, INT64)))
         row_block, column_block = self.out.divide(task, "column_blocks")
-        self.rows = block(row_block, body["task_rows"], body[self.operands.rows.attr])
-        self.columns = block(column_block, body["task_columns"], body["columns"])
+        self.rows = block_range(row_block, body["task_rows"], body[self.operands.rows.attr])
+        self.columns = block_range(column_block, body["task_columns"], body["columns"])
 
     def emit(self) -> None:
         self._copy_tensor()

@@ -10,10 +10,12 @@ from compiler.backends.cpu.team import THREAD_WORK
 from compiler.backends.cpu.vectors.emitter import CpuEmitter
 from compiler.backends.cpu.vectors.gathers import gather_from_memory, read_spaced, scatter_to_memory
 from compiler.codegen.accumulators import LONGEST_RUN, Accumulator, pairwise
+from compiler.codegen.body import SerialBody
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
-from compiler.codegen.kernel import LaunchConfig, SerialBody
-from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.kernel import LaunchConfig
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.pointer import Pointer
 from compiler.codegen.reductions import Plain
 from compiler.codegen.serial import ZERO, SerialWriter
 from compiler.dtypes import INT64
@@ -104,9 +106,9 @@ class _Writer(SerialWriter[CpuEmitter]):
         out = self.out
         left = read(out, self.fuel, ZERO)[0] - work
         write(out, self.fuel, ZERO, [left])
-        out.when(left < 0, self._look_up, likely=False)
+        out.when(left < 0, self._poll_watch, likely=False)
 
-    def _look_up(self) -> None:
+    def _poll_watch(self) -> None:
         out = self.out
         write(out, self.fuel, ZERO, [const(_FUEL, INT64)])
         (word,) = read(out, Pointer(self.status.name, INT64), const(WATCH_OFFSET // 8, INT64))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from compiler.backends.cpu.bitonic import Network
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import (
-    block,
-    each_run,
+    block_range,
     each_task,
+    each_vector,
     interleaved,
     launch_config,
     vector_width,
@@ -22,9 +22,10 @@ from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.backends.cpu.vectors.emitter import CpuEmitter
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
-from compiler.codegen.kernel import Coordinates, LaunchConfig
-from compiler.codegen.memory import Pointer, read, write
+from compiler.codegen.kernel import LaunchConfig
+from compiler.codegen.memory import read, write
 from compiler.codegen.merging import Runs, runs_at
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import minimum, select
@@ -84,11 +85,11 @@ class Sort(NamedTuple):
 
         def task(number: Value) -> None:
             row_block, run = body.out.divide(number, "runs")
-            first, end = block(row_block, body["task_rows"], body["rows"])
+            first, end = block_range(row_block, body["task_rows"], body["rows"])
             if self.row_length:
                 self._short_rows(rows, stack, first, end)
             else:
-                span = block(run, RUN_BYTES // rows.dtype.itemsize, body["length"])
+                span = block_range(run, RUN_BYTES // rows.dtype.itemsize, body["length"])
                 body.out.loop(first, end, 1, lambda row: self._run(rows, stack, room, row, span))
 
         each_task(body, task)
@@ -166,7 +167,7 @@ class Merge(NamedTuple):
 
         def task(number: Value) -> None:
             row, stretch = out.divide(number, "runs")
-            start, stop = block(stretch, RUN_BYTES // rows.dtype.itemsize, body["length"])
+            start, stop = block_range(stretch, RUN_BYTES // rows.dtype.itemsize, body["length"])
             whole = Runs.around(row * body["length"], body["length"], run, start)
             runs = runs_at(out, source, whole, start & 2 * run - 1)
 
@@ -208,8 +209,10 @@ def _merge(
 
         rising, others = out.when(minimum(*counts) < lanes.total, filled_up, lambda: blocks, lanes)
         backwards = range(lanes.width)[::-1]
-        turned = [out.pick(x, lanes.width, backwards) for x in reversed(out.pieces(others, lanes))]
-        falling = out.join(turned, lanes.single)
+        reversed_pieces = [
+            out.pick(x, lanes.width, backwards) for x in reversed(out.pieces(others, lanes))
+        ]
+        falling = out.join(reversed_pieces, lanes.single)
         taken = out.count(rising <= falling, lanes)
         lowest = Network(out, minimum(rising, falling), lanes).sorted_from_bitonic()
         write(out, target, place, [lowest], lanes)
@@ -254,11 +257,7 @@ class _Rows:
         body, along = self.body, self.body.nest.loops(reduced=True)
         outer = body.coordinates(row, body.nest.loops(reduced=False))
 
-        def run(at: Coordinates, distance: Value, length: Value) -> None:
-            def vector(step: Value, lanes: Lanes, mask: Value | None) -> None:
-                point = {**outer, **at, along[-1]: at[along[-1]] + step}
-                visit(Cursor(body, point, lanes, mask), distance + step)
+        def in_row(cursor: Cursor, place: Value) -> None:
+            visit(cursor._replace(at={**outer, **cursor.at}), place)
 
-            body.out.sweep(const(0, INT64), length, self.lanes, vector)
-
-        each_run(body, along, *span, run)
+        each_vector(body, along, *span, self.lanes, in_row)

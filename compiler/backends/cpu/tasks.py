@@ -4,18 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.vectors.cursor import CpuBody
+from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.codegen.body import Coordinates
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
-from compiler.codegen.kernel import (
-    LaunchConfig,
-    Schedule,
-    widest_element,
-)
+from compiler.codegen.kernel import LaunchConfig, Schedule, widest_element
 from compiler.dtypes import INT64
 from compiler.ir.loops import Fusion, Nest
 from compiler.ir.machine import minimum
-from compiler.ir.sizes import surely_at_most, surely_multiple
+from compiler.ir.sizes import ceil_div, surely_at_most, surely_multiple
 from compiler.ir.value import Value, const
 from compiler.passes.scalar.scalarise import work_per_element
 from compiler.steps import Scalar
@@ -49,7 +46,12 @@ def task_elements(fusion: Fusion) -> int:
     return elements
 
 
-def streams(fusion: Fusion, width: int, flat_loops: int = 1) -> bool:
+def even_share(total: int, most: int) -> int:
+    """The length of each part, if `total` is cut evenly into the fewest parts of at most `most`."""
+    return ceil_div(total, ceil_div(total, most))
+
+
+def bypasses_cache(fusion: Fusion, width: int, flat_loops: int = 1) -> bool:
     """Whether the stores that fill the whole nest bypass the cache.
 
     That needs aligned runs, each of which covers the innermost `flat_loops`.
@@ -89,7 +91,7 @@ def each_task(body: CpuBody, run: Callable[[Value], None], streaming: bool = Fal
         body.out.do("fence seq_cst")  # Other threads see such stores only after a fence.
 
 
-def block(number: Value, length: Value | int, extent: Value) -> tuple[Value, Value]:
+def block_range(number: Value, length: Value | int, extent: Value) -> tuple[Value, Value]:
     """The range that a block covers; the last one is shorter."""
     start = number * length
     return start, minimum(start + length, extent)
@@ -117,3 +119,23 @@ def each_run(
         return [position + length, *(visit(at, position - start, length, *state) or ())]
 
     return body.out.repeat(start, lambda position, *_: position < stop, run, state, lanes)
+
+
+def each_vector(
+    body: CpuBody,
+    loops: Sequence[int],
+    start: Value,
+    stop: Value,
+    lanes: Lanes,
+    visit: Callable[[Cursor, Value], None],
+) -> None:
+    """A range of a flat index over `loops`, as vectors with their distances from its start."""
+
+    def run(first: Coordinates, done: Value, length: Value) -> None:
+        def vector(step: Value, lanes: Lanes, mask: Value | None) -> None:
+            at = {**first, loops[-1]: first[loops[-1]] + step}
+            visit(Cursor(body, at, lanes, mask), done + step)
+
+        body.out.sweep(const(0, INT64), length, lanes, vector)
+
+    each_run(body, loops, start, stop, run)

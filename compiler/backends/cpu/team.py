@@ -11,11 +11,11 @@ from compiler.codegen import llvm
 
 # In estimated instructions: the least that pays for waking a thread.
 THREAD_WORK = 1 << 19
-# A helper looks this many times for more work, about 0.2 ms in all, before it sleeps.
+# A helper polls this many times for more work, about 0.2 ms in all, before it sleeps.
 PATIENCE = 12_000
-# A thread that waits offers its core to others once in this many looks, a power of two. Most waits
+# A thread that waits offers its core to others once in this many polls, a power of two. Most waits
 # are shorter, and on a busy machine an offer costs a whole time slice.
-_LOOKS_PER_YIELD = 4096
+_POLLS_PER_YIELD = 4096
 # A thread claims its share in this many parts, so that the others can take what it has left.
 CLAIMS_PER_THREAD = 16
 
@@ -24,10 +24,10 @@ CLAIMS_PER_THREAD = 16
 _MODULE = """
 declare i32 @sched_yield()
 
-; Passes the time between two looks, and says whether it offered the core to other threads.
-define internal i1 @rest(i64 %looks) nounwind {
+; Passes the time between two polls, and says whether it offered the core to other threads.
+define internal i1 @rest(i64 %polls) nounwind {
 entry:
-  %phase = urem i64 %looks, LOOKS_PER_YIELD
+  %phase = urem i64 %polls, POLLS_PER_YIELD
   %is_due = icmp eq i64 %phase, 0
   br i1 %is_due, label %yield, label %spin
 yield:
@@ -117,17 +117,17 @@ post:
   store atomic i64 0, ptr %open seq_cst, align 8
   br label %check
 check:
-  %looks = phi i64 [1, %post], [%more, %wait], [%more, %look_up]
+  %polls = phi i64 [1, %post], [%more, %wait], [%more, %call_watch]
   %helpers = load atomic i64, ptr %inside seq_cst, align 8
   %alone = icmp eq i64 %helpers, 0
   br i1 %alone, label %done, label %wait
 wait:
-  %more = add i64 %looks, 1
-  %yielded = call i1 @rest(i64 %looks)
+  %more = add i64 %polls, 1
+  %yielded = call i1 @rest(i64 %polls)
   %is_watched = icmp ne ptr %watch, null
   %is_due = and i1 %yielded, %is_watched
-  br i1 %is_due, label %look_up, label %check
-look_up:
+  br i1 %is_due, label %call_watch, label %check
+call_watch:
   ; A helper may be in a serial nest that ends only when the watch stops it.
   %look = load ptr, ptr %watch
   call void %look(ptr %watch)
@@ -136,7 +136,7 @@ done:
   ret void
 }
 
-; Returns after `patience` looks in a row have found no work.
+; Returns after `patience` polls in a row have found no work.
 define void @help(ptr %team, i64 %seat, i64 %patience) nounwind {
 entry:
   %open = getelementptr i64, ptr %team, i64 16
@@ -164,10 +164,10 @@ leave:
   %renewed = select i1 %worked, i64 %patience, i64 %left
   br label %rest
 rest:
-  %looks = phi i64 [%left, %look], [%renewed, %leave]
+  %polls = phi i64 [%left, %look], [%renewed, %leave]
   %job = phi i64 [%last_job, %look], [%still, %leave]
-  call i1 @rest(i64 %looks)
-  %fewer = sub i64 %looks, 1
+  call i1 @rest(i64 %polls)
+  %fewer = sub i64 %polls, 1
   %bored = icmp eq i64 %fewer, 0
   br i1 %bored, label %done, label %look
 done:
@@ -185,7 +185,7 @@ def team_module(processor: Processor, prefix: str = "") -> str:
     module = _MODULE.replace("define void @", f"define {'hidden ' * bool(prefix)}void @{prefix}")
     hint = "x86.sse2.pause()" if processor.is_x86 else "aarch64.isb(i32 15)"
     module = module.replace("SPIN_HINT", f"call void @llvm.{hint}")
-    return module.replace("LOOKS_PER_YIELD", str(_LOOKS_PER_YIELD))
+    return module.replace("POLLS_PER_YIELD", str(_POLLS_PER_YIELD))
 
 
 def team_object(processor: Processor, prefix: str) -> bytes:

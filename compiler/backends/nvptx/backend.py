@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from compiler.backends.nvptx import cubin, elementwise, entry, orders, scan, scatter, serial, sort
 from compiler.backends.nvptx.attention import schedule as attention
 from compiler.backends.nvptx.matmul import codes
-from compiler.backends.nvptx.matmul import schedule as products
+from compiler.backends.nvptx.matmul import schedule as matmul
 from compiler.backends.nvptx.reduction import schedule as reduction
 from compiler.codegen import llvm
 from compiler.codegen.kernel import Definition, LaunchConfig
@@ -54,7 +54,7 @@ class PtxBackend:
         return {"QuantisedMatMul": codes.product}
 
     def product(self, node: Value, packable: Container[Value]) -> Value | None:
-        return products.prepared(node, packable, self.capability)
+        return matmul.prepared(node, packable, self.capability)
 
     def attention(self, found: Attention) -> Value | None:
         return attention.prepared(found, self.capability)
@@ -71,7 +71,7 @@ class PtxBackend:
 
     def rewrite(self, value: Value) -> Value | None:
         if value.op == "dot":
-            return products.rewrite(value, self.capability)
+            return matmul.rewrite(value, self.capability)
         return split_softmax(value, self.splits_for)
 
     def can_share(
@@ -83,7 +83,7 @@ class PtxBackend:
         if isinstance(fusion, SerialFusion):
             config = serial.schedule(fusion)
         elif fusion.nest.kind == "dot":
-            config = products.schedule(fusion, self.capability)
+            config = matmul.schedule(fusion, self.capability)
         elif fusion.nest.kind == "attention":
             config = attention.schedule(fusion, self.target)
         else:

@@ -14,24 +14,22 @@ from compiler.backends.nvptx.threads import (
     BLOCK,
     PtxBody,
     Vectors,
+    extent_scalars,
     index_type,
-    inner_extents,
     most_elements,
-    sizes,
+    size_scalars,
     vector_length,
     write_vectors,
 )
+from compiler.codegen.body import Reader
 from compiler.codegen.crossing import find_crossing
 from compiler.codegen.function import UNIFORM, Lanes
-from compiler.codegen.kernel import LaunchConfig, Reader
+from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts, read
 from compiler.dtypes import BOOLEAN, UINT32, UINT64
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import convert, eq, minimum, select
-from compiler.ir.sizes import (
-    ceil_div,
-    surely_multiple,
-)
+from compiler.ir.sizes import ceil_div, surely_multiple
 from compiler.ir.value import Value, const
 from compiler.passes.scalar.scalarise import work_per_element
 
@@ -55,7 +53,7 @@ def schedule(fusion: Fusion) -> LaunchConfig:
     chosen = Map(length, 2 if is_doubled else 1, rows_are_whole)
     # Without a broadcast there is no division, so one kernel serves every size.
     dtype = UINT64 if nest.rank == 1 else index_type(fusion.size, fusion.reach)
-    scalars = sizes(dtype, {"elements": fusion.size}) | inner_extents(fusion, dtype)
+    scalars = size_scalars(dtype, {"elements": fusion.size}) | extent_scalars(fusion, dtype)
     grid = (ceil_div(fusion.size, chosen.elements_per_block), 1, 1)
     return LaunchConfig(chosen, scalars, grid, BLOCK)
 

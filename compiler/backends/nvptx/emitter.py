@@ -6,7 +6,7 @@ from compiler.backends.nvptx.fast_path import fast_path
 from compiler.codegen.emitter import Emitter, State
 from compiler.codegen.function import UNIFORM, Lanes, llvm_type
 from compiler.codegen.instructions import constant
-from compiler.codegen.memory import Pointer
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import BFLOAT16, BOOLEAN, FLOAT32, UINT32, UINT64, DType
 from compiler.ir.control import eager_operands
 from compiler.ir.machine import bitcast, convert, mul_high
@@ -178,12 +178,12 @@ class PtxEmitter(Emitter):
         found = self.assign(f"call i1 @llvm.nvvm.vote.any.sync(i32 -1, {own})")
         return self.register(BOOLEAN, [found])
 
-    def exchange(self, value: Value, partner: int) -> Value:
+    def shuffle_xor(self, value: Value, partner: int) -> Value:
         """The value of the thread whose number in the warp differs by the bits of `partner`."""
         dtype = value.dtype
         bits = bitcast(value, dtype.unsigned)
         if dtype.bits == 64:
-            low, high = (self.exchange(convert(x, UINT32), partner) for x in (bits, bits >> 32))
+            low, high = (self.shuffle_xor(convert(x, UINT32), partner) for x in (bits, bits >> 32))
             return bitcast(convert(high, UINT64) << 32 | convert(low, UINT64), dtype)
         word = convert(bits, UINT32)
         names = [

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from compiler.backends.nvptx.emitter import GLOBAL, PtxEmitter
 from compiler.codegen.function import llvm_type
 from compiler.codegen.kernel import Definition, LaunchConfig
-from compiler.codegen.memory import Pointer
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import UINT32
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import eq

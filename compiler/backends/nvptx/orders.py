@@ -1,12 +1,12 @@
 """What decides the order in which each of the GPU's schedules adds the terms of one result."""
 
-from compiler.backends.nvptx.attention.schedule import Attending
-from compiler.backends.nvptx.attention.tensor_attention import TensorAttending
+from compiler.backends.nvptx.attention.tensor_attention import TensorAttention
+from compiler.backends.nvptx.attention.tiled import TiledAttention
 from compiler.backends.nvptx.matmul.codes import Unpacking
 from compiler.backends.nvptx.matmul.tensor_matmul import TensorTiled
 from compiler.backends.nvptx.matmul.thin import Thin
 from compiler.backends.nvptx.matmul.tiled import Tiled
-from compiler.backends.nvptx.reduction.rows import HeldRows
+from compiler.backends.nvptx.reduction.rows import RowsInRegisters
 from compiler.backends.nvptx.reduction.schedule import Reduce
 from compiler.backends.nvptx.scan import Scan
 from compiler.codegen.kernel import LaunchConfig
@@ -28,10 +28,10 @@ def order_of(fusion: Fusion, config: LaunchConfig) -> tuple[object, ...] | None:
         case Thin():
             return repr(schedule._replace(loops=None)), count
         # Where a ragged row starts within a vector depends on the rows before it.
-        case Reduce(is_ragged=False) | HeldRows(is_ragged=False) | Scan():
+        case Reduce(is_ragged=False) | RowsInRegisters(is_ragged=False) | Scan():
             return repr(schedule), nest.reduced[-1], terms, chunk
-        case Attending():
+        case TiledAttention():
             return repr(schedule._replace(rows=0)), fusion.extents[-4:]
-        case TensorAttending():
+        case TensorAttention():
             return repr(schedule._replace(layouts=(), length=0)), fusion.extents[-4:]
     return None

@@ -11,10 +11,10 @@ from compiler.backends.nvptx.threads import (
     WARP,
     PtxBody,
     Vectors,
-    divisors,
+    divisor_scalars,
+    extent_scalars,
     index_type,
-    inner_extents,
-    sizes,
+    size_scalars,
 )
 from compiler.codegen.emitter import State
 from compiler.codegen.kernel import LaunchConfig
@@ -49,7 +49,7 @@ def schedule(fusion: Fusion) -> LaunchConfig:
     groups = _GROUPS if is_grouped and not surely_at_most(terms, team) else 1
     teams = results * fusion.splits
     dtype = index_type(2 * fusion.size, fusion.reach)
-    scalars = sizes(
+    scalars = size_scalars(
         dtype,
         {
             "teams": teams,
@@ -57,7 +57,7 @@ def schedule(fusion: Fusion) -> LaunchConfig:
             "chunk": smallest(terms, range_length(terms, fusion.splits)),
         },
     )
-    scalars |= divisors(dtype, {"results": results}) | inner_extents(fusion, dtype)
+    scalars |= divisor_scalars(dtype, {"results": results}) | extent_scalars(fusion, dtype)
     return LaunchConfig(Scan(team, groups), scalars, (ceil_div(teams * team, BLOCK), 1, 1), BLOCK)
 
 
@@ -83,7 +83,7 @@ class Scan(NamedTuple):
         def across(scan: Carry, terms: Parts) -> tuple[Parts, Parts]:
             prefix = total = terms
             for distance in [1 << step for step in range(self.team.bit_length() - 1)]:
-                other = [out.exchange(x, distance) for x in total]
+                other = [out.shuffle_xor(x, distance) for x in total]
                 prefix = [
                     select(ne(lane & distance, 0), *pair)
                     for pair in zip(scan.merge(other, prefix), prefix, strict=True)
@@ -105,12 +105,12 @@ class Scan(NamedTuple):
                     known |= scan.named(one)
                 following += after
             for position, point, known in zip(positions, points, anchors, strict=True):
-                store_if(body, (position < end) & (number < body["teams"]), point, known)
+                _store_if(body, (position < end) & (number < body["teams"]), point, known)
             return following
 
         state = first_state(body, scans, point_at(first))
         out.loop(0, body["chunk"], self.team * self.groups, step, state, compact=True)
 
 
-def store_if(body: PtxBody, wanted: Value, point: Vectors, anchors: dict[Value, Value]) -> None:
+def _store_if(body: PtxBody, wanted: Value, point: Vectors, anchors: dict[Value, Value]) -> None:
     body.out.when(wanted, lambda: body.store(body.nest.stores, point, point.write, anchors))

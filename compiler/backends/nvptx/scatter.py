@@ -9,9 +9,9 @@ from compiler.backends.nvptx.threads import (
     BLOCK,
     PtxBody,
     Vectors,
+    extent_scalars,
     index_type,
-    inner_extents,
-    sizes,
+    size_scalars,
 )
 from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import read
@@ -23,7 +23,7 @@ from compiler.ir.value import Value
 
 def schedule(fusion: Fusion) -> LaunchConfig:
     dtype = index_type(fusion.size, fusion.reach)
-    scalars = sizes(dtype, {"elements": fusion.size}) | inner_extents(fusion, dtype)
+    scalars = size_scalars(dtype, {"elements": fusion.size}) | extent_scalars(fusion, dtype)
     return LaunchConfig(Fold(), scalars, (ceil_div(fusion.size, BLOCK), 1, 1), BLOCK)
 
 

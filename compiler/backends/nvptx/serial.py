@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from compiler.backends.nvptx.emitter import PtxEmitter
 from compiler.backends.nvptx.threads import BLOCK
-from compiler.codegen.kernel import LaunchConfig, SerialBody
+from compiler.codegen.body import SerialBody
+from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.serial import SerialWriter
 from compiler.dtypes import INT64
 from compiler.ir.machine import maximum

@@ -11,16 +11,17 @@ from compiler.backends.nvptx.threads import (
     BLOCK,
     PtxBody,
     Vectors,
-    divisors,
+    divisor_scalars,
+    extent_scalars,
     index_type,
-    inner_extents,
-    sizes,
+    size_scalars,
 )
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM
 from compiler.codegen.kernel import LaunchConfig
-from compiler.codegen.memory import Pointer, read, write
+from compiler.codegen.memory import read, write
 from compiler.codegen.merging import Runs, runs_at
+from compiler.codegen.pointer import Pointer
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import convert, eq, maximum, minimum, select
 from compiler.ir.sizes import ceil_div, smallest
@@ -37,8 +38,8 @@ def schedule(fusion: Fusion) -> LaunchConfig:
     runs, tile_rows = ceil_div(length, tile), tile // (1 << run_bits)
     # Two runs together may be almost twice as long as their row.
     dtype = index_type(4 * fusion.size, fusion.reach)
-    scalars = sizes(dtype, {"rows": rows, "length": length, "run_bits": run_bits})
-    scalars |= divisors(dtype, {"runs": runs}) | inner_extents(fusion, dtype)
+    scalars = size_scalars(dtype, {"rows": rows, "length": length, "run_bits": run_bits})
+    scalars |= divisor_scalars(dtype, {"runs": runs}) | extent_scalars(fusion, dtype)
     chosen = Sort(tile) if nest.kind == "sort" else Merge(tile)
     return LaunchConfig(chosen, scalars, (ceil_div(rows, tile_rows) * runs, 1, 1), BLOCK)
 

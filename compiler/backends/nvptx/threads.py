@@ -4,16 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler.backends.nvptx.emitter import PtxEmitter
+from compiler.codegen.body import Coordinates, KernelBody
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates, KernelBody, widest_element
+from compiler.codegen.kernel import widest_element
 from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import UINT32, UINT64, DType
 from compiler.ir.loops import Access, Fusion, Nest
 from compiler.ir.machine import convert, minimum
-from compiler.ir.sizes import (
-    ceil_div,
-    surely_multiple,
-)
+from compiler.ir.sizes import ceil_div, surely_multiple
 from compiler.ir.value import Value
 from compiler.plan import ALIGNMENT
 from compiler.steps import Scalar
@@ -27,7 +25,7 @@ WARP = 32
 MULTIPROCESSORS = 132
 
 # Of a thread's 255 registers. The rest are for addresses and the steps of the math.
-_HELD_WORDS = 128
+_WORDS_IN_REGISTERS = 128
 # A reduction holds a term, a running part and a total.
 _VALUES_PER_REDUCTION = 3
 
@@ -48,7 +46,7 @@ def most_elements(nest: Nest) -> int:
     loads = [x for x in nest.find("load") if any(x.attr.of.varies)]
     sums = nest.find("reduce") * _VALUES_PER_REDUCTION
     words = sum(ceil_div(x.dtype.itemsize, 4) for x in [*loads, *nest.results, *sums])
-    return 1 << max(1, _HELD_WORDS // words).bit_length() - 1
+    return 1 << max(1, _WORDS_IN_REGISTERS // words).bit_length() - 1
 
 
 def index_type(*reaches: int) -> DType:
@@ -56,23 +54,27 @@ def index_type(*reaches: int) -> DType:
     return UINT32 if all(reach < 2**31 - 2**20 for reach in reaches) else UINT64
 
 
-def sizes(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar]:
+def size_scalars(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar]:
     return {name: Scalar(dtype, value) for name, value in values.items()}
 
 
-def divisors(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar]:
+def divisor_scalars(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar]:
     """Sizes with the constants to divide by them (Granlund and Montgomery's round-up method)."""
     scalars: dict[str, Scalar] = {}
     for name, divisor in values.items():
         shift = (divisor - 1).bit_length()
         magic = ((1 << shift) - divisor) * (1 << dtype.bits) // divisor + 1
-        scalars |= sizes(dtype, {name: divisor, f"{name}_magic": magic, f"{name}_shift": shift})
+        scalars |= size_scalars(
+            dtype, {name: divisor, f"{name}_magic": magic, f"{name}_shift": shift}
+        )
     return scalars
 
 
-def inner_extents(fusion: Fusion, dtype: DType) -> dict[str, Scalar]:
+def extent_scalars(fusion: Fusion, dtype: DType) -> dict[str, Scalar]:
     """Nothing is ever divided or multiplied by the outermost extent."""
-    return divisors(dtype, {f"extent{i}": size for i, size in enumerate(fusion.extents) if i})
+    return divisor_scalars(
+        dtype, {f"extent{i}": size for i, size in enumerate(fusion.extents) if i}
+    )
 
 
 class Vectors(NamedTuple):

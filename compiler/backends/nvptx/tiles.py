@@ -11,10 +11,10 @@ from compiler.backends.nvptx.threads import (
     WARP,
     PtxBody,
     Vectors,
-    divisors,
+    divisor_scalars,
+    extent_scalars,
     index_type,
-    inner_extents,
-    sizes,
+    size_scalars,
 )
 from compiler.codegen.crossing import Crossing
 from compiler.codegen.kernel import LaunchConfig
@@ -36,7 +36,11 @@ def schedule(fusion: Fusion, crossing: Crossing) -> LaunchConfig:
     tiles = {"row_tiles": ceil_div(rows, WARP), "column_tiles": ceil_div(columns, WARP)}
     planes = math.prod(x for loop, x in enumerate(fusion.extents[:-1]) if loop != crossing.loop)
     dtype = index_type(fusion.size, fusion.reach)
-    scalars = sizes(dtype, {"rows": rows}) | divisors(dtype, tiles) | inner_extents(fusion, dtype)
+    scalars = (
+        size_scalars(dtype, {"rows": rows})
+        | divisor_scalars(dtype, tiles)
+        | extent_scalars(fusion, dtype)
+    )
     grid = (planes * math.prod(tiles.values()), 1, 1)
     return LaunchConfig(TiledMap(crossing), scalars, grid, BLOCK)
 

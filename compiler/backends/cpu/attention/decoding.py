@@ -14,10 +14,12 @@ from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.backends.cpu.vectors.register_tiles import outer_products
 from compiler.codegen.accumulators import compensate, pairwise
 from compiler.codegen.attention import AttentionNest, higher
+from compiler.codegen.body import Coordinates
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates, LaunchConfig, Schedule
-from compiler.codegen.memory import Parts, Pointer, read, shuffle, write
+from compiler.codegen.kernel import LaunchConfig, Schedule
+from compiler.codegen.memory import Parts, read, shuffle, write
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import INT32, INT64
 from compiler.ir.hlo.attention import WIDEST_HEAD
 from compiler.ir.loops import Fusion, accesses_under
@@ -36,7 +38,9 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     width = processor.vector_bytes // fusion.nest.find("dot")[0].dtype.itemsize
     rows = next((x for x in range(1, MOST_ROWS) if surely_at_most(queries, x)), MOST_ROWS)
     copies = min(processor.vector_registers // (2 * MOST_ROWS), width)
-    return launch(fusion, Decoding(Lanes(width, copies), rows, surely_multiple(depth, width)), rows)
+    return launch(
+        fusion, DecodingAttention(Lanes(width, copies), rows, surely_multiple(depth, width)), rows
+    )
 
 
 def launch(fusion: Fusion, schedule: Schedule, rows: int) -> LaunchConfig:
@@ -54,7 +58,7 @@ def launch(fusion: Fusion, schedule: Schedule, rows: int) -> LaunchConfig:
     )
 
 
-class Decoding(NamedTuple):
+class DecodingAttention(NamedTuple):
     # Each query has this many registers of sums at a time: for that many keys, or for the columns.
     lanes: Lanes
     rows: int
@@ -82,7 +86,7 @@ class _Rows(NamedTuple):
 
 
 class _Queries:
-    def __init__(self, body: CpuBody, task: Value, schedule: Decoding) -> None:
+    def __init__(self, body: CpuBody, task: Value, schedule: DecodingAttention) -> None:
         self.body, self.out, self.schedule = body, body.out, schedule
         nest = self.nest = AttentionNest(body.nest)
         self.vector, self.zero = schedule.lanes.single, const(0, nest.dtype)
@@ -92,7 +96,7 @@ class _Queries:
         self.q, self.sums, self.lost = (self._rows(WIDEST_HEAD) for _ in range(3))
         self.scores = self._rows(_BLOCK)
         # Each of these is one vector. A total's lanes have the weights of different keys.
-        self.peaks, self.shrinks, self.totals, self.lost_totals = (
+        self.peaks, self.rescales, self.totals, self.lost_totals = (
             self._rows(self.vector.width) for _ in range(4)
         )
 
@@ -148,10 +152,10 @@ class _Queries:
         columns = self.body.extent(self.nest.column)
         out.sweep(const(0, INT64), columns, self.schedule.lanes, add_values)
 
-    def _stream(
+    def _load_and_prefetch(
         self, x: Value, key: Value, loop: int, at: Value, lanes: Lanes, mask: Value | None
     ) -> Value:
-        """Part of a key or a value. That of the next block is fetched meanwhile."""
+        """Part of a key or a value. That of the next block is prefetched meanwhile."""
         point = {**self.batch, self.nest.key: key, loop: at}
         for access in accesses_under([x]):
             index = self.body.offset(access, point | {self.nest.key: key + _BLOCK}, INT64)
@@ -175,7 +179,7 @@ class _Queries:
             mask = None if is_whole else out.first_lanes(depth - at, vector)
             queries, added = [self.q.get(row, at, vector) for row in range(rows)], list[Value]()
             for key in keys:
-                k = self._stream(nest.k, key, nest.depth, at, vector, mask)
+                k = self._load_and_prefetch(nest.k, key, nest.depth, at, vector, mask)
                 k = k if mask is None else select(mask, k, 0)
                 added += [fma(q, k, x) for q, x in zip(queries, sums[len(added) :], strict=False)]
             return added
@@ -215,12 +219,12 @@ class _Queries:
         tops = out.sweep(zero, length, vector, score, [peak])
         (new_peak,) = out.merged_lanes(tops, vector.width, lambda x, y: [higher(x[0], y[0])])
         # The weights are scaled to add up to less than 1, so that no sum of values overflows.
-        headroom, shrink = convert(self.body["headroom"], nest.dtype), nest.shrink(peak, new_peak)
-        lost = self.lost_totals.get(row, 0, vector) * shrink
+        headroom, rescale = convert(self.body["headroom"], nest.dtype), nest.rescale(peak, new_peak)
+        lost = self.lost_totals.get(row, 0, vector) * rescale
         (running,) = out.loop(0, length, vector.width, weigh, [lost], vector)
-        totals = compensate(self.totals.get(row, 0, vector) * shrink, running)
-        arrays = (self.peaks, self.shrinks, self.totals, self.lost_totals)
-        for array, value in zip(arrays, (new_peak, shrink, *totals), strict=True):
+        totals = compensate(self.totals.get(row, 0, vector) * rescale, running)
+        arrays = (self.peaks, self.rescales, self.totals, self.lost_totals)
+        for array, value in zip(arrays, (new_peak, rescale, *totals), strict=True):
             array.put(row, 0, value, vector)
 
     def _add_values(
@@ -229,16 +233,16 @@ class _Queries:
         nest, rows = self.nest, range(self.schedule.rows)
 
         def v(key: Value) -> Parts:
-            return [self._stream(nest.v, start + key, nest.column, column, lanes, mask)]
+            return [self._load_and_prefetch(nest.v, start + key, nest.column, column, lanes, mask)]
 
-        def shrunk(array: _Rows) -> Sequence[Value]:
-            return [array.get(x, column, lanes) * self.shrinks.get(x, 0, Lanes()) for x in rows]
+        def rescaled(array: _Rows) -> Sequence[Value]:
+            return [array.get(x, column, lanes) * self.rescales.get(x, 0, Lanes()) for x in rows]
 
         def weight(row: int, key: Value) -> Parts:
             return [self.scores.get(row, key, Lanes())]
 
-        added = outer_products(self.out, shrunk(self.lost), len(rows), lanes, length, weight, v)
-        for row, before, running in zip(rows, shrunk(self.sums), added, strict=True):
+        added = outer_products(self.out, rescaled(self.lost), len(rows), lanes, length, weight, v)
+        for row, before, running in zip(rows, rescaled(self.sums), added, strict=True):
             total, lost = compensate(before, running)
             self.sums.put(row, column, total, lanes)
             self.lost.put(row, column, lost, lanes)

@@ -16,10 +16,11 @@ from compiler.backends.cpu.vectors.register_tiles import (
 )
 from compiler.codegen.accumulators import LONGEST_RUN
 from compiler.codegen.attention import AttentionNest
+from compiler.codegen.body import Coordinates
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates
-from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import FLOAT32, INT64, UINT16
 from compiler.ir.hlo.attention import WIDEST_HEAD
 from compiler.ir.machine import minimum, select

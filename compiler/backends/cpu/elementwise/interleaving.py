@@ -8,10 +8,17 @@ import math
 from typing import NamedTuple
 
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.tasks import block, each_task, launch_config, task_elements, vector_width
+from compiler.backends.cpu.tasks import (
+    block_range,
+    each_task,
+    launch_config,
+    task_elements,
+    vector_width,
+)
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.codegen.body import Coordinates
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates, LaunchConfig
+from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import shuffle
 from compiler.dtypes import FLOAT16, INT64
 from compiler.ir.loops import Fusion
@@ -61,11 +68,11 @@ class Interleaved(NamedTuple):
         def task(number: Value) -> None:
             def plane(index: Value) -> None:
                 at = body.coordinates(index, range(along))
-                start, stop = block(row_block, body["task_rows"], body.extent(along))
+                start, stop = block_range(row_block, body["task_rows"], body.extent(along))
                 out.loop(start, stop, self.width, lambda x: self._rows(body, at | {along: x}, stop))
 
             plane_block, row_block = out.divide(number, "row_blocks")
-            out.loop(*block(plane_block, body["task_planes"], body["planes"]), 1, plane)
+            out.loop(*block_range(plane_block, body["task_planes"], body["planes"]), 1, plane)
 
         each_task(body, task)
 

@@ -6,20 +6,22 @@ from typing import NamedTuple
 from compiler.backends.cpu.elementwise import interleaving, tiles
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import (
-    block,
+    block_range,
+    bypasses_cache,
     each_task,
     interleaved,
     launch_config,
-    streams,
     task_elements,
     vector_width,
 )
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.codegen.body import Coordinates
 from compiler.codegen.crossing import find_crossing
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
-from compiler.codegen.kernel import Coordinates, LaunchConfig
-from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.kernel import LaunchConfig
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import INT64, sized
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import convert, select
@@ -80,7 +82,7 @@ def _choose(fusion: Fusion, processor: Processor) -> "Map":
         unrolls = not packs_rows and not surely_at_most(columns, 8 * width)
     elif steps and nest.rank > 1 and surely_at_most(columns, width):
         width, unrolls = power_of_two_for(columns, 4, width), False
-    return Map(width, unrolls, packs_rows, streams(fusion, width, flat_loops=1 + packs_rows))
+    return Map(width, unrolls, packs_rows, bypasses_cache(fusion, width, flat_loops=1 + packs_rows))
 
 
 class Map(NamedTuple):
@@ -104,7 +106,7 @@ class Map(NamedTuple):
         rest, column_block = out.divide(task, "column_blocks")
         plane, row_block = out.divide(rest, "row_blocks")
         at = body.coordinates(plane, range(last - 1))
-        start, stop = block(row_block, body["task_rows"], body.extent(last - 1))
+        start, stop = block_range(row_block, body["task_rows"], body.extent(last - 1))
         if row_numbers:
             _PackedRows(body, self, at, start, stop, row_numbers).emit()
         else:
@@ -118,7 +120,7 @@ class Map(NamedTuple):
         def visit(column: Value, lanes: Lanes, mask: Value | None) -> None:
             Cursor(body, {**at, last: column}, lanes, mask, self.streaming).store(body.nest.stores)
 
-        start, stop = block(column_block, body["task_columns"], body.extent(last))
+        start, stop = block_range(column_block, body["task_columns"], body.extent(last))
         if self.width == 1:
             body.out.loop(start, stop, 1, lambda column: visit(column, UNIFORM, None))
         else:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.tasks import (
-    block,
+    block_range,
     each_task,
     interleaved,
     launch_config,
@@ -17,10 +17,12 @@ from compiler.backends.cpu.tasks import (
     vector_width,
 )
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
+from compiler.codegen.body import Coordinates
 from compiler.codegen.crossing import Crossing
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates, LaunchConfig
-from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.kernel import LaunchConfig
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.pointer import Pointer
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import minimum
 from compiler.ir.sizes import ceil_div, smallest
@@ -65,8 +67,8 @@ class _Tile:
         rest, column_block = self.out.divide(task, "column_blocks")
         plane, row_block = self.out.divide(rest, "row_blocks")
         self.plane = body.coordinates(plane, [x for x in range(self.last) if x != self.across])
-        self.rows = block(row_block, body["task_rows"], body.extent(self.across))
-        self.columns = block(column_block, _COLUMNS, body.extent(self.last))
+        self.rows = block_range(row_block, body["task_rows"], body.extent(self.across))
+        self.columns = block_range(column_block, _COLUMNS, body.extent(self.last))
 
     def _at(self, row: Value, column: Value) -> Coordinates:
         return {**self.plane, self.across: row, self.last: column}
@@ -110,7 +112,7 @@ class _Tile:
             ]
             by_part = zip(*(cursor.read(access) for cursor in cursors), strict=True)
             for array, registers in zip(arrays, by_part, strict=True):
-                for i, register in enumerate(out.turned(registers)):
+                for i, register in enumerate(out.transposed(registers)):
                     write(out, array, self._place(row, column) + i * _COLUMNS, [register], lanes)
 
         def strip(column: Value) -> None:

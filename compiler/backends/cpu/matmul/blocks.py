@@ -11,7 +11,7 @@ from compiler.backends.cpu.matmul.panels import CopiedPanels, PackedPanels
 from compiler.backends.cpu.matmul.tile import (
     PANEL_ROWS,
     REGISTER_ROWS,
-    Block,
+    DepthRange,
     Strip,
     Tile,
     TilePart,
@@ -24,9 +24,9 @@ from compiler.backends.cpu.vectors.register_tiles import (
     outer_products,
     stepped,
 )
+from compiler.codegen.body import Coordinates
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates
 from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import INT32, INT64
 from compiler.ir.loops import Access, accesses_under
@@ -57,7 +57,7 @@ class Blocks(TilePart):
         out, depth = self.out, self.body["depth"]
 
         def one_block(start: Value) -> None:
-            steps = Block(start, minimum(depth - start, self.tile.block_depth))
+            steps = DepthRange(start, minimum(depth - start, self.tile.block_depth))
 
             def six_rows(row: Value) -> None:
                 if self.a_rows:
@@ -69,7 +69,7 @@ class Blocks(TilePart):
 
         out.loop(0, depth, self.tile.block_depth, one_block)
 
-    def _rows_by_strip(self, strip: Strip, row: Value, steps: Block) -> None:
+    def _rows_by_strip(self, strip: Strip, row: Value, steps: DepthRange) -> None:
         out, depth, end = self.out, self.body["depth"], steps.start + steps.length
         count = minimum(self.tile.height - row, REGISTER_ROWS)
         # With one block no sum outlives its rows, so all take the same place in the first cache.
@@ -88,7 +88,7 @@ class Blocks(TilePart):
                 0, count, 1, lambda offset: self.tile.store(strip, row + offset, place + offset)
             )
 
-        out.when(eq(end, depth), lambda: self.tile.fetch_results(strip, row, count))
+        out.when(eq(end, depth), lambda: self.tile.prefetch_results(strip, row, count))
         whole = functools.partial(multiply, self.lanes, *_HEIGHTS)
         if self.last_strip:
             narrow = Lanes(self.lanes.width, self.last_strip)
@@ -101,7 +101,7 @@ class Blocks(TilePart):
         out.when(eq(end, depth), store)
 
     def _multiply(
-        self, strip: Strip, row: Value, steps: Block, place: Value, height: int, lanes: Lanes
+        self, strip: Strip, row: Value, steps: DepthRange, place: Value, height: int, lanes: Lanes
     ) -> None:
         out, matrices = self.out, self.matrices
         parts, zero = matrices.parts, const(0, matrices.dtype)
@@ -111,11 +111,11 @@ class Blocks(TilePart):
             else None
         )
         rows = [self.tile.row_at(row + offset) for offset in range(height)]
-        fetch_b = self.panels.fetcher(strip, row, steps)
+        prefetch_b = self.panels.prefetcher(strip, row, steps)
         is_near = self.loops.a_along_depth or self.tile.group > 1
         # A convolution's windows overlap, so most of the next ones are in the cache already.
         is_new = len(self.loops.rows) == 1 or (self.loops.rows and len(self.loops.depth) == 1)
-        fetches_a = height == REGISTER_ROWS and is_near and is_new and not self.a_rows
+        prefetches_a = height == REGISTER_ROWS and is_near and is_new and not self.a_rows
 
         def one_run(first: Value) -> None:
             def segment(at: Coordinates, done: Value, length: Value, *sums: Value) -> State:
@@ -125,16 +125,16 @@ class Blocks(TilePart):
                         return [read(out, array, index)[0] for array in self.a_rows]
                     return self._a({**rows[offset], **at}, k)
 
-                if fetches_a:
+                if prefetches_a:
                     here = {**rows[0], **at}
-                    out.when(eq(strip.column, 0), lambda: self._fetch_a(here, length))
+                    out.when(eq(strip.column, 0), lambda: self._prefetch_a(here, length))
 
                 def b(k: Value) -> Parts:
                     parts = self.panels.row(strip, steps, first + done, k)
                     return [self._resized(x, self.lanes, lanes) for x in parts]
 
-                fetch = functools.partial(fetch_b, first + done)
-                return outer_products(out, sums, height, lanes, length, a, b, add, fetch)
+                prefetch = functools.partial(prefetch_b, first + done)
+                return outer_products(out, sums, height, lanes, length, a, b, add, prefetch)
 
             def keep(adding: bool) -> None:
                 for offset in range(height):
@@ -172,7 +172,7 @@ class Blocks(TilePart):
         parts = stepped(self.body, operand, at, self.loops.depth[-1], k, word)
         return parts if word else [convert(part, self.matrices.dtype) for part in parts]
 
-    def _copy_a(self, first_row: Value, steps: Block) -> None:
+    def _copy_a(self, first_row: Value, steps: DepthRange) -> None:
         inner = self.loops.depth[-1]
 
         def run(first: Coordinates, done: Value, count: Value) -> None:
@@ -187,11 +187,11 @@ class Blocks(TilePart):
 
         each_run(self.body, self.loops.depth, steps.start, steps.start + steps.length, run)
 
-    def _fetch_a(self, at: Coordinates, length: Value) -> None:
+    def _prefetch_a(self, at: Coordinates, length: Value) -> None:
         """The same steps of the six rows that follow these, along the last of their loops."""
         out, along, inner = self.out, self.loops.rows[-1], self.loops.depth[-1]
 
-        def fetch(access: Access, k: Value) -> None:
+        def prefetch(access: Access, k: Value) -> None:
             for row in range(REGISTER_ROWS, 2 * REGISTER_ROWS):
                 later = {**at, along: at[along] + row, inner: at[inner] + k}
                 out.prefetch(
@@ -200,4 +200,4 @@ class Blocks(TilePart):
 
         for access in accesses_under(self.tile.product.args[: self.matrices.parts]):
             size = self.body.pointers[access.slot].dtype.itemsize * self.tile.group
-            out.loop(0, length, CACHE_LINE // size, functools.partial(fetch, access))
+            out.loop(0, length, CACHE_LINE // size, functools.partial(prefetch, access))

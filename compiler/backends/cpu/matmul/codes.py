@@ -9,11 +9,12 @@ import operator
 
 from compiler.backends.cpu.matmul.groups import in_panels
 from compiler.backends.cpu.matmul.packing import strip_lanes
-from compiler.backends.cpu.matmul.panels import CopiedPanels, Fetch
-from compiler.backends.cpu.matmul.tile import Block, Strip, Tile, TilePart
+from compiler.backends.cpu.matmul.panels import CopiedPanels, Prefetch
+from compiler.backends.cpu.matmul.tile import DepthRange, Strip, Tile, TilePart
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen.codes import Unpacker
-from compiler.codegen.memory import Pointer, read
+from compiler.codegen.memory import read
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import HALF, UINT32
 from compiler.ir.hlo.codes import Codes, as_given, custom_dot
 from compiler.ir.hlo.movement import Span, is_dense, narrowed, stored, swapped, take_span
@@ -74,7 +75,7 @@ class CodePanels(TilePart):
 class UnpackedPanels(CopiedPanels):
     """For several rows, a block of the depth is unpacked once, onto the stack."""
 
-    def fill(self, steps: Block) -> None:
+    def fill(self, steps: DepthRange) -> None:
         codes = CodePanels(self.tile)
         per_word = codes.format.per_word
 
@@ -90,6 +91,6 @@ class UnpackedPanels(CopiedPanels):
 
         self.tile.each_strip(one_strip)
 
-    def fetcher(self, strip: Strip, row: Value, steps: Block) -> Fetch:
-        """The codes are fetched as they are unpacked."""
+    def prefetcher(self, strip: Strip, row: Value, steps: DepthRange) -> Prefetch:
+        """The codes are prefetched as they are unpacked."""
         return lambda _first, _k: None

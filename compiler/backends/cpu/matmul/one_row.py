@@ -9,7 +9,7 @@ import math
 
 from compiler.backends.cpu.matmul.codes import CodePanels
 from compiler.backends.cpu.matmul.panels import PackedPanels
-from compiler.backends.cpu.matmul.tile import Block, Strip, TilePart
+from compiler.backends.cpu.matmul.tile import DepthRange, Strip, TilePart
 from compiler.backends.cpu.vectors.cursor import Cursor
 from compiler.backends.cpu.vectors.emitter import CACHE_LINE
 from compiler.codegen.accumulators import LONGEST_RUN, pairwise
@@ -18,6 +18,7 @@ from compiler.dtypes import INT64
 from compiler.ir.loops import accesses_under
 from compiler.ir.machine import fma, minimum, select
 from compiler.ir.rewrite import walk
+from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value, const
 
 # This many steps of codes are unpacked without a loop.
@@ -25,21 +26,21 @@ _UNROLLED_STEPS = 32
 # Independent sums, in registers, that hide the latency of a multiply-add.
 _CHAINS = 6
 _LINES_FETCHED = 256
-_FIRST = const(0, INT64)
+_ZERO = const(0, INT64)
 
 
 class OneRow(TilePart):
     """With plain weights it adds in the order that `Blocks` does, and so gives the same bits."""
 
     def emit(self) -> None:
-        self._fetch_row()
+        self._prefetch_row()
         self.tile.each_strip(self._strip)
 
-    def _fetch_row(self) -> None:
+    def _prefetch_row(self) -> None:
         """Another core has just written it, and each line would otherwise be a wait of its own."""
         for access in accesses_under(self.tile.product.args[:1]):
             if access.step(self.loops.depth[-1]) == 1:
-                pointer, at = self.body.pointers[access.slot], self.matrices.at(_FIRST, _FIRST)
+                pointer, at = self.body.pointers[access.slot], self.matrices.at(_ZERO, _ZERO)
                 start, line = (
                     self.body.offset(access, at, INT64),
                     CACHE_LINE // pointer.dtype.itemsize,
@@ -52,9 +53,9 @@ class OneRow(TilePart):
                     functools.partial(self.out.prefetch, pointer, elements=1, soon=True),
                 )
 
-    def _fetch_results(self, strip: Strip) -> None:
+    def _prefetch_results(self, strip: Strip) -> None:
         """So too may the lines that a strip's results are added to, and those that they go in."""
-        nest, at = self.body.nest, self.matrices.at(_FIRST, column=strip.column)
+        nest, at = self.body.nest, self.matrices.at(_ZERO, column=strip.column)
         loads = [x for x in walk(nest.results, nest.find("dot")) if x.op == "load" and not x.args]
         stores = [store.access for store in nest.stores]
         for access in dict.fromkeys([*(x.attr.of for x in loads), *stores]):
@@ -75,7 +76,7 @@ class OneRow(TilePart):
             tile.put(tile.sums, first, [select(start > 0, before + own, own)])
             tile.compensate(first, first + 1, stop)
 
-        self._fetch_results(strip)
+        self._prefetch_results(strip)
         self.out.loop(0, depth, LONGEST_RUN, one_run)
         tile.store(strip, first, first)
 
@@ -83,7 +84,7 @@ class OneRow(TilePart):
         return self.matrices.a(Cursor(self.body, self.matrices.at(const(0, INT64), k)))[0]
 
     def _add_weights(self, strip: Strip, start: Value, stop: Value) -> Value:
-        panels, steps = PackedPanels(self.tile), Block(start, stop - start)
+        panels, steps = PackedPanels(self.tile), DepthRange(start, stop - start)
 
         def step(k: Value, total: Value) -> State:
             (weights,) = panels.row(strip, steps, const(0, INT64), k)
@@ -95,7 +96,7 @@ class OneRow(TilePart):
     def _add_codes(self, strip: Strip, start: Value, stop: Value) -> Value:
         panels = CodePanels(self.tile)
         per_word, unrolled = panels.format.per_word, math.gcd(panels.format.block, _UNROLLED_STEPS)
-        chains = -(-_CHAINS // self.lanes.copies)
+        chains = ceil_div(_CHAINS, self.lanes.copies)
 
         def some_steps(k: Value, total: Value) -> State:
             first, sums = k / per_word, dict[int, Value]()

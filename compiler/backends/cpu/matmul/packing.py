@@ -4,9 +4,10 @@ from collections.abc import Container
 
 from compiler.backends.cpu.matmul.byte_packing import of_bytes
 from compiler.backends.cpu.matmul.groups import in_panels, is_scattered, only_moves
-from compiler.backends.cpu.matmul.rounding import PAIR, as_words, in_pairs, is_windows
+from compiler.backends.cpu.matmul.rounding import PAIR, as_words, in_pairs
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen.function import Lanes
+from compiler.codegen.products import repeats_elements
 from compiler.dtypes import HALF, DType
 from compiler.ir.hlo.movement import (
     Span,
@@ -98,11 +99,11 @@ def prepared(product: Value, packable: Container[Value], processor: Processor) -
         b = reshape(b, (b.size // (depth * columns), depth, columns))
         is_packable = b in packable
     else:
-        a = _with_padding_stored(a, a.size)
+        a = _with_padding_stored(a)
         return None if a is product.args[0] else product.with_args((a, product.args[1]))
     if may_round and (pairs := _of_pairs(product, b, is_packable, processor)) is not None:
         return pairs
-    a = _with_padding_stored(a, a.size)
+    a = _with_padding_stored(a)
     if not is_packable and _is_deep_and_small(product):
         return _split(a, b)
     # Each tile would gather such an operand anew, so a launch of its own packs it in every call.
@@ -147,10 +148,10 @@ def _split(a: Value, b: Value) -> Value:
     return total + dot(take_span(a, 1, last), take_span(b, 0, last)) if rest else total
 
 
-def _with_padding_stored(x: Value, reads: int) -> Value:
+def _with_padding_stored(x: Value) -> Value:
     """A convolution's windows can then be read in place, with no test of where they are."""
     image = chain_end(x, only_moves)
-    is_worth_it = image.op == "pad" and not surely_at_most(_MOST_PADDING * reads, image.size)
+    is_worth_it = image.op == "pad" and not surely_at_most(_MOST_PADDING * x.size, image.size)
     return stored_within(x, image) if is_worth_it else x
 
 
@@ -158,9 +159,9 @@ def _of_pairs(product: Value, b: Value, is_packable: bool, processor: Processor)
     """A product of operands that are rounded to bfloat16, where that saves time."""
     a, (depth, columns) = product.args[0], b.shape[-2:]
     is_thin = any(surely_at_most(n, _LEAST_USES - 1) for n in (a.size * columns // b.size, columns))
-    if not is_packable and (is_thin or is_windows(b) or _is_deep_and_small(product)):
+    if not is_packable and (is_thin or repeats_elements(b) or _is_deep_and_small(product)):
         return None
-    if surely_at_most(columns, _FEWEST_ROUNDED - 1) and not is_windows(a):
+    if surely_at_most(columns, _FEWEST_ROUNDED - 1) and not repeats_elements(a):
         return None
     if depth < _SHALLOWEST_ROUNDED or (left := in_pairs(a)) is None:
         return None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from compiler.backends.cpu.matmul.tile import (
     PANEL_ROWS,
     REGISTER_ROWS,
-    Block,
+    DepthRange,
     Strip,
     Tile,
     TilePart,
@@ -14,10 +14,8 @@ from compiler.backends.cpu.matmul.tile import (
 from compiler.backends.cpu.tasks import each_run
 from compiler.backends.cpu.vectors.cursor import Cursor
 from compiler.backends.cpu.vectors.emitter import CACHE_LINE
-from compiler.backends.cpu.vectors.register_tiles import (
-    pointer_to,
-)
-from compiler.codegen.kernel import Coordinates
+from compiler.backends.cpu.vectors.register_tiles import pointer_to
+from compiler.codegen.body import Coordinates
 from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import INT32, INT64, UINT8
 from compiler.ir.machine import convert, eq, minimum, select
@@ -25,17 +23,17 @@ from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value, const
 
 # Called at each step of a run, with the run's distance into its block and the step's into the run.
-Fetch = Callable[[Value, Value], None]
+Prefetch = Callable[[Value, Value], None]
 _ROWS_TOGETHER = 8
 
 
 class PackedPanels(TilePart):
     """Those that a launch has made beforehand, as a set-up does of a model's weights."""
 
-    def fill(self, steps: Block) -> None:
+    def fill(self, steps: DepthRange) -> None:
         """They are full already."""
 
-    def row(self, strip: Strip, steps: Block, first: Value, k: Value) -> Parts:
+    def row(self, strip: Strip, steps: DepthRange, first: Value, k: Value) -> Parts:
         out, total = self.out, self.lanes.total
         panels = self.body.pointers[self.matrices.b_accesses[0].slot]
         panels = panels._replace(dtype=INT32) if self.tile.group > 1 else panels
@@ -50,8 +48,8 @@ class PackedPanels(TilePart):
     def _packed_row(self, strip: Strip, k: Value) -> Value:
         return self.tile.panel_number(strip) * self.body["depth"] + k
 
-    def fetcher(self, strip: Strip, row: Value, steps: Block) -> Fetch:
-        """Weights come from far memory, so each six rows fetch a share of the next block."""
+    def prefetcher(self, strip: Strip, row: Value, steps: DepthRange) -> Prefetch:
+        """Weights come from far memory, so each six rows prefetch a share of the next block."""
         panels, depth = self.body.pointers[self.matrices.b_accesses[0].slot], self.body["depth"]
         row_bytes = self.lanes.total * (4 if self.tile.group > 1 else panels.dtype.itemsize)
         end = steps.start + steps.length
@@ -61,11 +59,11 @@ class PackedPanels(TilePart):
         first = following * row_bytes + row / REGISTER_ROWS * steps.length * stride
         as_bytes = panels._replace(dtype=UINT8)
 
-        def fetch(done: Value, k: Value) -> None:
+        def prefetch(done: Value, k: Value) -> None:
             start = pointer_to(self.out, as_bytes, first + done * stride)
             self.out.prefetch(start, k * stride, max(1, row_bytes // 2))
 
-        return fetch
+        return prefetch
 
 
 class CopiedPanels(TilePart):
@@ -79,17 +77,17 @@ class CopiedPanels(TilePart):
             rows = self.body["strips"] * tile.block_depth
             self.out.loop(0, rows, 1, lambda row: tile.put(self.panels, row, zeros))
 
-    def row(self, strip: Strip, steps: Block, first: Value, k: Value) -> Parts:
+    def row(self, strip: Strip, steps: DepthRange, first: Value, k: Value) -> Parts:
         start = self._panel_at(strip, first) * self.lanes.total
         return self.tile.get([pointer_to(self.out, array, start) for array in self.panels], k)
 
     def _panel_at(self, strip: Strip, k: Value) -> Value:
         return strip.number * self.tile.block_depth + k
 
-    def fill(self, steps: Block) -> None:
+    def fill(self, steps: DepthRange) -> None:
         out, loops = self.out, self.loops
         if loops.b_along_depth and len(loops.depth) == 1:
-            self.tile.each_strip(lambda strip: self._fill_turned(strip, steps))
+            self.tile.each_strip(lambda strip: self._fill_transposed(strip, steps))
             return
 
         def run(first: Coordinates, done: Value, count: Value) -> None:
@@ -116,7 +114,7 @@ class CopiedPanels(TilePart):
 
         each_run(self.body, loops.depth, steps.start, steps.start + steps.length, run)
 
-    def _fill_turned(self, strip: Strip, steps: Block) -> None:
+    def _fill_transposed(self, strip: Strip, steps: DepthRange) -> None:
         """Where B's columns lie along memory: a square at a time, turned in registers."""
         out, lanes, zero = self.out, self.lanes.single, const(0, INT64)
 
@@ -130,7 +128,7 @@ class CopiedPanels(TilePart):
 
             by_part = zip(*map(column, range(lanes.width)), strict=True)
             for array, registers in zip(self.panels, by_part, strict=True):
-                for row, register in enumerate(out.turned(registers)):
+                for row, register in enumerate(out.transposed(registers)):
                     place = skip + self._panel_at(strip, k) * self.lanes.total
                     write(out, array, place + row * self.lanes.total, [register], lanes)
 
@@ -139,8 +137,8 @@ class CopiedPanels(TilePart):
 
         out.loop(zero, self.lanes.total, lanes.width, squares)
 
-    def fetcher(self, strip: Strip, row: Value, steps: Block) -> Fetch:
-        """B's rows lie too far apart for a processor to guess, so each step fetches a line of them.
+    def prefetcher(self, strip: Strip, row: Value, steps: DepthRange) -> Prefetch:
+        """B's rows lie too far apart for a processor to guess, so each step prefetches a line of them.
 
         After the last block comes the next tile's first, or the next batch's.
         """
@@ -161,10 +159,10 @@ class CopiedPanels(TilePart):
         line = CACHE_LINE // b.dtype.itemsize
         lines = 1 << (ceil_div(self.lanes.total, line) - 1).bit_length()
 
-        def fetch(done: Value, k: Value) -> None:
+        def prefetch(done: Value, k: Value) -> None:
             step = row / REGISTER_ROWS * steps.length + done + k
             ahead = step * ((1 << 16) / self.tile.passes) >> 16
             index = ahead * (second - first) + (k & lines - 1) * line
             out.prefetch(pointer_to(out, b, first), index, 1)
 
-        return fetch
+        return prefetch

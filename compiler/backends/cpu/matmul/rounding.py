@@ -6,13 +6,13 @@ operand is read from, so it joins the kernel that makes that tensor.
 
 from compiler.backends.cpu.matmul.groups import in_groups, lies_along_rows, only_moves, padded_to
 from compiler.backends.cpu.vectors.emitter import FLUSHING
+from compiler.codegen.products import repeats_elements
 from compiler.dtypes import BFLOAT16, UINT16, UINT32
 from compiler.ir.hlo.movement import Span, stored, swapped, take_span
 from compiler.ir.hlo.tensor import is_zero, reshape
 from compiler.ir.machine import bitcast, convert
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value, combine, const, node
-from compiler.passes.fusion.fuse import source_of
 
 # The steps of the depth that one instruction multiplies.
 PAIR = 2
@@ -40,7 +40,7 @@ def in_pairs(a: Value) -> Value | None:
     while only_moves(x := stages[-1]) and not surely_at_most(_MOST_UNREAD * a.size, x.args[0].size):
         stages.append(x.args[0])
     for source in reversed(stages):
-        if source is not stages[-1] and is_windows(source):
+        if source is not stages[-1] and repeats_elements(source):
             return None
         bits = rounded(source)
         if (
@@ -49,11 +49,6 @@ def in_pairs(a: Value) -> Value | None:
             return found
     depth = a.shape[-1]
     return stored(padded_to(rounded(reshape(a, (a.size // depth, depth))), 1, PAIR))
-
-
-def is_windows(x: Value) -> bool:
-    """Whether it may repeat the elements that it is loaded from."""
-    return not surely_at_most(x.size, source_of(x).size)
 
 
 def as_words(b: Value, is_packable: bool) -> Value:

@@ -5,17 +5,12 @@ from typing import NamedTuple
 from compiler.backends.cpu.matmul import small, strips
 from compiler.backends.cpu.matmul.blocks import Blocks
 from compiler.backends.cpu.matmul.byte_packing import byte_strip_lanes
+from compiler.backends.cpu.matmul.few_rows import FewRows, has_few_rows, suits_few_rows
 from compiler.backends.cpu.matmul.one_row import OneRow
 from compiler.backends.cpu.matmul.packing import strip_lanes
-from compiler.backends.cpu.matmul.streams import Streams, can_stream, is_thin
-from compiler.backends.cpu.matmul.tile import (
-    REGISTER_ROWS,
-    SUM_ROWS,
-    WIDEST_TILE,
-    Tile,
-)
+from compiler.backends.cpu.matmul.tile import REGISTER_ROWS, SUM_ROWS, WIDEST_TILE, Tile
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.tasks import MOST_TASK_COST, each_task, launch_config
+from compiler.backends.cpu.tasks import MOST_TASK_COST, each_task, even_share, launch_config
 from compiler.backends.cpu.vectors.cursor import CpuBody
 from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig
@@ -57,7 +52,7 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     affordable = MOST_TASK_COST // (smallest(strips_in_row * lanes.total, columns) * work)
     tallest = _MOST_PACKED_TILE_ROWS if is_packed else _MOST_TILE_ROWS
     most_rows = smallest(tallest, largest(REGISTER_ROWS, affordable))
-    tile_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), REGISTER_ROWS)
+    tile_rows = round_up(even_share(rows, most_rows), REGISTER_ROWS)
     width = 1 if is_packed else _tile_width(tile_rows, columns, work, strips_in_row * lanes.total)
     # Each step of a transposed A is another cache line, so few steps fit the first cache.
     is_near = loops.a_along_depth or (is_packed and product.attr.of.group > 1)
@@ -120,8 +115,8 @@ class Tiled(NamedTuple):
             tile = Tile(body, number, self.lanes, self.strips_in_row, self.loops)
             if self.is_one_row:
                 OneRow(tile).emit()
-            elif can_stream(tile):
-                body.out.when(is_thin(tile), Streams(tile).emit, Blocks(tile).emit)
+            elif suits_few_rows(tile):
+                body.out.when(has_few_rows(tile), FewRows(tile).emit, Blocks(tile).emit)
             else:
                 Blocks(tile, self.last_strip).emit()
 

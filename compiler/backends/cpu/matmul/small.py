@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from compiler.backends.cpu.matmul.packing import LEAST_BITS, strip_lanes
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.tasks import block, each_task, launch_config, task_elements
+from compiler.backends.cpu.tasks import block_range, each_task, launch_config, task_elements
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.backends.cpu.vectors.emitter import CACHE_LINE
 from compiler.backends.cpu.vectors.register_tiles import outer_products
@@ -62,7 +62,7 @@ class Small(NamedTuple):
 
     def emit(self, body: CpuBody) -> None:
         def task(number: Value) -> None:
-            first, end = block(number, body["task_batches"], body["batches"])
+            first, end = block_range(number, body["task_batches"], body["batches"])
             body.out.loop(first, end, 1, lambda batch: self._multiply(body, batch))
 
         each_task(body, task)
@@ -92,7 +92,7 @@ class Small(NamedTuple):
         def some_rows(first: Value) -> None:
             """Rows past the last repeat it, and store the same again."""
             rows = [minimum(first + row, body["rows"] - 1) for row in range(self.height)]
-            self._fetch_ahead(body, matrices, first)
+            self._prefetch_ahead(body, matrices, first)
             multiply(rows, body["depth"])
 
         if self.unrolled:
@@ -100,11 +100,11 @@ class Small(NamedTuple):
         else:
             out.loop(0, body["rows"], self.height, some_rows)
 
-    def _fetch_ahead(self, body: CpuBody, matrices: Matrices, first_row: Value) -> None:
+    def _prefetch_ahead(self, body: CpuBody, matrices: Matrices, first_row: Value) -> None:
         """These rows' share of a later batch, as a matrix is read in bursts too short to guess."""
         zero = const(0, INT64)
 
-        def fetch(access: Access, size: Value) -> None:
+        def prefetch(access: Access, size: Value) -> None:
             pointer, share = body.pointers[access.slot], size / body["rows"]
             later = body.offset(access, matrices.at(zero, zero, zero), INT64) + 2 * size
             start, line = later + first_row * share, CACHE_LINE // pointer.dtype.itemsize
@@ -114,5 +114,5 @@ class Small(NamedTuple):
         for access in accesses_under(body.nest.find("dot")):
             if access.strided is None:
                 other = "columns" if access in matrices.b_accesses else "rows"
-                fetch(access, body["depth"] * body[other])
-        fetch(body.nest.stores[0].access, body["rows"] * body["columns"])
+                prefetch(access, body["depth"] * body[other])
+        prefetch(body.nest.stores[0].access, body["rows"] * body["columns"])

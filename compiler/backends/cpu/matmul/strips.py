@@ -9,9 +9,16 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from compiler.backends.cpu.matmul.tile import each_vector
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.tasks import block, each_run, each_task, launch_config, outgrows_caches
+from compiler.backends.cpu.tasks import (
+    block_range,
+    each_run,
+    each_task,
+    each_vector,
+    even_share,
+    launch_config,
+    outgrows_caches,
+)
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.backends.cpu.vectors.register_tiles import (
     multiply_add_groups,
@@ -19,23 +26,17 @@ from compiler.backends.cpu.vectors.register_tiles import (
     pointer_to,
 )
 from compiler.codegen.accumulators import LONGEST_RUN
+from compiler.codegen.body import Coordinates
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
-from compiler.codegen.kernel import Coordinates, LaunchConfig
+from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts, read, write
 from compiler.codegen.products import ProductLoops
 from compiler.dtypes import INT32, INT64, UINT8
 from compiler.ir.loops import Fusion, accesses_under
 from compiler.ir.machine import eq, minimum, select
 from compiler.ir.rewrite import walk
-from compiler.ir.sizes import (
-    ceil_div,
-    largest,
-    round_up,
-    smallest,
-    surely_at_most,
-    surely_multiple,
-)
+from compiler.ir.sizes import ceil_div, largest, round_up, smallest, surely_at_most, surely_multiple
 from compiler.ir.value import Value, const
 from compiler.passes.scalar.scalarise import work_per_element
 
@@ -48,10 +49,10 @@ _MOST_TASK_BYTES = 256 * 1024
 _LEAST_TASK_COST, _MOST_TASK_COST = 1 << 18, 1 << 24
 _TASKS_WANTED = 16
 _PASSES_AHEAD = 4
-# With fewer rows, reading the weights takes the time, and blocks fetch them better. Where a
+# With fewer rows, reading the weights takes the time, and blocks prefetch them better. Where a
 # name hides the number of rows, only shallow weights are taken in strips.
 _LEAST_FLOAT_ROWS, _SHALLOW = 32, 256
-# A deeper strip and the next one, which is being fetched, would crowd the second cache.
+# A deeper strip and the next one, which is being prefetched, would crowd the second cache.
 _MOST_FLOAT_RUNS = 12
 # The rows of a layer that is this tall are shared out as the next layer's will be, unless its
 # weights are this many times the larger.
@@ -102,7 +103,7 @@ def schedule(
         _MOST_TASK_BYTES // (INT32.itemsize * depth) + 12 * height,
         largest(cost // (strips_for_rows * row_cost), 4 * height),
     )
-    task_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), height)
+    task_rows = round_up(even_share(rows, most_rows), height)
     task_strips = smallest(strips, largest(1, (2 * cost - 1) // (task_rows * row_cost)))
     task_strips = by_rows * task_strips + (1 - by_rows) * ceil_div(task_strips, 2)
     row_tiles, column_tiles = ceil_div(rows, task_rows), ceil_div(strips, task_strips)
@@ -138,7 +139,7 @@ class Strips(NamedTuple):
     last_strip: int
     has_whole_strips: bool
     # Whether later rows of A and of the result are prefetched.
-    fetches_rows: bool
+    prefetches_rows: bool
     loops: ProductLoops
 
     def emit(self, body: CpuBody) -> None:
@@ -155,10 +156,12 @@ class _Task:
         self.batch = body.coordinates(batch, self.loops.batches)
         outer, inner = out.divide(tile, "inner_tiles")
         by_rows = eq(body["by_rows"], 1)
-        self.first_row, self.end_row = block(
+        self.first_row, self.end_row = block_range(
             select(by_rows, outer, inner), body["task_rows"], body["rows"]
         )
-        self.columns = block(select(by_rows, inner, outer), body["task_columns"], body["columns"])
+        self.columns = block_range(
+            select(by_rows, inner, outer), body["task_columns"], body["columns"]
+        )
         height, self.step_bytes = (
             schedule.heights[0],
             self.lanes.total * self.product.dtype.itemsize,
@@ -166,10 +169,10 @@ class _Task:
         self.sums = out.stack(self.product.dtype, (height + 1) * self.lanes.total)
         self.row_starts = out.stack(INT64, _MOST_TASK_ROWS + _MOST_HEIGHT)
 
-        # Over all its passes of one panel, a task fetches the next: this many bytes at each step.
+        # Over all its passes of one panel, a task prefetches the next: this many bytes at each step.
         passes = (self.end_row - self.first_row + (height - 1)) / height
-        self.fetch_stride = (passes + (self.step_bytes - 1)) / passes
-        out.emit([self.fetch_stride])
+        self.prefetch_stride = (passes + (self.step_bytes - 1)) / passes
+        out.emit([self.prefetch_stride])
 
     def emit(self) -> None:
         if len(self.loops.rows) > 1:
@@ -257,17 +260,17 @@ class _Task:
 
             # Narrower strips than the registers allow are the only ones of their product.
             has_more = self.lanes.copies > 2 or (is_float and not out.processor.has_avx512)
-            fetchers = [self._fetcher(row, panel, first)] if has_more else []
-            if self.schedule.fetches_rows and self.a.strided is None and not self.loops.batches:
+            prefetchers = [self._prefetcher(row, panel, first)] if has_more else []
+            if self.schedule.prefetches_rows and self.a.strided is None and not self.loops.batches:
                 later = (row + _PASSES_AHEAD * height) * body["depth"]
                 ahead = pointer_to(out, image, later + first * height)
-                fetchers.append(lambda k: out.prefetch(ahead, k * height, 1))
+                prefetchers.append(lambda k: out.prefetch(ahead, k * height, 1))
 
-            def fetch(k: Value) -> None:
-                for fetcher in fetchers:
-                    fetcher(k)
+            def prefetch(k: Value) -> None:
+                for prefetcher in prefetchers:
+                    prefetcher(k)
 
-            return outer_products(out, sums, height, lanes, length, a, b, add, fetch)
+            return outer_products(out, sums, height, lanes, length, a, b, add, prefetch)
 
         def keep(sums: State, adding: bool = False) -> None:
             for offset, own in enumerate(sums):
@@ -297,9 +300,9 @@ class _Task:
 
         keep(along(outer, {}, _ZERO, *([] if is_float else zeros)))
 
-    def _fetcher(self, row: Value, panel: Value, first: Value) -> Callable[[Value], None]:
-        """Weights come from far memory, so they are fetched ahead."""
-        out, depth, stride = self.out, self.body["depth"], self.fetch_stride
+    def _prefetcher(self, row: Value, panel: Value, first: Value) -> Callable[[Value], None]:
+        """Weights come from far memory, so they are prefetched ahead."""
+        out, depth, stride = self.out, self.body["depth"], self.prefetch_stride
         done = (row - self.first_row) / self.schedule.heights[0] * depth + first
         weights = self.body.pointers[self.b.slot]._replace(dtype=UINT8)
         following = panel * self.product.dtype.itemsize + depth * self.step_bytes
@@ -314,9 +317,9 @@ class _Task:
         def store(columns: Cursor, skip: Value) -> None:
             sums = read(self.out, self.sums, offset * self.lanes.total + skip, columns.lanes)
             cursor = columns._replace(at={**columns.at, **self.batch, **rows})
-            if self.schedule.fetches_rows:
+            if self.schedule.prefetches_rows:
                 accesses = body.nest.accesses_after([self.product])
-                cursor.fetch(accesses, self.loops.rows[-1], 2 * self.schedule.heights[0])
+                cursor.prefetch(accesses, self.loops.rows[-1], 2 * self.schedule.heights[0])
             cursor.store(body.nest.stores, {self.product: sums[0]})
 
         if self._is_flat(self.loops.columns):

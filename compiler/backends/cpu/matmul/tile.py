@@ -1,15 +1,16 @@
 """One task's tile of a product: its rows, its strips of columns, and their sums on the stack."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from compiler.backends.cpu.matmul.packing import LEAST_BITS
-from compiler.backends.cpu.tasks import block, each_run
+from compiler.backends.cpu.tasks import block_range, each_vector
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.codegen.accumulators import LONGEST_RUN, compensate
+from compiler.codegen.body import Coordinates
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates
-from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.pointer import Pointer
 from compiler.codegen.products import Matrices, ProductLoops
 from compiler.dtypes import INT64
 from compiler.ir.hlo.codes import Codes
@@ -34,31 +35,11 @@ class Strip(NamedTuple):
     mask: Value
 
 
-class Block(NamedTuple):
+class DepthRange(NamedTuple):
     """A range of the depth."""
 
     start: Value
     length: Value
-
-
-def each_vector(
-    body: CpuBody,
-    loops: Sequence[int],
-    start: Value,
-    stop: Value,
-    lanes: Lanes,
-    visit: Callable[[Cursor, Value], None],
-) -> None:
-    """A range of a flat index over `loops`, as vectors with their distances from its start."""
-
-    def run(first: Coordinates, done: Value, length: Value) -> None:
-        def vector(step: Value, lanes: Lanes, mask: Value | None) -> None:
-            at = {**first, loops[-1]: first[loops[-1]] + step}
-            visit(Cursor(body, at, lanes, mask), done + step)
-
-        body.out.sweep(const(0, INT64), length, lanes, vector)
-
-    each_run(body, loops, start, stop, run)
 
 
 class Tile:
@@ -72,7 +53,7 @@ class Tile:
         self.product = body.nest.find("dot")[0]
         self.is_packed = is_packed = self.product.attr.of is not None
         self.has_codes = isinstance(self.product.attr.of, Codes)
-        top, bottom = block(matrices.row_tile, body["tile_rows"], body["rows"])
+        top, bottom = block_range(matrices.row_tile, body["tile_rows"], body["rows"])
         passes = (bottom - top + (REGISTER_ROWS - 1)) / REGISTER_ROWS
         self.first_row, end_row = (
             minimum(top + cut * passes / body["cuts"] * REGISTER_ROWS, bottom)
@@ -80,7 +61,7 @@ class Tile:
         )
         self.height = end_row - self.first_row
         self.passes = maximum((self.height + (REGISTER_ROWS - 1)) / REGISTER_ROWS, 1)
-        self.columns = block(
+        self.columns = block_range(
             matrices.column_tile, body["strips"] * self.lanes.total, body["columns"]
         )
         is_plain = not is_packed and len(loops.depth + loops.columns) == 2
@@ -155,7 +136,7 @@ class Tile:
 
         self.out.when((depth > period) & (is_last | eq(end % period, 0)), rows, likely=False)
 
-    def fetch_results(self, strip: Strip, first_row: Value, count: Value) -> None:
+    def prefetch_results(self, strip: Strip, first_row: Value, count: Value) -> None:
         """Where some rows are stored, and what is added to them there, such as a residual."""
         nest, (last,) = self.body.nest, self.loops.columns[-1:]
         accesses = nest.accesses_after(nest.find("dot"))
@@ -164,14 +145,14 @@ class Tile:
         ]
         at = self.matrices.at(self.first_row + first_row, column=strip.column)
 
-        def fetch(row: Value) -> None:
+        def prefetch(row: Value) -> None:
             point = {**at, self.loops.rows[-1]: at[self.loops.rows[-1]] + row}
             for access in wanted:
                 index = self.body.offset(access, point, INT64)
                 self.out.prefetch(self.body.pointers[access.slot], index, self.lanes.total)
 
         if wanted:
-            self.out.loop(0, count, 1, fetch)
+            self.out.loop(0, count, 1, prefetch)
 
     def store(self, strip: Strip, row: Value, place: Value) -> None:
         def store(columns: Cursor, skip: Value) -> None:

@@ -8,20 +8,16 @@ import functools
 from collections.abc import Callable
 
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.reduction.terms import Results, Terms, store_results, terms_of
+from compiler.backends.cpu.reduction.terms import Passes, Terms, store_results, terms_of
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.codegen.accumulators import by_pass, passes
+from compiler.codegen.body import Coordinates
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates
 from compiler.codegen.memory import read, write
 from compiler.ir.loops import Fusion
 from compiler.ir.machine import minimum
-from compiler.ir.sizes import (
-    ceil_div,
-    largest,
-    smallest,
-)
+from compiler.ir.sizes import ceil_div, largest, smallest
 from compiler.ir.value import Value
 
 _ROWS = 8
@@ -34,9 +30,9 @@ def band_vectors(fusion: Fusion, width: int, processor: Processor) -> int:
     nest = fusion.nest
     if sum(nest.reduced) > 1 or len(by_pass(nest)) > 1 or nest.stores_per_term:
         return 0
-    even_share = ceil_div(fusion.extent(reduced=False) * fusion.splits, _TASKS_WANTED * width)
+    task_share = ceil_div(fusion.extent(reduced=False) * fusion.splits, _TASKS_WANTED * width)
     least, most = (size // processor.vector_bytes for size in (_LEAST_BYTES, _MOST_BYTES))
-    return smallest(largest(least, even_share), most)
+    return smallest(largest(least, task_share), most)
 
 
 class Band:
@@ -63,7 +59,7 @@ class Band:
             self._across(functools.partial(self._add, row, minimum(row + _ROWS, end)))
 
         def store(cursor: Cursor) -> None:
-            again = Results(Terms(self.lanes.width, long=True), cursor, split).second_pass
+            again = Passes(Terms(self.lanes.width, long=True), cursor, split).second_pass
             values = accumulator.finish(self._get(cursor))
             store_results(cursor, accumulator.results(self.out, values, again, cursor.mask), split)
 

@@ -8,10 +8,10 @@ from compiler.ir.hlo.movement import permute
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value, broadcast, node
 
-_WIDEST_TURNED, _LEAST_LANES = 4, 16
+_WIDEST_TINY, _LEAST_LANES = 4, 16
 
 
-def turned(reduction: Value) -> Value | None:
+def with_lanes_outside(reduction: Value) -> Value | None:
     """A rewrite rule for `hlo`."""
     if reduction.op not in ("reduce", "partial"):
         return None
@@ -19,7 +19,7 @@ def turned(reduction: Value) -> Value | None:
     *outer, last = (axis for axis, size in enumerate(shape) if size != 1)
     if not outer or (last in axes) == (outer[-1] in axes) or set(outer).isdisjoint(axes):
         return None  # Short rows alone have a schedule of their own.
-    if not surely_at_most(shape[last], _WIDEST_TURNED):
+    if not surely_at_most(shape[last], _WIDEST_TINY):
         return None
     if surely_at_most(shape[outer[-1]], _LEAST_LANES - 1):
         return None

@@ -6,11 +6,12 @@ are then merged together, with one step for each row where a row alone needs log
 
 from collections.abc import Callable
 
-from compiler.backends.cpu.reduction.terms import Results, Terms, worth_saving
+from compiler.backends.cpu.reduction.terms import Passes, Terms, worth_saving
 from compiler.backends.cpu.vectors.cursor import Cursor
 from compiler.codegen.accumulators import Accumulator, passes
 from compiler.codegen.function import Lanes
-from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import INT64
 from compiler.ir.machine import minimum
 from compiler.ir.value import Value, const
@@ -42,10 +43,10 @@ class RowBatch:
         if self.nest.stores_per_term:
             self._each_row(lambda _, row: row.store_terms())
 
-    def _each_row(self, visit: Callable[[Value, Results], None]) -> None:
+    def _each_row(self, visit: Callable[[Value, Passes], None]) -> None:
         def one(number: Value) -> None:
             at, along = self.results.at, self.nest.rank - 2
-            row = Results(self.schedule, Cursor(self.body, {**at, along: at[along] + number}))
+            row = Passes(self.schedule, Cursor(self.body, {**at, along: at[along] + number}))
             row.anchors = {x: read(self.out, at, number)[0] for x, at in self.by_row.items()}
             row.saved, row.saved_at = self.saved, number * self.pitch
             visit(number, row)

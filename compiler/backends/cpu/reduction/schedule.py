@@ -9,22 +9,23 @@ from typing import NamedTuple
 from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.reduction.bands import Band, band_vectors
 from compiler.backends.cpu.reduction.row_batch import RowBatch
-from compiler.backends.cpu.reduction.terms import ROW_BYTES, RUN, Results, Terms
+from compiler.backends.cpu.reduction.terms import ROW_BYTES, RUN, Passes, Terms
 from compiler.backends.cpu.tasks import (
     MOST_TASK_COST,
-    block,
+    block_range,
+    bypasses_cache,
     each_run,
     each_task,
     interleaved,
     launch_config,
-    streams,
     task_elements,
     vector_width,
 )
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.backends.cpu.vectors.emitter import LEAST_WIDTH
+from compiler.codegen.body import Coordinates
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates, LaunchConfig, widest_element
+from compiler.codegen.kernel import LaunchConfig, widest_element
 from compiler.ir.loops import Fusion
 from compiler.ir.sizes import (
     ceil_div,
@@ -93,7 +94,7 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
             revisits_row=revisits_row
             and not surely_at_most(row_bytes, 255)
             and row_bytes <= ROW_BYTES,
-            streaming=streams(fusion, width),
+            streaming=bypasses_cache(fusion, width),
         )
         chosen = Reduce(along_row, is_split)
     else:
@@ -157,7 +158,7 @@ class Reduce(NamedTuple):
     def _rows(self, body: CpuBody, task: Value, split: Value | None) -> None:
         def one(result: Value) -> None:
             at = body.coordinates(result, body.nest.loops(reduced=False))
-            Results(self.terms, Cursor(body, at), split).emit()
+            Passes(self.terms, Cursor(body, at), split).emit()
 
         def run(at: Coordinates, _distance: Value, length: Value) -> None:
             along, row_length = body.nest.rank - 2, self.terms.row_length
@@ -165,11 +166,11 @@ class Reduce(NamedTuple):
             def several(first: Value, lanes: Lanes, mask: Value | None) -> None:
                 point = {**at, along: first}
                 results = Cursor(body, point, lanes, mask, along=along, row_length=row_length)
-                (RowBatch if self.terms.row_vectors else Results)(self.terms, results).emit()
+                (RowBatch if self.terms.row_vectors else Passes)(self.terms, results).emit()
 
             body.out.sweep(at[along], at[along] + length, Lanes(self.terms.width), several)
 
-        start, stop = block(task, body["task_results"], body["results"])
+        start, stop = block_range(task, body["task_results"], body["results"])
         if (self.terms.row_vectors or self.terms.row_length) and not self.one_by_one:
             each_run(body, body.nest.loops(reduced=False), start, stop, run)
         else:
@@ -178,7 +179,7 @@ class Reduce(NamedTuple):
     def _columns(self, body: CpuBody, task: Value, split: Value | None) -> None:
         out, kept, width = body.out, body.nest.loops(reduced=False), self.terms.width
         outer, column_block = out.divide(task, "blocks")
-        start, stop = block(column_block, body["task_results"], body.extent(kept[-1]))
+        start, stop = block_range(column_block, body["task_results"], body.extent(kept[-1]))
         if self.in_bands:
             at = body.coordinates(outer, kept[:-1])
             Band(body, at, (start, stop), interleaved(body, width), self.terms.long).emit(split)
@@ -188,6 +189,6 @@ class Reduce(NamedTuple):
         def columns(column: Value) -> None:
             at = body.coordinates(outer, kept[:-1]) | {kept[-1]: column}
             mask = out.first_lanes(stop - column, lanes)
-            Results(self.terms, Cursor(body, at, lanes, mask), split).emit()
+            Passes(self.terms, Cursor(body, at, lanes, mask), split).emit()
 
         out.loop(start, stop, lanes.total, columns)

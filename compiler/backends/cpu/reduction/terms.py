@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from compiler.backends.cpu.tasks import block, interleaved
+from compiler.backends.cpu.tasks import block_range, interleaved
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.codegen.accumulators import LONGEST_RUN, Accumulator, pairwise, passes
+from compiler.codegen.body import Coordinates
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates
-from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import INT64
 from compiler.ir.loops import Access, Nest
 from compiler.ir.machine import minimum
@@ -47,7 +48,7 @@ def worth_saving(nest: Nest, accumulator: Accumulator) -> list[Value]:
 
 
 def terms_of(body: CpuBody, split: Value | None) -> tuple[Value, Value]:
-    return block(const(0, INT64) if split is None else split, body["chunk"], body["terms"])
+    return block_range(const(0, INT64) if split is None else split, body["chunk"], body["terms"])
 
 
 def store_results(cursor: Cursor, anchors: dict[Value, Value], split: Value | None) -> None:
@@ -61,7 +62,7 @@ def store_results(cursor: Cursor, anchors: dict[Value, Value], split: Value | No
     body.store(body.nest.stores_per_result, cursor, write_result, anchors)
 
 
-class Results:
+class Passes:
     """Every pass over the terms of the results at a cursor, then the stores."""
 
     def __init__(self, schedule: Terms, results: Cursor, split: Value | None = None) -> None:
@@ -93,7 +94,7 @@ class Results:
 
     def second_pass(self, accumulator: Accumulator) -> Parts:
         """It is rare, so it takes one register a trip, which is the least code."""
-        again = Results(self.schedule._replace(has_whole_vectors=False), self.results, self.split)
+        again = Passes(self.schedule._replace(has_whole_vectors=False), self.results, self.split)
         again.anchors = self.anchors
         return self._across_lanes(accumulator, again.accumulate(accumulator))
 

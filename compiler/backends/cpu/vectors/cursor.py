@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from compiler.backends.cpu.vectors.emitter import CpuEmitter
 from compiler.backends.cpu.vectors.gathers import gather, read_spaced
+from compiler.codegen.body import Coordinates, KernelBody, Reader
 from compiler.codegen.function import UNIFORM, Lanes
-from compiler.codegen.kernel import Coordinates, KernelBody, Reader
 from compiler.codegen.memory import Parts, read, write
 from compiler.dtypes import INT64, DType
 from compiler.ir.loops import Access, Store
@@ -59,10 +59,10 @@ class Cursor(NamedTuple):
             return read_spaced(out, pointer, index, step, self.lanes)
         if may_stray:
             return out.read_anywhere(pointer, index, self.lanes)
-        self._fetch_ahead(access, index)
+        self._prefetch_ahead(access, index)
         return read(out, pointer, index, self.lanes, self.mask)
 
-    def _fetch_ahead(self, access: Access, index: Value) -> None:
+    def _prefetch_ahead(self, access: Access, index: Value) -> None:
         """Processors prefetch poorly for masked accesses, which is all that short rows have."""
         pointer = self.body.pointers[access.slot]
         if self.mask is not None and self.lanes.copies == 1 and access.is_flat:
@@ -82,7 +82,7 @@ class Cursor(NamedTuple):
         return [out.column(part, rows, column) for part in read(out, pointer, first, rows, mask)]
 
     def read_ahead(self, distance: Value) -> Reader:
-        """`read`, which also starts fetching the dense operands' elements `distance` further on."""
+        """`read`, which also starts prefetching the dense operands' elements `distance` further on."""
 
         def load(access: Access, displacement: Value | None) -> Parts:
             pointer = self.body.pointers[access.slot]
@@ -93,8 +93,8 @@ class Cursor(NamedTuple):
 
         return load
 
-    def fetch(self, accesses: Iterable[Access], loop: int, distance: Value | int) -> None:
-        """Start fetching these lanes' elements, further along a loop."""
+    def prefetch(self, accesses: Iterable[Access], loop: int, distance: Value | int) -> None:
+        """Start prefetching these lanes' elements, further along a loop."""
         later = {**self.at, loop: self.at[loop] + distance}
         for access in accesses:
             if access.varies[loop] and self.along is not None and access.step(self.along) == 1:
@@ -105,7 +105,7 @@ class Cursor(NamedTuple):
         index = self.body.offset(access, self.at, INT64)
         index = index if skip is None else index + skip
         pointer = self.body.pointers[access.slot]
-        self._fetch_ahead(access, index)
+        self._prefetch_ahead(access, index)
         write(self.body.out, pointer, index, values, self.lanes, self.mask, self.streaming)
 
     def store(self, stores: Sequence[Store], anchors: Mapping[Value, Value] | None = None) -> None:

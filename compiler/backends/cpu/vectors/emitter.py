@@ -6,18 +6,9 @@ from compiler.backends.cpu.processor import Processor
 from compiler.backends.cpu.vectors.masks import MaskingEmitter
 from compiler.backends.cpu.vectors.tables import Tables, permuted_bytes
 from compiler.codegen.function import UNIFORM, Lanes, llvm_type
-from compiler.codegen.memory import Parts, Pointer, address, read, shuffle
-from compiler.dtypes import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    INT32,
-    INT64,
-    UINT8,
-    UINT16,
-    UINT64,
-)
+from compiler.codegen.memory import Parts, address, read, shuffle
+from compiler.codegen.pointer import Pointer
+from compiler.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT16, UINT64
 from compiler.ir.loops import Nest
 from compiler.ir.machine import bitcast, convert, eq, select
 from compiler.ir.serial import SerialNest
@@ -207,7 +198,7 @@ class CpuEmitter(MaskingEmitter):
                 result = self.assign(f"insertelement {vector} {result}, {element}, i32 {lane}")
             return self.register(value.dtype, [result], lanes.width)
 
-    def turned(self, registers: Sequence[Value]) -> list[Value]:
+    def transposed(self, registers: Sequence[Value]) -> list[Value]:
         """A square of registers, with lane i of register j as lane j of register i."""
         width, dtype = len(registers), registers[0].dtype
         words = dtype.unsigned if dtype is FLOAT16 else dtype  # LLVM moves halves one at a time.
@@ -224,7 +215,7 @@ class CpuEmitter(MaskingEmitter):
         def bypass(alignment: int) -> None:
             self.do(f"{store}, align {min(alignment, size)}, !nontemporal !{{i32 1}}")
 
-        if self.processor.has_aligned_buffers:
+        if not self.processor.is_exported:
             bypass(CACHE_LINE)
             return
         # malloc aligns to 16 bytes, which is the narrowest vector that can bypass the cache.
@@ -243,7 +234,7 @@ class CpuEmitter(MaskingEmitter):
         soon: bool = False,
         to_write: bool = False,
     ) -> None:
-        """Start fetching a run of elements, `soon` to the nearest cache. Any address will do."""
+        """Start prefetching a run of elements, `soon` to the nearest cache. Any address will do."""
         for skip in range(0, elements, CACHE_LINE // pointer.dtype.itemsize):
             line = address(self, pointer, index, skip)
             self.do(

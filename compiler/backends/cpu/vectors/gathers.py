@@ -6,7 +6,8 @@ at once, which is quicker for a buffer of up to a few pairs of them, such as a p
 
 from compiler.backends.cpu.vectors.emitter import CpuEmitter
 from compiler.codegen.function import Lanes, llvm_type
-from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import BOOLEAN, INT64, UINT32, DType
 from compiler.ir.machine import bitcast, convert, eq, select
 from compiler.ir.value import Value, const

@@ -11,7 +11,8 @@ from compiler.backends.cpu.processor import Processor
 from compiler.codegen.accumulators import pairwise
 from compiler.codegen.emitter import Emitter, State
 from compiler.codegen.function import Bundle, Lanes, llvm_type
-from compiler.codegen.memory import Parts, Pointer, address, read
+from compiler.codegen.memory import Parts, address, read
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import INT64, UINT64, DType, sized
 from compiler.ir.machine import bitcast, convert, maximum, minimum, ne, popcount
 from compiler.ir.value import Value, node

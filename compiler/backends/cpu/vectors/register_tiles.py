@@ -5,10 +5,11 @@ from collections.abc import Callable
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.backends.cpu.vectors.emitter import CpuEmitter
 from compiler.codegen.accumulators import multiply_add
+from compiler.codegen.body import Coordinates
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes, llvm_type
-from compiler.codegen.kernel import Coordinates
-from compiler.codegen.memory import Parts, Pointer, address, read, shuffle
+from compiler.codegen.memory import Parts, address, read, shuffle
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import FLOAT32, INT32, INT64, UINT16, DType
 from compiler.ir.loops import Access
 from compiler.ir.value import Value, const

@@ -12,11 +12,12 @@ from compiler.backends.cpu.vectors.register_tiles import pointer_to
 from compiler.backends.cpu.windows.blocking import Blocking
 from compiler.backends.cpu.windows.ranges import ZERO, Patch, divided, quotient
 from compiler.backends.cpu.windows.stacked import store_each
-from compiler.backends.cpu.windows.stage import Stage
+from compiler.backends.cpu.windows.stage import StagedRows
 from compiler.codegen.accumulators import multiply_add
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM
-from compiler.codegen.memory import Pointer, read, write
+from compiler.codegen.memory import read, write
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import INT64
 from compiler.ir.loops import accesses_under
 from compiler.ir.machine import convert, eq, minimum, select
@@ -24,8 +25,8 @@ from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value, const
 
 
-class Block:
-    def __init__(self, patch: Patch, stage: Stage, number: Value, blocking: Blocking) -> None:
+class ChannelBlock:
+    def __init__(self, patch: Patch, stage: StagedRows, number: Value, blocking: Blocking) -> None:
         self.patch, self.stage, self.blocking = patch, stage, blocking
         self.body, self.out, self.lanes = patch.body, patch.body.out, blocking.lanes
         (self.anchor,) = self.body.nest.find("window")
@@ -40,13 +41,13 @@ class Block:
         first = number * (blocking.steps * blocking.unrolled * self.lanes.total)
         self.weights = pointer_to(self.out, self.body.pointers[packed.slot], first)
 
-    def emit(self, fetches_results: bool) -> None:
+    def emit(self, prefetches_results: bool) -> None:
         out, blocking, (*planes, rows, columns) = self.out, self.blocking, self.patch.ranges
         stride, window = blocking.strides[-2], blocking.window[-2]
 
         def one_row(row: Value) -> None:
             def tile(column: Value) -> None:
-                self._store(row, column, self._sums(top, column), fetches_results)
+                self._store(row, column, self._sums(top, column), prefetches_results)
 
             top = row * stride
             first_new = select(eq(row, 0), 0, top + max(0, window - stride))
@@ -101,7 +102,7 @@ class Block:
         start = (self._at(0) + number) * (unrolled * lanes.total)
         weights = [read(out, self.weights, start + x * lanes.total, lanes) for x in range(unrolled)]
         if blocking.depth > 1:
-            self._fetch_weights(top, start)
+            self._prefetch_weights(top, start)
         sums = list(state)
         for offset in range((blocking.pixels - 1) * stride + unrolled):
             users = [x for x in range(blocking.pixels) if 0 <= offset - x * stride < unrolled]
@@ -112,12 +113,12 @@ class Block:
             out.emit(sums)  # Pixel by pixel, so that one of the image's is live at a time.
         return sums
 
-    def _fetch_weights(self, top: Value, start: Value) -> None:
-        """A group has many, so successive rows fetch the lines of the next block's."""
+    def _prefetch_weights(self, top: Value, start: Value) -> None:
+        """A group has many, so successive rows prefetch the lines of the next block's."""
         blocking, line = self.blocking, CACHE_LINE // self.anchor.dtype.itemsize
         step = blocking.unrolled * self.lanes.total
-        _, turn = divided(quotient(top, blocking.strides[-2]), ceil_div(step, line))
-        self.out.prefetch(self.weights, turn * line + blocking.steps * step + start, 1)
+        _, line_number = divided(quotient(top, blocking.strides[-2]), ceil_div(step, line))
+        self.out.prefetch(self.weights, line_number * line + blocking.steps * step + start, 1)
 
     def _element(self, staged: Pointer, pixel: int, channel: Value) -> Value:
         """In each lane, one of the channels of that lane's group."""
@@ -130,7 +131,7 @@ class Block:
         firsts = out.lane_numbers(lanes, words) / blocking.group_results * blocking.depth
         return out.permute(loaded, firsts + convert(channel, words), lanes)
 
-    def _store(self, row: Value, column: Value, sums: State, fetches: bool) -> None:
+    def _store(self, row: Value, column: Value, sums: State, prefetches: bool) -> None:
         *planes, rows, columns = self.patch.ranges
         outer = [*(x.first for x in planes), rows.first + row * rows.spacing]
 
@@ -138,9 +139,9 @@ class Block:
             at = [*outer, columns.first + (column + pixel) * columns.spacing, self.result]
             return self.patch.in_result(at, self.lanes)._replace(mask=self.mask)
 
-        if fetches and (loop := self.patch.loops.positions[-2]) is not None:
+        if prefetches and (loop := self.patch.loops.positions[-2]) is not None:
             accesses = self.body.nest.accesses_after([self.anchor])
             for pixel in range(len(sums)):
-                cursor(ZERO + pixel).fetch(accesses, loop, 2 * rows.spacing)
+                cursor(ZERO + pixel).prefetch(accesses, loop, 2 * rows.spacing)
         count = None if self.blocking.has_plain_rows else columns.length - column
         store_each(self.body, self.anchor, sums, self.lanes, cursor, count)

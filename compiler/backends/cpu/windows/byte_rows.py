@@ -8,7 +8,7 @@ import itertools
 from typing import NamedTuple
 
 from compiler.backends.cpu.matmul.byte_packing import WORD
-from compiler.backends.cpu.tasks import block, each_task, launch_config
+from compiler.backends.cpu.tasks import block_range, each_task, even_share, launch_config
 from compiler.backends.cpu.vectors.cursor import CpuBody, Cursor
 from compiler.backends.cpu.vectors.emitter import CACHE_LINE
 from compiler.backends.cpu.vectors.register_tiles import multiply_add_groups, pointer_to
@@ -17,7 +17,8 @@ from compiler.backends.cpu.windows.ranges import WindowLoops
 from compiler.codegen.emitter import State
 from compiler.codegen.function import llvm_type
 from compiler.codegen.kernel import LaunchConfig
-from compiler.codegen.memory import Pointer, address, read, shuffle, write
+from compiler.codegen.memory import address, read, shuffle, write
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import INT32, INT64, UINT8, UINT32, UINT64
 from compiler.ir.loops import Fusion, accesses_under
 from compiler.ir.machine import bitcast, convert, minimum, select
@@ -41,7 +42,7 @@ def schedule(fusion: Fusion, sliding: Sliding, loops: WindowLoops) -> LaunchConf
     stride, window = sliding.strides[1], sliding.window[1]
     fitting = largest(_LEAST_COLUMNS, _PATCH_BYTES // (sliding.rows * stride * channels))
     most = smallest(fitting, (ROW_BYTES // channels - window) // stride + 1)
-    task_columns = ceil_div(columns, ceil_div(columns, most))
+    task_columns = even_share(columns, most)
     row_blocks, column_blocks = ceil_div(rows, sliding.height), ceil_div(columns, task_columns)
     patches = batch * row_blocks * column_blocks
     # Threads must not write to the same cache line.
@@ -87,8 +88,8 @@ class _Task:
         task, column_block = out.divide(task, "column_blocks")
         self.batch, row_block = out.divide(task, "row_blocks")
         self.first_row = row_block * sliding.height
-        self.columns = block(column_block, body["task_columns"], columns)
-        self.own_channels = block(channel_block, body["task_channels"], self.channels)
+        self.columns = block_range(column_block, body["task_columns"], columns)
+        self.own_channels = block_range(channel_block, body["task_channels"], self.channels)
         # The image's first column under the task's windows. Pixels are counted from there.
         self.origin = self.columns[0] * sliding.strides[1] - body["left"]
         self.padding = out.stack(UINT8, ROW_BYTES + self.lanes.width)
@@ -147,10 +148,12 @@ class _Task:
             sums = [start] * sliding.height
             for row in range(sliding.rows):
                 own = slice(row * sliding.kept, (row + 1) * sliding.kept)
-                held = [*words[own], before[own][-1]][: sliding.words]
+                row_words = [*words[own], before[own][-1]][: sliding.words]
                 for result in range(sliding.height):
                     tap = row - result * sliding.strides[0]
-                    for number, word in enumerate(held if 0 <= tap < sliding.window[0] else ()):
+                    for number, word in enumerate(
+                        row_words if 0 <= tap < sliding.window[0] else ()
+                    ):
                         weight = weights[number * sliding.window[0] + tap]
                         (sums[result],) = multiply_add_groups(
                             out, WORD, [sums[result]], [word], [weight]

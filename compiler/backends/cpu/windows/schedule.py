@@ -8,14 +8,20 @@ import math
 from typing import NamedTuple
 
 from compiler.backends.cpu.processor import Processor
-from compiler.backends.cpu.tasks import block, each_task, launch_config, outgrows_caches
+from compiler.backends.cpu.tasks import (
+    block_range,
+    each_task,
+    even_share,
+    launch_config,
+    outgrows_caches,
+)
 from compiler.backends.cpu.vectors.cursor import CpuBody
 from compiler.backends.cpu.windows import byte_rows
-from compiler.backends.cpu.windows.block import Block
+from compiler.backends.cpu.windows.block import ChannelBlock
 from compiler.backends.cpu.windows.blocking import Blocking
 from compiler.backends.cpu.windows.byte_lowering import Sliding
 from compiler.backends.cpu.windows.ranges import Patch, WindowLoops
-from compiler.backends.cpu.windows.stage import Stage
+from compiler.backends.cpu.windows.stage import StagedRows
 from compiler.codegen.kernel import LaunchConfig
 from compiler.ir.loops import Fusion
 from compiler.ir.sizes import ceil_div, largest, round_up, smallest
@@ -49,7 +55,7 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
         spacing = dilation // math.gcd(stride, dilation)
         positions, phases = ceil_div(extent(loop), spacing), smallest(spacing, extent(loop))
         if axis == len(loops.positions) - 1:
-            length = round_up(_even_share(positions, blocking.columns), blocking.pixels)
+            length = round_up(even_share(positions, blocking.columns), blocking.pixels)
         elif axis == len(loops.positions) - 2:
             length = _patch_rows(positions, blocks * in_image * phases, blocking)
         else:
@@ -74,10 +80,6 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
     )
 
 
-def _even_share(total: int, most: int) -> int:
-    return ceil_div(total, ceil_div(total, most))
-
-
 def _patch_rows(rows: int, other_tasks: int, blocking: Blocking) -> int:
     """Few tasks are cut lower, as far as the rows that are then staged twice cost little."""
     parts = smallest(ceil_div(rows, _UNCUT_ROWS), 2 * ceil_div(rows, 2 * _MOST_ROWS))
@@ -90,7 +92,7 @@ def _patch_rows(rows: int, other_tasks: int, blocking: Blocking) -> int:
 class Patches(NamedTuple):
     blocking: Blocking
     loops: WindowLoops
-    fetches_results: bool
+    prefetches_results: bool
 
     def emit(self, body: CpuBody) -> None:
         out, blocking = body.out, self.blocking
@@ -98,10 +100,13 @@ class Patches(NamedTuple):
         def task(number: Value) -> None:
             number, part = out.divide(number, "patch_tasks")
             patch = Patch(body, number, self.loops, blocking.has_plain_rows)
-            stage = Stage(patch, blocking, body.nest.find("window")[0].args[0])
-            first, end = block(part, body["task_blocks"], body["blocks"])
+            stage = StagedRows(patch, blocking, body.nest.find("window")[0].args[0])
+            first, end = block_range(part, body["task_blocks"], body["blocks"])
             out.loop(
-                first, end, 1, lambda x: Block(patch, stage, x, blocking).emit(self.fetches_results)
+                first,
+                end,
+                1,
+                lambda x: ChannelBlock(patch, stage, x, blocking).emit(self.prefetches_results),
             )
 
         each_task(body, task)

@@ -19,7 +19,7 @@ from compiler.ir.machine import bitcast, maximum, minimum
 from compiler.ir.value import Value, const
 
 
-class Stage:
+class StagedRows:
     def __init__(self, patch: Patch, blocking: Blocking, image: Value) -> None:
         """The padding at the ends of the rows is written here, once for all of them."""
         self.patch, self.body, self.out = patch, patch.body, patch.body.out
@@ -125,7 +125,7 @@ class Stage:
         out.loop(ZERO, blocking.depth, 1, plane)
 
     def _read(self, cursor_at: Callable[[Value], Cursor], column: Value) -> Parts:
-        """It also starts fetching the same place in the row that is staged a turn later."""
+        """It also starts prefetching the same place in the row that is staged a turn later."""
         out, body, cursor = self.out, self.body, cursor_at(column)
         loop, rows = self.patch.loops.pixels[-2], self.patch.ranges[-2]
 

@@ -12,10 +12,10 @@ from compiler.backends.nvptx.threads import (
     WARP,
     PtxBody,
     Vectors,
-    divisors,
+    divisor_scalars,
+    extent_scalars,
     index_type,
-    inner_extents,
-    sizes,
+    size_scalars,
 )
 from compiler.codegen.accumulators import pairwise
 from compiler.codegen.attention import AttentionNest
@@ -39,11 +39,11 @@ def launch(fusion: Fusion, schedule: Schedule, tile: tuple[int, int], block: int
     queries, keys, _, columns = fusion.extents[-4:]
     down, across = ceil_div(queries, tile[0]), ceil_div(columns, tile[1])
     dtype = index_type(fusion.reach, keys)
-    scalars = sizes(dtype, {"queries": queries, "headroom": keys.bit_length()})
-    scalars |= divisors(dtype, {"query_tiles": down, "column_tiles": across})
+    scalars = size_scalars(dtype, {"queries": queries, "headroom": keys.bit_length()})
+    scalars |= divisor_scalars(dtype, {"query_tiles": down, "column_tiles": across})
     batches = fusion.extent(reduced=False) // (queries * columns)
     grid = (batches * down * across, 1, 1)
-    return LaunchConfig(schedule, scalars | inner_extents(fusion, dtype), grid, block)
+    return LaunchConfig(schedule, scalars | extent_scalars(fusion, dtype), grid, block)
 
 
 class OnlineSoftmax:
@@ -98,7 +98,7 @@ class OnlineSoftmax:
 
     def _across(self, value: Value, threads: int, merge: Merge) -> Value:
         for bit in range(threads.bit_length() - 1):
-            value = merge(value, self.out.exchange(value, 1 << bit))
+            value = merge(value, self.out.shuffle_xor(value, 1 << bit))
         return value
 
     def across_team(self, value: Value, merge: Merge) -> Value:

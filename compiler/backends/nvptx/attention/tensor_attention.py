@@ -91,7 +91,7 @@ def schedule(fusion: Fusion, target: str) -> LaunchConfig | None:
     # Before sm_90, the assembler spills even a lean kernel of two bands to a warp.
     is_lean = sums_in_cores and run == depth and capability(target) >= 90
     geometry = _geometry(fusion, core, width, is_lean)
-    chosen = TensorAttending(
+    chosen = TensorAttention(
         core, geometry, depth, columns, run, sums_in_cores, layouts, whole_vector(fusion)
     )
     config = launch(fusion, chosen, (geometry.queries, columns), geometry.warps * WARP)
@@ -115,7 +115,7 @@ def _geometry(fusion: Fusion, core: TensorCore, width: int, is_lean: bool) -> Ge
     return Geometry(4, 1, 64 if width <= 512 else 32)
 
 
-class TensorAttending(NamedTuple):
+class TensorAttention(NamedTuple):
     core: TensorCore
     geometry: Geometry
     # The sizes of its tiles.
@@ -143,7 +143,7 @@ class TensorAttending(NamedTuple):
 
 
 class _Block:
-    def __init__(self, body: PtxBody, schedule: TensorAttending) -> None:
+    def __init__(self, body: PtxBody, schedule: TensorAttention) -> None:
         self.out, self.schedule, self.core = body.out, schedule, schedule.core
         geometry = self.geometry = schedule.geometry
         softmax = TensorSoftmax(body, (geometry.queries, schedule.columns), self.core.a)

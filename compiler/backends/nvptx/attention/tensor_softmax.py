@@ -123,13 +123,13 @@ class TensorSoftmax(OnlineSoftmax):
     ) -> tuple[State, Value, Value, State]:
         """A row's scores less its new peak, that peak, and its total and sums for that peak."""
         top = maximum(peak, self.across_team(top, maximum))
-        below, shrink = [x * factor - top for x in scores], self._exp2((peak - top) * _LOG2_E)
-        total *= shrink
+        below, rescale = [x * factor - top for x in scores], self._exp2((peak - top) * _LOG2_E)
+        total *= rescale
         if self.nest.zeroes_nan:
             is_sound = top < math.inf
             below = [select(is_sound, x, -math.inf) for x in below]
-            total, shrink = select(is_sound, total, math.nan), select(is_sound, shrink, 0)
-        return below, top, total, [x * shrink for x in sums]
+            total, rescale = select(is_sound, total, math.nan), select(is_sound, rescale, 0)
+        return below, top, total, [x * rescale for x in sums]
 
     def _exp2(self, x: Value) -> Value:
         return self.out.assembly("ex2.approx.ftz.f32 $0, $1;", [FLOAT32], [x])[0]

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from compiler.backends.nvptx.matmul import thin
-from compiler.backends.nvptx.matmul import tiled as matmul
+from compiler.backends.nvptx.matmul import thin, tiled
 from compiler.backends.nvptx.threads import PtxBody
 from compiler.codegen.codes import Unpacker
 from compiler.codegen.kernel import LaunchConfig
@@ -37,21 +36,21 @@ def product(a: Value, codes: Value, *parameters: Value, bits: int, zero: int) ->
 def schedule(fusion: Fusion) -> LaunchConfig:
     if ProductLoops.of(fusion.nest).sizes(fusion)[1] <= _MOST_THIN_ROWS:
         return thin.schedule(fusion)
-    config = matmul.schedule(fusion)
-    tiled = config.schedule
-    assert isinstance(tiled, matmul.Tiled)
-    loops = tiled.loops._replace(b_along_depth=True)
-    return config._replace(schedule=Unpacking(tiled._replace(loops=loops)))
+    config = tiled.schedule(fusion)
+    plain = config.schedule
+    assert isinstance(plain, tiled.Tiled)
+    loops = plain.loops._replace(b_along_depth=True)
+    return config._replace(schedule=Unpacking(plain._replace(loops=loops)))
 
 
 class Unpacking(NamedTuple):
-    tiled: matmul.Tiled
+    plain: tiled.Tiled
 
     def emit(self, body: PtxBody) -> None:
-        _Tile(body, self.tiled).emit()
+        _Tile(body, self.plain).emit()
 
 
-class _Tile(matmul.Tile):
+class _Tile(tiled.Tile):
     """Each weight is unpacked on its way to shared memory."""
 
     def element(self, operand: str, k: Value, position: Value) -> Parts:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from compiler.backends.nvptx.threads import (
     MULTIPROCESSORS,
     PtxBody,
-    divisors,
+    divisor_scalars,
+    extent_scalars,
     index_type,
-    inner_extents,
-    sizes,
+    size_scalars,
 )
 from compiler.codegen.kernel import LaunchConfig, Schedule
 from compiler.codegen.products import Matrices, Tiling
@@ -31,14 +31,14 @@ _ROWS_OF_TILES = 8
 _SHORTEST_SPLIT, _SHORTEST_TENSOR_SPLIT = 256, 512
 
 
-class Sizes(NamedTuple):
+class ProductSizes(NamedTuple):
     batches: int
     rows: int
     depth: int
     columns: int
 
     @classmethod
-    def of(cls, product: Value) -> "Sizes":
+    def of(cls, product: Value) -> "ProductSizes":
         """Batches that share one B count as rows."""
         (*batch, rows, columns), b = product.shape, product.args[1]
         if len(matrices(b).shape) == 2:
@@ -96,16 +96,23 @@ class Sizes(NamedTuple):
 
 
 def launch(
-    fusion: Fusion, schedule: Schedule, of: Sizes, tile: tuple[int, int], slab: int, block: int
+    fusion: Fusion,
+    schedule: Schedule,
+    of: ProductSizes,
+    tile: tuple[int, int],
+    slab: int,
+    block: int,
 ) -> LaunchConfig:
     """A block for each tile and split. A split's range is whole slabs."""
     tiling, dtype = Tiling.of(of, *tile), index_type(fusion.reach, 2 * of.depth)
-    scalars = sizes(dtype, {"rows": of.rows, "columns": of.columns, "depth": of.depth})
+    scalars = size_scalars(dtype, {"rows": of.rows, "columns": of.columns, "depth": of.depth})
     chunk = round_up(ceil_div(of.depth, fusion.splits), slab)
-    scalars |= sizes(dtype, {"chunk": chunk, "results": fusion.extent(reduced=False)})
-    scalars |= divisors(dtype, {"row_tiles": tiling.row_tiles, "column_tiles": tiling.column_tiles})
+    scalars |= size_scalars(dtype, {"chunk": chunk, "results": fusion.extent(reduced=False)})
+    scalars |= divisor_scalars(
+        dtype, {"row_tiles": tiling.row_tiles, "column_tiles": tiling.column_tiles}
+    )
     grid = (tiling.tiles, fusion.splits, 1)
-    return LaunchConfig(schedule, scalars | inner_extents(fusion, dtype), grid, block)
+    return LaunchConfig(schedule, scalars | extent_scalars(fusion, dtype), grid, block)
 
 
 def depth_range(body: PtxBody) -> tuple[Value, Value, Value]:

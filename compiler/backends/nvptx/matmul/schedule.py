@@ -2,12 +2,12 @@
 
 from collections.abc import Container
 
-from compiler.backends.nvptx.matmul import codes, tensor_matmul, thin
-from compiler.backends.nvptx.matmul import tiled as matmul
-from compiler.backends.nvptx.matmul.geometry import Sizes
+from compiler.backends.nvptx.matmul import codes, tensor_matmul, thin, tiled
+from compiler.backends.nvptx.matmul.geometry import ProductSizes
 from compiler.backends.nvptx.tensor_cores.mma import TensorCore
 from compiler.backends.nvptx.tensor_cores.shared_tiles import CHUNK
 from compiler.codegen.kernel import LaunchConfig
+from compiler.codegen.products import repeats_elements
 from compiler.dtypes import BFLOAT16, FLOAT32
 from compiler.ir.hlo.movement import half_factor, pad, stored, stored_within, swapped
 from compiler.ir.hlo.tensor import cast, dot, is_zero, matrices
@@ -34,7 +34,7 @@ def prepared(product: Value, packable: Container[Value], capability: int) -> Val
         return None
     if (exact := in_integers(product)) is not None:
         return exact
-    if not _suits_tensor_cores(product, capability) or Sizes.of(product).is_tiny:
+    if not _suits_tensor_cores(product, capability) or ProductSizes.of(product).is_tiny:
         return product
     if _is_worth_rounding(product, packable):
         halves = dot(half_factor(matrices(a), BFLOAT16), half_factor(matrices(b), BFLOAT16))
@@ -47,7 +47,7 @@ def prepared(product: Value, packable: Container[Value], capability: int) -> Val
     ]
     whole = CHUNK // source_of(a).dtype.itemsize
     extra = 0 if surely_multiple(depth, whole) else round_up(depth, whole) - depth
-    if not any(wanted) or (not surely_equal(extra, 0) and any(map(_is_windows, operands))):
+    if not any(wanted) or (not surely_equal(extra, 0) and any(map(repeats_elements, operands))):
         return dot(_with_fill_stored(a), b, product.attr.precision)
     a, b = (_laid_out(x, extra, copies) for x, copies in zip(operands, wanted, strict=True))
     return broadcast(dot(_with_fill_stored(a), swapped(b), product.attr.precision), product.shape)
@@ -60,7 +60,7 @@ def _is_worth_rounding(product: Value, packable: Container[Value]) -> bool:
         return False
     return all(
         x in packable or (surely_at_most(_WORTH_ROUNDING, uses) and _is_mostly_read(x))
-        for x, uses in [(a, columns), (b, Sizes.of(product).rows)]
+        for x, uses in [(a, columns), (b, ProductSizes.of(product).rows)]
     )
 
 
@@ -80,7 +80,7 @@ def _is_awkward(x: Value) -> bool:
     def is_ready(x: Value) -> bool:
         return _has_wide_rows(x) and all(step.op != "view" for step in _steps(x))
 
-    return source.op != "copy" and not (is_ready(x) or is_ready(swapped(x)) or _is_windows(x))
+    return source.op != "copy" and not (is_ready(x) or is_ready(swapped(x)) or repeats_elements(x))
 
 
 def _has_wide_rows(x: Value) -> bool:
@@ -99,11 +99,6 @@ def _steps(x: Value) -> list[Value]:
         steps.append(x)
         x = x.args[x.op == "pad"]
     return steps
-
-
-def _is_windows(x: Value) -> bool:
-    """Whether it repeats its source's elements, so that a copy would be larger."""
-    return not surely_at_most(x.size, source_of(x).size)
 
 
 def _laid_out(x: Value, extra: int, copies: bool) -> Value:
@@ -139,7 +134,7 @@ def rewrite(product: Value, capability: int) -> Value | None:
     """A tiny product gives each thread a result, so a block holds many. A deep one is split."""
     if product.attr.splits is not None:
         return None
-    sizes = Sizes.of(product)
+    sizes = ProductSizes.of(product)
     if sizes.is_tiny:
         return as_reduction(product)
     splits = sizes.splits(_suits_tensor_cores(product, capability))
@@ -149,4 +144,4 @@ def rewrite(product: Value, capability: int) -> Value | None:
 def schedule(fusion: Fusion, capability: int) -> LaunchConfig:
     if (layout := fusion.nest.find("dot")[0].attr.of) is not None:
         return thin.schedule(fusion) if isinstance(layout, thin.Dense) else codes.schedule(fusion)
-    return tensor_matmul.schedule(fusion, capability) or matmul.schedule(fusion)
+    return tensor_matmul.schedule(fusion, capability) or tiled.schedule(fusion)

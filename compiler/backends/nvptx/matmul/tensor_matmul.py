@@ -10,7 +10,7 @@ from compiler.backends.nvptx.matmul.geometry import (
     LARGE,
     SMALL,
     THIN,
-    Sizes,
+    ProductSizes,
     depth_range,
     launch,
     tile_of,
@@ -26,13 +26,7 @@ from compiler.backends.nvptx.tensor_cores.shared_tiles import (
     Source,
 )
 from compiler.backends.nvptx.tensor_cores.sums import Summation
-from compiler.backends.nvptx.threads import (
-    WARP,
-    PtxBody,
-    Vectors,
-    whole_vector,
-    write_vectors,
-)
+from compiler.backends.nvptx.threads import WARP, PtxBody, Vectors, whole_vector, write_vectors
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig
@@ -74,7 +68,7 @@ def schedule(fusion: Fusion, capability: int) -> LaunchConfig | None:
     dtypes = a.load.dtype, b.load.dtype, product.dtype
     if (core := TensorCore.of(*dtypes, capability, fusion.precision)) is None:
         return None
-    sizes = Sizes(*loops.sizes(fusion))
+    sizes = ProductSizes(*loops.sizes(fusion))
     layouts = (
         Layout.of(fusion, a, loops.rows, loops.depth),
         Layout.of(fusion, b, loops.columns, loops.depth),
@@ -92,7 +86,7 @@ def schedule(fusion: Fusion, capability: int) -> LaunchConfig | None:
 
 
 def _geometry(
-    sizes: Sizes, core: TensorCore, layouts: tuple[Layout, ...], summation: Summation
+    sizes: ProductSizes, core: TensorCore, layouts: tuple[Layout, ...], summation: Summation
 ) -> Geometry:
     # Elements that are loaded one by one wait in registers, which a large tile has none left of.
     is_wide = all(x.run > 1 or core.a is FLOAT32 for x in layouts)

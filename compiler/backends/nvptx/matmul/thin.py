@@ -15,12 +15,12 @@ from compiler.backends.nvptx.threads import (
     WARP,
     PtxBody,
     Vectors,
+    extent_scalars,
     index_type,
-    inner_extents,
-    sizes,
+    size_scalars,
 )
 from compiler.codegen.accumulators import compensate, pairwise
-from compiler.codegen.codes import Operand, Unpacker
+from compiler.codegen.codes import BufferOperand, Unpacker
 from compiler.codegen.emitter import State
 from compiler.codegen.function import UNIFORM, Lanes
 from compiler.codegen.kernel import LaunchConfig
@@ -39,7 +39,7 @@ from compiler.plan import ALIGNMENT
 
 _MOST_ROWS = 8
 # The rows whose sums one thread holds. More rows take more blocks, which share the second cache.
-_HELD_ROWS = 4
+_THREAD_ROWS = 4
 # A thread adds this many of its loads' sums plainly, and then compensates.
 _PLAIN_LOADS = 32
 # A smaller product is left to the reductions, whose kernels are shorter and fuse more.
@@ -93,27 +93,29 @@ def _are_few(rows: int, weights: int) -> bool:
 def schedule(fusion: Fusion) -> LaunchConfig:
     product, loops = fusion.nest.find("dot")[0], ProductLoops.of(fusion.nest)
     _, rows, depth, columns = loops.sizes(fusion)
-    held_rows, layout = power_of_two_for(rows, 1, _HELD_ROWS), product.attr.of
+    thread_rows, layout = power_of_two_for(rows, 1, _THREAD_ROWS), product.attr.of
     if isinstance(layout, Codes):
-        length = _whole_vector(depth // layout.per_word, ALIGNMENT // 4)
-        chosen, loads = _of_codes(held_rows, length), depth // (layout.per_word * length)
+        length = _longest_load(depth // layout.per_word, ALIGNMENT // 4)
+        chosen, loads = _of_codes(thread_rows, length), depth // (layout.per_word * length)
     else:
         itemsize = fusion.nest.buffers[accesses_under(product.args[1:])[0].slot].itemsize
-        length = _whole_vector(depth if layout.along_depth else columns, ALIGNMENT // itemsize)
+        length = _longest_load(depth if layout.along_depth else columns, ALIGNMENT // itemsize)
         if layout.along_depth:
-            chosen, loads = _along_depth(held_rows, length), depth // length
+            chosen, loads = _along_depth(thread_rows, length), depth // length
         else:
-            chosen, loads = _across(held_rows, length, itemsize, columns), depth
-    grid = (ceil_div(columns, chosen.block_columns), ceil_div(rows, held_rows), 1)
+            chosen, loads = _across(thread_rows, length, itemsize, columns), depth
+    grid = (ceil_div(columns, chosen.block_columns), ceil_div(rows, thread_rows), 1)
     chosen = chosen._replace(warps=_warps(chosen, loads, grid[0]), loops=loops)
     dtype = index_type(fusion.reach, 2 * depth)
-    scalars = sizes(dtype, {"rows": rows, "depth": depth, "columns": columns, "loads": loads})
-    return LaunchConfig(chosen, scalars | inner_extents(fusion, dtype), grid, chosen.warps * WARP)
+    scalars = size_scalars(
+        dtype, {"rows": rows, "depth": depth, "columns": columns, "loads": loads}
+    )
+    return LaunchConfig(chosen, scalars | extent_scalars(fusion, dtype), grid, chosen.warps * WARP)
 
 
-def _whole_vector(size: int, most: int) -> int:
+def _longest_load(size: int, most: int) -> int:
     """The most elements in one load, such that every row of this size starts at a whole one."""
-    return most if most == 1 or surely_multiple(size, most) else _whole_vector(size, most // 2)
+    return most if most == 1 or surely_multiple(size, most) else _longest_load(size, most // 2)
 
 
 def _of_codes(rows: int, length: int) -> "Thin":
@@ -173,7 +175,7 @@ class _Strip:
     def __init__(self, body: PtxBody, schedule: Thin) -> None:
         self.body, self.out, self.schedule = body, body.out, schedule
         self.index, self.product = body["depth"].dtype, body.nest.find("dot")[0]
-        self.a = Operand(body, self.product.args[0])
+        self.a = BufferOperand(body, self.product.args[0])
         self.thread = self.out.special("tid.x", self.index)
         self.warp, lane, near = self.thread / WARP, self.thread % WARP, schedule.near
         if schedule.along_depth:
@@ -225,10 +227,10 @@ class _Strip:
         state = out.loop(member, loads, members * _PLAIN_LOADS, one_run, zeros * 2, compact=True)
         sums = [x + y for x, y in zip(state[:count], state[count:], strict=True)]
         for partner in self.partners:
-            sums = [x + out.exchange(x, partner) for x in sums]
+            sums = [x + out.shuffle_xor(x, partner) for x in sums]
         self._store(sums)
 
-    def _elements(self, operand: Operand, index: Value, count: int = 1) -> list[Value]:
+    def _elements(self, operand: BufferOperand, index: Value, count: int = 1) -> list[Value]:
         lanes = Lanes(1, count)
         return self.out.pieces(
             operand.widened(read(self.out, operand.pointer, index, lanes)[0]), lanes
@@ -237,13 +239,13 @@ class _Strip:
     def _across(self, k: Value, sums: State) -> State:
         columns, length = self.body["columns"], self.schedule.length
         index = k * columns + minimum(self.columns[0], columns - length)
-        weights = self._elements(Operand(self.body, self.product.args[1]), index, length)
+        weights = self._elements(BufferOperand(self.body, self.product.args[1]), index, length)
         factors = [self._elements(self.a, start + k)[0] for start in self.row_starts]
         pairs = [(x, weight) for x in factors for weight in weights]
         return [fma(*pair, total) for pair, total in zip(pairs, sums, strict=True)]
 
     def _along(self, load: Value, sums: State) -> State:
-        matrix, length = Operand(self.body, self.product.args[1]), self.schedule.length
+        matrix, length = BufferOperand(self.body, self.product.args[1]), self.schedule.length
         k = load * length
         weights = [self._elements(matrix, x * self.body["depth"] + k, length) for x in self.columns]
         factors = [self._elements(self.a, start + k, length) for start in self.row_starts]

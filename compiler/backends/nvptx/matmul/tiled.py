@@ -8,7 +8,7 @@ this one is multiplied, with one barrier between them.
 import functools
 from typing import NamedTuple
 
-from compiler.backends.nvptx.matmul.geometry import THIN, Sizes, depth_range, launch
+from compiler.backends.nvptx.matmul.geometry import THIN, ProductSizes, depth_range, launch
 from compiler.backends.nvptx.threads import (
     BLOCK,
     PtxBody,
@@ -21,7 +21,8 @@ from compiler.codegen.accumulators import compensate, multiply_add
 from compiler.codegen.emitter import State
 from compiler.codegen.function import Lanes
 from compiler.codegen.kernel import LaunchConfig
-from compiler.codegen.memory import Parts, Pointer, read, write
+from compiler.codegen.memory import Parts, read, write
+from compiler.codegen.pointer import Pointer
 from compiler.codegen.products import Matrices, ProductLoops, element_type
 from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import minimum, select
@@ -36,7 +37,7 @@ _EPILOGUE_SHARE = 2
 
 def schedule(fusion: Fusion) -> LaunchConfig:
     is_narrow, loops = element_type(fusion.nest).bits <= 32, ProductLoops.of(fusion.nest)
-    sizes = Sizes(*loops.sizes(fusion))
+    sizes = ProductSizes(*loops.sizes(fusion))
     tile = sizes.tile(may_be_large=is_narrow)
     slab_depth = 16 if is_narrow or THIN in tile else 8
     return launch(fusion, Tiled(tile, slab_depth, loops), sizes, tile, slab_depth, BLOCK)

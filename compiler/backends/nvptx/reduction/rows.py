@@ -15,14 +15,15 @@ from compiler.backends.nvptx.threads import (
     WARP,
     PtxBody,
     Vectors,
+    extent_scalars,
     index_type,
-    inner_extents,
-    sizes,
+    size_scalars,
     split_vectors,
     write_vectors,
 )
 from compiler.codegen.accumulators import Accumulator, by_pass, pairwise, passes
-from compiler.codegen.kernel import Coordinates, LaunchConfig
+from compiler.codegen.body import Coordinates
+from compiler.codegen.kernel import LaunchConfig
 from compiler.codegen.memory import Parts
 from compiler.dtypes import FLOAT32
 from compiler.ir.control import eager_operands
@@ -40,7 +41,7 @@ _SMALLEST_TEAM, _LARGEST_TEAM = 4, 1024
 _SMALLEST_BLOCK = 128
 _LONGEST_VECTOR = 8
 # The words of operands and results that a thread has room for, and the registers that it may use.
-_HELD_WORDS, _REGISTERS = 160, 128
+_WORDS_IN_REGISTERS, _REGISTERS = 160, 128
 _REGISTER_FILE = 65536
 # A longer body is limited by arithmetic, and would take long to assemble for every element.
 _MOST_WORK = 150
@@ -59,17 +60,17 @@ def schedule(fusion: Fusion) -> LaunchConfig | None:
     widest = max([ALIGNMENT // _LONGEST_VECTOR, *(x.dtype.itemsize for x in per_term)])
     length, is_ragged = vectors_along(fusion, ALIGNMENT // widest)
     for team, count in _shapes(length):
-        is_roomy = count * length * words <= _HELD_WORDS * _registers(team) // _REGISTERS
+        is_roomy = count * length * words <= _WORDS_IN_REGISTERS * _registers(team) // _REGISTERS
         if is_roomy and surely_at_most(terms, team * count * length):
-            chosen = HeldRows(length, team, count, is_ragged)
+            chosen = RowsInRegisters(length, team, count, is_ragged)
             break
     else:
         return None
     results, dtype = fusion.extent(reduced=False), index_type(fusion.size, fusion.reach)
-    scalars = sizes(dtype, {"results": results, "terms": terms, "chunk": terms})
+    scalars = size_scalars(dtype, {"results": results, "terms": terms, "chunk": terms})
     return LaunchConfig(
         chosen,
-        scalars | inner_extents(fusion, dtype),
+        scalars | extent_scalars(fusion, dtype),
         (ceil_div(results, chosen.block // team), 1, 1),
         chosen.block,
         resident_blocks=_REGISTER_FILE // (_registers(team) * chosen.block),
@@ -90,7 +91,7 @@ def _shapes(length: int) -> list[tuple[int, int]]:
     return few + [(team, count) for team in teams for count in (three, three // 3 * 4)]
 
 
-class HeldRows(NamedTuple):
+class RowsInRegisters(NamedTuple):
     length: int
     team: int
     # How many vectors each member holds.
@@ -106,7 +107,7 @@ class HeldRows(NamedTuple):
         _RowTeam(body, self).emit()
 
 
-class _Held:
+class _Share:
     """Some of a member's elements, with the values that have been kept for each."""
 
     def __init__(self, vectors: Vectors, is_inside: Sequence[Value]) -> None:
@@ -150,7 +151,7 @@ class _Held:
 
 
 class _RowTeam(Team):
-    def __init__(self, body: PtxBody, schedule: HeldRows) -> None:
+    def __init__(self, body: PtxBody, schedule: RowsInRegisters) -> None:
         length, team, count, is_ragged = schedule
         super().__init__(body, length, team, 1, is_ragged, schedule.block)
         positions = [self.first + at * self.stride for at in range(count)]
@@ -158,9 +159,9 @@ class _RowTeam(Team):
         # A member that is past the row's end reads the row's first vector, and discards it.
         start = self.first - self.member * length
         places = [select(*pair, start) for pair in zip(is_inside, positions, strict=True)]
-        self.held = [_Held(self._vectors(places, length), is_inside)]
+        self.shares = [_Share(self._vectors(places, length), is_inside)]
         if self.edge is not None:
-            self.held.append(_Held(self._vectors([self.edge[0]], 1), [self.edge[1]]))
+            self.shares.append(_Share(self._vectors([self.edge[0]], 1), [self.edge[1]]))
 
     def emit(self) -> None:
         body, anchors = self.body, dict[Value, Value]()
@@ -172,25 +173,25 @@ class _RowTeam(Team):
         accumulators = passes(body.nest, long=True)
         for number, accumulator in enumerate(accumulators, 1):
             later = [*(term for other in accumulators[number:] for term in other.terms), *stored]
-            each = [x for held in self.held for x in held.merged(accumulator, later)]
+            each = [x for share in self.shares for x in share.merged(accumulator, later)]
             own = accumulator.merge(accumulator.identity, pairwise(each, accumulator.merge))
             anchors |= accumulator.results(
                 body.out, self._combine(accumulator, own), from_memory, None
             )
-            for held in self.held:
-                held.known |= anchors
+            for share in self.shares:
+                share.known |= anchors
         self._store_results(anchors)
         if stored:
-            self._store_held(stored, anchors)
+            self._store_shares(stored, anchors)
 
-    def _store_held(self, stored: Sequence[Value], anchors: dict[Value, Value]) -> None:
+    def _store_shares(self, stored: Sequence[Value], anchors: dict[Value, Value]) -> None:
         """A member with a doubtful quotient reads its elements again, and divides each."""
         out, (values, doubts) = self.body.out, self._with_reciprocals(stored)
-        found = [held.computed([*values, *doubts]) for held in self.held]
+        found = [share.computed([*values, *doubts]) for share in self.shares]
 
         def store() -> None:
-            for held, own in zip(self.held, found, strict=True):
-                held.store(own[: len(values)], self.has_result)
+            for share, own in zip(self.shares, found, strict=True):
+                share.store(own[: len(values)], self.has_result)
 
         if not doubts:
             return store()
@@ -200,7 +201,7 @@ class _RowTeam(Team):
 
     def _with_reciprocals(self, values: Sequence[Value]) -> tuple[Sequence[Value], list[Value]]:
         """The values with no division by a number of the whole row, and when each may be wrong."""
-        nest, known, varying = self.body.nest, self.held[0].known, set[Value]()
+        nest, known, varying = self.body.nest, self.shares[0].known, set[Value]()
         for x in walk(values):
             if _is_term(x, nest) or (x.op != "reduce" and not varying.isdisjoint(x.args)):
                 varying.add(x)

@@ -9,20 +9,15 @@ from compiler.backends.nvptx.threads import (
     MULTIPROCESSORS,
     WARP,
     PtxBody,
+    extent_scalars,
     index_type,
-    inner_extents,
     most_elements,
-    sizes,
+    size_scalars,
     vector_length,
 )
 from compiler.codegen.kernel import LaunchConfig
 from compiler.ir.loops import Fusion
-from compiler.ir.sizes import (
-    ceil_div,
-    largest,
-    smallest,
-    surely_at_most,
-)
+from compiler.ir.sizes import ceil_div, largest, smallest, surely_at_most
 
 _BLOCKS_TO_FILL = 8 * MULTIPROCESSORS
 # The fewest terms that are worth a block of their own.
@@ -84,11 +79,11 @@ def schedule(fusion: Fusion) -> LaunchConfig:
         team = _team_along_row(chunk // length)
     in_flight = min(_loads_in_flight(team, length, nest.reduced[-1]), most_elements(nest) // length)
     dtype = index_type(fusion.size, fusion.reach)
-    scalars = sizes(dtype, {"results": results, "terms": terms, "chunk": chunk})
+    scalars = size_scalars(dtype, {"results": results, "terms": terms, "chunk": chunk})
     grid = (ceil_div(teams, BLOCK // team), fusion.splits, 1)
     return LaunchConfig(
         Reduce(length, team, in_flight, is_ragged),
-        scalars | inner_extents(fusion, dtype),
+        scalars | extent_scalars(fusion, dtype),
         grid,
         BLOCK,
     )

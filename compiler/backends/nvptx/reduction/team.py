@@ -176,7 +176,9 @@ class Team:
         nearest = 1 if self.along_rows else self.block // self.size
         partner = nearest
         while partner < min(WARP, nearest * self.size):
-            values = accumulator.merge(values, [out.exchange(value, partner) for value in values])
+            values = accumulator.merge(
+                values, [out.shuffle_xor(value, partner) for value in values]
+            )
             partner *= 2
         if self.size == 1 or nearest * self.size <= WARP:
             return values

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from compiler.backends.nvptx.tensor_cores.shared_tiles import Corner, SharedTile, shared_memory
-from compiler.codegen.emitter import State
 from compiler.dtypes import UINT32
 from compiler.ir.machine import convert
 from compiler.ir.value import Value, const
@@ -38,14 +37,6 @@ class Pipeline:
                 finish()
 
         self.out.loop(const(0, UINT32), self.ahead, 1, one, compact=True)
-
-    def trip(self, position: Value, work: Callable[..., State]) -> State:
-        """`work` is given the byte at which each tile of this position starts."""
-        starts, copies = self.arrive(position), self.refill(position)
-        state = self.out.compute(work(*starts))
-        for finish in copies:
-            finish()
-        return state
 
     def arrive(self, position: Value) -> list[Value]:
         """Wait for this position's tiles, and give the byte at which each starts."""

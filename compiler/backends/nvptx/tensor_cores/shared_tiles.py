@@ -10,9 +10,10 @@ from typing import NamedTuple
 from compiler.backends.nvptx.emitter import TILES, PtxEmitter
 from compiler.backends.nvptx.tensor_cores.mma import LINES, STEP_BYTES
 from compiler.backends.nvptx.threads import WARP, PtxBody, Vectors
+from compiler.codegen.body import Coordinates
 from compiler.codegen.function import Lanes
-from compiler.codegen.kernel import Coordinates
-from compiler.codegen.memory import Pointer, write
+from compiler.codegen.memory import write
+from compiler.codegen.pointer import Pointer
 from compiler.dtypes import UINT8, UINT32, UINT64
 from compiler.ir.hlo.tensor import is_zero
 from compiler.ir.loops import Access, Fusion, accesses_under, loops_under
@@ -147,7 +148,7 @@ class SharedTile:
     ) -> Callable[[], None]:
         """Start to copy the tile with this first line and depth. Call the result to finish."""
         out, index, run = self.out, corner[0].dtype, self.layout.run
-        size, held = run * self.itemsize, []
+        size, pending = run * self.itemsize, []
         chunk = self.thread % self.chunks
         for first in range(0, self.rows, threads // self.chunks):
             row = self.thread / self.chunks + first
@@ -166,10 +167,10 @@ class SharedTile:
                 else:
                     loaded += _load(out, address, is_inside, size)
             if loaded:
-                held.append((place, loaded))
+                pending.append((place, loaded))
 
         def finish() -> None:
-            for place, loaded in held:
+            for place, loaded in pending:
                 words = out.join(_packed(loaded))
                 memory = self.memory._replace(dtype=UINT32)
                 write(out, memory, place / _WORD, [words], Lanes(1, CHUNK // _WORD))

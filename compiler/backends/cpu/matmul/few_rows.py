@@ -6,12 +6,7 @@ on the stack, and have the same bits as in any other tile.
 
 import functools
 
-from compiler.backends.cpu.matmul.tile import (
-    REGISTER_ROWS,
-    WIDEST_TILE,
-    Tile,
-    TilePart,
-)
+from compiler.backends.cpu.matmul.tile import REGISTER_ROWS, WIDEST_TILE, Tile, TilePart
 from compiler.backends.cpu.vectors.cursor import Cursor
 from compiler.codegen.accumulators import multiply_add
 from compiler.codegen.function import Lanes
@@ -24,16 +19,16 @@ _MOST_ROWS = 3 * REGISTER_ROWS
 _STREAMS = 8
 
 
-def can_stream(tile: Tile) -> bool:
+def suits_few_rows(tile: Tile) -> bool:
     in_order = tile.b_is_in_rows and tile.loops.a_along_depth
     return in_order and tile.matrices.parts == 1 and tile.lanes.copies in (2, 4)
 
 
-def is_thin(tile: Tile) -> Value:
+def has_few_rows(tile: Tile) -> Value:
     return (tile.height <= _MOST_ROWS) & (tile.body["depth"] > tile.matrices.longest_run)
 
 
-class Streams(TilePart):
+class FewRows(TilePart):
     def emit(self) -> None:
         out, body, depth, run = self.out, self.body, self.body["depth"], self.matrices.longest_run
         lanes = Lanes(self.lanes.width, out.processor.vector_registers // 16)
