@@ -18,8 +18,16 @@ from compiler.request import HOST, Precision
 
 
 class Backend(Protocol):
+    """What the planner asks of a target. A rule that gives None leaves its node to the usual path.
+
+    `packable` always has the tensors that are the same in every call, and so need be laid out only
+    once.
+    """
+
+    # The versions and the processor that the code depends on, which are part of a kernel's id.
     toolchain: str
-    # Loads of this many bytes from a multiple of it are the quickest; 0 if that does not matter.
+    # Loads of this many bytes from a multiple of it are the quickest. It is 0 if that does not
+    # matter.
     alignment: int
     # The size of the buffer that starts with the status word.
     status_bytes: int
@@ -30,10 +38,17 @@ class Backend(Protocol):
     ordering: OrderingRules
     serial: SerialRules
 
-    def splits_for(self, results: int, terms: int, along_rows: bool, work: int) -> int: ...
-    def definitions(self, packable: Container[Value]) -> Definitions: ...
-    def product(self, node: Value, packable: Container[Value]) -> Value | None: ...
-    def attention(self, found: Attention) -> Value | None: ...
+    def splits_for(self, results: int, terms: int, along_rows: bool, work: int) -> int:
+        """Into how many ranges a reduction's terms are cut, if each term costs `work`."""
+
+    def definitions(self, packable: Container[Value]) -> Definitions:
+        """The target's own definitions of ops, which are tried before the usual ones."""
+
+    def product(self, node: Value, packable: Container[Value]) -> Value | None:
+        """A `dot` with its operands laid out for the target, or None to leave it as it is."""
+
+    def attention(self, found: Attention) -> Value | None:
+        """The attention as one node, or None if its separate ops are quicker."""
 
     def inexact_convolution(
         self,
@@ -53,21 +68,25 @@ class Backend(Protocol):
     ) -> bool:
         """Whether one launch can run these nests, which do not depend on each other."""
 
-    def schedule(self, fusion: Fusion | SerialFusion) -> LaunchConfig: ...
+    def schedule(self, fusion: Fusion | SerialFusion) -> LaunchConfig:
+        """The schedule of a nest's kernel, and its launch for these sizes."""
 
     def order(self, fusion: Fusion, config: LaunchConfig) -> tuple[object, ...] | None:
-        """Words and sizes that are equal for two launches only if they add a result's terms alike.
+        """A key that is equal for two launches only if they add a result's terms in one order.
 
-        None if that may depend on anything about the launch.
+        It is None if that order may depend on anything about the launch.
         """
 
-    def emit(self, kernels: Sequence[Definition]) -> str: ...
-    def assemble(self, module: str, stopwatch: Stopwatch) -> Code: ...
+    def emit(self, kernels: Sequence[Definition]) -> str:
+        """The text of an LLVM module with these kernels."""
+
+    def assemble(self, module: str, stopwatch: Stopwatch) -> Code:
+        """The machine code of an LLVM module."""
 
 
 @functools.cache
 def backend_for(target: str) -> Backend:
-    """Imported on first use, so that CPU work never loads CUDA's libraries."""
+    """A target's backend. It is imported on first use, so CPU work never loads CUDA's libraries."""
     from compiler.codegen.llvm import TOOLCHAIN_LOCK
 
     with TOOLCHAIN_LOCK:  # A child forked during an import would wait for ever for its end.

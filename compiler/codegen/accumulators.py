@@ -24,12 +24,14 @@ Item = TypeVar("Item")
 
 
 def compensate(total: Value, running: Value) -> tuple[Value, Value]:
+    """One step of Kahan's summation: the new total, and what rounding lost from it."""
     new_total = total + running
     lost = running - (new_total - total)
     return new_total, select(is_finite(lost), lost, 0)
 
 
 def pairwise(items: Sequence[Item], merge: Callable[[Item, Item], Item]) -> Item:
+    """The items merged as a balanced tree, which keeps chains of dependent steps short."""
     middle = len(items) // 2
     return (
         merge(pairwise(items[:middle], merge), pairwise(items[middle:], merge))
@@ -46,6 +48,7 @@ def masked_terms(terms: Parts, wanted: Value | None, identity: Parts) -> Parts:
 
 
 def multiply_add(total: Parts, a: Parts, b: Parts) -> Parts:
+    """`total + a * b`, for real, complex or integer elements."""
     if len(total) == 2:
         re = fma(-a[1], b[1], fma(a[0], b[0], total[0]))
         return [re, fma(a[1], b[0], fma(a[0], b[1], total[1]))]
@@ -55,7 +58,8 @@ def multiply_add(total: Parts, a: Parts, b: Parts) -> Parts:
 class Accumulator:
     """The reductions that one pass over the terms computes, as one flat list of values.
 
-    Its state is that list of running values, then the total of each float sum, if it is `long`.
+    Its state is that list of running values. If the pass is `long`, the total of each float sum
+    follows them.
     """
 
     def __init__(self, reductions: Iterable[Plain], long: bool, anchors: Parts = ()) -> None:
@@ -72,6 +76,7 @@ class Accumulator:
         self.start = [*self.identity, *(self.identity[index] for index in self._sums)]
 
     def grouped(self, values: Parts) -> dict[Plain, Parts]:
+        """A flat list of values, cut into those of each reduction."""
         remaining = iter(values)
         return {
             reduction: [next(remaining) for _ in reduction.terms] for reduction in self._reductions
@@ -94,6 +99,7 @@ class Accumulator:
         return compensated
 
     def finish(self, state: Parts) -> Parts:
+        """The running values, with each float sum's total added back."""
         values = list(state[: len(self.terms)])
         for total, running in enumerate(self._sums, len(self.terms)):
             values[running] = state[total] + state[running]
@@ -108,7 +114,8 @@ class Accumulator:
     ) -> dict[Value, Value]:
         """What each `reduce` of the body stands for, once `values` cover all the terms.
 
-        If a lane in `mask` has left the range, `again` makes a second pass with another one.
+        If a lane in `mask` has overflowed or underflowed, `again` is given a second accumulator,
+        with which it passes over the terms once more.
         """
         found = self.grouped(values)
         checked = [one for one in self._reductions if isinstance(one, Checked)]
@@ -136,7 +143,7 @@ class Accumulator:
 
 
 def passes(nest: Nest, long: bool) -> list[Accumulator]:
-    """One for each pass over the terms of a `scalar` nest."""
+    """An accumulator for each pass over the terms of a `scalar` nest."""
     return [
         Accumulator([reduction_of(x)[0] for x in group], long, group) for group in by_pass(nest)
     ]

@@ -1,4 +1,9 @@
-"""What all the attention kernels share: the parts of their nest, and the steps of the softmax."""
+"""What all the attention kernels share: the parts of their nest, and the steps of the softmax.
+
+The softmax is online: it takes the keys a block at a time. A query's peak is its largest score so
+far, a key's weight is the exponential of its score less that peak, and the total is the sum of the
+weights. The open score is the score's formula for the keys that no mask hides.
+"""
 
 from compiler.ir.hlo.attention import PARTIAL_RESULTS, KeyRange
 from compiler.ir.loops import Nest, loops_under
@@ -8,7 +13,7 @@ from compiler.math.exp import exp_weight
 
 
 class AttentionNest:
-    """Its loops are the batches, and then the queries, the keys, the depth and the columns."""
+    """The parts of a nest whose loops are the batches, queries, keys, depth and columns."""
 
     def __init__(self, nest: Nest) -> None:
         *self.batches, self.query, self.key, self.depth, self.column = range(nest.rank)
@@ -23,6 +28,7 @@ class AttentionNest:
         self.lowest = const(-self.dtype.largest, self.dtype)
 
     def usable(self, weight: Value) -> Value:
+        """The weight, or 0 for a NaN if the program makes a wholly masked row 0."""
         return select(is_nan(weight), 0, weight) if self.zeroes_nan else weight
 
     def rescale(self, peak: Value, new_peak: Value) -> Value:
@@ -36,11 +42,15 @@ class AttentionNest:
         return select(total > 0, 1 / total, 0) if self.zeroes_nan else 1 / total
 
     def anchors(self, *results: Value) -> dict[Value, Value]:
-        """From the sums times their factor and, if it is partial, the peak and the total."""
+        """The value of each `attention` node of the nest.
+
+        `results` are the sums times their factor, and then the peak and the total if the keys are
+        split.
+        """
         given = dict(zip(PARTIAL_RESULTS, results, strict=False))
         return {x: given.get(x.attr.of[0], results[0]) for x in self._results}
 
 
 def higher(peak: Value, score: Value) -> Value:
-    """A NaN is passed over here, and reaches the total through its weight."""
+    """The higher of a peak and a score. A NaN is ignored, and reaches the total by its weight."""
     return select(score > peak, score, peak)

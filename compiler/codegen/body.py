@@ -15,8 +15,9 @@ from compiler.ir.serial import SerialNest, mapped
 from compiler.ir.value import Value, const
 
 Out = TypeVar("Out", bound=Emitter)
+# The index along each loop, by the loop's number.
 Coordinates = Mapping[int, Value]
-# From an access and its displacement, if it has one.
+# A reader loads an access's element. The displacement is the loaded part of a gather's index.
 Reader = Callable[[Access, Value | None], Parts]
 
 
@@ -82,7 +83,10 @@ class KernelBody(Generic[Out]):
         anchors: Mapping[Value, Value] | None = None,
         read: Reader | None = None,
     ) -> list[Value]:
-        """`values` at a point, given the results of the anchors. `read` replaces the point's."""
+        """`values` at a point, given the results of the nest's anchors, such as its sums.
+
+        `read`, if it is given, makes the loads in place of the point.
+        """
         known = dict(anchors or {})
         loaded: dict[tuple[Access, Value | None], Parts] = {}
         for value in walk(values, known):
@@ -126,6 +130,7 @@ class KernelBody(Generic[Out]):
         anchors: Mapping[Value, Value] | None = None,
         read: Reader | None = None,
     ) -> None:
+        """Compute the stores' values at a point, and hand each to `write`."""
         values = [value for store in stores for value in store.values]
         results = iter(self.out.compute(self.instantiate(values, point, anchors, read)))
         for access, parts in stores:
@@ -133,7 +138,7 @@ class KernelBody(Generic[Out]):
 
 
 class SerialBody(Generic[Out]):
-    """As `KernelBody`, for a serial nest."""
+    """A serial nest, bound to the function that is being written for it."""
 
     def __init__(self, out: Out, nest: SerialNest, pointers: Sequence[Pointer]) -> None:
         legal = dict(zip(nest.results, rewrite(nest.results, out.legal), strict=True))

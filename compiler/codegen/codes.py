@@ -1,4 +1,8 @@
-"""Unpacking codes in registers, the same way on both targets."""
+"""Unpacking quantised weights in registers, the same way on both targets.
+
+A code is a weight of a few bits. Several share a 32-bit word, and each block of them has a scale
+and perhaps a zero point.
+"""
 
 from compiler.codegen.body import KernelBody, Out
 from compiler.codegen.pointer import Pointer
@@ -27,6 +31,8 @@ class BufferOperand:
 
 
 class Unpacker:
+    """The buffers of a product's quantised weights: their words, scales and any zero points."""
+
     def __init__(self, body: KernelBody[Out]) -> None:
         weight = body.nest.find("dequantise")[0]
         codes, *self.parameters = (BufferOperand(body, x) for x in weight.args)

@@ -11,12 +11,17 @@ from compiler.ir.sizes import surely_at_most
 
 
 class Crossing(NamedTuple):
+    """An outer loop, and the loads that are contiguous along it."""
+
     loop: int
     accesses: tuple[Access, ...]
 
 
 def find_crossing(fusion: Fusion, most: int, least_side: int = 8) -> Crossing | None:
-    """The first loop that has any, with at most `most` of its loads. Thin tiles do not pay."""
+    """The first loop that some loads are contiguous along, with at most `most` of those.
+
+    A loop is passed over if its tiles would have a side below `least_side`, as those do not pay.
+    """
     nest = fusion.nest
     if not nest.has_dense_stores:
         return None

@@ -22,7 +22,7 @@ _SHORT_PATH = 12
 
 
 class Emitter(Function):
-    """What both targets share. A subclass supplies the parts that differ."""
+    """Writes values and control flow. A target's subclass supplies the parts that differ."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,9 +50,11 @@ class Emitter(Function):
         return list(bundle.names) * (lanes.copies // len(bundle.names))
 
     def typed(self, value: Value) -> str:
+        """A uniform value as an operand, with its type in front."""
         return f"{llvm_type(value.dtype)} {self.names(value)[0]}"
 
     def lanes_of(self, *values: Value) -> Lanes:
+        """Write the values, and give the lanes that cover them all."""
         self.emit(values)
         lanes = UNIFORM
         for value in values:
@@ -60,6 +62,7 @@ class Emitter(Function):
         return lanes
 
     def depth_of(self, *values: Value) -> int:
+        """Write the values, and give the depth of the outermost scope that has them all."""
         self.emit(values)
         return max((self.bound[x].depth for x in values if x.op != "const"), default=0)
 
@@ -124,6 +127,7 @@ class Emitter(Function):
         )
 
     def any(self, condition: Value) -> Value:
+        """Whether the condition holds in any lane, as a uniform value."""
         lanes = self.lanes_of(condition)
         first, *others = self.pieces(condition, lanes)
         for other in others:
@@ -180,7 +184,7 @@ class Emitter(Function):
         return sum(1 for value in walk(values, self.bound) if value.args)
 
     def usual_size(self, values: Iterable[Value]) -> int:
-        """The same, without rare paths and the bodies of loops."""
+        """As `size`, but leaving out rare paths and the bodies of loops."""
         return sum(1 for value in walk(values, self.bound, eager_operands) if value.args)
 
     def rolled(self, values: State, lanes: Lanes) -> State:
@@ -226,7 +230,7 @@ class Emitter(Function):
         lanes: Lanes = UNIFORM,
         compact: bool = False,
     ) -> State:
-        """`state = body(index, *state)` for each index in range(start, stop, stride)."""
+        """Write a loop of `state = body(index, *state)` over range(start, stop, stride)."""
         first, end, _ = unify(start, stop, stride)
         return self.repeat(
             first, lambda index, *_: index < end, _counted(body, stride), state, lanes, compact
@@ -241,7 +245,10 @@ class Emitter(Function):
         lanes: Lanes,
         compact: bool = False,
     ) -> State:
-        """`index, *state = body(index, *state)` while `going`. `compact` forbids unrolling."""
+        """Write a loop of `index, *state = body(index, *state)` while `going(index, *state)`.
+
+        It gives the last state, without the index. `compact` forbids LLVM to unroll the loop.
+        """
         shapes = [UNIFORM, *[lanes] * len(state)]
         initial = [start, *state]
         self.emit(initial)
@@ -287,7 +294,7 @@ class Emitter(Function):
         lanes: Lanes = UNIFORM,
         likely: bool = True,
     ) -> State:
-        """The values of whichever arm a uniform condition picks."""
+        """Write a branch on a uniform condition, and give the values of the arm that it takes."""
         test, after = self.typed(condition), self.fresh("after")
         arms = []
         for arm in (then, otherwise):
@@ -322,6 +329,7 @@ class Emitter(Function):
         raise NotImplementedError
 
     def lookup(self, value: Value, lanes: Lanes) -> list[str]:
+        """The registers of a `lookup` in a constant table."""
         raise NotImplementedError
 
     def byte_lookup(self, table: Pointer, index: Value) -> Value:
@@ -331,7 +339,7 @@ class Emitter(Function):
     def masked_load(
         self, pointer: Pointer, index: Value, lanes: Lanes, mask: Value, copy: int
     ) -> str:
-        """One copy's register. The lanes outside the mask hold anything."""
+        """Load one copy's register. The lanes outside the mask hold anything."""
         raise NotImplementedError
 
     def masked_store(

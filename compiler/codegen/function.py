@@ -48,7 +48,10 @@ class Bundle(NamedTuple):
 
 
 def llvm_type(dtype: DType, width: int = 1) -> str:
-    """bfloat16 is an i16: LLVM's own conversions of it flush subnormals or call a library."""
+    """The LLVM type of a scalar or a vector.
+
+    bfloat16 is an i16, since LLVM's own conversions of it flush subnormals or call a library.
+    """
     scalar = _FLOAT_TYPES.get(dtype) or f"i{dtype.bits}"
     return scalar if width == 1 else f"<{width} x {scalar}>"
 
@@ -65,6 +68,8 @@ class Scope:
 
 
 class Function:
+    """The lines written so far, in a stack of open scopes, and the registers of each value."""
+
     def __init__(self) -> None:
         self.scopes = [Scope("entry", floor=0)]
         self.bound: dict[Any, Bundle] = {}
@@ -96,6 +101,7 @@ class Function:
 
     @contextlib.contextmanager
     def nested(self, block: str, lazy: bool) -> Iterator[Scope]:
+        """Open a scope, which the caller then appends. Nothing is hoisted out of a `lazy` one."""
         scope = Scope(block, self.depth + 1 if lazy else self.scopes[-1].floor, [f"{block}:"])
         self.scopes.append(scope)
         yield scope

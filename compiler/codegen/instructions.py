@@ -91,7 +91,7 @@ def instruction(function: Function, value: Value, operands: list[str], width: in
 
 
 def _frozen(function: Function, type_name: str, name: str) -> str:
-    """Out of range these give poison, which would spread even from a result that is not used."""
+    """Freeze a result that is poison out of range, which would spread even where it is not used."""
     return function.assign(f"freeze {type_name} {name}")
 
 

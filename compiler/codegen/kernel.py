@@ -1,4 +1,4 @@
-"""What a schedule is, and the nest as a schedule sees it while it writes the loops."""
+"""What the planner and a backend exchange: a schedule, its launch, and a kernel's definition."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable

@@ -17,7 +17,8 @@ VERSION = ".".join(map(str, binding.llvm_version_info))
 # own. A fork waits for it, or the child would inherit locks that no thread is left to release.
 TOOLCHAIN_LOCK: Any = binding.ffi.lib._lock
 
-# A thread generates code outside that lock, in one of these seats, with the seat's own machines.
+# Up to this many threads generate code at once, outside that lock. Each takes a seat, which is a
+# lock and the target machines that only its holder uses.
 SEATS = 4
 _seats = [threading.Lock() for _ in range(SEATS)]
 
@@ -51,7 +52,7 @@ def register_targets() -> None:
 
 @functools.cache
 def _target_machine(machine: Machine, seat: int | None) -> Any:
-    """That of no seat is used only under the toolchain's lock."""
+    """A seat's own target machine. The one for no seat is used only under the toolchain's lock."""
     register_targets()
     return binding.Target.from_triple(machine.triple).create_target_machine(
         machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
@@ -69,6 +70,7 @@ def module_text(triple: str, functions: Iterable[tuple[str, dict[str, str]]]) ->
 
 
 def generate(text: str, machine: Machine, assembly: bool) -> Any:
+    """The module as assembly text, or as the bytes of an object file."""
     # A context of its own frees the module's types and constants with it.
     with binding.create_context() as context:
         try:
@@ -104,7 +106,10 @@ def _emit(module: Any, machine: Machine, assembly: bool) -> bytes:
 
 
 def _optimise(module: Any, machine: Any) -> None:
-    """Loops over single elements gain most from keeping what they have stored in registers."""
+    """Run LLVM's optimiser on the functions that are marked `hot`.
+
+    Those loop over single elements, and gain most from keeping what they have stored in registers.
+    """
     options = binding.create_pipeline_tuning_options(speed_level=2)
     for function in module.functions:
         if any(b"hot" in x.split() for x in function.attributes):

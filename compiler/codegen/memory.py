@@ -13,6 +13,7 @@ Parts = Sequence[Value]
 
 
 def address(out: Emitter, pointer: Pointer, index: Value, skip: int = 0) -> str:
+    """The register with the address of element `index + skip`."""
     element = f"[{pointer.dtype.itemsize} x i8]"
     key = (pointer, index)
     if key not in out.bound:

@@ -20,14 +20,20 @@ class Runs(NamedTuple):
 
     @classmethod
     def around(cls, row: Value, length: Value, run: Value, place: Value) -> "Runs":
-        """The pair that covers a place in the row that starts at `row`. `run` is a power of two."""
+        """The two runs that cover a place in the row that starts at `row`.
+
+        `run` is the length of each, and is a power of two.
+        """
         first = place & -(2 * run)
         middle, end = minimum(first + run, length), minimum(first + 2 * run, length)
         return cls(row + first, row + middle, row + middle, row + end)
 
 
 def runs_at(out: Emitter, keys: Pointer, runs: Runs, merged: Value) -> Runs:
-    """What is left once `merged` keys have been taken, the left run's first in a tie."""
+    """What is left of the runs once `merged` keys have been taken, by binary search.
+
+    In a tie, the left run's key is taken first.
+    """
 
     def halve(low: Value, high: Value) -> State:
         middle = low + (high - low >> 1)

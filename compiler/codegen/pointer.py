@@ -9,6 +9,7 @@ from compiler.ir.value import Value
 class Pointer(NamedTuple):
     name: str
     dtype: DType
+    # The LLVM address space, which only a GPU has.
     space: str = ""
     # Loads of memory that the kernel never writes are shared, and leave the loops that they can.
     constant: bool = False

@@ -16,10 +16,12 @@ from compiler.ir.loops import Fusion, Nest, accesses_under, loops_under
 from compiler.ir.machine import convert
 from compiler.ir.sizes import ceil_div, surely_at_most
 from compiler.ir.value import Value
-from compiler.passes.fuse import source_of
+from compiler.passes.fusion.fuse import source_of
 
 
 class ProductLoops(NamedTuple):
+    """The loops that have each role in a product's nest."""
+
     batches: tuple[int, ...]
     rows: tuple[int, ...]
     depth: tuple[int, ...]
@@ -30,7 +32,7 @@ class ProductLoops(NamedTuple):
 
     @classmethod
     def of(cls, nest: Nest) -> "ProductLoops":
-        """Batches that share one B count as rows."""
+        """The roles in a nest. Batches that share one B count as rows."""
         (a, b), depth = nest.find("dot")[0].args, tuple(nest.loops(reduced=True))
         outer, b_varies = range(depth[0]), loops_under([b], nest.rank)
         return cls(
@@ -78,7 +80,7 @@ def element_type(nest: Nest) -> DType:
 
 
 class Matrices:
-    """The two operands and the result of the tile with this number."""
+    """The two operands and the result, as one tile of a product sees them."""
 
     def __init__(
         self,
@@ -88,7 +90,7 @@ class Matrices:
         least_bits: int,
         is_tiled: bool = True,
     ) -> None:
-        """Without tiles, the number is a batch's."""
+        """`tile` is the tile's number or, unless the product `is_tiled`, a batch's."""
         self.body, self.loops = body, loops
         self._results = body.nest.find("dot")
         operands = self._results[0].args

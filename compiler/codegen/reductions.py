@@ -44,21 +44,29 @@ class Plain:
 
 @dataclass(frozen=True)
 class Checked(Plain):
-    """A first pass, whose result shows whether it left the range. It gives parts, then scales."""
+    """A first pass, whose result shows whether it overflowed or underflowed.
+
+    Its results are the parts of the value, and then the scales that those are to be multiplied by,
+    or for a product the exponent of two.
+    """
 
     second_pass: Plain
 
     def usual(self, values: Parts) -> Parts:
+        """The results, if the first pass stayed in range."""
         raise NotImplementedError
 
     def is_out_of_range(self, values: Parts) -> Value:
         raise NotImplementedError
 
     def recovered(self, values: Parts, second: Parts) -> Parts:
+        """The results, with the second pass's in the lanes where the first left the range."""
         raise NotImplementedError
 
 
 class CheckedSum(Checked):
+    """A float sum, whose second pass adds the terms scaled down."""
+
     @classmethod
     def of(cls, parts: Parts, factors: Parts) -> Checked:
         terms, small = list(parts), [x * (1 / _HEADROOM) for x in parts]
@@ -78,17 +86,19 @@ class CheckedSum(Checked):
 
 
 class CheckedProduct(Checked):
+    """A float product, whose second pass keeps the exponent apart."""
+
     @classmethod
     def of(cls, parts: Parts, exponents: Parts) -> Checked:
         significands, own = normalised(parts)
         exponent = convert(own, INT64)
         for given in exponents:
             exponent += convert(given, INT64)
-            parts = [select(ne(given, 0), 0, x) for x in parts]  # Calls for the second pass.
+            parts = [select(ne(given, 0), 0, x) for x in parts]  # A 0 forces pass two.
         return cls("mul", tuple(parts), _WideProduct("mul", (*significands, exponent)))
 
     def merge(self, x: Parts, y: Parts) -> Parts:
-        """A subnormal product has lost bits. It becomes 0, which no later factor can hide."""
+        """Multiply. A subnormal product has lost bits, so it becomes 0, which no factor hides."""
         product = super().merge(x, y)
         bits = functools.reduce(operator.or_, map(bits_of, product))
         is_tiny = eq(bits & to_bits(math.inf, product[0].dtype), 0)
@@ -107,7 +117,7 @@ class CheckedProduct(Checked):
 
 
 class _WideProduct(Plain):
-    """The last term is an exponent of two."""
+    """A product of significands, with its exponent of two as a last term."""
 
     def merge(self, x: Parts, y: Parts) -> Parts:
         significands, exponent = normalised(super().merge(x[:-1], y[:-1]))

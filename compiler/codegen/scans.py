@@ -10,16 +10,17 @@ from compiler.codegen.accumulators import compensate, masked_terms
 from compiler.codegen.body import KernelBody, Out, Point
 from compiler.codegen.memory import Parts
 from compiler.codegen.reductions import CheckedProduct, Plain, narrowed_exponent
+from compiler.ir.hlo.tensor import Combiner
 from compiler.ir.loops import Nest
-from compiler.ir.tensor import Combiner
 from compiler.ir.value import Value, const
 
-# From each lane's term to each lane's running result, and the result of all the lanes.
+# A lane scan takes each lane's term, and gives each lane's running result and that of all the
+# lanes.
 LaneScan = Callable[["Carry", Parts], tuple[Parts, Parts]]
 
 
 class Carry:
-    """One scan of a `scalar` nest. It has an anchor for each part of its result."""
+    """One scan of a `scalar` nest, whose `anchors` are the nodes for the parts of its result."""
 
     def __init__(
         self, combiner: Combiner, is_scaled: bool, operands: Parts, anchors: Sequence[Value]
@@ -54,6 +55,7 @@ class Carry:
         return results, [pair[side] for side in (0, 1) for pair in pairs]
 
     def named(self, result: Parts) -> dict[Value, Value]:
+        """The value of each of the scan's anchors, given the parts of one result."""
         return {
             x: narrowed_exponent(result[-1], x.dtype)
             if x.attr.of == "mul.scale"
@@ -69,7 +71,7 @@ def _reduction(combiner: Combiner, is_scaled: bool, operands: Parts) -> Plain:
 
 
 def carries(nest: Nest) -> list[Carry]:
-    """A scan comes after those that its terms are made from."""
+    """The scans of a nest, each after those that its terms are made from."""
     found: dict[tuple[Combiner, bool, Parts], list[Value]] = {}
     for anchor in nest.find("scan"):
         combiner, _, result = anchor.attr.of.partition(".")
@@ -83,5 +85,6 @@ def first_state(body: KernelBody[Out], scans: Sequence[Carry], point: Point) -> 
 
 
 def states_of(scans: Sequence[Carry], state: Parts) -> list[Parts]:
+    """A flat state, cut into that of each scan."""
     rest = iter(state)
     return [[next(rest) for _ in (*one.terms, *one.losses)] for one in scans]

@@ -32,6 +32,8 @@ ZERO = const(0, INT64)
 
 
 class SerialWriter(Generic[Out]):
+    """Writes statements in their order, and knows what each of the nest's variables holds."""
+
     def __init__(self, body: SerialBody[Out]) -> None:
         self.out, self.nest, self.pointers = body.out, body.nest, list(body.pointers)
         self.status = self.pointers[-1]
@@ -46,7 +48,10 @@ class SerialWriter(Generic[Out]):
         self.mask: Value | None = None
 
     def begin(self, task: Value) -> None:
-        """Ends at once after a fault, since later work may rest on what that one checked."""
+        """Start a task, and point at its own part of each buffer that tasks divide.
+
+        The task ends at once after an earlier fault, since it may rest on what that kernel checked.
+        """
         out, first = self.out, len(self.pointers) - 1 - len(self.nest.parts)
         self.stop_if_told()
         for slot, name in enumerate(self.nest.parts, first):
@@ -55,6 +60,7 @@ class SerialWriter(Generic[Out]):
             self.pointers[slot] = pointer._replace(name=start, elements=length)
 
     def stop_if_told(self) -> None:
+        """Return from the kernel if the status word has been set."""
         self.out.when(ne(read_status(self.out, self.status), 0), self._leave, likely=False)
 
     def _leave(self) -> None:
@@ -86,7 +92,7 @@ class SerialWriter(Generic[Out]):
         self._positions = outer
 
     def _check_position(self, is_wrong: Value, code: str) -> None:
-        """One comparison passes an index that is in range and does not count from the end."""
+        """Check an index, with one comparison if it is in range and not negative."""
         position = is_wrong.args[1].args[0]
         index, length = self.evaluate([position.args[2], is_wrong.args[0]])
 
@@ -142,6 +148,7 @@ class SerialWriter(Generic[Out]):
         write(self.out, pointer, self.evaluated([position])[0], values)
 
     def spend(self, work: Value) -> None:
+        """Count some work, and now and then check whether the nest has been told to stop."""
         raise NotImplementedError
 
     def _check(self, is_wrong: Value, code: str) -> None:
@@ -209,7 +216,10 @@ class SerialWriter(Generic[Out]):
         longest: int,
         lanes: Lanes,
     ) -> Parts:
-        """`run` adds a range of the last counter. A long sum is compensated after each range."""
+        """A fold's result, where `run` adds the terms in a range of the last counter.
+
+        A long sum is compensated after each range.
+        """
         out, extents = self.out, self.evaluate(fold.extents)
         is_compensated = len(accumulator.start) > len(accumulator.terms)
 

@@ -13,6 +13,8 @@ from compiler.ir.value import Value
 
 
 class ScatterOperands(NamedTuple):
+    """A scatter's tensor, its number of rows, and each update's row and value."""
+
     tensor: Parts
     rows: Value
     position: Value
@@ -26,7 +28,7 @@ class ScatterOperands(NamedTuple):
 
 
 def updated(out: Emitter, update: Update, element: Parts, term: Parts) -> Parts:
-    """A half is rounded after every update, as it is in NumPy."""
+    """The element after one update. A half is rounded after every update, as it is in NumPy."""
     if update == "replace":
         return term
     assert update != "append"

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from compiler.backends import backend_for
+from compiler.codegen.kernel import FlatSchedule
 from compiler.digests import digest_of
 from compiler.errors import LimitError
 from compiler.frontend.graph import Graph, build_graph
@@ -74,8 +75,8 @@ def _plan(request: Request, target: str, limits: Limits, graph: Graph, is_part: 
     kernels, abi = tuple(scheduler.kernels.values()), None
     if not graph.ranked and target != HOST:
         (definition,) = scheduler.kernels
-        per_block = definition.schedule.elements_per_block  # type: ignore[attr-defined]
-        abi = Abi(name, (definition.block, 1, 1), per_block)
+        assert isinstance(definition.schedule, FlatSchedule), "an unranked kernel is elementwise"
+        abi = Abi(name, (definition.block, 1, 1), definition.schedule.elements_per_block)
     digest = digest_of(target, *(kernel.id for kernel in kernels))
     return Plan(
         request=request,

@@ -51,7 +51,7 @@ class CpuBackend:
         self.serial = serial.rules(processor)
         self.looks_up_bytes = processor.has_byte_permutes
 
-    # Unaligned loads cost no more.
+    # The host's unaligned loads cost no more than its aligned ones.
     alignment = 0
     status_bytes = serial.STATUS_BYTES
     splits_by_row = True

@@ -24,14 +24,14 @@ class Network:
         self._layouts = [list(range(self._span)) for _ in self._pairs]
 
     def sorted(self, run: int) -> Value:
-        """With each run of this many elements in order."""
+        """The elements, with each run of `run` of them in order."""
         for size in [2 << step for step in range(run.bit_length() - 1)]:
             self._compare(size - 1)
             self._halve(size // 2)
         return self._joined()
 
     def sorted_from_bitonic(self) -> Value:
-        """All in order, given that they first rise and then fall."""
+        """All the elements in order, given that they first rise and then fall."""
         self._halve(self._lanes.total)
         return self._joined()
 
@@ -54,6 +54,7 @@ class Network:
                 self._pairs[pair ^ apart] = list(map(maximum, own, facing))
 
     def _arranged(self, pair: int, layout: list[int]) -> Sequence[Value]:
+        """A pair's registers, shuffled so that their lanes hold these elements."""
         out, width, registers = self._out, self._lanes.width, self._pairs[pair]
         if layout != self._layouts[pair]:
             picks, dtype = list(map(self._layouts[pair].index, layout)), registers[0].dtype

@@ -27,7 +27,7 @@ from compiler.ir.machine import bitcast, convert, minimum
 from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value, const
 
-# The instructions of a compaction's own, for each element.
+# Compacting adds this many instructions to the body's, for each element.
 _STEPS = 4
 
 
@@ -55,7 +55,7 @@ class Compaction(NamedTuple):
 def _append_range(body: CpuBody, lanes: Lanes, task: Value) -> None:
     out, anchor, loops = body.out, body.nest.find("scatter")[0], body.nest.loops(reduced=True)
     starts, chunk, *wanted = anchor.args
-    # The task's own part of the result.
+    # The task writes the result from `first` up to `limit`.
     first, limit = const(0, INT64), body["terms"]
     if not anchor.attr.of.is_filled:
         pointer = body.pointers[starts.attr.of.slot]
@@ -90,7 +90,7 @@ def _append_range(body: CpuBody, lanes: Lanes, task: Value) -> None:
 
 
 def _moved_to_front(out: CpuEmitter, x: Value, is_kept: Value, lanes: Lanes) -> Value:
-    """LLVM can do this only to registers of words, so narrower elements are widened for it."""
+    """The kept lanes, first in a register. LLVM moves only words, so narrower lanes are widened."""
     x = convert(x, UINT8) if x.dtype is BOOLEAN else x
     word = UINT64 if x.dtype.bits == 64 or lanes.width == 2 else UINT32
     words = convert(bitcast(x, x.dtype.unsigned), word)

@@ -15,7 +15,7 @@ from compiler.ir.loops import Fusion
 from compiler.ir.sizes import surely_multiple
 from compiler.passes.scalar.scalarise import work_per_element
 
-# A body of at most this much work is always interleaved four times.
+# A body of at most this much work always has four copies, so all such bodies add in one order.
 _SHORT_BODY = 200
 
 
@@ -42,7 +42,7 @@ def order_of(fusion: Fusion, config: LaunchConfig) -> tuple[object, ...] | None:
 
 
 def _of_product(fusion: Fusion, config: LaunchConfig, terms: tuple[int, ...]) -> tuple[object, ...]:
-    """All of them add plain weights in runs of the depth, however many rows there are."""
+    """The order of a product's terms. With plain weights, it does not depend on the rows."""
     schedule, layout = config.schedule, fusion.nest.find("dot")[0].attr.of
     depth = fusion.extent(reduced=True)
     if isinstance(layout, Codes) and isinstance(schedule, Tiled):

@@ -40,6 +40,7 @@ class Processor(NamedTuple):
 
     @property
     def has_vnni(self) -> bool:
+        """Whether one instruction adds four products of bytes to each 32-bit lane."""
         wanted = "+avx512vnni" if self.has_avx512 else "+avxvnni"
         return wanted in self.features.split(",")
 

@@ -37,15 +37,18 @@ from compiler.ir.sizes import (
 from compiler.ir.value import Value
 from compiler.passes.scalar.scalarise import work_per_element
 
-# The instructions of a scan's own, for each element.
+# Scanning adds this many instructions to the body's, for each element.
 _STEPS = 8
+# A split has at least the first number of terms, and usually the second number of elements.
 _SHORTEST_RANGE, _RANGE_ELEMENTS = 16, 1 << 16
 # Splitting reads the terms twice, which pays only if the threads would otherwise be idle.
 _LEAST_SPLIT_ELEMENTS, _ENOUGH_ROWS, _ENOUGH_COLUMNS = 1 << 19, 4, 256
+# A band's width in columns lies between the first two. The third is how many are wanted.
 _NARROWEST_BAND, _WIDEST_BAND, _BANDS = 64, 1024, 4
 
 
 def splits_for(results: int, terms: int, along_rows: bool, work: int) -> int:
+    """Into how many ranges a scan is cut: enough to bound a task, and to occupy the threads."""
     together = 1 if along_rows else _NARROWEST_BAND
     by_cost = ceil_div(terms, max(_SHORTEST_RANGE, MOST_TASK_COST // ((work + _STEPS) * together)))
     enough = _ENOUGH_ROWS if along_rows else _ENOUGH_COLUMNS

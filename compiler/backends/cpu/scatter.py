@@ -31,6 +31,7 @@ from compiler.ir.value import Value, const
 from compiler.passes.scalar.scalarise import work_per_element
 
 _TASK_ELEMENTS = 1 << 15
+# These bound the number of columns in a task's block.
 _NARROWEST, _WIDEST = 16, 8192
 # A task passes over the others' updates, so it must have this many elements for each of them.
 _LEAST_PER_UPDATE = 16
@@ -92,7 +93,7 @@ class _Task:
             each_run(self.body, self.along, const(0, INT64), self.body["updates"], self._elements)
 
     def _copy_tensor(self) -> None:
-        """Whole rows are copied as one range."""
+        """Copy or fill the task's block before it is updated. Whole rows go as one range."""
         body, out, tensor = self.body, self.out, self.operands.tensor
         (top, bottom), (left, right), columns = self.rows, self.columns, body["columns"]
         fill = body.instantiate(tensor, self.origin) if self.rule.is_filled else None
@@ -121,7 +122,10 @@ class _Task:
             write(self.out, result, index, after, lanes, mask)
 
     def _batch_of_rows(self, first: Value) -> None:
-        """The task's own are listed first, as a branch on each would often be mispredicted."""
+        """Apply some updates of whole rows.
+
+        Those in the task's block are listed first, as a branch on each would often be mispredicted.
+        """
         body, out = self.body, self.out
         lists = [out.stack(INT64, _BATCH) for _ in ("numbers", "positions")]
 
@@ -154,6 +158,7 @@ class _Task:
         each_run(body, self.across, *self.columns, run)
 
     def _elements(self, at: Coordinates, _distance: Value, length: Value) -> None:
+        """Apply a run of updates of single elements, which are computed in vectors beforehand."""
         body, out, inner = self.body, self.out, self.along[-1]
         wanted = [self.operands.position, *self.operands.update]
         waiting = [out.stack(x.dtype, _BATCH) for x in wanted]

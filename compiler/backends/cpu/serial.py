@@ -40,11 +40,12 @@ from compiler.steps import MOST_NEST_COST, Scalar
 # that starts with a function of itself, which may set the status word to stop the nest.
 STATUS_BYTES, WATCH_OFFSET = 16, 8
 
-# The work between two calls of the watch, which is about a millisecond's.
+# A nest does this much work, about a millisecond's, between two calls of the watch.
 _FUEL = 1 << 22
-# Work on tensors of more than this is worth launches, as two threads can then share each.
+# A statement on tensors with more work than this is worth a launch, which two threads can share.
 _MOST_SWEPT = 2 * THREAD_WORK
 _MOST_TASKS = 64
+# Elements up to this far apart are loaded as whole registers, and not gathered.
 _LONGEST_SPACING = 4
 
 
@@ -53,6 +54,7 @@ def rules(processor: Processor) -> SerialRules:
 
 
 def _suits(costs: NestCosts) -> bool:
+    """Whether a loop runs quicker as one serial nest than as launches."""
     whole = [x for x in costs.sweeps if not x.is_cut]
     if any(x.is_product for x in whole):
         return False
@@ -81,7 +83,8 @@ class _Writer(SerialWriter[CpuEmitter]):
     def __init__(self, body: SerialBody[CpuEmitter]) -> None:
         super().__init__(body)
         self.fuel = self.out.stack(INT64, 1)
-        # Within a vector loop: its counter, that counter in the first lane, and all that varies.
+        # Within a vector loop these are its counter, the counter's value in the first lane, and the
+        # variables that differ between lanes.
         self.along: Value | None = None
         self.first: Value = ZERO
         self.varying: set[Value] = set()

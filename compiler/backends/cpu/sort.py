@@ -37,12 +37,12 @@ RUN_BYTES = 128 * 1024
 # Short rows, and a merge's results, wait on the stack in pieces that stay in the first-level one.
 _PIECE = 2048
 _SHORTEST_ROW = 4
-# About the instructions for each key, counted for each lane.
+# A key costs about this many instructions, counted for each lane.
 _SORT_STEPS, _MERGE_STEPS = 150, 20
 
 
 def _block_of(dtype: DType, processor: Processor) -> Lanes:
-    """A merge holds two blocks in half of the registers."""
+    """The keys that a network sorts at once. A merge holds two blocks in half of the registers."""
     return Lanes(processor.vector_bytes // dtype.itemsize, processor.vector_registers // 4)
 
 
@@ -71,9 +71,11 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
 
 
 class Sort(NamedTuple):
+    """Sorts short rows, or each run of a long one, on the stack."""
+
     width: int
     keys: Lanes
-    # Set for rows that fit a block, each of which is padded to this power of two.
+    # If the rows fit a block, each is padded to this power of two. Otherwise it is 0.
     row_length: int = 0
 
     def emit(self, body: CpuBody) -> None:
@@ -126,7 +128,7 @@ class Sort(NamedTuple):
         self._blocks(out, stack, count, self.keys.total)
 
         def merge_all(run: Value, source: Value) -> State:
-            """From one half of the stack to the other."""
+            """Merge each pair of runs, from one half of the stack to the other."""
 
             def merge_pair(first: Value) -> None:
                 middle, end = minimum(first + run, count), minimum(first + 2 * run, count)
@@ -151,6 +153,8 @@ class Sort(NamedTuple):
 
 
 class Merge(NamedTuple):
+    """Merges pairs of sorted runs. A task makes one stretch of a merged run."""
+
     width: int
     keys: Lanes
 
@@ -235,7 +239,7 @@ class _Rows:
         self.highest = const(self.dtype.max, self.dtype)
 
     def load(self, row: Value, span: tuple[Value, Value], stack: Pointer, first: Value) -> None:
-        """The last register is filled up with the highest key."""
+        """Copy a span's keys to the stack, and fill the last register up with the highest key."""
 
         def visit(cursor: Cursor, place: Value) -> None:
             (keys,) = self.body.instantiate(self.anchor.args, cursor)

@@ -17,11 +17,12 @@ from compiler.ir.value import Value, const
 from compiler.passes.scalar.scalarise import work_per_element
 from compiler.steps import Scalar
 
-# Large enough to hide a task's own set-up, small enough to share evenly.
+# A task of this size is large enough to hide its own set-up, and small enough to share evenly.
 _TASK_ELEMENTS = 8192
 _LEAST_TASK_ELEMENTS = 64
-# In instructions, counted for each lane. The deadline is checked only between tasks, and this many
-# take under a second even on subnormals, which slow a processor a hundredfold.
+# A task takes at most this many instructions, counted for each lane. The deadline is checked only
+# between tasks, and this many take under a second even on subnormals, which slow a processor a
+# hundredfold.
 MOST_TASK_COST = 1 << 27
 # Counted loops can make a few elements worth sharing among the threads.
 _LOOP_TASK_COST = 1 << 22
@@ -33,7 +34,7 @@ _CACHED_ELEMENTS = 3 << 19
 
 
 def outgrows_caches(elements: int) -> bool:
-    """Prefetching then pays for its instructions."""
+    """Whether a tensor may be too large for the caches, so that prefetching it pays."""
     return not surely_at_most(elements, _CACHED_ELEMENTS)
 
 
@@ -64,13 +65,14 @@ def bypasses_cache(fusion: Fusion, width: int, flat_loops: int = 1) -> bool:
 
 
 def vector_width(nest: Nest, processor: Processor) -> int:
+    """How many of the nest's widest elements, or of their parts, fit a register."""
     widest = widest_element(nest, stored_only=False)
     is_complex = any(dtype.kind == "complex" and dtype.itemsize == widest for dtype in nest.buffers)
     return processor.vector_bytes // min(8, widest // 2 if is_complex else widest)
 
 
 def interleaved(body: CpuBody, width: int) -> Lanes:
-    """Independent copies hide the latency of math's long chains; a huge body has work enough."""
+    """The lanes of a loop's trip. Several copies hide latency, unless the body is huge."""
     size = body.out.usual_size(body.nest.results)
     return Lanes(width, 4 if size <= 400 else 2 if size <= 1500 else 1)
 
@@ -78,7 +80,10 @@ def interleaved(body: CpuBody, width: int) -> Lanes:
 def launch_config(
     schedule: Schedule, fusion: Fusion, tasks: int, elements: int, steps: int = 0, **sizes: int
 ) -> LaunchConfig:
-    """A task has `elements`, each of which takes the body and `steps` more instructions."""
+    """The launch of `tasks` tasks, with the extents and `sizes` as its arguments.
+
+    A task has `elements`, each of which takes the body and `steps` more instructions.
+    """
     extents = {f"extent{loop}": extent for loop, extent in enumerate(fusion.extents)}
     scalars = {name: Scalar(INT64, size) for name, size in (extents | sizes).items()}
     cost = elements * (work_per_element(fusion.nest) * fusion.trips + steps)
@@ -86,6 +91,7 @@ def launch_config(
 
 
 def each_task(body: CpuBody, run: Callable[[Value], None], streaming: bool = False) -> None:
+    """Write the loop over the tasks that this call of the kernel has been given."""
     body.out.loop(body["first_task"], body["end_task"], 1, run)
     if streaming:
         body.out.do("fence seq_cst")  # Other threads see such stores only after a fence.
@@ -106,7 +112,7 @@ def each_run(
     state: State = (),
     lanes: Lanes = UNIFORM,
 ) -> State:
-    """A range of a flat index over `loops`, in runs along the last of them.
+    """Visit a range of a flat index over `loops`, in runs along the last of them.
 
     `visit` gets a run's first point, its distance from `start`, its length, and the state.
     """
@@ -129,7 +135,7 @@ def each_vector(
     lanes: Lanes,
     visit: Callable[[Cursor, Value], None],
 ) -> None:
-    """A range of a flat index over `loops`, as vectors with their distances from its start."""
+    """Visit a range of a flat index over `loops` in vectors, with their distances from `start`."""
 
     def run(first: Coordinates, done: Value, length: Value) -> None:
         def vector(step: Value, lanes: Lanes, mask: Value | None) -> None:

@@ -1,15 +1,15 @@
 """Native code that shares one launch's tasks among threads, with no Python between tasks.
 
 The team is a block of `team_words` 64-bit words that starts zeroed. `lead` posts a job and works on
-it; threads inside `help` join in. The tasks are cut into a share for each seat, so that a thread
-meets the same memory in each launch, while its own caches still hold it. A thread that has done its
-share claims from the others, so a late helper does no harm.
+it; threads inside `help` join in. The tasks are cut into a share for each seat, and a thread keeps
+its seat. So it meets the same memory in each launch, while its own caches still hold it. A thread
+that has done its share claims from the others, so a late helper does no harm.
 """
 
 from compiler.backends.cpu.processor import Processor
 from compiler.codegen import llvm
 
-# In estimated instructions: the least that pays for waking a thread.
+# Waking a thread pays only for at least this many estimated instructions.
 THREAD_WORK = 1 << 19
 # A helper polls this many times for more work, about 0.2 ms in all, before it sleeps.
 PATIENCE = 12_000
@@ -19,8 +19,9 @@ _POLLS_PER_YIELD = 4096
 # A thread claims its share in this many parts, so that the others can take what it has left.
 CLAIMS_PER_THREAD = 16
 
-# Words 0 to 4 hold the job and its number, which word 16 repeats while helpers may join it, once.
-# Each seat has two cache lines: its next task, and the end of its share.
+# Words 0 to 4 hold the job: its kernel, arguments, seats, tasks in a claim, and number. Word 16
+# repeats the number while helpers may join, which each does once, and word 17 counts those that
+# have. From word 32 on, each seat has two cache lines, with its next task and the end of its share.
 _MODULE = """
 declare i32 @sched_yield()
 

@@ -35,6 +35,7 @@ from compiler.passes.scalar.scalarise import work_per_element
 
 # With more instructions than this for each vector, other warps' arithmetic hides a load's wait.
 _LONGEST_DOUBLED = 112
+# Finding an element's index takes this many instructions for each loop.
 _INDEX_DIVISION = 4
 # A longer body is limited by arithmetic, so it keeps its branches: redoing it would cost more.
 _LONGEST_REDONE = 100
@@ -59,6 +60,8 @@ def schedule(fusion: Fusion) -> LaunchConfig:
 
 
 class Map(NamedTuple):
+    """Each thread takes `vectors` vectors of `length` adjacent elements."""
+
     length: int
     vectors: int
     rows_are_whole: bool
@@ -131,7 +134,7 @@ class Map(NamedTuple):
 
 
 def _writer(points: Vectors, starts: list[Value]) -> Callable[[Access, Parts], None]:
-    """A dense result's place is the flat index itself, which needs no division."""
+    """What stores a result. A dense one's place is the flat index, which needs no division."""
 
     def write(access: Access, values: Parts) -> None:
         if access.strided:

@@ -56,7 +56,7 @@ class PtxEmitter(Emitter):
         return super().instruction(value, operands, width)
 
     def lookup(self, value: Value, lanes: Lanes) -> list[str]:
-        """Lookups by one index share an address, and differ only in the load's own offset."""
+        """Load from a constant table. Lookups by one index differ only in the load's offset."""
         dtype, starts = value.dtype, self._tables.setdefault(value.dtype, {})
         symbol, element = f"@{self.entry}_{dtype}_tables", llvm_type(dtype)
         if value.attr not in starts:
@@ -104,6 +104,7 @@ class PtxEmitter(Emitter):
         return self.usual_size(values) * copies > _LONGEST_UNROLLED or fast_path(values) is None
 
     def quotient(self, index: Value, divisor: str) -> Value:
+        """Divide by multiplying with the constants that the launch passes beside the divisor."""
         magic, shift = (self.arguments[f"{divisor}_{part}"] for part in ("magic", "shift"))
         return mul_high(index, magic) + index >> shift
 
@@ -113,7 +114,7 @@ class PtxEmitter(Emitter):
         return convert(self.register(UINT32, [read]), dtype)
 
     def shared(self, name: str, dtype: DType, elements: int) -> Pointer:
-        """Every use of a name is the same memory, which is as large as the largest asks."""
+        """An array in shared memory. All uses of a name share one, as large as the largest asks."""
         symbol = f"@{self.entry}_{name}"
         size = max(elements * dtype.itemsize, self._shared_bytes.get(name, 0))
         self._shared_bytes[name] = size
@@ -173,7 +174,7 @@ class PtxEmitter(Emitter):
             self.do(f'call void asm sideeffect "", "{kind}"({operand})')
 
     def vote(self, condition: Value) -> Value:
-        """Over the warp, all of whose threads must be here."""
+        """Whether the condition holds anywhere in the warp, all of whose threads must be here."""
         own = self.typed(self.any(condition))
         found = self.assign(f"call i1 @llvm.nvvm.vote.any.sync(i32 -1, {own})")
         return self.register(BOOLEAN, [found])

@@ -23,7 +23,10 @@ _POINTER = f"ptr {GLOBAL}"
 
 
 def can_share(fusions: Sequence[Fusion], schedule: Callable[[Fusion], LaunchConfig]) -> bool:
-    """Only nests of one family do, so that none has to live with another's registers."""
+    """Whether the nests can share a launch.
+
+    They must have one kind of schedule, so that none has to live with another's use of registers.
+    """
     if len(fusions) > _MOST_NESTS or any(fusion.nest.has_status for fusion in fusions):
         return False
     configs = list(map(schedule, fusions))
@@ -34,7 +37,7 @@ def can_share(fusions: Sequence[Fusion], schedule: Callable[[Fusion], LaunchConf
 
 
 def function(kernel: Definition, capability: int) -> tuple[str, dict[str, str]]:
-    """Its text, and the globals that it uses."""
+    """The text of a kernel's function, and the globals that it uses."""
     out, members = PtxEmitter(kernel.name, capability, kernel.shared_bytes), kernel.members
     prefixes = [f"%nest{at}_" if kernel.siblings else "%" for at in range(len(members))]
     named = list(zip(prefixes, members, strict=True))
@@ -63,7 +66,10 @@ def function(kernel: Definition, capability: int) -> tuple[str, dict[str, str]]:
 
 
 def _emit_shared(out: PtxEmitter, member: Definition, prefixes: dict[Value, str]) -> None:
-    """`prefixes` has the arguments of each nest that is like `member`, by when they are meant."""
+    """Write the code that several like nests share.
+
+    `prefixes` maps the condition that chooses each nest to the prefix of its parameters' names.
+    """
     (_, first), *others = prefixes.items()
 
     def picked(kind: str, name: str) -> str:
@@ -82,7 +88,10 @@ def _emit_shared(out: PtxEmitter, member: Definition, prefixes: dict[Value, str]
 def _bind(
     out: PtxEmitter, member: Definition, argument: Callable[[str, str], str]
 ) -> list[Pointer]:
-    """`argument` gives the register of a parameter, from its LLVM type and its name."""
+    """Give the emitter a nest's scalars, and return its buffers' pointers.
+
+    `argument` gives the register of a parameter, from its LLVM type and its name.
+    """
     out.arguments = {
         name: out.register(dtype, [argument(llvm_type(dtype), name)])
         for name, dtype in member.scalars

@@ -19,7 +19,7 @@ class FastPath(NamedTuple):
 
 
 def fast_path(values: Sequence[Value]) -> FastPath | None:
-    """None for a body that loops whatever its inputs."""
+    """The values without their rare paths, or None for a body that loops whatever its inputs."""
     new: dict[Value, Value] = {}
     conditions: dict[Value, None] = {}
     for value in walk(values, children=eager_operands):

@@ -62,11 +62,13 @@ def schedule(fusion: Fusion) -> LaunchConfig:
 
 
 class Scan(NamedTuple):
+    """`team` threads share a range, and each loads `groups` terms a trip."""
+
     team: int
     groups: int
 
     def emit(self, body: PtxBody) -> None:
-        """A warp shuffles as one, so threads past an end repeat the last element, unstored."""
+        """Write the kernel. A warp shuffles as one, so idle threads repeat the last element."""
         out, scans, dtype = body.out, carries(body.nest), body["terms"].dtype
         thread = out.special("tid.x", dtype)
         lane = thread & self.team - 1

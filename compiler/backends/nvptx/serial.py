@@ -25,6 +25,7 @@ _MOST_SWEPT_IF_SHARED = 1 << 16
 
 
 def _suits(costs: NestCosts) -> bool:
+    """Whether a loop runs quicker as one serial nest than as launches."""
     if costs.is_shared:
         return all(x.is_cut or surely_at_most(x.work, _MOST_SWEPT_IF_SHARED) for x in costs.sweeps)
     inner = [*(x.work for x in costs.sweeps), *costs.shareable]
@@ -68,14 +69,14 @@ class _Writer(SerialWriter[PtxEmitter]):
         out.when(thread < out.arguments["tasks"], own_trips)
 
     def _share(self, loops: list[For], thread: Value) -> None:
-        """Neighbouring threads make neighbouring trips of the innermost loop."""
+        """Share the loops' trips, so that neighbouring threads make neighbouring inner trips."""
         extents = [maximum(x, 0) for x in self.evaluate([loop.extent for loop in loops])]
         trips = extents[0]
         for extent in extents[1:]:
             trips *= extent
 
         def trip(number: Value) -> None:
-            self.stop_if_told()  # A thread's counters may all miss the trips at which a loop looks.
+            self.stop_if_told()  # A thread may get none of the trips at which a loop polls.
             for loop, extent in reversed(list(zip(loops, extents, strict=True))[1:]):
                 self.variables[loop.counter], number = number % extent, number / extent
             self.variables[loops[0].counter] = number

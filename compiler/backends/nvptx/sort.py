@@ -59,7 +59,7 @@ class Sort(NamedTuple):
 
         def sort_runs_of(size: Value) -> State:
             def compare_at(distance: Value) -> State:
-                """A size's first step compares its two halves from the middle outwards."""
+                """One step of the network. A size's first step goes from the middle outwards."""
                 flipped = select(eq(2 * distance, size), size - 1, distance)
 
                 def compare(pair: Value) -> None:
@@ -87,7 +87,7 @@ class Merge(NamedTuple):
     tile: int
 
     def emit(self, body: PtxBody) -> None:
-        """The block loads its stretch of both runs, and each thread merges a few keys of that."""
+        """Write a kernel whose block loads a stretch of both runs, and whose threads merge it."""
         out, tile, length = body.out, _Tile(body, self.tile), body["length"]
         run, keys = tile.anchor.args
         run, source = convert(body[run.attr], length.dtype), body.pointers[keys.attr.of.slot]
@@ -126,6 +126,8 @@ class Merge(NamedTuple):
 
 
 class _Tile:
+    """A block's keys in shared memory, and the rows and places that they belong to."""
+
     def __init__(self, body: PtxBody, size: int) -> None:
         self.body, self.size, out, dtype = body, size, body.out, body["length"].dtype
         (self.anchor,) = body.nest.find(body.nest.kind)
@@ -135,7 +137,7 @@ class _Tile:
         self.first_row, self.start = row_block * (size >> body["run_bits"]), run * size
 
     def each_slot(self, visit: Callable[[Value, Value, Vectors], None]) -> None:
-        """`visit` gets a slot, whether it is more than padding, and its point."""
+        """Call `visit` with each slot, whether it holds a key and not padding, and its point."""
         body, bits = self.body, self.body["run_bits"]
 
         def one(slot: Value) -> None:

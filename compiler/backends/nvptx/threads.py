@@ -20,11 +20,12 @@ PtxBody = KernelBody[PtxEmitter]
 
 BLOCK = 256
 WARP = 32
-# An H100's. Launches are cut to fill this many, whatever the card, so that shapes alone decide
-# the order of a sum.
+# An H100 has this many. Launches are cut to fill them whatever the card, so that shapes alone
+# decide the order of a sum.
 MULTIPROCESSORS = 132
 
-# Of a thread's 255 registers. The rest are for addresses and the steps of the math.
+# Elements may take this many of a thread's 255 registers. The rest are for addresses and the steps
+# of the math.
 _WORDS_IN_REGISTERS = 128
 # A reduction holds a term, a running part and a total.
 _VALUES_PER_REDUCTION = 3
@@ -50,7 +51,10 @@ def most_elements(nest: Nest) -> int:
 
 
 def index_type(*reaches: int) -> DType:
-    """Division by a constant needs the top bit free, and a block may overshoot the last index."""
+    """The type of a kernel's indices, which is uint32 if they stay well below 2^31.
+
+    Division by a constant needs the top bit free, and a block may overshoot the last index.
+    """
     return UINT32 if all(reach < 2**31 - 2**20 for reach in reaches) else UINT64
 
 
@@ -71,7 +75,7 @@ def divisor_scalars(dtype: DType, values: Mapping[str, int]) -> dict[str, Scalar
 
 
 def extent_scalars(fusion: Fusion, dtype: DType) -> dict[str, Scalar]:
-    """Nothing is ever divided or multiplied by the outermost extent."""
+    """The loops' extents as divisors. The outermost is left out, as no index needs it."""
     return divisor_scalars(
         dtype, {f"extent{i}": size for i, size in enumerate(fusion.extents) if i}
     )
@@ -89,7 +93,7 @@ class Vectors(NamedTuple):
 
     @property
     def mask(self) -> None:
-        """A thread is never given a point outside the nest."""
+        """There is no mask, since a thread is never given a point outside the nest."""
 
     def coordinate(self, loop: int, dtype: DType) -> Value:
         out, steps = self.body.out, range(self.length if loop == self.body.nest.rank - 1 else 1)

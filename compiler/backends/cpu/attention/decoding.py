@@ -1,7 +1,7 @@
-"""Attention with few queries on the host, which reads each key and value once, as they lie.
+"""Attention with few queries on the host, which reads each key and value once, where it lies.
 
-A task has up to four queries. The lanes go along the depth for the products, along the keys for
-the softmax, and along the columns for the sums.
+A task has up to four queries. The lanes go along the depth for the products, along the keys for the
+softmax, and along the columns for the sums.
 """
 
 import functools
@@ -44,7 +44,7 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
 
 
 def launch(fusion: Fusion, schedule: Schedule, rows: int) -> LaunchConfig:
-    """For either kernel of attention: a task for each tile of this many queries."""
+    """The launch of either attention kernel, with a task for each tile of `rows` queries."""
     queries, keys, depth, columns = fusion.extents[-4:]
     query_tiles = ceil_div(queries, rows)
     return launch_config(
@@ -86,6 +86,8 @@ class _Rows(NamedTuple):
 
 
 class _Queries:
+    """One task: a few queries, and their running sums on the stack."""
+
     def __init__(self, body: CpuBody, task: Value, schedule: DecodingAttention) -> None:
         self.body, self.out, self.schedule = body, body.out, schedule
         nest = self.nest = AttentionNest(body.nest)
@@ -104,7 +106,7 @@ class _Queries:
         return _Rows(self.body, self.out.stack(self.nest.dtype, self.schedule.rows * pitch), pitch)
 
     def _at(self, row: Value) -> dict[int, Value]:
-        """Rows past the last query repeat it."""
+        """The point of a row's query. Rows past the last query repeat it."""
         return {**self.batch, self.nest.query: self.first + minimum(row, self.count - 1)}
 
     def _load(
@@ -124,7 +126,7 @@ class _Queries:
         out.loop(0, self.count, 1, self._store)
 
     def _prepare(self, row: Value, first: Value, last: Value) -> State:
-        """Sets a row up, and widens the task's range of keys to hold its own."""
+        """Set a row up, and widen the task's range of keys to hold the row's own."""
         out, nest, vector = self.out, self.nest, self.vector
 
         def copy(step: Value, _: Lanes, mask: Value) -> None:
@@ -155,7 +157,7 @@ class _Queries:
     def _load_and_prefetch(
         self, x: Value, key: Value, loop: int, at: Value, lanes: Lanes, mask: Value | None
     ) -> Value:
-        """Part of a key or a value. That of the next block is prefetched meanwhile."""
+        """Load part of a key or a value, and prefetch the same part a block later."""
         point = {**self.batch, self.nest.key: key, loop: at}
         for access in accesses_under([x]):
             index = self.body.offset(access, point | {self.nest.key: key + _BLOCK}, INT64)
@@ -163,7 +165,7 @@ class _Queries:
         return self._load(x, point, loop, lanes, mask)
 
     def _multiply_keys(self, start: Value, skip: Value) -> None:
-        """One vector of products for each query."""
+        """Leave each query's products with one vector of keys on the stack."""
         together, width = self.schedule.lanes.copies, self.vector.width
         parts = [self._products(start + skip + at) for at in range(0, width, together)]
         for row, sums in enumerate(zip(*parts, strict=True)):
@@ -198,6 +200,7 @@ class _Queries:
         return even + odd
 
     def _weigh(self, first: Value, length: Value, row: Value) -> None:
+        """Replace a row's products by its weights, and update its peak and its total."""
         out, nest, vector, zero = self.out, self.nest, self.vector, const(0, INT64)
         (start, stop), peak = self._range(row), self.peaks.get(row, 0, vector)
 

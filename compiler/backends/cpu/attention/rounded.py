@@ -32,7 +32,10 @@ _KEY_PAIRS = LONGEST_RUN // PAIR
 
 
 class RoundedOperands:
-    """The queries and the weights are the caller's arrays, with a row of lanes for each step."""
+    """A block's rounded keys and values, and the products that use them.
+
+    The queries and the weights are the caller's arrays, with a row of lanes for each step.
+    """
 
     def __init__(self, body: CpuBody, batch: Coordinates, lanes: Lanes, rows: int) -> None:
         self.body, self.out, self.batch = body, body.out, batch
@@ -42,7 +45,7 @@ class RoundedOperands:
         self._values = self.out.stack(FLOAT32, _KEY_PAIRS * WIDEST_HEAD)
 
     def pair_rows(self, array: Pointer, length: Value) -> None:
-        """Replaces the first rows of an array by half as many rows of pairs."""
+        """Replace the first rows of an array by half as many rows of pairs."""
         out, lanes = self.out, self.lanes
 
         def pair(row: Value) -> None:

@@ -17,12 +17,14 @@ from compiler.ir.sizes import ceil_div, surely_at_most, surely_multiple
 from compiler.ir.value import Value
 from compiler.passes.attention.decoding import are_few, is_row_major, split_keys, splits_for
 
+# Up to this many queries take the decoding kernel.
 _FEW_QUERIES = 12
 # With fewer tasks, the keys are split, so that the threads get even shares.
 _ENOUGH_TASKS = 16
 
 
 def prepared(attention: Attention) -> Value | None:
+    """The attention as a node that a kernel can run, or None if reductions are quicker."""
     (*batch, queries, keys), k, v = attention.scores, attention.k, attention.v
     if are_few(queries, keys, _FEW_QUERIES) and is_row_major(k) and is_row_major(v):
         tasks = math.prod(batch) * ceil_div(queries, decoding.MOST_ROWS)
@@ -33,7 +35,10 @@ def prepared(attention: Attention) -> Value | None:
 
 
 def _widened(x: Value) -> Value:
-    """Keys and values are read an element at a time, which is too slow a way to widen halves."""
+    """The keys or values, stored as float32 if they are halves.
+
+    The kernel reads them an element at a time, which is too slow a way to widen them.
+    """
     source = chain_end(x, lambda y: y.op in ("reshape", "broadcast", "view"))
     is_half = source.op == "cast" and source.args[0].dtype in HALF
     return stored_within(x, source) if is_half else x

@@ -1,9 +1,9 @@
-"""Attention on the host, with an online softmax.
+"""Attention with many queries on the host, with an online softmax.
 
 A task is two vectors of queries, one query to a lane. So a row's maximum and sum need no shuffles,
 and the keys and values are broadcast from wherever they lie. It takes the keys a block at a time,
-and scales down its sums whenever a block raises the maximum. Keys that none of its queries sees
-are skipped. `decoding.py` has the kernel for few queries.
+and scales down its sums whenever a block raises the maximum. Keys that none of its queries sees are
+skipped. `decoding.py` has the kernel for few queries.
 """
 
 import functools
@@ -39,6 +39,7 @@ class TiledAttention(NamedTuple):
     lanes: Lanes
     # The keys, or the columns, whose sums are in registers together.
     rows: int
+    # How many runs the depth is cut into, to keep a score within the error bound.
     depth_runs: int
     # Whether it multiplies in bfloat16.
     rounds: bool
@@ -48,7 +49,7 @@ class TiledAttention(NamedTuple):
 
 
 class _Queries:
-    """Each array on the stack has a row of lanes for each key, step of the depth, or column."""
+    """One task's queries. An array on the stack has a row of lanes for each key, step or column."""
 
     def __init__(self, body: CpuBody, task: Value, schedule: TiledAttention) -> None:
         self.body, self.out, self.schedule, self.lanes = body, body.out, schedule, schedule.lanes
@@ -67,7 +68,7 @@ class _Queries:
             else None
         )
         loads = [x for x in walk([nest.score], {nest.product}) if x.op == "load"]
-        # Masks and biases that lie along the keys are turned a block at a time.
+        # Masks and biases that lie along the keys are transposed a block at a time.
         self.transposed = {
             x.attr.of: self._stack(body.pointers[x.attr.of.slot].part, LONGEST_RUN)
             for x in loads
@@ -132,7 +133,10 @@ class _Queries:
         start: Value,
         length: Value,
     ) -> None:
-        """Copy what lies along `loop`, a square at a time. Lanes past the last query repeat it."""
+        """Copy what lies along `loop` to an array, with a query in each lane.
+
+        It goes a square of registers at a time. Lanes past the last query repeat it.
+        """
         out, single = self.out, self.lanes.single
 
         def square(lane: Value, step: Value, mask: Value | None) -> None:
@@ -153,6 +157,7 @@ class _Queries:
         out.loop(const(0, INT64), self.lanes.total, single.width, squares)
 
     def _block(self, start: Value, peak: Value, total: Value, lost: Value) -> State:
+        """Attend to one block of keys, and give the new peak, total and compensation."""
         out, lanes, rows = self.out, self.lanes, self.schedule.rows
         length = minimum(self.stop - start, LONGEST_RUN)
         if self.rounded:
@@ -213,7 +218,7 @@ class _Queries:
                 )
 
     def _prefetch(self, lane: Value) -> None:
-        """One query of the next task, and one row of this one's results."""
+        """Prefetch one query of the next task, and one row of this task's results."""
         body, query = self.body, self.first + lane
 
         def row(access: Access, query: Value, loop: int) -> None:
@@ -231,7 +236,7 @@ class _Queries:
             row(store.access, query, self.column)
 
     def _scores(self, first: Value, length: Value, peak: Value, is_open: bool) -> State:
-        """Turns a block's products into its scores, and gives the new peak."""
+        """Replace a block's products by its scores, and give the new peak."""
         nest, (start, stop) = self.nest, self.ranges
         formula = nest.open_score if is_open else nest.score
         for access in accesses_under([formula]):

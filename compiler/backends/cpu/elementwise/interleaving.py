@@ -27,10 +27,12 @@ from compiler.ir.value import Value, const
 from compiler.passes.scalar.scalarise import work_per_element
 
 _MOST_COLUMNS, _LEAST_ROWS = 4, 8
+# The body is written once for each column, and may take this many instructions in all.
 _MOST_UNROLLED = 2000
 
 
 def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig | None:
+    """The launch of an interleaving kernel, or None if the nest does not suit one."""
     nest, (*planes, rows, columns) = fusion.nest, (1, *fusion.extents)
     if nest.rank < 2 or not nest.has_dense_stores or any(x.args for x in nest.find("load")):
         return None

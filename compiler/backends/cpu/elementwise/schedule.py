@@ -87,8 +87,11 @@ def _choose(fusion: Fusion, processor: Processor) -> "Map":
 
 class Map(NamedTuple):
     width: int
+    # Whether a trip takes several registers.
     unrolls: bool
+    # Whether short rows are taken together, as one flat run.
     packs_rows: bool
+    # Whether the stores bypass the cache.
     streaming: bool
 
     def emit(self, body: CpuBody) -> None:
@@ -128,7 +131,7 @@ class Map(NamedTuple):
 
 
 def _row_numbers(body: CpuBody, width: int) -> Pointer:
-    """Read from a column's place, it gives how many rows further on each lane is."""
+    """A table that, read from a column's place, gives how many rows further on each lane is."""
     out, columns = body.out, body.extent(body.nest.rank - 1)
     dtype = sized("unsigned", min(64, 8 * out.processor.vector_bytes // width))
     table = out.stack(dtype, (_SHORT_ROW + 1) * width)
@@ -169,7 +172,10 @@ class _PackedRows:
         self.out.sweep(const(0, INT64), self.rows * self.columns, self.lanes, self._visit)
 
     def _repeat(self, access: Access) -> Pointer:
-        """The row's last register goes first, so what it holds past the end is overwritten."""
+        """A table on the stack that repeats the one row of an operand.
+
+        The row's last register goes first, so what that holds past the row's end is overwritten.
+        """
         out, pointer, lanes = self.out, self.body.pointers[access.slot], self.lanes.single
         table = out.stack(pointer.dtype, (_SHORT_ROW + 1) * lanes.width + self.lanes.total)
         first = self.body.offset(access, {**self.at, self.last: const(0, INT64)}, INT64)
@@ -185,7 +191,7 @@ class _PackedRows:
         return table
 
     def _row_and_column(self, place: Value) -> tuple[Value, Value]:
-        """A task is short enough for this rounded reciprocal to divide exactly."""
+        """Divide a place by the row's length. In so short a task, a reciprocal is exact."""
         row = place * ((1 << 32) / self.columns + 1) >> 32
         return row, place - row * self.columns
 
@@ -214,6 +220,7 @@ class _PackedRows:
         return {**self.at, self.last - 1: self.at[self.last - 1] + rows, self.last: columns}
 
     def _spread(self, access: Access, place: Value) -> Parts:
+        """One register of an operand that has an element for each row."""
         out, lanes = self.out, self.lanes.single
         row, column = self._row_and_column(place)
         index, mask = (

@@ -1,7 +1,7 @@
 """Elementwise nests on the host with a load that runs across them. A task is a tile.
 
-Such an operand is read along its own rows, turned in registers and laid out on the stack. The body
-then reads it from there as it would a dense operand.
+Such an operand is read along its own rows, transposed in registers and laid out on the stack. The
+body then reads it from there as it would a dense operand.
 """
 
 import math
@@ -28,11 +28,12 @@ from compiler.ir.machine import minimum
 from compiler.ir.sizes import ceil_div, smallest
 from compiler.ir.value import Value
 
+# At most this many operands are transposed. Any others are gathered.
 MOST_STAGED = 4
 # Thinner operands are read with a short stride, or as packed rows.
 LEAST_SIDE = 5
 _ROWS, _COLUMNS = 64, 64
-# Turning a square of registers takes side * log2(side) shuffles.
+# Transposing a square of registers takes side * log2(side) shuffles.
 _MOST_SIDE = 16
 
 

@@ -39,6 +39,8 @@ _HEIGHTS = (REGISTER_ROWS, 4, 2)
 
 
 class Blocks(TilePart):
+    """The general kernel of a tile."""
+
     def __init__(self, tile: Tile, last_strip: int = 0) -> None:
         """Only `last_strip` registers of the last strip are multiplied, unless that is 0."""
         super().__init__(tile)
@@ -157,14 +159,14 @@ class Blocks(TilePart):
         out.loop(0, steps.length, matrices.longest_run, one_run)
 
     def _resized(self, value: Value, lanes: Lanes, wanted: Lanes) -> Value:
-        """Its first registers, with zeros after them if more are wanted."""
+        """A value's first registers, with zeros after them if more are wanted."""
         if lanes == wanted:
             return value
         registers = self.out.pieces(value, lanes) + [const(0, value.dtype)] * wanted.copies
         return self.out.join(registers[: wanted.copies], wanted.single)
 
     def _a(self, at: Coordinates, k: Value) -> Parts:
-        """Where the depth comes in groups, each is read as one word."""
+        """An element of A, `k` steps on. If the depth comes in groups, each is read as a word."""
         operand, word = (
             self.tile.product.args[: self.matrices.parts],
             INT32 if self.tile.group > 1 else None,
@@ -188,7 +190,7 @@ class Blocks(TilePart):
         each_run(self.body, self.loops.depth, steps.start, steps.start + steps.length, run)
 
     def _prefetch_a(self, at: Coordinates, length: Value) -> None:
-        """The same steps of the six rows that follow these, along the last of their loops."""
+        """Prefetch the same steps of the six rows that follow these."""
         out, along, inner = self.out, self.loops.rows[-1], self.loops.depth[-1]
 
         def prefetch(access: Access, k: Value) -> None:

@@ -112,7 +112,7 @@ def _in_words(a: Value, dtype: DType, group: int) -> Value:
 
 
 def _of_whole_words(a: Value, image: Value) -> Value:
-    """The same view, of an image that has one word for each pixel, such as red, green and blue."""
+    """The view `a`, read from an image that has one word for each pixel, such as RGBA."""
     group, moved, words = image.shape[-1], a.args[0], _joined(image, -1)
     if moved.op != "view":
         return a

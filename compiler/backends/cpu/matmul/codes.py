@@ -58,7 +58,7 @@ class CodePanels(TilePart):
         return (first + number) * self.lanes.total
 
     def _read(self, panels: Pointer, place: Value) -> Value:
-        """Unpacking leaves too few loads in flight for a processor's own prefetching to keep up."""
+        """Load a panel's row and prefetch a later one, as unpacking keeps few loads in flight."""
         self.out.prefetch(panels, place + _ROWS_AHEAD * self.lanes.total, self.lanes.total, True)
         return read(self.out, panels, place, self.lanes)[0]
 
@@ -73,7 +73,7 @@ class CodePanels(TilePart):
 
 
 class UnpackedPanels(CopiedPanels):
-    """For several rows, a block of the depth is unpacked once, onto the stack."""
+    """Panels for several rows, into which each block of the depth is unpacked once."""
 
     def fill(self, steps: DepthRange) -> None:
         codes = CodePanels(self.tile)
@@ -92,5 +92,5 @@ class UnpackedPanels(CopiedPanels):
         self.tile.each_strip(one_strip)
 
     def prefetcher(self, strip: Strip, row: Value, steps: DepthRange) -> Prefetch:
-        """The codes are prefetched as they are unpacked."""
+        """Nothing is left to prefetch, since `fill` does so as it unpacks."""
         return lambda _first, _k: None

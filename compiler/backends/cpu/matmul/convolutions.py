@@ -67,7 +67,7 @@ def _suits_winograd(x: Value, filter: Value, slides: Slides, is_packed: bool, wo
 
 
 def _with_even_channels(x: Value, filter: Value, slides: Slides) -> Value:
-    """With a channel of zeros, as after red, green and blue, no pair lies across two pixels."""
+    """The convolution with an extra channel of zeros, so that no pair lies across two pixels."""
     zero, around = const(0, x.dtype), [(slide.before, slide.after) for slide in slides.values()]
     x = pad(x, [(0, 0), *around, (0, 1)], zero)
     filter = pad(filter, [*[(0, 0)] * len(slides), (0, 1), (0, 0)], zero)

@@ -16,10 +16,12 @@ from compiler.ir.machine import minimum, select
 from compiler.ir.value import Value, const
 
 _MOST_ROWS = 3 * REGISTER_ROWS
+# This many rows of B are read side by side.
 _STREAMS = 8
 
 
 def suits_few_rows(tile: Tile) -> bool:
+    """Whether the kernel for few rows can read this product's operands where they lie."""
     in_order = tile.b_is_in_rows and tile.loops.a_along_depth
     return in_order and tile.matrices.parts == 1 and tile.lanes.copies in (2, 4)
 

@@ -14,12 +14,12 @@ from compiler.passes.fusion.space import Indexer, IterationSpace
 
 
 def only_moves(x: Value) -> bool:
-    """Whether each of its elements is one of its operand's."""
+    """Whether each element of `x` is one of its operand's."""
     return x.op in ("reshape", "broadcast") or (x.op == "view" and not x.attr.padded)
 
 
 def padded_to(x: Value, axis: int, multiple: int) -> Value:
-    """With zeros at the end of an axis, up to a multiple of that size."""
+    """`x` with zeros at the end of an axis, up to a multiple of this size."""
     if surely_multiple(x.shape[axis], multiple):
         return x
     extra = round_up(x.shape[axis], multiple) - x.shape[axis]
@@ -27,7 +27,7 @@ def padded_to(x: Value, axis: int, multiple: int) -> Value:
 
 
 def lies_along_rows(x: Value) -> bool:
-    """Whether the neighbours along its last axis are neighbours in memory."""
+    """Whether the neighbours along the last axis of `x` are neighbours in memory."""
     flat = _position(x, chain_end(x, only_moves))
     return flat is not None and any(
         isinstance(digits, Digits) and surely_equal(digits.low, 1) and surely_equal(stride, 1)
@@ -86,6 +86,7 @@ def _position(x: Value, source: Value) -> Affine | None:
 
 
 def in_panels(b: Value, lanes: Lanes, group: int) -> Value:
+    """B as a panel for each strip of columns: [strips, steps, columns, group], zero-padded."""
     rank = len(b.shape) - 2
     b = padded_to(padded_to(b, rank, group), rank + 1, lanes.total)
     *batch, depth, columns = b.shape

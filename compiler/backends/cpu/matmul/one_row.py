@@ -23,21 +23,22 @@ from compiler.ir.value import Value, const
 
 # This many steps of codes are unpacked without a loop.
 _UNROLLED_STEPS = 32
-# Independent sums, in registers, that hide the latency of a multiply-add.
+# This many independent registers of sums hide the latency of a multiply-add.
 _CHAINS = 6
-_LINES_FETCHED = 256
+# At most this many cache lines of the row are prefetched.
+_LINES_PREFETCHED = 256
 _ZERO = const(0, INT64)
 
 
 class OneRow(TilePart):
-    """With plain weights it adds in the order that `Blocks` does, and so gives the same bits."""
+    """The kernel of one row. With plain weights it gives the same bits as `Blocks` does."""
 
     def emit(self) -> None:
         self._prefetch_row()
         self.tile.each_strip(self._strip)
 
     def _prefetch_row(self) -> None:
-        """Another core has just written it, and each line would otherwise be a wait of its own."""
+        """Prefetch the row. Another core has just written it, so each line would be a wait."""
         for access in accesses_under(self.tile.product.args[:1]):
             if access.step(self.loops.depth[-1]) == 1:
                 pointer, at = self.body.pointers[access.slot], self.matrices.at(_ZERO, _ZERO)
@@ -45,7 +46,7 @@ class OneRow(TilePart):
                     self.body.offset(access, at, INT64),
                     CACHE_LINE // pointer.dtype.itemsize,
                 )
-                stop = start + minimum(self.body["depth"], _LINES_FETCHED * line)
+                stop = start + minimum(self.body["depth"], _LINES_PREFETCHED * line)
                 self.out.loop(
                     start,
                     stop,
@@ -54,7 +55,7 @@ class OneRow(TilePart):
                 )
 
     def _prefetch_results(self, strip: Strip) -> None:
-        """So too may the lines that a strip's results are added to, and those that they go in."""
+        """Prefetch the lines that a strip's results are added to, and those that they go in."""
         nest, at = self.body.nest, self.matrices.at(_ZERO, column=strip.column)
         loads = [x for x in walk(nest.results, nest.find("dot")) if x.op == "load" and not x.args]
         stores = [store.access for store in nest.stores]

@@ -37,14 +37,15 @@ LEAST_BITS = 16
 _MOST_PADDING = 2
 # Up to this many registers of columns, it matters how full the last strip is.
 _FEW_REGISTERS = 32
-# Two threads cannot share the few strips of four that these make, but can their strips of three.
+# These numbers of registers make a few strips of four, and an odd number, which two threads cannot
+# share evenly. So they are cut into strips of three.
 _ODD_IN_FOURS = (12, 36, 60)
 # A deep product with this few results has too few tiles, and is split along its depth.
 _FEW_RESULTS = 256 * 256
 _SPLITS, _SHALLOWEST_SPLIT = 12, 1024
 # Rounding an element in every call pays once it is multiplied this many times.
 _LEAST_USES = 64
-# With weights it pays from this depth and this many columns on.
+# Rounding for a product with weights pays from this depth and this many columns on.
 _SHALLOWEST_ROUNDED, _FEWEST_ROUNDED = 16, 16
 # Smaller matrices of a batch are read in place.
 _LEAST_BATCHED = 32
@@ -149,7 +150,7 @@ def _split(a: Value, b: Value) -> Value:
 
 
 def _with_padding_stored(x: Value) -> Value:
-    """A convolution's windows can then be read in place, with no test of where they are."""
+    """A convolution's windows over a padded copy, so that they are read with no bounds test."""
     image = chain_end(x, only_moves)
     is_worth_it = image.op == "pad" and not surely_at_most(_MOST_PADDING * x.size, image.size)
     return stored_within(x, image) if is_worth_it else x

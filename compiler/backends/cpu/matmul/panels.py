@@ -22,18 +22,20 @@ from compiler.ir.machine import convert, eq, minimum, select
 from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value, const
 
-# Called at each step of a run, with the run's distance into its block and the step's into the run.
+# A prefetcher is called at each step of a run, with the run's distance into its block and the
+# step's into the run.
 Prefetch = Callable[[Value, Value], None]
 _ROWS_TOGETHER = 8
 
 
 class PackedPanels(TilePart):
-    """Those that a launch has made beforehand, as a set-up does of a model's weights."""
+    """Panels that a launch has made beforehand, as a set-up does of a model's weights."""
 
     def fill(self, steps: DepthRange) -> None:
-        """They are full already."""
+        """Nothing is to be copied, since packed panels are full already."""
 
     def row(self, strip: Strip, steps: DepthRange, first: Value, k: Value) -> Parts:
+        """A strip's columns of B, at step `first + k` of a block."""
         out, total = self.out, self.lanes.total
         panels = self.body.pointers[self.matrices.b_accesses[0].slot]
         panels = panels._replace(dtype=INT32) if self.tile.group > 1 else panels
@@ -49,7 +51,7 @@ class PackedPanels(TilePart):
         return self.tile.panel_number(strip) * self.body["depth"] + k
 
     def prefetcher(self, strip: Strip, row: Value, steps: DepthRange) -> Prefetch:
-        """Weights come from far memory, so each six rows prefetch a share of the next block."""
+        """Prefetch a share of the next block with each six rows, as weights are not cached."""
         panels, depth = self.body.pointers[self.matrices.b_accesses[0].slot], self.body["depth"]
         row_bytes = self.lanes.total * (4 if self.tile.group > 1 else panels.dtype.itemsize)
         end = steps.start + steps.length
@@ -67,7 +69,7 @@ class PackedPanels(TilePart):
 
 
 class CopiedPanels(TilePart):
-    """On the stack, a block at a time."""
+    """Panels that are copied to the stack, a block of the depth at a time."""
 
     def __init__(self, tile: Tile) -> None:
         super().__init__(tile)
@@ -109,13 +111,14 @@ class CopiedPanels(TilePart):
                     lambda x: self.tile.each_vector(x, functools.partial(vector, x))
                 )
 
-            # A few rows at a time across the strips, which a processor can see coming.
+            # It copies a few rows at a time across the strips, an order that a processor can
+            # predict.
             out.loop(0, count, _ROWS_TOGETHER, some_rows)
 
         each_run(self.body, loops.depth, steps.start, steps.start + steps.length, run)
 
     def _fill_transposed(self, strip: Strip, steps: DepthRange) -> None:
-        """Where B's columns lie along memory: a square at a time, turned in registers."""
+        """Fill a panel from a B whose columns lie along memory, a square of registers at a time."""
         out, lanes, zero = self.out, self.lanes.single, const(0, INT64)
 
         def square(skip: Value, k: Value, mask: Value | None) -> None:
@@ -138,7 +141,7 @@ class CopiedPanels(TilePart):
         out.loop(zero, self.lanes.total, lanes.width, squares)
 
     def prefetcher(self, strip: Strip, row: Value, steps: DepthRange) -> Prefetch:
-        """B's rows lie too far apart for a processor to guess, so each step prefetches a line of them.
+        """Prefetch a line of B at each step, as its rows lie too far apart to be predicted.
 
         After the last block comes the next tile's first, or the next batch's.
         """

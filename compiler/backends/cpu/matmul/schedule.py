@@ -22,6 +22,7 @@ from compiler.ir.sizes import ceil_div, largest, round_up, smallest, surely_at_m
 from compiler.ir.value import Value
 from compiler.passes.scalar.scalarise import work_per_element
 
+# A tile's width is counted in rows of this many bytes of sums.
 _ROW_BYTES = 256
 # A tile that copies B is taller, to spread the copy's cost.
 _MOST_TILE_ROWS, _MOST_PACKED_TILE_ROWS = 44 * REGISTER_ROWS, 22 * REGISTER_ROWS
@@ -83,7 +84,7 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
 
 
 def _last_strip(columns: int, lanes: Lanes) -> int:
-    """Its registers, if it leaves enough of them empty to pay for code of its own, or else 0."""
+    """The last strip's registers, if it is narrow enough to pay for code of its own, or else 0."""
     registers = ceil_div(columns, lanes.width)
     for own in range(1, lanes.copies):
         is_worth_it = surely_at_most(registers, _LEAST_SAVING * (lanes.copies - own))
@@ -93,7 +94,7 @@ def _last_strip(columns: int, lanes: Lanes) -> int:
 
 
 def _tile_width(tile_rows: int, columns: int, work: int, row_columns: int) -> int:
-    """In rows of 256 bytes. A low tile is wide, as reading B then takes most of its time."""
+    """A tile's width, in rows of 256 bytes. A low tile is wide, as its time goes to reading B."""
     fitting = smallest(
         WIDEST_TILE,
         SUM_ROWS // tile_rows,
@@ -107,6 +108,7 @@ class Tiled(NamedTuple):
     lanes: Lanes
     strips_in_row: int
     loops: ProductLoops
+    # The registers of the last strip if it has narrower code of its own, or else 0.
     last_strip: int
     is_one_row: bool
 

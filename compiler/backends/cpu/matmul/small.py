@@ -18,6 +18,7 @@ from compiler.ir.sizes import ceil_div, largest, surely_at_most
 from compiler.ir.value import Value, const
 
 _LARGEST_SIDE = 32
+# Up to this many rows and steps are written out with no loop.
 _TINY = 4
 
 
@@ -29,7 +30,7 @@ def schedule(fusion: Fusion, processor: Processor, loops: ProductLoops) -> Launc
         return None
     dtype = element_type(fusion.nest)
     lanes = strip_lanes(columns, dtype, processor, is_packed=False)
-    # Gathering a transposed B is slower than turning it, but for the smallest.
+    # A transposed B would be gathered here, which pays only for the smallest.
     if columns > lanes.total or (loops.b_along_depth and columns > _TINY):
         return None
     task_batches = largest(1, task_elements(fusion) // (rows * lanes.total))
@@ -90,7 +91,7 @@ class Small(NamedTuple):
                 along_row(row).store(body.nest.stores, matrices.anchors(own))
 
         def some_rows(first: Value) -> None:
-            """Rows past the last repeat it, and store the same again."""
+            """Multiply `height` rows. Those past the last repeat it, and store the same again."""
             rows = [minimum(first + row, body["rows"] - 1) for row in range(self.height)]
             self._prefetch_ahead(body, matrices, first)
             multiply(rows, body["depth"])
@@ -101,7 +102,7 @@ class Small(NamedTuple):
             out.loop(0, body["rows"], self.height, some_rows)
 
     def _prefetch_ahead(self, body: CpuBody, matrices: Matrices, first_row: Value) -> None:
-        """These rows' share of a later batch, as a matrix is read in bursts too short to guess."""
+        """Prefetch these rows' share of a later batch, as a matrix is too short to predict."""
         zero = const(0, INT64)
 
         def prefetch(access: Access, size: Value) -> None:

@@ -40,14 +40,17 @@ from compiler.ir.sizes import ceil_div, largest, round_up, smallest, surely_at_m
 from compiler.ir.value import Value, const
 from compiler.passes.scalar.scalarise import work_per_element
 
-# Enough sums to keep two multipliers busy. More rows would leave no register for their addresses.
+# This many rows of sums keep two multipliers busy. More would leave no register for their
+# addresses.
 _MOST_HEIGHT = 8
 _MOST_TASK_ROWS = 480
 # A task's rows are read once for each strip, so they should fit the second cache together.
 _MOST_TASK_BYTES = 256 * 1024
-# In instructions for each lane: what hides a task's own set-up, and what is better shared.
+# In instructions for each lane, a task needs the first number to hide its own set-up, and is better
+# shared above the second.
 _LEAST_TASK_COST, _MOST_TASK_COST = 1 << 18, 1 << 24
 _TASKS_WANTED = 16
+# A is prefetched this many register tiles ahead.
 _PASSES_AHEAD = 4
 # With fewer rows, reading the weights takes the time, and blocks prefetch them better. Where a
 # name hides the number of rows, only shallow weights are taken in strips.
@@ -62,7 +65,7 @@ _ZERO = const(0, INT64)
 
 
 def suits_floats(fusion: Fusion, loops: ProductLoops) -> bool:
-    """For a packed product: whether it has many rows, few runs, and operands that are just read."""
+    """Whether a packed product has many rows, few runs, and operands that are plain loads."""
     product, (_, rows, depth, _) = fusion.nest.find("dot")[0], loops.sizes(fusion)
     if any(x.op != "load" or x.args for x in product.args) or not loops.a_along_depth:
         return False
@@ -76,7 +79,10 @@ def suits_floats(fusion: Fusion, loops: ProductLoops) -> bool:
 def schedule(
     fusion: Fusion, processor: Processor, lanes: Lanes, last_strip: int = 0
 ) -> LaunchConfig:
-    """Only `last_strip` registers of the last strip are multiplied, unless that is 0."""
+    """The launch of a product in strips.
+
+    Only `last_strip` registers of the last strip are multiplied, unless that is 0.
+    """
     is_float = fusion.nest.find("dot")[0].dtype.kind == "float"
     loops = ProductLoops.of(fusion.nest)
     # Each block of columns that has an A of its own is a product of its own, as in a batch.
@@ -96,6 +102,7 @@ def schedule(
     # Threads share out the longer side of the result, so that each reads only half of the larger
     # operand. Tasks are then as long as they can be along the other side.
     least_rows = smallest(columns, largest(_TALL, columns // _WIDER)) if is_float else columns
+    # This is 0 or 1 and not a bool, so that one plan serves both choices.
     by_rows = smallest(1, rows // least_rows)
     strips_for_rows = by_rows * (strips - 1) + 1
     most_rows = smallest(
@@ -169,7 +176,7 @@ class _Task:
         self.sums = out.stack(self.product.dtype, (height + 1) * self.lanes.total)
         self.row_starts = out.stack(INT64, _MOST_TASK_ROWS + _MOST_HEIGHT)
 
-        # Over all its passes of one panel, a task prefetches the next: this many bytes at each step.
+        # While it passes over one panel, a task prefetches the next, by this many bytes a step.
         passes = (self.end_row - self.first_row + (height - 1)) / height
         self.prefetch_stride = (passes + (self.step_bytes - 1)) / passes
         out.emit([self.prefetch_stride])
@@ -190,7 +197,7 @@ class _Task:
         self.out.loop(*self.columns, self.lanes.total, strip)
 
     def _find_rows(self) -> None:
-        """Where each row of A starts. A convolution's would otherwise take divisions each time."""
+        """List where each row of A starts, which would take a convolution divisions each time."""
         last = self.loops.rows[-1]
 
         def run(first: Coordinates, done: Value, length: Value) -> None:
@@ -219,7 +226,7 @@ class _Task:
 
         def some_rows(row: Value) -> State:
             def multiply(height: int, *lower: int) -> State:
-                """The most rows that are left, of these. It gives their number."""
+                """Multiply rows at the tallest of these heights that fits, and give that height."""
 
                 def at_height() -> State:
                     self._multiply(row, column, height, lanes)
@@ -236,7 +243,7 @@ class _Task:
         out.repeat(self.first_row, lambda row: row < self.end_row, some_rows, (), UNIFORM)
 
     def _multiply(self, row: Value, column: Value, height: int, lanes: Lanes) -> None:
-        """Leaves the rows' sums on the stack."""
+        """Multiply some rows by a strip, and leave their sums on the stack."""
         out, body, dtype, pitch = self.out, self.body, self.product.dtype, self.lanes.total
         *outer, inner = self.loops.depth
         image, group = body.pointers[self.a.slot], self.product.attr.of.group
@@ -248,7 +255,7 @@ class _Task:
         zeros, is_float = [const(0, dtype)] * height, dtype.kind == "float"
 
         def run(first: Value, skip: Value, length: Value, *sums: Value) -> State:
-            """The steps from `first` that lie along memory, `skip` elements into each row."""
+            """Add the steps from `first` that lie along memory, `skip` elements into each row."""
             rows = [pointer_to(out, x, skip) if outer or is_float else x for x in starts]
             steps = pointer_to(out, words, panel + first * pitch)
 
@@ -279,7 +286,7 @@ class _Task:
                 write(out, self.sums, place, [total], lanes)
 
         def in_runs(first: Value, skip: Value, length: Value) -> State:
-            """A float's error bound allows only so many additions in a row."""
+            """As `run`, but in runs short enough for a float's error bound."""
 
             def one(done: Value) -> None:
                 sums = run(first + done, skip + done, minimum(length - done, LONGEST_RUN), *zeros)
@@ -301,7 +308,7 @@ class _Task:
         keep(along(outer, {}, _ZERO, *([] if is_float else zeros)))
 
     def _prefetcher(self, row: Value, panel: Value, first: Value) -> Callable[[Value], None]:
-        """Weights come from far memory, so they are prefetched ahead."""
+        """What prefetches the next panel at each step, since weights come from far memory."""
         out, depth, stride = self.out, self.body["depth"], self.prefetch_stride
         done = (row - self.first_row) / self.schedule.heights[0] * depth + first
         weights = self.body.pointers[self.b.slot]._replace(dtype=UINT8)

@@ -18,7 +18,8 @@ from compiler.ir.machine import eq, maximum, minimum, select
 from compiler.ir.value import Value, const
 
 REGISTER_ROWS = 6
-# In rows of 256 bytes: a tile's width, and the stack's room for B and for the sums.
+# These are counted in rows of 256 bytes: a tile's width, and the stack's room for B and for the
+# sums.
 WIDEST_TILE = 8
 PANEL_ROWS = WIDEST_TILE * LONGEST_RUN
 SUM_ROWS = 88 * REGISTER_ROWS
@@ -43,6 +44,8 @@ class DepthRange(NamedTuple):
 
 
 class Tile:
+    """The part of the result that one task computes, and the arrays that hold its sums."""
+
     def __init__(
         self, body: CpuBody, task: Value, lanes: Lanes, strips_in_row: int, loops: ProductLoops
     ) -> None:
@@ -73,7 +76,7 @@ class Tile:
         self.totals = self.stack(strips_in_row * SUM_ROWS) * matrices.compensates
 
     def stack(self, rows: int) -> list[Pointer]:
-        """With a row to spare, as a vector may start anywhere in the last."""
+        """An array for each part, with a spare row, as a vector may start anywhere in the last."""
         parts, dtype = self.matrices.parts, self.matrices.dtype
         return [self.out.stack(dtype, (rows + 1) * self.lanes.total) for _ in range(parts)]
 
@@ -94,7 +97,7 @@ class Tile:
         self.out.loop(0, (end - first + (self.lanes.total - 1)) / self.lanes.total, 1, one)
 
     def each_vector(self, strip: Strip, visit: Callable[[Cursor, Value], None]) -> None:
-        """A strip's columns, with their distance from its first. Each lies along a single loop."""
+        """Visit a strip's columns in vectors, each with its distance from the first."""
         loops = self.loops.columns
         if len(loops) == 1:
             at = self.matrices.at(column=strip.column)
@@ -116,7 +119,7 @@ class Tile:
         return number
 
     def row_at(self, row: Value) -> Coordinates:
-        """Rows past the last repeat it, and are never stored."""
+        """The point of a row of the tile. Those past the last repeat it, and are not stored."""
         return self.matrices.at(row=self.first_row + minimum(row, self.height - 1))
 
     def compensate(self, place: Value, count: Value, end: Value) -> None:
@@ -137,7 +140,7 @@ class Tile:
         self.out.when((depth > period) & (is_last | eq(end % period, 0)), rows, likely=False)
 
     def prefetch_results(self, strip: Strip, first_row: Value, count: Value) -> None:
-        """Where some rows are stored, and what is added to them there, such as a residual."""
+        """Prefetch where some rows are stored, and what is added to them, such as a residual."""
         nest, (last,) = self.body.nest, self.loops.columns[-1:]
         accesses = nest.accesses_after(nest.find("dot"))
         wanted = [
@@ -165,7 +168,7 @@ class Tile:
 
 
 class TilePart:
-    """What writes some of a tile's code."""
+    """A base for the classes that write some of a tile's code."""
 
     def __init__(self, tile: Tile) -> None:
         self.tile, self.body, self.out = tile, tile.body, tile.out

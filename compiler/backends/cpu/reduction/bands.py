@@ -20,6 +20,7 @@ from compiler.ir.machine import minimum
 from compiler.ir.sizes import ceil_div, largest, smallest
 from compiler.ir.value import Value
 
+# This many rows are added in registers before the running values go back to the stack.
 _ROWS = 8
 _LEAST_BYTES, _MOST_BYTES = 2048, 16384
 _TASKS_WANTED = 16
@@ -36,6 +37,8 @@ def band_vectors(fusion: Fusion, width: int, processor: Processor) -> int:
 
 
 class Band:
+    """One task's range of columns, with their running values on the stack."""
+
     def __init__(
         self,
         body: CpuBody,

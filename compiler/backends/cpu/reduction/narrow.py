@@ -1,7 +1,7 @@
-"""A reduction whose last axis is tiny is turned, so that vector lanes go along the axis before it.
+"""Reductions whose last axis is tiny, transposed so that the lanes go along the axis before it.
 
 Such are the mean of many points, and the sums of an image's 2 by 2 blocks. Lanes along the last
-axis would mostly be empty. The turn copies nothing: the terms are read with a short stride.
+axis would mostly be empty. Nothing is copied: the terms are read with a short stride.
 """
 
 from compiler.ir.hlo.movement import permute
@@ -12,7 +12,7 @@ _WIDEST_TINY, _LEAST_LANES = 4, 16
 
 
 def with_lanes_outside(reduction: Value) -> Value | None:
-    """A rewrite rule for `hlo`."""
+    """A rewrite rule for `hlo`, which moves a reduction's tiny last axis out of the lanes' way."""
     if reduction.op not in ("reduce", "partial"):
         return None
     shape, axes = reduction.args[0].shape, reduction.attr.axes

@@ -56,7 +56,11 @@ class RowBatch:
         self.out.loop(0, rows, 1, one)
 
     def _accumulate(self, accumulator: Accumulator) -> Parts:
-        """Registers queue on the stack. Each pair rejoins as one, with half the lanes a row."""
+        """One pass's results, with a row in each lane.
+
+        The rows' registers wait in a queue on the stack. Each pair of them is merged into one that
+        joins the queue's end, and has half as many lanes for each of twice as many rows.
+        """
         out, width = self.out, self.lanes.width
         queues = [out.stack(term.dtype, 2 * width * width) for term in accumulator.terms]
 

@@ -38,11 +38,14 @@ from compiler.ir.sizes import (
 from compiler.ir.value import Value
 from compiler.passes.scalar.scalarise import work_per_element
 
+# A split has about this many terms: along a row, down a column, and down a band of columns.
 _LONGEST_ROW = 1 << 16
 _LONGEST_COLUMN = 1 << 10
 _LONGEST_BAND = 1 << 8
+# A short row is written out in at most this many steps, and this many instructions.
 _MOST_STEPS = 8
 _MOST_UNROLLED = 2000
+# A task down columns keeps at most this many registers of results.
 _MOST_COPIES = 8
 # A task down columns has at least a register of them.
 _COLUMNS_TOGETHER = 16
@@ -115,7 +118,7 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
 
 
 def _short_rows(fusion: Fusion, width: int, full_width: int) -> Terms | None:
-    """Many short rows are taken a register's worth at a time, with no loop over their terms."""
+    """How to visit many short rows, a register's worth at a time. None if they are not such."""
     nest, terms = fusion.nest, fusion.extents[-1]
     most_steps = min(_MOST_STEPS, _MOST_UNROLLED // work_per_element(nest))
     if not nest.reduced[-1] or sum(nest.reduced) > 1 or fusion.splits > 1:
@@ -135,15 +138,18 @@ def _short_rows(fusion: Fusion, width: int, full_width: int) -> Terms | None:
 
 
 def _has_few_rows(fusion: Fusion, full_width: int) -> bool:
-    """Such rows are taken one at a time, but summed in the order that a batch of them would be."""
+    """Whether the rows are taken one at a time, though summed in the order of a batch's."""
     return fusion.has_rows and surely_at_most(fusion.extent(reduced=False), full_width // 2)
 
 
 class Reduce(NamedTuple):
     terms: Terms
+    # Whether the terms are cut into ranges, whose results a second launch merges.
     split: bool = False
     copies: int = 1
+    # Whether the running values wait on the stack, as there are too many columns for registers.
     in_bands: bool = False
+    # Whether short rows are too few to go a register's worth at a time.
     one_by_one: bool = False
 
     def emit(self, body: CpuBody) -> None:

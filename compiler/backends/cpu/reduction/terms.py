@@ -17,8 +17,10 @@ from compiler.ir.machine import minimum
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, const
 
-# The other half of a run's allowance goes on merging copies and lanes, and on a second launch.
+# A lane adds this many terms plainly. The other half of the roundings that the error bound allows
+# go to merging copies and lanes, and to a second launch.
 RUN = LONGEST_RUN // 2
+# A row of up to this size stays in the cache between its passes.
 ROW_BYTES = 128 * 1024
 # A term of fewer values than this is quicker to compute again than to save.
 _CHEAP = 12
@@ -34,9 +36,9 @@ class Terms(NamedTuple):
     # Whether a row is passed over again for the stores, and stays in the cache meanwhile.
     revisits_row: bool = False
     streaming: bool = False
-    # Set for rows so short that each lane takes one of its own.
+    # The row's length if it is so short that each lane takes a row of its own, or else 0.
     row_length: int = 0
-    # Set for rows of a few registers, of which only the last may be partial.
+    # The row's registers if they are few enough to need no loop, or else 0.
     row_vectors: int = 0
 
 
@@ -48,11 +50,12 @@ def worth_saving(nest: Nest, accumulator: Accumulator) -> list[Value]:
 
 
 def terms_of(body: CpuBody, split: Value | None) -> tuple[Value, Value]:
+    """The range of terms that a split covers."""
     return block_range(const(0, INT64) if split is None else split, body["chunk"], body["terms"])
 
 
 def store_results(cursor: Cursor, anchors: dict[Value, Value], split: Value | None) -> None:
-    """Each split's results follow those of the one before."""
+    """Store the results at a cursor. Each split's results follow those of the one before."""
     body = cursor.body
     skip = None if split is None else split * body["results"]
 
@@ -93,7 +96,7 @@ class Passes:
             self.store_terms()
 
     def second_pass(self, accumulator: Accumulator) -> Parts:
-        """It is rare, so it takes one register a trip, which is the least code."""
+        """Pass over the terms again. As that is rare, it takes the least code: one register."""
         again = Passes(self.schedule._replace(has_whole_vectors=False), self.results, self.split)
         again.anchors = self.anchors
         return self._across_lanes(accumulator, again.accumulate(accumulator))
@@ -150,7 +153,7 @@ class Passes:
     def _over_terms(
         self, visit: Callable[..., State | None], accumulator: Accumulator | None = None
     ) -> State:
-        """`state = visit(cursor, *state)` for the terms, in runs that a sum can add plainly."""
+        """Write `state = visit(cursor, *state)` over the terms, in runs that add up plainly."""
         body, out, results, width = self.body, self.out, self.results, self.schedule.width
         reduced = self.nest.loops(reduced=True)
         inner = reduced[-1]

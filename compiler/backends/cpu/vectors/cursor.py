@@ -30,7 +30,8 @@ class Cursor(NamedTuple):
     mask: Value | None = None
     streaming: bool = False
     along: int | None = -1
-    # Set where the lanes are rows of this length, along the last loop but one.
+    # If each lane is a short row, along the last loop but one, this is their length. Otherwise it
+    # is 0.
     row_length: int = 0
 
     def coordinate(self, loop: int, dtype: DType) -> Value:
@@ -63,7 +64,7 @@ class Cursor(NamedTuple):
         return read(out, pointer, index, self.lanes, self.mask)
 
     def _prefetch_ahead(self, access: Access, index: Value) -> None:
-        """Processors prefetch poorly for masked accesses, which is all that short rows have."""
+        """Prefetch for a masked access, as processors do so poorly and short rows have no other."""
         pointer = self.body.pointers[access.slot]
         if self.mask is not None and self.lanes.copies == 1 and access.is_flat:
             ahead = index + _PREFETCH_BYTES // pointer.dtype.itemsize
@@ -82,7 +83,7 @@ class Cursor(NamedTuple):
         return [out.column(part, rows, column) for part in read(out, pointer, first, rows, mask)]
 
     def read_ahead(self, distance: Value) -> Reader:
-        """`read`, which also starts prefetching the dense operands' elements `distance` further on."""
+        """A reader that also prefetches the dense operands' elements `distance` further on."""
 
         def load(access: Access, displacement: Value | None) -> Parts:
             pointer = self.body.pointers[access.slot]
@@ -94,7 +95,7 @@ class Cursor(NamedTuple):
         return load
 
     def prefetch(self, accesses: Iterable[Access], loop: int, distance: Value | int) -> None:
-        """Start prefetching these lanes' elements, further along a loop."""
+        """Prefetch these lanes' elements, further along a loop."""
         later = {**self.at, loop: self.at[loop] + distance}
         for access in accesses:
             if access.varies[loop] and self.along is not None and access.step(self.along) == 1:

@@ -25,7 +25,11 @@ _SUFFIXES = {"float": "ps", "double": "pd", "i8": "qi", "i16": "hi", "i32": "d",
 
 
 def _bounded(x: Value, bound: Value, is_floor: bool) -> Value:
-    """x86's own max or min, which keeps a NaN in `x`. Only the other zero needs more than that."""
+    """The maximum or minimum of `x` and a constant, in a form that is one x86 instruction.
+
+    It keeps a NaN in `x`. The comparison is inclusive only where the bound must replace the zero of
+    the other sign.
+    """
     replaces_zero = bound.number == 0 and (bound.attr == 0) == is_floor
     low, high = (x, bound) if is_floor else (bound, x)
     return select(low <= high if replaces_zero else low < high, bound, x)
@@ -95,7 +99,11 @@ class CpuEmitter(MaskingEmitter):
         return found if width == whole else shuffle(self, dtype, whole, [found], range(width))
 
     def _extreme_both_ways(self, value: Value, operands: list[str], width: int) -> str:
-        """x86 gives its second operand for zeros and NaN, so the two orders are joined bitwise."""
+        """IEEE 754's maximum or minimum, without AVX-512.
+
+        x86 gives its second operand for zeros and NaN, so the results of both orders are joined
+        bitwise.
+        """
         vector, words = llvm_type(value.dtype, width), llvm_type(value.dtype.signed, width)
         family = "avx" if value.dtype.bits * width == 256 else "sse" if width == 4 else "sse2"
         name = f"@llvm.x86.{family}.{value.op}.{_SUFFIXES[llvm_type(value.dtype)]}"
@@ -113,7 +121,11 @@ class CpuEmitter(MaskingEmitter):
         return self.assign(f"bitcast {words} {joined} to {vector}")
 
     def _extreme_by_range(self, value: Value, operands: list[str], width: int) -> str:
-        """vrange orders the zeros itself, leaving only NaN to mend: half of LLVM's sequence."""
+        """IEEE 754's maximum or minimum, by AVX-512's vrange.
+
+        That orders the zeros itself and leaves only NaN to handle, which is half of LLVM's
+        sequence.
+        """
         bits = value.dtype.bits * width
         (x, y), vector = operands, llvm_type(value.dtype, width)
         name = f"@llvm.x86.avx512.mask.range.{_SUFFIXES[llvm_type(value.dtype)]}.{bits}"
@@ -234,7 +246,10 @@ class CpuEmitter(MaskingEmitter):
         soon: bool = False,
         to_write: bool = False,
     ) -> None:
-        """Start prefetching a run of elements, `soon` to the nearest cache. Any address will do."""
+        """Prefetch a run of elements, to the nearest cache if they are wanted `soon`.
+
+        The address may lie outside the buffer.
+        """
         for skip in range(0, elements, CACHE_LINE // pointer.dtype.itemsize):
             line = address(self, pointer, index, skip)
             self.do(

@@ -39,7 +39,7 @@ def gather(out: CpuEmitter, pointer: Pointer, index: Value, lanes: Lanes) -> Par
 
 
 def read_spaced(out: CpuEmitter, pointer: Pointer, index: Value, step: int, lanes: Lanes) -> Parts:
-    """Backwards, or every few elements: whole registers are loaded, and lanes picked out."""
+    """Elements that lie backwards or a few apart, picked out of whole registers."""
     (width, copies), single = lanes, lanes.single
     span = Lanes(width, copies * abs(step))
     parts = out.read_anywhere(pointer, index if step > 0 else index - (span.total - 1), span)
@@ -88,7 +88,7 @@ def _copied(out: CpuEmitter, pointer: Pointer, words: DType, most: int, lanes: L
 def _picked(
     out: CpuEmitter, table: Pointer, first: int, count: int, index: Value, lanes: Lanes
 ) -> Value:
-    """From these elements of the table, by the index's low bits."""
+    """A lookup among `count` elements of the table from `first` on, by the index's low bits."""
     words, width = table.dtype, lanes.width
     if count > 2 * width:
         half = count // 2

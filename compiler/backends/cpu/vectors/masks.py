@@ -19,12 +19,16 @@ from compiler.ir.value import Value, node
 
 
 class MaskingEmitter(Emitter):
+    """An emitter with arrays on the stack, and with masks of a register's first lanes."""
+
     def __init__(self, processor: Processor) -> None:
         super().__init__()
         self.processor = processor
+        # For each mask, how many of the first lanes it has.
         self.mask_counts: dict[Value, Value] = {}
 
     def stack(self, dtype: DType, elements: int) -> Pointer:
+        """A new array on the stack, which starts at a cache line."""
         name = self.fresh()
         self.scopes[0].lines.insert(
             0, f"  {name} = alloca [{elements * dtype.itemsize} x i8], align 64"
@@ -159,9 +163,10 @@ class MaskingEmitter(Emitter):
         visit: Callable[..., State | None],
         state: State = (),
     ) -> State:
-        """`state = visit(index, lanes, mask, *state)` over a range: whole, then masked at the end.
+        """Write `state = visit(index, lanes, mask, *state)` over a range, in vectors.
 
-        The state is one register wide. With one copy there is only the masked loop, for less code.
+        Whole vectors go first, and then masked ones. The state is one register wide. With one copy
+        there is only the masked loop, for less code.
         """
         single = lanes.single
         if lanes.copies > 1:

@@ -50,7 +50,7 @@ def outer_products(
 
 
 def pointer_to(out: CpuEmitter, array: Pointer, index: Value) -> Pointer:
-    """For use inside a loop, with indices that vary in it.
+    """A pointer to an element, for a loop to index from.
 
     LLVM cannot see through it, and so keeps it in a register and adds only the loop's own index.
     """
@@ -83,9 +83,10 @@ def stepped(
 
 
 def multiply_add_groups(out: CpuEmitter, group: int, total: Parts, a: Parts, b: Parts) -> Parts:
-    """Each 32-bit word of `a` and `b` is a group: two int16s, or four uint8s and four int8s.
+    """`total` plus the dot product of each 32-bit word of `a` with that of `b`.
 
-    For a total of float32 it is two bfloat16s.
+    A word is a group of two int16s, or of four uint8s in `a` and four int8s in `b`. For a total of
+    float32 it is two bfloat16s.
     """
     if total[0].dtype is FLOAT32:
         return multiply_add_pairs(out, total, a, b)
@@ -106,7 +107,7 @@ def multiply_add_groups(out: CpuEmitter, group: int, total: Parts, a: Parts, b: 
 
 
 def multiply_add_pairs(out: CpuEmitter, total: Parts, a: Parts, b: Parts) -> Parts:
-    """Each 32-bit word of `a` and `b` is two bfloat16s. Subnormal numbers count as 0."""
+    """As `multiply_add_groups`, for words of two bfloat16s. Subnormal numbers count as 0."""
     lanes = out.lanes_of(*b)
     sums, pairs = llvm_type(FLOAT32, lanes.width), f"<{2 * lanes.width} x bfloat>"
     function, names = f"@llvm.x86.avx512bf16.dpbf16ps.{32 * lanes.width}", []

@@ -17,13 +17,15 @@ from compiler.ir.machine import convert
 from compiler.ir.value import Value
 
 _LOAD_BYTES = 16
-# In one register of AVX-512.
+# One register of AVX-512 holds this many bytes.
 _BYTES = 64
 
 Table = tuple[int, ...]
 
 
 class Tables:
+    """The constant tables of a nest's lookups, grouped by the index that they share."""
+
     def __init__(self, out: Emitter, lookups: Sequence[Value]) -> None:
         self._out = out
         groups: dict[object, list[Table]] = collections.defaultdict(list)
@@ -34,6 +36,7 @@ class Tables:
         }
 
     def permuted(self, value: Value, lanes: Lanes, intrinsic: str) -> list[str]:
+        """A lookup in a table that fits two registers."""
         out, entries, dtype, width = self._out, value.attr, value.dtype, lanes.width
         vector, indices = llvm_type(dtype, width), llvm_type(dtype.signed, width)
         items = [_item(dtype, entries[i % len(entries)]) for i in range(2 * width)]
@@ -44,6 +47,7 @@ class Tables:
         ]
 
     def loaded(self, value: Value, lanes: Lanes) -> list[str]:
+        """A lookup by a load for each lane, which also serves the tables beside this one."""
         out, dtype, group = self._out, value.dtype, self._group[value.dtype, value.attr]
         span = min(lanes.width, _LOAD_BYTES // dtype.itemsize)
         column = group.index(value.attr)
@@ -59,7 +63,7 @@ class Tables:
         return list(out.bound[key, column].names)
 
     def _rows(self, value: Value, group: tuple[Table, ...], lanes: Lanes) -> Sequence[str]:
-        """Each lane's address."""
+        """The address of each lane's row of a group of tables."""
         out, dtype, key = self._out, value.dtype, (group, value.args, lanes)
         if key not in out.bound:
             # A load may pass the end of its row, and so of the last one.
@@ -113,7 +117,10 @@ def _item(dtype: DType, entry: int) -> str:
 
 
 def permuted_bytes(out: Emitter, table: list[str], indices: list[str], width: int) -> list[str]:
-    """From 256 bytes in four registers, by registers of `width` indices that fit one together."""
+    """Look bytes up in a table of 256, which is held in four registers.
+
+    `indices` are registers of `width` bytes each, which together fit one whole register.
+    """
     joined, size = list(indices), width
     while size < _BYTES:
         pairs = [joined[at : at + 2] for at in range(0, len(joined), 2)]

@@ -26,6 +26,8 @@ from compiler.ir.value import Value, const
 
 
 class ChannelBlock:
+    """The channels whose sums share registers, over one patch of pixels."""
+
     def __init__(self, patch: Patch, stage: StagedRows, number: Value, blocking: Blocking) -> None:
         self.patch, self.stage, self.blocking = patch, stage, blocking
         self.body, self.out, self.lanes = patch.body, patch.body.out, blocking.lanes
@@ -58,7 +60,7 @@ class ChannelBlock:
         out.loop(0, math.prod([x.length for x in planes], start=rows.length), 1, one_row)
 
     def _sums(self, top: Value, column: Value) -> State:
-        """Those of the pixels from `column` on. A long sum is cut into runs."""
+        """The sums of a register tile's pixels, from `column` on. A long sum is cut into runs."""
         out, blocking, lanes = self.out, self.blocking, self.lanes
         sums: State = [const(0, self.anchor.dtype)] * blocking.pixels
 
@@ -114,7 +116,7 @@ class ChannelBlock:
         return sums
 
     def _prefetch_weights(self, top: Value, start: Value) -> None:
-        """A group has many, so successive rows prefetch the lines of the next block's."""
+        """Prefetch the next block's weights. A group has many, so each row takes other lines."""
         blocking, line = self.blocking, CACHE_LINE // self.anchor.dtype.itemsize
         step = blocking.unrolled * self.lanes.total
         _, line_number = divided(quotient(top, blocking.strides[-2]), ceil_div(step, line))

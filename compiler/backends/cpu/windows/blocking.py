@@ -32,7 +32,7 @@ class Blocking(NamedTuple):
     """What a kernel is compiled for. It has at least two spatial axes: rows and columns last."""
 
     window: tuple[int, ...]
-    # In staged pixels, which lie a dilation apart in the image.
+    # The strides count staged pixels, which lie a dilation apart in the image.
     strides: tuple[int, ...]
     # A group's channels in the image, and in the result.
     depth: int
@@ -60,7 +60,7 @@ class Blocking(NamedTuple):
         processor: Processor,
         is_planar: bool,
     ) -> "Blocking | None":
-        """None if its lanes would be mostly empty, or its window is too large."""
+        """A convolution's blocking, or None if most lanes would idle or its window is too large."""
         width, window = processor.vector_bytes // dtype.itemsize, tuple(x.window for x in slides)
         (number, depth, results), row = groups, slides[-1]
         sharing = 1 if number == 1 else max(1, min(width // results, width // depth))
@@ -141,7 +141,7 @@ class Blocking(NamedTuple):
 
 
 def _pixels(positions: int, most: int, terms: int) -> int:
-    """A count that wastes little of the usual widths, which are multiples of 7, 10 or 8."""
+    """The pixels in a register tile, chosen to suit the usual widths: multiples of 7, 10 or 8."""
     fitting = (n for spare in (0, 1) for n in (7, 10, 8) if surely_multiple(positions + spare, n))
     pixels = next((n for n in fitting if n <= most), min(8, most))
     # A long sum cannot overlap with the next one, so it needs more chains of its own.

@@ -21,7 +21,7 @@ from compiler.request import Shape
 
 # A task reads at most this many bytes of each row, and a row of padding is as long.
 ROW_BYTES = 64 * 1024
-# Every tap is written out.
+# Every tap is written out, so a window may have only this many.
 _MOST_TAPS = 256
 _MOST_STRIDE = 4
 
@@ -57,22 +57,25 @@ class Sliding(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Those of the image that are under the windows."""
+        """How many rows of the image are under the windows."""
         return (self.height - 1) * self.strides[0] + self.window[0]
 
     @property
     def words(self) -> int:
-        """Those that hold one row of a window."""
+        """How many words hold one row of a window."""
         return ceil_div(self.window[1], WORD)
 
     @property
     def kept(self) -> int:
-        """A last word of one tap is not kept. That tap is the oldest of the word before it."""
+        """How many of those words are carried from one pixel to the next.
+
+        A last word of one tap is not, as that tap was the oldest of the word before it.
+        """
         return self.words - (self.words > 1 and self.window[1] % WORD == 1)
 
     @property
     def vectors(self) -> int:
-        """In a block of weights: the words of each row, the sums' start, and the padding."""
+        """The vectors in a block of weights: each row's words, the sums' start, and the padding."""
         return self.window[0] * self.words + 2
 
 

@@ -130,7 +130,7 @@ class _Task:
         )
 
         def pixels(column: Value) -> State:
-            """One of each row."""
+            """The pixel in this column of each row, or the padding."""
 
             def loaded() -> State:
                 return [read(out, row, column * self.channels, lanes, mask)[0] for row in rows]

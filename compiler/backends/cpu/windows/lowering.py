@@ -39,6 +39,7 @@ _FEW_PIXELS = 128
 def depthwise(
     processor: Processor, packable: Container[Value], x: Value, filter: Value, **attrs: Any
 ) -> Value | None:
+    """DepthwiseConv2dNative, as a Conv2D with a group for each channel."""
     shape = (*filter.shape[:-2], 1, math.prod(filter.shape[-2:]))
     return convolution(processor, packable, x, reshape(filter, shape), **attrs)
 
@@ -82,7 +83,7 @@ def convolution(
 
 
 def _by_results(filter: Value) -> Value:
-    """A row for each result, of its channels' taps."""
+    """The filter as a matrix, in which each result has a row of its channels' taps."""
     rank = len(filter.shape)
     moved = permute(filter, [rank - 1, rank - 2, *range(rank - 2)])
     return reshape(moved, (moved.shape[0], math.prod(moved.shape[1:])))
@@ -93,7 +94,7 @@ def _has_taps_last(filter: Value) -> bool:
 
 
 def _by_moved_windows(x: Value, filter: Value, slides: Slides, shape: Shape) -> Value:
-    """A few pixels' windows are stored in the filter's order, so that it is read where it lies."""
+    """A product with the windows stored in the filter's order, so that the filter is not copied."""
     weights, padded = _by_results(filter), with_padding(x, slides, const(0, x.dtype))
     windows = Tap(slid_shape(x.shape, slides), filter.shape[:-2]).read(padded, slides)
     rows = stored(reshape(windows, (math.prod(shape[:-1]), weights.shape[1])))
@@ -108,7 +109,7 @@ def _has_few_results(x: Value, filter: Value) -> bool:
 
 
 def _along_channels(processor: Processor, x: Value, filter: Value, slides: Slides) -> Value | None:
-    """Each result is a depthwise convolution, which fills the lanes, and a sum of its channels."""
+    """Each result as a depthwise convolution, which fills the lanes, and a sum over channels."""
     *window, depth, results = filter.shape
     sums = []
     for result in range(results):
@@ -120,6 +121,7 @@ def _along_channels(processor: Processor, x: Value, filter: Value, slides: Slide
 
 
 def _window(processor: Processor, x: Value, filter: Value, by_axis: Slides) -> Value | None:
+    """The convolution as a `window` node, or None if that kernel does not suit it."""
     *window, depth, results = filter.shape
     if surely_at_most(results, LEAST_CHANNELS - 1):
         return None

@@ -31,7 +31,7 @@ class WindowLoops(NamedTuple):
 
 
 class Range(NamedTuple):
-    """Along one axis: `length` results from `first`, and their staged pixels from `pixel`."""
+    """A task's part of one axis: `length` results from `first`, and their pixels from `pixel`."""
 
     first: Value
     spacing: Value
@@ -42,7 +42,7 @@ class Range(NamedTuple):
 
 
 def quotient(index: Value, divisor: int | Value) -> Value:
-    """An index that is not negative divides quicker as an unsigned number."""
+    """Divide an index that is not negative, as an unsigned number since that is quicker."""
     divisor = bitcast(divisor, UINT64) if isinstance(divisor, Value) else divisor
     return bitcast(bitcast(index, UINT64) / divisor, INT64)
 

@@ -30,9 +30,10 @@ from compiler.ir.value import Value
 # A taller patch stages fewer rows twice. Like a product's rows, an image of more than the first
 # number of rows is cut in even parts, so that each thread finds its part in its own cache.
 _UNCUT_ROWS, _MOST_ROWS = 10, 16
-# In multiplications of registers: enough to hide the set-up of a task.
+# This many multiplications of registers hide the set-up of a task.
 _TASK_PRODUCTS = 4096
 _TASKS_WANTED = 16
+# A patch should do this many multiplications for each register that it stages twice.
 _PRODUCTS_PER_COPY = 16
 
 
@@ -81,7 +82,7 @@ def schedule(fusion: Fusion, processor: Processor) -> LaunchConfig:
 
 
 def _patch_rows(rows: int, other_tasks: int, blocking: Blocking) -> int:
-    """Few tasks are cut lower, as far as the rows that are then staged twice cost little."""
+    """A patch's rows. With few tasks they are fewer, while staging the overlaps costs little."""
     parts = smallest(ceil_div(rows, _UNCUT_ROWS), 2 * ceil_div(rows, 2 * _MOST_ROWS))
     staged = blocking.window[-2] * blocking.row_pitch // (blocking.columns * blocking.lanes.total)
     least = ceil_div(_PRODUCTS_PER_COPY * max(1, staged), blocking.steps * blocking.unrolled)

@@ -57,7 +57,7 @@ def store_each(
     cursor_at: Callable[[Value], Cursor],
     count: Value | None = None,
 ) -> None:
-    """The stores for each row of `sums`, or for the first `count` of them."""
+    """Write the nest's stores for each row of `sums`, or for the first `count` of them."""
     nest, out = body.nest, body.out
     # A gather's displacement and a check's mask belong to one row.
     is_plain = not nest.has_status and not any(x.args for x in nest.find("load"))

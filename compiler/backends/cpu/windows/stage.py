@@ -21,7 +21,7 @@ from compiler.ir.value import Value, const
 
 class StagedRows:
     def __init__(self, patch: Patch, blocking: Blocking, image: Value) -> None:
-        """The padding at the ends of the rows is written here, once for all of them."""
+        """Reserve the ring, and write the padding at the ends of its rows once for all."""
         self.patch, self.body, self.out = patch, patch.body, patch.body.out
         self.blocking, self.image = blocking, image
         self.elements = self.out.stack(image.dtype, blocking.stage_elements)
@@ -45,7 +45,7 @@ class StagedRows:
         return (plane * ring + (row & ring - 1)) * self.blocking.row_pitch
 
     def fill(self, row: Value, channel: Value) -> None:
-        """One row of each plane under the window, with a block's channels from `channel` on."""
+        """Stage one row of each plane under the window, with the channels from `channel` on."""
         if len(self.blocking.window) > 2:
             planes = math.prod(self.blocking.window[:-2])
             self.out.loop(ZERO, planes, 1, lambda plane: self._fill([plane, row], channel))
@@ -125,7 +125,7 @@ class StagedRows:
         out.loop(ZERO, blocking.depth, 1, plane)
 
     def _read(self, cursor_at: Callable[[Value], Cursor], column: Value) -> Parts:
-        """It also starts prefetching the same place in the row that is staged a turn later."""
+        """Compute a vector of the image, and prefetch its place in the next row to be staged."""
         out, body, cursor = self.out, self.body, cursor_at(column)
         loop, rows = self.patch.loops.pixels[-2], self.patch.ranges[-2]
 

@@ -25,7 +25,10 @@ _WIDE_DILATION, _DEEP = 6, 256
 
 
 def is_mostly_padding(slides: Slides, depth: int, may_replan: bool) -> bool:
-    """Which taps are inside depends on the image's size, so a named one may need many plans."""
+    """Whether enough taps lie on padding for a product for each tap to pay.
+
+    Which taps are inside depends on the image's size, so a named size may need many plans.
+    """
     if math.prod(x.window for x in slides.values()) > _MOST_TAPS:
         return False
     if any(isinstance(x.size, Symbolic) and x.size.named for x in slides.values()):
@@ -37,7 +40,7 @@ def is_mostly_padding(slides: Slides, depth: int, may_replan: bool) -> bool:
 
 
 def by_taps(x: Value, filter: Value, slides: Slides, shape: Shape) -> Value:
-    """For an image with its channels last."""
+    """The convolution of an image with its channels last, as a sum over its taps."""
     batch, (depth, results) = x.shape[0], filter.shape[-2:]
 
     def product(tap: tuple[int, ...]) -> Value:

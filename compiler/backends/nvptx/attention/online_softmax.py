@@ -36,6 +36,7 @@ Merge = Callable[[Value, Value], Value]
 
 
 def launch(fusion: Fusion, schedule: Schedule, tile: tuple[int, int], block: int) -> LaunchConfig:
+    """The launch of either attention kernel, with a block for each tile of queries and columns."""
     queries, keys, _, columns = fusion.extents[-4:]
     down, across = ceil_div(queries, tile[0]), ceil_div(columns, tile[1])
     dtype = index_type(fusion.reach, keys)
@@ -69,7 +70,7 @@ class OnlineSoftmax:
         return self.body["queries"] if loop == self.nest.query else self.body.extent(loop)
 
     def _at(self, row: Value) -> dict[int, Value]:
-        """Rows past the last query repeat it."""
+        """The point of a row's query. Rows past the last query repeat it."""
         query = minimum(self.top + convert(row, self.index), self.body["queries"] - 1)
         return {**self.batch, self.nest.query: query}
 
@@ -88,7 +89,7 @@ class OnlineSoftmax:
         ]
 
     def _uniform(self, value: Value) -> Value:
-        """The first thread's. The assembler then knows that a branch on it cannot split a warp."""
+        """The first thread's value, so the assembler knows that a branch on it splits no warp."""
         return self.out.assembly("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [INT32], [value])[0]
 
     def open_range(self, first: Value, rows: int) -> tuple[Value, Value]:
@@ -107,7 +108,7 @@ class OnlineSoftmax:
     def scores(
         self, row: Value, first: Value, skips: Sequence[int], products: Parts, is_open: bool
     ) -> list[Value]:
-        """A row's, from its products with the keys that lie so far after the first."""
+        """A row's scores, from its products with the keys that lie `skips` after the first."""
         out, nest, last = self.out, self.nest, self.extent(self.nest.key) - 1
         keys = [first + skip if is_open else minimum(first + skip, last) for skip in skips]
         point = Vectors(self.body, [self._at(row) | {nest.key: x} for x in keys], 1, self.index)
@@ -123,7 +124,7 @@ class OnlineSoftmax:
         return [select(*pair, -math.inf) for pair in zip(inside, scores, strict=True)]
 
     def store(self, length: int, row: Value, across: Value, results: Parts) -> None:
-        """Adjacent results from a place in the tile on, if that is inside."""
+        """Store `length` adjacent results from a place in the tile, if that is in the result."""
         nest, stores = self.nest, self.body.nest.stores
         query, column = self.top + convert(row, self.index), self.left + convert(across, self.index)
         at = {**self.batch, nest.query: query, nest.column: column}

@@ -16,14 +16,18 @@ from compiler.ir.value import Value
 from compiler.passes.attention.decoding import are_few, split_keys, splits_for
 from compiler.passes.fusion.fuse import source_of
 
-# Of a row of the queries or the keys, and of the values, so that all fit in shared memory.
+# A tile takes this many bytes of each query and key, and of each value, so that all fit in shared
+# memory.
 _SLAB_BYTES, _COLUMN_BYTES = 256, 512
 _FEW_QUERIES = 128
 _ENOUGH_BLOCKS = 4 * MULTIPROCESSORS
 
 
 def prepared(attention: Attention, capability: int) -> Value | None:
-    """Few queries would leave most of the card idle, so their keys are split between blocks."""
+    """The attention as a node that a kernel can run, or None if reductions are quicker.
+
+    Few queries would leave most of the card idle, so their keys are split between blocks.
+    """
     *batch, queries, keys = attention.scores
     is_large = surely_at_most(tensor_attention.MANY_QUERIES + 1, queries)
     if attention.scoring.precision == "medium" and capability >= 80 and is_large:

@@ -49,6 +49,8 @@ _DEEPEST_RUN = 64
 
 
 class Geometry(NamedTuple):
+    """The shape of a block: its warps, its tile of keys, and the stages of its pipeline."""
+
     warps: int
     # How many bands of queries each warp has.
     bands: int
@@ -61,7 +63,10 @@ class Geometry(NamedTuple):
 
 
 def schedule(fusion: Fusion, target: str) -> LaunchConfig | None:
-    """None unless all operands are of one type, to which the program lets the weights round."""
+    """The launch on the tensor cores, or None if they cannot take this attention.
+
+    All the operands must be of one type, to which the program lets the weights round.
+    """
     nest, (_, keys, depth, columns) = AttentionNest(fusion.nest), fusion.extents[-4:]
     sources = [x for x in map(Source.of, (nest.q, nest.k, nest.v)) if x is not None]
     dtypes = {source.load.dtype for source in sources}
@@ -99,7 +104,10 @@ def schedule(fusion: Fusion, target: str) -> LaunchConfig | None:
 
 
 def _geometry(fusion: Fusion, core: TensorCore, width: int, is_lean: bool) -> Geometry:
-    """`width` is the bytes of a key and a value. A lean kernel holds no second copy of any sums."""
+    """The shape of a block, where `width` is the bytes of a key and a value together.
+
+    A kernel `is_lean` if it holds no second copy of any sums.
+    """
     queries, keys, _, columns = fusion.extents[-4:]
     if not core.is_ampere:
         return Geometry(4, 1, 64 if width <= 256 else 32) if width <= 512 else Geometry(2, 1, 16)
@@ -126,6 +134,7 @@ class TensorAttention(NamedTuple):
     # Whether they add each tile's weighted values to the sums so far.
     sums_in_cores: bool
     layouts: tuple[Layout, ...]
+    # How many adjacent results a thread stores at once.
     length: int
 
     @property
@@ -250,7 +259,7 @@ class _Block:
         lines: Sequence[int],
         sums: Rows | None = None,
     ) -> Rows:
-        """Adds the products of each step of A with the 16 lines of B from each of `lines`."""
+        """`sums` plus each step of A times the 16 lines of B from each of `lines`."""
         out, core, zeros = self.out, self.core, [const(0, FLOAT32)] * 4 * len(lines)
         flat = _by_fragments(sums or [zeros] * len(self.rows))
         is_mixed = core.a is FLOAT32 and b is self.k
@@ -294,7 +303,7 @@ class _Block:
 
 
 def _by_fragments(rows: Rows) -> list[Value]:
-    """As the tensor cores hold sums: by bands, then by fragments, two of each of the two rows."""
+    """Rows of sums in the tensor cores' order: by band, then by fragment, two from each row."""
     return [
         x
         for band in range(0, len(rows), 2)

@@ -35,7 +35,7 @@ class Running(NamedTuple):
     """What a thread carries from tile to tile, for each of its rows."""
 
     peaks: Sequence[Value]
-    # Of its own weights.
+    # The sums of this thread's own weights.
     totals: Sequence[Value]
     sums: Rows
 
@@ -62,7 +62,10 @@ class TensorSoftmax(OnlineSoftmax):
     def scaled_scores(
         self, rows: State, first: Value, skips: Sequence[int], products: Rows, is_open: Value
     ) -> tuple[Rows, Value]:
-        """The scores, but for a positive factor. Where it is all, an open tile has no work."""
+        """The scores, and a positive factor that they are still to be multiplied by.
+
+        If the score is only a scaled product, a tile with no masked key then takes no instruction.
+        """
         one, scale = const(1, FLOAT32), self._open_scale()
 
         def computed(is_open: bool) -> State:
@@ -75,6 +78,7 @@ class TensorSoftmax(OnlineSoftmax):
         return _in_rows(scores, len(rows)), factor
 
     def _open_scale(self) -> float | None:
+        """The constant that an unmasked score is its product times, if it has that form."""
         x, scale = self.nest.open_score, 1.0
         while x.op in ("mul", "div") and x.args[1].op == "const" and x.args[1].number > 0:
             x, scale = x.args[0], scale * x.args[1].number ** (1 if x.op == "mul" else -1)

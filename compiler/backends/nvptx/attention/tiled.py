@@ -29,6 +29,7 @@ SIDE = 32
 class TiledAttention(NamedTuple):
     # The queries that each thread has a share of.
     rows: int
+    # The steps of the depth that are in shared memory at once.
     slab: int
     is_one_slab: bool
     columns: int
@@ -104,7 +105,7 @@ class _Block:
     def _fetch(
         self, operand: Value, matrix: _Matrix, loops: tuple[int, int], corner: tuple[Value, Value]
     ) -> Callable[[], None]:
-        """Load a tile, with zeros past its ends. The result writes it to shared memory."""
+        """Load a tile, with zeros past its ends. Call the result to write it to shared memory."""
         softmax, elements = self.softmax, []
         is_transposed = any(
             x.step(loops[1]) != 1 == x.step(loops[0]) for x in accesses_under([operand])
@@ -189,7 +190,7 @@ class _Block:
         return following
 
     def _weigh(self, row: Value, first: Value, product: Value, peak: Value) -> tuple[Value, Value]:
-        """Shares a row's weights, and gives its new peak and the sum of this thread's weights."""
+        """Write a row's weights to shared memory, and give its new peak and this thread's sum."""
         out, softmax, lanes = self.out, self.softmax, Lanes(1, len(self.keys))
         skips, products = range(0, SIDE, TEAM), out.pieces(product, lanes)
         scores = softmax.scores(row, first + self.member, skips, products, is_open=False)

@@ -22,7 +22,10 @@ _MOST_UNPACKED = 1 << 27
 
 
 def product(a: Value, codes: Value, *parameters: Value, bits: int, zero: int) -> Value | None:
-    """QuantisedMatMul. Many rows of halves take its usual definition, and so the tensor cores."""
+    """The GPU's definition of QuantisedMatMul.
+
+    It is None for many rows of halves, which take the usual definition and so the tensor cores.
+    """
     (rows, depth), (columns, blocks, _) = a.shape, codes.shape
     if columns == 1:
         return None
@@ -51,7 +54,7 @@ class Unpacking(NamedTuple):
 
 
 class _Tile(tiled.Tile):
-    """Each weight is unpacked on its way to shared memory."""
+    """A tile of a product in which each weight is unpacked on its way to shared memory."""
 
     def element(self, operand: str, k: Value, position: Value) -> Parts:
         if operand == "a":

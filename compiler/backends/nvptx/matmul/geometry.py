@@ -24,7 +24,9 @@ from compiler.ir.sizes import ceil_div, largest, round_up, smallest, surely_at_m
 from compiler.ir.value import Value
 
 _FEW_ROWS = 512
+# A B with at least this many elements counts as large.
 LARGE_B = 1 << 22
+# These are the sides that a tile may have.
 THIN, SMALL, MEDIUM, LARGE = 16, 32, 64, 128
 _ROWS_OF_TILES = 8
 # A split must save more than the launch that adds the splits up costs.
@@ -39,7 +41,7 @@ class ProductSizes(NamedTuple):
 
     @classmethod
     def of(cls, product: Value) -> "ProductSizes":
-        """Batches that share one B count as rows."""
+        """The sizes of a `dot`. Batches that share one B count as rows."""
         (*batch, rows, columns), b = product.shape, product.args[1]
         if len(matrices(b).shape) == 2:
             return cls(1, math.prod(batch) * rows, b.shape[-2], columns)
@@ -64,7 +66,7 @@ class ProductSizes(NamedTuple):
         return Tiling.of(self, *tile).tiles
 
     def tile(self, may_be_large: bool) -> tuple[int, int]:
-        """Large tiles do more for each byte, but only pay with one for each multiprocessor."""
+        """A tile's rows and columns. Large tiles pay only with one for each multiprocessor."""
         if self.has_steady_kernels:
             return (SMALL if surely_at_most(self.rows, _FEW_ROWS) else MEDIUM), MEDIUM
         if surely_at_most(self.rows, THIN):
@@ -103,7 +105,7 @@ def launch(
     slab: int,
     block: int,
 ) -> LaunchConfig:
-    """A block for each tile and split. A split's range is whole slabs."""
+    """The launch of a block for each tile and split. A split's range is whole slabs."""
     tiling, dtype = Tiling.of(of, *tile), index_type(fusion.reach, 2 * of.depth)
     scalars = size_scalars(dtype, {"rows": of.rows, "columns": of.columns, "depth": of.depth})
     chunk = round_up(ceil_div(of.depth, fusion.splits), slab)
@@ -125,8 +127,8 @@ def depth_range(body: PtxBody) -> tuple[Value, Value, Value]:
 def tile_of(matrices: Matrices, in_bands: bool) -> tuple[Value, Value]:
     """The row and the column of this block's tile.
 
-    `in_bands`, blocks go down a few rows of tiles before they go across. Those that run together
-    then share more of B, which keeps it in the cache.
+    With `in_bands`, blocks go down a few rows of tiles before they go across. Those that run
+    together then share more of B, which keeps it in the cache.
     """
     row, column, body = matrices.row_tile, matrices.column_tile, matrices.body
     if not in_bands:

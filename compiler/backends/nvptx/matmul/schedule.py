@@ -102,7 +102,7 @@ def _steps(x: Value) -> list[Value]:
 
 
 def _laid_out(x: Value, extra: int, copies: bool) -> Value:
-    """With `extra` zeros at the end of its depth, and if it `copies`, in a buffer of its own."""
+    """An operand with `extra` zeros after its depth, and in a buffer of its own if it `copies`."""
     dtype = source_of(x).dtype
     if not surely_equal(extra, 0):
         x = pad(x, [*[(0, 0)] * (len(x.shape) - 1), (0, extra)], const(0, x.dtype))
@@ -118,7 +118,10 @@ def _widening(x: Value) -> str | None:
 
 
 def _with_fill_stored(x: Value) -> Value:
-    """A copy to shared memory pads only with zeros, and a quantised image has its zero point."""
+    """An operand whose padding is stored first if it is not zero, as a zero point may not be.
+
+    A copy to shared memory can pad only with zeros.
+    """
 
     def is_loaded_through(y: Value) -> bool:
         return y.op in ("reshape", "broadcast", "view") or (
@@ -131,7 +134,7 @@ def _with_fill_stored(x: Value) -> Value:
 
 
 def rewrite(product: Value, capability: int) -> Value | None:
-    """A tiny product gives each thread a result, so a block holds many. A deep one is split."""
+    """A tiny product as a reduction, so that a block holds many, or a deep one split in ranges."""
     if product.attr.splits is not None:
         return None
     sizes = ProductSizes.of(product)

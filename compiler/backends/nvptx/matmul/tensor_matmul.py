@@ -43,6 +43,8 @@ from compiler.targets import STATIC_SHARED_BYTES
 
 
 class Geometry(NamedTuple):
+    """The shape of a block: its tile, its warps, and the slabs and stages of its pipeline."""
+
     tile: tuple[int, int]
     # How many warps there are down the tile, and across it.
     warps: tuple[int, int]
@@ -60,7 +62,7 @@ class Geometry(NamedTuple):
 
 
 def schedule(fusion: Fusion, capability: int) -> LaunchConfig | None:
-    """None if the tensor cores cannot take these operands."""
+    """The launch on the tensor cores, or None if they cannot take these operands."""
     product, loops = fusion.nest.find("dot")[0], ProductLoops.of(fusion.nest)
     a, b = map(Source.of, product.args)
     if a is None or b is None:
@@ -181,7 +183,7 @@ class _Block:
     def _multiply(
         self, a_start: Value, b_start: Value, steps: range, sums: list[Value]
     ) -> list[Value]:
-        """The sums go by bands of 16 rows, then by fragments of B, in fours."""
+        """Add some steps to the sums, which go by bands of 16 rows, then by B's fragments."""
         out, core, before, after = self.out, self.core, iter(sums), list[Value]()
         b = [
             column

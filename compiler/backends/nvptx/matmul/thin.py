@@ -47,7 +47,7 @@ _LEAST_DEPTH, _LEAST_COLUMNS = 128, 32
 # With fewer columns than this for each step of the depth, splitting it fills the card better.
 _DEEPEST_FOR_A_COLUMN = 64
 _MOST_WARPS = 16
-# Enough to keep memory busy, when each has several loads in flight.
+# This many warps keep memory busy, when each has several loads in flight.
 _WARPS_WANTED = 16 * MULTIPROCESSORS
 
 
@@ -58,7 +58,7 @@ class Dense(NamedTuple):
 
 
 def prepared(product: Value, packable: Container[Value]) -> Value | None:
-    """A `dot` of float32 or halves, if one side is a few rows and the other a large matrix."""
+    """A `custom_dot` for a product of a few rows with a large matrix, or None for any other."""
     a, b = map(matrices, product.args)
     if product.dtype is not FLOAT32 or math.prod(b.shape[:-2]) != 1:
         return None
@@ -86,7 +86,7 @@ def prepared(product: Value, packable: Container[Value]) -> Value | None:
 
 
 def _are_few(rows: int, weights: int) -> bool:
-    """Only with a large matrix are several rows worth kernels of their own."""
+    """Whether the rows are few. Only with a large matrix are several worth kernels of their own."""
     return rows <= _MOST_ROWS if surely_at_most(LARGE_B, weights) else surely_at_most(rows, 1)
 
 
@@ -119,7 +119,7 @@ def _longest_load(size: int, most: int) -> int:
 
 
 def _of_codes(rows: int, length: int) -> "Thin":
-    """A row is eight times the bytes of its codes, so each load of it must serve many columns."""
+    """The schedule for codes. A row has eight times their bytes, so it serves many columns."""
     return Thin(
         rows, True, length, near=8, columns=2 if rows == 1 else 4, in_flight=2 // min(rows, 2)
     )
@@ -138,7 +138,7 @@ def _across(rows: int, length: int, itemsize: int, columns: int) -> "Thin":
 
 
 def _warps(schedule: "Thin", loads: int, blocks: int) -> int:
-    """As many as fill the card, while each thread still has a few loads to make."""
+    """As many warps as fill the card, while each thread still has a few loads to make."""
     in_warp = schedule.near if schedule.along_depth else WARP // schedule.near
     warps = 2
     while warps < _MOST_WARPS and surely_at_most(2 * warps * in_warp * schedule.in_flight, loads):

@@ -32,6 +32,7 @@ _SIDE = 16
 # A thread's elements come in runs of this many, which is one 16-byte load from shared memory.
 _RUN = 4
 _LEAST_BITS = 32
+# The work after the product may take one part in this many of a thread's registers.
 _EPILOGUE_SHARE = 2
 
 
@@ -139,7 +140,7 @@ class Tile:
         }
 
     def element(self, operand: str, k: Value, position: Value) -> Parts:
-        """0 past the depth. Past the last row or column, a repeat that is never stored."""
+        """An operand's element, or 0 past the depth. Rows and columns past the last repeat it."""
         body, matrices = self.body, self.matrices
         at = minimum(
             self.origin[operand] + position, body["rows" if operand == "a" else "columns"] - 1

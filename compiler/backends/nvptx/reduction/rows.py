@@ -82,7 +82,7 @@ def _registers(team: int) -> int:
 
 
 def _shapes(length: int) -> list[tuple[int, int]]:
-    """Teams, and the vectors that each member holds. Each holds a longer row than the last."""
+    """Team sizes, each with the vectors that a member holds, for ever longer rows."""
     three = 3 * max(1, 4 // length)
     few = [(_SMALLEST_TEAM, count) for count in (1, 2)]
     teams = [
@@ -185,7 +185,7 @@ class _RowTeam(Team):
             self._store_shares(stored, anchors)
 
     def _store_shares(self, stored: Sequence[Value], anchors: dict[Value, Value]) -> None:
-        """A member with a doubtful quotient reads its elements again, and divides each."""
+        """Store each element's results. A member with a doubtful quotient redoes its divisions."""
         out, (values, doubts) = self.body.out, self._with_reciprocals(stored)
         found = [share.computed([*values, *doubts]) for share in self.shares]
 

@@ -26,7 +26,7 @@ _SMALL_TEAM = 4
 
 
 def splits_for(results: int, terms: int, along_rows: bool, work: int) -> int:
-    """Reductions too few to fill the GPU are split, as long as each block keeps enough to do."""
+    """Into how many ranges the terms are cut, to fill the GPU while each block has enough to do."""
     if terms <= 4 * (_SHORTEST_ROW if along_rows else _SHORTEST_COLUMN):
         return 1
     if along_rows:

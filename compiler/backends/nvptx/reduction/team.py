@@ -34,7 +34,10 @@ _SHARED_SLOTS = 4
 
 
 def vectors_along(fusion: Fusion, length: int) -> tuple[int, bool]:
-    """That length of vector or else 1, and whether rows may start and end within a vector."""
+    """The length of a thread's vectors, `length` or 1, and whether the rows are ragged.
+
+    A ragged row may start and end within a vector.
+    """
     nest = fusion.nest
     if surely_multiple(fusion.extents[-1], length):
         return length, False
@@ -189,7 +192,7 @@ class Team:
         ]
 
     def _across_warps(self, reduction: Plain, parts: Parts) -> Parts:
-        """Through one area of shared memory that all reductions reuse, a few lanes at a time."""
+        """Merge the warps' results a few lanes at a time, in shared memory that is then reused."""
         lanes = split_vectors(self.body.out, parts, self.result_lanes, 1)
         together = _SHARED_SLOTS // len(parts)
         merged = [
@@ -218,6 +221,6 @@ class Team:
         for slots in places:
             by_warp = [of_warp(slots, first) for first in range(0, self.block, WARP)]
             merged.append(pairwise(by_warp, reduction.merge))
-            out.pin(merged[-1])  # Or every lane's partials would stay in registers.
+            out.pin(merged[-1])  # Unpinned, all the partials would stay in registers.
         out.barrier()
         return merged

@@ -1,4 +1,4 @@
-"""From a warp's sums, as the tensor cores leave them, to vectors of adjacent results.
+"""Rearranging a warp's sums from the tensor cores' order into vectors of adjacent results.
 
 Each band of 16 rows passes through shared memory. So an epilogue is written once, in a loop, and
 its loads and stores coalesce.

@@ -35,7 +35,10 @@ class TensorCore(NamedTuple):
     def of(
         cls, a: DType, b: DType, sums: DType, capability: int, precision: Precision = "highest"
     ) -> "TensorCore | None":
-        """None unless every product is exact, or the precision lets float32 become TF32."""
+        """The instruction for these types, or None if there is none that is exact enough.
+
+        Every product must be exact, unless the precision lets float32 become TF32.
+        """
         if {a, b} <= {INT8, UINT8}:
             fits = sums.is_integer and sums.bits <= INT32.bits
         elif a is b is sums is FLOAT32:
@@ -51,11 +54,11 @@ class TensorCore(NamedTuple):
 
     @property
     def types(self) -> str:
-        """Of the sums, A and B, as an instruction spells them."""
+        """The types of the sums, A and B, as an instruction spells them."""
         return f"{'s32' if self.a.is_integer else 'f32'}.{_NAMES[self.a]}.{_NAMES[self.b]}"
 
     def rounded(self, out: PtxEmitter, fragments: Fragments) -> Fragments:
-        """The tensor cores would cut float32 off at TF32's last bit, which doubles the error."""
+        """Round float32 fragments to TF32. The tensor cores would truncate, at twice the error."""
         if self.a is not FLOAT32:
             return fragments
         text = f"cvt.{'rn' if out.capability >= 90 else 'rna'}.tf32.f32 $0, $1;"

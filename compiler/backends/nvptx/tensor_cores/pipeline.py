@@ -10,7 +10,7 @@ from compiler.ir.value import Value, const
 
 
 class Pipeline:
-    """Each stage has a copy of every tile."""
+    """A ring of stages, each of which has room for one copy of every tile."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Pipeline:
         return self._fetch(later, self._stage(later))
 
     def wait(self, newest: int = 0) -> None:
-        """Until the whole block's copies have landed, but for that many stages."""
+        """Wait until the whole block's copies have landed, except those of the `newest` stages."""
         if self.is_async:
             self.out.assembly(f"cp.async.wait_group {newest};")
         self.out.barrier()

@@ -52,7 +52,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of_scalar(cls, value: Value) -> "Source":
-        """The same operand once its cast has become machine ops."""
+        """The source of an operand whose cast has already become machine ops."""
         source = cls.of(value, ("convert", "bitcast", "shl"))
         assert source is not None, "the schedule was chosen for this operand"
         return source
@@ -178,7 +178,11 @@ class SharedTile:
         return finish
 
     def _shared_row(self, row: Value) -> Value:
-        """A thread needs four adjacent bytes of the depth, and gets two from each of two loads."""
+        """Where a row goes in shared memory.
+
+        Rows of bytes are reordered, since a thread needs four adjacent bytes of the depth and gets
+        two from each of two loads.
+        """
         if not self.interleaves:
             return row
         return row & ~15 | (row & 2) << 2 | (row & 12) >> 1 | row & 1
@@ -258,13 +262,13 @@ def shared_memory(out: PtxEmitter, nbytes: int) -> Pointer:
 
 
 def _copy_async(out: PtxEmitter, place: Value, address: Value, wanted: Value, size: int) -> None:
-    """Where its last operand is true it reads nothing, and writes zeros."""
+    """Start a copy to shared memory. Where it is not `wanted`, it only writes zeros."""
     text = f"cp.async.{'cg' if size == CHUNK else 'ca'}.shared.global [$0], [$1], {size}, $2;"
     out.assembly(text, [], [place, address, ~wanted])
 
 
 def _load(out: PtxEmitter, address: Value, wanted: Value, size: int) -> list[Value]:
-    """Words, or one narrower element in a word. Nothing waits for them until they are used."""
+    """Load words, or one narrower element in a word. Nothing waits for them until they are used."""
     count = max(1, size // _WORD)
     names = [f"${number}" for number in range(count)]
     kind = f"v{count}.u32 {{{', '.join(names)}}}" if count > 1 else f"u{8 * size} $0"

@@ -26,7 +26,7 @@ _FLOAT16_RUN = 2048
 _MOST_RUNS = 16
 _TOP_HALF = 0xFFFF0000
 
-# Adds the terms from a start to a stop to some sums.
+# Such a function adds the terms from a start to a stop to some sums.
 Slabs = Callable[[Value, Value, Value], Value]
 
 
@@ -36,6 +36,8 @@ def longest_run(core: TensorCore, capability: int) -> int:
 
 
 class Summation(NamedTuple):
+    """Where a product's sums are added up, and how often they are moved to totals."""
+
     # Whether the tensor cores add to the sums so far.
     in_cores: bool
     # The terms after which the sums are moved to totals, or 0 if there are never so many.
@@ -43,7 +45,10 @@ class Summation(NamedTuple):
 
     @classmethod
     def of(cls, core: TensorCore, depth: int, is_rounded: bool, capability: int) -> "Summation":
-        """`is_rounded` if the program rounds the operands or the result to the core's type."""
+        """The summation for this depth.
+
+        `is_rounded` says that the program rounds the operands or the result to the core's type.
+        """
         if core.a.is_integer:
             return cls(True, 0)
         run = longest_run(core, capability)
@@ -83,7 +88,7 @@ class Summation(NamedTuple):
         start = [const(0, UINT32), zero, zero]
         words, *halves = out.loop(*span, self.run, one_packed_run, start, half, compact=True)
         sums = out.join([x + y for x, y in zip(_totals(words), halves, strict=True)], half)
-        out.pin(out.pieces(sums, lanes))  # Or both parts would wait in registers for the epilogue.
+        out.pin(out.pieces(sums, lanes))  # Unpinned, both parts would stay in registers.
         return sums
 
 
