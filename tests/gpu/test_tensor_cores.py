@@ -17,7 +17,7 @@ from tests.compiler.plans import built, plan_for
 from tests.gpu.engines import gpu_engine
 from tests.gpu.spills import spilled_bytes
 from tests.programs.tensors import check, few_values, tensor
-from tests.programs.test_packing import Model
+from tests.programs.test_packing import Model, small
 from tests.ptx import interpreted_engine
 from tests.reference import STRUCTURED
 
@@ -215,6 +215,36 @@ def test_float32_of_high_precision_is_rounded_to_tf32(devices, shape, flips):
     got = devices.engine.evaluate(text, inputs, "gpu", precision="high")
     a, b = (np.round(x.astype(np.float64) * 1024) / 1024 for x in (a, b))
     np.testing.assert_allclose(got, a @ b, rtol=max(depth, 64) * 2.0**-23 * 3 / 4)
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape", "is_weight"),
+    [
+        ((20, 32), (32, 256), True),
+        sweep((2, 10, 37), (37, 257), True),
+        sweep((256, 24), (24, 256), False),
+        sweep((256, 24), (2, 24, 256), False),
+        sweep((2, 256, 24), (2, 24, 256), False),
+    ],
+    ids=str,
+)
+def test_float32_of_medium_precision_is_rounded_to_bfloat16(devices, a_shape, b_shape, is_weight):
+    a, b = small(a_shape, "float32"), small(b_shape, "float32", 1)
+    # bfloat16 rounds these back to the whole numbers, and TF32 does not.
+    inputs = {"a": a * np.float32(1 - 2**-10), "b": b * np.float32(1 - 2**-10)}
+    model = Model(devices.engine, "a @ b", **({"b": inputs.pop("b")} if is_weight else {}))
+    np.testing.assert_array_equal(model("gpu", "medium", **inputs), a @ b)
+
+
+@pytest.mark.parametrize("channels", [sweep(3), sweep(8)])
+def test_a_convolution_of_medium_precision_is_rounded_to_bfloat16(devices, channels):
+    x, w = small((1, 4, 5, channels), "float32"), small((3, 3, channels, 256), "float32", 1)
+    model = Model(devices.engine, 'Conv2D(x, w, strides=[1, 1], padding="SAME")', w=w)
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2)
+    )
+    got = model("gpu", "medium", x=x * np.float32(1 - 2**-10))
+    np.testing.assert_array_equal(got, np.einsum("nhwcij,ijco->nhwo", windows, w))
 
 
 @pytest.mark.parametrize("other", ["float32", "float16"])

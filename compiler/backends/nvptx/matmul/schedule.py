@@ -38,7 +38,8 @@ def prepared(product: Value, packable: Container[Value], capability: int) -> Val
         return product
     if _is_worth_rounding(product, packable):
         halves = dot(half_factor(matrices(a), BFLOAT16), half_factor(matrices(b), BFLOAT16))
-        return broadcast(prepared(halves, packable, capability) or halves, product.shape)
+        laid_out = prepared(halves, packable, capability)
+        return broadcast(halves if laid_out is None else laid_out, product.shape)
     # With its depth last, each operand is lines that the other uses once for each of its own.
     operands, uses = (matrices(a), swapped(matrices(b))), (columns, a.shape[-2])
     wanted = [
