@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -64,6 +65,16 @@ class DType:
     def max(self) -> int:
         """An integer type's highest value."""
         return 1 if self.kind == "bool" else self.min + (1 << self.bits) - 1
+
+    @property
+    def lowest(self) -> int | float:
+        """The value that no other is below, which for a float is minus infinity."""
+        return -math.inf if self.kind == "float" else self.min
+
+    @property
+    def highest(self) -> int | float:
+        """The value that no other is above, which for a float is infinity."""
+        return math.inf if self.kind == "float" else self.max
 
     @property
     def exponent_bias(self) -> int:

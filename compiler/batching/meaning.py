@@ -1,8 +1,8 @@
-"""A digest of what each op computes for one row, in which the size of the batch has no part.
+"""A value's *meaning*: a digest of what it computes for one row, whatever the batch's size.
 
 A batch of 1 is traced apart from larger ones, and a program may treat it differently, as `squeeze`
-does. Equal digests show that it does not. Axes of 1 come and go between the two traces, so an op is
-described by the flat indices that it reads, and a move that changes none of them is left out.
+does. Equal meanings show that it does not. Axes of 1 come and go between the two traces, so an op
+is described by the flat indices that it reads, and a move that changes none of them is left out.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ def digest(*parts: object) -> str:
 
 
 def _plain(part: object) -> object:
-    """With each size as its formula in the symbols' names, which is the same in any trace."""
+    """Replaces each symbolic size by its formula in the symbols' names, as any trace has it."""
     if isinstance(part, tuple | list):
         return list(map(_plain, part))
     if not isinstance(part, Symbolic):
@@ -34,7 +34,7 @@ def _plain(part: object) -> object:
 
 
 def constant(bits: int) -> str:
-    """A constant of any shape. What reads it gives its type."""
+    """The meaning of a constant of any shape. Its dtype is in the meaning of what reads it."""
     return f"={bits}"
 
 
@@ -42,7 +42,7 @@ ZERO = constant(0)
 
 
 def meaning_of(value: Value, operands: Sequence[str], batch: Batch) -> str:
-    """For any op but an input, a loop or a branch."""
+    """A value's meaning from those of its operands, for any op but an input, loop or branch."""
     shape = batch.row_shape(value.shape)
     source = batch.row_shape(value.args[0].shape) if value.args else ()
     details: object
@@ -53,7 +53,9 @@ def meaning_of(value: Value, operands: Sequence[str], batch: Batch) -> str:
             details = batch.for_one(value.attr) if value.op == "count" else shape[0]
             if value.op == "iota" and is_same_formula(shape[0], 1):
                 return ZERO
-        case "reshape" | "copy" | "check" if value.op != "check" or operands[1] == ZERO:
+        case "reshape" | "copy":
+            return operands[0]
+        case "check" if operands[1] == ZERO:
             return operands[0]
         case "broadcast" | "view":
             return _moved(value, operands[0], source, shape)
@@ -85,7 +87,7 @@ def _are_integers(value: Value) -> bool:
 
 
 def _strides(shape: Shape) -> list[int]:
-    """Those of a dense tensor, with 0 for an axis of 1."""
+    """The strides of a dense tensor, with 0 for an axis of 1."""
     return [
         0 if is_same_formula(size, 1) else math.prod(shape[axis + 1 :])
         for axis, size in enumerate(shape)

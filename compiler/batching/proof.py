@@ -1,7 +1,7 @@
 """Whether a program treats the rows of its inputs apart, and what it computes for each.
 
-A request may join a batch if both have a `Proof` with the same meaning. It then also keeps its bits
-if their plans `add_alike`.
+A request may join a batch if both have a `Proof` with the same meaning. Its results also stay
+the same to the bit if their plans `add_alike`.
 """
 
 import collections
@@ -44,11 +44,11 @@ _DECIDED_BY_DATA = Mixed("the data of all rows together decides a loop or a bran
 
 
 class Proof(NamedTuple):
-    """It holds for all sizes that pass its guards."""
+    """What a program computes for a row, at all the sizes that pass the guards."""
 
     guards: Template
     meaning: str | None
-    # If it has no meaning: why the rows cannot be run together.
+    # If there is no meaning, this says why the rows cannot be run together.
     obstacle: str | None = None
     # Whether the obstacle is that the program does not take these sizes.
     is_by_size: bool = False
@@ -75,7 +75,7 @@ def add_alike(alone: Plan, batch: Plan) -> bool:
 
 @in_default_float_mode
 def prove(request: Request, positions: Sequence[int], limits: Limits) -> Proof:
-    """For a request whose inputs at these positions have the rows along their first axis."""
+    """The proof for a request whose inputs at these positions have rows on their first axis."""
     trace, operands = SizeTrace(takes_functions=True), list(request.operands)
     for at in positions:
         names = (request.operands[positions[0]].size_names[0], *operands[at].size_names[1:])
@@ -101,17 +101,17 @@ def obstacle_for(request: Request, limits: Limits) -> str | None:
     It raises if the program does not take those sizes.
     """
     positions = batched_inputs(request)
-    together = prove(with_rows(request, positions, 3), positions, limits)
-    if together.obstacle is None:
+    batched = prove(with_rows(request, positions, 3), positions, limits)
+    if batched.obstacle is None:
         alone = prove(with_rows(request, positions, 1), positions, limits)
-        return None if alone.meaning == together.meaning else OTHER_MEANING
-    if together.is_by_size:
-        raise ProgramError(together.obstacle)
-    return together.obstacle
+        return None if alone.meaning == batched.meaning else OTHER_MEANING
+    if batched.is_by_size:
+        raise ProgramError(batched.obstacle)
+    return batched.obstacle
 
 
 def _sized_like(operand: Operand, batched: Operand) -> Operand:
-    """Joining requests lengthens only first axes, though another may have the batch's name."""
+    """Gives the batch's size to every axis with its name, though only first axes are joined."""
     name, rows = batched.size_names[0], (batched.shape or ())[0]
     if name not in operand.size_names:
         return operand
@@ -150,6 +150,8 @@ def _meaning(request: Request, positions: Sequence[int], limits: Limits, trace: 
 
 
 class _Fact(NamedTuple):
+    """What is known of a value: where its rows lie, what it computes, and any integer bounds."""
+
     layout: Layout
     meaning: str
     bounds: Bounds | None = None
@@ -172,7 +174,7 @@ def _facts(outputs: Sequence[Value], inputs: Sequence[_Fact], batch: Batch) -> l
 
 
 def _of_op(value: Value, operands: Sequence[_Fact], batch: Batch) -> _Fact:
-    """A test that never passes is dropped, though it may involve the batch's size."""
+    """A comparison that is never true counts as a constant, even if it uses the batch's size."""
     if value.op == "select" and operands[0].meaning == ZERO and operands[0].bounds == (0, 0):
         return operands[2]
     bounds = [x.bounds for x in operands]

@@ -45,8 +45,8 @@ class Signature(NamedTuple):
     sizes: Sequence[str]
 
     @property
-    def stems(self) -> list[str]:
-        """Names for the arguments that owe nothing to the user."""
+    def generic_names(self) -> list[str]:
+        """Names for the arguments, such as input0, that hold none of the user's text."""
         counts = {"input": len(self.inputs), "output": len(self.outputs), "size": len(self.sizes)}
         return [f"{stem}{number}" for stem, count in counts.items() for number in range(count)]
 
@@ -63,7 +63,7 @@ class Signature(NamedTuple):
 def header(signature: Signature, targets: Sequence[str]) -> str:
     library, is_gpu, inputs, outputs, sizes = signature
     tensors = [*inputs, *outputs]
-    names = parameter_names([*(x.name for x in tensors), *sizes], signature.stems, library)
+    names = parameter_names([*(x.name for x in tensors), *sizes], signature.generic_names, library)
     symbols, width = dict(zip(sizes, names[len(tensors) :], strict=True)), max(map(len, names))
     rows = [
         f" *   {name:{width}}  {'in ' if at < len(inputs) else 'out'}  "

@@ -1,4 +1,4 @@
-"""Putting a library's files together."""
+"""Putting together the files of an exported library."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,8 +47,8 @@ class Library(NamedTuple):
     """Each file but the Makefile has the library's name, so that libraries can share a folder."""
 
     files: dict[str, bytes]
-    # This file has only its header so far. The caller adds each weight, which is found by its
-    # operand's position, at its offset from the header's end.
+    # This file has only its header so far. The caller appends the weights. `weight_offsets` maps
+    # each one's position among the operands to its offset from the header's end.
     weights_file: str | None
     weight_offsets: dict[int, int]
 
@@ -69,13 +69,13 @@ class _Target(NamedTuple):
 
     @property
     def setups(self) -> dict[tuple[str, tuple[int, ...]], Plan]:
-        """Each distinct one as a plan, by its key and sources."""
+        """Each distinct set-up of its plans, as a plan of its own, by its key and sources."""
         plans = [variant.plan for variant in self.variants]
         return {(x.key, x.sources): plan.of_setup(x) for plan in plans for x in plan.setups}
 
 
 def parse_targets(spellings: Sequence[str]) -> tuple[str, ...]:
-    """ "cpu" alone, or GPU architectures from the newest down. An entry may list several."""
+    """Gives "cpu" alone, or GPU architectures from the newest down. An entry may list several."""
     words = [word.strip().lower() for entry in spellings for word in entry.split(",")]
     if not words or (CPU in words and set(words) != {CPU}):
         raise ProgramError(
@@ -99,16 +99,16 @@ def export(what: Export) -> Library:
     plan = targets[0].variants[0].plan
     if plan.steps is None:
         raise ProgramError("give each input a shape, in which a size may be a name such as N")
-    return _Builder(what, targets, is_gpu).library()
+    return _LibraryWriter(what, targets, is_gpu).library()
 
 
-class _Builder:
+class _LibraryWriter:
     def __init__(self, what: Export, targets: list[_Target], is_gpu: bool) -> None:
         self.name, self.targets, self.is_gpu = what.name, targets, is_gpu
         plan = targets[0].variants[0].plan
         weights = [at for at, operand in enumerate(what.request.operands) if operand.constant]
         self.given = [at for at in range(len(plan.inputs)) if at not in weights]
-        offsets, self.weight_bytes = _packed([plan.inputs[at] for at in weights])
+        offsets, self.weight_bytes = _weight_offsets([plan.inputs[at] for at in weights])
         self.offsets = dict(zip(weights, offsets, strict=True))
         self.outputs = range(len(plan.inputs), len(plan.inputs) + len(plan.outputs))
         self.scratch = self.outputs.stop + max(len(target.setups) for target in targets)
@@ -145,7 +145,7 @@ class _Builder:
         return f"{self.name}_km_{target.stem}_{number}"
 
     def _objects(self) -> Iterator[tuple[str, bytes]]:
-        """Their symbols start with the library's name, so that several libraries link together."""
+        """Object files whose symbols start with the library's name, so libraries link together."""
         for target in self.targets:
             backend = backend_for(target.name)
             kernels = [
@@ -207,7 +207,7 @@ class _Builder:
             yield from self._target_plans(target, kernels)
 
     def _target_plans(self, target: _Target, kernels: Mapping[str, str]) -> Iterator[str]:
-        """Its plans, and a function that starts a handle on them by running their set-ups."""
+        """A target's plans, and a function that prepares a handle by running their set-ups."""
         stem, setups = target.stem, target.setups
         derived = {key: slot for slot, key in enumerate(setups, self.outputs.stop)}
 
@@ -235,7 +235,7 @@ class _Builder:
         yield _function(f"static int km_{stem}_start({self.name}_t *self)", lines)
 
     def _choices(self) -> Iterator[tuple[str, _Target, str | None]]:
-        """From the best down: the test of the hardware, its target, and the image to load."""
+        """The C test of the hardware, the target and the image to load, from the best down."""
         for target in self.targets:
             if not self.is_gpu:
                 yield f"km_level() >= {_CPU_LEVELS[target.name]}", target, None
@@ -268,18 +268,18 @@ class _Builder:
             lines += [f"    return km_{target.stem}_start(self);", "}"]
         lines += [f"return {name.upper()}_BAD_DEVICE;"]
         yield _function(f"static int km_choose_plans({name}_t *self)", lines)
-        yield _function(self.signature.declaration(self.signature.stems), self._run())
+        yield _function(self.signature.declaration(self.signature.generic_names), self._run())
         yield _function(
             f"const char *{name}_last_fault(const {name}_t *self)",
             ['return self && self->faults.found ? self->faults.found : "";'],
         )
 
     def _run(self) -> list[str]:
-        stems, places = self.signature.stems, [*self.given, *self.outputs]
-        lines = [f"const int64_t sizes[] = {{{', '.join(stems[len(places) :]) or 0}}};"]
+        generic_names, places = self.signature.generic_names, [*self.given, *self.outputs]
+        lines = [f"const int64_t sizes[] = {{{', '.join(generic_names[len(places) :]) or 0}}};"]
         lines += [f"if (!self) return {self.name.upper()}_BAD_ARGUMENT;"]
         lines += ["self->faults.found = NULL;"]
-        pointers = zip(places, stems, strict=False)
+        pointers = zip(places, generic_names, strict=False)
         lines += [f"self->buffers.address[{at}] = (uintptr_t){stem};" for at, stem in pointers]
         run = "km_run_plans(self, self->plans, sizes)"
         if not self.is_gpu:
@@ -288,8 +288,8 @@ class _Builder:
         return [*lines, f"return km_leave(self, {run});"]
 
 
-def _packed(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
-    """Where each starts if they lie one after another, and where the last ends."""
+def _weight_offsets(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
+    """Where each weight starts if they lie one after another, and where the last ends."""
     offsets, end = [], 0
     for tensor in tensors:
         offsets.append(round_up(end, DATA_ALIGNMENT))

@@ -1,4 +1,4 @@
-"""Which of a user's names may stand in C. Their other text is only in escaped strings."""
+"""Which of a user's names may be C identifiers. Other text appears only in escaped strings."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from compiler.errors import ProgramError, quoted
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
 _LONGEST = 48
 
-# C's and C++'s keywords, and the lower-case macros that compilers and common headers define.
+# These are C's and C++'s keywords, and lower-case macros from compilers and common headers.
 _RESERVED = frozenset(
     """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl complex
@@ -22,7 +22,7 @@ _RESERVED = frozenset(
     contract_assert defined
     """.split()
 )
-# Types, and upper-case macros of the standard headers.
+# This matches the types and the upper-case macros of the standard headers.
 _RESERVED_FORMS = re.compile(
     r".*_t|[A-Z0-9_]+_(MIN|MAX|C|WIDTH)|NULL|EOF|NAN|INFINITY|I|E[A-Z]{3,}"
 )
@@ -71,12 +71,14 @@ def check_library_name(name: str) -> None:
         )
 
 
-def parameter_names(wanted: Sequence[str | None], stems: Sequence[str], library: str) -> list[str]:
-    """Each wanted name if C allows it and it is free, and otherwise its stem."""
-    taken, names = {"self", "stream", *stems}, []
-    for name, stem in zip(wanted, stems, strict=True):
+def parameter_names(
+    wanted: Sequence[str | None], generic_names: Sequence[str], library: str
+) -> list[str]:
+    """Each wanted name if C allows it and it is free, and otherwise the generic one."""
+    taken, names = {"self", "stream", *generic_names}, []
+    for name, generic in zip(wanted, generic_names, strict=True):
         is_free = name and name not in taken and not name.startswith(f"{library.upper()}_")
-        names.append(name if name and is_free and _is_identifier(name) else stem)
+        names.append(name if name and is_free and _is_identifier(name) else generic)
         taken.add(names[-1])
     return names
 

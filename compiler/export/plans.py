@@ -11,7 +11,7 @@ from compiler.ir.printing.sizes import SizePrinter
 from compiler.ir.sizes import Function, Symbolic
 from compiler.steps import Buffer, If, Launch, Repeat, Steps, While, folded
 
-_TRIPS_BETWEEN_LOOKS = 256
+_TRIPS_PER_CHECK = 256
 _PLAIN = frozenset(f"{string.ascii_letters}{string.digits} ,.:'()[]+-=<>_".encode())
 
 
@@ -20,7 +20,7 @@ class Slots(NamedTuple):
 
     inputs: Sequence[int]
     outputs: Sequence[int]
-    # The scratch buffers start here. Those before are placed by others, and the plan may skip some.
+    # The scratch buffers start here. The slots before are shared, and a plan may leave some unused.
     scratch: int
 
     def of(self, buffer: Buffer) -> int:
@@ -30,7 +30,7 @@ class Slots(NamedTuple):
 
 
 class PlanPrinter(SizePrinter):
-    """`kernels` has the C expression for each entry point."""
+    """Prints one plan as C. `kernels` maps each kernel's entry point to a C expression for it."""
 
     def __init__(
         self, variant: Variant, slots: Slots, kernels: Mapping[str, str], is_gpu: bool
@@ -87,11 +87,9 @@ class PlanPrinter(SizePrinter):
         def repeat(step: Repeat, body: list[str]) -> list[str]:
             trip = next(trips)
             head = f"for (int64_t {trip} = 0; {trip} < {self._word(step.times)}; {trip}++) {{"
-            # A fault must not wait for the end of a long loop, and a look costs a GPU a wait.
-            look = (
-                f"if (({trip} + 1) % {_TRIPS_BETWEEN_LOOKS} == 0) KM_TRY(km_end(self, {status}));"
-            )
-            return [head, *indented([*body, *[look] * (status >= 0)]), "}"]
+            # A fault must not wait for the end of a long loop, but each check makes a GPU wait.
+            check = f"if (({trip} + 1) % {_TRIPS_PER_CHECK} == 0) KM_TRY(km_end(self, {status}));"
+            return [head, *indented([*body, *[check] * (status >= 0)]), "}"]
 
         def loop(step: While, body: list[str]) -> list[str]:
             return ["for (;;) {", *indented([read(step.flag), "if (!flag) break;", *body]), "}"]
@@ -116,7 +114,7 @@ class PlanPrinter(SizePrinter):
         return f"{self.kernels[launch.entry]}, {geometry}, {counts}, {self._array(values)}"
 
     def _word(self, size: int) -> str:
-        """The low 64 bits, which is all that a scalar has."""
+        """A size as a C int64_t. A kernel's scalar argument has only those low 64 bits."""
         is_plain = not isinstance(size, Symbolic) and abs(size) < 2**63
         return self.size(size) if is_plain else f"(int64_t){self.size(size)}"
 

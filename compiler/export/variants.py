@@ -1,4 +1,7 @@
-"""The plans that together serve every value of a program's named sizes: one for each region."""
+"""The plans that together serve every value of a program's named sizes.
+
+Each serves one region of sizes, which are those that pass its guards.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from compiler.templates.families import trace_plan
 class Variant(NamedTuple):
     plan: Plan
     trace: SizeTrace
-    # Each named size, as a symbol or as the 0 or 1 that this plan is for.
+    # Each named size is a symbol here, or else the 0 or 1 that this plan is for.
     sizes: list[int]
 
     @property
@@ -24,7 +27,7 @@ class Variant(NamedTuple):
 
 
 def find_variants(request: Request, target: str, limits: Limits) -> list[Variant]:
-    """The most general comes first. Raises the program's own error if no sizes suit it."""
+    """The plans, with the most general first. Raises the program's own error if none fits."""
     names = size_names(request)
     if len(names) > MOST_NAMES:
         raise LimitError(f"{len(names)} named sizes are over the limit of {MOST_NAMES}")
@@ -34,10 +37,10 @@ def find_variants(request: Request, target: str, limits: Limits) -> list[Variant
     def plan_for(sized: Request, trace: SizeTrace) -> Plan:
         plan = trace_plan(sized, target, limits, trace)
         plan.check_whole()
-        for position in (at for at, output in enumerate(plan.outputs) if output.varying):
+        if varying := [at for at, output in enumerate(plan.outputs) if output.varying]:
             raise ProgramError(
-                f"output {position} has a size that data decides, which a library cannot return: "
-                "give it a fixed size, as np.where(mask, x, 0) has"
+                f"output {varying[0]} has a size that data decides, which a library cannot "
+                "return: give it a fixed size, as np.where(mask, x, 0) has"
             )
         return plan
 

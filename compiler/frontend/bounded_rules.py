@@ -222,10 +222,7 @@ def _neutral(name: str, x: Value) -> Any:
     """The identity of a reduction: the element that changes none of its results."""
     if name in ("Sum", "Prod"):
         return int(name == "Prod")
-    lowest, highest = (
-        (-math.inf, math.inf) if x.dtype.kind == "float" else (x.dtype.min, x.dtype.max)
-    )
-    return lowest if name.endswith("Max") else highest
+    return x.dtype.lowest if name.endswith("Max") else x.dtype.highest
 
 
 def _reduced(x: Value, axes: Shape, keepdims: bool) -> Shape:

@@ -1,4 +1,4 @@
-"""Attention, spelled out. `passes/attention` finds it again, as it does in any other graph."""
+"""Attention as its formula, which `compiler/passes/attention` turns into one kernel."""
 
 import math
 

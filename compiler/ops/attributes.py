@@ -1,5 +1,6 @@
 """The types of attributes. A parser says in its docstring what it takes, or raises TypeError."""
 
+from collections.abc import Container
 from typing import Annotated, Any
 
 from compiler.dtypes import DType, parse_dtype
@@ -200,7 +201,11 @@ def resolve_axis(axis: int, rank: int) -> int:
     return resolve_axes((axis,), rank)[0]
 
 
-def sizes_of(name: str, sizes: Shape) -> Shape:
+def other_axes(rank: int, axes: Container[int]) -> list[int]:
+    return [axis for axis in range(rank) if axis not in axes]
+
+
+def checked_sizes(name: str, sizes: Shape) -> Shape:
     if any(size < 0 for size in sizes):
         raise ProgramError(f"{name} {quoted(list(sizes))} has a negative size")
     return sizes

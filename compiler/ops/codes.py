@@ -13,7 +13,7 @@ from compiler.ops.table import op
 
 @op("Unpack", frozenset({UINT8}), elementwise=False, is_internal=True)
 def unpack(packed: Value, *, bits: Whole, signed: Flag, shape: Numbers) -> Value:
-    """A byte for each code. A gather finds it, so no index that a reader wants can misfit."""
+    """A byte for each code. A gather finds its packed byte, so a reader may use any index."""
     size, per_byte = math.prod(shape), 8 // bits
     at = iota((size,), 0)
     byte = gather(reshape(packed, (packed.size,)), [at >> per_byte.bit_length() - 1], (size,))

@@ -101,7 +101,7 @@ def conv_backprop_input(
         return const(0, filter.dtype, input_sizes)
     if all(x.dilation == 1 for x in slides.values()) and any(x.stride > 1 for x in slides.values()):
         return _by_phases(out_backprop, filter, slides, groups, data_format)
-    # Spread out by the strides, it is an ordinary convolution with the filter turned round.
+    # Spread out by the strides, it is an ordinary convolution with the filter reversed.
     rank, shape = len(window), list(expected)
     starts, steps, back = [0] * len(shape), [1] * len(shape), {}
     for axis, slide in slides.items():
@@ -109,10 +109,12 @@ def conv_backprop_input(
         starts[axis], steps[axis] = slide.reach - 1 - slide.before, slide.stride
         back[axis] = Slide(shape[axis], slide.window, 1, slide.dilation)
     spread = place(out_backprop, starts, steps, const(0, filter.dtype, tuple(shape)))
-    turned = reshape(reverse(filter, range(rank)), (*window, depth, groups, results // groups))
-    turned = permute(turned, [*range(rank), rank + 2, rank + 1, rank])
-    turned = reshape(turned, (*window, results // groups, groups * depth))
-    return convolve(spread, turned, back, data_format)
+    backward_filter = reshape(
+        reverse(filter, range(rank)), (*window, depth, groups, results // groups)
+    )
+    backward_filter = permute(backward_filter, [*range(rank), rank + 2, rank + 1, rank])
+    backward_filter = reshape(backward_filter, (*window, results // groups, groups * depth))
+    return convolve(spread, backward_filter, back, data_format)
 
 
 def _by_phases(x: Value, filter: Value, slides: Slides, groups: int, data_format: str) -> Value:
@@ -126,7 +128,7 @@ def _by_phases(x: Value, filter: Value, slides: Slides, groups: int, data_format
     steps = {at: (y.size + y.before - 1) // y.stride + 1 for at, y in slides.items()}
 
     def together(chosen: list[tuple[int, int, int]]) -> Value:
-        """For each axis: the first phase, the number of phases, and their taps."""
+        """Convolves some phases at once. Each axis has its first phase, their count and taps."""
         counts, taps = [count for _, count, _ in chosen], [n for _, _, n in chosen]
         back, coordinates = {}, []
         for number, ((at, y), (phase, _, n)) in enumerate(zip(slides.items(), chosen, strict=True)):
@@ -214,7 +216,10 @@ def convolve(x: Value, filter: Value, slides: Slides, data_format: str) -> Value
 def _depthwise(
     padded: Value, filter: Value, slides: Slides, slid: Shape, data_format: str
 ) -> Value:
-    """No element is used for two channels, so there is nothing to tile. Adds a multiplier axis."""
+    """A depthwise convolution, with a further axis for the channel multiplier.
+
+    No element is used for two channels, so it is a sum over taps and not a matrix product.
+    """
     window, axis = filter.shape[:-2], len(slid) - 1 if data_format == "NHWC" else 1
     channels, rank = slid[axis], len(window)
     multiplier = filter.shape[-1] // channels

@@ -18,7 +18,7 @@ from compiler.ops.contraction import matmul, product_op
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
-# A letter, or for an axis under an ellipsis its distance from the ellipsis's end.
+# An axis's label is its letter or, under an ellipsis, its distance from the ellipsis's end.
 Label = str | int
 
 
@@ -68,13 +68,13 @@ def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[list[Label]], l
         )
     labelled = [_labels(term, len(x.shape)) for term, x in zip(terms, inputs, strict=True)]
     counts = collections.Counter(itertools.chain(*labelled))
-    hidden = sorted((label for label in counts if isinstance(label, int)), reverse=True)
+    elided = sorted((label for label in counts if isinstance(label, int)), reverse=True)
     if not arrow:
         single = sorted(x for x, times in counts.items() if isinstance(x, str) and times == 1)
-        return labelled, [*hidden, *single]
-    if hidden and "..." not in output:
+        return labelled, [*elided, *single]
+    if elided and "..." not in output:
         raise ProgramError(f"the result of {quoted(equation)} needs ... for the operands' own")
-    result = _labels(output, len(output.replace("...", "")) + len(hidden))
+    result = _labels(output, len(output.replace("...", "")) + len(elided))
     if len(set(result)) < len(result) or not counts.keys() >= set(result):
         raise ProgramError(
             f"each letter in the result of {quoted(equation)} must stand once, and in an operand"
@@ -87,10 +87,10 @@ def _labels(term: str, rank: int) -> list[Label]:
     if match is None:
         raise ProgramError(f"{quoted(term)} in an equation may hold only letters and one ...")
     before, ellipsis, after = match.groups()
-    hidden = rank - len(before + after)
-    if hidden < 0 or (hidden and not ellipsis):
+    elided = rank - len(before + after)
+    if elided < 0 or (elided and not ellipsis):
         raise ProgramError(f"{quoted(term)} in the equation does not fit an operand of rank {rank}")
-    return [*before, *reversed(range(hidden)), *after]
+    return [*before, *reversed(range(elided)), *after]
 
 
 def _sizes(labelled: list[list[Label]], inputs: Sequence[Value]) -> dict[Label, int]:

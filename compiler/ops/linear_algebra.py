@@ -20,7 +20,8 @@ from compiler.ops.table import op
 
 matrix_op = functools.partial(op, dtypes=FLOAT | COMPLEX, max_ulps=None, elementwise=False)
 
-# A product that is within this many epsilons of its value from logarithms stayed within range.
+# The pivots' product did not overflow or underflow on the way if it is this many epsilons or fewer
+# from the value that logarithms give.
 _AGREEING_EPSILONS = 4096
 
 
@@ -114,5 +115,5 @@ def determinant(input: Value) -> Value:
         reduce(pivots, "mul", (len(pivots.shape) - 1,)),
         sign * cast(size, sign.dtype),
     )
-    tolerance = _AGREEING_EPSILONS * 2.0 ** -(52 if size.dtype.bits == 64 else 23)
+    tolerance = _AGREEING_EPSILONS * size.dtype.epsilon
     return select(abs(product - from_logs) < size * tolerance, product, from_logs)

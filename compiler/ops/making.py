@@ -9,7 +9,15 @@ from compiler.ir.hlo.tensor import cast, count, reshape
 from compiler.ir.machine import eq, select
 from compiler.ir.sizes import ceil_div, is_size
 from compiler.ir.value import Value, broadcast
-from compiler.ops.attributes import Axis, Numbers, Real, ResultType, Whole, resolve_axis, sizes_of
+from compiler.ops.attributes import (
+    Axis,
+    Numbers,
+    Real,
+    ResultType,
+    Whole,
+    checked_sizes,
+    resolve_axis,
+)
 from compiler.ops.table import Indices, op
 
 
@@ -48,7 +56,7 @@ def fill(value: Value, *, dims: Numbers) -> Value:
     """A tensor of this shape, with a scalar in every place."""
     if value.size != 1:
         raise ProgramError(f"Fill's value must be a scalar, not shape {list(value.shape)}")
-    return broadcast(reshape(value, ()), sizes_of("dims", dims))
+    return broadcast(reshape(value, ()), checked_sizes("dims", dims))
 
 
 @op("OneHot", ALL, elementwise=False)
@@ -58,7 +66,7 @@ def one_hot(
     """Along a new axis, on_value at each index and off_value elsewhere, as for one out of range."""
     if on_value.size != 1 or off_value.size != 1:
         raise ProgramError("OneHot's on_value and off_value must be scalars")
-    at, (depth,) = resolve_axis(axis, len(indices.shape) + 1), sizes_of("depth", (depth,))
+    at, (depth,) = resolve_axis(axis, len(indices.shape) + 1), checked_sizes("depth", (depth,))
     before, after = indices.shape[:at], indices.shape[at:]
     dtype = INT32 if indices.dtype.max <= INT32.max and depth <= INT32.max else UINT64
     wanted = cast(reshape(indices, (*before, 1, *after)), dtype)

@@ -19,9 +19,10 @@ from compiler.ops.attributes import (
     Pairs,
     Whole,
     Window,
+    checked_sizes,
+    other_axes,
     resolve_axes,
     resolve_axis,
-    sizes_of,
 )
 from compiler.ops.table import op
 
@@ -46,7 +47,7 @@ def reverse(tensor: Value, *, axis: Axes = None) -> Value:
 @op("BroadcastTo", ALL, elementwise=False)
 def broadcast_to(input: Value, *, shape: Numbers) -> Value:
     """The input repeated to a shape, with their last axes aligned."""
-    if common_shape([input.shape, sizes_of("shape", shape)]) != shape:
+    if common_shape([input.shape, checked_sizes("shape", shape)]) != shape:
         raise ProgramError(f"cannot broadcast {list(input.shape)} to {quoted(list(shape))}")
     return broadcast(input, shape)
 
@@ -54,7 +55,7 @@ def broadcast_to(input: Value, *, shape: Numbers) -> Value:
 @op("Tile", ALL, elementwise=False)
 def tile(input: Value, *, multiples: Numbers) -> Value:
     """The whole input, repeated this many times along each axis."""
-    if len(sizes_of("multiples", multiples)) != len(input.shape):
+    if len(checked_sizes("multiples", multiples)) != len(input.shape):
         raise ProgramError(
             f"multiples {quoted(list(multiples))} needs one for each axis of {list(input.shape)}"
         )
@@ -70,7 +71,7 @@ def diagonal(input: Value, *, offset: Whole = 0, axis1: Axis = 0, axis2: Axis = 
     shape, rank = input.shape, len(input.shape)
     resolve_axes((axis1, axis2), rank)
     starts = {axis1 % rank: max(-offset, 0), axis2 % rank: max(offset, 0)}
-    others = [axis for axis in range(rank) if axis not in starts]
+    others = other_axes(rank, starts)
     length = max(0, min(shape[axis] - start for axis, start in starts.items()))
     coordinates = [
         Coordinate.along(rank - 2, starts[i]) if i in starts else Coordinate.along(others.index(i))

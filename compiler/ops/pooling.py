@@ -155,7 +155,7 @@ def _slides(
 
 
 def _trimmed(slide: Slide) -> Slide:
-    """Without the taps that are over padding in every window, so that work is bounded by size."""
+    """Drops the taps that are over padding in every window, so the input's size bounds the work."""
     if not surely_at_most(slide.size, slide.window) or slide.positions == 0:
         return slide
     early = max(0, slide.before - (slide.positions - 1) * slide.stride)

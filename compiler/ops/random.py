@@ -15,7 +15,7 @@ from compiler.ir.machine import bitcast, convert, eq, maximum, mul_high, select,
 from compiler.ir.value import Value, const
 from compiler.math.log import log
 from compiler.math.trig import cos, sin
-from compiler.ops.attributes import Numbers, ResultType, sizes_of
+from compiler.ops.attributes import Numbers, ResultType, checked_sizes
 from compiler.ops.table import op
 
 _ROUNDS = 10
@@ -29,16 +29,16 @@ _SEED_KEY = (0x3EC8F720, 0x02461E29)
 def random_uniform(seed: Value, *, shape: Numbers, to: ResultType = FLOAT32) -> Value:
     """Floats in [0, 1), from a seed of one or two integers. One integer s stands for [s, 0]."""
     positions = _positions(shape, to)
-    words = _share(seed, positions, 2 if to is FLOAT64 else 1)
-    return reshape(cast(_unit(words, to), to), shape)
+    words = _words_for(seed, positions, 2 if to is FLOAT64 else 1)
+    return reshape(cast(_unit_float(words, to), to), shape)
 
 
 @op("StatelessRandomNormal", INTEGER, max_ulps=None, elementwise=False)
 def random_normal(seed: Value, *, shape: Numbers, to: ResultType = FLOAT32) -> Value:
     """Floats of mean 0 and variance 1, by Box and Muller's transform, from such a seed."""
     positions, half = _positions(shape, to), 2 if to is FLOAT64 else 1
-    words = _share(seed, positions >> 1, 2 * half)
-    first, second = _unit(words[:half], to.carrier), _unit(words[half:], to.carrier)
+    words = _words_for(seed, positions >> 1, 2 * half)
+    first, second = _unit_float(words[:half], to.carrier), _unit_float(words[half:], to.carrier)
     radius = sqrt(-2 * log(maximum(first, to.carrier.epsilon / 2)))
     angle = second * (2 * math.pi)
     return reshape(cast(radius * select(eq(positions & 1, 0), sin(angle), cos(angle)), to), shape)
@@ -53,27 +53,27 @@ def philox(c0: Value, c1: Value, c2: Value, c3: Value, k0: Value, k1: Value) -> 
 def _positions(shape: Numbers, dtype: DType) -> Value:
     if dtype not in FLOAT:
         raise ProgramError(f"random numbers are floats, not {dtype}: scale and cast them")
-    positions = iota((math.prod(sizes_of("shape", shape)),), 0)
+    positions = iota((math.prod(checked_sizes("shape", shape)),), 0)
     return bitcast(positions, positions.dtype.unsigned)
 
 
-def _share(seed: Value, number: Value, count: int) -> list[Value]:
+def _words_for(seed: Value, number: Value, count: int) -> list[Value]:
     """The words of the stream from `number * count` on, for a count of 1, 2 or 4."""
     if seed.shape not in ((), (1,), (2,)):
         raise ProgramError(f"a seed is one integer or two, not shape {list(seed.shape)}")
     seeds = [take_span(reshape(seed, (seed.size,)), 0, Span(at, 1)) for at in range(seed.size)]
     seeds = [reshape(x, ()) for x in seeds] + [const(0, INT64)] * (2 - len(seeds))
     key = [const(word, UINT32) for word in _SEED_KEY]
-    mixed = _philox([word for x in seeds for word in _halves(x)], key)
+    mixed = _philox([word for x in seeds for word in _as_words(x)], key)
     shares = 4 // count
-    words = _philox([*_halves(number >> shares.bit_length() - 1), *mixed[2:]], mixed[:2])
+    words = _philox([*_as_words(number >> shares.bit_length() - 1), *mixed[2:]], mixed[:2])
     for bit in range(shares.bit_length() - 1)[::-1]:
         is_first, middle = eq(number & 1 << bit, 0), len(words) // 2
         words = [select(is_first, *pair) for pair in zip(words, words[middle:], strict=False)]
     return words
 
 
-def _halves(x: Value) -> list[Value]:
+def _as_words(x: Value) -> list[Value]:
     if x.dtype is UINT32:
         return [x, const(0, UINT32)]
     return [convert(x, UINT32), convert(convert(x, UINT64) >> 32, UINT32)]
@@ -92,8 +92,11 @@ def _philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
     return [a, b, c, d]
 
 
-def _unit(words: Sequence[Value], dtype: DType) -> Value:
-    """The words' low bits as the fraction of a float in [1, 2), less 1. Halves come as float32."""
+def _unit_float(words: Sequence[Value], dtype: DType) -> Value:
+    """A float in [0, 1), from the words' low bits. A half is given as float32.
+
+    The bits become the fraction of a float in [1, 2), from which 1 is taken.
+    """
     carrier, bits = dtype.carrier, words[0]
     if len(words) == 2:
         bits = convert(words[0], UINT64) << 32 | convert(words[1], UINT64)

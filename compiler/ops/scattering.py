@@ -9,7 +9,7 @@ from compiler.ir.hlo.ordering import Update, scatter
 from compiler.ir.hlo.tensor import cast, count, reshape
 from compiler.ir.machine import bitcast, convert, select
 from compiler.ir.value import Value, broadcast, const, padded
-from compiler.ops.attributes import ScatterMode, Whole, sizes_of
+from compiler.ops.attributes import ScatterMode, Whole, checked_sizes
 from compiler.ops.table import Indices, op
 
 _ON_BOOL: dict[Update, Update] = {"add": "max", "mul": "min"}
@@ -71,7 +71,7 @@ def segment_sum(data: Value, segment_ids: Indices, *, num_segments: Whole) -> Va
             f"the shape of data, {list(data.shape)}, must start with that of segment_ids, "
             f"{list(segment_ids.shape)}"
         )
-    shape = (*sizes_of("num_segments", (num_segments,)), *data.shape[rank:])
+    shape = (*checked_sizes("num_segments", (num_segments,)), *data.shape[rank:])
     positions, is_outside = wrapped(segment_ids, num_segments)
     is_negative = segment_ids < 0
     positions = _or_dropped(positions, is_outside | is_negative, num_segments)

@@ -117,7 +117,7 @@ def span_of(start: int | None, stop: int | None, step: int, size: int) -> Span:
             return default
         if bound < 0:
             return max(bound + size, lowest)
-        # Asking which is less would give a plan of its own to a slice that just reaches the end.
+        # `min` would record a guard, and so give a slice that just reaches the end its own plan.
         room = highest - bound
         return (
             bound

@@ -5,7 +5,16 @@ from collections.abc import Callable
 from compiler.dtypes import BOOL, FLOAT, INT32, INT64, REAL, UINT8, DType
 from compiler.errors import ProgramError
 from compiler.ir.hlo import ordering, tensor
-from compiler.ir.hlo.movement import Span, index_dtype, iota, pad, permute, stored, take_span
+from compiler.ir.hlo.movement import (
+    Span,
+    index_dtype,
+    inverse_order,
+    iota,
+    pad,
+    permute,
+    stored,
+    take_span,
+)
 from compiler.ir.hlo.ordering import partition_point, sorting_order, take
 from compiler.ir.hlo.tensor import count, reshape
 from compiler.ir.machine import bitcast, convert, eq, is_nan, ne, select
@@ -14,7 +23,8 @@ from compiler.ir.value import Value, const
 from compiler.ops.attributes import Axis, Flag, Side, Whole, resolve_axis
 from compiler.ops.table import op
 
-# TopKV2 looks at groups of this many elements, if there are enough for each that it wants.
+# TopKV2 first narrows a row to its best groups. This maps the least ratio of the row's length to k
+# to the size of a group.
 _GROUP_FOR_RATIO = {1024: 64, 64: 16}
 
 
@@ -70,7 +80,7 @@ def search_sorted(sorted_sequence: Value, values: Value, *, side: Side = "left")
 
 
 def _along(x: Value, axis: int, on_rows: Callable[[Value], Value]) -> Value:
-    """Any other axis is moved last by a copy of its own, which is made in tiles."""
+    """Applies a function of rows along an axis. The axis is first moved last by a tiled copy."""
     rank, at = len(x.shape), resolve_axis(axis, len(x.shape))
     order = [*range(at), *range(at + 1, rank), at]
     if x.size == 0:
@@ -78,7 +88,7 @@ def _along(x: Value, axis: int, on_rows: Callable[[Value], Value]) -> Value:
     rows = permute(x, order)
     if rows is not x and rows.op == "view":
         rows = stored(rows)
-    return permute(on_rows(rows), [order.index(i) for i in range(rank)])
+    return permute(on_rows(rows), inverse_order(order))
 
 
 def _lowest(keys: Value, k: int) -> Value:
@@ -109,7 +119,10 @@ def _nans_of_a_sign(dtype: DType) -> int:
 
 
 def _keys(x: Value, descending: bool) -> Value:
-    """One key for each bit pattern. NaNs with a sign would come first, so they wrap round."""
+    """Unsigned keys that sort as the values do, with a different key for each bit pattern.
+
+    NaNs with a sign would come first, so the keys are offset to wrap those round to the end.
+    """
     dtype = x.dtype
     keys = convert(x, UINT8) if dtype in BOOL else bitcast(x, dtype.unsigned)
     if dtype in FLOAT:

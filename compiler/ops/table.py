@@ -89,7 +89,7 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
-# The ops that importers build, and that no request can name.
+# Importers build these ops, and no request can name them.
 INTERNAL_OPS: dict[str, Op] = {}
 
 

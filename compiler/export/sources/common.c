@@ -38,7 +38,7 @@ typedef struct {
 } km_fault;
 
 typedef struct {
-    /* Those of the running plan, from the word 1 on. */
+    /* These are the running plan's faults. The status word 1 means the first. */
     const km_fault *possible;
     const char *found;
 } km_faults;

@@ -26,10 +26,10 @@ struct ${name}_t {
     int64_t *team;
     km_helper *helpers;
     int threads;
-    /* The lock guards the three counts. */
+    /* The lock guards the last three fields. `wakeups` counts signals not yet acted on. */
     pthread_mutex_t lock;
-    pthread_cond_t bell;
-    int asleep, rings, closing;
+    pthread_cond_t wake;
+    int asleep, wakeups, closing;
 };
 
 static int km_choose_plans(${name}_t *self);
@@ -43,9 +43,9 @@ static void *km_serve(void *argument) {
         ${name}_km_help(self->team, helper->seat, $patience);
         pthread_mutex_lock(&self->lock);
         self->asleep++;
-        while (!self->rings && !self->closing) pthread_cond_wait(&self->bell, &self->lock);
+        while (!self->wakeups && !self->closing) pthread_cond_wait(&self->wake, &self->lock);
         self->asleep--;
-        if (self->rings) self->rings--;
+        if (self->wakeups) self->wakeups--;
     }
     pthread_mutex_unlock(&self->lock);
     return NULL;
@@ -53,9 +53,10 @@ static void *km_serve(void *argument) {
 
 static void km_wake(${name}_t *self, int64_t helpers) {
     pthread_mutex_lock(&self->lock);
-    while (self->rings < self->asleep && self->threads - 1 - self->asleep + self->rings < helpers) {
-        self->rings++;
-        pthread_cond_signal(&self->bell);
+    while (self->wakeups < self->asleep &&
+           self->threads - 1 - self->asleep + self->wakeups < helpers) {
+        self->wakeups++;
+        pthread_cond_signal(&self->wake);
     }
     pthread_mutex_unlock(&self->lock);
 }
@@ -137,7 +138,7 @@ int ${name}_create(${name}_t **made, int threads) {
     if (!self) return ${NAME}_NO_MEMORY;
     self->threads = 1;
     pthread_mutex_init(&self->lock, NULL);
-    pthread_cond_init(&self->bell, NULL);
+    pthread_cond_init(&self->wake, NULL);
     int status = km_start_threads(self, threads);
     if (!status) status = km_choose_plans(self);
     if (status) km_destroy(self);
@@ -148,10 +149,10 @@ int ${name}_create(${name}_t **made, int threads) {
 static void km_destroy(${name}_t *self) {
     pthread_mutex_lock(&self->lock);
     self->closing = 1;
-    pthread_cond_broadcast(&self->bell);
+    pthread_cond_broadcast(&self->wake);
     pthread_mutex_unlock(&self->lock);
     for (int seat = 1; seat < self->threads; seat++) pthread_join(self->helpers[seat].thread, NULL);
-    pthread_cond_destroy(&self->bell);
+    pthread_cond_destroy(&self->wake);
     pthread_mutex_destroy(&self->lock);
     free(self->helpers);
     free(self->team);
@@ -182,6 +183,7 @@ KM_MAYBE_UNUSED static int km_resident(${name}_t *self, const unsigned char *byt
     return ${NAME}_OK;
 }
 
+/* On the CPU, no work is left running once a handle is made. */
 static int km_settle(${name}_t *self) {
     (void)self;
     return ${NAME}_OK;

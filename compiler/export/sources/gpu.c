@@ -51,7 +51,7 @@ static int km_allocate(${name}_t *self, int64_t bytes, uint64_t *address) {
     return km_status_of(self->cuMemAlloc_v2(address, (size_t)bytes));
 }
 
-/* Queued work may still be using it. */
+/* Queued work may still be using the memory, so this waits for that first. */
 static void km_free(${name}_t *self, uint64_t address) {
     self->cuCtxSynchronize();
     self->cuMemFree_v2(address);

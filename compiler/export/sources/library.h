@@ -20,7 +20,7 @@ enum {
     ${NAME}_NO_MEMORY = 3,    /* Memory or a thread could not be had. The handle still works. */
     ${NAME}_BAD_ARGUMENT = 4, /* A pointer is null or misaligned, or an option is out of range. */
     ${NAME}_BAD_DEVICE = 5,   /* There is no code for this hardware, or its driver failed. */
-    ${NAME}_BAD_DATA = 6      /* The program fails on this data, as by an assertion. As for an index. */
+    ${NAME}_BAD_DATA = 6      /* The program fails on this data. The outputs then hold anything. */
 };
 #endif
 

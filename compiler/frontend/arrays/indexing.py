@@ -12,6 +12,7 @@ from compiler.frontend.arrays.untyped import Operand, kind_of
 from compiler.frontend.extents import Extent, SizeNeeded, bounds_of, extents_in, is_bounded, storage
 from compiler.frontend.tensors import broadcast_to, permuted, reshaped
 from compiler.frontend.tracing import current, op
+from compiler.ir.hlo.movement import inverse_order
 from compiler.ir.hlo.slices import Stretch, box_of, take_slice, update_slice
 from compiler.ir.value import Value
 from compiler.request import Shape
@@ -59,15 +60,19 @@ def _set_item(x: Value, key: object, value: object, scatter: str) -> Value:
         axis, rank = mask[0], len(part.shape) - len(mask[1].shape) + 1
         if axis != selection.place and stored.shape:
             stored = reshaped(stored, (1,) * (rank - len(stored.shape)) + stored.shape)
-            stored = permuted(stored, _inverse(_first(axis, rank)))
+            stored = permuted(stored, inverse_order(_first(axis, rank)))
         return _restored(x, selection, with_masked(part, *mask, stored))
     indices, perm = _stacked(selection), _indexed_first(part, selection)
     moved = permuted(part, perm)
     shape = indices.shape[:-1] + moved.shape[len(selection.indices) :]
     placing = _placing(len(indices.shape) - 1, selection.place, len(shape))
     as_written = tuple(shape[axis] for axis in placing)
-    updates = permuted(broadcast_to(_fitted(stored, as_written), as_written), _inverse(placing))
-    return _restored(x, selection, permuted(op(scatter, moved, indices, updates), _inverse(perm)))
+    updates = permuted(
+        broadcast_to(_fitted(stored, as_written), as_written), inverse_order(placing)
+    )
+    return _restored(
+        x, selection, permuted(op(scatter, moved, indices, updates), inverse_order(perm))
+    )
 
 
 def _selected(x: Value, key: object) -> tuple[Value, Selection]:
@@ -160,7 +165,7 @@ def _write_within(part: Value, x: Value, selection: Selection) -> Value | None:
 def transposed_back(transposed: Value, new: Value) -> Value:
     """The array whose transpose is now `new`. A write to a box of it stays a write to a box."""
     (x,), order = transposed.args, dict(transposed.attr)["perm"]
-    back = _inverse([axis % len(x.shape) for axis in order or range(len(x.shape))[::-1]])
+    back = inverse_order([axis % len(x.shape) for axis in order or range(len(x.shape))[::-1]])
     if new.op != "update_slice" or new.args[0] is not transposed:
         return permuted(new, back)
     box = [box_of(new)[axis] for axis in back]
@@ -220,7 +225,3 @@ def _first(axis: int, rank: int) -> list[int]:
 def _placing(count: int, place: int, rank: int) -> list[int]:
     """The permutation that moves the first `count` axes to `place`."""
     return [*range(count, count + place), *range(count), *range(count + place, rank)]
-
-
-def _inverse(perm: list[int]) -> list[int]:
-    return sorted(range(len(perm)), key=perm.__getitem__)

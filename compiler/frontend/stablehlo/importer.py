@@ -9,10 +9,10 @@ from compiler.float_mode import in_default_float_mode
 from compiler.frontend.model import Array, ModelDefinition, Size, TensorSpec, WeightFiles
 from compiler.frontend.stablehlo import mlir
 from compiler.frontend.stablehlo.module import Block, Module, Type
-from compiler.frontend.stablehlo.reader import Reader
+from compiler.frontend.stablehlo.reader import ModuleReader
 from compiler.request import Limits, Program
 
-# With symbolic sizes, JAX's entry checks them and then calls this with their values.
+# With symbolic sizes, JAX's entry function checks them and then calls this one with their values.
 _JAX_INNER_ENTRY = "_wrapped_jax_export_main"
 
 
@@ -24,10 +24,10 @@ def import_stablehlo(
     module = mlir.parse(bytes(source))
     functions = _functions(module)
     entry = _entry(functions)
-    # A module for several platforms is first told which it is on. They all compute the same.
-    skipped = int(_constant_names(functions[entry])[:1] == ["_platform_index"])
+    # A module for several platforms takes the platform's index first. Any index gives the same.
+    skipped = int(_global_constant_names(functions[entry])[:1] == ["_platform_index"])
     count = len(_parameters(functions[entry])) - skipped
-    reader = Reader(functions, count, limits.for_models())
+    reader = ModuleReader(functions, count, limits.for_models())
     reader.read(entry)
     parameters = _inputs(functions, entry, reader.blocks[entry], skipped)
     weights = _bound_weights(parameters, files)
@@ -50,7 +50,9 @@ def _functions(module: Any) -> dict[str, Any]:
 
 
 def _entry(functions: dict[str, Any]) -> str:
-    public = [name for name, op in functions.items() if _text(op, "sym_visibility") != "private"]
+    public = [
+        name for name, op in functions.items() if _attribute(op, "sym_visibility") != "private"
+    ]
     if "main" not in functions and len(public) != 1:
         raise ProgramError(
             "the module must have a function called main, or just one public function, "
@@ -59,7 +61,7 @@ def _entry(functions: dict[str, Any]) -> str:
     return "main" if "main" in functions else public[0]
 
 
-def _text(op: Any, key: str) -> Any:
+def _attribute(op: Any, key: str) -> Any:
     return mlir.plain(op.attributes[key]) if key in op.attributes else None
 
 
@@ -67,14 +69,14 @@ def _parameters(function: Any) -> list[Any]:
     return list(function.regions[0].blocks[0].arguments)
 
 
-def _each(function: Any, table: str, key: str) -> list[str | None]:
-    """One attribute of each parameter or result."""
+def _attribute_of_each(function: Any, table: str, key: str) -> list[str | None]:
+    """An attribute of each parameter or result, from the function's `arg_attrs` or `res_attrs`."""
     entries = function.attributes[table] if table in function.attributes else ()  # noqa: SIM401
     return [str(mlir.plain(entry[key])) if key in entry else None for entry in entries]
 
 
-def _constant_names(function: Any) -> list[str | None]:
-    return _each(function, "arg_attrs", "jax.global_constant")
+def _global_constant_names(function: Any) -> list[str | None]:
+    return _attribute_of_each(function, "arg_attrs", "jax.global_constant")
 
 
 def _inputs(functions: dict[str, Any], entry: str, block: Block, skipped: int) -> list[TensorSpec]:
@@ -82,7 +84,7 @@ def _inputs(functions: dict[str, Any], entry: str, block: Block, skipped: int) -
     inner = functions.get(_JAX_INNER_ENTRY, functions[entry])
     hints = [mlir.name_of(x) for x in _parameters(inner)[::-1][: len(parameters)]][::-1]
     names = _names(hints, len(parameters), "input")
-    size_names = _size_names(block, _constant_names(inner))
+    size_names = _size_names(block, _global_constant_names(inner))
     specs = []
     for name, parameter, number in zip(names, parameters, block.parameters[skipped:], strict=True):
         if (type := mlir.type_of(parameter)) is None:
@@ -93,7 +95,7 @@ def _inputs(functions: dict[str, Any], entry: str, block: Block, skipped: int) -
 
 
 def _size_names(entry: Block, names: Sequence[str | None]) -> dict[tuple[int, int], str]:
-    """JAX's names, by parameter and axis, for the sizes that are one symbol and no formula."""
+    """JAX's names for dynamic sizes, by parameter and axis. A size that is a formula has none."""
     axes: dict[int, tuple[int, int]] = {}
     compared: dict[int, list[int]] = {}
     equal: list[list[int]] = []
@@ -125,7 +127,7 @@ def _outputs(function: Any) -> tuple[TensorSpec, ...]:
             raise ProgramError("the module returns a tuple: return its tensors one by one")
     if not types:
         raise ProgramError("the module's entry function returns nothing")
-    paths = _each(function, "res_attrs", "jax.result_info")
+    paths = _attribute_of_each(function, "res_attrs", "jax.result_info")
     hints = [path.removeprefix("result") if path and "'" in path else None for path in paths]
     shapes: list[tuple[Size, ...]] = [type.shape for type in types]
     names = _names(hints, len(types), "output")
@@ -133,7 +135,10 @@ def _outputs(function: Any) -> tuple[TensorSpec, ...]:
 
 
 def _names(paths: Sequence[str | None], count: int, stem: str) -> list[str]:
-    """A path into a JAX tree, such as params['w'][0], becomes params.w.0."""
+    """Names from paths into a JAX tree, so that params['w'][0] becomes params.w.0.
+
+    Unless that gives distinct names, they are all the stem and a number.
+    """
     numbered = [f"{stem}{position}" for position in range(count)]
     words = [".".join(re.findall(r"\w+", path or "", re.ASCII))[:200] for path in paths]
     names = [word or other for word, other in zip(words, numbered, strict=False)]
@@ -141,7 +146,7 @@ def _names(paths: Sequence[str | None], count: int, stem: str) -> list[str]:
 
 
 def _bound_weights(parameters: list[TensorSpec], files: WeightFiles) -> dict[str, Array]:
-    """A parameter that has a weight's name is that weight."""
+    """The weights that were sent, each of which takes the place of the parameter of its name."""
     specs = {spec.name: spec for spec in parameters}
     files.check_not_left_out(specs)
     for name, array in files.arrays.items():

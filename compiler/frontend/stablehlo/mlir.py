@@ -1,4 +1,4 @@
-"""What needs jaxlib's MLIR bindings: parsing a file, and reading its types and attributes."""
+"""Parsing a file, and reading its types and attributes, with jaxlib's MLIR bindings."""
 
 import re
 from typing import Any
@@ -31,7 +31,7 @@ _DIMENSION_NUMBERS = (
 
 
 class Unsupported(Exception):
-    """Names an op or a type that we have nothing for."""
+    """Its message names an op or a type that we do not support."""
 
 
 def parse(source: bytes) -> Any:
@@ -82,7 +82,7 @@ def _as_text(source: bytes) -> str:
 
 
 def type_of(value: Any) -> Type | None:
-    """None for a tuple."""
+    """A value's tensor type, or None if it is a tuple."""
     given = value.type
     if isinstance(given, ir.TupleType):
         return None
@@ -106,7 +106,7 @@ def is_dictionary(attribute: Any) -> bool:
 
 
 def plain(attribute: Any) -> Any:
-    """Numbers, words and lists of them. A struct of dimension numbers is a dict."""
+    """An attribute as numbers, strings and lists. A struct of dimension numbers becomes a dict."""
     match attribute:
         case ir.BoolAttr() | ir.IntegerAttr() | ir.FloatAttr() | ir.FlatSymbolRefAttr():
             return attribute.value
@@ -141,12 +141,12 @@ def elements_of(constant: Any, dtype: DType) -> Array:
 
 
 def _printed_elements(constant: Any, dtype: DType) -> Array:
-    """The bindings give no buffer for these types. Long constants print as their bytes."""
+    """Parses a constant's printed form, as the bindings give no buffer for its dtype."""
     alone = constant.clone(ip=False)  # Printing in place would number the whole function.
     text = alone.get_asm(print_generic_op_form=True, assume_verified=True)
     if not (match := re.search(r"\bvalue = dense<([^>]*)>", text)):
         raise Unsupported("constants that are elided, sparse or in a dense_resource")
-    if match[1].startswith('"'):
+    if match[1].startswith('"'):  # A long constant prints as its bytes in hexadecimal.
         return np.frombuffer(bytes.fromhex(match[1][3:-1]), dtype.name)
     part, bits = np.dtype(dtype.part.name), f"uint{dtype.part.bits}"
     numbers = [

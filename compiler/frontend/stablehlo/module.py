@@ -32,7 +32,7 @@ class Operation(NamedTuple):
     name: str
     operands: list[int]
     results: list[int]
-    # None for a tuple.
+    # A result that is a tuple has None as its type.
     types: list[Type | None]
     attributes: dict[str, Any]
     regions: list["Block | str"]
@@ -46,7 +46,7 @@ class Block(NamedTuple):
 
 class Module(NamedTuple):
     entry: str
-    # For each parameter of the entry, its operand in a request. None stands for the number 0.
+    # Each parameter of the entry is a request's operand at this position, or 0 if that is None.
     arguments: list[int | None]
     functions: dict[str, Block]
 

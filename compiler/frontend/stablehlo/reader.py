@@ -1,4 +1,4 @@
-"""From a parsed module to plain data, with its large constants set aside as weights."""
+"""Turning a parsed module into plain data, with its large constants set aside as weights."""
 
 import contextlib
 import hashlib
@@ -18,12 +18,12 @@ from compiler.request import Limits
 
 _MOST_LISTED = 100
 _CALLEES = ("callee", "decomposition", "called_computations")
-# These carry the attributes of an op that StableHLO lacks.
+# A composite or a custom call keeps the attributes of the op that it stands for in one of these.
 _WRAPPED_ATTRIBUTES = ("composite_attributes", "mhlo.attributes", "mhlo.backend_config")
 
 
-class Reader:
-    """Reads the functions that the entry reaches. Weights are the operands from `first_weight`."""
+class ModuleReader:
+    """Reads the functions that the entry reaches. Weights are numbered from `first_weight`."""
 
     def __init__(self, functions: dict[str, Any], first_weight: int, limits: Limits) -> None:
         self.blocks: dict[str, Block] = {}
@@ -106,7 +106,7 @@ class Reader:
         }
 
     def _elements(self, constant: Any, type: Type) -> str | int:
-        """Their bytes in hexadecimal, or the operand that holds them."""
+        """A small constant's bytes in hexadecimal, or the position of a large one's weight."""
         check_shape(tuple(size or 0 for size in type.shape), self._limits)
         elements = mlir.elements_of(constant, type.dtype)
         if elements.size <= FEW_ELEMENTS:
@@ -119,7 +119,7 @@ class Reader:
 
 
 def _name(op: Any) -> str:
-    """A portable module wraps each CHLO op in a composite, which we take as the op itself."""
+    """An op's key in the table. A composite that only wraps a CHLO op counts as that op."""
     if op.name == "stablehlo.custom_call":
         return f"@{mlir.plain(op.attributes['call_target_name'])}"
     if op.name == "stablehlo.composite":

@@ -8,14 +8,13 @@ from compiler.dtypes import DType
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.stablehlo.module import Block
-from compiler.frontend.stablehlo.tensors import unrounded
+from compiler.frontend.stablehlo.tensors import before_rounding
 from compiler.frontend.tensors import broadcast_to, select_each
 from compiler.frontend.tracing import current
 from compiler.ir.hlo.flow import TensorBranch, replace_flow, results_of
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, common_shape, node
 from compiler.ops.table import OPS
-from compiler.request import Shape
 
 _labels = itertools.count()
 
@@ -25,13 +24,13 @@ class Region(NamedTuple):
     run: Callable[..., list[Any]]
 
 
-def stand_in(dtype: DType, shape: Shape = ()) -> Value:
-    """A value like no other, which must be replaced before the graph is done."""
-    return node("state", dtype, (), ("region", next(_labels)), shape)
+def _stand_in(dtype: DType) -> Value:
+    """A fresh scalar, which stands for a parameter and must not reach the finished graph."""
+    return node("state", dtype, (), ("region", next(_labels)), ())
 
 
 class ScalarFunction:
-    """A function of scalars. Calling it on tensors applies it to each place in them."""
+    """A function of scalars. Calling it on tensors applies it element by element."""
 
     def __init__(self, parameters: Sequence[Value], results: Sequence[Value]) -> None:
         self.parameters, self.results = list(parameters), list(results)
@@ -45,8 +44,8 @@ class ScalarFunction:
     def traced(
         cls, run: Callable[..., Sequence[Value]], dtypes: Sequence[DType]
     ) -> "ScalarFunction":
-        parameters = [stand_in(dtype) for dtype in dtypes]
-        return cls(parameters, replace_flow(run(*parameters), _for_each_place))
+        parameters = [_stand_in(dtype) for dtype in dtypes]
+        return cls(parameters, replace_flow(run(*parameters), _branches_as_selects))
 
     def __call__(self, *tensors: Value) -> list[Value]:
         current().spend(len(self._steps))
@@ -57,21 +56,26 @@ class ScalarFunction:
         return [broadcast_to(new.get(result, result), shape) for result in self.results]
 
     def combiners(self) -> list[str | None]:
-        """For a function of a state and then as many terms: the op that joins each pair, if one.
+        """For a function of states and then as many terms, the op that joins each pair, or None.
 
         "Replace" gives the term. "Sub" is the only other whose operands' order matters.
         """
         count = len(self.results)
         pairs = zip(self.parameters[:count], self.parameters[count:], strict=True)
-        return [_combiner(unrounded(x), *pair) for x, pair in zip(self.results, pairs, strict=True)]
+        return [
+            _combiner(before_rounding(x), *pair)
+            for x, pair in zip(self.results, pairs, strict=True)
+        ]
 
 
-def _for_each_place(flow: Value, wanted: list[int]) -> Sequence[Value]:
-    """Each place takes an arm of its own, so a branch is a select."""
+def _branches_as_selects(flow: Value, wanted: list[int]) -> Sequence[Value]:
+    """Each element may take a different arm, so a branch becomes a select."""
     if flow.op != "if":
         return [results_of(flow, flow.attr.following)[at] for at in wanted]
     condition, *arms = TensorBranch.of(flow)
-    then, otherwise = (replace_flow([arm[at] for at in wanted], _for_each_place) for arm in arms)
+    then, otherwise = (
+        replace_flow([arm[at] for at in wanted], _branches_as_selects) for arm in arms
+    )
     return select_each(condition, then, otherwise)
 
 
@@ -87,8 +91,8 @@ def _combiner(result: Value, state: Value, term: Value) -> str | None:
 def _on_tensors(step: Value, operands: list[Value]) -> Value:
     if step.op == "implicit_cast":
         return implicit_cast(operands[0], step.dtype)
-    keeps_places = step.op == "Bitcast" or (step.op in OPS and OPS[step.op].elementwise)
-    if not keeps_places or step.shape or any(arg.shape for arg in step.args):
+    is_elementwise = step.op == "Bitcast" or (step.op in OPS and OPS[step.op].elementwise)
+    if not is_elementwise or step.shape or any(arg.shape for arg in step.args):
         raise ProgramError(
             "the region of a reduce, reduce_window, scatter, sort or map may hold only "
             "elementwise ops on scalars"

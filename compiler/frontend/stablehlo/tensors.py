@@ -9,10 +9,11 @@ from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import is_same_formula
 from compiler.ir.value import Value
 
+Integers = Sequence[int]
 Paddings = Sequence[Sequence[int]]
 
 
-def operand(position: int) -> Value:
+def request_operand(position: int) -> Value:
     given = current().inputs[position]
     assert given.dtype, "a model's operands are typed"
     return current().builder.input(position, given.dtype, given.shape or ())
@@ -23,21 +24,13 @@ def converted(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else cast(x, dtype)
 
 
-def rounded(x: Value) -> Value:
-    """Our ops carry a half as float32 until it is cast."""
+def rounded_to_dtype(x: Value) -> Value:
+    """Rounds a half, which our ops would otherwise keep as float32 until it is cast."""
     return cast(x, x.dtype)
 
 
-def unrounded(x: Value) -> Value:
+def before_rounding(x: Value) -> Value:
     return x.args[0] if x.op == "Cast" and x.args[0].dtype is x.dtype else x
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
-def other_axes(rank: int, axes: Sequence[int]) -> list[int]:
-    return [axis for axis in range(rank) if axis not in axes]
 
 
 def sizes_at(x: Value, axes: Sequence[int]) -> list[int]:
@@ -48,8 +41,8 @@ def flat_iota(shape: Sequence[int], dtype: DType | None = None) -> Value:
     return reshaped(positions_on([math.prod(shape)], 0, dtype), shape)
 
 
-def clamped(indices: Value, least: int, most: int, dtype: DType) -> Value:
-    """Indices of any integer type, as a `dtype` that holds the limits."""
+def clamped_indices(indices: Value, least: int, most: int, dtype: DType) -> Value:
+    """Clamps indices of any integer type, and converts them to a `dtype` that holds the limits."""
     if indices.dtype is UINT64:
         indices = op("Minimum", indices, INT64.max)
     wide = converted(indices, dtype if indices.dtype.max <= dtype.max else INT64)
@@ -72,8 +65,10 @@ def sliced_along(x: Value, axis: int, start: int, stop: int, step: int = 1) -> V
     return sliced(x, *zip(*spans, strict=True))
 
 
-def padded(x: Value, fill: Value, paddings: Paddings, dilations: Sequence[int] = ()) -> Value:
-    """`x` spread out to `dilations`, and then padded or cropped."""
+def dilated_and_padded(
+    x: Value, fill: Value, paddings: Paddings, dilations: Sequence[int] = ()
+) -> Value:
+    """Spreads the elements of `x` out by `dilations`, and then pads or crops it."""
     if any(step != 1 for step in dilations):
         pairs = zip(x.shape, dilations, strict=True)
         spread = broadcast_to(fill, [(n - 1) * step + 1 if n else 0 for n, step in pairs])
@@ -85,11 +80,13 @@ def padded(x: Value, fill: Value, paddings: Paddings, dilations: Sequence[int] =
 
 
 def padded_along(x: Value, fill: Value, axis: int, before: int, after: int) -> Value:
-    return padded(x, fill, [(before, after) if i == axis else (0, 0) for i in range(len(x.shape))])
+    return dilated_and_padded(
+        x, fill, [(before, after) if i == axis else (0, 0) for i in range(len(x.shape))]
+    )
 
 
-def ordered(x: Value) -> Value:
-    """Signed integers in the order of IEEE 754's totalOrder. Other real numbers are as they are."""
+def in_total_order(x: Value) -> Value:
+    """Maps floats to integers that sort as IEEE 754's totalOrder, and bools to 0 and 1."""
     if x.dtype.kind != "float":
         return converted(x, x.dtype.unsigned) if x.dtype is BOOLEAN else x
     bits = op("Bitcast", x, to=x.dtype.signed)

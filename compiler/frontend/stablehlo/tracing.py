@@ -1,4 +1,4 @@
-"""Running a module's functions on the values of a graph, which inlines every call."""
+"""Tracing an imported module: each op becomes our ops, and every call is inlined."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from compiler.frontend.inputs import Input
 from compiler.frontend.stablehlo.module import Block, Module, Operation, Type, from_text
 from compiler.frontend.stablehlo.ops.table import RULES
 from compiler.frontend.stablehlo.regions import Region
-from compiler.frontend.stablehlo.tensors import operand, rounded
+from compiler.frontend.stablehlo.tensors import request_operand, rounded_to_dtype
 from compiler.frontend.tensors import scalar
 from compiler.frontend.tracing import MustUnroll, TracingContext, current
 from compiler.ir.provenance import current_provenance
@@ -20,19 +20,21 @@ from compiler.request import Limits
 
 MOST_DEPTH = 64
 
-# Each numbered value of a function: a tensor, or a tuple of tensors and tuples.
+# A scope holds a function's values by number. Each is a tensor, or a tuple of tensors and tuples.
 Scope = dict[int, Any]
 
 
 def trace(text: str, inputs: Sequence[Input], limits: Limits) -> Sequence[Value]:
     module = from_text(text)
     with TracingContext(limits, inputs, None).active():
-        arguments = [scalar(0, INT32) if at is None else operand(at) for at in module.arguments]
+        arguments = [
+            scalar(0, INT32) if at is None else request_operand(at) for at in module.arguments
+        ]
         entry = module.functions[module.entry]
-        return _flat(_Tracer(module).run(entry, f"@{module.entry}", {}, 0, arguments))
+        return _flat(_ModuleInterpreter(module).run(entry, f"@{module.entry}", {}, 0, arguments))
 
 
-class _Tracer:
+class _ModuleInterpreter:
     def __init__(self, module: Module) -> None:
         self._functions = module.functions
         self._ops_left = current().limits.expression_ops
@@ -85,13 +87,15 @@ class _Tracer:
             if op.name.startswith(("@", "chlo.")):
                 raise ProgramError(f"{op.name} has the wrong operands or attributes") from error
             raise
-        return list(map(rounded, results)) if rounds else results
+        return list(map(rounded_to_dtype, results)) if rounds else results
 
     def _region(self, number: int, region: Block | str, scope: Scope, depth: int) -> Region:
-        block, seen = (self._functions[region], {}) if isinstance(region, str) else (region, scope)
+        block, visible = (
+            (self._functions[region], {}) if isinstance(region, str) else (region, scope)
+        )
         owner = current().builder.place.node
         label = f"@{region}" if isinstance(region, str) else f"region {number} of {owner}"
-        return Region(block, lambda *arguments: self.run(block, label, seen, depth, arguments))
+        return Region(block, lambda *arguments: self.run(block, label, visible, depth, arguments))
 
 
 def _check_type(result: Any, type: Type | None) -> None:

@@ -59,6 +59,11 @@ def permute(x: Value, order: Sequence[int]) -> Value:
     return view(x, shape, [Coordinate.along(order.index(axis)) for axis in range(len(order))])
 
 
+def inverse_order(order: Sequence[int]) -> Shape:
+    """The order of axes that undoes a permutation by `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
 def swapped(x: Value) -> Value:
     """`x` with its last two axes exchanged."""
     return x.args[0] if is_swapped(x) else permute(x, _swapping(len(x.shape)))

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from compiler.ir.hlo.movement import inverse_order
 from compiler.ir.hlo.windows import MOST_UNROLLED
 from compiler.ir.rewrite import chain_end, walk
 from compiler.ir.sizes import surely_at_most, surely_equal
@@ -81,7 +82,7 @@ class _Layout:
 
     def _move(self, value: Value, moved: _Moved) -> None:
         order = _to_last(len(value.shape), moved.channel_axes)
-        self.last[value], self.new[value] = moved, _transposed(moved.value, _inverse(order))
+        self.last[value], self.new[value] = moved, _transposed(moved.value, inverse_order(order))
 
     def _is_last(self, x: Value, rank: int) -> bool:
         return x in self.last and len(x.shape) == rank and self.last[x].channel_axes == 1
@@ -130,7 +131,7 @@ class _Layout:
         if attrs["keepdims"]:
             self._move(value, _Moved(moved))
         else:
-            self.new[value] = _reshaped(_transposed(moved, _inverse(order)), value.shape)
+            self.new[value] = _reshaped(_transposed(moved, inverse_order(order)), value.shape)
 
     def _followed(self, value: Value) -> Value | None:
         """The value with its channels last, if it is best computed that way."""
@@ -206,10 +207,6 @@ def _lies_alike(shape: Sequence[int]) -> bool:
 
 def _to_last(rank: int, channel_axes: int = 1) -> Shape:
     return (0, *range(1 + channel_axes, rank), *range(1, 1 + channel_axes))
-
-
-def _inverse(order: Shape) -> Shape:
-    return tuple(map(order.index, range(len(order))))
 
 
 def _perm_of(transpose: Value) -> Shape:

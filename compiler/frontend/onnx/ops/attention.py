@@ -13,7 +13,7 @@ from compiler.dtypes import BOOLEAN, FLOAT64, INT32
 from compiler.errors import ProgramError
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.graph import dtype_of
-from compiler.frontend.onnx.ops.common import add, both, div, equal, less, lowest, mul, sub
+from compiler.frontend.onnx.ops.common import add, both, div, equal, less, mul, sub
 from compiler.frontend.onnx.ops.moving import onnx_slice
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import broadcast_to, cast, iota, permuted, reshaped, select, swapped
@@ -163,7 +163,7 @@ def attention(
     conditions += window_conditions(keys, query_positions(q, first), left_window_size, beyond)
     if mask is not None and mask.shape and mask.shape[-1] != k.shape[2]:
         paddings = [*[(0, 0)] * (len(mask.shape) - 1), (0, k.shape[2] - mask.shape[-1])]
-        fill = False if mask.dtype is BOOLEAN else lowest(mask.dtype)
+        fill = False if mask.dtype is BOOLEAN else mask.dtype.lowest
         mask = op("PadV2", mask, fill, paddings=paddings)
     if mask is not None and mask.dtype is BOOLEAN:
         conditions.append(mask)

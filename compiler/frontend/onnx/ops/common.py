@@ -1,11 +1,10 @@
 """Short spellings of our ops, and the reading of inputs that must be known when planning."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from compiler.dtypes import FLOAT64, DType, parse_dtype
+from compiler.dtypes import FLOAT64, parse_dtype
 from compiler.errors import ProgramError, quoted
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.graph import Constant
@@ -38,10 +37,6 @@ def literal(tensor: Constant) -> Value:
     if dtype.kind == "complex":
         numbers = list(map(complex, numbers[::2], numbers[1::2]))
     return constant(numbers, dtype, tuple(tensor.shape))
-
-
-def lowest(dtype: DType) -> Number:
-    return -math.inf if dtype.kind == "float" else dtype.min
 
 
 def within(x: Value, least: Value | Number, most: Value | Number) -> Value:

@@ -26,10 +26,11 @@ from compiler.frontend.tensors import (
     select,
 )
 from compiler.frontend.tracing import op
+from compiler.ir.hlo.movement import inverse_order
 from compiler.ir.rewrite import chain_end
 from compiler.ir.sizes import is_same_formula
 from compiler.ir.value import Value, padded
-from compiler.ops.attributes import resolve_axis
+from compiler.ops.attributes import other_axes, resolve_axis
 
 _SCATTERS = {"none": "Update", "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
@@ -50,7 +51,7 @@ def gather(x: Value, indices: Value, *, axis: int) -> Value:
 
 @onnx_op("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
-    others = [at for at in range(len(x.shape)) if at != resolve_axis(axis, len(x.shape))]
+    others = other_axes(len(x.shape), [resolve_axis(axis, len(x.shape))])
     ends = [size_or_length(indices.shape[at]) for at in others]
     x = onnx_slice(x, [0] * len(others), ends, others)
     return op("TakeAlongAxis", x, indices, axis=axis)
@@ -83,8 +84,7 @@ def positions(x: Value) -> Value:
 def unique(x: Value, *, sorted: int, axis: int | None = None) -> list[Value]:
     """Unless they are sorted, the distinct elements come in the order that they first occur."""
     x, at = _flat_or_along(x, axis)
-    others = [other for other in range(len(x.shape)) if other != at]
-    distinct = Distinct(permuted(x, [at, *others]))
+    distinct = Distinct(permuted(x, [at, *other_axes(len(x.shape), [at])]))
     firsts, inverse, counts = distinct.first_positions, distinct.inverse, distinct.counts
     if not sorted and x.shape[at] != 0:
         order = op("ArgSort", firsts, axis=0)
@@ -130,10 +130,10 @@ def scatter_elements(
 ) -> Value:
     at, shape = resolve_axis(axis, len(x.shape)), indices.shape
     if (rows := _whole_rows(indices, at, x)) is not None and updates.shape == shape:
-        order = [at, *(other for other in range(len(shape)) if other != at)]
+        order = [at, *other_axes(len(shape), [at])]
         places = reshaped(rows, (shape[at], 1))
         y = scatter_nd(permuted(x, order), places, permuted(updates, order), reduction=reduction)
-        return permuted(y, [order.index(axis) for axis in range(len(shape))])
+        return permuted(y, inverse_order(order))
     columns = [
         cast(indices, INT64) if i == at else positions_on(shape, i, INT64)
         for i in range(len(shape))
@@ -145,7 +145,7 @@ def scatter_elements(
 def _whole_rows(indices: Value, axis: int, x: Value) -> Value | None:
     """If the indices are one vector along the axis, broadcast over all of `x`, that vector."""
     spread = chain_end(storage(indices), lambda y: y.op == "trim")
-    others = [at for at in range(len(x.shape)) if at != axis]
+    others = other_axes(len(x.shape), [axis])
     if spread.op != "BroadcastTo" or 0 in x.shape or len(indices.shape) != len(x.shape):
         return None
     own = padded(spread.args[0].shape, len(x.shape))

@@ -6,7 +6,7 @@ from typing import Any
 
 from compiler.dtypes import INT64
 from compiler.errors import ProgramError
-from compiler.frontend.onnx.ops.common import div, equal, known_sizes, lowest
+from compiler.frontend.onnx.ops.common import div, equal, known_sizes
 from compiler.frontend.onnx.ops.normalisation import p_norm
 from compiler.frontend.onnx.ops.sliding import slides_of, window_attributes
 from compiler.frontend.onnx.ops.table import onnx_op
@@ -71,7 +71,7 @@ def max_pool(
     slides = _overhanging(slides, ceil_mode, sliding["auto_pad"])
     if outputs == 1 and _is_plain(slides):
         return [_pool("MaxPool", x, slides)]
-    windows = _windows(x, slides, lowest(x.dtype))
+    windows = _windows(x, slides, x.dtype.lowest)
     best = op("Max", windows, axis=-1, keepdims=True)
     is_best = op("LogicalOr", equal(windows, best), op("NotEqual", windows, windows))
     places = _windows(reshaped(iota(x.size), x.shape), slides, INT64.max)

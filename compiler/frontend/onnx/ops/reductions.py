@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from compiler.dtypes import BOOLEAN, INT64, DType
+from compiler.dtypes import BOOLEAN, INT64
 from compiler.errors import ProgramError
 from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.arrays.integers import most_between
@@ -16,7 +16,6 @@ from compiler.frontend.onnx.ops.common import (
     as_float,
     known_axes,
     known_number,
-    lowest,
     mul,
     sub,
 )
@@ -66,14 +65,10 @@ def _extreme(name: str, x: Value, axes: list[int], keepdims: bool) -> Value:
         return _plain(name, x, axes, keepdims)
     # In ONNX the maximum or minimum of an empty axis is the identity, and not an error.
     builder, shape = current().builder, total(x, axes, keepdims).shape
-    neutral = lowest(x.dtype) if name == "Max" else _highest(x.dtype)
+    neutral = x.dtype.lowest if name == "Max" else x.dtype.highest
     if all(x.shape[axis] for axis in axes):
         return builder.shaped(_plain(name, builder.filled(x, neutral, axes), axes, keepdims), shape)
     return full(neutral, x.dtype, shape)
-
-
-def _highest(dtype: DType) -> Number:
-    return math.inf if dtype.kind == "float" else dtype.max
 
 
 largest = reduction("ReduceMax")(functools.partial(_extreme, "Max"))
@@ -167,7 +162,7 @@ def _top_k_by_bounds(x: Value, k: int, axis: int, largest: int) -> tuple[Value, 
     last: Number = math.nan if x.dtype.kind == "float" else x.dtype.max
     is_by_sorting = not (largest and axis == len(x.shape) - 1)
     if largest and not (is_by_sorting and x.dtype.kind == "float"):
-        last = lowest(x.dtype)
+        last = x.dtype.lowest
     values, order = top_k(builder.filled(x, last, [axis]), most, axis=axis, largest=largest)
     shape = with_size(x.shape, axis, k)
     return builder.shaped(values, shape), builder.shaped(order, shape)

@@ -74,7 +74,7 @@ def case(index: Value, *, regions: list[Region]) -> Sequence[Value]:
 @rule("while")
 def while_loop(*initial: Value, regions: list[Region]) -> list[Value]:
     condition, body = regions
-    # What the body hands straight on is no state, so that a size there is still known.
+    # A value that the body returns unchanged is kept out of the state, so a size in it stays known.
     pairs = enumerate(zip(body.block.parameters, body.block.results, strict=True))
     changing = [at for at, (before, after) in pairs if before != after]
 

@@ -9,13 +9,13 @@ from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.ops.complex_functions import COMPLEX_FORMS, parts
 from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
-from compiler.frontend.stablehlo.tensors import converted, ordered
+from compiler.frontend.stablehlo.tensors import converted, in_total_order
 from compiler.frontend.tensors import broadcast_to, scalar, select
 from compiler.frontend.tracing import op
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
 
-# Our op for each whose result needs no rounding.
+# These tables map StableHLO's ops to ours. The results of the first need no rounding.
 _EXACT = {
     "abs": "Abs",
     "and": "BitwiseAnd",
@@ -114,15 +114,15 @@ def _mapped(name: str) -> Callable[..., Value]:
     return mapped
 
 
-for _theirs, _ours in (_EXACT | _INEXACT).items():
-    rule(_theirs, rounds=_theirs in _INEXACT)(_mapped(_ours))
+for _name, _our_name in (_EXACT | _INEXACT).items():
+    rule(_name, rounds=_name in _INEXACT)(_mapped(_our_name))
 
 
 @rule("compare")
 def compare(x: Value, y: Value, *, comparison_direction: str, compare_type: str = "") -> Value:
     _check_shapes(x, y)
     if compare_type == "TOTALORDER" or x.dtype is BOOLEAN:
-        x, y = ordered(x), ordered(y)
+        x, y = in_total_order(x), in_total_order(y)
     return _compared(_COMPARISONS[comparison_direction], x, y)
 
 

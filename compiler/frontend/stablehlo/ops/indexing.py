@@ -10,18 +10,17 @@ from compiler.frontend.known import known
 from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.tensors import (
-    clamped,
+    clamped_indices,
     converted,
-    inverse,
-    other_axes,
     sizes_at,
     sliced_along,
 )
 from compiler.frontend.tensors import broadcast_to, permuted, positions_on, reshaped, scalar, select
 from compiler.frontend.tracing import current, op
-from compiler.ir.hlo.movement import index_dtype
+from compiler.ir.hlo.movement import index_dtype, inverse_order
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
+from compiler.ops.attributes import other_axes
 
 _SCATTERS = {
     "Replace": "TensorScatterUpdate",
@@ -35,10 +34,10 @@ _SCATTERS = {
 class _Rows(NamedTuple):
     """The rows of an operand that some windows cover."""
 
-    # The axes that make up a row's number, and those that every window spans.
+    # The indexed axes make up a row's number. Every window spans all of the whole axes.
     indexed: list[int]
     whole: list[int]
-    # In the shape [*batch, *the window's sizes on the indexed axes]. Negative for no row.
+    # These have the shape [*batch, *the window's sizes on the indexed axes]. -1 means no row.
     numbers: Value
 
 
@@ -51,7 +50,11 @@ def _rows(
     batching: Mapping[int, int],
     clamps: bool,
 ) -> _Rows:
-    """`started` are the axes that an index vector addresses, and `batching` pairs axes of both."""
+    """`started` has the axes that an index vector addresses.
+
+    `batching` maps axes of `x` to those of `indices` that they pair with. A window that is partly
+    outside is moved inside if `clamps` is set, and is otherwise dropped.
+    """
     if any(not 0 <= size <= whole for size, whole in zip(window, x.shape, strict=True)):
         shapes = (list(map(hint_of, shape)) for shape in (window, x.shape))
         raise ProgramError("a window of {} does not fit {}".format(*shapes))
@@ -76,7 +79,7 @@ def _rows(
             start = sliced_along(indices, index_vector_dim, column, column + 1)
             start = reshaped(start, [*batch, *[1] * len(indexed)])
             last = size - window[axis]
-            start = clamped(start, *((0, last) if clamps else (-1, last + 1)), dtype)
+            start = clamped_indices(start, *((0, last) if clamps else (-1, last + 1)), dtype)
             position = op("AddV2", start, position)
             # XLA drops the whole of a window that is partly outside.
             is_within = op("BitwiseAnd", op("GreaterEqual", start, 0), op("LessEqual", start, last))
@@ -157,13 +160,13 @@ def scatter(
         ScalarFunction.traced(regions[0].run, [*result_dtypes] * 2),
         unique_indices,
     )
-    return [permuted(reshaped(one, sizes_at(x, order)), inverse(order)) for one in results]
+    return [permuted(reshaped(one, sizes_at(x, order)), inverse_order(order)) for one in results]
 
 
 def scatter_rows(
     tables: list[Value], numbers: Value, rows: list[Value], combine: ScalarFunction, unique: bool
 ) -> list[Value]:
-    """Each row combined into its table at its number, or dropped if that is negative."""
+    """Combines each row into its table at its number, or drops it if that is negative."""
     ours = [_scatter_op(name, x) for name, x in zip(combine.combiners(), tables, strict=True)]
     if all(ours):
         return list(map(_scattered, map(str, ours), tables, [numbers] * len(rows), rows))

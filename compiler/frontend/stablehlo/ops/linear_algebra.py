@@ -56,7 +56,7 @@ def trsm(
 
 @rule(*_targets("potrf"))
 def potrf(a: Value, *_: Value, uplo: int) -> list[Value]:
-    """The other triangle stays as it was."""
+    """A Cholesky factorisation, which leaves the other triangle as it was."""
     size, lower = a.shape[-1], chr(uplo) == "L"
     factor = cholesky(a, lower=lower)
     rows, columns = positions_on([size, 1], 0), positions_on([size], 0)
@@ -75,7 +75,7 @@ def _diagonal(a: Value) -> Value:
     return op("Diagonal", a, axis1=-2, axis2=-1)
 
 
-def _info(is_sound: Value) -> Value:
-    """LAPACK's status: 0, or the number of the first pivot that is not sound."""
-    first = op("AddV2", op("ArgMin", is_sound, axis=-1, to=INT32), 1)
-    return select(op("All", is_sound, axis=-1), 0, first)
+def _info(is_valid: Value) -> Value:
+    """LAPACK's status: 0, or the number of the first pivot that failed."""
+    first = op("AddV2", op("ArgMin", is_valid, axis=-1, to=INT32), 1)
+    return select(op("All", is_valid, axis=-1), 0, first)

@@ -11,26 +11,25 @@ from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.tensors import (
-    clamped,
-    inverse,
-    operand,
-    padded,
+    Integers,
+    clamped_indices,
+    dilated_and_padded,
+    request_operand,
     sliced,
     sliced_along,
 )
 from compiler.frontend.tensors import broadcast_to, permuted, positions_on, reshaped, scalar
 from compiler.frontend.tracing import current, op
+from compiler.ir.hlo.movement import inverse_order
 from compiler.ir.hlo.slices import Stretch, take_slice, update_slice
 from compiler.ir.sizes import hint_of
 from compiler.ir.value import Value
-
-Numbers = Sequence[int]
 
 
 @rule("constant", "chlo.constant", "arith.constant")
 def constant(*, elements: str | int, result: Type) -> Value:
     if isinstance(elements, int):
-        return operand(elements)
+        return request_operand(elements)
     numbers = np.frombuffer(bytes.fromhex(elements), result.name).tolist()
     if not result.shape:
         return scalar(numbers[0], result.dtype)
@@ -77,33 +76,33 @@ def dynamic_reshape(x: Value, shape: Value) -> Value:
 
 
 @rule("broadcast")
-def broadcast(x: Value, *, broadcast_sizes: Numbers) -> Value:
+def broadcast(x: Value, *, broadcast_sizes: Integers) -> Value:
     return broadcast_to(x, [*broadcast_sizes, *x.shape])
 
 
 @rule("broadcast_in_dim")
-def broadcast_in_dim(x: Value, *, broadcast_dimensions: Numbers, result: Type) -> Value:
+def broadcast_in_dim(x: Value, *, broadcast_dimensions: Integers, result: Type) -> Value:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
-    x = permuted(x, inverse(broadcast_dimensions))
+    x = permuted(x, inverse_order(broadcast_dimensions))
     spaced = [sizes.get(axis, 1) for axis in range(len(result.shape))] if x.shape else []
     return broadcast_to(reshaped(x, spaced), result.sizes)
 
 
 @rule("dynamic_broadcast_in_dim")
 def dynamic_broadcast_in_dim(
-    x: Value, shape: Value, *, broadcast_dimensions: Numbers, result: Type
+    x: Value, shape: Value, *, broadcast_dimensions: Integers, result: Type
 ) -> Value:
     result = result._replace(shape=_shape(shape))
     return broadcast_in_dim(x, broadcast_dimensions=broadcast_dimensions, result=result)
 
 
 @rule("transpose")
-def transpose(x: Value, *, permutation: Numbers) -> Value:
+def transpose(x: Value, *, permutation: Integers) -> Value:
     return permuted(x, permutation)
 
 
 @rule("reverse")
-def reverse(x: Value, *, dimensions: Numbers) -> Value:
+def reverse(x: Value, *, dimensions: Integers) -> Value:
     return op("ReverseV2", x, axis=dimensions) if dimensions else x
 
 
@@ -113,7 +112,7 @@ def concatenate(*inputs: Value, dimension: int) -> Value:
 
 
 @rule("slice")
-def take(x: Value, *, start_indices: Numbers, limit_indices: Numbers, strides: Numbers) -> Value:
+def take(x: Value, *, start_indices: Integers, limit_indices: Integers, strides: Integers) -> Value:
     spans = zip(start_indices, limit_indices, strides, x.shape, strict=True)
     if not all(0 <= start <= stop <= size and step > 0 for start, stop, step, size in spans):
         raise ProgramError(f"the slice does not lie within {list(map(hint_of, x.shape))}")
@@ -133,7 +132,7 @@ def real_dynamic_slice(x: Value, starts: Value, limits: Value, strides: Value) -
 
 
 @rule("dynamic_slice")
-def dynamic_slice(x: Value, *starts: Value, slice_sizes: Numbers) -> Value:
+def dynamic_slice(x: Value, *starts: Value, slice_sizes: Integers) -> Value:
     box = _box(x, starts, slice_sizes)
     return x if x.shape == tuple(slice_sizes) else current().builder.built(take_slice(x, box))
 
@@ -146,7 +145,7 @@ def dynamic_update_slice(x: Value, update: Value, *starts: Value) -> Value:
     )
 
 
-def _box(x: Value, starts: Sequence[Value], sizes: Numbers) -> list[Stretch]:
+def _box(x: Value, starts: Sequence[Value], sizes: Integers) -> list[Stretch]:
     """A start is clamped, so that the slice lies within its tensor."""
     box = []
     for start, size, whole in zip(starts, sizes, x.shape, strict=True):
@@ -156,7 +155,7 @@ def _box(x: Value, starts: Sequence[Value], sizes: Numbers) -> list[Stretch]:
             )
         box.append(Stretch.fixed(0, size))
         if size != whole:
-            box[-1] = box[-1]._replace(start=clamped(start, 0, whole - size, INT64))
+            box[-1] = box[-1]._replace(start=clamped_indices(start, 0, whole - size, INT64))
     return box
 
 
@@ -165,14 +164,14 @@ def pad(
     x: Value,
     fill: Value,
     *,
-    edge_padding_low: Numbers,
-    edge_padding_high: Numbers,
-    interior_padding: Numbers,
+    edge_padding_low: Integers,
+    edge_padding_high: Integers,
+    interior_padding: Integers,
 ) -> Value:
     if any(gap < 0 for gap in interior_padding):
         raise ProgramError("interior padding cannot be negative")
     edges = list(zip(edge_padding_low, edge_padding_high, strict=True))
-    return padded(x, fill, edges, [gap + 1 for gap in interior_padding])
+    return dilated_and_padded(x, fill, edges, [gap + 1 for gap in interior_padding])
 
 
 @rule("dynamic_pad")

@@ -9,14 +9,14 @@ from compiler.errors import ProgramError
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.ops.table import rule
-from compiler.frontend.stablehlo.tensors import Paddings, converted, inverse, other_axes, padded
+from compiler.frontend.stablehlo.tensors import Integers, Paddings, converted, dilated_and_padded
 from compiler.frontend.tensors import broadcast_to, permuted, reshaped, scalar
 from compiler.frontend.tracing import op
+from compiler.ir.hlo.movement import inverse_order
 from compiler.ir.hlo.windows import Slide
 from compiler.ir.value import Value
+from compiler.ops.attributes import other_axes
 from compiler.passes.products.precision import exact
-
-Numbers = Sequence[int]
 
 
 def _factors(lhs: Value, rhs: Value, result: DType) -> tuple[Value, Value]:
@@ -38,21 +38,23 @@ def dot_general(
     lhs: Value,
     rhs: Value,
     *,
-    dot_dimension_numbers: dict[str, Numbers],
+    dot_dimension_numbers: dict[str, Integers],
     precision_config: Sequence[str] = (),
     result: Type,
 ) -> Value:
-    batch, depth, their_batch, their_depth = (
+    batch, depth, right_batch, right_depth = (
         dot_dimension_numbers[f"{side}_{kind}_dimensions"]
         for side in ("lhs", "rhs")
         for kind in ("batching", "contracting")
     )
     left = string.ascii_lowercase[: len(lhs.shape)]
     right = list(string.ascii_uppercase[: len(rhs.shape)])
-    for ours, theirs in zip([*batch, *depth], [*their_batch, *their_depth], strict=True):
-        if lhs.shape[ours] != rhs.shape[theirs]:
-            raise ProgramError(f"axis {ours} of the left and {theirs} of the right differ in size")
-        right[theirs] = left[ours]
+    for left_axis, right_axis in zip([*batch, *depth], [*right_batch, *right_depth], strict=True):
+        if lhs.shape[left_axis] != rhs.shape[right_axis]:
+            raise ProgramError(
+                f"axis {left_axis} of the left and {right_axis} of the right differ in size"
+            )
+        right[right_axis] = left[left_axis]
     letters = [left[axis] for axis in (*batch, *other_axes(len(left), [*batch, *depth]))]
     letters += [letter for letter in right if letter.isupper()]
     equation = f"{left},{''.join(right)}->{''.join(letters)}"
@@ -80,10 +82,10 @@ def convolution(
     dynamic_padding: Value | None = None,
     *,
     dimension_numbers: dict[str, Any],
-    window_strides: Numbers = (),
+    window_strides: Integers = (),
     padding: Paddings = (),
-    lhs_dilation: Numbers = (),
-    rhs_dilation: Numbers = (),
+    lhs_dilation: Integers = (),
+    rhs_dilation: Integers = (),
     window_reversal: Sequence[bool] = (),
     batch_group_count: int,
     precision_config: Sequence[str] = (),
@@ -112,7 +114,7 @@ def convolution(
     strides, dilations, spread = window_strides or ones, rhs_dilation or ones, lhs_dilation or ones
     padding = padding if dynamic_padding is None else known(dynamic_padding, "padding")
     edges = arranged((0, 0), padding or [(0, 0)] * rank, (0, 0))
-    x = padded(x, scalar(0, x.dtype), edges, arranged(1, spread, 1))
+    x = dilated_and_padded(x, scalar(0, x.dtype), edges, arranged(1, spread, 1))
     slides = map(Slide, x.shape[1 + is_nchw :], kernel.shape, strides, dilations)
     shape = arranged(x.shape[0], [slide.positions for slide in slides], kernel.shape[-1])
     if 0 in (*shape, *kernel.shape):
@@ -125,7 +127,7 @@ def convolution(
         y = reshaped(
             op("Conv2D", x, kernel, data_format="NCHW" if is_nchw else "NHWC", **attrs), shape
         )
-    return converted(permuted(y, inverse(order("output"))), result.dtype)
+    return converted(permuted(y, inverse_order(order("output"))), result.dtype)
 
 
 def _batch_groups_as_features(x: Value, groups: int) -> Value:

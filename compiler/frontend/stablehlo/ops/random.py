@@ -1,20 +1,17 @@
 """Counter-based random bits. The specification leaves their layout open, so they are XLA's."""
 
 import math
-from collections.abc import Sequence
 
 from compiler.dtypes import UINT32, UINT64
 from compiler.errors import ProgramError
 from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.ops.table import rule
-from compiler.frontend.stablehlo.tensors import converted, flat_iota, sliced_along
+from compiler.frontend.stablehlo.tensors import Integers, converted, flat_iota, sliced_along
 from compiler.frontend.tensors import reshaped
 from compiler.frontend.tracing import current, op
 from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value
-
-Sizes = Sequence[int]
 
 
 @rule("rng_bit_generator", "@stablehlo.dynamic_rng_bit_generator")
@@ -42,7 +39,7 @@ def _joined(low: Value, high: Value) -> Value:
 
 
 def _philox_bits(
-    key: Value, counter: list[Value], shape: Sizes, is_wide: bool
+    key: Value, counter: list[Value], shape: Integers, is_wide: bool
 ) -> tuple[list[Value], Value]:
     """With a state of two numbers, the key is also the counter's high half."""
     low, high = (*counter, key)[:2]
@@ -63,7 +60,7 @@ def _philox_bits(
 
 
 def _threefry_bits(
-    key: Value, counter: list[Value], shape: Sizes, is_wide: bool
+    key: Value, counter: list[Value], shape: Integers, is_wide: bool
 ) -> tuple[list[Value], Value]:
     """A block's two words are neighbours along the first even axis, or else the longest."""
     sizes = list(shape) or [1]
@@ -86,8 +83,10 @@ def _threefry(key: list[Value], x: Value, y: Value) -> list[Value]:
     for group in range(6):
         x = op("AddV2", x, keys[group % 3])
         y = op("AddV2", y, op("AddV2", keys[(group + 1) % 3], group))
-        for turn in ((13, 15, 26, 6), (17, 29, 16, 24))[group % 2] if group < 5 else ():
+        for distance in ((13, 15, 26, 6), (17, 29, 16, 24))[group % 2] if group < 5 else ():
             x = op("AddV2", x, y)
-            turned = op("BitwiseOr", op("LeftShift", y, turn), op("RightShift", y, 32 - turn))
-            y = op("BitwiseXor", turned, x)
+            rotated = op(
+                "BitwiseOr", op("LeftShift", y, distance), op("RightShift", y, 32 - distance)
+            )
+            y = op("BitwiseXor", rotated, x)
     return [x, y]

@@ -1,4 +1,8 @@
-"""Reductions and scans: our own ops where the region is an idiom, and else a tree of its copies."""
+"""Reductions and scans.
+
+A region that is a plain sum, product or extreme becomes one of our ops. Any other is applied in a
+tree.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +13,8 @@ from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.tensors import (
     converted,
-    other_axes,
     padded_along,
-    rounded,
+    rounded_to_dtype,
     sizes_at,
     sliced_along,
 )
@@ -26,6 +29,7 @@ from compiler.frontend.tensors import (
 from compiler.frontend.tracing import op
 from compiler.ir.sizes import ceil_div
 from compiler.ir.value import Value
+from compiler.ops.attributes import other_axes
 
 _REDUCTIONS = {"AddV2": "Sum", "Mul": "Prod", "Maximum": "Max", "Minimum": "Min"}
 _BOOL_REDUCTIONS = {"BitwiseAnd": "All", "BitwiseOr": "Any"}
@@ -35,7 +39,7 @@ _SCANS = {"AddV2": "Cumsum", "Mul": "Cumprod", "Maximum": "Cummax", "Minimum": "
 def reduction_parts(
     operands: Sequence[Value], region: Region, dtypes: Sequence[DType]
 ) -> tuple[list[Value], list[Value], ScalarFunction]:
-    """The inputs and their initial values, in the types that the region combines, and that."""
+    """A reduction's inputs and initial values, in its region's types, and the traced region."""
     wide = list(map(converted, operands, [*dtypes] * 2))
     combine = ScalarFunction.traced(region.run, [*dtypes] * 2)
     return wide[: len(dtypes)], wide[len(dtypes) :], combine
@@ -63,15 +67,17 @@ def reduced(
     ]
     if all(names):
         pairs = zip(map(str, names), inputs, strict=True)
-        totals = [rounded(op(name, one, axis=axes)) for name, one in pairs]
+        totals = [rounded_to_dtype(op(name, one, axis=axes)) for name, one in pairs]
     else:
         shape = [math.prod(sizes_at(x, axes)), *sizes_at(x, kept)]
         terms = [reshaped(permuted(one, [*axes, *kept]), shape) for one in inputs]
         totals = [reshaped(one, shape[1:]) for one in _tree(terms, initial, combine)]
-    return _started(totals, initial, combine)
+    return _with_initial(totals, initial, combine)
 
 
-def _started(totals: list[Value], initial: list[Value], combine: ScalarFunction) -> list[Value]:
+def _with_initial(
+    totals: list[Value], initial: list[Value], combine: ScalarFunction
+) -> list[Value]:
     if all(map(_is_identity, initial, combine.combiners())):
         return totals
     return combine(*initial, *totals)
@@ -79,8 +85,13 @@ def _started(totals: list[Value], initial: list[Value], combine: ScalarFunction)
 
 def _is_identity(initial: Value, combiner: str | None) -> bool:
     dtype = initial.dtype
-    lowest, highest = (-math.inf, math.inf) if dtype.kind == "float" else (dtype.min, dtype.max)
-    identities = {"AddV2": 0, "BitwiseOr": 0, "Mul": 1, "Maximum": lowest, "Minimum": highest}
+    identities = {
+        "AddV2": 0,
+        "BitwiseOr": 0,
+        "Mul": 1,
+        "Maximum": dtype.lowest,
+        "Minimum": dtype.highest,
+    }
     number = if_known(initial)
     return isinstance(number, int | float) and number == identities.get(combiner or "")
 
@@ -103,8 +114,8 @@ def scanned(
     names = [_SCANS.get(combiner or "") for combiner in combine.combiners()]
     if all(names):
         pairs = zip(map(str, names), inputs, strict=True)
-        totals = [rounded(op(name, x, axis=axis, reverse=reverse)) for name, x in pairs]
-        return _started(totals, initial, combine)
+        totals = [rounded_to_dtype(op(name, x, axis=axis, reverse=reverse)) for name, x in pairs]
+        return _with_initial(totals, initial, combine)
     shape, totals, span = inputs[0].shape, inputs, 1
     while span < shape[axis]:  # Each pass doubles the span that an element covers.
         shift = -span if reverse else span
@@ -113,7 +124,7 @@ def scanned(
         test = ("Less", shape[axis] - span) if reverse else ("GreaterEqual", span)
         totals = select_each(op(test[0], positions_on(shape, axis), test[1]), joined, totals)
         span *= 2
-    return _started(totals, initial, combine)
+    return _with_initial(totals, initial, combine)
 
 
 def _arg_extreme(

@@ -1,4 +1,4 @@
-"""Sorts: by keys where the comparator compares keys, and else by a network of its copies."""
+"""Sorts. A comparator that compares keys becomes ArgSort, and any other a sorting network."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from compiler.frontend.known import known
 from compiler.frontend.stablehlo.module import Type
 from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
-from compiler.frontend.stablehlo.tensors import converted, ordered, sliced_along
+from compiler.frontend.stablehlo.tensors import converted, in_total_order, sliced_along
 from compiler.frontend.tensors import broadcast_to, positions_on, reshaped, select, select_each
 from compiler.frontend.tracing import current, op
 from compiler.ir.rewrite import substitute, walk
@@ -18,7 +18,7 @@ from compiler.ir.value import Value
 
 @rule("sort")
 def sort(*inputs: Value, dimension: int = -1, regions: list[Region]) -> list[Value]:
-    """Always stable. The comparator takes each input's two elements in turn."""
+    """A stable sort. The comparator takes each input's two elements in turn."""
     axis = dimension % len(inputs[0].shape)
     precedes = ScalarFunction.traced(regions[0].run, [x.dtype for x in inputs for _ in "ab"])
     left, right = precedes.parameters[::2], precedes.parameters[1::2]
@@ -95,7 +95,7 @@ def _network(inputs: Sequence[Value], precedes: ScalarFunction, axis: int) -> li
 
 @rule("chlo.top_k", "mhlo.topk", "@mhlo.topk")
 def top_k(x: Value, *, k: int, largest: bool = True) -> list[Value]:
-    keys = ordered(x) if largest else op("Invert", ordered(x))
+    keys = in_total_order(x) if largest else op("Invert", in_total_order(x))
     _, indices = current().builder.call_all("TopKV2", keys, k=k)
     return [op("TakeAlongAxis", x, indices, axis=-1, mode="clip"), converted(indices, INT32)]
 
@@ -104,7 +104,7 @@ def top_k(x: Value, *, k: int, largest: bool = True) -> list[Value]:
 def approx_top_k(
     x: Value, positions: Value, *_: Value, reduction_dim: int, regions: list[Region], result: Type
 ) -> list[Value]:
-    """The exact answer."""
+    """It gives the exact answer."""
     if (count := result.shape[reduction_dim]) is None:
         raise ProgramError("k must be a constant")
     whole = sort(x, positions, dimension=reduction_dim, regions=regions)

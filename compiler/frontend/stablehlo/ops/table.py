@@ -21,8 +21,8 @@ def rule(*names: str, rounds: bool = False) -> Callable[[Function], Function]:
 
     The function takes operands by position, and by keyword the attributes that it names. The
     keywords `result`, `result_dtypes` and `regions` get the last result's type, each result's dtype
-    and the op's regions. With `rounds`, halves among the results are rounded, which our ops would
-    put off.
+    and the op's regions. With `rounds`, float16 and bfloat16 results are rounded at once, where our
+    ops would keep them as float32.
     """
 
     def declare(function: Function) -> Function:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.dtypes import DType
@@ -13,10 +12,11 @@ from compiler.frontend.stablehlo.ops.reductions import reduced, reduction_parts,
 from compiler.frontend.stablehlo.ops.table import rule
 from compiler.frontend.stablehlo.regions import Region, ScalarFunction
 from compiler.frontend.stablehlo.tensors import (
+    Integers,
     Paddings,
     converted,
+    dilated_and_padded,
     flat_iota,
-    padded,
     padded_along,
     sliced,
 )
@@ -26,25 +26,23 @@ from compiler.ir.hlo.windows import Slide
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
 
-Numbers = Sequence[int]
-
 # Up to this many taps are one elementwise formula, which fuses with what is around it.
 _MOST_UNROLLED = 16
 
 
 class _Windows(NamedTuple):
     slides: list[Slide]
-    base_dilations: Numbers
+    base_dilations: Integers
 
     @classmethod
     def over(
         cls,
         x: Value,
-        window: Numbers,
-        strides: Numbers = (),
+        window: Integers,
+        strides: Integers = (),
         padding: Paddings = (),
-        dilations: Numbers = (),
-        base_dilations: Numbers = (),
+        dilations: Integers = (),
+        base_dilations: Integers = (),
     ) -> "_Windows":
         if any(number < 1 for number in (*window, *strides, *dilations, *base_dilations)):
             raise ProgramError("a window's sizes, strides and dilations must be positive")
@@ -70,10 +68,10 @@ class _Windows(NamedTuple):
 @rule("reduce_window")
 def reduce_window(
     *operands: Value,
-    window_dimensions: Numbers,
-    window_strides: Numbers = (),
-    base_dilations: Numbers = (),
-    window_dilations: Numbers = (),
+    window_dimensions: Integers,
+    window_strides: Integers = (),
+    base_dilations: Integers = (),
+    window_dilations: Integers = (),
     padding: Paddings = (),
     regions: list[Region],
     result_dtypes: list[DType],
@@ -109,7 +107,7 @@ def _reduced_windows(
     _, window, strides, dilations, *_ = zip(*slides, strict=True) if slides else [()] * 4
     paddings = [(slide.before, slide.after) for slide in slides]
     pairs = zip(inputs, initial, strict=True)
-    inputs = [padded(x, fill, paddings, windows.base_dilations) for x, fill in pairs]
+    inputs = [dilated_and_padded(x, fill, paddings, windows.base_dilations) for x, fill in pairs]
     if not surely_at_most(math.prod(window), _MOST_UNROLLED):
         attrs = {"window": window, "strides": strides, "dilations": dilations}
         views = [op("ExtractWindows", x, **attrs) for x in inputs]
@@ -130,8 +128,8 @@ def select_and_scatter(
     source: Value,
     initial: Value,
     *,
-    window_dimensions: Numbers = (),
-    window_strides: Numbers = (),
+    window_dimensions: Integers = (),
+    window_strides: Integers = (),
     padding: Paddings = (),
     regions: list[Region],
     result_dtypes: list[DType],
