@@ -45,7 +45,7 @@ CASES = {
     "SwiGLU float16": ("x * sigmoid(x) * y", "float16"),
     "GELU": (GELU, "float32"),
 }
-# The first is for the untimed call.
+# Each round compiles for one of these. The first is for the untimed call.
 CAPABILITIES = (87, 80, 86, 89, 90, 100, 120)
 ELEMENTS = 2**20
 _HOST_ELEMENTS = 4096

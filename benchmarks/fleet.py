@@ -1,7 +1,7 @@
 """What a worker costs: the same requests to a service with one and to a service without.
 
 The client is a bare socket with reused buffers, so that the servers are what is measured.
-Then what one key's flood costs another key.
+It then measures what one API key's flood of requests costs another key.
 """
 
 import statistics
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Row, interleaved, report
-from benchmarks.serving.wire import MIB, Connection, message
+from benchmarks.serving.bare_client import MIB, Connection, execute_request
 from kernelmill import wire
 from service.system.resources import usable_cores
 from tests.fleet import floods
@@ -33,11 +33,9 @@ FLOODS = (
 
 
 def negating(server: Server, x: np.ndarray, connections: int = 1) -> Callable[[], None]:
-    """One request on each connection, at once."""
-    frame = wire.Frame({"op": "Neg", "dtype": "float32", "shape": x.shape, "inputs": [{}]}, [x])
-    headers = {**frame.http_headers, "Accept": wire.MEDIA_TYPE}
-    del headers["Content-Length"]
-    request = message("POST /v1/execute", headers, *frame)
+    """A call that sends a request for Neg on each connection at once, and awaits the answers."""
+    body = {"op": "Neg", "dtype": "float32", "shape": x.shape, "inputs": [{}]}
+    request = execute_request(body, x)
     port = server.http.base_url.port
     opened = [Connection(port, x.nbytes + MIB) for _ in range(connections)]
     if opened[0].ask(request)[-x.nbytes :] != wire.raw_bytes(-x):
@@ -53,7 +51,7 @@ def negating(server: Server, x: np.ndarray, connections: int = 1) -> Callable[[]
 
 
 def there_and_back(client: Any, x: np.ndarray, chunk_bytes: int) -> Callable[[], None]:
-    """The bytes into Redis and out, twice, as a job's inputs and its outputs are."""
+    """A call that moves the bytes through Redis twice, as a job's inputs and outputs do."""
     data = x.tobytes()
     chunks = [data[start : start + chunk_bytes] for start in range(0, len(data), chunk_bytes)]
 
@@ -91,7 +89,7 @@ def latency(rig: Rig, alone: Server, with_worker: Server, size: str, run_seconds
 
 
 def small_jobs(server: Server, count: int = 9) -> tuple[list[float], list[float]]:
-    """The milliseconds of warm and of cold ones, which come about five times a second."""
+    """The milliseconds of warm and of cold small jobs, sent about five times a second."""
     warm, cold = [], []
     for _ in range(count):
         for times in (warm, cold):

@@ -19,13 +19,14 @@ import onnx
 
 from benchmarks.harness import report
 from benchmarks.models.decoding import inputs_for
+from benchmarks.processes import cpu_seconds, descendants
 from kernelmill import Client
 from tests.servers import Server
 from tools import decoders
 from tools.real_models import model_path, reference_cases
 
 _MODELS = ("minilm", "mobilenetv3", "smollm2")
-# Each is given a model's file and a file of its inputs, and prints its seconds.
+# Each script is given a model's file and a file of its inputs, and prints its seconds.
 _TIMED = """
 import sys, time
 import numpy as np
@@ -42,12 +43,11 @@ _EMPTY, _RESTARTED = "from an empty cache", "after a restart"
 
 
 def _family(pid):
-    children = " ".join(x.read_text() for x in Path(f"/proc/{pid}/task").glob("*/children"))
-    return [pid, *(descendant for child in children.split() for descendant in _family(child))]
+    return [pid, *descendants(pid)]
 
 
 def memory_bytes(pid):
-    """Of a process and its descendants, with each shared page counted once."""
+    """The memory of a process and its descendants, with each shared page counted once."""
     total = 0
     with contextlib.suppress(OSError):
         for one in _family(pid):
@@ -58,7 +58,7 @@ def memory_bytes(pid):
 
 @contextlib.contextmanager
 def peak_memory(pid):
-    """Gives a list that ends up with the most that was in use beyond what is now."""
+    """Gives a list whose one item ends up as the most bytes that were added during the block."""
     idle, peak, done = memory_bytes(pid), [0], threading.Event()
 
     def watch():
@@ -71,12 +71,6 @@ def peak_memory(pid):
     finally:
         done.set()
         thread.join()
-
-
-def _cpu_seconds(pid):
-    """Of a process and its descendants, living or ended."""
-    stats = [Path(f"/proc/{one}/stat").read_text().rpartition(")")[2] for one in _family(pid)]
-    return sum(int(x) for stat in stats for x in stat.split()[11:15]) / os.sysconf("SC_CLK_TCK")
 
 
 def _case(name):
@@ -98,7 +92,7 @@ def _in_a_new_process(script, path, inputs):
 
 
 def through_a_service(path, inputs, restarts, watches_memory):
-    """Watching memory slows the service, so it gives either times or bytes."""
+    """Each stage's least seconds or, as watching memory slows the service, its least bytes."""
     found = collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         for stage in (_EMPTY, *[_RESTARTED] * restarts):
@@ -132,10 +126,10 @@ class _Service:
     def __init__(self, folder):
         self.server = Server(folder)
         self.client = Client(self.server.url)
-        # An idle service: its compile process has started, and its connection is open.
+        # Wait until the service is idle, with its compile process started and a connection open.
         self.client.evaluate("x + 1", {"x": 1.0})
-        spent = None
-        while spent != (spent := round(_cpu_seconds(self.server.process.pid), 1)):
+        spent, pid = None, self.server.process.pid
+        while spent != (spent := round(sum(map(cpu_seconds, _family(pid))), 1)):
             time.sleep(1)
 
     def close(self):

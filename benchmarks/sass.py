@@ -25,7 +25,7 @@ INSTRUCTIONS_PER_BYTE = 85 / 8
 _SHAPE = (4096, 4096)
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?\w+\s+)?([\w.]+)([^;]*);")
 _INSTRUCTION_BYTES = 16
-# These loop for as long as their values need.
+# These ops are not counted, as they loop for as long as their values need.
 _UNCOUNTED = ("Polygamma", "Zeta")
 _TENSOR = ("HMMA", "IMMA")
 _OLDER = ("sm_75", "sm_80")

@@ -7,16 +7,12 @@ import sys
 import textwrap
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from mpmath import mp
 
 from compiler.dtypes import FLOAT32, FLOAT64, DType
 from tools import families
-from tools.fitting import WORKING_BITS, Fit
-
-# A number, a fit, or a tuple of constants of one kind.
-Constant = float | Fit | tuple[Any, ...]
+from tools.fitting import WORKING_BITS, Constant, Fit
 
 FOLDER = Path(__file__).parent.parent / "compiler" / "math" / "coefficients"
 _INDENT = "    "

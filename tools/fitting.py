@@ -1,4 +1,4 @@
-"""Minimax polynomials with machine coefficients. All in mpmath, so every host gets the same."""
+"""Minimax polynomials with machine coefficients. mpmath gives every host the same ones."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from mpmath import mp
 
 from compiler.dtypes import DType
 
-Real = Any  # an mpmath number, or a Python number that converts to one
+Real = Any  # An mpmath number, or a Python number that converts to one.
 Function = Callable[[Real], Real]
 
 WORKING_BITS = 256
@@ -21,6 +21,10 @@ class Fit(NamedTuple):
 
     coefficients: tuple[float, ...]
     error: float
+
+
+# A number, a fit, or a tuple of constants of one kind.
+Constant = float | Fit | tuple[Any, ...]
 
 
 def rounded(value: Real, dtype: DType) -> float:
@@ -111,7 +115,7 @@ def _alternating_peaks(errors: list[Real], count: int) -> list[int]:
         lowest = peaks.index(min(peaks, key=height))
         if len(peaks) == count + 1 or lowest in (0, len(peaks) - 1):
             peaks.remove(min(peaks[0], peaks[-1], key=height))
-        else:  # inner peaks leave in pairs, so that the signs still alternate
+        else:  # Inner peaks leave in pairs, so that the signs still alternate.
             neighbour = min(peaks[lowest - 1], peaks[lowest + 1], key=height)
             del peaks[lowest]
             peaks.remove(neighbour)

@@ -44,7 +44,7 @@ def _row(domain, op, passed, refusals):
 
 
 def page(refusals):
-    """From each case's refusal, or None."""
+    """The page's text, given each case's refusal, or None for a case that ran."""
     passed, refused = collections.Counter(), collections.defaultdict(list)
     for name, refusal in refusals.items():
         if refusal:

@@ -1,4 +1,4 @@
-"""Writes the coverage table of docs/stablehlo.md, from the importer's table and jaxlib's ops."""
+"""Write the coverage table of docs/stablehlo.md, from the importer's table and jaxlib's ops."""
 
 from pathlib import Path
 

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.comparison import speedup_summary
 from benchmarks.cpu import cases
 from benchmarks.cpu.cases import Case
 from benchmarks.cpu.peers import PEERS
 from benchmarks.harness import (
     Call,
     against_fastest,
-    geometric_mean,
     interleaved,
     report,
     table,
@@ -46,11 +46,12 @@ SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
 GROUPS = {"headline": list(SECTIONS)[:4], "sweep": list(SECTIONS)[4:]}
 
 _SAMPLE_SECONDS = 0.003
-_OUTCLASSED = 3  # times slower than the fastest peer
+# A peer that is this many times slower than the fastest one is not timed in full.
+_OUTCLASSED = 3
 
 
 def agrees(ours: Any, theirs: Any) -> bool:
-    """Loosely, on a sample: only to show that the peer was given the same job."""
+    """Compare a sample loosely, only to show that the peer was given the same job."""
     for a, b in zip(*(x if isinstance(x, tuple) else (x,) for x in (ours, theirs)), strict=True):
         a, b = np.asarray(a), np.asarray(b)
         if a.shape != b.shape:
@@ -127,8 +128,7 @@ def summarise(tables: Mapping[str, Sequence[Row]]) -> Row:
             continue
         if section == "memory":
             summary["memory: lowest share of a copy"] = min(row["of a copy"] for row in rows)
-        summary[f"{section}: geometric mean speedup"] = geometric_mean(speedups)
-        summary[f"{section}: lowest speedup"] = min(speedups)
+        summary |= speedup_summary(rows, f"{section}: ")
         summary[f"{section}: under 0.8x"] = f"{sum(s < 0.8 for s in speedups)} of {len(rows)}"
     return summary
 

@@ -46,7 +46,7 @@ class Case(NamedTuple):
 @functools.lru_cache(8)
 def _random(spec: Input, seed: int) -> Any:
     rng, dtype = np.random.default_rng(seed), parse_dtype(str(spec.dtype))
-    # Long enough to defeat a branch predictor, and quicker to repeat than to draw.
+    # This many values defeat a branch predictor, and repeating them is quicker than drawing more.
     count = min(int(np.prod(spec.shape)), 2**17 + 1)
     values: Any = rng.uniform(spec.low, spec.high, count)
     if dtype.kind == "complex":

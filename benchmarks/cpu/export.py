@@ -43,7 +43,7 @@ int main(void) {
 
 def beside_the_engine(engine: Engine, library: Library, text: str, x: np.ndarray) -> Row:
     expected = engine.evaluate(text, {"x": x}, "cpu")
-    # Aligned to a cache line, as the engine's own outputs are.
+    # The output is aligned to a cache line, as the engine's own outputs are.
     got, declared = pool.allocate(expected.shape, expected.dtype), PROGRAMS[library.name][1]
     sizes = [size for size, name in zip(x.shape, declared, strict=True) if isinstance(name, str)]
     assert library.run(library.handle, [x, got], sizes) == OK

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import scipy.fft
 
-from benchmarks.harness import Call, against_fastest, geometric_mean, interleaved, report
+from benchmarks.comparison import comparison, speedup_summary
+from benchmarks.harness import Call, interleaved, report
 from compiler.request import Shape
 from service.engine import Engine
 
@@ -31,17 +32,14 @@ def measure(engine: Engine, name: str, shape: Shape, dtype: str) -> dict[str, An
     expected = np.asarray(calls["numpy"]())
     np.testing.assert_allclose(calls["kernelmill"](), expected, atol=1e-5 * abs(expected).max())
     seconds = interleaved(calls)
-    fastest, speedup = against_fastest(seconds)
-    times = {f"{contender} µs": 1e6 * time for contender, time in seconds.items()}
     case = f"{name}: {'x'.join(map(str, shape))} {x.dtype}"
-    return {"case": case, **times, "fastest peer": fastest, "speedup": speedup}
+    return {"case": case, **comparison(seconds)}
 
 
 def main() -> None:
     engine, cases = Engine(), itertools.product(CASES, ("float32", "float64"))
     rows = [measure(engine, name, shape, dtype) for (name, shape), dtype in cases]
-    speedups = [row["speedup"] for row in rows]
-    summary = {"geometric mean speedup": geometric_mean(speedups), "lowest speedup": min(speedups)}
+    summary = speedup_summary(rows)
     report("fourier", {"Transforms": rows}, summary)
 
 

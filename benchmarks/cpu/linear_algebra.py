@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from benchmarks.harness import Call, against_fastest, geometric_mean, interleaved, report
+from benchmarks.comparison import comparison, speedup_summary
+from benchmarks.harness import Call, interleaved, report
 from compiler.request import Shape
 from service.engine import Engine
 
@@ -41,9 +42,8 @@ def measure(engine: Engine, name: str, shape: Shape, dtype: str) -> dict[str, An
     expected = np.asarray(calls["numpy"]())
     np.testing.assert_allclose(calls["kernelmill"](), expected, atol=1e-9 * abs(expected).max())
     seconds = interleaved(calls)
-    times = {f"{contender} µs": 1e6 * time for contender, time in seconds.items()}
     case = f"{name}: {'x'.join(map(str, shape))} {dtype}"
-    return {"case": case, **times, "speedup": against_fastest(seconds)[1]}
+    return {"case": case, **comparison(seconds)}
 
 
 def main() -> None:
@@ -51,8 +51,7 @@ def main() -> None:
     # SciPy goes over a batch in Python, which is no fair peer.
     cases = [(x, *y) for y in CASES for x in TEXTS if len(y[0]) == 2 or "scipy" not in TEXTS[x]]
     rows = [measure(engine, *case) for case in cases]
-    speedups = [row["speedup"] for row in rows]
-    summary = {"geometric mean speedup": geometric_mean(speedups), "lowest speedup": min(speedups)}
+    summary = speedup_summary(rows)
     report("linear_algebra", {"Solvers and factorisations": rows}, summary)
 
 

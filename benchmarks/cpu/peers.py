@@ -17,7 +17,7 @@ jax.config.update("jax_platforms", "cpu")
 
 Vocabulary = dict[str, Callable[..., Any]]
 
-# Functions that NumPy and JAX both have: ours, or ours=theirs.
+# NumPy and JAX both have these. Each word is our name, followed by =theirs if that differs.
 _ARRAY_FUNCTIONS = """
     identity=copy where equal not_equal zeros_like ones_like add sub=subtract mul=multiply
     neg=negative abs sign square pow=power reciprocal maximum minimum clip_by_value=clip less
@@ -173,7 +173,7 @@ def numpy_call(expr: str, inputs: Mapping[str, Any]) -> Callable[[], Any]:
 
 
 def xla_call(expr: str, inputs: Mapping[str, Any]) -> Callable[[], Any]:
-    """Compiled by the first call, on inputs that are already XLA's."""
+    """The first call compiles. The inputs are converted to XLA's arrays beforehand."""
     function = _as_function(expr, JAX)
     jitted = jax.jit(lambda *values: function(**dict(zip(inputs, values, strict=True))))
     placed = [jax.device_put(value) for value in inputs.values()]

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks.harness import Call, against_fastest, geometric_mean, interleaved, report, table
+from benchmarks.comparison import comparison, speedup_summary
+from benchmarks.harness import Call, interleaved, report, table
 from compiler.request import Shape
 from service.engine import Engine
 
@@ -113,9 +114,7 @@ def measure(engine: Engine, case: Case, rounds: int) -> dict[str, Any]:
     tolerance = 1e-4 * abs(expected).max()
     np.testing.assert_allclose(calls["kernelmill"](), expected, atol=tolerance, err_msg=case.name)
     seconds = interleaved(calls, rounds=rounds)
-    fastest, speedup = against_fastest(seconds)
-    times = {f"{contender} µs": 1e6 * time for contender, time in seconds.items()}
-    return {"case": case.name, **times, "fastest peer": fastest, "speedup": speedup}
+    return {"case": case.name, **comparison(seconds)}
 
 
 def main() -> None:
@@ -127,9 +126,8 @@ def main() -> None:
     for section, cases in SECTIONS.items():
         chosen = [case for case in cases() if re.search(options.only, case.name)]
         if rows := [measure(engine, case, options.rounds) for case in chosen]:
-            tables[section], speedups = rows, [row["speedup"] for row in rows]
-            summary[f"{section}: geometric mean speedup"] = geometric_mean(speedups)
-            summary[f"{section}: lowest speedup"] = min(speedups)
+            tables[section] = rows
+            summary |= speedup_summary(rows, f"{section}: ")
     if options.only:  # Only the whole set replaces the published figures.
         print(*map(table, tables.values()), table([summary]), sep="\n\n")
     else:

@@ -30,7 +30,7 @@ GELU = "0.5 * x * (1.0 + tanh(0.7978845608 * (x + 0.044715 * x * x * x)))"
 _SOFTMAX = "t = exp(x - max(x, axis=-1, keepdims=True))\nt / sum(t, axis=-1, keepdims=True)"
 _LAYER_NORM = """d = x - mean(x, axis=-1, keepdims=True)
 d / sqrt(mean(d * d, axis=-1, keepdims=True) + 0.00001) * g + b"""
-# Each with the number of weights that it takes, which are as long as a row.
+# Each expression comes with the number of its weights, which are as long as a row.
 ROW_KERNELS = {
     "softmax": (_SOFTMAX, 0),
     "layer norm": (_LAYER_NORM, 2),
@@ -59,7 +59,10 @@ class Case(NamedTuple):
 
     @property
     def tolerance(self) -> float | None:
-        """Of the largest value, between two sums that are each within 64 epsilons. None: no bit."""
+        """How far the GPU may be from the CPU, as a share of the largest value.
+
+        Each one's sums are within 64 epsilons. None means that every bit must be equal.
+        """
         dtype = parse_dtype(self.dtype)
         if self.kind in ELEMENTWISE or dtype.is_integer:
             return None
@@ -71,7 +74,7 @@ class Case(NamedTuple):
 
     @property
     def peer_tolerance(self) -> float:
-        """Peers round every step, and add long sums plainly."""
+        """The same for a peer, which rounds every step and adds long sums plainly."""
         dtype = parse_dtype(self.dtype).part
         return (
             (4 if self.kind == "model" else 1)
@@ -81,7 +84,7 @@ class Case(NamedTuple):
         )
 
     def arrays(self) -> list[Array]:
-        """Long sums of halves need both signs to stay in range."""
+        """The inputs. Those of long sums of halves have both signs, to keep the sums in range."""
         rng, dtype = np.random.default_rng(0), NUMPY_DTYPES[parse_dtype(self.dtype)]
         if self.kind == "model":
             scales = [shape[1] ** -0.5 if len(shape) == 3 else 1 for shape in self.shapes]
@@ -184,7 +187,7 @@ def _product_cases(side: int) -> list[Case]:
 
 
 def cases(operand_bytes: int) -> list[Case]:
-    """Each case's largest operand has about that many bytes."""
+    """All the cases, sized so that each one's largest operand has about `operand_bytes`."""
 
     def matrix(dtype: str) -> tuple[int, int]:
         count = operand_bytes // parse_dtype(dtype).itemsize

@@ -14,10 +14,10 @@ from typing import Any
 
 from benchmarks.gpu.kernels import WrongResultError
 from benchmarks.gpu.peers import PEERS
-from benchmarks.gpu.processes import descendants, kill_all
 from benchmarks.gpu.results import FAILED, LEFT_OUT, PASSED, Results
 from benchmarks.gpu.steps import Options, Step, serve, steps
 from benchmarks.harness import RESULTS
+from benchmarks.processes import descendants, kill_all
 from service.errors import UnavailableError
 from service.system.deadline import Deadline, DeadlineError
 from service.system.supervisor import ChildDiedError, Supervisor
@@ -34,7 +34,7 @@ class Child:
         self._gpu = ""
 
     def open(self, end: Deadline) -> str:
-        """The GPU's name."""
+        """Start the process if need be, and return the GPU's name."""
         if not self._process:
             self._process = Supervisor("the benchmark", serve)
             self._gpu = self._ask(self._options, end)
@@ -67,7 +67,7 @@ class Child:
 def run(
     child: Child, chosen: Sequence[Step], results: Results, step_seconds: float, end: Deadline
 ) -> None:
-    """Takes the steps that have not passed yet. One that failed before waits for all the rest."""
+    """Take the steps that have not passed yet. Those that failed before go last."""
     waiting = [step for step in chosen if results.outcome(step) != PASSED]
     waiting.sort(key=lambda step: results.outcome(step) == FAILED)
     for step in waiting:

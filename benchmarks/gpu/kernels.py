@@ -30,7 +30,7 @@ class WrongResultError(Exception):
 
 
 class Bench:
-    """Times on the default stream. `cuda` is the module `cupy.cuda`."""
+    """Times kernels on the default stream. `cuda` is the module `cupy.cuda`."""
 
     def __init__(self, engine: Engine, cuda: Any) -> None:
         self._engine, self._cuda = engine, cuda
@@ -69,7 +69,7 @@ class Bench:
         row: Row = {"kind": case.kind}
         row |= {"GB/s": rate / 1e9, "of copy": rate / copy_rate}
         row |= {name: 1e3 * each for name, each in seconds.items()}
-        # From arrays on the host to an array on the host, by the host's clock.
+        # A whole request goes from arrays on the host to an array there, by the host's clock.
         request = functools.partial(
             self._engine.evaluate, case.expr, inputs, "gpu", precision=case.precision
         )
@@ -129,7 +129,7 @@ class Bench:
 
 
 def _check_peer(case: Case, got: Array, expected: Array) -> None:
-    """A sample shows whether it does the same work, and takes little of the run's time."""
+    """Compare only a sample, which is enough to show that the peer does the same work."""
     samples = (x.ravel()[:: 1 + x.size // _PEER_SAMPLE] for x in (got, expected))
     if found := checks.mismatch(*samples, case.peer_tolerance):
         raise ValueError(found)

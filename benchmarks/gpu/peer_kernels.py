@@ -63,7 +63,7 @@ _C_NAMES = """
 
 
 def input_names(expr: str) -> list[str]:
-    """In order of first use, as Kernelmill takes them."""
+    """An expression's inputs in order of first use, as Kernelmill takes them."""
     nodes = list(ast.walk(ast.parse(expr)))
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     names = [node for node in nodes if isinstance(node, ast.Name) and node not in called]
@@ -73,7 +73,7 @@ def input_names(expr: str) -> list[str]:
 
 
 def python_function(expr: str, namespace: Mapping[str, Any]) -> Callable[..., Any]:
-    """A new function each time, so that no compiler has seen it."""
+    """The expression as a function. It is new each time, so no compiler has seen it."""
     *steps, value = expr.splitlines()
     body = "".join(f"\n    {line}" for line in (*steps, f"return {value}"))
     scope = dict(namespace)
@@ -128,7 +128,7 @@ def cupy_source(expr: str, dtype: str) -> str:
 
 
 def bare_source(expr: str, dtype: str) -> str | None:
-    """With no header at all, which leaves no type for a half."""
+    """CUDA C++ with no header at all, or None for a half, whose type needs one."""
     if dtype not in _C_TYPES:
         return None
     c_type, names = _C_TYPES[dtype], input_names(expr)

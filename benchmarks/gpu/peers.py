@@ -16,7 +16,7 @@ from benchmarks.gpu.peer_kernels import TRITON_BLOCK, python_function, triton_ke
 from benchmarks.harness import Call
 from kernelmill.arrays import Array
 
-# Gives None for a case that the peer is not meant for.
+# A peer gives None for a case that it is not meant for.
 Peer = Callable[[Case, list[Array]], Call | None]
 
 TORCH_DEVICE = "cuda"
@@ -46,7 +46,7 @@ def _tensors(case: Case, arrays: list[Array]) -> list[Any]:
     torch = importlib.import_module("torch")
     if TORCH_DEVICE == "cuda" and torch.version.cuda is None:
         raise RuntimeError(f"PyTorch {torch.__version__} is a CPU build: install one for CUDA")
-    # As bytes, because PyTorch does not know NumPy's bfloat16.
+    # They go as bytes, because PyTorch does not know NumPy's bfloat16.
     on_device = (torch.from_numpy(array.view(np.uint8)).to(TORCH_DEVICE) for array in arrays)
     return [tensor.view(getattr(torch, case.dtype)) for tensor in on_device]
 
@@ -67,7 +67,7 @@ def _torch(case: Case, arrays: list[Array], *, compiles: bool) -> Call | None:
         names = {"max": torch.amax, "relu": torch.relu}
         function = python_function(case.expr, vars(torch) | names)
     if compiles:
-        torch.compiler.reset()  # Or it would stop compiling a function after a few shapes.
+        torch.compiler.reset()  # It would otherwise stop compiling after a few shapes.
         function = torch.compile(function, dynamic=False, fullgraph=True)
     return functools.partial(function, *tensors)
 

@@ -33,7 +33,7 @@ class Results:
         self._tables = collections.defaultdict[str, list[Row]](list)
 
     def resume(self) -> None:
-        """Raises ValueError if the saved figures were taken in another setting."""
+        """Load the saved figures. Raises ValueError if they were taken in another setting."""
         if self.path.exists():
             saved = json.loads(self.path.read_text())
             for key, value in self._setting.items():
@@ -45,14 +45,14 @@ class Results:
         return next((x["outcome"] for x in self._tables[_STEPS] if x["step"] == step.name), None)
 
     def note(self, step: Step, tables: Mapping[str, list[Row]] | None = None, **outcome) -> None:
-        """These take the place of the step's earlier rows."""
+        """Record a step's outcome and rows, in place of its earlier ones."""
         for rows in self._tables.values():
             rows[:] = [row for row in rows if row.get("step") != step.name]
         for title, rows in {**(tables or {}), _STEPS: [outcome]}.items():
             self._tables[title] += [{"step": step.name} | row for row in rows]
 
     def lost_peers(self) -> list[str]:
-        """Those that failed on every case that they were meant for."""
+        """The peers that failed on every case that they were meant for."""
         timed = {column for row in self._tables[_KERNELS] for column in row}
         return sorted({row["peer"] for row in self._tables[_PEERS]} - timed)
 

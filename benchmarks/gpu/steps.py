@@ -22,7 +22,7 @@ from service.engine import Engine
 from service.errors import UnavailableError
 from tests.gpu import checks
 
-# The start of each one's name, and its kind and dtype.
+# These cases go first. Each is given by the start of its name, its kind and its dtype.
 _MOST_TELLING = (
     ("AddV2", "memory", "float32"),
     ("softmax", "rows", "float32"),
@@ -31,7 +31,7 @@ _MOST_TELLING = (
     ("Attention", "attention", "float16"),
     ("MiniLM", "model", "float16"),
 )
-# It can take longer to compile one case than to time all of the most telling ones.
+# This peer can take longer to compile one case than it takes to time all of those.
 _SLOW_PEER = "torch.compile"
 _CHECKS_PER_STEP = 40
 
@@ -46,7 +46,7 @@ class Step(NamedTuple):
     name: str
     # It takes a `Machine`, and gives rows by their table's title.
     take: Callable[["Machine"], dict[str, list[Row]]]
-    kind: str | None = None  # Of the case that it times.
+    kind: str | None = None  # The kind of the case that it times, if any.
 
 
 class Machine:

@@ -11,14 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.harness import Call, against_fastest, geometric_mean, interleaved, report, table
+from benchmarks.comparison import comparison, speedup_summary
+from benchmarks.harness import Call, interleaved, report, table
 from benchmarks.jit.numpy_programs import PROGRAMS, Function, NumpyProgram
 from service.engine import Engine
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_platforms", "cpu")
 
-# Of the largest value. NumPy's own sums and scans gather this much error in their plain order.
+# The tolerance, in epsilons of the largest value. NumPy's own sums and scans gather this much.
 _EPSILONS = 1000
 
 
@@ -54,15 +55,7 @@ def measure(engine: Engine, name: str, program: NumpyProgram, rounds: int) -> di
     for contender in ("kernelmill", "xla"):
         check(f"{name} by {contender}", calls[contender](), expected)
     seconds = interleaved(calls, rounds=rounds)
-    fastest, speedup = against_fastest(seconds)
-    times = {f"{contender} µs": 1e6 * time for contender, time in seconds.items()}
-    return {
-        "case": name,
-        "family": program.family,
-        **times,
-        "fastest peer": fastest,
-        "speedup": speedup,
-    }
+    return {"case": name, "family": program.family, **comparison(seconds)}
 
 
 def main() -> None:
@@ -75,12 +68,8 @@ def main() -> None:
         for name, program in PROGRAMS.items()
         if re.search(options.only, f"{name} {program.family}")
     ]
-    speedups = [row["speedup"] for row in rows]
-    summary = {
-        "geometric mean speedup": geometric_mean(speedups),
-        "lowest speedup": min(speedups),
-        "under 0.8x": f"{sum(speedup < 0.8 for speedup in speedups)} of {len(rows)}",
-    }
+    slow = sum(row["speedup"] < 0.8 for row in rows)
+    summary = speedup_summary(rows) | {"under 0.8x": f"{slow} of {len(rows)}"}
     if options.only:  # Only the whole set replaces the published figures.
         print(table(rows), table([summary]), sep="\n\n")
     else:

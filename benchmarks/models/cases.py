@@ -16,7 +16,7 @@ _PROMPT_TOKENS, _DECODED_TOKENS = 32, 16
 
 class Case(NamedTuple):
     name: str
-    # What is timed. It is given a way to run the model, and gives the output that is compared.
+    # The timed job is given a way to run the model, and gives the output that is compared.
     job: Callable[[Run], np.ndarray]
     # The inputs' shapes, if the job has only one set of them. A peer may compile for those alone.
     shapes: dict[str, tuple[int, ...]] | None = None

@@ -48,7 +48,7 @@ def _openvino_core():
 def in_openvino(
     path: Path, threads: int, shapes: Mapping[str, tuple[int, ...]] | None, precision: str = "f32"
 ) -> Run:
-    """Compiled for the given shapes alone, if there are any, which is its fastest way."""
+    """OpenVINO compiles for the given shapes alone, if there are any, as that is fastest."""
     model = _openvino_core().read_model(path)
     if shapes:
         model.reshape({name: list(shape) for name, shape in shapes.items()})

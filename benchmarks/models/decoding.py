@@ -27,7 +27,7 @@ SHORT, LONG = 32, 1024
 _STEPS = 8
 _PROMPT = 128
 _ROW_BYTES = 2**18
-# As a share of the largest logit. ONNX Runtime rounds activations to int8 where a file allows it.
+# These are shares of the largest logit. ONNX Runtime rounds activations to int8 where it may.
 _TOLERANCES = {"gqa-q4": 0.2}
 
 Run = Callable[[dict[str, Any]], list[Any]]
@@ -42,7 +42,7 @@ def inputs_for(names: list[str], tokens: int, past: int, cache: list[Any]) -> di
 
 
 def steps_after(run: Run, names: list[str], empty: list[Any], past: int) -> Callable[[], Any]:
-    """What takes some steps after a prompt of this length, and gives the last logits."""
+    """A call that takes some steps after a prompt of this length, and gives the last logits."""
     start = run(inputs_for(names, past, 0, empty))[1:]
 
     def steps() -> Any:

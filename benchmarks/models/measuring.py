@@ -1,4 +1,4 @@
-"""A model's rows: the contenders' outputs are compared, and then they take turns."""
+"""Timing a model: the contenders' outputs are compared, and then they take turns."""
 
 import functools
 import time
@@ -16,7 +16,7 @@ _PAUSE_SECONDS, _MOST_PAUSES = 0.002, 250
 
 
 def clock_from_rest(call: Call, repeats: int) -> float:
-    """Waits first until the threads of the last contender have stopped spinning."""
+    """Time the calls, once the threads of the last contender have stopped spinning."""
     for _ in range(_MOST_PAUSES):
         spent = time.process_time()
         time.sleep(_PAUSE_SECONDS)
@@ -26,7 +26,7 @@ def clock_from_rest(call: Call, repeats: int) -> float:
 
 
 def _difference(model: str, who: str, found: np.ndarray, expected: np.ndarray) -> float:
-    """The largest one, as a share of the largest output."""
+    """The largest difference, as a share of the largest output. It fails if that is too much."""
     difference = float(abs(found - expected).max() / abs(expected).max())
     # OpenVINO strays further from ONNX Runtime than we may. Its check shows that it does the work.
     least_cosine, most = (0.95, 1e-3) if who == "openvino" else (0.99, 1e-4)

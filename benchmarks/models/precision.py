@@ -3,16 +3,14 @@
 A speedup here may compare unlike arithmetic, so every figure names the precision of both sides.
 """
 
-import argparse
 import functools
-import re
 from collections.abc import Iterator
 
-from benchmarks.harness import Row, geometric_mean, interleaved, report, table
+from benchmarks.harness import Row, geometric_mean, interleaved
 from benchmarks.models.cases import CASES
+from benchmarks.models.command import mean_by_model, parse_options, report_if_whole
 from benchmarks.models.contenders import in_kernelmill, in_onnxruntime, in_openvino
 from benchmarks.models.measuring import clock_from_rest
-from service.system.resources import usable_cores
 from tools.real_models import model_path
 
 MODELS = (
@@ -27,7 +25,7 @@ MODELS = (
 
 _EXACT, _NARROW = "onnxruntime float32", "openvino bfloat16"
 _PAIRS = (("high", _EXACT), ("medium", _EXACT), ("medium", _NARROW))
-# From ONNX Runtime's output, as a share of its largest element.
+# How far each precision may be from ONNX Runtime's output, as a share of its largest element.
 _MOST_DIFFERENCE = {"high": 1e-4, "medium": 0.1}
 
 
@@ -57,28 +55,15 @@ def measure(model: str, threads: int, rounds: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.models.precision", description=__doc__)
-    parser.add_argument("--only", default="", help=f"a regular expression for {', '.join(MODELS)}")
-    parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=9)
-    options = parser.parse_args()
-    names = [name for name in MODELS if re.search(options.only, name)]
-    if not names:
-        parser.error(f"no model matches {options.only!r}; choose from {', '.join(MODELS)}")
+    options = parse_options("benchmarks.models.precision", __doc__, MODELS)
+    names = options.names
     rows = [row for name in names for row in measure(name, options.threads, options.rounds)]
     summary: dict[str, float] = {"threads": options.threads}
     for figure in (f"{ours} over {peer}" for ours, peer in _PAIRS):
-        speedups = {
-            name: geometric_mean(row[figure] for row in rows if row["model"] == name)
-            for name in names
-        }
+        speedups = mean_by_model(rows, figure)
         summary[f"{figure}: mean of {len(names)} models"] = geometric_mean(speedups.values())
         summary |= {f"{figure}: {name}": speedup for name, speedup in speedups.items()}
-    if options.only or options.threads != usable_cores():  # Only a whole run is published.
-        figures = [{"figure": key, "value": value} for key, value in summary.items()]
-        print(table(rows), table(figures), sep="\n\n")
-    else:
-        report("precision", {"Models": rows}, summary)
+    report_if_whole("precision", rows, summary, options)
 
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ import onnx
 import tritonclient.http as triton
 from onnx import helper, numpy_helper
 
+from benchmarks.comparison import speedup_summary
 from benchmarks.harness import Call, Row, geometric_mean, interleaved, report
 from benchmarks.serving.clients import MOST_CLIENTS, Case, Served, beside_peer, cost
-from benchmarks.serving.wire import running, service
+from benchmarks.serving.servers import running, service
 from kernelmill import Client
 from tools.real_models import model_path
 
@@ -99,8 +100,7 @@ def main() -> None:
             batched.round(MOST_CLIENTS, _COMPILING_SECONDS)
             crowds = [beside_peer(CASES[x], *pairs[x], n) for x in CASES for n in (1, 8, 64)]
             costs = [cost(CASES["minilm"], batched, unbatched, n) for n in (1, 16)]
-    speedups = [row["speedup"] for row in rows]
-    summary = {"geometric mean speedup": geometric_mean(speedups), "lowest speedup": min(speedups)}
+    summary = speedup_summary(rows)
     summary["speedup with 1 to 64 clients"] = geometric_mean(x["speedup"] for x in crowds)
     summary["times less CPU for a batched request"] = costs[-1]["times less CPU"]
     tables = {"Requests, one at a time": rows, "Many clients": crowds, "The server's cost": costs}

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.harness import Row
+from benchmarks.serving.bare_client import Connection, Message, message
 from benchmarks.serving.crowd import Round, crowd
-from benchmarks.serving.wire import Connection, Message, message
 from service.api.open_inference.requests import DATATYPES
 
 MOST_CLIENTS = 64
@@ -21,12 +21,12 @@ class Case(NamedTuple):
     title: str
     # One request's inputs, by name.
     draw: Callable[[np.random.Generator], Mapping[str, np.ndarray]]
-    # Of its one output, in float32.
+    # The shape of the model's one output, which is float32.
     shape: tuple[int, ...]
 
 
 class Served:
-    """One model on one server. Each client has inputs of its own, and knows their answer alone."""
+    """One model on one server. Each client has inputs of its own, and their unbatched answer."""
 
     def __init__(self, server: tuple[int, int], model: str, case: Case) -> None:
         self._server, self._bytes = server, 4 * math.prod(case.shape)
@@ -57,7 +57,7 @@ def _in_turns(contenders: Mapping[str, Served], clients: int) -> dict[str, list[
     rounds: dict[str, list[Round]] = {name: [] for name in contenders}
     for _ in range(_ROUNDS):
         for name, served in contenders.items():
-            served.round(clients, _ROUND_SECONDS / 5)  # The last one's threads stop spinning.
+            served.round(clients, _ROUND_SECONDS / 5)  # The other's threads stop meanwhile.
             rounds[name].append(served.round(clients, _ROUND_SECONDS))
     return rounds
 

@@ -1,25 +1,19 @@
 """Many clients from one thread and bare sockets, so that the server is what is measured."""
 
-import os
 import selectors
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.serving.wire import Connection, Message
+from benchmarks.processes import cpu_seconds
+from benchmarks.serving.bare_client import Connection, Message
 
 
 class Round(NamedTuple):
     seconds: float
-    # Of the server's process, on all its threads.
+    # The CPU time of the server's process, on all its threads.
     cpu_seconds: float
     latencies: list[float]
-
-
-def cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def crowd(
@@ -29,7 +23,7 @@ def crowd(
     seconds: float,
     check: Callable[[int, memoryview], None],
 ) -> Round:
-    """A client for each request, which sends it again as soon as `check` has had the answer."""
+    """Run a client for each request. It sends it again as soon as `check` has had the answer."""
     connections, latencies = [Connection(port) for _ in requests], []
     with selectors.DefaultSelector() as waiting:
         started, cpu_before = time.perf_counter(), cpu_seconds(pid)

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Call, Row, interleaved, report
-from benchmarks.serving.wire import MIB, Connection, exp_request, service
+from benchmarks.serving.bare_client import MIB, Connection, exp_request
+from benchmarks.serving.servers import service
 from kernelmill import Client
 from service.engine import Engine
 from tests.servers import KERNELMILL, environment

@@ -16,8 +16,8 @@ import numpy as np
 
 from benchmarks.gpu.decoder import Decoder, step
 from benchmarks.harness import Row, interleaved, report
-from benchmarks.serving.wire import MIB, Connection, message
-from kernelmill import Client, wire
+from benchmarks.serving.bare_client import MIB, Connection, execute_request
+from kernelmill import Client
 from service.devices.cuda.device import CudaDevice
 from service.devices.cuda.process import CudaProcess
 from service.engine import Engine
@@ -30,7 +30,7 @@ STEPS = 300
 
 
 def kept_steps(rig: Rig, server: Server, nbytes: int) -> Row:
-    """With the Python client. The bytes are Redis's own count, of what enters it."""
+    """Time steps through the Python client, and have Redis count the bytes that enter it."""
 
     def received() -> int:
         return rig.redis.client.info("stats")["total_net_input_bytes"]
@@ -54,19 +54,13 @@ def kept_steps(rig: Rig, server: Server, nbytes: int) -> Row:
 
 
 def gpu_path(engine: Engine, server: Server, elements: int) -> Row:
-    """One copy is NumPy's, of each input and of the output, into memory that is ready for it."""
+    """Time AddV2 against "one copy": NumPy copying the inputs and the output to warm memory."""
     x, y, z = (np.full(elements, n, np.float32) for n in range(3))
     targets = [x.copy(), y.copy(), z.copy()]
     connection = Connection(server.http.base_url.port, x.nbytes + MIB)
 
-    def request(device: str) -> list[bytes | memoryview]:
-        body = {"op": "AddV2", "dtype": "float32", "shape": x.shape, "inputs": [{}, {}]}
-        frame = wire.Frame(body | {"device": device}, [x, y])
-        headers = {**frame.http_headers, "Accept": wire.MEDIA_TYPE}
-        del headers["Content-Length"]
-        return list(message("POST /v1/execute", headers, *frame))
-
-    on_gpu, on_cpu = request("gpu"), request("cpu")
+    body = {"op": "AddV2", "dtype": "float32", "shape": x.shape, "inputs": [{}, {}]}
+    on_gpu, on_cpu = (execute_request(body | {"device": one}, x, y) for one in ("gpu", "cpu"))
     contenders = {
         "one copy": lambda: list(map(np.copyto, targets, (x, y, z))),
         "engine, GPU": lambda: engine.run("AddV2", x, y, device="gpu"),

@@ -7,126 +7,28 @@ Memory is read from /proc, so this needs Linux.
 import contextlib
 import itertools
 import json
-import re
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import Row, interleaved, report
+from benchmarks.serving.bare_client import MIB, Connection, exp_request, message
+from benchmarks.serving.servers import running, service
 from kernelmill import wire
-from tests.servers import KERNELMILL, environment, free_port, wait_until
 
-MIB = 2**20
 CONNECTIONS = 8
-# More than the service remembers plans for, so that each request is planned afresh.
+# The service remembers plans for fewer shapes than this, so each request is planned afresh.
 SHAPES = 50_000
 EMPTY, CACHED = "empty FastAPI route", "cached /v1/compile, a new shape each time"
 
-Message = Sequence[bytes | memoryview]
-
-
-def message(line: str, headers: Mapping[str, str], *body: bytes | memoryview) -> Message:
-    fields = {**headers, "Host": "localhost", "Content-Length": sum(map(len, body))}
-    head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
-    parts = [f"{line} HTTP/1.1\r\n{head}\r\n".encode(), *body]
-    return parts if sum(map(len, body)) > MIB else [b"".join(parts)]
-
-
-class Connection:
-    def __init__(self, port: int, largest_answer: int = MIB) -> None:
-        self._socket = socket.create_connection(("127.0.0.1", port))
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._buffer = memoryview(bytearray(largest_answer))
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def send(self, request: Message) -> None:
-        for part in request:
-            self._socket.sendall(part)
-
-    def receive(self) -> memoryview:
-        """The answer's body, until the next one overwrites it."""
-        first = self._socket.recv(4096)
-        head, _, start = first.partition(b"\r\n\r\n")
-        if head.startswith(b"HTTP/1.1 200") and b"transfer-encoding: chunked" in head:
-            return self._chunks(start)
-        length = re.search(rb"\ncontent-length: (\d+)", head)
-        if not (head.startswith(b"HTTP/1.1 200") and length):
-            raise RuntimeError(f"the server answered {first!r}")
-        body = self._buffer[: int(length[1])]
-        body[: len(start)] = start
-        if rest := body[len(start) :]:
-            self._socket.recv_into(rest, flags=socket.MSG_WAITALL)
-        return body
-
-    def _chunks(self, data: bytes) -> memoryview:
-        parts = []
-        while True:
-            line, ending, rest = data.partition(b"\r\n")
-            if not ending or len(rest) < (size := int(line, 16)) + 2:
-                if not (more := self._socket.recv(MIB // 16)):
-                    raise RuntimeError("the server hung up")
-                data += more
-            elif size:
-                parts.append(rest[:size])
-                data = rest[size + 2 :]
-            else:
-                return memoryview(b"".join(parts))
-
-    def ask(self, request: Message) -> memoryview:
-        self.send(request)
-        return self.receive()
-
-
-@contextlib.contextmanager
-def running(command: Sequence[str], ready_path: str) -> Iterator[tuple[int, int]]:
-    """A server's port and process id, once it answers."""
-    port = free_port()
-
-    def answers() -> bool:
-        with contextlib.suppress(ConnectionRefusedError):
-            return bool(Connection(port).ask(message(f"GET {ready_path}", {})))
-        return False
-
-    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "wb") as log:
-        env = environment(cache_dir=folder, store=Path(folder, "store"))
-        with subprocess.Popen([*command, "--port", str(port)], env=env, stderr=log) as process:
-            try:
-                wait_until(answers)
-                yield port, process.pid
-            finally:
-                process.terminate()
-
-
-def service() -> contextlib.AbstractContextManager[tuple[int, int]]:
-    """With its defaults, which log every request."""
-    return running([*KERNELMILL, "serve"], "/readyz")
-
 
 def peer() -> contextlib.AbstractContextManager[tuple[int, int]]:
-    command = [
-        sys.executable,
-        "-m",
-        "uvicorn",
-        "benchmarks.serving.wire_peer:app",
-        "--no-access-log",
-    ]
-    return running([*command, "--timeout-keep-alive", "600"], "/openapi.json")
-
-
-def exp_request(x: np.ndarray) -> Message:
-    request = {"op": "Exp", "device": "cpu", "inputs": [{"dtype": "float32", "shape": x.shape}]}
-    frame = wire.Frame(request, [x])
-    headers = {**frame.http_headers, "Accept": wire.MEDIA_TYPE}
-    return message("POST /v1/execute", headers, json.dumps(request).encode(), wire.raw_bytes(x))
+    command = [sys.executable, "-m", "uvicorn", "benchmarks.serving.wire_peer:app"]
+    return running([*command, "--no-access-log", "--timeout-keep-alive", "600"], "/openapi.json")
 
 
 def compile_request(rows: int) -> object:

@@ -3,8 +3,7 @@
 from mpmath import mp
 
 from compiler.dtypes import FLOAT32, DType
-from tools.coefficients import Constant
-from tools.fitting import fit_odd, rounded, split
+from tools.fitting import Constant, fit_odd, rounded, split
 
 _STEPS = 15
 

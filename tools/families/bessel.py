@@ -3,8 +3,7 @@
 from mpmath import mp
 
 from compiler.dtypes import FLOAT32, DType
-from tools.coefficients import Constant
-from tools.fitting import Fit, Real, fit
+from tools.fitting import Constant, Fit, Real, fit
 from tools.piecewise import fit_pieces
 
 SLOW = True

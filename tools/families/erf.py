@@ -3,8 +3,7 @@
 from mpmath import mp
 
 from compiler.dtypes import FLOAT32, DType
-from tools.coefficients import Constant
-from tools.fitting import Real, fit
+from tools.fitting import Constant, Real, fit
 from tools.piecewise import exact_centre, fit_pieces
 
 SLOW = True

@@ -3,8 +3,7 @@
 from mpmath import mp
 
 from compiler.dtypes import FLOAT32, DType
-from tools.coefficients import Constant
-from tools.fitting import Real, fit, fit_even, rounded, split
+from tools.fitting import Constant, Real, fit, fit_even, rounded, split
 from tools.piecewise import fit_pieces
 
 SLOW = True

@@ -5,8 +5,7 @@ import itertools
 from mpmath import mp
 
 from compiler.dtypes import FLOAT32, DType
-from tools.coefficients import Constant
-from tools.fitting import Real, fit, fit_odd, split_at
+from tools.fitting import Constant, Real, fit, fit_odd, split_at
 
 # Sixteen intervals of equally many floats, from 47/64 to 47/32. One of them has 1 inside it.
 _EDGES = [(47 + 2 * i) / 64 for i in range(9)] + [(33 + 2 * i) / 32 for i in range(8)]

@@ -3,8 +3,7 @@
 from mpmath import mp
 
 from compiler.dtypes import FLOAT32, DType
-from tools.coefficients import Constant
-from tools.fitting import fit_even, fit_odd, split
+from tools.fitting import Constant, fit_even, fit_odd, split
 
 
 def _two_over_pi_words(dtype: DType, huge_exponent: int) -> tuple[int, ...]:

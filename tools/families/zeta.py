@@ -3,7 +3,7 @@
 from mpmath import mp
 
 from compiler.dtypes import FLOAT32, DType
-from tools.coefficients import Constant
+from tools.fitting import Constant
 
 
 def constants(dtype: DType) -> dict[str, Constant]:

@@ -41,7 +41,7 @@ LD_LIBRARY_PATH=$here exec "$here/redis-server" "$@"
 
 
 def pack(folder: Path, python: str) -> None:
-    """The packages are packed again only if the Python or the requirements have changed."""
+    """Pack the source, and the packages too if the Python or the requirements have changed."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = [x for x in (*project["dependencies"], *_FOR_TESTS) if not _LEFT_OUT.match(x)]
     pins = (ROOT / "constraints.txt").read_text().split()
@@ -62,7 +62,7 @@ def pack(folder: Path, python: str) -> None:
 
 
 def add_redis(staged: Path) -> None:
-    """This machine's redis-server, with its libraries in a folder that only it looks in."""
+    """Copy this machine's redis-server, with its libraries in a folder that only it looks in."""
     if not (server := shutil.which("redis-server")):
         sys.exit("redis-server is missing; `make pack-gpu` installs it")
     needed = re.findall(r"(\S+) => (/\S+)", subprocess.check_output(["ldd", server], text=True))

@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.gpu.processes import descendants, kill_all
 from benchmarks.harness import table
+from benchmarks.processes import descendants, kill_all
 from service.system.deadline import Deadline
 from tests.servers import ROOT
 
@@ -35,7 +35,7 @@ _LOG_BYTES = 8 * 2**20
 class Step(NamedTuple):
     stage: str  # A stage's steps share a log file.
     name: str
-    # Of the time that is left when it starts. The later steps get what it does not use.
+    # Its share of the time that is left when it starts. Later steps get what it does not use.
     share: float
     # Here "{seconds}" stands for the step's time.
     command: Sequence[str]
@@ -96,7 +96,7 @@ def run_step(step: Step, seconds: float, log_path: Path) -> tuple[str, str]:
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    """Workers have process groups of their own, and one that is left would hold the GPU."""
+    """End a step and all that it started, as a worker in its own process group holds the GPU."""
     if process.poll() is None:
         family = descendants(process.pid)
         os.killpg(process.pid, signal.SIGINT)

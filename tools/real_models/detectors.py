@@ -16,14 +16,14 @@ NAMES = tuple(_DETECTORS)
 
 
 def _picture(height, width):
-    """Waves of colour."""
+    """An image of waves of colour."""
     rates = np.random.default_rng(height).uniform(-0.2, 0.2, (3, 9, 2))
     waves = np.sin(np.einsum("cwa,ayx->cwyx", rates, np.indices((height, width))))
     return (0.5 + waves.mean(1) / 2).astype(np.float32)
 
 
 def detector(name, path):
-    """Its outputs are `boxes`, `scores` and `labels`."""
+    """Export a detector, whose outputs are `boxes`, `scores` and `labels`."""
     import torch
     import torchvision
 

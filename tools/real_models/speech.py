@@ -4,7 +4,7 @@ from tools.real_models.exporting import exported, normal
 
 
 def whisper_encoder(path):
-    """It always takes 30 seconds of sound."""
+    """Whisper's encoder, which always takes 30 seconds of sound."""
     import transformers
 
     model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder

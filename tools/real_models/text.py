@@ -11,7 +11,7 @@ _MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
 def _token_inputs(batch, length):
-    """Rows after the first are padded."""
+    """A batch of random tokens, whose rows after the first are padded."""
     ids = np.random.default_rng(length).integers(1000, 30000, (batch, length))
     lengths = np.linspace(length, 1 + length // 2, batch).astype(np.int64)
     mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
@@ -34,7 +34,6 @@ def minilm(path):
 
 
 def minilm_int8(path):
-
     download(_MINILM, "onnx/model_quantized.onnx", path)
     return by_onnxruntime(path, _TOKENS)
 

@@ -25,7 +25,7 @@ def from_transformers(name, path):
 
 
 def _seeded(model, path, cases, output):
-    """The batch norms get real statistics, so that activations neither vanish nor explode."""
+    """Export a seeded model. Its batch norms get real statistics, to keep activations in range."""
     import torch
 
     torch.optim.swa_utils.update_bn([torch.from_numpy(cases[-1]["images"])], model)

@@ -12,7 +12,7 @@ _PHONEMES = (
 
 
 def piper(path):
-    """The first and the last of its `scales` are those of its noise, which is turned off."""
+    """A Piper voice. The first and the last of its `scales` set its noise, which is turned off."""
     download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", path)
     cases = [
         {
@@ -26,7 +26,7 @@ def piper(path):
 
 
 def kokoro(path):
-    """Its style is seeded, and is no published voice's."""
+    """Kokoro, with a seeded style that is no published voice's."""
     download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx", path)
     style = np.random.default_rng(0).standard_normal((1, 256), np.float32) / 10
     cases = [
