@@ -199,3 +199,15 @@ def test_scores_are_divided_exactly(devices, dtype, scores):
     s = eval(scores, {"np": np, "s": q @ k / divisor})
     for (got,) in devices.evaluate_each(text, inputs):
         np.testing.assert_allclose(got, np.exp(s) / np.exp(s).sum(1, keepdims=True) @ v, 1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e9])
+def test_a_scale_that_brings_keys_into_float16s_range_stays_before_their_cast(devices, scale):
+    q, k, v = operands((2,), 1, 24, 16, 16, "float16")
+    inputs = {"q": q, "k": k.astype("float32") / np.float32(scale), "v": v}
+    text = f"softmax(q @ np.swapaxes((k * {scale}).astype(np.float16), 1, 2)) @ v"
+    assert any("attention" in x for x in host_plan(text, inputs).entries)
+    q, k, v = (x.astype("float64") for x in (q, k, v))
+    weights = np.exp(q @ k.swapaxes(1, 2))
+    for (got,) in devices.evaluate_each(text, inputs):
+        np.testing.assert_allclose(got, weights / weights.sum(-1, keepdims=True) @ v, atol=4e-3)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from compiler.dtypes import HALF, INT8, INT32, INT64, UINT8, UINT64, DType
 from compiler.errors import OUT_OF_RANGE, Fault
-from compiler.ir.hlo.tensor import HALF_FACTOR, cast, count, is_zero, reshape
+from compiler.ir.hlo.tensor import CAST_FACTOR, HALF_FACTOR, cast, count, is_zero, reshape
 from compiler.ir.machine import bitcast, convert, eq, maximum, minimum, select
 from compiler.ir.rewrite import substitute
 from compiler.ir.sizes import surely_at_most, surely_equal, surely_same
@@ -219,7 +219,8 @@ def half_factor(x: Value, half: DType) -> Value:
         moves.append(x)
         x = x.args[x.op == "pad"]
     is_widened = x.op == "cast" and x.args[0].dtype is half
-    x = combine("cast", x.dtype, (x.args[0] if is_widened else cast(x, half),), HALF_FACTOR)
+    role = CAST_FACTOR if is_widened and x.args[0].op == "cast" else HALF_FACTOR
+    x = combine("cast", x.dtype, (x.args[0] if is_widened else cast(x, half),), role)
     for move in reversed(moves):
         x = move.with_args((move.args[0], x, move.args[2]) if move.op == "pad" else (x,))
     return x

@@ -56,6 +56,8 @@ DEEPEST_TILED = 1 << 24
 
 # The attribute of a cast that widens an operand for a product of halves, and not one of float32s.
 HALF_FACTOR = "factor"
+# The same, in `hlo` only, where the program's own Cast has rounded the operand.
+CAST_FACTOR = "cast factor"
 
 
 def is_zero(x: Value) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from compiler.dtypes import HALF, DType
 from compiler.ir.hlo.attention import Attention
 from compiler.ir.hlo.movement import half_factor
-from compiler.ir.hlo.tensor import HALF_FACTOR, reshape
+from compiler.ir.hlo.tensor import CAST_FACTOR, HALF_FACTOR, reshape
 from compiler.ir.rewrite import substitute
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value, broadcast, combine, node
@@ -32,10 +32,12 @@ class _Scaled(NamedTuple):
     moves: list[Value]
     # What a product of halves has rounded it to.
     half: DType | None
+    # Whether the program casts it to that half. Its source may then be outside the half's range.
+    is_cast: bool
 
     @classmethod
     def of(cls, given: Value) -> "_Scaled | None":
-        x, moves, scaling, half = given, [], None, None
+        x, moves, scaling, half, is_cast = given, [], None, None, False
         while True:
             if x.op in ("reshape", "broadcast") or (x.op == "view" and not x.attr.padded):
                 moves.append(x)
@@ -45,16 +47,17 @@ class _Scaled(NamedTuple):
             elif (
                 scaling is None
                 and x.op == "cast"
-                and x.attr == HALF_FACTOR
+                and x.attr in (HALF_FACTOR, CAST_FACTOR)
                 and x.args[0].op == "cast"
             ):
-                half, x = x.args[0].dtype, x.args[0].args[0]
+                half, is_cast, x = x.args[0].dtype, x.attr == CAST_FACTOR, x.args[0].args[0]
             else:
                 break
         if scaling is None or x.dtype is not given.dtype:
             return None
         by = scaling.args[1]
-        return cls(x, scaling.op, reshape(by if by.op == "const" else by.args[0], ()), moves, half)
+        by = reshape(by if by.op == "const" else by.args[0], ())
+        return cls(x, scaling.op, by, moves, half, is_cast)
 
     def moved(self, x: Value) -> Value:
         """The operand, with `x` in the place of its scaled source."""
@@ -76,9 +79,11 @@ def with_scales_moved(attention: Attention) -> Attention:
         if scaled is None:
             continue
         source, op, by = scaled[:3]
-        if surely_at_most(source.size, operands[at].size) and not (has_few and at == 1):
+        may_scale_products = at < 2 and not scaled.is_cast
+        is_cache = may_scale_products and has_few and at == 1
+        if surely_at_most(source.size, operands[at].size) and not is_cache:
             operands[at] = scaled.moved(combine(op, source.dtype, (source, by)))
-        elif at < 2:
+        elif may_scale_products:
             operands[at], attention = scaled.moved(source), _with_products_scaled(attention, op, by)
     q, k, v = operands
     return attention._replace(q=q, k=k, v=v)

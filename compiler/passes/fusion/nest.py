@@ -9,7 +9,7 @@ from compiler.errors import Fault
 from compiler.ir.control import counted_repeat
 from compiler.ir.hlo.attention import PARTIAL_RESULTS, KeyRange
 from compiler.ir.hlo.codes import weight_of
-from compiler.ir.hlo.tensor import cast, precision_of
+from compiler.ir.hlo.tensor import CAST_FACTOR, HALF_FACTOR, cast, precision_of
 from compiler.ir.hlo.windows import window_axes
 from compiler.ir.index import Affine, Digits, Gathered, Index, loops_for
 from compiler.ir.kinds import ANCHORS, MOVEMENTS, ORDERINGS
@@ -191,6 +191,8 @@ class _NestBuilder:
         if op in ANCHORS:
             combiner = None if op == "dot" else value.attr.combiner
             return node("dot" if op == "dot" else "reduce", value.dtype, args, Part(combiner))
+        if op == "cast" and value.attr == CAST_FACTOR:
+            return node(op, value.dtype, args, HALF_FACTOR)
         if op == "check":
             number = self.faults.setdefault(value.attr, len(self.faults))
             return node(op, value.dtype, args, f"fault{number}")
