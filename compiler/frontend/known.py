@@ -24,6 +24,7 @@ from compiler.ir.sizes import Symbolic, computed, hint_of
 from compiler.ir.value import Value, const, node
 from compiler.ops.table import OPS
 from compiler.passes.legalise import unrounded
+from compiler.passes.scalar.cost import instructions
 from compiler.passes.scalar.evaluate import (
     Elements,
     Undefined,
@@ -33,7 +34,6 @@ from compiler.passes.scalar.evaluate import (
     evaluated,
     fitted,
 )
-from compiler.passes.scalar.scalarise import instructions
 
 # Enough for the paddings of any rank. Larger constants are weights.
 FEW_ELEMENTS = 64

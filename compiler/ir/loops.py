@@ -219,7 +219,7 @@ class Fusion(NamedTuple):
             ]
             return 0, [math.prod(spans[i + 1 :]) * varies for i, varies in enumerate(access.varies)]
         offset, *strides = (
-            self.sizes[int(x.removeprefix("size"))] if isinstance(x, str) else x
+            self.size_named(x) if isinstance(x, str) else x
             for x in (access.strided.offset or 0, *access.strided.strides)
         )
         return offset, strides

@@ -1,6 +1,6 @@
 """The operations that both targets have and round alike, beside the operators of `Value`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from compiler.dtypes import BOOLEAN, DType, sized
 from compiler.ir.value import Number, Value, ValueLike, combine, elementwise, to_bits, unify
@@ -71,6 +71,15 @@ def maximum(x: ValueLike, y: ValueLike) -> Value:
 
 def minimum(x: ValueLike, y: ValueLike) -> Value:
     return elementwise("min", x, y)
+
+
+# By the name of a reduction, how it joins two values.
+COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+    "add": Value.__add__,
+    "mul": Value.__mul__,
+    "max": maximum,
+    "min": minimum,
+}
 
 
 def popcount(x: Value) -> Value:

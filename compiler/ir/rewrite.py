@@ -1,5 +1,6 @@
 """Walking and rewriting graphs without recursion, which a 1,000-term sum would overflow."""
 
+import collections
 import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -35,6 +36,26 @@ def walk(
                 return order
             value, remaining = path.pop()
             order.append(value)
+
+
+def dependents(sources: Iterable[Value], order: Iterable[Value]) -> set[Value]:
+    """The sources, and the values that are computed from any. `order` has operands first."""
+    found = set(sources)
+    for value in order:
+        if not found.isdisjoint(value.args):
+            found.add(value)
+    return found
+
+
+def users_of(order: Iterable[Value], outputs: Iterable[Value]) -> dict[Value, list[Value | None]]:
+    """Those of `order` that read each value. None stands for whoever reads the outputs."""
+    users: dict[Value, list[Value | None]] = collections.defaultdict(list)
+    for value in order:
+        for operand in value.args:
+            users[operand].append(value)
+    for value in outputs:
+        users[value].append(None)
+    return users
 
 
 def rewrite(roots: Sequence[Value], rule: Callable[[Value], Value | None]) -> tuple[Value, ...]:

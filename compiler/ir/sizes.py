@@ -284,6 +284,11 @@ def is_size(value: object) -> bool:
     return isinstance(value, int | Symbolic)
 
 
+def has_symbols(item: object) -> bool:
+    """Whether it is a symbolic size, or a tuple that holds one at any depth."""
+    return isinstance(item, Symbolic) or (isinstance(item, tuple) and any(map(has_symbols, item)))
+
+
 def hint_of(size: int) -> int:
     """The size's value in this request, with no guard: only for choices that are right anyway."""
     return size.hint if isinstance(size, Symbolic) else size

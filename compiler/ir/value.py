@@ -68,6 +68,10 @@ class Value:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def number(self) -> Any:
         """A constant's value as a Python number."""
         if self.dtype.kind == "float":

@@ -33,7 +33,7 @@ def unrounded(
     own: Definitions | None = None,
 ) -> tuple[Value, ...]:
     """The outputs in `hlo`, with halves left as float32. In a body the inputs come so too."""
-    carried: dict[Value, Value] = {}
+    widened: dict[Value, Value] = {}
     several: dict[Value, Sequence[Value]] = {}
     for value in walk(outputs):
         result: Value | Sequence[Value]
@@ -45,23 +45,23 @@ def unrounded(
             case "literal":
                 result = value.attr
             case "implicit_cast":
-                result = carried[value.args[0]]
+                result = widened[value.args[0]]
             case "result":
                 result = several[value.args[0]][value.attr]
             case "for" | "while" | "if":
-                flow = node(value.op, BOOLEAN, tuple(carried[x] for x in value.args), value.attr)
+                flow = node(value.op, BOOLEAN, tuple(widened[x] for x in value.args), value.attr)
                 flow = with_bodies(flow, lambda body: unrounded(body, True, permission))
                 result = results_of(flow, bodies_of(flow)[0])
             case "located":
                 (inner,) = value.args
-                operands = {carried[x] for x in inner.args}
-                result = _located(carried[inner], operands, value.attr)
+                operands = {widened[x] for x in inner.args}
+                result = _located(widened[inner], operands, value.attr)
             case name if name in SLICING or name in ("check", "copy"):
-                args = tuple(carried[x] for x in value.args)
+                args = tuple(widened[x] for x in value.args)
                 result = node(name, value.dtype.carrier, args, value.attr, value.shape)
             case name:
                 op = OPS.get(name) or INTERNAL_OPS[name]
-                args = tuple(_operand(op, carried[x], x) for x in value.args)
+                args = tuple(_operand(op, widened[x], x) for x in value.args)
                 special = own[name](*args, **dict(value.attr)) if own and name in own else None
                 result = op.define(*args, **dict(value.attr)) if special is None else special
                 if permission and op.rounds_operands and isinstance(result, Value):
@@ -70,11 +70,11 @@ def unrounded(
             several[value] = in_place_of(itertools.repeat(value), result)
             continue
         if 0 in result.shape:
-            carried[value] = const(0, value.dtype.carrier, result.shape)
+            widened[value] = const(0, value.dtype.carrier, result.shape)
         else:
-            carried[value] = cast(result, value.dtype.carrier)
-        in_place_of([value], [carried[value]])
-    return tuple(carried[output] for output in outputs)
+            widened[value] = cast(result, value.dtype.carrier)
+        in_place_of([value], [widened[value]])
+    return tuple(widened[output] for output in outputs)
 
 
 def _located(result: Value, operands: Container[Value], place: Place) -> Value:

@@ -1,6 +1,5 @@
 """Scans, sorts and scatters become the launches that a target makes of them."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,15 +15,15 @@ from compiler.ir.hlo.ordering import (
     sorting_order,
     take,
 )
-from compiler.ir.hlo.tensor import Combiner, cast, count, identity, reduce, reshape
+from compiler.ir.hlo.tensor import Combiner, before_reshape, cast, count, identity, reduce, reshape
 from compiler.ir.kinds import ORDERINGS, is_elementwise
 from compiler.ir.machine import convert, from_parts, parts_of, select
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.sizes import Symbolic, ceil_div, largest, smallest
 from compiler.ir.value import Value, broadcast, const, node
 from compiler.math.scaling import times_power_of_two
-from compiler.passes.scalar.rescale import results_of
-from compiler.passes.scalar.scalarise import work_per_term
+from compiler.passes.scalar.cost import work_per_term
+from compiler.passes.scalar.rescale import scaled_reductions
 from compiler.passes.split import Partial, SplitRule
 
 # A sort's run and a scatter's updates cannot be cut into smaller tasks to suit costly elements.
@@ -50,7 +49,7 @@ def lower_ordering(outputs: Sequence[Value], rules: OrderingRules) -> Sequence[V
         return outputs
     if rules.scatters_in_order:
         outputs = _counted_by_ranges(outputs)
-    work = functools.cache(functools.partial(work_per_term, outputs))
+    work = work_per_term(outputs)
 
     def rule(value: Value) -> Value | None:
         if value.op == "compact":
@@ -77,7 +76,7 @@ def _scan(scan: Value, splits_for: Callable[[int, int, bool], int]) -> Value:
     (x,), (combiner, axis) = scan.args, scan.attr
     if combiner != "mul" or x.dtype.is_integer:
         return _running({combiner: x.dtype}, (x,), axis, splits_for)[0]
-    results = results_of("mul", x)
+    results = scaled_reductions("mul", x)
     exponents = const(0, results["mul.scale"], x.shape)
     scaled, scale = _running(results, (x, exponents), axis, splits_for)
     return from_parts([times_power_of_two(part, scale) for part in parts_of(scaled)])
@@ -125,7 +124,7 @@ def _totals(
 ) -> list[Value]:
     """Those of the first ranges, each of which has `chunk` terms."""
     outer, inner = terms[0].shape[:axis], terms[0].shape[axis + 1 :]
-    taken = results_of("add", terms[0]) if "add" in results else results
+    taken = scaled_reductions("add", terms[0]) if "add" in results else results
     whole = [take_span(x, axis, Span(0, ranges * chunk)) for x in terms]
     terms = tuple(reshape(x, (*outer, ranges, chunk, *inner)) for x in whole)
     totals = [
@@ -173,7 +172,12 @@ def _scatter_in_order(scatter: Value, stands_alone: bool) -> Value:
         places = broadcast(reshape(places, (span.length, 1)), own.shape)
         element = _only_element(tensor)
         attr = Scheduled(scatter.attr._replace(is_filled=element is not None), 0, whole=2)
-        operands = (_unshaped(tensor) if element is None else element, count(rows), places, own)
+        operands = (
+            before_reshape(tensor) if element is None else element,
+            count(rows),
+            places,
+            own,
+        )
         tensor = node("scatter", scatter.dtype, operands, attr, scatter.shape)
     return tensor
 
@@ -248,10 +252,6 @@ def _compact_by_searching(mask: Value, x: Value) -> Value:
     ranks = iota(mask.shape, 0)
     totals = scan(convert(mask, ranks.dtype), "add", 0)
     return gather(x, [partition_point(totals, mask.shape, lambda total: total <= ranks)], x.shape)
-
-
-def _unshaped(x: Value) -> Value:
-    return x.args[0] if x.op == "reshape" else x
 
 
 def _only_element(x: Value) -> Value | None:

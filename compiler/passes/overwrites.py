@@ -19,7 +19,7 @@ from compiler.ir.hlo.flow import FLOW, LOOPS
 from compiler.ir.hlo.movement import stored
 from compiler.ir.hlo.ordering import Scatter
 from compiler.ir.hlo.tensor import reshape
-from compiler.ir.rewrite import walk
+from compiler.ir.rewrite import users_of, walk
 from compiler.ir.value import Value
 
 # The nodes that are no part of a fused kernel. Their operands and results are all in memory.
@@ -30,7 +30,7 @@ _labels = itertools.count()
 _taken = weakref.WeakKeyDictionary[Value, dict[int, int]]()
 
 
-def bare(value: Value) -> Value:
+def underlying(value: Value) -> Value:
     """The value without the ops that leave its memory as it is."""
     while value.op in ("reshape", "trim"):
         value = value.args[0]
@@ -55,7 +55,7 @@ def _is_update(value: Value) -> bool:
 
 
 def _taken_by_both_arms(branch: Value) -> dict[int, int]:
-    origins = [[origin(x) for x in arm] for arm in branch.attr]
+    origins = [[buffer_owner(x) for x in arm] for arm in branch.attr]
     pairs = reversed(list(enumerate(zip(*origins, strict=True))))
     taken = {x.attr: at for at, (x, y) in pairs if x is y and x.op == "input" and x.attr > 0}
     return {at: position for position, at in taken.items()}
@@ -70,11 +70,11 @@ def _writer_of(value: Value) -> tuple[Value, int] | None:
     return None if position is None else (writer, position)
 
 
-def origin(value: Value) -> Value:
+def buffer_owner(value: Value) -> Value:
     """The value whose buffer this one has, if every update on the way is in place."""
-    value = bare(value.args[0] if value.op == "appended" else value)
+    value = underlying(value.args[0] if value.op == "appended" else value)
     while found := _writer_of(value):
-        value = bare(found[0].args[found[1]])
+        value = underlying(found[0].args[found[1]])
     return value
 
 
@@ -97,27 +97,27 @@ def ordered(outputs: Sequence[Value], own_inputs: Container[int], kept: Containe
     """The outputs, with the copies and the order that make every overwrite safe.
 
     Only `own_inputs` may be overwritten. The outputs at the positions `kept` stay in the buffer of
-    their `origin`.
+    their `buffer_owner`.
     """
     order = walk(outputs)
     writes = {x: list(found.values()) for x in order if (found := overwritten(x))}
     if not writes:
         return Ordered(outputs, {})
     owners: dict[Value, tuple[Value, int] | None] = {}
-    for value in (bare(x) for at, x in enumerate(outputs) if at in kept):
+    for value in (underlying(x) for at, x in enumerate(outputs) if at in kept):
         owners[value] = None
         while owner := _writer_of(value):
-            owners[value := bare(owner[0].args[owner[1]])] = owner
+            owners[value := underlying(owner[0].args[owner[1]])] = owner
     for writer in reversed(writes):
         for position in writes[writer]:
-            base = bare(writer.args[position])
+            base = underlying(writer.args[position])
             if base.attr in own_inputs if base.op == "input" else is_in_memory(base):
                 owners.setdefault(base, (writer, position))
     new: dict[Value, Value] = {}
     for value in order:
         args = [new[x] for x in value.args]
         for position in writes.get(value, ()):
-            if owners.get(bare(value.args[position])) != (value, position):
+            if owners.get(underlying(value.args[position])) != (value, position):
                 args[position] = stored(args[position], next(_labels))
         new[value] = value.with_args(tuple(args))
     return _Order([new[x] for x in outputs], {new[x]: writes[x] for x in writes}).run()
@@ -128,13 +128,7 @@ class _Order:
 
     def __init__(self, outputs: Sequence[Value], writes: Mapping[Value, Sequence[int]]) -> None:
         self.outputs, self.writes, self.waiting = outputs, writes, walk(outputs)
-        # None stands for whoever reads the outputs.
-        self.users: dict[Value, list[Value | None]] = collections.defaultdict(list)
-        for value in self.waiting:
-            for operand in value.args:
-                self.users[operand].append(value)
-        for value in outputs:
-            self.users[value].append(None)
+        self.users = users_of(self.waiting, outputs)
         self.done: dict[Value, None] = {}
         self.copied: set[Value] = set()
         self.before: dict[Value, list[Value]] = collections.defaultdict(list)
@@ -143,7 +137,7 @@ class _Order:
         while ready := self._advance():
             writer = min(ready, key=self._copies) if len(ready) > 1 else ready[0]
             for position in self.writes[writer]:
-                self._protect(writer, bare(writer.args[position]))
+                self._protect(writer, underlying(writer.args[position]))
             self.done[writer] = None
         return self._rebuilt()
 
@@ -184,12 +178,12 @@ class _Order:
                     value = value.args[0]
                 found.append(value)
         # A step reads its operands as it goes, so it cannot be given one buffer twice.
-        is_given_twice = writer.op in STEPS and sum(bare(x) is base for x in writer.args) > 1
-        return [base] if is_given_twice or any(bare(x) is base for x in found) else found
+        is_given_twice = writer.op in STEPS and sum(underlying(x) is base for x in writer.args) > 1
+        return [base] if is_given_twice or any(underlying(x) is base for x in found) else found
 
     def _copies(self, writer: Value) -> tuple[bool, bool]:
         """Whether a whole buffer must be saved if this writer goes next, and whether a part."""
-        bases = [bare(writer.args[at]) for at in self.writes[writer]]
+        bases = [underlying(writer.args[at]) for at in self.writes[writer]]
         needed = [x for base in bases for x in self._needed_later(writer, base)]
         return any(x in bases for x in needed), any(x.size != 1 for x in needed)
 
@@ -204,7 +198,7 @@ class _Order:
         for value in self.done:
             args = [new[x] for x in value.args]
             for position in self.writes.get(value, ()):
-                if (base := bare(value.args[position])) in self.copied:
+                if (base := underlying(value.args[position])) in self.copied:
                     args[position] = reshape(uncopied[base], args[position].shape)
             new[value] = uncopied[value] = value.with_args(tuple(args))
             if value in self.copied:

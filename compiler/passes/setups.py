@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from compiler.ir.hlo.flow import FLOW
+from compiler.ir.hlo.flow import FLOW, parameter
 from compiler.ir.rewrite import substitute, walk
-from compiler.ir.sizes import Symbolic
-from compiler.ir.value import Value, node
+from compiler.ir.sizes import has_symbols
+from compiler.ir.value import Value
 from compiler.passes.fusion.fuse import source_of
 
 # A result may be this much larger than its sources, unless it is a product's operand.
@@ -32,7 +32,7 @@ class Constants:
         if not (self.positions and isinstance(value, Value)):
             return False
         for x in walk([value], self._known):
-            is_fixed = not (x.op in FLOW or _has_symbols(x.shape) or _has_symbols(x.attr))
+            is_fixed = not (x.op in FLOW or has_symbols(x.shape) or has_symbols(x.attr))
             is_given = x.op != "input" or x.attr in self.positions
             self._known[x] = is_fixed and is_given and all(self._known[arg] for arg in x.args)
         return self._known[value]
@@ -50,25 +50,13 @@ def hoist(
         if value not in constants or not value.args or source_of(value) is not value:
             return value.args
         sources = [x for x in walk([value]) if x.op == "input"]
-        most_bytes = _MOST_GROWTH * sum(map(_nbytes, sources)) + _SMALL_BYTES
-        if not sources or (value.op != "copy" and _nbytes(value) > most_bytes):
+        most_bytes = _MOST_GROWTH * sum(x.nbytes for x in sources) + _SMALL_BYTES
+        if not sources or (value.op != "copy" and value.nbytes > most_bytes):
             return value.args if sources and value.op != "result" else ()
-        (formula,) = substitute([value], {x: _input(at, x) for at, x in enumerate(sources)})
+        (formula,) = substitute([value], {x: parameter(at, x) for at, x in enumerate(sources)})
         hoisted[value] = Hoisted(formula, tuple(x.attr for x in sources))
         return ()
 
     walk(outputs, children=operands)
-    inputs = {value: _input(at, value) for at, value in enumerate(hoisted, first_position)}
+    inputs = {value: parameter(at, value) for at, value in enumerate(hoisted, first_position)}
     return substitute(outputs, inputs), list(hoisted.values())
-
-
-def _input(position: int, like: Value) -> Value:
-    return node("input", like.dtype, (), position, like.shape)
-
-
-def _nbytes(value: Value) -> int:
-    return value.size * value.dtype.itemsize
-
-
-def _has_symbols(item: object) -> bool:
-    return isinstance(item, Symbolic) or (isinstance(item, tuple) and any(map(_has_symbols, item)))

@@ -1,15 +1,14 @@
 """A long reduction becomes two: partial results that are computed side by side, and theirs."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from compiler.ir.hlo.tensor import Combiner, Reduction, is_partial, reduce
+from compiler.ir.hlo.tensor import Combiner, Reduction, before_reshape, is_partial, reduce
 from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.value import Value, broadcast, node, padded
 from compiler.math.exp import exp
-from compiler.passes.scalar.rescale import results_of
-from compiler.passes.scalar.scalarise import work_per_term
+from compiler.passes.scalar.cost import work_per_term
+from compiler.passes.scalar.rescale import scaled_reductions
 from compiler.request import Shape
 
 # From the number of results, the terms in each, whether terms are adjacent in memory, and the most
@@ -30,7 +29,7 @@ class Partial(NamedTuple):
 def split(outputs: Sequence[Value], splits_for: SplitRule) -> tuple[Value, ...]:
     if all(value.op != "reduce" for value in walk(outputs)):
         return tuple(outputs)
-    work = functools.cache(functools.partial(work_per_term, outputs))
+    work = work_per_term(outputs)
 
     def rule(value: Value) -> Value | None:
         match value:
@@ -56,7 +55,7 @@ def split_softmax(total: Value, splits_for: SplitRule) -> Value | None:
     """
     match total:
         case Value("reduce", (Value("exp", (Value("sub", (x, Value("broadcast", (kept,)))),)),)):
-            axes, peak = total.attr.axes, kept.args[0] if kept.op == "reshape" else kept
+            axes, peak = total.attr.axes, before_reshape(kept)
         case _:
             return None
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
@@ -85,7 +84,7 @@ def _in_two_launches(reduction: Value, splits: int) -> Value:
     divisor = [broadcast(x.args[0], shape) for x in reduction.args[len(operands) :]]
     partials = [
         node("partial", dtype, operands, Partial(name, axes, splits), shape)
-        for name, dtype in results_of(combiner, operands[0]).items()
+        for name, dtype in scaled_reductions(combiner, operands[0]).items()
     ]
     args = (*partials, *divisor)
     return node("reduce", reduction.dtype, args, Reduction(combiner, (0,)), reduction.shape)

@@ -22,7 +22,7 @@ from compiler.ir.sizes import Symbolic
 from compiler.ir.value import Value, node
 from compiler.ops.table import OPS
 from compiler.passes.fusion.fuse import MOST_INSTRUCTIONS
-from compiler.passes.scalar.scalarise import instructions
+from compiler.passes.scalar.cost import instructions
 from compiler.passes.setups import Constants
 from compiler.plan import Abi, Plan
 from compiler.planning.growth import Growing

@@ -20,13 +20,14 @@ from compiler.ir.sizes import LEAST_SYMBOL, READING, SizeTrace, Symbolic
 from compiler.plan import Kernel, Origin, Plan
 from compiler.planning.planner import make_plan
 from compiler.request import Limits, Operand, Request, Shape
-from compiler.templates.formulas import Asking, Template
+from compiler.templates.formulas import Template, ValueRequest
 from compiler.templates.shelves import Shelf, Shelved
 
 _MOST_TEMPLATES = 32
 _MOST_BYTES = 64 * 2**20
 # About what one of a template's instructions or constants takes.
 _VALUE_BYTES = 400
+_OPERAND_BYTES = 200
 _SHORT_TEXT = 200
 
 
@@ -71,9 +72,9 @@ def plan_by_template(
         if result := member.template(request, sizes):
             if shelved and shelf not in member.shelves:
                 _shelve(member, result, shelved)
-            return _unless_asking(result)
+            return _plan_or_raise(result)
     family = family or _Family(
-        tuple(sizes), (), request.program.text_length + 200 * (1 + len(request.operands))
+        tuple(sizes), (), request.program.text_length + _OPERAND_BYTES * (1 + len(request.operands))
     )
     steady = _alike(family.steady, sizes)
     for template, origin in shelved or ():
@@ -97,7 +98,7 @@ def plan_by_template(
         members = (member, *family.members)[:_MOST_TEMPLATES]
         family = _Family(steady, members, family.nbytes + _nbytes(member.template, result))
     _keep(key, family)
-    return _unless_asking(result)
+    return _plan_or_raise(result)
 
 
 def plan_if_traced(request: Request, target: str, limits: Limits) -> Plan | None:
@@ -149,7 +150,7 @@ def _keep(key: HashedKey, family: _Family) -> None:
             _families[key] = family
 
 
-def _shelve(member: _Member, result: Plan | Asking, shelved: Shelved) -> None:
+def _shelve(member: _Member, result: Plan | ValueRequest, shelved: Shelved) -> None:
     member.shelves.add(shelved.shelf)
     if not (isinstance(result, Plan) and _is_quick_to_plan(result)):
         shelved.add(member.template, member.origin)
@@ -187,18 +188,18 @@ def _template(request: Request, origin: Origin, limits: Limits) -> Template:
         asked = (
             with_symbols(request, trace, _fixed(request, origin)) if origin.has_symbols else request
         )
-        return Template.of(Asking(needed.position, needed.args), sizes_of(asked), trace)
+        return Template.of(ValueRequest(needed.position, needed.args), sizes_of(asked), trace)
     return Template.of(plan, sizes_of(plan.request), trace)
 
 
-def _nbytes(template: Template, result: Plan | Asking) -> int:
+def _nbytes(template: Template, result: Plan | ValueRequest) -> int:
     parts = (*result.earlier, result) if isinstance(result, Plan) else ()
     definitions = sum(len(kernel.definition) for part in parts for kernel in part.kernels)
     return definitions + _VALUE_BYTES * (len(template.instructions) + len(template.constants))
 
 
-def _unless_asking(result: Plan | Asking) -> Plan:
-    if isinstance(result, Asking):
+def _plan_or_raise(result: Plan | ValueRequest) -> Plan:
+    if isinstance(result, ValueRequest):
         raise result.error()
     return result
 

@@ -24,12 +24,25 @@ from compiler.plan import (
 )
 from compiler.request import Limits
 from compiler.steps import Buffer, If, Launch, Repeat, Scalar, While
-from compiler.templates.formulas import Asking, Instruction, Template
+from compiler.templates.formulas import Instruction, Template, ValueRequest
 
 _TUPLES: dict[str, Any] = {
     x.__name__: x
     for x in (
-        *(tuple, Abi, Append, Asking, Buffer, Fault, Growth, If, Kernel, Launch, Limits, Origin),
+        *(
+            tuple,
+            Abi,
+            Append,
+            ValueRequest,
+            Buffer,
+            Fault,
+            Growth,
+            If,
+            Kernel,
+            Launch,
+            Limits,
+            Origin,
+        ),
         *(Instruction, Place, Placeholder, Repeat, Scalar, Sequel, Setup, Tensor, While),
     )
 }

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from compiler.errors import ValuesNeeded
-from compiler.ir.sizes import LEAST_SYMBOL, SizeTrace, Symbolic
+from compiler.ir.sizes import LEAST_SYMBOL, SizeTrace, Symbolic, has_symbols
 from compiler.plan import Form, Placeholder, Plan, Sequel
 from compiler.request import Request
 from compiler.steps import Repeat, Steps, each_launch, each_step
@@ -27,7 +27,7 @@ class Instruction(NamedTuple):
     operands: tuple[int, ...]
 
 
-class Asking(NamedTuple):
+class ValueRequest(NamedTuple):
     """What a template gives for sizes at which the plan depends on an input's values."""
 
     position: int
@@ -88,12 +88,12 @@ class Template:
         return values[-1]
 
     @classmethod
-    def of(cls, result: Plan | Asking, sizes: Sequence[int], trace: SizeTrace) -> "Template":
+    def of(cls, result: Plan | ValueRequest, sizes: Sequence[int], trace: SizeTrace) -> "Template":
         """From what was planned for these sizes, any of which may be symbols of the trace."""
         builder = _Builder(trace, len(sizes))
         builder.check(sizes)
-        if isinstance(result, Asking):
-            builder.apply(Asking, map(builder.constant, result))
+        if isinstance(result, ValueRequest):
+            builder.apply(ValueRequest, map(builder.constant, result))
         else:
             builder.formula(result)
         return builder.template()
@@ -205,7 +205,7 @@ class _Builder:
         """Gives a plan its form, unless sizes decide more of it than its numbers."""
         counts = tuple(x.times for x, _ in each_step(plan.steps) if isinstance(x, Repeat))
         shared = tuple(launch.shared_bytes for launch in each_launch(plan.steps))
-        if _has_sizes((counts, shared, plan.setups)):
+        if has_symbols((counts, shared, plan.setups)):
             return built
         positions: dict[int, int] = {}
         numbers: list[int] = []
@@ -235,7 +235,7 @@ class _Builder:
 def _sequel(plan: Plan, steps: Steps, numbers: Sequence[int], trace: SizeTrace) -> Sequel | None:
     """Inputs that grow and are of one shape stay so, and only the first need be looked at."""
     request, alike = plan.request, dict[object, int]()
-    if not (plan.growth and request.room) or any(_has_sizes(x.values) for x in request.operands):
+    if not (plan.growth and request.room) or any(has_symbols(x.values) for x in request.operands):
         return None
     axes = {x.input: x.axis for x in plan.growth.appends}
     for at, x in enumerate(request.operands):
@@ -251,7 +251,3 @@ def _sequel(plan: Plan, steps: Steps, numbers: Sequence[int], trace: SizeTrace) 
     bare = builder.plan(dataclasses.replace(plan, inputs=inputs, steps=steps))
     builder.apply(tuple, [bare, builder.sizes(numbers)])
     return Sequel(tuple(alike.values()), builder.template())
-
-
-def _has_sizes(value: object) -> bool:
-    return isinstance(value, Symbolic) or (isinstance(value, tuple) and any(map(_has_sizes, value)))

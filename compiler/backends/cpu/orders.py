@@ -13,7 +13,7 @@ from compiler.codegen.kernel import LaunchConfig
 from compiler.ir.hlo.codes import Codes
 from compiler.ir.loops import Fusion
 from compiler.ir.sizes import surely_multiple
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 
 # A body of at most this much work always has four copies, so all such bodies add in one order.
 _SHORT_BODY = 200

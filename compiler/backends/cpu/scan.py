@@ -35,7 +35,7 @@ from compiler.ir.sizes import (
     surely_at_most,
 )
 from compiler.ir.value import Value
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 
 # Scanning adds this many instructions to the body's, for each element.
 _STEPS = 8

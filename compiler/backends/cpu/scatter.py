@@ -28,7 +28,7 @@ from compiler.ir.loops import Fusion
 from compiler.ir.machine import convert, eq, minimum
 from compiler.ir.sizes import ceil_div, largest, power_of_two_for, round_up, smallest
 from compiler.ir.value import Value, const
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 
 _TASK_ELEMENTS = 1 << 15
 # These bound the number of columns in a task's block.

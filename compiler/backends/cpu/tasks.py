@@ -14,7 +14,7 @@ from compiler.ir.loops import Fusion, Nest
 from compiler.ir.machine import minimum
 from compiler.ir.sizes import ceil_div, surely_at_most, surely_multiple
 from compiler.ir.value import Value, const
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 from compiler.steps import Scalar
 
 # A task of this size is large enough to hide its own set-up, and small enough to share evenly.

@@ -31,7 +31,7 @@ from compiler.ir.loops import Access, Fusion
 from compiler.ir.machine import convert, eq, minimum, select
 from compiler.ir.sizes import ceil_div, surely_multiple
 from compiler.ir.value import Value, const
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 
 # With more instructions than this for each vector, other warps' arithmetic hides a load's wait.
 _LONGEST_DOUBLED = 112

@@ -25,7 +25,7 @@ from compiler.ir.loops import Fusion
 from compiler.ir.machine import minimum, ne, select
 from compiler.ir.sizes import ceil_div, largest, power_of_two_for, smallest, surely_at_most
 from compiler.ir.value import Value
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 
 # About as many threads as the largest cards hold at once.
 _ENOUGH_THREADS = 1 << 18

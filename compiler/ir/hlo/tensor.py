@@ -78,9 +78,12 @@ def count(size: int, dtype: DType = INT64) -> Value:
 def reshape(x: Value, shape: Shape) -> Value:
     if x.op == "const":
         return node("const", x.dtype, (), x.attr, shape)
-    if x.op == "reshape":
-        x = x.args[0]
+    x = before_reshape(x)
     return x if is_shape(x, shape) else node("reshape", x.dtype, (x,), None, shape)
+
+
+def before_reshape(x: Value) -> Value:
+    return x.args[0] if x.op == "reshape" else x
 
 
 def identity(combiner: Combiner, dtype: DType, shape: Shape = ()) -> Value:

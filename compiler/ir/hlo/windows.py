@@ -9,19 +9,13 @@ from typing import NamedTuple
 from compiler.dtypes import DType
 from compiler.ir.hlo import tensor
 from compiler.ir.hlo.movement import Coordinate, iota, pad, view
-from compiler.ir.machine import maximum, minimum
+from compiler.ir.machine import COMBINE
 from compiler.ir.sizes import ceil_div, largest, surely_at_most
 from compiler.ir.value import Value, broadcast, const
 from compiler.request import Shape
 
 # Up to this many taps are one elementwise formula, which needs no loop and fuses with anything.
 MOST_UNROLLED = 16
-
-_MERGES: dict[str, Callable[[Value, Value], Value]] = {
-    "add": Value.__add__,
-    "max": maximum,
-    "min": minimum,
-}
 
 
 class Slide(NamedTuple):
@@ -133,7 +127,7 @@ def reduce_taps(
     """For each result, `term` combined over its window in row-major order."""
     if math.prod(window) and surely_at_most(math.prod(window), MOST_UNROLLED):
         taps = [Tap(results, window, at) for at in itertools.product(*map(range, window))]
-        return broadcast(functools.reduce(_MERGES[combiner], map(term, taps)), results)
+        return broadcast(functools.reduce(COMBINE[combiner], map(term, taps)), results)
     tap = Tap(results, window)
     axes = tuple(range(len(results), len(tap.shape)))
     return tensor.reduce(broadcast(term(tap), tap.shape), combiner, axes)

@@ -179,7 +179,8 @@ class _SerialPrinter:
             else:
                 names[value] = f"%{next(self._numbers)}"
                 lines.append(_definition(value, names, self._mnemonic))
-                loaded.update([value] * (value.op == "load" or not loaded.isdisjoint(value.args)))
+                if value.op == "load" or not loaded.isdisjoint(value.args):
+                    loaded.add(value)
         words = [x if isinstance(x, str) else ", ".join(names[y] for y in x) for x in pieces]
         lines += ["".join(words)] * bool(words)
         for value in loaded:

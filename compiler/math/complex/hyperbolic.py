@@ -104,7 +104,7 @@ def _times_i(z: Value) -> Value:
     return make_complex(-y, x)
 
 
-def _turned(odd: Callable[[Value], Value], z: Value) -> Value:
+def _circular(odd: Callable[[Value], Value], z: Value) -> Value:
     """-i odd(i z)."""
     re, im = parts(odd(_times_i(z)))
     return make_complex(im, -re)
@@ -112,7 +112,7 @@ def _turned(odd: Callable[[Value], Value], z: Value) -> Value:
 
 @complex_rule(sin)
 def _sin(z: Value) -> Value:
-    return _turned(_sinh, z)
+    return _circular(_sinh, z)
 
 
 @complex_rule(cos)
@@ -122,4 +122,4 @@ def _cos(z: Value) -> Value:
 
 @complex_rule(tan)
 def _tan(z: Value) -> Value:
-    return _turned(_tanh, z)
+    return _circular(_tanh, z)

@@ -28,7 +28,7 @@ def _log_magnitude(x: Value, y: Value) -> Wide:
 
 
 def _argument(x: Value, y: Value) -> Wide:
-    """atan2(y, x) within 2^-7 ulp. The first octant is turned back by the nearest tabled angle."""
+    """atan2(y, x) within 2^-7 ulp. The first octant is signed back by the nearest tabled angle."""
     dtype = x.dtype
     a, b, _ = near_one(x, y)
     steep = abs(b) > abs(a)
@@ -45,8 +45,8 @@ def _argument(x: Value, y: Value) -> Wide:
 
     left = has_sign_bit(x)
     right_angles = select(steep, 1, select(left, 2, const(0, dtype)))
-    turned = Wide(*(select(steep ^ left, -word, word) for word in octant))
-    angle = plus(Wide(*(right_angles * word for word in HALF_PI[dtype][:2])), turned)
+    signed = Wide(*(select(steep ^ left, -word, word) for word in octant))
+    angle = plus(Wide(*(right_angles * word for word in HALF_PI[dtype][:2])), signed)
     return Wide(*(word * with_sign_of(y, 1) for word in fast_two_sum(*angle)))
 
 

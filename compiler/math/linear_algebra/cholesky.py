@@ -4,7 +4,7 @@ import math
 
 from compiler.ir.hlo.movement import iota, stored, swapped
 from compiler.ir.hlo.tensor import cast
-from compiler.ir.machine import conjugate, make_complex, parts_of, select, sqrt
+from compiler.ir.machine import conjugate, from_parts, parts_of, select, sqrt
 from compiler.ir.value import Value, const
 from compiler.math.complex.arithmetic import plain_times
 from compiler.math.linear_algebra.loops import (
@@ -43,7 +43,7 @@ def _by_rows(a: Value) -> Value:
         pivot = parts_of(picked(rest, ZERO))[0]
         root = select(pivot > 0, sqrt(pivot), math.nan)
         parts = [x / root for x in parts_of(rest)]
-        u = with_part(u, make_complex(*parts) if len(parts) == 2 else parts[0], row, onwards)
+        u = with_part(u, from_parts(parts), row, onwards)
         return [with_part(u, cast(root, u.dtype), row, row)]
 
     return for_each(ZERO, size, size, [a], step)[0]

@@ -7,18 +7,18 @@ from typing import NamedTuple
 from compiler.ir.hlo.flow import TRIP, TensorLoop, placeholder
 from compiler.ir.hlo.slices import Stretch, fill_tail, take_slice, update_slice
 from compiler.ir.hlo.tensor import Combiner, count, identity, reduce, reshape
-from compiler.ir.rewrite import substitute, walk
+from compiler.ir.rewrite import dependents, substitute, walk
 from compiler.ir.value import Value, const
 
 # A size, or an int64 scalar.
-Whole = int | Value
+Extent = int | Value
 
 
 class Between(NamedTuple):
     """As Python's slice. What is picked has the axis's whole size, with an unspecified tail."""
 
-    start: Whole
-    stop: Whole
+    start: Extent
+    stop: Extent
 
     @property
     def length(self) -> Value:
@@ -31,14 +31,14 @@ class Between(NamedTuple):
 
 ZERO = count(0)
 # An index for one axis: a position, which drops the axis, a range, or None for all of it.
-Index = Value | Between | None
+Subscript = Value | Between | None
 
 
-def as_value(number: Whole) -> Value:
+def as_value(number: Extent) -> Value:
     return number if isinstance(number, Value) else count(number)
 
 
-def _box(x: Value, indices: Sequence[Index]) -> list[Stretch]:
+def _box(x: Value, indices: Sequence[Subscript]) -> list[Stretch]:
     box = [Stretch.fixed(0, size) for size in x.shape]
     for axis, at in enumerate(indices):
         if isinstance(at, Value):
@@ -48,14 +48,14 @@ def _box(x: Value, indices: Sequence[Index]) -> list[Stretch]:
     return box
 
 
-def picked(x: Value, *indices: Index) -> Value:
+def picked(x: Value, *indices: Subscript) -> Value:
     """`x[indices]`."""
     dropped = [axis for axis, at in enumerate(indices) if isinstance(at, Value)]
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in dropped)
     return reshape(take_slice(x, _box(x, indices)), shape)
 
 
-def with_part(x: Value, part: Value, *indices: Index) -> Value:
+def with_part(x: Value, part: Value, *indices: Subscript) -> Value:
     """`x` after `x[indices] = part`."""
     box = _box(x, indices)
     return update_slice(x, reshape(part, tuple(at.bound for at in box)), box)
@@ -72,8 +72,8 @@ def reduced_over(terms: Value, combiner: Combiner, span: Between) -> Value:
 
 
 def for_each(
-    start: Whole,
-    stop: Whole,
+    start: Extent,
+    stop: Extent,
     most: int,
     initial: Sequence[Value],
     step: Callable[..., Sequence[Value]],
@@ -81,11 +81,8 @@ def for_each(
     """`state = step(i, *state)` for each `i` in range(start, stop), which has at most `most`."""
     trip, *state = map(placeholder, (TRIP, *initial))
     following = tuple(step(trip if start is ZERO else as_value(start) + trip, *state))
-    varying = {trip, *state}
     order = walk(following)
-    for value in order:
-        if not varying.isdisjoint(value.args):
-            varying.add(value)
+    varying = dependents([trip, *state], order)
     trips = stop if start is ZERO else Between(start, stop).length
     loop = TensorLoop(trips, most, trip, tuple(state), tuple(initial), following)
     # An op's definition must not take its caller's values into a loop, to be computed again.

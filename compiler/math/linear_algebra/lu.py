@@ -12,8 +12,8 @@ from compiler.math.complex.arithmetic import plain_times
 from compiler.math.linear_algebra.loops import (
     ZERO,
     Between,
-    Index,
-    Whole,
+    Extent,
+    Subscript,
     as_column,
     for_each,
     picked,
@@ -47,12 +47,12 @@ def factors(a: Value) -> tuple[Value, Value, Value]:
     return lu, pivots, for_each(ZERO, steps, steps, [iota((height,), 0, INT32)], exchange)[0]
 
 
-def _exchanged(x: Value, one: Sequence[Index], other: Sequence[Index]) -> Value:
+def _exchanged(x: Value, one: Sequence[Subscript], other: Sequence[Subscript]) -> Value:
     return with_part(with_part(x, picked(x, *other), *one), picked(x, *one), *other)
 
 
 def _by_columns(
-    columns: Value, pivots: Value, first: Value, steps: Whole, height: int
+    columns: Value, pivots: Value, first: Value, steps: Extent, height: int
 ) -> tuple[Value, ...]:
     """Factorises the rows from `first` up to `height`, of a matrix that is given transposed.
 

@@ -6,7 +6,7 @@ from compiler.ir.hlo.movement import Span, pad, permute, stored, take_spans
 from compiler.ir.hlo.tensor import dot, reshape
 from compiler.ir.sizes import ceil_div, round_up, surely_at_most
 from compiler.ir.value import Value, const
-from compiler.math.linear_algebra.loops import Whole, for_each, picked, with_part
+from compiler.math.linear_algebra.loops import Extent, for_each, picked, with_part
 from compiler.request import Shape
 
 # Up to this size, products would not pay for their launches.
@@ -42,7 +42,7 @@ def untiled(tiles: Value, shape: Shape) -> Value:
     return take_spans(padded, [Span(0, size) for size in shape])
 
 
-def along_row(tiles: Value, row: Value, first: Whole, change: Callable[[Value], Value]) -> Value:
+def along_row(tiles: Value, row: Value, first: Extent, change: Callable[[Value], Value]) -> Value:
     """Each tile of a row from the `first` on becomes `change(tile)`."""
 
     def step(column: Value, tiles: Value) -> list[Value]:
@@ -55,7 +55,7 @@ def eliminated(
     tiles: Value,
     row: Value,
     multiplier: Callable[[Value, Value], Value],
-    first: Callable[[Value], Whole],
+    first: Callable[[Value], Extent],
 ) -> Value:
     """Each row `i` below `row` loses `multiplier(tiles, i)` times that row, from `first(i)` on."""
     if surely_at_most(tiles.shape[0], 1):

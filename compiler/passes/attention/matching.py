@@ -3,16 +3,15 @@
 The scores are then never stored, so memory is linear in the length.
 """
 
-import collections
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from compiler.ir.hlo.attention import WIDEST_HEAD, Attention, KeyRange, Scoring
 from compiler.ir.hlo.movement import is_swapped, swapped
-from compiler.ir.hlo.tensor import DEEPEST_TILED, matrices, reshape
-from compiler.ir.kinds import is_elementwise
-from compiler.ir.rewrite import walk
+from compiler.ir.hlo.tensor import DEEPEST_TILED, before_reshape, matrices, reshape
+from compiler.ir.kinds import is_formula
+from compiler.ir.rewrite import users_of, walk
 from compiler.ir.sizes import surely_at_most, surely_equal
 from compiler.ir.value import Value, broadcast, node
 from compiler.passes.attention.decoding import with_groups_as_queries
@@ -39,12 +38,7 @@ def fuse_attention(outputs: Sequence[Value], accept: AttentionRule) -> Sequence[
     order = walk(outputs)
     if all(value.op != "dot" for value in order):
         return outputs
-    users: dict[Value, list[Value | None]] = collections.defaultdict(list)
-    for output in outputs:
-        users[output].append(None)
-    for value in order:
-        for arg in value.args:
-            users[arg].append(value)
+    users = users_of(order, outputs)
     new: dict[Value, Value] = {}
     for value in order:
         new[value] = value.with_args(tuple([new[x] for x in value.args]))
@@ -71,12 +65,12 @@ def _match(product: Value) -> _Match | None:
     if found := _attention(left, right):
         return _Match(*found, is_transposed=False)
     # v.T @ weights.T, as JAX may write it.
-    turn = _unshaped(right)
-    is_turned = is_swapped(turn) and turn.shape[-2:] == right.shape[-2:]
-    if is_turned and (found := _attention(swapped(turn), swapped(left))):
+    transpose = before_reshape(right)
+    is_transposed = is_swapped(transpose) and transpose.shape[-2:] == right.shape[-2:]
+    if is_transposed and (found := _attention(swapped(transpose), swapped(left))):
         attention, replaced = found
         if surely_equal(attention.q.shape[-2], right.shape[-1]):
-            return _Match(attention, {*replaced, right, turn}, is_transposed=True)
+            return _Match(attention, {*replaced, right, transpose}, is_transposed=True)
     return None
 
 
@@ -113,19 +107,21 @@ def _attention(weights: Value, v: Value) -> tuple[Attention, Collection[Value]] 
         tuple(reshape(x, shape) for x in extras),
         Scoring(formula, formula, zeroes_nan, steps[0].attr.precision),
     )
-    softmax_steps = [x for x in walk([weights], {scores, _unshaped(scores)}) if not is_uniform(x)]
+    softmax_steps = [
+        x for x in walk([weights], {scores, before_reshape(scores)}) if not is_uniform(x)
+    ]
     return fused, {*steps, *softmax_steps}
 
 
 def _softmax(weights: Value, v: Value) -> tuple[Value, bool] | None:
     """The scores that `weights` are the softmax of, and whether its NaNs become 0."""
-    weights, zeroes_nan = _unshaped(weights), False
+    weights, zeroes_nan = before_reshape(weights), False
     # A product of halves rounds its operands, which these need not be.
     if (half := widened_half(weights)) is not None and half.op == "cast":
         while v.op in ("reshape", "broadcast", "view"):
             v = v.args[0]
         if (other := widened_half(v)) is not None and other.dtype is half.dtype:
-            weights = _unshaped(half.args[0])
+            weights = before_reshape(half.args[0])
     match weights:
         case Value("select", (Value("ne", (x, y)), zero, z)) if x is y is z and _is(zero, 0):
             weights, zeroes_nan = x, True
@@ -140,10 +136,10 @@ def _is_row_result(x: Value, combiner: str, terms: Value) -> bool:
     """Whether `x` repeats, along each row of `terms`, the row's own reduction."""
     if x.op != "broadcast" or x.args[0].shape != (*terms.shape[:-1], 1):
         return False
-    x = _unshaped(x.args[0])
+    x = before_reshape(x.args[0])
     if combiner == "max" == x.op and any(_is(arg, -math.inf) for arg in x.args):
-        x = _unshaped(x.args[_is(x.args[0], -math.inf)])
-    if x.op != "reduce" or _unshaped(x.args[0]) is not _unshaped(terms):
+        x = before_reshape(x.args[_is(x.args[0], -math.inf)])
+    if x.op != "reduce" or before_reshape(x.args[0]) is not before_reshape(terms):
         return False
     shape = x.args[0].shape
     return x.attr == (combiner, (len(shape) - 1,)) and surely_equal(shape[-1], terms.shape[-1])
@@ -153,9 +149,7 @@ def _steps_from_product(scores: Value, keys: int) -> list[Value]:
     """A product, and then the elementwise steps that lead from it to the scores."""
 
     def operands(x: Value) -> Sequence[Value]:
-        passes = x.op == "reshape" or (
-            is_elementwise(x.op) and x.op not in ("check", "copy", "pad")
-        )
+        passes = x.op == "reshape" or is_formula(x.op)
         budget[0] -= passes
         return x.args if passes and budget[0] > 0 else ()
 
@@ -186,10 +180,6 @@ def _formula(steps: Sequence[Value]) -> tuple[Value, list[Value]]:
             args[0] if step.op == "reshape" else node(step.op, step.dtype, args, step.attr)
         )
     return scalars[steps[-1]], extras
-
-
-def _unshaped(x: Value) -> Value:
-    return x.args[0] if x.op == "reshape" else x
 
 
 def _is(x: Value, number: float) -> bool:

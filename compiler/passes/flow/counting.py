@@ -18,7 +18,7 @@ from compiler.ir.hlo.flow import TensorLoop, parameter, with_bodies
 from compiler.ir.hlo.tensor import cast, count
 from compiler.ir.linear import linear
 from compiler.ir.machine import bitcast, convert, minimum, select
-from compiler.ir.rewrite import substitute, walk
+from compiler.ir.rewrite import dependents, substitute, walk
 from compiler.ir.sizes import ceil_div, hint_of, largest, smallest
 from compiler.ir.value import Value, const
 from compiler.passes.scalar.evaluate import Undefined, can_evaluate, evaluated
@@ -142,14 +142,10 @@ def _conjuncts(condition: Value) -> list[Value]:
 
 
 def _varying(loop: TensorLoop, outside: Container[Value]) -> set[Value]:
-    varying = {loop.trip, *loop.state}
-    for value in walk(loop.following, outside):
-        if not varying.isdisjoint(value.args):
-            varying.add(value)
-    return varying
+    return dependents([loop.trip, *loop.state], walk(loop.following, outside))
 
 
-class _Race(NamedTuple):
+class _Progression(NamedTuple):
     """A whole number that goes from `start` in equal steps, for as long as it is before `limit`."""
 
     start: Value
@@ -217,11 +213,11 @@ class _Counters:
         for state, first, following in zip(loop.state, loop.initial, loop.following, strict=True):
             if following is moving and state in self.steps:
                 before = test.with_args((limit, first) if side else (first, limit))
-                length = _Race(first, step, limit, test.op == "le").length()
+                length = _Progression(first, step, limit, test.op == "le").length()
                 if before in entry and length is not None:
                     self.implied.add(before)
                     return length
         firsts = dict(zip(loop.state, loop.initial, strict=True)) | {loop.trip: const(0, INT64)}
         (start,) = substitute([moving], firsts, self.outside)
-        length = _Race(start, step, limit, test.op == "le").length()
+        length = _Progression(start, step, limit, test.op == "le").length()
         return None if length is None else length + 1

@@ -26,7 +26,7 @@ from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import surely_equal
 from compiler.ir.value import Value, broadcast, common_shape, const, node, padded
 from compiler.passes.flow.simplify import as_selects
-from compiler.passes.scalar.scalarise import instructions
+from compiler.passes.scalar.cost import instructions
 from compiler.request import Shape
 
 # A kernel cannot be stopped within one element, so this bounds the instructions that one runs.

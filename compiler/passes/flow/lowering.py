@@ -5,19 +5,18 @@ launches becomes a serial nest. The others stay, to be steps of the plan, and th
 lowered as programs of their own, with updates in place.
 """
 
-import collections
 from collections.abc import Callable, Sequence
 
 from compiler.ir.hlo.flow import TensorLoop, placeholder, replace_flow, results_of, with_bodies
 from compiler.ir.hlo.ordering import Scatter
 from compiler.ir.hlo.slices import expanded
 from compiler.ir.kinds import MOVEMENTS, SLICING, SOURCES, is_elementwise
-from compiler.ir.rewrite import walk
+from compiler.ir.rewrite import users_of, walk
 from compiler.ir.serial import SerialFusion
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
 from compiler.passes.flow.elementwise import as_elementwise, with_counter
-from compiler.passes.overwrites import bare, is_in_memory
+from compiler.passes.overwrites import is_in_memory, underlying
 from compiler.passes.serial.calls import serial_flow, serial_update
 from compiler.passes.serial.in_place import scatter_without_casts
 from compiler.passes.serial.rules import SerialRules
@@ -71,17 +70,12 @@ def _updated_in_place(outputs: Sequence[Value], rules: SerialRules) -> Sequence[
     """A body in which an update costs what it writes, and not what its tensor holds."""
     outputs = scatter_without_casts(outputs)
     order = walk(outputs)
-    users: dict[Value, set[Value | None]] = collections.defaultdict(set)
-    for value in order:
-        for operand in value.args:
-            users[operand].add(value)
-    for value in outputs:
-        users[value].add(None)
+    users = users_of(order, outputs)
     new: dict[Value, Value] = {}
     for value in order:
         new[value] = value.with_args(tuple([new[x] for x in value.args]))
         is_update = value.op == "update_slice" or isinstance(value.attr, Scatter)
-        if is_update and is_in_memory(bare(value.args[0])):
+        if is_update and is_in_memory(underlying(value.args[0])):
             leaves = _leaves(value, users)
             result = serial_update(value, {x: new[x] for x in leaves}, rules)
             if _is_better_in_place(value, result.args[0].attr.fusion, rules):
@@ -89,7 +83,7 @@ def _updated_in_place(outputs: Sequence[Value], rules: SerialRules) -> Sequence[
     return expanded([new[x] for x in outputs])
 
 
-def _leaves(update: Value, users: dict[Value, set[Value | None]]) -> list[Value]:
+def _leaves(update: Value, users: dict[Value, list[Value | None]]) -> list[Value]:
     """What an update reads from memory, if it computes what only it needs."""
 
     def may_fuse(x: Value) -> bool:
@@ -99,14 +93,15 @@ def _leaves(update: Value, users: dict[Value, set[Value | None]]) -> list[Value]
     inside: set[Value | None] = {update}
     for value in reversed(walk(update.args, children=lambda x: x.args if may_fuse(x) else ())):
         is_cheap = not is_elementwise(value.op) or value.size == 1
-        if may_fuse(value) and (is_cheap or users[value] <= inside):
-            inside.update([value] * bool(users[value] & inside))
+        is_private = inside.issuperset(users[value])
+        if may_fuse(value) and (is_cheap or is_private) and not inside.isdisjoint(users[value]):
+            inside.add(value)
     order = walk([update], children=lambda x: x.args if x in inside else ())
     return [x for x in order if x not in inside]
 
 
 def _is_better_in_place(update: Value, nest: SerialFusion, rules: SerialRules) -> bool:
-    base, part = bare(update.args[0]), update.args[1 if update.op == "update_slice" else 2]
+    base, part = underlying(update.args[0]), update.args[1 if update.op == "update_slice" else 2]
     is_small = surely_at_most(_SMALL_SHARE * part.size, base.size)
     if update.op == "scatter":
         is_one_row = surely_at_most(update.args[1].size, 1)

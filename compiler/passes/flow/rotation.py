@@ -15,7 +15,7 @@ from compiler.ir.machine import maximum, select
 from compiler.ir.rewrite import substitute, walk
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value, const
-from compiler.passes.overwrites import origin
+from compiler.passes.overwrites import buffer_owner
 
 _LONGEST_PERIOD = 3
 # The body is written out for each trip of the period.
@@ -29,7 +29,7 @@ def without_rotation(
 ) -> Sequence[Value] | None:
     """The loop's results, if it rotates tensors. `close` gives those of each loop that is made."""
     places = {x: at for at, x in enumerate(loop.state) if x.size != 1}
-    sources = {at: places.get(origin(loop.following[at])) for at in places.values()}
+    sources = {at: places.get(buffer_owner(loop.following[at])) for at in places.values()}
     period, reached = 1, sources
     while any(source not in (None, at) for at, source in reached.items()):
         if (period := period + 1) > _LONGEST_PERIOD:

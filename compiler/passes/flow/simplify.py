@@ -19,8 +19,8 @@ from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
 from compiler.passes.flow.counting import counted, unrolled, with_formulas_inside, without_counters
 from compiler.passes.flow.rotation import without_rotation
-from compiler.passes.overwrites import bare
-from compiler.passes.scalar.scalarise import instructions
+from compiler.passes.overwrites import underlying
+from compiler.passes.scalar.cost import instructions
 from compiler.passes.serial.survey import axis_groups
 
 # Computing both arms costs less than a branch that is mispredicted, up to about this.
@@ -170,8 +170,8 @@ def _viewed(operands: Iterable[Value], written: Sequence[Value]) -> set[Value]:
     def is_remade(x: Value) -> bool:
         if (
             x.op == "reshape"
-            and bare(x).op in _VIEWS
-            and axis_groups(x.shape, bare(x).shape) is None
+            and underlying(x).op in _VIEWS
+            and axis_groups(x.shape, underlying(x).shape) is None
         ):
             return False  # Joining the axes of a view takes a copy, which every trip would make.
         if x.op in _VIEWS and x.size != 1:

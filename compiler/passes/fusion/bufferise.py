@@ -15,7 +15,7 @@ from compiler.ir.value import Value
 from compiler.passes.fusion.fuse import fuse
 from compiler.passes.fusion.nest import Lowered, lower_group
 from compiler.passes.fusion.siblings import SharingRule, with_siblings
-from compiler.passes.overwrites import bare, is_in_memory, ordered, origin, overwritten
+from compiler.passes.overwrites import buffer_owner, is_in_memory, ordered, overwritten, underlying
 from compiler.steps import Buffer, If, Launch, Repeat, Step, Steps, While, each_step, renamed
 
 # Stands for the status word, which gets its place once all other scratch buffers have theirs.
@@ -53,11 +53,11 @@ def bufferise(
     roots = list(program.outputs)
     for position, root in enumerate(program.outputs):
         if position in kept or root.op == "appended" or not root.size:
-            roots[position] = bare(root)
-        elif not is_in_memory(bare(root)):
+            roots[position] = underlying(root)
+        elif not is_in_memory(underlying(root)):
             homes[root].append(Buffer("output", position))
-        elif (first := origin(root)).op != "input" and first not in homes:
-            roots[position] = bare(root)
+        elif (first := buffer_owner(root)).op != "input" and first not in homes:
+            roots[position] = underlying(root)
             homes[first].append(Buffer("output", position))
         else:
             roots[position] = stored(root)
@@ -91,8 +91,8 @@ class _Allocator:
         self.last_use: dict[Value, int] = {}
         for number, step in enumerate(steps):
             reads = step.args if isinstance(step, Value) else [x for y in step for x in y.reads]
-            for value in map(bare, reads) if isinstance(step, Value) else reads:
-                self.last_use[origin(value) if is_in_memory(value) else value] = number
+            for value in map(underlying, reads) if isinstance(step, Value) else reads:
+                self.last_use[buffer_owner(value) if is_in_memory(value) else value] = number
 
     def run(self) -> Buffered:
         for number, step in enumerate(self.steps):
@@ -125,15 +125,15 @@ class _Allocator:
         if value.op == "append":
             return [self._buffer_of(value.args[0].args[0])]
         if value not in self.homes:
-            self.homes[value].append(self._take(_nbytes(value), self.last_use.get(value)))
+            self.homes[value].append(self._take(value.nbytes, self.last_use.get(value)))
         return self.homes[value]
 
     def _buffer_of(self, value: Value) -> Buffer:
-        value = origin(value) if is_in_memory(value) else value
+        value = buffer_owner(value) if is_in_memory(value) else value
         return Buffer("input", value.attr) if value.op == "input" else self.homes[value][0]
 
     def _operands(self, step: Value) -> list[Buffer]:
-        return [self._buffer_of(bare(x)) for x in step.args]
+        return [self._buffer_of(underlying(x)) for x in step.args]
 
     def _call(self, nests: Sequence[Lowered]) -> None:
         buffers = [buffer for lowered in nests for buffer in self._buffers(lowered)]
@@ -185,9 +185,9 @@ class _Allocator:
         following, trips, _ = loop.attr
         operands, positions = self._operands(loop), range(len(following))
         state = [parameter(at, x) for at, x in enumerate(following)]
-        kept = [at for at in positions if origin(following[at]) is state[at]]
+        kept = [at for at in positions if buffer_owner(following[at]) is state[at]]
         first, captured = operands[: len(state)], operands[len(state) :]
-        second = [first[at] if at in kept else self._take(_nbytes(state[at])) for at in positions]
+        second = [first[at] if at in kept else self._take(state[at].nbytes) for at in positions]
         trip = self._placer(bufferise(following, self.rules, None, positions, kept))
         there, back = trip([*first, *captured], second), trip([*second, *captured], first)
 
@@ -207,7 +207,3 @@ class _Allocator:
         else:
             self.block.steps.extend(repeated(trips // 2, lambda: there + back))
             self.block.steps.extend(repeated(trips % 2, lambda: there + copy_back()))
-
-
-def _nbytes(value: Value) -> int:
-    return value.size * value.dtype.itemsize

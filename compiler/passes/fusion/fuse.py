@@ -18,8 +18,8 @@ from compiler.ir.sizes import surely_at_most, surely_same
 from compiler.ir.value import Value
 from compiler.passes.fusion.space import Indexer, IterationSpace, Visit
 from compiler.passes.fusion.survey import WORTH_STORING, Survey
-from compiler.passes.overwrites import STEPS, Ordered, bare, is_in_memory
-from compiler.passes.scalar.scalarise import instructions
+from compiler.passes.overwrites import STEPS, Ordered, is_in_memory, underlying
+from compiler.passes.scalar.cost import instructions
 
 # A kernel's budgets. Code generation is not linear in the instructions; each reduction goes over
 # all that feeds it again; and a GPU takes 4 KiB of arguments, which the operands' indices need.
@@ -99,7 +99,7 @@ class _Fuser:
         self.survey = Survey(self.order, self.must_store)
 
     def _needs(self, value: Value) -> Sequence[Value]:
-        return list(map(bare, self.program.needs(value))) if value.op in STEPS else value.args
+        return list(map(underlying, self.program.needs(value))) if value.op in STEPS else value.args
 
     def _must_store(self) -> set[Value]:
         found = set()

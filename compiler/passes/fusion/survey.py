@@ -13,8 +13,8 @@ from compiler.ir.rewrite import walk
 from compiler.ir.sizes import surely_equal, surely_same
 from compiler.ir.value import Value, padded
 from compiler.passes.fusion.space import IterationSpace
-from compiler.passes.overwrites import STEPS, bare, is_in_memory
-from compiler.passes.scalar.scalarise import instructions
+from compiler.passes.overwrites import STEPS, is_in_memory, underlying
+from compiler.passes.scalar.cost import instructions
 
 # A store and a load cost about as much as this many instructions.
 WORTH_STORING = 32
@@ -46,7 +46,7 @@ class Survey:
         # Bytes that are widened, shifted or scaled, which is cheaper to repeat than to store.
         self.from_bytes: set[Value] = set()
         # The values that are broadcast, so that each of their elements is wanted many times.
-        self.repeated = {bare(x.args[0]) for x in self.order if x.op == "broadcast"}
+        self.repeated = {underlying(x.args[0]) for x in self.order if x.op == "broadcast"}
         for place, value in enumerate(self.order):
             self._add(place, value)
 

@@ -87,7 +87,7 @@ class _Layout:
     def _is_last(self, x: Value, rank: int) -> bool:
         return x in self.last and len(x.shape) == rank and self.last[x].channel_axes == 1
 
-    def _turned(self, x: Value, rank: int) -> Value:
+    def _with_channels_last(self, x: Value, rank: int) -> Value:
         """An operand with its channels last, in a shape of this rank."""
         whole = (
             self.new[x] if len(x.shape) == rank else _reshaped(self.new[x], padded(x.shape, rank))
@@ -116,8 +116,8 @@ class _Layout:
         channels = math.prod(old[1:][: self.last[source].channel_axes])
         for count in range(1, len(shape) - 1):
             if surely_equal(math.prod(shape[1:][:count]), channels):
-                turned = tuple(shape[axis] for axis in _to_last(len(shape), count))
-                self._move(value, _Moved(_reshaped(self.last[source].value, turned), count))
+                reordered = tuple(shape[axis] for axis in _to_last(len(shape), count))
+                self._move(value, _Moved(_reshaped(self.last[source].value, reordered), count))
                 return
 
     def _reduce(self, value: Value) -> None:
@@ -144,18 +144,23 @@ class _Layout:
             return None
         order, args = _to_last(rank), [self.new[x] for x in value.args]
         if value.op == "ConcatV2":
-            args, attrs["axis"] = [self._turned(x, rank) for x in value.args], attrs["axis"] % rank
+            args, attrs["axis"] = (
+                [self._with_channels_last(x, rank) for x in value.args],
+                attrs["axis"] % rank,
+            )
         elif _is_elementwise(value):
             are_alike = (x in self.last or _lies_alike(padded(x.shape, rank)) for x in value.args)
             if value not in self.before_convolution and not all(are_alike):
                 return None
-            args = [self._turned(x, rank) if x.shape else self.new[x] for x in value.args]
+            args = [
+                self._with_channels_last(x, rank) if x.shape else self.new[x] for x in value.args
+            ]
         else:
             at = _CONVOLUTIONS.get(value.op, 0)
             follows = self._is_last(value.args[at], rank) and self._follows(value, attrs)
             if not (starts or follows):
                 return None
-            args[at] = self._turned(value.args[at], rank)
+            args[at] = self._with_channels_last(value.args[at], rank)
         if "axis" in attrs:
             attrs["axis"] = order.index(attrs["axis"] % rank)
         for name in attrs.keys() & _BY_AXIS:

@@ -42,7 +42,8 @@ def lower_products(
         own = for_backend(value, () if value in packable else packable)
         if own is not None and own.op == "packed_dot" and own.attr.group == 1:
             b = matrices(value.args[1])
-            packed.update({swapped(b): own.args[1]} if len(b.shape) == 2 else {})
+            if len(b.shape) == 2:
+                packed[swapped(b)] = own.args[1]
         return _untiled(value) if own is None else own
 
     outputs = rewrite(outputs, rule)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from compiler.dtypes import INT8, INT32, UINT8
 from compiler.ir.hlo.movement import Coordinate, stored
-from compiler.ir.hlo.tensor import reshape
+from compiler.ir.hlo.tensor import before_reshape, reshape
 from compiler.ir.kinds import is_formula
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import surely_equal, surely_multiple, surely_same
@@ -75,7 +75,7 @@ def _per_channel(x: Value) -> Value | None:
 def _moved_last(result: Value, sums: Value) -> Value:
     moves = _moves(sums)
     unmoved = moves[-1].args[0]
-    channels, whole = unmoved.shape[-1], unmoved.args[0] if unmoved.op == "reshape" else unmoved
+    channels, whole = unmoved.shape[-1], before_reshape(unmoved)
     whole = whole if whole.shape and surely_multiple(whole.shape[-1], channels) else unmoved
 
     def per_column(x: Value) -> Value | None:

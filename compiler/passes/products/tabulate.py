@@ -16,7 +16,7 @@ from compiler.ir.hlo.tensor import cast, reshape
 from compiler.ir.kinds import is_formula
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value, broadcast, combine, node
-from compiler.passes.scalar.scalarise import instructions
+from compiler.passes.scalar.cost import instructions
 from compiler.passes.setups import Constants
 
 _ENTRIES = (256,)

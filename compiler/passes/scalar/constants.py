@@ -65,7 +65,7 @@ _INTEGER: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(value: Value) -> Value | None:
+def fold_constants(value: Value) -> Value | None:
     """The constant that `value` equals, or None to leave it to the machine."""
     first, dtype = value.args[0], value.dtype
     if value.op == "bitcast":

@@ -25,7 +25,7 @@ from compiler.ir.rewrite import rewrite, walk
 from compiler.ir.sizes import Symbolic, is_size, largest, smallest
 from compiler.ir.value import Value, const, node
 from compiler.math.conversion import round_to_bfloat16, widen_bfloat16
-from compiler.passes.scalar.constants import evaluate
+from compiler.passes.scalar.constants import fold_constants
 from compiler.passes.scalar.scalarise import expand
 
 Elements = NDArray[Any]
@@ -211,7 +211,7 @@ def _step(step: Value, found: dict[Value, Any]) -> Any:
         return None
     if step.op == "convert" and (step.dtype in HALF or operands[0].dtype in HALF):
         return _converted_half(operands[0], step.dtype)
-    return evaluate(step.with_args(operands))
+    return fold_constants(step.with_args(operands))
 
 
 def _looped(step: Value, found: dict[Value, Any]) -> list[Any]:

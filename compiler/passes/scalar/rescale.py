@@ -8,12 +8,12 @@ is a factor, and a product's is an exponent of two. Usually the scale changes no
 from compiler.dtypes import FLOAT16, DType
 from compiler.ir.hlo.tensor import Combiner
 from compiler.ir.loops import Part
-from compiler.ir.machine import make_complex, parts_of
+from compiler.ir.machine import from_parts, parts_of
 from compiler.ir.value import Value, node
 from compiler.math.scaling import ldexp
 
 
-def results_of(combiner: Combiner, terms: Value) -> dict[Combiner, DType]:
+def scaled_reductions(combiner: Combiner, terms: Value) -> dict[Combiner, DType]:
     """The reductions that together hold this one at any magnitude, short of a mean's division."""
     dtype = terms.dtype
     if combiner not in ("add", "mean", "mul") or dtype.is_integer:
@@ -46,7 +46,7 @@ def rescale(value: Value) -> Value | None:
     operands = value.args[:-1] if combiner == "mean" else value.args
     result, *scales = (
         node("reduce", dtype, operands, Part(name))
-        for name, dtype in results_of(combiner, operands[0]).items()
+        for name, dtype in scaled_reductions(combiner, operands[0]).items()
     )
     parts = list(parts_of(result))
     if combiner == "mean":
@@ -57,4 +57,4 @@ def rescale(value: Value) -> Value | None:
         parts = [ldexp(part, scales[0]) for part in parts]
     elif scales:
         parts = [part * factor for part, factor in zip(parts, parts_of(scales[0]), strict=True)]
-    return make_complex(*parts) if len(parts) == 2 else parts[0]
+    return from_parts(parts)

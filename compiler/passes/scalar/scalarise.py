@@ -1,21 +1,18 @@
 """`lhlo` to `scalar`: casts, complex numbers and math become machine ops on real values."""
 
-import functools
 import importlib
 import pkgutil
-from collections.abc import Sequence
 
 import compiler.math
-from compiler.dtypes import BOOLEAN, HALF, UINT8, DType
+from compiler.dtypes import BOOLEAN, HALF, UINT8
 from compiler.errors import CompilerError
 from compiler.ir.control import Branch, cond_each
-from compiler.ir.kinds import ANCHORS, MOVEMENTS
+from compiler.ir.kinds import ANCHORS
 from compiler.ir.loops import Nest, Part, Store
 from compiler.ir.machine import convert, imag, make_complex, ne, parts_of, real, select
 from compiler.ir.primitive import COMPLEX_RULES, PRIMITIVES
-from compiler.ir.rewrite import rewrite, walk
+from compiler.ir.rewrite import rewrite
 from compiler.ir.serial import SerialNest, mapped
-from compiler.ir.sizes import surely_equal
 from compiler.ir.value import Value, node
 from compiler.math.conversion import expand_cast
 from compiler.passes.scalar.rescale import rescale
@@ -91,37 +88,3 @@ def _expand_complex(value: Value) -> Value | None:
         case Value(op, args) if op in COMPLEX_RULES:
             return COMPLEX_RULES[op](*args)
     raise CompilerError(f"{value.op} has no rule for complex operands")
-
-
-@functools.cache
-def _expansion(op: str, dtype: DType, operands: tuple[DType, ...]) -> tuple[int, int]:
-    """How many instructions one op expands to, and about how many of them run at most."""
-    args = tuple(node("load", x, (), Part(index)) for index, x in enumerate(operands))
-    order = walk(rewrite([node(op, dtype, args)], expand))
-    size = sum(1 for value in order if value.args and value.op not in ("complex", "result"))
-    return size, size * max((value.attr for value in order if value.op == "loop"), default=1)
-
-
-def instructions(value: Value, running: bool = False) -> int:
-    """How many a value expands to or, if `running`, about how many of them run at most."""
-    op = value.op
-    if op in PRIMITIVES or op == "cast" or _is_complex_arithmetic(value):
-        return _expansion(op, value.dtype, tuple([arg.dtype for arg in value.args]))[running]
-    return 0 if op == "const" or op in MOVEMENTS else 1
-
-
-def _is_complex_arithmetic(value: Value) -> bool:
-    return value.op in COMPLEX_RULES and value.args[0].dtype.kind == "complex"
-
-
-@functools.lru_cache(maxsize=16)
-def work_per_element(nest: Nest) -> int:
-    """An upper estimate of the instructions that one trip of an `lhlo` nest runs."""
-    return sum([instructions(x, running=True) for x in walk(nest.results)]) + len(nest.stores)
-
-
-def work_per_term(outputs: Sequence[Value], terms: int) -> int:
-    """The same before fusion, for any nest over this many terms: all that could join it counts."""
-    alike = [value for value in walk(outputs) if surely_equal(value.size, terms)]
-    joining = walk(alike, children=lambda x: () if x.op in ANCHORS else x.args)
-    return 1 + sum(instructions(x, running=True) for x in joining)

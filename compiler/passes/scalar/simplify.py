@@ -6,7 +6,7 @@ from compiler.dtypes import BOOLEAN, HALF
 from compiler.ir.control import Branch
 from compiler.ir.machine import bitcast
 from compiler.ir.value import Value, const
-from compiler.passes.scalar.constants import evaluate
+from compiler.passes.scalar.constants import fold_constants
 
 
 def simplify(value: Value) -> Value | None:
@@ -14,7 +14,7 @@ def simplify(value: Value) -> Value | None:
     if any(arg.op == "const" for arg in args):
         # Kernels hold no constants of a half type.
         is_foldable = value.dtype not in HALF and all(arg.op == "const" for arg in args)
-        if is_foldable and (folded := evaluate(value)) is not None:
+        if is_foldable and (folded := fold_constants(value)) is not None:
             return folded
         if (shorter := _with_a_constant(value)) is not None:
             return shorter

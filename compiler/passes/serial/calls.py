@@ -19,7 +19,7 @@ from compiler.ir.serial import (
 )
 from compiler.ir.sizes import largest, round_up, smallest, surely_at_most
 from compiler.ir.value import Value, node
-from compiler.passes.overwrites import origin
+from compiler.passes.overwrites import buffer_owner
 from compiler.passes.serial.draft import Draft
 from compiler.passes.serial.in_place import in_place, is_supported, written_to
 from compiler.passes.serial.rules import NestCosts, SerialRules
@@ -74,7 +74,7 @@ def _call(
     # For each result, the input that it is left in. Those past the operands are new buffers.
     places: dict[int, Value] = {}
     for position, result in enumerate(body):
-        first = origin(result)
+        first = buffer_owner(result)
         if result.size != 1 and first.op == "input" and first not in places.values():
             places[position] = first
     new = [at for at in range(len(body)) if at not in places]

@@ -17,7 +17,7 @@ from compiler.ir.serial import Fold
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value, node
 from compiler.passes.fusion.nest import table_lookup
-from compiler.passes.overwrites import bare
+from compiler.passes.overwrites import underlying
 from compiler.passes.serial.draft import ZERO, Draft, Position, scaled, total
 from compiler.passes.serial.lengths import Tail, Tails
 from compiler.passes.serial.survey import axis_groups
@@ -82,7 +82,7 @@ class Elements:
             return self.scalars[value]
         key = value, at, may_stray
         if key not in self._computed:
-            if (slot := self.slots.get(bare(value))) is None:
+            if (slot := self.slots.get(underlying(value))) is None:
                 self._computed[key] = self.computed(value, at, may_stray)
             else:
                 self._computed[key] = self.draft.load(slot, value.shape, at, may_stray)
@@ -115,8 +115,8 @@ class Elements:
                 strays = may_stray or (value.op == "view" and value.attr.padded)
                 if args[0] in self.scalars:
                     return self.scalars[args[0]]
-                if bare(value) in self.slots:
-                    return draft.load(self.slots[bare(value)], value.shape, at, may_stray)
+                if underlying(value) in self.slots:
+                    return draft.load(self.slots[underlying(value)], value.shape, at, may_stray)
                 return self.element(args[0], self._moved(value, at, may_stray), strays)
         operands = tuple([self.element(x, at, may_stray) for x in args])
         attr = draft.fault(value.attr) if value.op == "check" else value.attr

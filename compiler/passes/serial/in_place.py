@@ -20,11 +20,12 @@ from compiler.ir.hlo.flow import (
     with_bodies,
 )
 from compiler.ir.hlo.ordering import Scatter
-from compiler.ir.hlo.tensor import cast, reduce, reshape
+from compiler.ir.hlo.tensor import cast, reshape
 from compiler.ir.kinds import ANCHORS, MOVEMENTS
-from compiler.ir.rewrite import rewrite, substitute, walk
+from compiler.ir.rewrite import dependents, rewrite, substitute, walk
 from compiler.ir.value import Value, node
-from compiler.passes.overwrites import STEPS, bare, is_in_memory, origin
+from compiler.passes.overwrites import STEPS, buffer_owner, is_in_memory, underlying
+from compiler.passes.products.lowering import as_reduction
 
 _labels = itertools.count()
 
@@ -53,7 +54,10 @@ def in_place(outputs: Sequence[Value]) -> Sequence[Value]:
             results = results_of(loop, flow.attr.following)
         return [results[at] for at in wanted]
 
-    return replace_flow(rewrite(scatter_without_casts(outputs), _as_sum), replace)
+    def without_products(x: Value) -> Value | None:
+        return as_reduction(x) if x.op == "dot" else None
+
+    return replace_flow(rewrite(scatter_without_casts(outputs), without_products), replace)
 
 
 def written_to(places: Mapping[int, Value], outputs: Sequence[Value]) -> list[Value]:
@@ -61,11 +65,11 @@ def written_to(places: Mapping[int, Value], outputs: Sequence[Value]) -> list[Va
     outputs = list(outputs)
     for position, place in places.items():
         value = outputs[position]
-        if value.size == 1 or origin(value) is place:
+        if value.size == 1 or buffer_owner(value) is place:
             continue
         written = node("overwrite", value.dtype, (place, value), None, value.shape)
         others = substitute(outputs, {value: written})
-        is_computed = not is_in_memory(bare(value)) and bare(value).op not in MOVEMENTS
+        is_computed = not is_in_memory(underlying(value)) and underlying(value).op not in MOVEMENTS
         if is_computed and not _needs_both(others, written, place):
             outputs = others  # They read it from its place, and so it is computed once.
         outputs[position] = written
@@ -74,11 +78,8 @@ def written_to(places: Mapping[int, Value], outputs: Sequence[Value]) -> list[Va
 
 def _needs_both(outputs: Sequence[Value], new: Value, old: Value) -> bool:
     """Whether something is computed from both a tensor and what overwrites it."""
-    after_new, after_old = {new}, {old}
-    for value in walk(outputs, {new}):
-        for reached in (after_new, after_old):
-            reached.update([value] * (not reached.isdisjoint(value.args)))
-    return not after_new.isdisjoint(after_old)
+    order = walk(outputs, {new})
+    return not dependents([new], order).isdisjoint(dependents([old], order))
 
 
 def _in_one_place(branch: Value) -> Value:
@@ -86,7 +87,9 @@ def _in_one_place(branch: Value) -> Value:
     operands, places = list(branch.args), dict[int, Value]()
     for position, results in enumerate(zip(*branch.attr, strict=True)):
         like = results[0]
-        free = [x for x in map(origin, results) if x.op == "input" and x not in places.values()]
+        free = [
+            x for x in map(buffer_owner, results) if x.op == "input" and x not in places.values()
+        ]
         if like.size == 1:
             continue
         if not free:
@@ -96,21 +99,13 @@ def _in_one_place(branch: Value) -> Value:
     return node("if", BOOLEAN, tuple(operands), arms)
 
 
-def _as_sum(value: Value) -> Value | None:
-    if value.op != "dot":
-        return None
-    a, b = value.args
-    terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
-    return reduce(terms, "add", (len(a.shape) - 1,))
-
-
 def scatter_without_casts(outputs: Sequence[Value]) -> Sequence[Value]:
     """Bools and halves are replaced in their own buffers, and not in converted copies of those."""
 
     def rule(value: Value) -> Value | None:
         match value:
             case Value("cast", (Value("scatter", (rows, positions, updates)) as scatter,)):
-                tensor = bare(rows)
+                tensor = underlying(rows)
                 is_converted = tensor.op == "cast" and tensor.args[0].dtype is value.dtype
                 if is_converted and scatter.attr == Scatter("replace"):
                     rows, updates = reshape(tensor.args[0], rows.shape), cast(updates, value.dtype)

@@ -25,7 +25,7 @@ from compiler.ir.serial import (
 )
 from compiler.ir.sizes import surely_at_most
 from compiler.ir.value import Value
-from compiler.passes.scalar.scalarise import instructions
+from compiler.passes.scalar.cost import instructions
 from compiler.passes.serial.draft import Draft
 
 _SCALAR_OP, _VECTOR_OP = 0.4, 0.6
@@ -37,7 +37,7 @@ _CACHED_BYTES, _BYTES_PER_CYCLE = 1 << 22, 6
 _VECTORS, _LONGEST_REPEATED = 4, 150
 
 
-def swept(draft: Draft, extents: Mapping[Value, Value], body: Statements) -> Statements:
+def sweep_loops(draft: Draft, extents: Mapping[Value, Value], body: Statements) -> Statements:
     """Loops around a body whose trips are all independent, in the best order."""
     lanes = _Lanes(draft, body, extents)
     scalar = tuple(lanes.best_fold(x)[0] if isinstance(x, Fold) else x for x in body)

@@ -7,7 +7,7 @@ from compiler.dtypes import BOOLEAN, INT64
 from compiler.ir.hlo.flow import FLOW, TRIP, results_of
 from compiler.ir.hlo.slices import box_of
 from compiler.ir.hlo.tensor import cast, identity
-from compiler.ir.machine import convert, eq, is_finite, maximum, minimum, select
+from compiler.ir.machine import COMBINE, convert, eq, is_finite, select
 from compiler.ir.rewrite import walk
 from compiler.ir.serial import (
     Assign,
@@ -23,15 +23,15 @@ from compiler.ir.serial import (
 )
 from compiler.ir.sizes import smallest, surely_at_most
 from compiler.ir.value import Value, const
-from compiler.passes.overwrites import bare, ordered, overwritten
-from compiler.passes.scalar.scalarise import instructions
+from compiler.passes.overwrites import ordered, overwritten, underlying
+from compiler.passes.scalar.cost import instructions
 from compiler.passes.serial.dependence import is_independent, may_see
 from compiler.passes.serial.draft import ZERO, Draft, Position, scaled, total
 from compiler.passes.serial.elements import Elements
-from compiler.passes.serial.lanes import swept, vectorised
+from compiler.passes.serial.lanes import sweep_loops, vectorised
 from compiler.passes.serial.lengths import Tail, Tails, tails_of
 from compiler.passes.serial.rules import Sweep
-from compiler.passes.serial.strips import Sweeping, in_strips
+from compiler.passes.serial.strips import SweepSource, in_strips
 from compiler.passes.serial.survey import stored_tensors
 from compiler.request import Shape
 
@@ -41,13 +41,6 @@ Binding = Value | int
 # An inner loop with less work than this never sees whether it must stop. Its outer loop counts it.
 _UNWATCHED = 1 << 16
 _MOST_SPENT = 1 << 22
-
-_COMBINED: dict[str, Callable[[Value, Value], Value]] = {
-    "add": Value.__add__,
-    "mul": Value.__mul__,
-    "max": maximum,
-    "min": minimum,
-}
 
 
 class Body:
@@ -60,7 +53,7 @@ class Body:
         self.work: int | None = 1
         # The same, without the work that its statements `Spend` themselves.
         self.unspent = 1
-        self.sweeps: dict[Statement, Sweeping] = {}
+        self.sweeps: dict[Statement, SweepSource] = {}
 
     def run(
         self,
@@ -102,7 +95,7 @@ class Body:
 
     def _binding(self, value: Value) -> Binding:
         elements = self.elements
-        return elements.scalars[value] if value.size == 1 else elements.slots[bare(value)]
+        return elements.scalars[value] if value.size == 1 else elements.slots[underlying(value)]
 
     def _assigned(self, expression: Value) -> Value:
         variable = self.draft.variable(expression.dtype)
@@ -133,9 +126,9 @@ class Body:
     def _sweep(self, size: int, extents: Mapping[Value, Value], body: Sequence[Statement]) -> None:
         """Adds loops over `size` elements at most, whose trips are independent."""
         self._account(size, extents, body)
-        self.draft.statements += swept(self.draft, extents, tuple(body))
+        self.draft.statements += sweep_loops(self.draft, extents, tuple(body))
         if extents:
-            self.sweeps[self.draft.statements[-1]] = Sweeping(extents, tuple(body))
+            self.sweeps[self.draft.statements[-1]] = SweepSource(extents, tuple(body))
 
     def _account(
         self, size: int, extents: Mapping[Value, Value], body: Sequence[Statement]
@@ -194,7 +187,7 @@ class Body:
     def _base(self, update: Value) -> int:
         """The buffer that an update writes to."""
         base = update.args[0]
-        return self._stored(base) if base.size == 1 else self.elements.slots[bare(base)]
+        return self._stored(base) if base.size == 1 else self.elements.slots[underlying(base)]
 
     def _overwrite(self, value: Value) -> int:
         slot, tails = self._base(value), _lengths(self.elements.tails[value])
@@ -217,9 +210,9 @@ class Body:
     def _scatter(self, value: Value) -> int:
         draft, elements, slot = self.draft, self.elements, self._base(value)
         tensor, positions, updates = value.args
-        for x in map(bare, (positions, updates)):
-            inline = walk([x], children=lambda y: () if bare(y) in elements.slots else y.args)
-            if x.size != 1 and any(elements.slots.get(bare(y)) == slot for y in inline):
+        for x in map(underlying, (positions, updates)):
+            inline = walk([x], children=lambda y: () if underlying(y) in elements.slots else y.args)
+            if x.size != 1 and any(elements.slots.get(underlying(y)) == slot for y in inline):
                 elements.slots[x] = self._stored(x)  # They are complete before anything changes.
         elements.begin_statement()
         tails = _lengths(elements.tails.get(updates, {}), 0)
@@ -232,10 +225,10 @@ class Body:
                 if value.attr.update != "replace":
                     pair = (draft.load(slot, tensor.shape, (row, column)), new)
                     wide = [cast(x, x.dtype.carrier) for x in pair]
-                    new = cast(_COMBINED[value.attr.update](*wide), new.dtype)
+                    new = cast(COMBINE[value.attr.update](*wide), new.dtype)
                 draft.write(slot, tensor.shape, (row, column), new)
             is_kept = row < draft.size(tensor.shape[0])
-            one_row.append(If(is_kept, swept(draft, inner, tuple(body))))
+            one_row.append(If(is_kept, sweep_loops(draft, inner, tuple(body))))
         self._in_order(updates.size, outer, one_row)
         return slot
 
@@ -249,7 +242,7 @@ class Body:
         initial: tuple[Value, ...] = (identity(combiner, dtype),)
         with draft.nested() as body:
             term = self._assigned(elements.element(value.args[0], at))
-            following: tuple[Value, ...] = (_COMBINED[combiner](state[0], term),)
+            following: tuple[Value, ...] = (COMBINE[combiner](state[0], term),)
             if combiner == "add" and dtype.kind == "float":
                 # The second value is what the additions have lost, as in Kahan's sum.
                 state, initial = (*state, draft.variable(dtype)), (const(-0.0, dtype),) * 2

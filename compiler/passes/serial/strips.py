@@ -19,21 +19,21 @@ from compiler.ir.sizes import ceil_div, largest, surely_at_most
 from compiler.ir.value import Value
 from compiler.passes.serial.dependence import is_independent
 from compiler.passes.serial.draft import Draft, Touch, scaled
-from compiler.passes.serial.lanes import swept
+from compiler.passes.serial.lanes import sweep_loops
 
 # The elements of a strip, if they are far apart in memory and if they are side by side.
 _NARROW, _WIDE = 16, 512
 
 
-class Sweeping(NamedTuple):
-    """What `swept` made a statement of."""
+class SweepSource(NamedTuple):
+    """What `sweep_loops` made a statement of."""
 
     extents: Mapping[Value, Value]
     body: Statements
 
 
 def in_strips(
-    draft: Draft, loop: For, sweeps: Mapping[Statement, Sweeping], touches: Sequence[Touch]
+    draft: Draft, loop: For, sweeps: Mapping[Statement, SweepSource], touches: Sequence[Touch]
 ) -> tuple[Value, Value, For] | None:
     """A counter of strips, their number and the loop for one, if its sweeps can be cut alike."""
     others = [x for x in loop.body if x not in sweeps]
@@ -53,18 +53,18 @@ def in_strips(
     strip = draft.counter(ceil_div(rows, width))
     start = scaled(strip, width)
 
-    def cut(sweep: Sweeping) -> Statements:
+    def cut(sweep: SweepSource) -> Statements:
         (counter, _), *rest = sweep.extents.items()
         draft.trips[counter] = min(draft.trips[counter], width)
         body = mapped(sweep.body, lambda x: substitute([x], {counter: start + counter}))
-        return swept(draft, {counter: minimum(extent - start, width), **dict(rest)}, body)
+        return sweep_loops(draft, {counter: minimum(extent - start, width), **dict(rest)}, body)
 
     body = tuple(y for x in loop.body for y in (cut(sweeps[x]) if x in sweeps else (x,)))
     return strip, draft.argument(ceil_div(rows, width), strip), loop._replace(body=body)
 
 
 def _width(
-    draft: Draft, row: Value, sweeps: Mapping[Statement, Sweeping], touches: Sequence[Touch]
+    draft: Draft, row: Value, sweeps: Mapping[Statement, SweepSource], touches: Sequence[Touch]
 ) -> int:
     if not draft.rules.vector_bytes:
         return 1
@@ -73,5 +73,5 @@ def _width(
     return largest(1, (_NARROW if apart else _WIDE) // max(map(math.prod, inner)))
 
 
-def _is_dense(touch: Touch, sweeps: Mapping[Statement, Sweeping]) -> bool:
+def _is_dense(touch: Touch, sweeps: Mapping[Statement, SweepSource]) -> bool:
     return any(depends_on(touch.at[-1:], x.extents) for x in sweeps.values())

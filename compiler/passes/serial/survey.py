@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from compiler.ir.sizes import surely_equal
 from compiler.ir.value import Value
-from compiler.passes.overwrites import STEPS, bare, is_in_memory
-from compiler.passes.scalar.scalarise import instructions
+from compiler.passes.overwrites import STEPS, is_in_memory, underlying
+from compiler.passes.scalar.cost import instructions
 from compiler.request import Shape
 
 # These only decide where their operand is read.
@@ -30,7 +30,7 @@ def stored_tensors(order: Sequence[Value]) -> set[Value]:
     for value in reversed(order):
         is_merged = value.op == "reshape" and axis_groups(value.shape, value.args[0].shape) is None
         if value.op in STEPS or is_merged:
-            stored.update(map(bare, value.args))
+            stored.update(map(underlying, value.args))
         passes_on = value.op in _ADDRESSING and value not in stored
         for x in dict.fromkeys(value.args):
             times = max(1, reads[value]) if passes_on else 1
@@ -65,8 +65,10 @@ def stored_tensors(order: Sequence[Value]) -> set[Value]:
             stored.add(value)
         if value not in stored:
             weight[value], depth[value] = cost, levels
-            folding.update([value] * folds)
-            checking.update([value] * checks)
+            if folds:
+                folding.add(value)
+            if checks:
+                checking.add(value)
     return stored
 
 

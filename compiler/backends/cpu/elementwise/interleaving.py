@@ -24,7 +24,7 @@ from compiler.dtypes import FLOAT16, INT64
 from compiler.ir.loops import Fusion
 from compiler.ir.sizes import ceil_div, largest, smallest, surely_at_most
 from compiler.ir.value import Value, const
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 
 _MOST_COLUMNS, _LEAST_ROWS = 4, 8
 # The body is written once for each column, and may take this many instructions in all.

@@ -20,7 +20,7 @@ from compiler.ir.hlo.codes import Codes
 from compiler.ir.loops import Fusion
 from compiler.ir.sizes import ceil_div, largest, round_up, smallest, surely_at_most, surely_equal
 from compiler.ir.value import Value
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 
 # A tile's width is counted in rows of this many bytes of sums.
 _ROW_BYTES = 256

@@ -38,7 +38,7 @@ from compiler.ir.machine import eq, minimum, select
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import ceil_div, largest, round_up, smallest, surely_at_most, surely_multiple
 from compiler.ir.value import Value, const
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 
 # This many rows of sums keep two multipliers busy. More would leave no register for their
 # addresses.

@@ -36,7 +36,7 @@ from compiler.ir.sizes import (
     surely_at_most,
 )
 from compiler.ir.value import Value
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 
 # A split has about this many terms: along a row, down a column, and down a band of columns.
 _LONGEST_ROW = 1 << 16

@@ -32,7 +32,7 @@ from compiler.ir.machine import select
 from compiler.ir.rewrite import walk
 from compiler.ir.sizes import ceil_div, surely_at_most
 from compiler.ir.value import Value
-from compiler.passes.scalar.scalarise import work_per_element
+from compiler.passes.scalar.cost import work_per_element
 from compiler.plan import ALIGNMENT
 
 LONGEST_ROW = 16384
