@@ -7,7 +7,10 @@ __all__ = ["HashedKey", "cached_property"]
 
 
 class HashedKey:
-    """An LRU cache hashes a key many times, which is slow for a model's hundreds of operands."""
+    """A key that is hashed once.
+
+    An LRU cache hashes its keys many times, which is slow for a model's hundreds of operands.
+    """
 
     __slots__ = ("_hash", "parts")
 
@@ -26,7 +29,10 @@ if TYPE_CHECKING:
 else:
 
     class cached_property:
-        """Python 3.11's own takes a lock, which a child that is forked meanwhile never gets."""
+        """As `functools.cached_property`, without the lock that Python 3.11's takes.
+
+        A child that is forked while another thread holds that lock would wait for ever.
+        """
 
         def __init__(self, compute: Callable[[Any], Any]) -> None:
             self._compute, self.__doc__ = compute, compute.__doc__

@@ -24,11 +24,14 @@ class LimitError(ProgramError):
 
 
 class TooManyTrips(LimitError):
-    """A loop has been written out, and that has passed a limit."""
+    """Unrolling a loop has taken the program past a limit."""
 
 
 class Failure(ProgramError):
-    """What NumPy raises on too. In a branch that data decides, it waits for that to be taken."""
+    """An error that Python or NumPy would raise too, such as an index that is out of range.
+
+    Inside a branch that data decides, it is raised only by a run that takes that branch.
+    """
 
 
 class ValuesNeeded(ProgramError):
@@ -53,7 +56,7 @@ class Place(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """What a kernel can find wrong with its data."""
+    """An error that a kernel can find in its data when it runs, and where in the program it is."""
 
     cause: str
     place: Place = Place()
@@ -71,7 +74,7 @@ OUT_OF_RANGE = Fault("an index is out of range for its axis")
 
 
 class CompilerError(RuntimeError):
-    """A fault of ours or of the toolchain, never of the request."""
+    """A bug in the compiler or its toolchain, never a mistake in the request."""
 
 
 def quoted(value: object, longest: int = 60) -> str:

@@ -23,13 +23,16 @@ def _libc() -> ctypes.CDLL:
 
 
 def _is_default(subnormal: float = 1e-310, small: float = 1e-30) -> bool:
-    """The operands are parameters so that Python cannot work this out when it compiles the file."""
+    """Whether this thread keeps subnormals and rounds to nearest.
+
+    The operands are parameters so that Python cannot fold the test when it compiles the file.
+    """
     return subnormal + subnormal > 0 and 1 + small == 1 - small
 
 
 def in_default_float_mode(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Run `function` with IEEE 754's defaults, then give the thread its own mode back."""
-    if sys.platform != "linux":  # Only a client runs there, and its C library's names differ.
+    if sys.platform != "linux":  # Other systems run only clients, and their C libraries differ.
         return function
 
     @functools.wraps(function)

@@ -50,6 +50,7 @@ def input_dtypes(request: Request, limits: Limits = _DEFAULT_LIMITS) -> tuple[DT
 def plan(
     request: Request, target: str, limits: Limits = _DEFAULT_LIMITS, shelf: Shelf | None = None
 ) -> Plan:
+    """The request's plan for a target. A `shelf` shares templates with other processes."""
     return plan_by_template(
         request, target if target == HOST else parse_target(target), limits, shelf
     )
@@ -57,7 +58,7 @@ def plan(
 
 @in_default_float_mode
 def buildable(plan: Plan) -> tuple[Kernel, ...]:
-    """The plan's kernels. For a plan that came from a cache this takes as long as planning."""
+    """The plan's kernels with their definitions. A plan from a cache is planned again for this."""
     return with_definitions(plan)
 
 
@@ -134,10 +135,12 @@ def warm_up() -> None:
 
 
 def scalarised(kernel: Kernel) -> Definition:
+    """A kernel's definition at the `scalar` stage."""
     return _scalarised(definition_of(kernel))
 
 
 def definition_of(kernel: Kernel) -> Definition:
+    """The `lhlo` and the schedule of a kernel that `buildable` has given."""
     assert isinstance(kernel.definition, bytes), "it is one of those that `buildable` gives"
     definition: Definition = pickle.loads(kernel.definition)
     return definition

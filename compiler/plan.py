@@ -40,7 +40,7 @@ class Tensor(NamedTuple):
 
     @property
     def least(self) -> Tensor:
-        """The smallest that it can turn out to be."""
+        """The smallest that the tensor can be, with 0 for each size that data decides."""
         if not self.varying:
             return self
         return Tensor(self.dtype, tuple(size or 0 for size in self.known_shape or ()))
@@ -86,7 +86,7 @@ class Origin(NamedTuple):
     """How a request was planned, so that planning it again gives the same kernels."""
 
     target: str
-    # Each size that may vary between requests, or None if it had been seen to.
+    # The request's sizes, in the order of `sizes_of`, with None for each that was known to vary.
     steady: tuple[int | None, ...]
     has_symbols: bool
 
@@ -111,7 +111,10 @@ class PtxModule(NamedTuple):
 
 
 class Abi(NamedTuple):
-    """An unranked kernel takes the inputs, the outputs and a uint64 count of elements."""
+    """How to launch an unranked kernel, which serves any shape.
+
+    It takes the inputs, the outputs and a uint64 count of elements.
+    """
 
     entry: str
     block: tuple[int, int, int]
@@ -130,9 +133,11 @@ class Sequel(NamedTuple):
     Such a plan has its form's own steps, and neither operands nor names for its inputs.
     """
 
-    # The operands whose shapes say all: those that do not grow, and one of each shape that does.
+    # The operands whose shapes decide the plan: those that do not grow, and one of each shape that
+    # does.
     positions: tuple[int, ...]
-    # From all their sizes and then the room, to the plan and its numbers if that is of this form.
+    # Takes those operands' sizes and then the room. Gives the plan and its `numbers`, or None if
+    # those sizes need another form.
     template: Callable[[Request, Sequence[int]], tuple[Plan, tuple[int, ...]] | None]
 
 
@@ -174,18 +179,20 @@ class Plan:
     # The scratch buffer that holds the status word, if a kernel can fail or be stopped.
     status: int | None
     setups: tuple[Setup, ...] = ()
-    # The inputs that only set-ups read, or only other parts.
+    # The inputs that its own launches never read, as only set-ups or the program's other parts do.
     replaced: tuple[int, ...] = ()
     faults: tuple[Fault, ...] = ()
-    # The parts that run first, one for each reading. Each gives that reading, and then tensors
-    # that the later parts take as further inputs.
+    # A program that reads sizes from its data runs in parts, and these come first. Each gives one
+    # reading, and then tensors that the later parts take as further inputs.
     earlier: tuple[Plan, ...] = ()
-    # Set for a probe, whose output is a reading: why it cannot stand for the whole program.
+    # A probe is a plan that only computes a reading. This is set for one, and is the error for a
+    # caller who wanted the whole program.
     refusal: Fault | None = None
     growth: Growth | None = None
     # Set for a whole program's plan that came through the pipeline.
     origin: Origin | None = None
-    # If it has rows: each order in which its sums of floats add their terms, and how many do so.
+    # For a request that can join a batch: each order in which its float sums add their terms, with
+    # the number of sums that use it.
     orders: tuple[tuple[object, int], ...] = ()
 
     # These two are not fields, so a copy with other steps does not inherit them.
@@ -199,7 +206,7 @@ class Plan:
         return ()
 
     def in_form(self, form: Form, numbers: tuple[int, ...]) -> Plan:
-        """The plan itself, which now notes that its steps are those of a shared form."""
+        """Notes that the plan's steps are those of a shared form, and gives the plan."""
         vars(self).update(form=form, numbers=numbers)
         return self
 
@@ -208,7 +215,7 @@ class Plan:
         return self.refusal is not None
 
     def check_whole(self) -> None:
-        """For those who want a program's plan, and will not run it."""
+        """Raises if this is a probe, for a caller that needs the whole plan and cannot run one."""
         if self.refusal:
             raise self.refusal.error()
 

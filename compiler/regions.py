@@ -17,9 +17,9 @@ from compiler.request import Request
 
 MOST_NAMES = 5
 MOST_REGIONS = 1000
-# Unrelated to each other, and unlike the sizes that programs fix.
+# The first sizes tried are primes, unlike the sizes that programs fix.
 _FIRST_VALUES = (37, 41, 43, 47, 53)
-# A remainder's guard is seen among this many neighbours.
+# This many sizes next to a point are tried, which finds a guard on a small remainder.
 _NEIGHBOURS = 17
 _DRAWN_POINTS = 1000
 
@@ -47,7 +47,7 @@ class Region(NamedTuple):
 
     @property
     def is_pinned(self) -> bool:
-        """Whether planning used the very value of a size, so that there is no end of regions."""
+        """Whether planning used a size's exact value, so that each value has its own region."""
         pins = self._replace(guards=[guard for guard in self.guards if guard.pins])
         return any(
             not any(pins.contains(_moved(self.point, axis, size + step)) for step in (1, -1))
@@ -68,7 +68,7 @@ class Region(NamedTuple):
             yield from (_moved(start, axis, size) for size in sizes if 0 <= size <= MOST_ELEMENTS)
 
     def _edge(self, start: Point, axis: int, outside: int) -> tuple[Point, Point]:
-        """Neighbours inside and outside, on the way from `start` to a size that is outside."""
+        """Bisects along an axis towards `outside`. Gives the last point inside and the next."""
         inside = start[axis]
         while abs(outside - inside) > 1:
             middle = (inside + outside) // 2
@@ -124,7 +124,7 @@ def explore(
             guards = trace.guards
         except ProgramError as error:
             found = error
-            # The message ties the trace to the sizes that it shows, which the fault does not.
+            # Printing a size in the message pins it, but the error holds for other sizes too.
             guards = list(itertools.takewhile(lambda guard: not guard.pins, trace.guards))
         regions.append(Region(names, point, trace, guards))
         yield regions[-1], found
@@ -132,7 +132,7 @@ def explore(
 
 
 def size_names(request: Request) -> list[str]:
-    """In order of first appearance."""
+    """The names of the request's sizes, in order of first appearance."""
     return list(dict.fromkeys(name for x in request.operands for name in x.size_names if name))
 
 

@@ -41,7 +41,8 @@ class Program(NamedTuple):
 
     op: str | None = None
     expr: str | None = None
-    # Each value's repr rides along: 1, 1.0 and True are equal as keys but not as attributes.
+    # Each attribute has its repr too, since 1, 1.0 and True are equal as keys but differ in
+    # meaning.
     attrs: tuple[tuple[str, Hashable, str], ...] = ()
     # A model is checked once, when it is loaded, and so may be far larger than a request's text.
     is_model: bool = False
@@ -116,7 +117,7 @@ class Request(NamedTuple):
     room: int = 0
 
     def without_constants(self) -> Request:
-        """Its plan has no set-ups, and so is one flat list of launches."""
+        """The request with no operand marked constant, so that its plan has no set-ups."""
         return self._replace(operands=tuple(x._replace(constant=False) for x in self.operands))
 
 

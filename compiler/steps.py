@@ -10,8 +10,8 @@ from compiler.dtypes import DType
 
 # What a launch costs even if it has no task.
 _LAUNCH_INSTRUCTIONS = 100
-# A serial nest can be stopped within a task, so its `task_cost` is this for any more work, or none
-# that is known.
+# A serial nest can be stopped within a task, so its `task_cost` is capped at this. The cap also
+# stands for work that has no known bound.
 MOST_NEST_COST = 1 << 21
 
 
@@ -106,7 +106,10 @@ def work_bound(steps: Steps | None) -> float:
 
 
 def written_out(steps: Steps, form: Callable[[Launch], Any] = lambda launch: launch) -> list[Any]:
-    """The launches in order, for steps whose `launch_count` is known. Each is put in form once."""
+    """The launches in order, with repeats unrolled, for steps whose `launch_count` is known.
+
+    `form` converts a launch, and is called once for each however often it is repeated.
+    """
 
     def nothing(*_: object) -> list[Any]:
         return []
@@ -134,7 +137,10 @@ def folded(
     loop: Callable[[While, list[Any]], list[Any]],
     branch: Callable[[If, list[Any], list[Any]], list[Any]],
 ) -> list[Any]:
-    """The steps in another form, such as lines of C. Each rule gets the form of what it holds."""
+    """The steps converted to another form, such as lines of C.
+
+    There is a rule for each kind of step, which is given its bodies already converted.
+    """
 
     def of(inner: Sequence[Step]) -> list[Any]:
         return folded(inner, launch, repeat, loop, branch)
@@ -153,7 +159,7 @@ def folded(
 
 
 def print_steps(steps: Steps) -> str:
-    """With the buffers of each launch, and the flag that decides each loop and branch."""
+    """The steps as text, with each launch's buffers and the flag of each loop and branch."""
 
     def name(buffer: Buffer) -> str:
         return f"{buffer.kind}{buffer.position}"

@@ -109,7 +109,7 @@ def _typed_like(like: Sequence[Value], parts: Sequence[Value]) -> tuple[Value, .
 
 
 def eager_operands(value: Value) -> Sequence[Value]:
-    """What a value needs apart from its rare path or its loop's body."""
+    """The operands that a value always needs, leaving out a rare path and a loop's body."""
     if value.op == "cond":
         branch = Branch.of(value)
         return (branch.condition, *branch.usual)

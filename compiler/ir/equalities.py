@@ -10,6 +10,8 @@ from compiler.ir.sizes import SizeTrace, Symbolic
 
 
 class Equalities:
+    """The symbols that a trace's `==` guards define in terms of others."""
+
     def __init__(self, trace: SizeTrace) -> None:
         self._trace = trace
         # By the number of each symbol that is replaced.
@@ -31,7 +33,7 @@ class Equalities:
         return self._trace.size({(number,): 1})
 
     def _solve(self, zero: Symbolic) -> None:
-        """For the latest symbol that comes out with no division, and with no other subtracted."""
+        """Solves `zero == 0` for the latest symbol that needs no division or subtraction."""
         terms, atoms = zero.terms, self._trace.atoms
         numbers = [number for monomial in terms for number in monomial]
         if any(atoms[number].function != "symbol" for number in numbers):

@@ -22,6 +22,8 @@ class MisfitError(Exception):
 
 
 class Digits(NamedTuple):
+    """A loop variable: `flat % high // low`."""
+
     low: int
     high: int
 
@@ -30,7 +32,7 @@ class Digits(NamedTuple):
         return self.high // self.low
 
     def covers(self, other: Digits) -> bool:
-        """For digits whose ends are all cuts of one flat index."""
+        """Whether the other's digits are among these. All the ends must be cuts of one index."""
         return hint_of(self.low) <= hint_of(other.low) and hint_of(other.high) <= hint_of(self.high)
 
 
@@ -53,7 +55,7 @@ class Affine(NamedTuple):
 
     @classmethod
     def sum(cls, parts: Iterable[tuple[Affine, int]], offset: int = 0) -> Affine:
-        """Each part times its scale, with neighbouring digits joined where the strides allow."""
+        """The sum of each part times its scale. Neighbouring digits join where strides allow."""
         strides: dict[Digits | Gathered, int] = {}
         for part, scale in parts:
             offset += part.offset * scale

@@ -11,7 +11,7 @@ class Stage(enum.Flag):
 
 
 class Family(enum.Enum):
-    # Has no operands, and is computed where it is used.
+    # A source has no operands, and is computed where it is used.
     SOURCE = enum.auto()
     MEMORY = enum.auto()
     # Elementwise, with operands and a result of one type.
@@ -21,9 +21,9 @@ class Family(enum.Enum):
     ELEMENTWISE = enum.auto()
     # Each element is one of the first operand's, found by an index rule.
     MOVEMENT = enum.auto()
-    # Needs loops of its own, and so decides its kernel's iteration space.
+    # An anchor needs loops of its own, and so decides its kernel's iteration space.
     ANCHOR = enum.auto()
-    # Has positions or lengths that are computed at run time.
+    # These have positions or lengths that are computed at run time.
     SLICING = enum.auto()
     CONTROL = enum.auto()
 
@@ -74,7 +74,7 @@ SOURCES = ops_of(Family.SOURCE)
 MOVEMENTS = ops_of(Family.MOVEMENT)
 ANCHORS = ops_of(Family.ANCHOR)
 SLICING = ops_of(Family.SLICING)
-# The anchors of `ir/ordering.py`, each of which names its kernel's kind.
+# The anchors of `ir/hlo/ordering.py`, each of which names its kernel's kind.
 ORDERINGS = frozenset({"scan", "sort", "merge", "scatter", "fold"})
 _NOT_ELEMENTWISE = ops_of(Family.MEMORY, Family.CONTROL) | SOURCES | MOVEMENTS | ANCHORS | SLICING
 

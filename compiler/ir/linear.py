@@ -34,7 +34,7 @@ def _machine_meaning(value: Value) -> str | int | None:
 
 
 def linear(root: Value, meaning: Meaning = _machine_meaning) -> Linear:
-    """Whatever is not a sum, or a product with a constant, is a term."""
+    """`root` as a linear form. Whatever is not a sum, or a product with a constant, is a term."""
 
     def operands(value: Value) -> tuple[Value, ...]:
         word = meaning(value)

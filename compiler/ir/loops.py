@@ -85,7 +85,10 @@ class Part(NamedTuple):
 
 
 class Store(NamedTuple):
-    """A store is dense, unless a map appends to an input."""
+    """What is written at each point: one value, or a complex one's parts.
+
+    Its access is dense, unless a map appends to an input.
+    """
 
     access: Access
     values: tuple[Value, ...]
@@ -131,11 +134,11 @@ class Nest(NamedTuple):
 
     @property
     def accesses(self) -> list[Access]:
-        """Those that it loads."""
+        """The accesses of its loads."""
         return accesses_under([*self.results, *self.anchors])
 
     def accesses_after(self, anchors: Sequence[Value]) -> list[Access]:
-        """Those that follow the anchors, such as a residual's: the loads, and then the stores."""
+        """The accesses of the loads that follow the anchors, as a residual's does, and stores."""
         loads = [x.attr.of for x in walk(self.results, anchors) if x.op == "load"]
         return list(dict.fromkeys([*loads, *(store.access for store in self.stores)]))
 
@@ -172,7 +175,7 @@ def accesses_under(values: Sequence[Value]) -> list[Access]:
 def loops_under(values: Sequence[Value], rank: int) -> tuple[bool, ...]:
     """Which loops the values vary along."""
     order = walk(values)
-    # These have results along loops that none of their loads need vary with.
+    # The results of these ops vary along loops that none of their loads need vary with.
     if any(value.op in ORDERINGS or value.op in ("dot", "window") for value in order):
         return (True,) * rank
     found = {value.attr for value in order if value.op == "coordinate"}

@@ -11,7 +11,7 @@ COMPLEX_RULES: dict[str, Rule] = {}
 
 
 class Primitive:
-    """Call it to build a node. `body` gives the scalar code for real operands."""
+    """A math function. Calling it builds a node, and `body` gives its code for real operands."""
 
     def __init__(self, body: Rule, hlo: str | Rule | None) -> None:
         self.name = body.__name__

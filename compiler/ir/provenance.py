@@ -22,9 +22,9 @@ from compiler.ir.value import Value, observer
 Places = frozenset[Place]
 
 _NOWHERE: Places = frozenset()
-# No line computes these.
+# No line of the program computes these ops.
 _GIVEN = ("input", "number", "state")
-# A kernel that does other work spends nothing on these, which its readers often ask for.
+# These ops cost nothing in a kernel that does other work, so their places are not listed for it.
 _FREE = ("copy", "reshape")
 
 
@@ -52,7 +52,7 @@ class Provenance:
             observer.reset(tokens[1])
 
     def traced(self, values: Iterable[Value], place: Place, given: Iterable[Value] = ()) -> None:
-        """A place has turned the `given` values into these, and made whatever is new in them."""
+        """Notes that a place has read the `given` values, and made whatever is new in `values`."""
         if place != Place():
             self._note_reader(given, place)
             for value in self._claim(values, frozenset([place])):
@@ -66,7 +66,7 @@ class Provenance:
             self._note_maker(value, place)
 
     def closed(self, body: Sequence[Value], results: Sequence[Value], place: Place) -> None:
-        """A loop or a branch has its own place, and those of the values in its open bodies."""
+        """Gives a loop or a branch its own place, and those of the values in its open bodies."""
         self.traced(results, place)
         self._heads.add(place)
         places = self._of(self._varying(body)) | {place}
@@ -85,7 +85,10 @@ class Provenance:
 
     @contextlib.contextmanager
     def within(self, flow: Value) -> Iterator[None]:
-        """Bodies number their inputs alike, so they share values that came from other places."""
+        """Limits kernels to the places of this loop or branch, while its bodies are lowered.
+
+        Bodies number their inputs alike, so they share values that came from other places.
+        """
         outer, self._scope = self._scope, self._in_scope(self._of([flow])) or self._scope
         try:
             yield
@@ -101,7 +104,7 @@ class Provenance:
             self._is_setup = False
 
     def launched(self, entry: str, writes: Collection[Value], reads: Collection[Value]) -> None:
-        """A kernel computes the values that it writes from those that it reads."""
+        """Notes that a kernel computes the values that it writes from those that it reads."""
         computed = [*writes, *self._varying(walk(writes, {*reads} - {*writes}))]
         work = [
             x for x in computed if x.op not in _FREE and (x in writes or not self._is_common(x))
@@ -148,7 +151,7 @@ class Provenance:
                 self._readers[self._makers[operand]].add(place)
 
     def _varying(self, values: Sequence[Value]) -> list[Value]:
-        """Leaves out constants, each of which is one value for all the places that use it."""
+        """The values that depend on an input. A constant is shared by all places that use it."""
         for x in walk(values, self._reads_input):
             self._reads_input[x] = x.op in _GIVEN or any(map(self._reads_input.get, x.args))
         return [x for x in values if self._reads_input[x]]

@@ -84,7 +84,10 @@ def rewrite(roots: Sequence[Value], rule: Callable[[Value], Value | None]) -> tu
 
 
 def in_place_of(old: Iterable[Value], new: Values) -> Values:
-    """The new values, noted as the old ones' replacements. Only a graph's roots need this."""
+    """Gives `new`, having told any observer that its values replace the old ones.
+
+    A pass needs this only for a graph's roots. Other replacements show when a reader is rebuilt.
+    """
     if watching := observer.get():
         for pair in zip(old, new, strict=False):
             watching.replaced(*pair)

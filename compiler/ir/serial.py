@@ -56,7 +56,7 @@ class Check(NamedTuple):
 
 
 class Spend(NamedTuple):
-    """Count this much work. Every so often the kernel then sees whether it must stop."""
+    """Adds to the count of work done. At intervals of that count, the kernel polls for a stop."""
 
     work: Value
 
@@ -116,7 +116,7 @@ def blocks_of(statement: Statement) -> Sequence[Statements]:
 
 
 def each_statement(statements: Statements) -> Iterator[Statement]:
-    """Outer ones first, in the order that they are written."""
+    """Every statement at any depth, in the order that they are written."""
     for statement in statements:
         yield statement
         for block in blocks_of(statement):
@@ -124,7 +124,7 @@ def each_statement(statements: Statements) -> Iterator[Statement]:
 
 
 def own_values(statement: Statement) -> list[Value]:
-    """Its variables and expressions, without those of the statements in it."""
+    """A statement's variables and expressions, without those of the statements inside it."""
     items = [x for field in statement for x in (field if type(field) is tuple else [field])]
     return [x for x in items if isinstance(x, Value)]
 
@@ -184,19 +184,23 @@ def depends_on(values: Sequence[Value], variables: Container[Value]) -> bool:
 
 
 def step_along(position: Value, counter: Value, varying: Container[Value]) -> int | None:
-    """From one lane's position to the next one's, if that is a constant."""
+    """The distance from one lane's position to the next one's, if that is a constant."""
     terms = linear(position).terms
     others = [x for x in terms if x is not counter]
     return None if depends_on(others, varying) else terms.get(counter, 0)
 
 
 class SerialNest(NamedTuple):
-    """The buffers are those that it only reads, those that it writes, and then the status word."""
+    """A kernel of statements.
+
+    Its buffers are those that it only reads, those that it writes, and then the status word.
+    """
 
     buffers: tuple[DType, ...]
     read_only: int
     statements: Statements
-    # Temporaries come last among those written. These arguments are the length of a task's part.
+    # Temporaries are the last buffers written, and each task has its own part of each. These are
+    # the arguments that give those parts' lengths.
     parts: tuple[str, ...]
     # Whether tasks share the trips of its last statement, which is then an independent `For`.
     is_shared: bool

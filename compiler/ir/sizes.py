@@ -20,7 +20,7 @@ from compiler.ir.rewrite import walk
 
 # Sizes of 0 and 1 change a program's structure, so they are planned as plain ints.
 LEAST_SYMBOL = 2
-# How the name begins of a symbol for a number that a run has given.
+# The prefix of a symbol's name if it stands for a reading, which is a size that data decided.
 READING = "reading "
 
 Function = Literal["symbol", "floordiv", "mod", "min", "max", "bit_length", "power_of_two"]
@@ -45,6 +45,7 @@ class Atom(NamedTuple):
 
     function: Function | Callable[..., int]
     operands: tuple[Any, ...]
+    # Its value in the request that is being planned.
     hint: int
     named: bool
 
@@ -97,7 +98,7 @@ class SizeTrace:
         return self.size({(self._numbers[key],): 1})
 
     def size(self, terms: Polynomial) -> int:
-        """Equal polynomials are one object, and a constant one is a plain int."""
+        """The size that a polynomial stands for. Equal ones are one object, or a plain int."""
         terms = {monomial: factor for monomial, factor in terms.items() if factor}
         if not any(terms):
             return terms.get((), 0)
@@ -141,7 +142,10 @@ class SizeTrace:
         return value_of
 
     def needed_for(self, number: int, known: Container[int]) -> list[int]:
-        """An atom, after those in its operands. They nest as deep as a model is long."""
+        """An atom's number, after those of the atoms in its operands that are not yet `known`.
+
+        Atoms nest as deep as a model is long, so they cannot be followed by recursion.
+        """
         return walk([number], known, self._inner.__getitem__)
 
     def proves(self, size: Symbolic, relation: Relation) -> bool:
@@ -152,6 +156,7 @@ class SizeTrace:
         return relation == "!=" and any(_at_least(self.lowest(x), 1) for x in (size, -size))
 
     def assume(self, size: Symbolic, relation: Relation, pins: bool = False) -> None:
+        """Records a guard that the size stands in this relation to 0, unless that is proved."""
         if not self.proves(size, relation):
             self.guards.append(SizeGuard(size, relation, pins))
             match [(monomial, factor) for monomial, factor in size.terms.items() if monomial]:
@@ -290,7 +295,7 @@ def has_symbols(item: object) -> bool:
 
 
 def hint_of(size: int) -> int:
-    """The size's value in this request, with no guard: only for choices that are right anyway."""
+    """The size's value in this request. It adds no guard, so it may only steer harmless choices."""
     return size.hint if isinstance(size, Symbolic) else size
 
 
@@ -469,7 +474,7 @@ def _is_real(value: object) -> bool:
 
 
 def _beside_number(function: Callable[[Any, Any], Any], size: Symbolic, other: Any) -> int:
-    """With a float, a size is just its value. Other types know better what to do with one."""
+    """Arithmetic with a non-integer. A float takes the size's value, and other types decide."""
     is_number = _is_real(other) or isinstance(other, complex)
     result: int = function(int(size), other) if is_number else NotImplemented
     return result

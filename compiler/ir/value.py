@@ -31,7 +31,7 @@ if hasattr(os, "register_at_fork"):  # A client may be on Windows.
 
 
 class Observer(Protocol):
-    """It follows values through the passes, as `provenance.py` does."""
+    """It follows values through the passes, as `ir/provenance.py` does."""
 
     def rebuilt(self, old: Value, new: Value) -> None: ...
     def replaced(self, old: Value, new: Value) -> None: ...
@@ -172,6 +172,7 @@ class Value:
 def node(
     op: str, dtype: DType, args: tuple[Value, ...] = (), attr: Hashable = None, shape: Shape = ()
 ) -> Value:
+    """The one value with these fields, which is made if it does not exist yet."""
     key = (op, dtype, args, attr, shape)
     value = _interned.get(key)
     if value is None:
@@ -223,11 +224,15 @@ def common_shape(shapes: list[Shape]) -> Shape:
 
 
 def padded(shape: Shape, rank: int) -> Shape:
+    """The shape with sizes of 1 before it, up to this rank."""
     return (1,) * (rank - len(shape)) + shape
 
 
 def is_shape(x: Value, shape: Shape) -> bool:
-    """The ranks go first, as comparing unrelated sizes would guard on their being different."""
+    """Whether `x` has this shape.
+
+    The ranks are compared first, as comparing unrelated sizes would add a guard that they differ.
+    """
     return len(x.shape) == len(shape) and x.shape == shape
 
 

@@ -1,4 +1,4 @@
-"""What must hold of each stage. A failure is a fault of ours, caught before it reaches LLVM."""
+"""What must hold of each stage. A failure is a bug in the compiler, caught before LLVM sees it."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from compiler.ir.primitive import PRIMITIVES
 from compiler.ir.rewrite import walk
 from compiler.ir.value import Value
 
-# Their operands need not have their own shape.
+# The operands of these ops may differ in shape from their results.
 _SHAPED = ops_of(Family.MOVEMENT, Family.ANCHOR, Family.SLICING, Family.CONTROL)
 _PRIMITIVE = Kind(Family.ARITHMETIC, Stage.HLO | Stage.LHLO)
 

@@ -13,7 +13,7 @@ from compiler.math.floats import at_least, at_most
 from compiler.math.log import log1p, log1p_fraction
 from compiler.math.piecewise import piecewise
 
-# Below minus this, both forms of GELU are zero in both formats.
+# Below the negative of this, both forms of GELU are zero in float32 and float64.
 GELU_UNDERFLOW = 39
 
 

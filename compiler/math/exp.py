@@ -21,18 +21,18 @@ from compiler.math.wide import Wide, fast_two_sum
 
 
 def count_doublings(x: Value, offset: int) -> Whole:
-    """n, with `offset` added to its bits."""
+    """The n of x = n ln 2 + r, with `offset` added to its bits."""
     return nearest_whole(x, 1 / math.log(2), offset)
 
 
 def remainder(x: Value, n: Whole) -> Value:
-    """r, rounded once."""
+    """The r of x = n ln 2 + r, rounded once."""
     head, tail = LN2[x.dtype]
     return fma(n.value, -tail, fma(n.value, -head, x))
 
 
 def saturation(dtype: DType) -> float:
-    """Far past overflow and underflow, and still in the range of `scale`."""
+    """A size of x at which e^x has long overflowed or underflowed, but that `scale` can take."""
     return 1.35 * dtype.exponent_bias
 
 

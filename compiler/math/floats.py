@@ -26,7 +26,7 @@ def flip_sign(x: Value, bits: Value) -> Value:
 
 
 def at_most(x: Value, limit: float) -> Value:
-    """Keeps NaN, and is cheaper than `minimum`."""
+    """The lesser of x and a limit. It keeps NaN, and is cheaper than `minimum`."""
     return select(x > limit, limit, x)
 
 
@@ -68,7 +68,7 @@ def scale(x: Value, twice_biased: Value) -> Value:
 
 
 def scaled_by(product: Value) -> tuple[Value, Value] | None:
-    """If it is `scale` by the bits of `nearest_whole`: its x, and its n as a float."""
+    """Recognises `scale` by the bits of a `nearest_whole`. Gives its x, and its n as a float."""
     match product.args:
         case Value("mul", (x, _)), Value("bitcast", (Value("sub", (Value("shl", (bits, _)), _)),)):
             shifter = const(1.5 / x.dtype.epsilon + 2 * x.dtype.exponent_bias, x.dtype)

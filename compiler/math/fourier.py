@@ -51,7 +51,7 @@ _LONGEST_TWIDDLES = 1024
 
 
 def transform(x: Value, sign: int, kept: int | None = None) -> Value:
-    """Of a complex tensor. With `kept`, only that many of the first frequencies are computed."""
+    """The transform of a complex tensor. With `kept`, only that many frequencies are computed."""
     batches, length, inner = x.shape
     kept = kept or length
     if length == 1:
@@ -106,7 +106,7 @@ def transform_to_real(x: Value, length: int) -> Value:
 
 
 def _untangled(z: Value, mirrored: Value, length: int, sign: int) -> Value:
-    """Between a real signal's spectrum, and that of its even and odd samples as one signal."""
+    """Converts between a real signal's spectrum and that of its even + i * odd samples."""
     roots = stored(_roots(iota(z.shape, 1, INT64), length, sign, z.dtype))
     odd = plain_times(z - mirrored, roots)
     return z + mirrored + make_complex(imag(odd) * -sign, real(odd) * sign)

@@ -77,7 +77,7 @@ def log1p_finite(x: Value, doubled: Value | None = None) -> Value:
 
 
 def log1p_fraction(x: Value) -> Value:
-    """The same for 0 <= x <= 1, where e is 0 or 1."""
+    """log(1 + x) for 0 <= x <= 1, where e is 0 or 1."""
     exponent = select(x > 2 * _START - 1, const(1, x.dtype), 0)
     return _combine(select(x > 2 * _START - 1, fma(x, 0.5, -0.5), x), exponent)
 

@@ -12,7 +12,7 @@ from compiler.math.wide import Wide, fast_two_sum, times
 
 
 class Reduced(NamedTuple):
-    """n, of which only the two low bits count, and r."""
+    """An angle as n pi/2 + r. Only the two low bits of n count."""
 
     quadrant: Value
     r: Wide

@@ -26,7 +26,7 @@ def cbrt(x: Value) -> Value:
 
 @primitive()
 def hypot(x: Value, y: Value) -> Value:
-    """The sides are scaled near 1 by a power of two. Within 0.51 ulp, unless it is subnormal."""
+    """sqrt(x^2 + y^2), from sides scaled near 1. Within 0.51 ulp, unless it is subnormal."""
     exponent = shared_exponent(x, y)
     a, b = x * two_to(-exponent), y * two_to(-exponent)
     squares = dot(a, a, b, b)

@@ -62,7 +62,7 @@ def times_wide(x: Wide, y: Wide) -> Wide:
 
 
 def over(x: Wide, y: Wide) -> Wide:
-    """Quotients with one divisor share their one division."""
+    """x / y. It multiplies by a reciprocal, so quotients with one divisor share one division."""
     inverse = 1 / y.hi
     hi = x.hi * inverse
     return Wide(hi, fma(-hi, y.lo, fma(-hi, y.hi, x.hi) + x.lo) * inverse)

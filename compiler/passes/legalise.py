@@ -1,4 +1,11 @@
-"""`tf` to `hlo`: each op becomes its definition, and the halves are widened to float32."""
+"""`tf` to `hlo`: each op becomes its definition, and the halves are widened to float32.
+
+Broadcasts become explicit. A half is rounded only at an output, a Cast, a product, or an op that
+works on its own bits:
+
+    Relu(AddV2(x, b)), in float16    ->    t = cast(x, float32) + broadcast(cast(b, float32))
+                                           cast(max(t, 0), float16)
+"""
 
 import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -21,7 +28,7 @@ Definitions = Mapping[str, Callable[..., Value | None]]
 def legalise(
     outputs: Sequence[Value], permission: Permission | None = None, own: Definitions | None = None
 ) -> tuple[Value, ...]:
-    """Halves round only at an output, a Cast, a product, or an op that works on their own bits."""
+    """The outputs in `hlo`. `permission` marks inexact products, and `own` replaces definitions."""
     wide = unrounded(outputs, in_body=False, permission=permission, own=own)
     return in_place_of(outputs, tuple(map(_rounded, wide, outputs)))
 

@@ -1,4 +1,12 @@
-"""Scans, sorts and scatters become the launches that a target makes of them."""
+"""Scans, sorts and scatters become the launches that a target makes of them.
+
+Each depends on the order of its elements, so a long one takes several launches to run in parallel:
+
+    scan(x)          ->    the total of each range, a scan of those, and a scan of each range
+    sort(x)          ->    a sort of each run, and then merges that each double the runs' length
+    compact(x, m)    ->    a count of each range, and appends from there; or a binary search
+    scatter(...)     ->    the updates in order; or sorted by row, so that each row finds its own
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -72,7 +80,7 @@ def lower_ordering(outputs: Sequence[Value], rules: OrderingRules) -> Sequence[V
 
 
 def _scan(scan: Value, splits_for: Callable[[int, int, bool], int]) -> Value:
-    """A float product keeps its exponent apart, as a range's own product may be out of range."""
+    """A scan's launches. A float product keeps its exponent apart, as a range's may overflow."""
     (x,), (combiner, axis) = scan.args, scan.attr
     if combiner != "mul" or x.dtype.is_integer:
         return _running({combiner: x.dtype}, (x,), axis, splits_for)[0]
@@ -88,7 +96,7 @@ def _running(
     axis: int,
     splits_for: Callable[[int, int, bool], int],
 ) -> tuple[Value, ...]:
-    """A long scan takes its ranges' totals, scans those, and starts each range from one of them."""
+    """The running results. A long scan starts each range from a scan of the ranges' totals."""
     shape, length = terms[0].shape, terms[0].shape[axis]
     starts = [_start(name, dtype) for name, dtype in results.items()]
     splits = splits_for(terms[0].size // length, length, math.prod(shape[axis + 1 :]) == 1)
@@ -113,7 +121,7 @@ def _running(
 
 
 def _start(name: Combiner, dtype: DType) -> Value:
-    """-0 is what leaves every float unchanged."""
+    """The value that a scan starts from. A float sum starts from -0, which changes no float."""
     if name == "add" and not dtype.is_integer:
         return const(complex(-0.0, -0.0) if dtype.kind == "complex" else -0.0, dtype)
     return const(name == "mul.scaled", dtype) if "." in name else identity(name, dtype)
@@ -122,7 +130,7 @@ def _start(name: Combiner, dtype: DType) -> Value:
 def _totals(
     results: dict[Combiner, DType], terms: tuple[Value, ...], axis: int, ranges: int, chunk: int
 ) -> list[Value]:
-    """Those of the first ranges, each of which has `chunk` terms."""
+    """The totals of the first `ranges` ranges, each of which has `chunk` terms."""
     outer, inner = terms[0].shape[:axis], terms[0].shape[axis + 1 :]
     taken = scaled_reductions("add", terms[0]) if "add" in results else results
     whole = [take_span(x, axis, Span(0, ranges * chunk)) for x in terms]
@@ -183,9 +191,9 @@ def _scatter_in_order(scatter: Value, stands_alone: bool) -> Value:
 
 
 def _computed_for(x: Value, span: Span) -> Value:
-    """A span of the flat elements, from just those spans of whatever they follow elementwise.
+    """A span of the flat elements, computed from only that span of its elementwise operands.
 
-    Launches that take spans of one value would have it stored whole. These share no work.
+    If each launch took its span of the one value `x`, fusion would store all of `x`.
     """
 
     def follows(value: Value) -> Sequence[Value]:
@@ -217,7 +225,7 @@ def _range_counts(mask: Value) -> Value:
 
 
 def _counted_by_ranges(outputs: Sequence[Value]) -> Sequence[Value]:
-    """The count of a long mask that is compacted follows from its ranges', and saves a pass."""
+    """Takes the count of a long compacted mask from its ranges' counts, which saves a pass."""
     order, counts = walk(outputs), {}
     masks = {x.args[0] for x in order if x.op == "compact" and x.size > _MOST_IN_ONE_RANGE}
     for value in order:

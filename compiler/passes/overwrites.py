@@ -26,12 +26,12 @@ from compiler.ir.value import Value
 STEPS = FLOW | {"serial"}
 
 _labels = itertools.count()
-# Finding a branch's overwrites goes through those of all the branches within it.
+# Each branch's overwrites are cached, as finding them goes through all the branches within it.
 _taken = weakref.WeakKeyDictionary[Value, dict[int, int]]()
 
 
 def underlying(value: Value) -> Value:
-    """The value without the ops that leave its memory as it is."""
+    """The value under any reshapes and trims, which leave its memory as it is."""
     while value.op in ("reshape", "trim"):
         value = value.args[0]
     return value
@@ -55,6 +55,7 @@ def _is_update(value: Value) -> bool:
 
 
 def _taken_by_both_arms(branch: Value) -> dict[int, int]:
+    """`overwritten` for a branch: the results that both arms leave in one operand's buffer."""
     origins = [[buffer_owner(x) for x in arm] for arm in branch.attr]
     pairs = reversed(list(enumerate(zip(*origins, strict=True))))
     taken = {x.attr: at for at, (x, y) in pairs if x is y and x.op == "input" and x.attr > 0}
@@ -71,7 +72,7 @@ def _writer_of(value: Value) -> tuple[Value, int] | None:
 
 
 def buffer_owner(value: Value) -> Value:
-    """The value whose buffer this one has, if every update on the way is in place."""
+    """The value that first had this one's buffer, if every update on the way is in place."""
     value = underlying(value.args[0] if value.op == "appended" else value)
     while found := _writer_of(value):
         value = underlying(found[0].args[found[1]])
@@ -79,6 +80,7 @@ def buffer_owner(value: Value) -> Value:
 
 
 def is_in_memory(value: Value) -> bool:
+    """Whether the value is in a buffer that no fused kernel has to fill."""
     if value.op == "result":
         return value.args[0].op in STEPS
     return value.op in ("input", "appended") or _is_update(value)
@@ -142,7 +144,7 @@ class _Order:
         return self._rebuilt()
 
     def _advance(self) -> list[Value]:
-        """Compute all that needs no further writer. Gives the writers that could go next."""
+        """Marks as done all that needs no further writer. Gives the writers that could go next."""
         ready = []
         for value in self.waiting:
             if value not in self.done and all(x in self.done for x in value.args):

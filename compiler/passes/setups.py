@@ -1,4 +1,10 @@
-"""What depends on a model's weights alone is computed once, by set-ups, and then is an input."""
+"""What depends on a model's weights alone is computed once, by set-ups, and then is an input.
+
+A device keeps a set-up's result in place of the weights, so one that is much larger is not made.
+
+    y = x @ pack(w * s)    ->    set-up: p = pack(w * s)
+                                 y = x @ p
+"""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple

@@ -1,4 +1,10 @@
-"""A long reduction becomes two: partial results that are computed side by side, and theirs."""
+"""A long reduction becomes two: partial results that are computed side by side, and theirs.
+
+That gives work to every core when there are few results. The target chooses the number of splits.
+
+    sum(x)    ->    partials = the sum of each range of x
+                    sum(partials)
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,8 +17,8 @@ from compiler.passes.scalar.cost import work_per_term
 from compiler.passes.scalar.rescale import scaled_reductions
 from compiler.request import Shape
 
-# From the number of results, the terms in each, whether terms are adjacent in memory, and the most
-# instructions that a term may take.
+# Gives the number of splits, from the number of results, the terms in each, whether terms are
+# adjacent in memory, and the most instructions that a term may take.
 SplitRule = Callable[[int, int, bool, int], int]
 
 _MOST_PARTIALS = 1 << 16

@@ -33,7 +33,10 @@ class _Found(NamedTuple):
 
 
 class Growing:
-    """A graph's appends. They all start from one length, and end at another."""
+    """Finds a graph's appends, and rewrites them to be made in place if the request has room.
+
+    The appends that it takes all start from one length and end at another.
+    """
 
     def __init__(self, graph: Graph, request: Request, is_part: bool) -> None:
         self._found: list[_Found] = []
@@ -44,6 +47,7 @@ class Growing:
         self._graph, self._room = graph, request.room if self._found else 0
 
     def _suits(self, found: _Found) -> bool:
+        """Whether it grows an input of its own, between the same lengths as the others."""
         return all(x.past is not found.past for x in self._found) and all(
             all(map(is_same_formula, _lengths(x), _lengths(found))) for x in self._found[:1]
         )
@@ -56,7 +60,11 @@ class Growing:
 
     @property
     def graph(self) -> Graph:
-        """With room, its last outputs are the new parts, and stand-ins take the wholes' places."""
+        """The graph to lower.
+
+        With room, its last outputs are the new parts, and each joined tensor is replaced by a
+        stand-in input, which `in_place` replaces in its turn.
+        """
         if not self._room:
             return self._graph
         graph = self._graph
@@ -70,7 +78,7 @@ class Growing:
         return Graph(tuple(inputs), tuple(outputs), tuple(results), ranked=True)
 
     def in_place(self, hlo: Sequence[Value]) -> Sequence[Value]:
-        """From the `hlo` of `graph`. Its last outputs become the buffers, once they are written."""
+        """Rewrites the `hlo` of `graph`, so that its last outputs are the buffers once written."""
         if not self._room:
             return hlo
         count = len(self._graph.outputs) - len(self._found)
@@ -93,6 +101,7 @@ class Growing:
 
 
 def _as_append(position: int, output: Value, request: Request) -> _Found | None:
+    """The output as an append, if it joins something to an input along an axis of named size."""
     joined, condition = output, None
     if output.op == "SelectV2" and not output.args[0].shape:
         condition, joined, _ = output.args
@@ -115,6 +124,10 @@ def _stand_in(found: _Found) -> Value:
 
 
 def _part(buffer: Value, shape: Shape, axis: int, start: int = 0) -> Value:
-    """`view` would compare the length with the room, and so make a plan for their being equal."""
+    """A part of a buffer.
+
+    It is not built by `view`, which would compare its length with the room, and so need another
+    plan for when the two are equal.
+    """
     coordinates = [Coordinate.along(at, start if at == axis else 0) for at in range(len(shape))]
     return node("view", buffer.dtype, (buffer,), View(tuple(coordinates)), shape)

@@ -1,7 +1,8 @@
 """Plans as formulas in their sizes, so that a new shape costs an evaluation and not a planning.
 
 A program is planned with symbols for the sizes that the request names or, if it names none, for
-those that have been seen to vary. The plan and its guards then become a template.
+those that have been seen to vary. The plan and its guards then become a template. A *family* is the
+requests that differ only in their sizes, with the templates that serve them.
 """
 
 import dataclasses
@@ -34,7 +35,7 @@ _SHORT_TEXT = 200
 class _Member(NamedTuple):
     template: Template
     origin: Origin
-    # Those that it has been read from or written to.
+    # The shelves that it has been read from or written to.
     shelves: "weakref.WeakSet[Any]"
 
 
@@ -62,7 +63,11 @@ os.register_at_fork(after_in_child=_forget)
 def plan_by_template(
     request: Request, target: str, limits: Limits, shelf: Shelf | None = None
 ) -> Plan:
-    """With a shelf, a template that this process lacks is looked for there, or else put there."""
+    """The request's plan, from a template if there is one.
+
+    With a shelf, a template that this process lacks is looked for there, or else made and put
+    there.
+    """
     sizes, key = sizes_of(request), family_of(request, target, limits)
     # One op is planned as quickly as it could be fetched.
     shelved = Shelved(shelf, key, target) if shelf and request.program.op is None else None
@@ -126,7 +131,7 @@ def planned_again(plan: Plan, origin: Origin) -> Plan:
 
 
 def family_of(request: Request, target: str, limits: Limits) -> HashedKey:
-    """It is the same for requests that differ only in their sizes."""
+    """A key that is the same for requests that differ only in their sizes."""
     operands = [
         x if x.constant else (x[:2], x.shape and len(x.shape), x[3:])
         for x in _with_values(request, lambda _name, _size: None).operands
@@ -157,12 +162,13 @@ def _shelve(member: _Member, result: Plan | ValueRequest, shelved: Shelved) -> N
 
 
 def _is_quick_to_plan(plan: Plan) -> bool:
-    """A short formula for one kernel is planned in about the time that storing it would take."""
+    """Whether it is a short formula for one kernel, which is as quick to plan as to store."""
     is_short = 0 < len(plan.request.program.expr or "") <= _SHORT_TEXT
     return is_short and len(plan.kernels) == 1 and not plan.earlier
 
 
 def _alike(sizes: Sequence[int | None], others: Sequence[int | None]) -> tuple[int | None, ...]:
+    """Each size on which the two agree, and None for the others."""
     return tuple(x if x == other else None for x, other in zip(sizes, others, strict=True))
 
 
@@ -177,6 +183,7 @@ def _planned(request: Request, origin: Origin, limits: Limits, trace: SizeTrace)
 
 
 def _fixed(request: Request, origin: Origin) -> Sequence[int | None]:
+    """The `steady` for `with_symbols`. In a request that names some sizes, no other varies."""
     return () if _is_named(request) else origin.steady
 
 
@@ -275,7 +282,7 @@ def _with_values(request: Request, replace: Callable[[str, Any], Any]) -> Reques
 
 
 def sizes_of(request: Request) -> list[int]:
-    """Those that may vary within a family, which a constant operand's may not."""
+    """The sizes that may vary within a family, which a constant operand's may not."""
     shapes = [x.shape for x in request.operands if not x.constant]
     shapes += [(request.room,)] * bool(request.room)
     shapes += [tuple(_sizes_among_values(request, x)) for x in request.operands if x.values]

@@ -60,7 +60,7 @@ class _NotData(Exception):
 
 
 def encode(template: Template, origin: Origin) -> bytes | None:
-    """None if one of its sizes is a Python function of the others."""
+    """The template as JSON, or None if one of its sizes is a Python function of the others."""
     table = _Table(origin)
     try:
         table.row_of((template, origin))
@@ -70,7 +70,7 @@ def encode(template: Template, origin: Origin) -> bytes | None:
 
 
 def decode(text: bytes) -> tuple[Template, Origin] | None:
-    """None if it is no template."""
+    """What `encode` was given, or None if the text is no template."""
     values: list[Any] = []
     try:
         for row in json.loads(text):

@@ -70,14 +70,14 @@ FUNCTIONS: dict[str, Callable[[Any], Any]] = {
 
 
 class Template:
-    """Its result is its last value."""
+    """Instructions that make a plan from a request's sizes. The last one gives the result."""
 
     def __init__(self, constants: Sequence[Any], instructions: Sequence[Instruction]) -> None:
         self.constants, self.instructions = constants, instructions
         self._steps = [(_callable(x), _getter(operands)) for x, operands in instructions]
 
     def __call__(self, request: Request, sizes: Sequence[int]) -> Any:
-        """None if the sizes fail a guard."""
+        """The result for these sizes, or None if they fail a guard."""
         values: list[Any] = [*sizes, request, *self.constants]
         append = values.append
         try:
@@ -89,7 +89,7 @@ class Template:
 
     @classmethod
     def of(cls, result: Plan | ValueRequest, sizes: Sequence[int], trace: SizeTrace) -> "Template":
-        """From what was planned for these sizes, any of which may be symbols of the trace."""
+        """The template of what was planned for these sizes, which may be the trace's symbols."""
         builder = _Builder(trace, len(sizes))
         builder.check(sizes)
         if isinstance(result, ValueRequest):
@@ -100,7 +100,7 @@ class Template:
 
     @classmethod
     def of_guards(cls, sizes: Sequence[int], trace: SizeTrace) -> "Template":
-        """It gives an empty tuple for the sizes that pass the trace's guards."""
+        """A template that gives an empty tuple for the sizes that pass the trace's guards."""
         builder = _Builder(trace, len(sizes))
         builder.check(sizes)
         builder.apply(tuple, ())
@@ -123,7 +123,10 @@ def _getter(positions: tuple[int, ...]) -> Callable[[list[Any]], Sequence[Any]]:
 
 
 class _Builder:
-    """Until the constants have been counted, an instruction's result has a negative position."""
+    """Writes a template.
+
+    Until the constants have been counted, an instruction's result has a negative position.
+    """
 
     def __init__(self, trace: SizeTrace, size_count: int) -> None:
         self._trace, self._request = trace, size_count
@@ -154,6 +157,7 @@ class _Builder:
         return self._instructions.setdefault(instruction, -1 - len(self._instructions))
 
     def check(self, sizes: Sequence[int]) -> None:
+        """Binds the symbols among the sizes, and adds an instruction for each guard."""
         for place, size in enumerate(sizes):
             if isinstance(size, Symbolic) and id(size) not in self._sizes:
                 (((number,), _),) = size.terms.items()
@@ -233,7 +237,10 @@ class _Builder:
 
 
 def _sequel(plan: Plan, steps: Steps, numbers: Sequence[int], trace: SizeTrace) -> Sequel | None:
-    """Inputs that grow and are of one shape stay so, and only the first need be looked at."""
+    """The short template for a decoder's later steps, if the plan grows inputs in place.
+
+    Inputs that grow and have one shape keep one shape, so it takes the sizes of only the first.
+    """
     request, alike = plan.request, dict[object, int]()
     if not (plan.growth and request.room) or any(has_symbols(x.values) for x in request.operands):
         return None

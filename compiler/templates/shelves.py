@@ -14,7 +14,7 @@ _SLOTS = 32
 
 
 class Shelf(Protocol):
-    """It may lose anything at any time, but gives back only what was put under that very key."""
+    """A cache of bytes. It may lose anything, but gives back only what was put under that key."""
 
     def read(self, key: str) -> bytes | None: ...
     def write(self, key: str, value: bytes) -> None: ...
@@ -34,7 +34,7 @@ class Shelved:
                 yield found
 
     def add(self, template: Template, origin: Origin) -> None:
-        """Processes that race may take one slot, which costs the loser a later planning."""
+        """Puts it in the first free slot. If two processes race for that, one template is lost."""
         if (text := encode(template, origin)) is None:
             return
         for key in self._keys:

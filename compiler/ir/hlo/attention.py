@@ -18,10 +18,13 @@ _SPLIT_KEYS = 64
 
 
 class Scoring(NamedTuple):
-    """The node's attribute. A formula's input 0 is a product, and the others are the extras."""
+    """The node's attribute: how a score is computed.
+
+    A formula's input 0 is the product of a query and a key, and the others are the node's extras.
+    """
 
     formula: Value
-    # The same score, for the keys whose mask is known to change nothing.
+    # The formula without its masking steps, for the keys that the mask is known to leave alone.
     open_formula: Value
     # Whether a row whose softmax is NaN has weights of 0 instead, as in PyTorch.
     zeroes_nan: bool
@@ -45,6 +48,7 @@ class KeyRange(NamedTuple):
         return cls(const(0, INT32, scores[:-1]), stop, stop)
 
     def share(self, number: Value, shares: Value) -> "KeyRange":
+        """The part of each range that split `number` takes, when there are `shares` splits."""
         first, whole = self.start & -_SPLIT_KEYS, shares * _SPLIT_KEYS
         length = (maximum(self.stop - first, 0) + (whole - 1)) / whole * _SPLIT_KEYS
         start = first + number * length
@@ -53,7 +57,11 @@ class KeyRange(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """The node's parts. All have the same batches, and the extras have the scores' shape."""
+    """The node's operands, which all have the same batch axes.
+
+    The extras are the further tensors that a score needs, such as a mask, and have the scores'
+    shape.
+    """
 
     q: Value
     k: Value
@@ -73,7 +81,7 @@ class Attention(NamedTuple):
         return node("attention", self.v.dtype, operands, self.scoring, shape)
 
     def scored(self, formula: Value, open_formula: Value) -> "Attention":
-        """With other formulas, and only the extras that those need."""
+        """The same attention with other formulas, and only the extras that those need."""
         inputs = [x for x in walk([formula]) if x.op == "input" and x.attr]
         numbered = {x: node("input", x.dtype, (), at) for at, x in enumerate(inputs, 1)}
         formula, open_formula = substitute([formula, open_formula], numbered)

@@ -51,7 +51,7 @@ def as_given(parameter: Value) -> Value:
 
 
 def weight_of(product: Value, loads: tuple[Value, ...]) -> Value:
-    """In a nest, what stands for the right operand of a `custom_dot`."""
+    """The right operand of a `custom_dot` in a nest, from the loads of its buffers."""
     if not isinstance(product.attr, Codes):
         return loads[0]
     codes, *parameters = loads

@@ -48,6 +48,7 @@ class Arms(NamedTuple):
 
 
 def parameter(position: int, like: Value) -> Value:
+    """A closed body's input at this position, with the type and shape of `like`."""
     return node("input", like.dtype, (), position, like.shape)
 
 
@@ -92,7 +93,10 @@ class TensorLoop(NamedTuple):
         return cls(count, most, trip, tuple(state), initial, opened)
 
     def closed(self, outside: Container[Value]) -> tuple[Value, ...]:
-        """The last state. The values that are `outside` are not computed again in each trip."""
+        """Makes the node, and gives its final state.
+
+        The values in `outside` become operands, and so are not computed again in each trip.
+        """
         for before, after in zip(self.initial, self.following, strict=True):
             if (before.dtype, before.shape) != (after.dtype, after.shape):
                 raise ProgramError(
@@ -112,6 +116,8 @@ class TensorLoop(NamedTuple):
 
 
 class TensorBranch(NamedTuple):
+    """An `if` whose arms use outer values directly."""
+
     condition: Value
     then: tuple[Value, ...]
     otherwise: tuple[Value, ...]
@@ -121,7 +127,10 @@ class TensorBranch(NamedTuple):
         return cls(branch.args[0], *(applied(arm, branch.args) for arm in branch.attr))
 
     def closed(self, outside: Container[Value]) -> tuple[Value, ...]:
-        """The results. All but the values that are `outside` is computed only in its own arm."""
+        """Makes the node, and gives its results.
+
+        The values in `outside` become operands. Any other is computed only if its arm is taken.
+        """
         for x, y in zip(self.then, self.otherwise, strict=True):
             if (x.dtype, x.shape) != (y.dtype, y.shape):
                 raise ProgramError(
@@ -149,6 +158,8 @@ def applied(
 def _captured(
     results: Sequence[Value], own: Container[Value], outside: Container[Value]
 ) -> list[Value]:
+    """The outer values that an open body reads, which its node must take as operands."""
+
     def is_captured(x: Value) -> bool:
         return x not in own and (x.op in ("input", "number", "state") or x in outside)
 

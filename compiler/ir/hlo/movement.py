@@ -39,6 +39,7 @@ class View(NamedTuple):
 
 
 def view(x: Value, shape: Shape, coordinates: Sequence[Coordinate], padded: bool = False) -> Value:
+    """A tensor of `shape` that reads `x` at these coordinates, one for each axis of `x`."""
     if 0 in shape:
         return const(0, x.dtype, shape)
     if x.op == "const":
@@ -106,7 +107,7 @@ def reverse(x: Value, axes: Sequence[int]) -> Value:
 
 
 def index_dtype(size: int) -> DType:
-    """Holds any difference between two positions on an axis of this size."""
+    """A signed type that holds the difference of any two positions on an axis of this size."""
     return INT32 if size < 2**30 else INT64
 
 
@@ -213,7 +214,10 @@ def narrowed(x: Value, dtypes: Container[DType]) -> Value | None:
 
 
 def half_factor(x: Value, half: DType) -> Value:
-    """A float32 operand, rounded before it is moved or padded, so that a product loads the half."""
+    """A float32 operand of a product, rounded to a half.
+
+    It is rounded before it is moved or padded, so that the product's kernel loads the half.
+    """
     moves = []
     while x.op in ("reshape", "broadcast", "view") or (x.op == "pad" and is_zero(x.args[2])):
         moves.append(x)
@@ -246,7 +250,7 @@ def is_dense(x: Value) -> bool:
 
 
 def stored_unless_dense(x: Value) -> Value:
-    """For a kernel that indexes its buffer. A widened half is stored as the half."""
+    """`x` in row-major order, for a kernel that indexes its buffer. A half is stored as one."""
     if is_dense(x):
         return x
     half = narrowed(x, HALF)
@@ -259,9 +263,11 @@ def stored_within(x: Value, part: Value) -> Value:
 
 
 def gather(x: Value, positions: Sequence[int | Value], shape: Shape) -> Value:
-    """For each axis of `x`, the result's axis that it follows, or a tensor of positions along it.
+    """Elements of `x` at positions that may be computed.
 
-    Those broadcast to `shape`. One that is out of range gives some element of the axis.
+    For each axis of `x`, `positions` has the result's axis that it follows, or a tensor of
+    positions that broadcasts to `shape`. A position that is out of range gives some element of the
+    axis.
     """
     if math.prod(shape) == 0 or x.size == 0:
         return const(0, x.dtype, shape)
@@ -279,7 +285,7 @@ def wrapped(indices: Value, size: int) -> tuple[Value, Value]:
 
 
 def check(x: Value, is_wrong: Value, fault: Fault = OUT_OF_RANGE) -> Value:
-    """`x`. Computing an element for which something is wrong sets the plan's status word."""
+    """`x`, with a test: computing an element where `is_wrong` is true sets the status word."""
     return combine("check", x.dtype, (x, is_wrong), fault)
 
 

@@ -73,7 +73,7 @@ def compact(x: Value, mask: Value) -> Value:
 
 
 def range_length(length: int, splits: int) -> int:
-    """The terms in each range of a scan but the last, which make whole vectors."""
+    """The number of terms in each range of a split scan but the last. They fill whole vectors."""
     return round_up(ceil_div(length, splits), 16)
 
 
@@ -127,9 +127,10 @@ def partition_point(sequence: Value, shape: Shape, is_before: Callable[[Value], 
 
 
 def scatter(tensor: Value, positions: Value, updates: Value, update: Update) -> Value:
-    """The tensor once each row of a matrix of updates has met its row at a vector's position.
+    """The tensor after each row of the matrix `updates` has been applied to one of its rows.
 
-    The tensor's rows are as long as the updates'. A position one past the last drops its update.
+    `positions` has that row's number for each update, and one past the last row drops the update.
+    The tensor is taken as a matrix whose rows are as long as the updates.
     """
     if updates.size == 0 or tensor.size == 0:
         return tensor

@@ -23,6 +23,8 @@ from compiler.request import Request, Shape
 
 
 class Rows(NamedTuple):
+    """Each element belongs to one row of the batch."""
+
     # The distance along the batch's axis from one row to the next, or None if the tensor only
     # repeats along that axis, so that any distance will do.
     step: int | None
@@ -58,7 +60,10 @@ _COMBINED = Mixed("it combines the rows, in a sum, a maximum, a product or a sor
 
 
 class Batch:
-    """The arithmetic of sizes that may hold the batch's, which is 1 if it is no symbol."""
+    """Arithmetic on sizes that may have the batch's size as a factor.
+
+    That size is a symbol, unless the batch has just one row.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -125,7 +130,10 @@ def batch_of(request: Request) -> Batch | None:
 def layout_of(
     value: Value, operands: Sequence[Layout], bounds: Sequence[Bounds | None], batch: Batch
 ) -> Layout:
-    """For any op but an input, a loop or a branch. The bounds are its operands', then its own."""
+    """A value's layout from its operands', for any op but an input, a loop or a branch.
+
+    `bounds` has those of its operands, and then its own.
+    """
     if mixed := next((x for x in operands if isinstance(x, Mixed)), None):
         return mixed
     if not batch.fits(value.shape):
@@ -161,7 +169,7 @@ def layout_of(
 
 
 def together(layouts: Sequence[Layout]) -> Rows | Mixed:
-    """For a result that takes the same row of each."""
+    """The layout of a result that takes the same row from each of several operands."""
     found = REPEATED
     for layout in layouts:
         if isinstance(layout, Mixed | Numbered):
@@ -197,7 +205,10 @@ def _moved(value: Value, rows: Layout, axis: int, batch: Batch) -> Layout:
 
 
 def _reshaped(rows: Rows, before: Shape, after: Shape, batch: Batch) -> Layout:
-    """The shapes start at the batch's axis. A row keeps its distance in the flat tensor."""
+    """The layout after a reshape, which keeps the distance between rows in the flat tensor.
+
+    Both shapes start at the batch's axis.
+    """
     after = batch.row_shape(after)
     low, high, new_low, new_high = (math.prod(x[n:]) for x in (before, after) for n in (1, 0))
     if rows.step is None and _divides(low, new_low) and _divides(new_high, high):
@@ -239,7 +250,7 @@ def _scattered(value: Value, operands: Sequence[Layout], axis: int, batch: Batch
 
 
 def _numbered(value: Value, operands: Sequence[Layout], bounds: Sequence[Bounds | None]) -> Layout:
-    """A result has bounds only if it cannot wrap."""
+    """The layout of arithmetic on row numbers. A result with no bounds may have wrapped around."""
     known = [
         x if isinstance(x, Numbered) else within and Numbered(x or REPEATED, 0, within)  # type: ignore[arg-type]
         for x, within in zip(operands, bounds, strict=False)
@@ -264,7 +275,7 @@ def _numbered(value: Value, operands: Sequence[Layout], bounds: Sequence[Bounds 
 
 
 def bounds_of(value: Value, operands: Sequence[Bounds | None]) -> Bounds | None:
-    """For integers that come from sizes and are never negative, and for comparisons of those."""
+    """The range of integers that come from sizes and are never negative, or of their comparison."""
     if value.dtype.kind not in ("signed", "unsigned", "bool"):
         return None
     match value.op, operands:

@@ -69,12 +69,12 @@ def fill_tail(x: Value, axis: int, length: Value, fill: Value) -> Value:
 
 
 def nonzero(mask: Value) -> Value:
-    """Past the number of true elements it is unspecified."""
+    """The positions of a vector's true elements, in order. The rest is unspecified."""
     return node("nonzero", INT64, (mask,), None, mask.shape)
 
 
 def compress(x: Value, mask: Value) -> Value:
-    """Past the number of true elements it is unspecified."""
+    """A vector's elements where the mask is true, in order. The rest is unspecified."""
     return node("compress", x.dtype, (x, mask), None, x.shape)
 
 
@@ -94,6 +94,7 @@ def _steps(box: Sequence[Stretch]) -> tuple[int, ...]:
 
 
 def expanded(outputs: Sequence[Value]) -> tuple[Value, ...]:
+    """The outputs with this module's ops restated as gathers and selects."""
     return rewrite(outputs, expansion)
 
 
@@ -117,7 +118,7 @@ def expansion(value: Value) -> Value | None:
 
 
 def _gathered(x: Value, box: Sequence[Stretch]) -> Value:
-    """Each start that varies picks one of the boxes that could be meant.
+    """A slice as a gather from a view of all the boxes that its starts could pick.
 
     The gather's position is then the same for every element, so neighbours are loaded together.
     """
@@ -136,6 +137,7 @@ def _gathered(x: Value, box: Sequence[Stretch]) -> Value:
 
 
 def _selected(x: Value, part: Value, box: Sequence[Stretch]) -> Value:
+    """An update as a select between the part and the tensor, at every element of the tensor."""
     if all(at.start.op == "count" and at.is_full for at in box):
         part = reverse(part, [axis for axis, at in enumerate(box) if at.step < 0])
         starts = [at.start.attr + (at.bound - 1) * min(at.step, 0) for at in box]

@@ -7,7 +7,8 @@ from compiler.dtypes import INT64, DType
 from compiler.ir.value import Value, broadcast, combine, common_shape, const, is_shape, node
 from compiler.request import Precision, Shape
 
-# Those with a dot arise after `hlo`: see `passes/rescale.py` and `passes/split.py`.
+# The combiners with a dot in their names are made by `passes/scalar/rescale.py` and
+# `passes/split.py`.
 Combiner = Literal[
     "add",
     "mul",
@@ -50,11 +51,12 @@ class Panels(NamedTuple):
 
 # A sum of more products of bytes than this, each less its zero point, could overflow int32.
 MOST_BYTE_PRODUCTS = (2**31 - 1) // 255**2
-# One tile this deep is too long a task, where a reduction can be split.
+# A deeper product runs as a reduction, which can be split. One tile would be too long a task.
 DEEPEST_TILED = 1 << 24
 
 
-# The attribute of a cast that widens an operand for a product of halves, and not one of float32s.
+# The attribute of a cast that widens an operand of a product of halves. It tells that product from
+# one of float32s, whose operand only happens to come from a half.
 HALF_FACTOR = "factor"
 # The same, in `hlo` only, where the program's own Cast has rounded the operand.
 CAST_FACTOR = "cast factor"
@@ -93,7 +95,7 @@ def identity(combiner: Combiner, dtype: DType, shape: Shape = ()) -> Value:
 
 
 def sum_of_one(term: Value) -> Value:
-    """A sum starts from 0, so that it is never -0.0, however few its terms."""
+    """The sum of one term. A sum starts from 0, so that it is never -0.0."""
     return term + 0 if term.dtype.kind in ("float", "complex") else term
 
 
@@ -107,7 +109,7 @@ def reduce(x: Value, combiner: Combiner, axes: Shape) -> Value:
 
 
 def mean(x: Value, axes: Shape) -> Value:
-    """One node, as the sum may be out of range where the mean is not. Its last operand divides."""
+    """A mean is one node, as the sum may overflow where it does not. Its last operand divides."""
     total = reduce(x, "add", axes)
     terms = math.prod(x.shape[axis] for axis in axes)
     if x.size == 0 or terms == 1:

@@ -49,7 +49,7 @@ def halved(padding: int) -> tuple[int, int]:
     return padding // 2, padding - padding // 2
 
 
-# By axis, in order.
+# How a window slides along each of its axes, in the order of those axes.
 Slides = Mapping[int, Slide]
 
 
@@ -82,7 +82,7 @@ def with_padding(x: Value, slides: Slides, fill: Value) -> Value:
 
 
 class Tap(NamedTuple):
-    """One place in a window, or with no `offsets` all of them, along further axes."""
+    """One position within every window. With no `offsets` it is all of them, along further axes."""
 
     results: Shape
     window: Shape
@@ -98,11 +98,11 @@ class Tap(NamedTuple):
         return const(self.offsets[number], dtype)
 
     def per_result(self, x: Value) -> Value:
-        """A value that is the same all over a window."""
+        """A tensor with an element for each result, shaped to broadcast over the window."""
         return tensor.reshape(x, x.shape + (1,) * (len(self.shape) - len(self.results)))
 
     def per_tap(self, x: Value) -> Value:
-        """A value whose last axes are the window's."""
+        """This tap's part of a tensor whose last axes are the window's, such as a filter."""
         if self.offsets is None:
             return x
         rank = len(x.shape) - len(self.window)
@@ -110,6 +110,7 @@ class Tap(NamedTuple):
         return view(x, x.shape[:rank], [*map(Coordinate.along, range(rank)), *fixed])
 
     def read(self, padded: Value, slides: Slides) -> Value:
+        """The elements of a padded image that lie under this tap."""
         coordinates = [Coordinate.along(axis) for axis in range(len(self.results))]
         for number, (axis, slide) in enumerate(slides.items()):
             if self.offsets is None:

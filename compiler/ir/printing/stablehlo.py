@@ -67,7 +67,7 @@ def _block(
 
 
 def _while(loop: Value, name: str, operands: list[str], numbers: Iterator[int]) -> list[str]:
-    """Its first result is the trip count, and the state follows."""
+    """The lines of a loop as `stablehlo.while`, whose first result counts the trips."""
     following, trips, _ = loop.attr
     inputs = [parameter(at, x) for at, x in enumerate(loop.args)]
     state = [TRIP, *inputs[: len(following)]]

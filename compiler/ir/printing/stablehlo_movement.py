@@ -14,7 +14,7 @@ from compiler.request import Shape
 
 
 def restated_view(view: Value) -> Value:
-    """A reverse, a pad, a slice and a transpose, as far as each is needed. Else a gather."""
+    """A view as a reverse, a pad, a slice and a transpose, or as a gather if those cannot do it."""
     (x,), coordinates, shape = view.args, view.attr.coordinates, view.shape
     followed = [axis for at in coordinates for axis, _ in at.steps]
     if any(len(at.steps) > 1 for at in coordinates) or len(set(followed)) < len(followed):

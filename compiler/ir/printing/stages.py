@@ -36,7 +36,7 @@ def print_tf(outputs: Sequence[Value], input_names: Sequence[str]) -> str:
 
 
 class _TfPrinter:
-    """Every value has a name of its own, and a body calls outer values by theirs."""
+    """Gives every value a name of its own. A body refers to outer values by their outer names."""
 
     def __init__(self, input_names: Sequence[str]) -> None:
         self._input_names, self._numbers = input_names, itertools.count()
@@ -137,7 +137,7 @@ class _SerialPrinter:
     def block(
         self, statements: Statements, outer: Mapping[Value, str], *last: str | Values
     ) -> list[str]:
-        """`last` is a closing line, in pieces."""
+        """The statements' lines, and then a closing line that is made of the pieces in `last`."""
         names, lines = dict(outer), list[str]()
         for statement in statements:
             match statement:
@@ -168,7 +168,10 @@ class _SerialPrinter:
         return [f"  {line}" for line in lines]
 
     def _line(self, lines: list[str], names: dict[Value, str], *pieces: str | Values) -> None:
-        """A load is written again for each statement, as memory may have changed."""
+        """Adds a line, after those that define its values.
+
+        A load is printed again for each statement that uses it, as memory may have changed.
+        """
         order = walk([x for piece in pieces if not isinstance(piece, str) for x in piece], names)
         loaded: set[Value] = set()
         for value in order:

@@ -103,7 +103,7 @@ def _div(z: Value, w: Value) -> Value:
 
 
 def plain_times(z: Value, w: Value) -> Value:
-    """A term of a sum, which would lose any infinity that a complex product took care to save."""
+    """A product with no care for infinities, for a term of a sum, which would lose them anyway."""
     if z.dtype.kind != "complex":
         return z * w
     return make_complex(*plain_product(*parts(z), *parts(w)))

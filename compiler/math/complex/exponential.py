@@ -21,8 +21,8 @@ def polar(
     cosine, sine = select(has_phase, cos(y), 1), select(is_finite(y) | (x.hi > -inf), sin(y), 0)
     re_lo, im_lo = cosine * power.lo, sine * power.lo
     if y_lo is not None:
-        turn = y_lo * power.rounded()
-        re_lo, im_lo = fma(-sine, turn, re_lo), fma(cosine, turn, im_lo)
+        rotation = y_lo * power.rounded()
+        re_lo, im_lo = fma(-sine, rotation, re_lo), fma(cosine, rotation, im_lo)
     growth = select(x.hi > saturation(y.dtype), inf, const(1, y.dtype))
     exponent = n.bits - 1 if halved else n.bits
     re = scale(fma(cosine, power.hi, re_lo), exponent) * growth

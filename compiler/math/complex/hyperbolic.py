@@ -1,4 +1,4 @@
-"""The hyperbolic functions and the sigmoid, and the circular functions as their quarter turns."""
+"""The hyperbolic functions, the sigmoid, and the circular functions as hyperbolic ones of i z."""
 
 import math
 from collections.abc import Callable
@@ -105,7 +105,7 @@ def _times_i(z: Value) -> Value:
 
 
 def _circular(odd: Callable[[Value], Value], z: Value) -> Value:
-    """-i odd(i z)."""
+    """The circular function for an odd hyperbolic one: -i odd(i z)."""
     re, im = parts(odd(_times_i(z)))
     return make_complex(im, -re)
 

@@ -28,7 +28,7 @@ def _log_magnitude(x: Value, y: Value) -> Wide:
 
 
 def _argument(x: Value, y: Value) -> Wide:
-    """atan2(y, x) within 2^-7 ulp. The first octant is signed back by the nearest tabled angle."""
+    """atan2(y, x) within 2^-7 ulp. The first octant is rotated back by the nearest tabled angle."""
     dtype = x.dtype
     a, b, _ = near_one(x, y)
     steep = abs(b) > abs(a)
@@ -77,7 +77,7 @@ def _power(z: Value, w: Value) -> Value:
     growth_hi, growth_lo, phase_hi, phase_lo = cond_each(
         ~is_finite(growth.hi + phase.hi), (plain[0], zero, plain[1], zero), (*growth, *phase)
     )
-    # The low word turns the phase to first order only, so it must be small to be of use.
+    # The low word corrects the phase to first order only, so it must be small to be of use.
     phase_lo = select(abs(phase_lo) < math.sqrt(x.dtype.epsilon), phase_lo, 0)
     result = make_complex(*polar(Wide(growth_hi, growth_lo), phase_hi, phase_lo))
     for exponent, shortcut in shortcuts.items():

@@ -28,7 +28,7 @@ from compiler.math.linear_algebra.triangular import substituted
 
 
 def lower_factor(a: Value) -> Value:
-    """Only the lower triangle is used. From a pivot that is not positive on, the factor is NaN."""
+    """The factor, from the lower triangle alone. It is NaN from any pivot that is not positive."""
     upper = _by_rows(swapped(a)) if is_small(a.shape[0]) else _by_tiles(swapped(a))
     return select(iota(a.shape, 1) <= iota(a.shape, 0), swapped(upper), const(0, a.dtype))
 

@@ -32,7 +32,7 @@ from compiler.math.linear_algebra.triangular import substituted
 
 
 def factors(a: Value) -> tuple[Value, Value, Value]:
-    """Both factors in one matrix, the row that each was exchanged with, and the rows' new order."""
+    """L and U in one matrix, the row that each row was exchanged with, and the rows' new order."""
     height, steps = a.shape[0], smallest(*a.shape)
     pivots = const(0, INT32, (steps,))
     if is_small(steps):

@@ -1,4 +1,12 @@
-"""Attention with few queries, whose time is that of reading its keys and values once."""
+"""Attention with few queries, whose time is that of reading its keys and values once.
+
+Heads that share keys and values become the queries of one head, so that those are read once for all
+of them. If that leaves too few tasks, the keys are split, as in flash decoding:
+
+    attention(q, k, v)    ->    sums, peaks, totals = attention over each range of the keys
+                                w = exp(peaks - max(peaks))
+                                sum(w * sums) / sum(w * totals)
+"""
 
 import math
 
@@ -58,7 +66,11 @@ def _repeats(x: Value) -> int:
 
 
 def are_few(queries: int, keys: int, most: int) -> bool:
-    """A short sequence that attends to itself is left out, to share the kernels of longer ones."""
+    """Whether there are at most `most` queries, and more keys than queries.
+
+    A short sequence that attends to itself is left out, so that it shares the kernels of longer
+    ones.
+    """
     return not surely_at_most(keys, queries) and surely_at_most(queries, most)
 
 

@@ -34,7 +34,7 @@ class Dependence(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Sequence[Value], passes: Callable[[Value], bool]) -> "Dependence":
-        """The tensors have one shape. The search goes through the ops that pass."""
+        """Follows tensors of one shape back through the ops that pass, to their sources."""
         size, (rows, columns) = tensors[0].size, tensors[0].shape[-2:]
         matrix = (Digits(columns, rows * columns), Digits(1, columns))
         indexer, sources = Indexer(IterationSpace("map", size, matrix, (Digits(1, size),))), []

@@ -88,7 +88,7 @@ def _is_product(x: Value) -> bool:
 
 
 def _without(formula: Value, steps: Sequence[_Step]) -> Value:
-    """The steps go from the last to the first, so that each is still there at its turn."""
+    """The formula with some steps left out. They must be given from the last to the first."""
     for step in steps:
         (formula,) = substitute([formula], {step.value: step.score})
     return formula
@@ -123,7 +123,10 @@ def _with_comparisons(attention: Attention) -> Attention:
 def _conjuncts(
     x: Value, truth: bool, moves: Sequence[Value] = ()
 ) -> Iterator[tuple[Value, bool, Sequence[Value]]]:
-    """Conditions that must all have their own truth for `x` to have this, and how each is moved."""
+    """Splits the condition `x == truth` into parts that must all hold.
+
+    Each comes with the truth that it must have, and the reshapes and broadcasts that follow it.
+    """
     if x.op in ("reshape", "broadcast") and len(moves) < _MOST_MOVES:
         yield from _conjuncts(x.args[0], truth, (x, *moves))
     elif x.op in ("not", "and" if truth else "or") and len(moves) < _MOST_MOVES:
@@ -134,7 +137,7 @@ def _conjuncts(
 
 
 def _bound(test: Value, truth: bool, moves: Sequence[Value]) -> tuple[bool, Value] | None:
-    """If it compares the key's position: whether that gives a stop or a start, and for each row."""
+    """For a comparison of the key's position: whether it gives a stop, and each row's limit."""
     if test.op not in ("lt", "le") or test.args[0].dtype.kind != "signed":
         return None
     sides = test.args if truth else test.args[::-1]
@@ -173,6 +176,7 @@ def _is_worth_a_survey(attention: Attention) -> bool:
 
 
 def _surveyed(attention: Attention) -> Attention:
+    """The attention with a range of keys that is found at run time, by reducing over its mask."""
     formula, (*_, queries, keys) = attention.scoring.formula, attention.scores
     bounds = [broadcast(reshape(x, (*x.shape, 1)), attention.scores) for x in attention.keys[:2]]
     found = Dependence.of([*attention.extras, *bounds], is_fusable)
@@ -204,7 +208,7 @@ def _surveyed(attention: Attention) -> Attention:
 
 
 def _largest_product(attention: Attention) -> float:
-    """Beyond this, a product has lost all its fraction, so that its weight means nothing."""
+    """The bound that the survey assumes of q @ k.T. A larger one has no fraction bits left."""
     is_float16 = source_of(attention.q).dtype is FLOAT16
     return _LARGEST_FLOAT16_PRODUCT if is_float16 else 2 / attention.q.dtype.epsilon
 

@@ -1,6 +1,11 @@
 """Finds softmax(f(q @ k.T)) @ v, for any elementwise f, and makes it one `attention` node.
 
-The scores are then never stored, so memory is linear in the length.
+The scores are then never stored, so memory is linear in the length. The pattern is left alone if
+anything else reads the scores or the weights.
+
+    s = q @ k.T * scale + mask
+    e = exp(s - max(s))            ->    attention(q, k, v, mask), with f(p, m) = p * scale + m
+    (e / sum(e)) @ v
 """
 
 import math
@@ -29,7 +34,7 @@ _SHORTEST = 8
 
 class _Match(NamedTuple):
     attention: Attention
-    # What the node does in place of the graph, the last product apart.
+    # The values that the node makes unnecessary, apart from the last product.
     replaced: Collection[Value]
     is_transposed: bool
 
@@ -116,7 +121,7 @@ def _attention(weights: Value, v: Value) -> tuple[Attention, Collection[Value]] 
 def _softmax(weights: Value, v: Value) -> tuple[Value, bool] | None:
     """The scores that `weights` are the softmax of, and whether its NaNs become 0."""
     weights, zeroes_nan = before_reshape(weights), False
-    # A product of halves rounds its operands, which these need not be.
+    # A product of halves rounds its operands, but the fused kernel need not round the weights.
     if (half := widened_half(weights)) is not None and half.op == "cast":
         while v.op in ("reshape", "broadcast", "view"):
             v = v.args[0]

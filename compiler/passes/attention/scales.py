@@ -1,4 +1,11 @@
-"""Moves the scale of an attention's operand to where it costs no pass over memory."""
+"""Moves the scale of an attention's operand to where it costs no pass over memory.
+
+A scale goes before the heads are split, where it joins the kernel that makes the operand. If that
+would scale more than the attention reads, or a whole cache of keys, it goes into the scores:
+
+    split_heads(x @ w) * s    ->    split_heads((x @ w) * s)
+    q @ (cache * s).T         ->    (q @ cache.T) * s
+"""
 
 from typing import NamedTuple
 
@@ -68,11 +75,7 @@ class _Scaled(NamedTuple):
 
 
 def with_scales_moved(attention: Attention) -> Attention:
-    """Scaling before the heads are split joins the kernel that makes them, and needs no other.
-
-    Where that would scale more than the kernel reads, or a whole cache of keys, the products are
-    scaled instead.
-    """
+    """The attention with the scale of each of its operands moved, where it can be."""
     *_, queries, keys = attention.scores
     operands, has_few = list(attention[:3]), are_few(queries, keys, _FEW_QUERIES)
     for at, scaled in enumerate(map(_Scaled.of, attention[:3])):

@@ -58,7 +58,7 @@ def planned_number(x: Value) -> Any:
 
 
 def with_formulas_inside(flow: Value) -> Value:
-    """The same flow, with bodies that compute the whole numbers that come from sizes themselves.
+    """The same loop or branch, with each integer that comes from sizes computed in its bodies.
 
     The counts of the loops within it are then seen to be known.
     """

@@ -33,7 +33,7 @@ from compiler.request import Shape
 _MOST_WORK = 1 << 27
 # A loop that has more is cut into launches of this much. A GPU can stop only between those.
 _WORK_IN_A_LAUNCH = 1 << 18
-# A launch is cut into tasks as if it made all these trips, so they are not many.
+# The most trips in a launch, if the count is computed. Its tasks are sized as if it made them all.
 _MOST_IN_A_ROUND = 256
 
 
@@ -130,14 +130,14 @@ class _ScalarBody(NamedTuple):
     def run(
         self, trips: int, state: Sequence[Value], count: Value | None = None
     ) -> tuple[Value, ...]:
-        """With a `count`, an int32 scalar, `trips` is only its bound."""
+        """The state after some trips. With a `count`, an int32 scalar, `trips` is only a bound."""
         shape = state[0].shape
         operands = (*state, *self.invariants, *([] if count is None else [broadcast(count, shape)]))
         attr = LoopBody(self.following, trips if count is None else None, trips)
         return results_of(node("elementwise_for", BOOLEAN, operands, attr, shape), state)
 
     def finished(self, state: Sequence[Value]) -> list[Value]:
-        """State that is smaller than the whole has been carried by every element."""
+        """The loop's results. State that was broadcast to the common shape is cut back."""
         results = []
         for x, like in zip(state, self.results, strict=False):
             sizes = (like.size,) if self.is_flat else padded(like.shape, len(x.shape))
@@ -146,6 +146,7 @@ class _ScalarBody(NamedTuple):
 
 
 def _inner(flow: Value, wanted: list[int]) -> Sequence[Value]:
+    """Replaces a loop or a branch inside an elementwise loop by its own elementwise form."""
     if flow.op == "if":
         results = as_selects(with_bodies(flow, lambda arm: replace_flow(arm, _inner)))
     elif flow.attr.trips is None:

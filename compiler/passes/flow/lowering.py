@@ -24,7 +24,7 @@ from compiler.passes.serial.rules import SerialRules
 # Applies the other passes before fusion to a body, and this one too.
 Prepare = Callable[[Sequence[Value]], Sequence[Value]]
 
-# An update of less than this share of its tensor is worth a launch of its own.
+# An update is small, and so worth a launch of its own, if its tensor is this many times as large.
 _SMALL_SHARE = 4
 
 
@@ -50,7 +50,7 @@ def lower_flow(outputs: Sequence[Value], rules: SerialRules, prepare: Prepare) -
 
 
 def _as_step(flow: Value) -> Sequence[Value]:
-    """A step of the plan either repeats a known number of times, or reads a flag."""
+    """The results of a form that a plan's steps have: a fixed count, or a flag that is read."""
     if flow.op == "if":
         return results_of(flow, flow.attr.then)
     loop, outside, count = TensorLoop.of(flow), set(flow.args), len(flow.attr.following)
@@ -84,7 +84,7 @@ def _updated_in_place(outputs: Sequence[Value], rules: SerialRules) -> Sequence[
 
 
 def _leaves(update: Value, users: dict[Value, list[Value | None]]) -> list[Value]:
-    """What an update reads from memory, if it computes what only it needs."""
+    """The values that an update's kernel loads. It computes for itself what nothing else needs."""
 
     def may_fuse(x: Value) -> bool:
         is_simple = is_elementwise(x.op) or x.op in MOVEMENTS | SOURCES | SLICING

@@ -1,8 +1,10 @@
-"""A loop whose variables pass their tensors on makes several trips at a time, so as to copy none.
+"""Unrolls a loop whose variables exchange their tensors, so that no trip has to copy one.
 
-for i < n:                          for i < n // 2:
-  b = update(b, f(a))       ->        b = update(b, f(a))
-  a, b = b, a                         a = update(a, f(b))
+After a whole period of trips, each tensor is back in the variable that it started in:
+
+    for i < n:                      for i < n // 2:
+      b = update(b, f(a))     ->      b = update(b, f(a))
+      a, b = b, a                     a = update(a, f(b))
                                     for i < n % 2: as before
 """
 
@@ -79,7 +81,7 @@ def _counted(loop: TensorLoop, period: int, trip: Trip, close: Close) -> Sequenc
 def _until_done(
     loop: TensorLoop, swapped: dict[int, int], trip: Trip, close: Close, outside: Container[Value]
 ) -> Sequence[Value]:
-    """If it ends after the first trip of two, the tensors are exchanged once, afterwards."""
+    """A `while` that makes two trips at a time. If it ends after one, its results are swapped."""
 
     def exchanged(state: Sequence[Value]) -> list[Value]:
         return [state[swapped.get(at, at)] for at in range(len(state))]

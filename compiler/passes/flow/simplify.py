@@ -1,4 +1,4 @@
-"""Loops and branches lose what they need not hold.
+"""Simplifies loops and branches.
 
 State that nothing reads is dropped, what is the same in every trip is computed before the loop, and
 a branch between cheap values becomes a select:
@@ -155,7 +155,7 @@ class _Simplifier:
 
 
 def _viewed(operands: Iterable[Value], written: Sequence[Value]) -> set[Value]:
-    """What a body should capture for these operands: for a view, the tensor that it is of.
+    """The values that a body should capture for these operands. For a view, that is its source.
 
     A view of a tensor that the loop overwrites is captured itself, since it must be copied anyway.
     """

@@ -1,6 +1,6 @@
 """Weights that a loop or a branch multiplies by are packed outside it, where a set-up can do that.
 
-A device then holds them only in that form:
+A set-up runs once for a model, and a device then holds the weights only in that form:
 
     for t < n:                      panels = pack(r)
       h = tanh(x[t] + h @ r)   ->   for t < n:

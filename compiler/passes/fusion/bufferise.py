@@ -1,4 +1,13 @@
-"""Giving each stored value a buffer. A scratch buffer is reused once its last reader has run."""
+"""Fuses a program, and gives each stored value a buffer and each kernel a launch.
+
+A scratch buffer is reused once its last reader has run. The body of a loop or a branch is a program
+of its own, whose buffers are then renamed to those of the step that holds it.
+
+    a = x @ x            scratch0 = input0 @ input0
+    b = a @ a      ->    scratch1 = scratch0 @ scratch0
+    c = b @ b            scratch0 = scratch1 @ scratch1
+    y = c @ c            output0 = scratch0 @ scratch0
+"""
 
 import collections
 import contextlib
@@ -23,6 +32,8 @@ STATUS = Buffer("scratch", -1)
 
 
 class LaunchRules(NamedTuple):
+    """What a target asks of this pass, and how it makes a launch."""
+
     # Loads of this many bytes are the quickest, if it is not 0.
     alignment: int
     # Schedules one launch of some nests, on the buffers of each in turn.
@@ -44,9 +55,11 @@ def bufferise(
     own_inputs: Container[int] = (),
     kept: Container[int] = (),
 ) -> Buffered:
-    """With `inputs`, each kernel takes all of those and then its outputs, in their order.
+    """The steps that compute the outputs.
 
-    It may overwrite its `own_inputs`, and leaves the `kept` outputs in those that they came from.
+    With `inputs`, each kernel takes all of those and then its outputs, in their order. The steps
+    may overwrite the `own_inputs`. An output whose position is `kept` stays in the input that it
+    updates.
     """
     program = ordered(outputs, own_inputs, kept)
     homes: dict[Value, list[Buffer]] = collections.defaultdict(list)
@@ -160,7 +173,7 @@ class _Allocator:
             self.provenance.launched(launch.entry, [call], call.args)
 
     def _placer(self, body: Buffered) -> Callable[[Sequence[Buffer], Sequence[Buffer]], Steps]:
-        """Gives a body's steps on these inputs and outputs."""
+        """A function that gives a body's steps, renamed to run on some inputs and outputs."""
         scratch = [self._take(size) for size in body.scratch]
 
         def placed(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Steps:
@@ -181,7 +194,7 @@ class _Allocator:
         )
 
     def _loop(self, loop: Value) -> None:
-        """State that is not updated in place goes to a second buffer, and comes back from there."""
+        """Adds a loop. State that is not updated in place alternates between two buffers."""
         following, trips, _ = loop.attr
         operands, positions = self._operands(loop), range(len(following))
         state = [parameter(at, x) for at, x in enumerate(following)]

@@ -3,6 +3,13 @@
 One pass goes from the outputs back. When it reaches a value, it has seen all its consumers, and so
 knows each kernel that wants the value and at which index. The value is then either computed in
 all of those, which passes the demand on to its operands, or stored by one kernel.
+
+    e = exp(x - max(x, axis=1))          kernel 0, over the rows of x: max, e, sum and p
+    p = e / sum(e, axis=1)         ->    kernel 1, a product: p @ w and relu
+    y = relu(p @ w)
+
+An *anchor* is an op that needs loops of its own, such as a reduction, and so decides its kernel's
+iteration space. A *root* is a value that a kernel stores.
 """
 
 import collections
@@ -28,7 +35,7 @@ _MOST_ANCHORS = 8
 _MOST_ROOTS = 32
 _MOST_ARGUMENTS = 300
 _SIBLINGS_TRIED = 4
-# Beside this many multiplications, a further launch costs little.
+# Next to a product of this many multiplications, a further launch costs little.
 _MUCH_WORK = 2**20
 
 
@@ -160,7 +167,8 @@ class _Fuser:
         if is_trivial or _addressed(value) is not None:
             return False
         if value in self.survey.repeated and value in self.survey.slow and value.shape:
-            # As a batch norm's factors are. A product would work them out again for each row.
+            # Slow factors, such as a batch norm's, would be worked out again for each row of a
+            # product.
             products = [x.space for x, _ in uses if x.space.kind in ("dot", "window")]
             if any(not surely_at_most(x.size, _MUCH_WORK) for x in products):
                 return True
@@ -187,7 +195,7 @@ class _Fuser:
         return True
 
     def _store(self, value: Value, uses: list[_Use]) -> None:
-        """Join a kernel over the same space that runs before every other reader, or start one."""
+        """Makes the value a root of a kernel that runs before its readers, or else of a new one."""
         anchoring = self.survey.anchoring.get(value)
         space = anchoring.space if anchoring else IterationSpace.plain(value.size)
         per_term = anchoring is not None and anchoring.per_term

@@ -1,4 +1,10 @@
-"""`hlo` to `lhlo`: a fusion group becomes a loop nest, with its sizes taken out as arguments."""
+"""`hlo` to `lhlo`: a fusion group becomes a loop nest, with its sizes taken out as arguments.
+
+Ops that move elements leave only the index of a load, and the nest serves other shapes too:
+
+    x[1:] + b, for x of [9, 40]    ->    for i0, i1:
+                                           out[i0, i1] = x.flat[i0 * size0 + i1 + size1] + b[i1]
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -39,10 +45,13 @@ class Lowered(NamedTuple):
 def lower_group(
     group: FusionGroup, writes: list[Value], alignment: int, inputs: Sequence[Value] = ()
 ) -> list[Lowered]:
-    """`writes` has the root for each buffer that is written. `inputs` are the first buffers."""
+    """The nests of a group.
+
+    `writes` has the root for each buffer that is written. `inputs` are to be the first buffers.
+    """
     if group.anchors:
         return [_NestBuilder(group, writes, alignment, inputs).build()]
-    # The anchors went to another kernel, so what is left is elementwise, for each size.
+    # The anchors went to another kernel, so what is left is one elementwise nest for each size.
     by_index: dict[Index, list[Value]] = {}
     for root in writes:
         by_index.setdefault(group.roots[root], []).append(root)
@@ -199,7 +208,7 @@ class _NestBuilder:
         return node("select" if op == "pad" else op, value.dtype, args, value.attr)
 
     def _attention(self, value: Value, args: tuple[Value, ...]) -> Value:
-        """Its operands are a score and an open score, made from a `dot`, a value, and a range."""
+        """The nest's attention. Its operands are two scores, a value and the range of keys."""
         (q, k, v), keys, extras, scoring = args[:3], KeyRange(*args[3:6]), args[6:], value.attr
         inputs = [node("dot", value.dtype, (q, k), Part(None)), *extras]
         scores = self._applied([scoring.formula, scoring.open_formula], inputs)
@@ -253,7 +262,7 @@ class _NestBuilder:
         return node("count", INT64, (), self._size(key, size))
 
     def _varies(self, flat: Affine) -> tuple[bool, ...]:
-        """A single element counts as dense, to share that kernel."""
+        """The loops that an index varies along. One element counts as dense, to share a kernel."""
         if self.loops[0].high == 1:
             return (True,)
         return tuple(any(_covers(x, loop) for x, _ in flat.terms) for loop in self.loops)
@@ -336,7 +345,7 @@ def _is_dense(strides: Sequence[int], loops: Sequence[Digits]) -> bool:
 
 
 def table_lookup(table: Value, position: Value) -> Value:
-    """A lookup has a power of two of entries, each of at least 32 bits."""
+    """A table's entry. A `lookup` needs a power of two of entries, each of at least 32 bits."""
     length = 2 ** math.ceil(math.log2(len(table.attr)))
     entries = (*table.attr, *[0] * (length - len(table.attr)))
     dtype = table.dtype if table.dtype.bits >= 32 else INT32

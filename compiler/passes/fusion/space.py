@@ -87,14 +87,16 @@ class IterationSpace(NamedTuple):
 
     @property
     def ends(self) -> list[int]:
+        """The places where the flat index must be cut into loops."""
         whole = self.reduced + self.kept if self.kind in ("window", "dot") else self.reduced
         return [1, self.size, self.uncut, *(end for digits in whole for end in digits)]
 
     @property
     def uncut(self) -> int:
-        """Attention has just one loop for each axis but its batches, and those end here.
+        """No further cut may be made below this place, as the kernel's loops there are fixed.
 
-        A `window` has just one for every axis.
+        Attention has just one loop for each axis but its batches, and a `window` has one for every
+        axis.
         """
         if self.kind == "window":
             return self.size
@@ -121,7 +123,7 @@ class Indexer:
         return Index.of([Digits(1, self.space.size)])
 
     def operands(self, value: Value, index: Index) -> list[Visit]:
-        """Raises MisfitError if the kernel's loops cannot express them."""
+        """Each operand and its index, or `MisfitError` if the loops cannot express one."""
         match value.op:
             case "broadcast":
                 key = value.args[0].shape, value.shape, index

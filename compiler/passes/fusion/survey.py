@@ -26,7 +26,8 @@ class Anchoring(NamedTuple):
 
     place: int
     space: IterationSpace
-    # As softmax has an element for each term of its sum. Otherwise there is one for each result.
+    # Whether the value has an element for each term of the anchor, as softmax has for its sum. If
+    # not, it has one for each result.
     per_term: bool = False
 
 
@@ -83,7 +84,7 @@ class Survey:
             self.slow.add(value)
 
     def _is_from_bytes(self, value: Value) -> bool:
-        """As `(float(x - zero) * scale)` is, for bytes `x`, and each step on the way to it."""
+        """Whether it is a step of dequantising bytes, as in `float(x - zero) * scale`."""
         if value.op == "cast" and value.args[0].dtype in (INT8, UINT8):
             return value.dtype.bits > 8
         if (

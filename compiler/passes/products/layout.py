@@ -3,6 +3,8 @@
 A window's channels are then adjacent in memory, and the filter is the operand that is packed. This
 pass works on `tf`, where an op still says which axis is which. Each value that it moves is also
 offered transposed back, for the ops that cannot follow, and transposes that meet cancel.
+
+    conv(relu(conv(x))), in NCHW    ->    to_nchw(conv(relu(conv(to_nhwc(x))))), in NHWC
 """
 
 import collections
@@ -19,7 +21,7 @@ from compiler.ops.attributes import resolve_axes
 from compiler.ops.table import OPS
 from compiler.request import Shape
 
-# With fewer results than this, a vector is better filled with pixels than with channels.
+# With fewer output channels than this, a vector is better filled with pixels than with channels.
 LEAST_CHANNELS = 8
 
 # By name, the position of the operand that is an image.
@@ -30,7 +32,7 @@ _BY_AXIS = {"strides", "dilations", "ksize", "explicit_paddings", "paddings", "i
 _BY_AXIS |= {"begin", "end", "shape"}
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min")
 _RESHAPES = ("Reshape", "Squeeze", "ExpandDims")
-# By these, a transformer's tokens are folded into an image, enlarged and joined to others.
+# These ops fold a transformer's tokens into an image, enlarge it, and join it to others.
 _KEEPING_CHANNELS = {*_RESHAPES, "GatherV2", "BroadcastTo", "ConcatV2"}
 
 
@@ -190,7 +192,7 @@ def _is_planar_convolution(value: Value) -> bool:
 
 
 def _is_one_formula(convolution: Value) -> bool:
-    """A small depthwise window is elementwise in any layout, and costs less than two transposes."""
+    """Whether it is a small depthwise window, which is elementwise and so needs no transposes."""
     if convolution.op == "Conv2DBackpropInput":
         return False
     image, (*window, depth, _) = convolution.args[0], convolution.args[1].shape

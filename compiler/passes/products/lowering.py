@@ -1,4 +1,11 @@
-"""Rewrites of matrix products, before fusion."""
+"""Gives each matrix product the form that it will run in, before fusion.
+
+Zero points are taken out of a product of bytes. The backend may then choose a form of its own, such
+as one with packed weights. Failing that, a product with a size of 1 needs no tiles:
+
+    (a - z) @ b, for bytes    ->    a @ b - z * sum(b, axis=0)
+    a @ vector                ->    sum(a * vector, axis=1)
+"""
 
 import functools
 import math
@@ -51,7 +58,10 @@ def lower_products(
 
 
 def _from_panels(packed: Mapping[Value, Value], rows: Value) -> Value | None:
-    """Rows of a table whose transpose is packed, as a language model's is, need no other copy."""
+    """Gathers a table's rows from its packed transpose, so that the table itself is not kept.
+
+    A language model often uses one table for its embeddings and for its last product.
+    """
     if rows.op != "gather" or rows.args[0] not in packed or len(rows.attr) != 2:
         return None
     if rows.attr[0] is not None or rows.attr[1] is None:
@@ -104,7 +114,7 @@ class ByteConvolution(NamedTuple):
 
     @classmethod
     def of(cls, x: Value, filter: Value) -> "ByteConvolution | None":
-        """From operands that have been widened to int32, or further to float32."""
+        """Recognises one from operands that have been widened to int32, or on to float32."""
         centred, wide = (narrowed(y, (INT32,)) if y.dtype is FLOAT32 else y for y in (x, filter))
         if centred is None or wide is None or centred.dtype is not INT32:
             return None
@@ -161,7 +171,7 @@ def _shifted_bytes(x: Value, depth_axis: int) -> tuple[Value, Value | None] | No
 
 
 def _untiled(product: Value) -> Value | None:
-    """With a size of 1 no element is used twice, so tiles gain nothing over a reduction."""
+    """A product with a size of 1 as a reduction, since tiles gain nothing if nothing is reused."""
     left, right = map(matrices, product.args)
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
     if depth == 1:
@@ -179,6 +189,7 @@ def _untiled(product: Value) -> Value | None:
 
 
 def as_reduction(product: Value) -> Value:
+    """A product as a sum over the products of its operands' elements."""
     left, right = product.args
     terms = reshape(left, (*left.shape, 1)) * reshape(
         right, (*right.shape[:-2], 1, *right.shape[-2:])
@@ -187,7 +198,7 @@ def as_reduction(product: Value) -> Value:
 
 
 def _times_vector(matrix: Value, vector: Value, is_left: bool) -> Value:
-    """The terms are laid out as the matrix is in memory, which decides how the sum is split."""
+    """A matrix times a vector as a sum, whose terms lie as the matrix does in memory."""
     along_rows, depth = is_left != is_swapped(matrix), vector.shape[-2 if is_left else -1]
     terms = (swapped(matrix) if is_swapped(matrix) else matrix) * reshape(
         vector, (*vector.shape[:-2], *((1, depth) if along_rows else (depth, 1)))

@@ -44,7 +44,7 @@ def quantise_before_moves(outputs: Sequence[Value]) -> Sequence[Value]:
 
 
 def _moves(x: Value) -> list[Value]:
-    """Those that made `x` and leave its last axis whole, from the last one back."""
+    """The moves that made `x` and leave its last axis whole, from the last one back."""
     moves: list[Value] = []
     while x.op in ("reshape", "view") and _keeps_channels(x):
         moves.append(x)
@@ -73,13 +73,14 @@ def _per_channel(x: Value) -> Value | None:
 
 
 def _moved_last(result: Value, sums: Value) -> Value:
+    """`result`, a formula of the moved `sums`, with the formula first and the moves last."""
     moves = _moves(sums)
     unmoved = moves[-1].args[0]
     channels, whole = unmoved.shape[-1], before_reshape(unmoved)
     whole = whole if whole.shape and surely_multiple(whole.shape[-1], channels) else unmoved
 
     def per_column(x: Value) -> Value | None:
-        """Written out for all the product's columns, so that its kernel has one loop over them."""
+        """A vector repeated for all the product's columns, so that one loop goes over them."""
         if (vector := _per_channel(x)) is None or surely_equal(vector.size, 1):
             return vector
         repeats = whole.shape[-1] // channels

@@ -66,7 +66,7 @@ _INTEGER: dict[str, Callable[..., Any]] = {
 
 
 def fold_constants(value: Value) -> Value | None:
-    """The constant that `value` equals, or None to leave it to the machine."""
+    """The constant that an op on constants equals, or None to leave it to the machine."""
     first, dtype = value.args[0], value.dtype
     if value.op == "bitcast":
         return node("const", dtype, (), first.attr)

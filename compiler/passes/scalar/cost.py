@@ -24,7 +24,7 @@ def _expansion(op: str, dtype: DType, operands: tuple[DType, ...]) -> tuple[int,
 
 
 def instructions(value: Value, running: bool = False) -> int:
-    """How many a value expands to or, if `running`, about how many of them run at most."""
+    """How many instructions a value expands to or, if `running`, about how many run at most."""
     op = value.op
     if op in PRIMITIVES or op == "cast" or _is_complex_arithmetic(value):
         return _expansion(op, value.dtype, tuple([arg.dtype for arg in value.args]))[running]

@@ -3,6 +3,9 @@
 Each becomes two results of one reduction: `scaled`, and the `scale` that restores it. A sum's scale
 is a factor, and a product's is an exponent of two. Usually the scale changes nothing: see
 `codegen/reductions.py`. Splits hand on both, so terms may come with scales of their own.
+
+    mean(x)    ->    scaled / n * scale, where sum(x) = scaled * scale
+    prod(x)    ->    ldexp(scaled, scale)
 """
 
 from compiler.dtypes import FLOAT16, DType
@@ -26,20 +29,20 @@ def scaled_reductions(combiner: Combiner, terms: Value) -> dict[Combiner, DType]
 
 
 def _is_small(x: Value) -> bool:
-    """A float16 or a byte, or a product of two: no sum of them reaches float32's limit."""
+    """Whether it is a float16, a byte or a product of two, so that no sum overflows float32."""
     factors = x.args if x.op == "mul" else [x]
     sources = [factor.args[0].dtype if factor.op == "cast" else x.dtype for factor in factors]
     return all(dtype is FLOAT16 or dtype.bits == 8 for dtype in sources)
 
 
 def _is_never_negative(x: Value) -> bool:
-    """A sum of such terms only grows, so it overflows only if its result does."""
+    """Whether no term is negative. Such a sum overflows only if its result does."""
     is_square = x.op == "mul" and x.args[0] is x.args[1]
     return x.dtype.kind == "float" and (is_square or x.op in ("abs", "exp"))
 
 
 def rescale(value: Value) -> Value | None:
-    """A rewrite rule for `lhlo`."""
+    """A rewrite rule for `lhlo`, which gives each float sum, mean and product its scale."""
     if value.op != "reduce" or value.attr.of not in ("add", "mean", "mul"):
         return None
     combiner = value.attr.of

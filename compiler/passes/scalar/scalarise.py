@@ -1,4 +1,10 @@
-"""`lhlo` to `scalar`: casts, complex numbers and math become machine ops on real values."""
+"""`lhlo` to `scalar`: casts, complex numbers and math become machine ops on real values.
+
+One rule, `expand`, is applied until nothing changes, and constants are folded on the way:
+
+    rsqrt(x)              ->    1 / sqrt(x)
+    z + w, for complex    ->    real(z) + real(w), and imag(z) + imag(w)
+"""
 
 import importlib
 import pkgutil
@@ -45,6 +51,7 @@ def _as_stored(value: Value) -> tuple[Value, ...]:
 
 
 def expand(value: Value) -> Value | None:
+    """A rewrite rule that takes one step towards machine ops."""
     match value:
         case Value("cast", (Value("convert", (x,)),)) if x.dtype is value.dtype and x.dtype in HALF:
             return x  # A half that was only moved.
@@ -62,7 +69,7 @@ def expand(value: Value) -> Value | None:
 
 
 def _expand_complex(value: Value) -> Value | None:
-    """Operands are already `complex(re, im)`, and so is what this makes of a complex result."""
+    """`expand` for an op on complex values, each of which is already `complex(re, im)`."""
     match value:
         case Value("real" | "imag" as part, (z,)):
             return real(z) if part == "real" else imag(z)

@@ -1,4 +1,7 @@
-"""Rewrites of scalar code that change no bit of any result."""
+"""Rewrites of scalar code that change no bit of any result.
+
+So `x / 4` becomes `x * 0.25`, but `x / 3` stays, and for floats so does `x + 0`, which changes -0.
+"""
 
 import math
 

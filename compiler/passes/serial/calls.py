@@ -1,4 +1,9 @@
-"""A loop, a branch or an update becomes a `serial` node: one call of a serial nest."""
+"""A loop, a branch or an update becomes a `serial` node: one call of a serial nest.
+
+The nest is drafted first, and the target then says from its costs whether launches would be faster.
+
+    for i < n: x = update(x, i, x[i - 1] * 2)    ->    serial(x), one kernel that writes over x
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -44,7 +49,7 @@ def serial_flow(flow: Value, rules: SerialRules) -> Sequence[Value] | None:
         return parameter(len(operands) - 1, x)
 
     def is_remade(x: Value) -> bool:
-        """A scalar formula costs the nest nothing, where it would need a launch of its own."""
+        """Whether the nest computes this scalar itself, which saves a launch."""
         is_simple = is_elementwise(x.op) or x.op in SOURCES | {"reshape", "broadcast"}
         return x.size == 1 and is_simple and x.op != "copy"
 
@@ -121,7 +126,10 @@ def _fusion(draft: Draft, read_only: int, work: int | None) -> SerialFusion:
 
 
 def _may_be_shared(statements: Statements, read_only: int) -> bool:
-    """Every task makes the statements before the loop, so those must not read what it writes."""
+    """Whether tasks can share the trips of the last statement.
+
+    Every task runs the statements before that loop, so those must not read what it writes.
+    """
     *first, last = statements
     values = [x for one in first if isinstance(one, Assign) for x in one.values]
     return (

@@ -1,4 +1,4 @@
-"""Whether two touches of a buffer can be of the same element."""
+"""Dependence tests: whether two loads or stores of a buffer can be of the same element."""
 
 from collections.abc import Container, Sequence
 

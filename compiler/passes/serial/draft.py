@@ -22,7 +22,7 @@ ZERO = const(0, INT64)
 
 # Sizes up to this are constants, which saves registers. Larger ones are arguments.
 _LARGEST_CONSTANT = 16
-# Loops this long are all alike when vectors are chosen.
+# When vectors are chosen, any longer loop counts as this long.
 _LONG = 256
 
 

@@ -1,4 +1,9 @@
-"""One element of a tensor, as an expression of a serial nest."""
+"""One element of a tensor, as an expression of a serial nest.
+
+A tensor that is not stored is computed where it is read, from the elements of its operands:
+
+    (a.T * 2)[i, j]    ->    load(a, j * columns + i) * 2
+"""
 
 import math
 
@@ -64,7 +69,7 @@ class Elements:
         return tuple(position), extents
 
     def agree(self, length: Value, other: Value) -> None:
-        """From here on the two are known to be equal."""
+        """Notes that two lengths are equal from here on."""
         if (first := self._first_equal(length)) is not (second := self._first_equal(other)):
             self.equal[second] = first
 
@@ -77,7 +82,10 @@ class Elements:
         return (position, self._first_equal(length)) in self._below
 
     def element(self, value: Value, at: Position, may_stray: bool = False) -> Value:
-        """With `may_stray`, the position may be outside the tensor, and is then not used."""
+        """The value's element at a position.
+
+        With `may_stray`, the position may be outside the tensor, and the element is then not used.
+        """
         if value in self.scalars:
             return self.scalars[value]
         key = value, at, may_stray
@@ -89,7 +97,7 @@ class Elements:
         return self._computed[key]
 
     def computed(self, value: Value, at: Position, may_stray: bool = False) -> Value:
-        """From its operands, whether or not the value itself is stored."""
+        """As `element`, but from the value's operands, whether or not it is stored itself."""
         draft, args = self.draft, value.args
         match value.op:
             case "const":
@@ -184,7 +192,7 @@ class Elements:
 
 
 def _clamped(index: Value, last: Value) -> Value:
-    """As unsigned, a negative index is past the end too."""
+    """An index clamped to its axis. It is compared as unsigned, so a negative one gives `last`."""
     wide = bitcast(index if index.dtype is UINT64 else convert(index, INT64), UINT64)
     return bitcast(minimum(wide, bitcast(last, UINT64)), INT64)
 

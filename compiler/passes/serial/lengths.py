@@ -1,4 +1,8 @@
-"""How far along each axis a tensor's elements matter, so that a nest's loops can end there."""
+"""How far along each axis a tensor's elements matter, so that a nest's loops can end there.
+
+A slice such as `a[:i]` has its bound as its shape. Its true length is followed through the ops that
+use it, so that `sum(a[:i] * b[:i])` makes `i` trips and not as many as the bound.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -22,7 +26,7 @@ Tails = Mapping[int, Tail]
 
 
 def tails_of(value: Value, known: Mapping[Value, Tails], scalars: Mapping[Value, Value]) -> Tails:
-    """By axis. `known` has the operands' tails, and `scalars` the expression of each scalar."""
+    """A value's tails. `known` has its operands', and `scalars` each scalar's expression."""
     first = known.get(value.args[0], {}) if value.args else {}
     match value.op:
         case "trim":

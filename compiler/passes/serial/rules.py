@@ -1,4 +1,4 @@
-"""What a target says of serial nests, and what it is told of one."""
+"""What a target asks of serial nests, and the costs by which it judges one."""
 
 from collections.abc import Callable
 from typing import NamedTuple

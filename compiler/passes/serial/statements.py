@@ -1,4 +1,11 @@
-"""A body in `hlo` becomes statements of a serial nest, in an order that its overwrites allow."""
+"""A body in `hlo` becomes statements of a serial nest, in an order that its overwrites allow.
+
+A scalar becomes an expression, and each tensor that is stored or updated becomes a *sweep*: loops
+over its elements. A long loop also counts its work, so that it can be stopped.
+
+    a = update(a, [i, :], a[i - 1, :] * s)    ->    for j < columns:
+                                                      a[i, j] = a[i - 1, j] * s
+"""
 
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -38,7 +45,7 @@ from compiler.request import Shape
 # A scalar's expression, or the slot of a tensor's buffer.
 Binding = Value | int
 
-# An inner loop with less work than this never sees whether it must stop. Its outer loop counts it.
+# An inner loop with less work than this never polls for a stop. Its outer loop counts that work.
 _UNWATCHED = 1 << 16
 _MOST_SPENT = 1 << 22
 
@@ -62,7 +69,7 @@ class Body:
         own_inputs: Container[int],
         kept: Container[int],
     ) -> list[Binding]:
-        """The last two are as for `ordered`."""
+        """Adds the statements for the outputs. `own_inputs` and `kept` are as for `ordered`."""
         program, elements = ordered(outputs, own_inputs, kept), self.elements
         order = walk(program.outputs, children=program.needs)
         if checks := _checks_as_written(order):
@@ -133,6 +140,7 @@ class Body:
     def _account(
         self, size: int, extents: Mapping[Value, Value], body: Sequence[Statement]
     ) -> None:
+        """Counts the work of loops over `size` elements. If a length cuts them, the kernel does."""
         elements, every = self.elements, list(each_statement(tuple(body)))
         values = [x for statement in every for x in own_values(statement)]
         outside = set(elements.scalars.values())
@@ -255,7 +263,7 @@ class Body:
         return slot
 
     def _nonzero(self, value: Value) -> int:
-        """Every position is written, and only a true one is kept from being overwritten."""
+        """Writes each position at the end of the result, which moves on only for a true one."""
         draft, elements, slot = self.draft, self.elements, self.draft.temporary(value)
         elements.begin_statement()
         tails = elements.tails.get(value.args[0], {}).items()
@@ -341,7 +349,7 @@ class Body:
             self._bind(result, inputs[at])
 
     def _watch(self, loop: For | While, trip_work: int) -> list[Statement]:
-        """What lets a long loop be stopped. A short body is counted only once in many trips."""
+        """The statements that let a long loop be stopped. A short body polls once in many trips."""
         if any(isinstance(x, For | While | Fold) for x in each_statement(loop.body)):
             return [Spend(self.draft.argument(smallest(trip_work, _MOST_SPENT), "spent"))]
         if isinstance(loop, For) and loop.vectors:
@@ -352,7 +360,10 @@ class Body:
 
 
 def _checks_as_written(order: Sequence[Value]) -> list[Value]:
-    """An assertion must fail before the index that it guards, which it does not compute."""
+    """The scalar checks in source order, if any is an assertion.
+
+    An assertion must fail before the index that it guards, though neither depends on the other.
+    """
     checks = [x for x in order if x.op == "check" and x.size == 1 and x.attr.place.line]
     if all(x.attr.is_index for x in checks):
         return []

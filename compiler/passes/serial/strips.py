@@ -26,7 +26,7 @@ _NARROW, _WIDE = 16, 512
 
 
 class SweepSource(NamedTuple):
-    """What `sweep_loops` made a statement of."""
+    """The extents and the body that `sweep_loops` made a statement from."""
 
     extents: Mapping[Value, Value]
     body: Statements

@@ -16,15 +16,15 @@ _ALWAYS_STORED = frozenset({"copy", "scan", "nonzero"})
 _WORTH_STORING = 16
 # Under a broadcast, a value counts as read this many times.
 _REPEATS = 8
-# Elements are computed by recursion.
+# The deepest formula that is not stored. Its elements are computed by recursion.
 _DEEPEST = 60
 
 
 def stored_tensors(order: Sequence[Value]) -> set[Value]:
-    """`order` has all of a body's values, operands first."""
+    """The tensors to store. `order` has all of a body's values, operands first."""
     stored: set[Value] = set()
     reads = collections.Counter[Value]()
-    # Those that are read from inside a reduction or in no fixed order, and beyond their ends.
+    # The values that are read inside a reduction or out of order, and those read past their ends.
     shuffled: set[Value] = set()
     overrun: set[Value] = set()
     for value in reversed(order):
