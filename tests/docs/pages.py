@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from tests.servers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*.md")]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("examples/*.md")]
 
 
 class Block(NamedTuple):

@@ -6,12 +6,16 @@ from tests.docs.pages import inline_code, install_commands
 from tests.servers import ROOT
 
 
-def test_the_architecture_names_each_import_that_crosses_the_packages():
+def test_the_tour_names_each_folder_of_the_layers_and_in_their_order():
     linter = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
-    between_packages = next(one for one in linter["contracts"] if "containers" not in one)
-    for exemption in between_packages.get("ignored_imports", ()):
-        importer = exemption.split()[0].rstrip(".*")
-        assert importer in inline_code(ROOT / "docs/architecture.md")
+    named = inline_code(ROOT / "docs/architecture.md")
+    for container in ("service", "compiler"):
+        (contract,) = (x for x in linter["contracts"] if x.get("containers") == [container])
+        layers = [name for layer in contract["layers"] for name in layer.split(" | ")]
+        folders = [name for name in layers if (ROOT / container / name).is_dir()]
+        from_its_table = named[named.index(f"{container}/") :]
+        assert set(folders) <= set(from_its_table)
+        assert folders == sorted(folders, key=from_its_table.index)
 
 
 def test_the_readmes_install_command_is_among_those_that_are_run():
