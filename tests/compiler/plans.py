@@ -1,5 +1,5 @@
-from compiler import pipeline
-from compiler.planning import planner
+from compiler import digests, pipeline
+from compiler.planning import planner, scheduler
 from compiler.request import Operand, Program, Request
 from compiler.templates import families
 
@@ -30,6 +30,6 @@ def object_files(plan):
 
 def use_backend(monkeypatch, backend):
     """For every target, with no plans remembered from another."""
-    for module in (pipeline, planner):
+    for module in (pipeline, planner, scheduler, digests):
         monkeypatch.setattr(module, "backend_for", lambda _: backend)
     monkeypatch.setattr(families, "_families", {})

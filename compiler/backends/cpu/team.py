@@ -130,8 +130,8 @@ wait:
   br i1 %is_due, label %call_watch, label %check
 call_watch:
   ; A helper may be in a serial nest that ends only when the watch stops it.
-  %look = load ptr, ptr %watch
-  call void %look(ptr %watch)
+  %watcher = load ptr, ptr %watch
+  call void %watcher(ptr %watch)
   br label %check
 done:
   ret void
@@ -142,8 +142,8 @@ define void @help(ptr %team, i64 %seat, i64 %patience) nounwind {
 entry:
   %open = getelementptr i64, ptr %team, i64 16
   %inside = getelementptr i64, ptr %team, i64 17
-  br label %look
-look:
+  br label %poll
+poll:
   %left = phi i64 [%patience, %entry], [%fewer, %rest]
   %last_job = phi i64 [0, %entry], [%job, %rest]
   %seen = load atomic i64, ptr %open monotonic, align 8
@@ -165,12 +165,12 @@ leave:
   %renewed = select i1 %worked, i64 %patience, i64 %left
   br label %rest
 rest:
-  %polls = phi i64 [%left, %look], [%renewed, %leave]
-  %job = phi i64 [%last_job, %look], [%still, %leave]
+  %polls = phi i64 [%left, %poll], [%renewed, %leave]
+  %job = phi i64 [%last_job, %poll], [%still, %leave]
   call i1 @rest(i64 %polls)
   %fewer = sub i64 %polls, 1
   %bored = icmp eq i64 %fewer, 0
-  br i1 %bored, label %done, label %look
+  br i1 %bored, label %done, label %poll
 done:
   ret void
 }
