@@ -53,7 +53,7 @@ def test_a_step_on_a_large_tensor_moves_a_few_kib(rig):
     before = redis_bytes(rig)
     for _ in range(steps):
         t = mill.evaluate("t + 1", {"t": t}, keep=True)
-    # Each byte enters Redis and leaves it, and surveys and heartbeats are counted as well.
+    # Each byte enters Redis and leaves it, and polls and heartbeats are counted as well.
     assert (redis_bytes(rig) - before) / 2 / steps < 4096
     assert mill.evaluate("min(t), max(t)", {"t": t}) == (steps, 2 * 4095 + steps)
     with pytest.raises(RequestError, match="maxmemory"):
