@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from compiler.codegen.memory import Parts
 from compiler.dtypes import INT64, DType
 from compiler.ir.hlo.tensor import Combiner, identity
-from compiler.ir.machine import convert, eq, is_finite, maximum, minimum, ne, select
+from compiler.ir.machine import COMBINE, convert, eq, is_finite, ne, select
 from compiler.ir.value import Value, const, to_bits
 from compiler.math.complex.arithmetic import plain_product
 from compiler.math.floats import bits_of
@@ -38,8 +38,7 @@ class Plain:
     def merge(self, x: Parts, y: Parts) -> Parts:
         if self.combiner == "mul":
             return plain_product(*x, *y) if len(x) == 2 else [x[0] * y[0]]
-        operation = {"add": Value.__add__, "max": maximum, "min": minimum}[self.combiner]
-        return [operation(*pair) for pair in zip(x, y, strict=True)]
+        return [COMBINE[self.combiner](*pair) for pair in zip(x, y, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ assert "kernelmill" not in sys.modules
 torch.manual_seed(0)
 module = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Linear(6, 4))
 if sys.argv[1] == "again":
-    from compiler import pipeline, planner
+    from compiler import pipeline
+    from compiler.planning import planner
     pipeline.build = planner._plan = None
 for options in ({"dynamic": True}, {"options": {"freeze": True}}):
     fast, x = torch.compile(module, backend="kernelmill", **options), torch.randn(2, 3, 8, 8)
