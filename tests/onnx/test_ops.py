@@ -186,6 +186,51 @@ def test_recurrent_layers_both_ways_over_uneven_lengths(engine, op, gates, more)
     assert_close(engine.load(proto)(inputs), reference(proto, inputs))
 
 
+def attention_with_a_mask(keys, opset):
+    return model_of(
+        f"(float[1, 1, 2, 4] q, float[1, 1, 3, 4] k, float[1, 1, 3, 5] v, float[2, {keys}] m) "
+        "=> (y) { y = Attention(q, k, v, m) }",
+        opset,
+    )
+
+
+def test_opset_23_broadcasts_an_attention_mask_along_the_keys(engine):
+    inputs = random_inputs(attention_with_a_mask(1, 23), {})
+    expected = reference(attention_with_a_mask(3, 23), inputs | {"m": inputs["m"].repeat(3, 1)})
+    assert_close(engine.load(attention_with_a_mask(1, 23))(inputs), expected)
+
+
+@pytest.mark.parametrize("opset", [23, 24])
+def test_an_attention_mask_with_more_keys_than_there_are_is_refused(opset):
+    with pytest.raises(ProgramError, match="broadcast"):
+        read(attention_with_a_mask(5, opset))
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+def test_a_kernel_shape_that_contradicts_the_weights_is_refused(op):
+    text = f"(float[1, 1, 4] x, float[1, 1, 2] w) => (y) {{ y = {op}<kernel_shape = [3]>(x, w) }}"
+    with pytest.raises(ProgramError, match="kernel_shape"):
+        read(model_of(text))
+
+
+def test_a_bias_cannot_enlarge_a_gemm():
+    text = "(float[1, 2] a, float[2, 2] b, float[3, 2] c) => (y) { y = Gemm(a, b, c) }"
+    with pytest.raises(ProgramError, match="must broadcast"):
+        read(model_of(text))
+
+
+def test_an_empty_threshold_of_a_suppression_is_left_out(engine):
+    proto = model_of(
+        "(float[1, 3, 4] boxes, float[1, 1, 3] scores) => (int64[?, 3] y) "
+        "{ y = NonMaxSuppression(boxes, scores, most, overlap) }",
+        most=np.int64([5]),
+        overlap=np.float32([]),
+    )
+    boxes = np.float32([[[0, 0, 2, 2], [1, 1, 3, 3], [5, 5, 6, 6]]])
+    kept = engine.load(proto)({"boxes": boxes, "scores": np.float32([[[0.5, 0.6, 0.1]]])})
+    assert kept.tolist() == [[0, 0, 1], [0, 0, 2]]
+
+
 def test_a_long_fourier_transform_is_split(engine):
     x = normal(2, 4 * 67 * 3, 2)
     y = np.fft.fft(x.astype(np.float64) @ [1, 1j])

@@ -139,6 +139,7 @@ def attention(
     past_value: Value | None = None,
     lengths: Value | None = None,
     *,
+    version: int,
     is_causal: int,
     softcap: float,
     qk_matmul_output_mode: int,
@@ -161,7 +162,8 @@ def attention(
         conditions.append(less(keys, per_batch(lengths)))
     beyond = 0 if is_causal else right_window_size
     conditions += window_conditions(keys, query_positions(q, first), left_window_size, beyond)
-    if mask is not None and mask.shape and mask.shape[-1] != k.shape[2]:
+    # Opset 23 broadcasts a mask along the keys. Later ones hide the keys that a short mask lacks.
+    if version >= 24 and mask is not None and mask.shape and mask.shape[-1] < k.shape[2]:
         paddings = [*[(0, 0)] * (len(mask.shape) - 1), (0, k.shape[2] - mask.shape[-1])]
         fill = False if mask.dtype is BOOLEAN else mask.dtype.lowest
         mask = op("PadV2", mask, fill, paddings=paddings)

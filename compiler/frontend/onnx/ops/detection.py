@@ -70,7 +70,9 @@ def suppress(
     order = op("ArgSort", reshaped(keys, (rows, count)), axis=1, descending=True)
     candidates = reshaped(op("Sum", cast(is_candidate, INT64), axis=2), (rows,))
     edges = _edges(storage(boxes), center_point_box)
-    threshold = scalar(0, FLOAT32) if most_overlap is None else reshaped(most_overlap, ())
+    threshold = scalar(0, FLOAT32)
+    if most_overlap is not None and most_overlap.size:
+        threshold = reshaped(most_overlap, ())
 
     def choose(row: Value, chosen: Value, totals: Value) -> list[Value]:
         builder.ranges[row] = 0, rows - 1

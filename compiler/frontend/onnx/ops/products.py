@@ -11,11 +11,12 @@ from compiler.frontend.onnx.ops.qdq.byte_products import (
     product_of_bytes,
 )
 from compiler.frontend.onnx.ops.qdq.weight_products import product_with_codes
-from compiler.frontend.onnx.ops.sliding import halves, slides_of, window_attributes
+from compiler.frontend.onnx.ops.sliding import halves, slides_of, window_attributes, window_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import permuted, swapped
 from compiler.frontend.tracing import op
-from compiler.ir.value import Value
+from compiler.ir.sizes import is_same_formula
+from compiler.ir.value import Value, padded
 
 
 @onnx_op("MatMul")
@@ -50,12 +51,20 @@ def gemm(
     product = _of_quantised(swapped(a) if transA else a, swapped(b) if transB else b)
     if product is None:
         product = op("MatMul", a, b, transpose_a=bool(transA), transpose_b=bool(transB))
+    if c is not None and _enlarges(c, product):
+        raise ProgramError(f"C {list(c.shape)} must broadcast to {list(product.shape)}")
     terms = [(product, alpha)]
     terms += [(c, beta)] if c is not None and beta else []
     if a.dtype.is_integer and not (alpha.is_integer() and beta.is_integer()):
         terms = [(as_float(x), factor) for x, factor in terms]
     first, *others = [x if factor == 1 else mul(x, factor) for x, factor in terms]
     return implicit_cast(add(first, *others) if others else first, a.dtype)
+
+
+def _enlarges(addend: Value, x: Value) -> bool:
+    """Whether adding would broadcast an axis of `x`. Sizes of 1 are never symbolic."""
+    pairs = zip(addend.shape[::-1], padded(x.shape, len(addend.shape))[::-1], strict=False)
+    return any(is_same_formula(own, 1) and not is_same_formula(other, 1) for other, own in pairs)
 
 
 @onnx_op("Einsum")
@@ -77,7 +86,7 @@ def convolution_for(
     """A Conv node's convolution, as a function of any operands with these spatial sizes."""
     if x.shape[1] != group * weights.shape[1]:
         raise ProgramError(f"{x.shape[1]} channels are not {group} groups of {weights.shape[1]}")
-    slides = slides_of(x.shape[2:], weights.shape[2:], **sliding)
+    slides = slides_of(x.shape[2:], window_of(weights, kernel_shape), **sliding)
     attrs = window_attributes(slides) | {"dilations": [slide.dilation for slide in slides]}
     return lambda x, weights: op("Conv2D", x, _as_conv2d_filter(weights), **attrs)
 
@@ -103,7 +112,7 @@ def conv_transpose(
     **sliding: Any,
 ) -> Value:
     """The whole result is made, and the pads then crop it."""
-    slides = slides_of(x.shape[2:], weights.shape[2:], auto_pad=auto_pad, **sliding)
+    slides = slides_of(x.shape[2:], window_of(weights, kernel_shape), auto_pad=auto_pad, **sliding)
     whole = [(slide.size - 1) * slide.stride + slide.reach for slide in slides]
     paddings = [(0, 0), (0, 0)]
     for at, slide in enumerate(slides):

@@ -13,7 +13,7 @@ from compiler.frontend.arrays.indexing import slice_axis
 from compiler.frontend.builder import implicit_cast
 from compiler.frontend.onnx.ops.common import add, as_float, both, clipped, div, mul, sub, within
 from compiler.frontend.onnx.ops.resizing import cubic_weight, linear_weight
-from compiler.frontend.onnx.ops.sliding import slides_of
+from compiler.frontend.onnx.ops.sliding import slides_of, window_of
 from compiler.frontend.onnx.ops.table import onnx_op
 from compiler.frontend.tensors import cast, on_axis, positions_on, reshaped, select
 from compiler.frontend.tracing import op
@@ -105,7 +105,8 @@ def deformable_conv(
     kernel_shape: list[int] | None = None,
     **sliding: Any,
 ) -> Value:
-    (batch, channels, *sizes), (results, _, *window) = x.shape, weights.shape
+    batch, channels, *sizes = x.shape
+    results, window = weights.shape[0], window_of(weights, kernel_shape)
     rank, plane, images = len(sizes), offsets.shape[2:], batch * offset_group
     offsets = implicit_cast(reshaped(offsets, (images, *window, rank, *plane)), x.dtype.carrier)
     grid, taps = (*window, *plane), []

@@ -2,10 +2,20 @@
 
 from collections.abc import Sequence
 
-from compiler.errors import ProgramError
+from compiler.errors import ProgramError, quoted
 from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.onnx.ops.common import before_and_after
 from compiler.ir.hlo.windows import Slide, halved
+from compiler.ir.value import Value
+
+
+def window_of(weights: Value, kernel_shape: Sequence[int] | None) -> Sequence[int]:
+    """A filter's spatial sizes, which a node may also state as an attribute."""
+    if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
+        raise ProgramError(
+            f"its kernel_shape {quoted(kernel_shape)} does not fit weights of {list(weights.shape)}"
+        )
+    return weights.shape[2:]
 
 
 def slides_of(
