@@ -55,7 +55,9 @@ def _is_from_pytorch(program: object, name: str) -> bool:
 def _as_file(program: Any, temporary: Temporary) -> Path:
     """The file of a program whose weights and inputs are left as the caller gave them."""
     if isinstance(program, str | os.PathLike):
-        return Path(os.path.expanduser(program))
+        if (path := Path(os.path.expanduser(program))).suffix == ".pt2":
+            raise TypeError(f"PyTorch must open that file: load(torch.export.load({path.name!r}))")
+        return path
     if hasattr(program, "SerializeToString"):  # An onnx.ModelProto.
         (path := temporary("model.onnx")).write_bytes(program.SerializeToString())
     elif hasattr(program, "mlir_module_serialized"):  # A jax.export.Exported.

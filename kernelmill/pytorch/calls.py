@@ -166,8 +166,9 @@ class _Writer:
             elif (argument := given.get(name, default)) is REQUIRED:
                 raise Unsupported(f"this form has no {name}")
             else:
-                argument = _wrapped(argument, dtype) if name in _OPERANDS else argument
-                texts.append(self._argument(argument, None if name in _NOT_PROMOTED else dtype))
+                text = self._argument(argument, None if name in _NOT_PROMOTED else dtype)
+                wraps = name in _OPERANDS and _wraps(argument, dtype)
+                texts.append(f"tf.Cast({text}, {self._argument(dtype)})" if wraps else text)
         return f"{rule.function}({', '.join(texts)})"
 
     def zeros(self, like: torch.Tensor) -> str:
@@ -233,15 +234,14 @@ def _compute_dtype(rule: Rule, given: dict[str, Any], result: Any) -> torch.dtyp
     return result.dtype
 
 
-def _wrapped(x: object, dtype: torch.dtype | None) -> object:
+def _wraps(x: object, dtype: torch.dtype | None) -> bool:
     """PyTorch wraps an integer to the dtype of the tensor beside it, where NumPy would refuse."""
-    if (
-        type(x) is not int
-        or dtype is None
-        or not (own := parse_dtype(dtype_name(dtype))).is_integer
-    ):
-        return x
-    return (x - own.min) % 2**own.bits + own.min
+    if dtype is None or not (own := parse_dtype(dtype_name(dtype))).is_integer:
+        return False
+    number = value_of(x) if isinstance(x, Node) else x
+    return isinstance(number, torch.SymInt) or (
+        type(number) is int and not own.min <= number <= own.max
+    )
 
 
 def _is_alike(found: Sequence[int | None], expected: Sequence[Any]) -> bool:

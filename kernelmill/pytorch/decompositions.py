@@ -20,6 +20,8 @@ grid_sampler_2d lcm ldexp leaky_relu lift linalg_vector_norm narrow_copy native_
 new_empty_strided rrelu_with_noise_backward special_ndtr tril_indices triu_indices unbind_copy
 upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
 upsample_trilinear3d"""
+_FOR_EACH = """abs add addcdiv addcmul clamp_max clamp_min div exp lerp log maximum minimum mul neg
+pow reciprocal rsqrt sign sqrt sub"""
 # These would draw other numbers than eager mode does, or fall back in pieces.
 _LEFT_WHOLE = (_aten.bernoulli.default, _aten.special_log_ndtr.default)
 
@@ -36,9 +38,27 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
     return x * mask * (1 / (1 - p)), mask
 
 
+def _for_each(name: str, *args: Any, **keywords: Any) -> list[Any]:
+    """One of the ops with which an optimiser updates a list of tensors, as an op for each."""
+    count = next(len(x) for x in args if isinstance(x, list | tuple))
+    rows = zip(*(x if isinstance(x, list | tuple) else [x] * count for x in args), strict=True)
+    if name in ("addcdiv", "addcmul") and len(args) == 4:
+        return [getattr(torch, name)(*row[:3], value=row[3]) for row in rows]
+    function = {"maximum": torch.clamp_min, "minimum": torch.clamp_max}.get(name)
+    return [(function or getattr(torch, name))(*row, **keywords) for row in rows]
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = _core_aten_decompositions_post_autograd()
     table |= get_decompositions([getattr(_aten, name) for name in _FURTHER.split()])
     table = {op: x for op, x in table.items() if rule_for(op) is None and op not in _LEFT_WHOLE}
+    for name in _FOR_EACH.split():
+        overloads = getattr(_aten, f"_foreach_{name}")
+        for form in {"default", "List", "Scalar", "ScalarAndTensor", "ScalarList"} & {
+            *overloads.overloads()
+        }:
+            table[getattr(overloads, form)] = functools.partial(_for_each, name)
+    for name in ("add", "div", "mul"):
+        table[getattr(_aten, f"_foreach_{name}").Tensor] = functools.partial(_for_each, name)
     return table | {_aten.native_dropout.default: _dropout}

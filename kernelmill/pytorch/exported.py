@@ -154,8 +154,29 @@ def _write_constraints(
     names = {path: text.names[inputs[name]] for path, name in _paths(exported) if name in inputs}
     for guard in exported._guards_code:
         code = re.sub(r"(L\[.*?)\.size\(\)", lambda x: f"{names.get(x[1], x[0])}.shape", guard)
+        if re.search(r"L\[.*\.size\(\)", code):
+            raise ValueError(f"the program holds only if {guard}, which we cannot check")
+        # The others are about strides, or rule out a size of 1 only because tracing does.
         if "L[" not in code and not code.endswith(" != 1"):
             _require(text, in_language(code), f"the program was exported for sizes with {guard}")
+    for size in _squeezed_sizes(exported):
+        if formula_of(size).free_symbols <= text.defined:
+            message = "squeeze() would drop an axis whose size varies: name the axes to drop"
+            _require(text, f"{text.number(size)} != 1", message)
+
+
+def _squeezed_sizes(exported: ExportedProgram) -> Iterator[Any]:
+    """Tracing takes a size that varies never to be 1, so it keeps such an axis."""
+    for node in exported.graph.nodes:
+        if getattr(node.target, "overloadpacket", None) in (
+            torch.ops.aten.squeeze,
+            torch.ops.aten.squeeze_,
+        ):
+            shape = value_of(node.args[0]).shape
+            axes = pytree.tree_leaves((node.args[1:], node.kwargs)) or range(len(shape))
+            yield from (
+                shape[at] for at in axes if shape and not isinstance(formula_of(shape[at]), int)
+            )
 
 
 def _require(text: Text, condition: str, message: str) -> None:
@@ -171,6 +192,8 @@ def _paths(exported: ExportedProgram) -> Iterator[tuple[str, str]]:
     arguments = dict(zip(parameters, args, strict=False)) | kwargs
     for path, name in pytree.tree_flatten_with_path(arguments)[0]:
         yield f"L{pytree.keystr(path)}", name
+        # The items of `*xs` have the names xs_0 and so on.
+        yield re.sub(r"^\['(\w+)_(\d+)'\]", r"L['\1'][\2]", pytree.keystr(path)), name
 
 
 def _size_names(exported: ExportedProgram, inputs: dict[str, Node]) -> dict[sympy.Basic, str]:

@@ -8,12 +8,12 @@ import functools
 import logging
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.fx import Graph, GraphModule, Node
 
 from compiler.errors import Fault, ProgramError
@@ -26,7 +26,7 @@ from service.pytorch.options import Options, parse_options
 from service.pytorch.partition import Part, Partition
 from service.pytorch.programs import PartProgram, program_of
 from service.pytorch.tensors import laid_out
-from service.pytorch.writes import write_in_place
+from service.pytorch.writes import forward_and_backward, write_in_place
 
 _log = logging.getLogger("kernelmill.pytorch")
 _logged: set[str] = set()
@@ -41,25 +41,28 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """A `mode` tunes Inductor, and means nothing here."""
     chosen = parse_options(options or {})
+    frozen = [chosen.freeze and isinstance(x, torch.nn.Parameter) for x in example_inputs]
+
+    def compile_inference(graph: GraphModule, _: object) -> Callable[..., Any]:
+        if chosen.url is None:  # On a service each cut would cost a request.
+            write_in_place(graph.graph)
+        static = _static_inputs(graph.graph)
+        constants = {x for x in static if x.op == "get_attr" or frozen[x.meta["desc"].idx]}
+        return _compile(chosen, graph, static, constants if chosen.freeze else ())
+
     compiled: Callable[..., Any] = aot_autograd(
-        inference_compiler=functools.partial(_compile_inference, chosen),
-        fw_compiler=lambda x, _: _compile(chosen, False, x, _parameters_of(x.graph)),
-        bw_compiler=lambda x, _: _compile(chosen, False, x, set()),
-        partition_fn=min_cut_rematerialization_partition,
+        inference_compiler=compile_inference,
+        fw_compiler=lambda graph, _: _compile(chosen, graph, _static_inputs(graph.graph), ()),
+        bw_compiler=lambda graph, _: _compile(chosen, graph, (), ()),
+        partition_fn=forward_and_backward,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
     return compiled
 
 
-def _compile_inference(options: Options, module: GraphModule, _: object) -> Callable[..., Any]:
-    if options.url is None:  # On a service each cut would cost a request.
-        write_in_place(module.graph)
-    return _compile(options, options.freeze, module, _parameters_of(module.graph))
-
-
 def _compile(
-    options: Options, freeze: bool, module: GraphModule, parameters: set[Node]
+    options: Options, module: GraphModule, static: Container[Node], frozen: Container[Node]
 ) -> Callable[..., Any]:
     partition = Partition(module.graph, functools.partial(_fall_back, options))
     outer, copies = Graph(), dict[Node, Node]()
@@ -75,8 +78,8 @@ def _compile(
         if not isinstance(step, Part):
             copied(step)
         elif step.outputs or any(not x.users for x in step.nodes):
-            program, arguments = program_of(step, parameters)
-            call = outer.call_function(_part(program, options, freeze), (*map(copied, arguments),))
+            program, arguments = program_of(step, static, frozen)
+            call = outer.call_function(_part(program, options), (*map(copied, arguments),))
             for at, node in enumerate(step.outputs):
                 copies[node] = outer.call_function(operator.getitem, (call, at))
     copied(module.graph.output_node())
@@ -92,12 +95,16 @@ def _compile(
     return run
 
 
-def _parameters_of(graph: Graph) -> set[Node]:
+def _static_inputs(graph: Graph) -> set[Node]:
     """A forward graph's constants, and the parameters and buffers that it does not write to."""
     metadata = torch._guards.TracingContext.get().fw_metadata
     inputs = graph.find_nodes(op="placeholder")[len(metadata.tokens) :]
-    fixed = [at for at in metadata.static_input_indices if not metadata.input_info[at].mutates_data]
-    return {inputs[at] for at in fixed} | set(graph.find_nodes(op="get_attr"))
+    unwritten = [
+        at for at in metadata.static_input_indices if not metadata.input_info[at].mutates_data
+    ]
+    # The others are parts of tensor subclasses, or bases that several inputs are views of.
+    plain = {inputs[at] for at in unwritten if isinstance(inputs[at].meta["desc"], PlainAOTInput)}
+    return plain | set(graph.find_nodes(op="get_attr"))
 
 
 def _fall_back(options: Options, node: Node, reason: str) -> None:
@@ -112,13 +119,13 @@ def _fall_back(options: Options, node: Node, reason: str) -> None:
         _log.warning("%s runs in PyTorch, as Kernelmill cannot compile it (%s)", name, reason)
 
 
-def _part(program: PartProgram, options: Options, freeze: bool) -> Callable[..., Any]:
+def _part(program: PartProgram, options: Options) -> Callable[..., Any]:
     # A client of a service needs no LLVM, and may be on a system that has none.
     if options.url is None:
         from service.pytorch.local import runner_for
     else:
         from service.pytorch.remote import runner_for  # type: ignore[assignment]
-    runner, specs = runner_for(program, options, freeze), program.outputs
+    runner, specs = runner_for(program, options), program.outputs
     is_plain = not any(x.axes or x.restride for x in specs)
     is_on_host = program.device.type == "cpu"
 

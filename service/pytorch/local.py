@@ -21,10 +21,10 @@ from service.errors import UnavailableError
 from service.executor.rerun import Rerun
 from service.models.model import as_weight
 from service.models.spilled_weights import is_spilled, readers_of
-from service.pytorch.frozen import Frozen, stamp_of
+from service.pytorch.frozen import Frozen
 from service.pytorch.options import Options
 from service.pytorch.programs import Input, PartProgram
-from service.pytorch.tensors import ParameterArrays, host_array, host_tensor, in_memory_order
+from service.pytorch.tensors import StaticArrays, host_array, host_tensor, in_memory_order
 
 _REMEMBERED_SHAPES = 256
 # Fewer sizes than this may be equal by chance, and would be planned again once they differ.
@@ -50,19 +50,19 @@ def engine_for(threads: int, gpu: int | None) -> Engine:
     return engine
 
 
-def runner_for(program: PartProgram, options: Options, freeze: bool) -> "_Runner":
+def runner_for(program: PartProgram, options: Options) -> "_Runner":
     if program.device.type == "cuda" and options.device != "cpu":
         return _GpuRunner(program, engine_for(torch.get_num_threads(), program.device.index))
     gpu = 0 if options.device == "gpu" else None
-    return _HostRunner(program, engine_for(torch.get_num_threads(), gpu), freeze)
+    return _HostRunner(program, engine_for(torch.get_num_threads(), gpu))
 
 
 class _Runner:
-    def __init__(self, program: PartProgram, engine: Engine, constants: int) -> None:
+    def __init__(self, program: PartProgram, engine: Engine, first_constant: int) -> None:
         self._program, self._engine = program, engine
         self._text = Program(expr=program.text, is_model=True)
         self._operands = [
-            Operand(x.name, x.dtype, x.example, constant=at >= len(program.inputs) - constants)
+            Operand(x.name, x.dtype, x.example, constant=at >= first_constant)
             for at, x in enumerate(program.inputs)
         ]
         self._varying = [at for at, x in enumerate(program.inputs) if x.shape != x.example]
@@ -95,7 +95,7 @@ class _GpuRunner(_Runner):
     """CUDA tensors come and go by DLPack, so a parameter is read where it lies, frozen or not."""
 
     def __init__(self, program: PartProgram, engine: Engine) -> None:
-        super().__init__(program, engine, 0)
+        super().__init__(program, engine, len(program.inputs))
 
     def __call__(self, arguments: Sequence[Any], precision: Precision) -> list[torch.Tensor]:
         values: list[Any] = [
@@ -117,22 +117,31 @@ class _Constants(NamedTuple):
 
 
 class _HostRunner(_Runner):
-    def __init__(self, program: PartProgram, engine: Engine, freeze: bool) -> None:
-        super().__init__(program, engine, program.parameters * freeze)
+    def __init__(self, program: PartProgram, engine: Engine) -> None:
+        super().__init__(program, engine, program.first_frozen)
         self._device = "gpu" if engine.gpu else "cpu"
-        self._others = len(program.inputs) - program.parameters
-        self._specs, held = program.inputs[: self._others], program.inputs[self._others :]
-        self._frozen = Frozen(held, functools.partial(_constants, engine, held)) if freeze else None
-        self._in_place = ParameterArrays(held) if program.device.type == "cpu" else None
-        self._no_constants = _constants(engine, (), ())
+        # Only the host's tensors can be read by their addresses.
+        first_static = (
+            program.first_static if program.device.type == "cpu" else program.first_frozen
+        )
+        self._static, self._frozen = (
+            slice(first_static, program.first_frozen),
+            slice(program.first_frozen, None),
+        )
+        self._specs, self._in_place = (
+            program.inputs[:first_static],
+            StaticArrays(program.inputs[self._static]),
+        )
+        self._constants = Frozen(
+            functools.partial(_constants, engine, program.inputs[self._frozen])
+        )
 
     def __call__(self, arguments: Sequence[Any], precision: Precision) -> list[torch.Tensor]:
-        arrays, held = list(map(host_array, arguments, self._specs)), arguments[self._others :]
-        weights, reruns = self._frozen(held) if self._frozen else self._no_constants
-        if self._in_place and not self._frozen:
-            arrays += self._in_place(held)
-        elif not self._frozen:
-            arrays += map(host_array, held, self._program.inputs[self._others :])
+        arrays = [
+            *map(host_array, arguments, self._specs),
+            *self._in_place(arguments[self._static]),
+        ]
+        weights, reruns = self._constants(arguments[self._frozen])
         shapes = [arrays[at].shape for at in self._varying]
         key = precision, *shapes
         rerun = reruns.get(key) if current_profile() is None else None
@@ -147,27 +156,26 @@ class _HostRunner(_Runner):
 class _Snapshot:
     """A frozen tensor's value. Every graph that takes the tensor shares its packed forms."""
 
-    def __init__(self, engine: Engine, stamp: Hashable, weight: Weight) -> None:
-        self.stamp, self.weight = stamp, weight
+    def __init__(self, engine: Engine, weight: Weight) -> None:
+        self.weight = weight
         for cache in engine.weights.values():
             weakref.finalize(self, cache.forget, [weight.digest]).atexit = False
 
 
+# For each frozen tensor, its snapshots by the engine and the type that they were taken for.
 _snapshots = WeakIdKeyDictionary()
 
 
 def _constants(
     engine: Engine, specs: Sequence[Input], tensors: Sequence[torch.Tensor]
 ) -> _Constants:
-    pairs = list(zip(tensors, specs, strict=True))
-    stamps = [
-        (engine, spec.dtype, spec.example, spec.order, stamp_of(x, spec)) for x, spec in pairs
-    ]
-    found = [_snapshots.get(x) for x in tensors]
-    new = [at for at, x in enumerate(found) if x is None or x.stamp != stamps[at]]
-    arrays = [host_array(*pairs[at]) for at in new]
+    taken = [_snapshots.setdefault(x, {}) for x in tensors]
+    keys = [(engine, x.dtype, x.example, x.order) for x in specs]
+    new = [at for at, key in enumerate(keys) if key not in taken[at]]
+    arrays = [host_array(tensors[at], specs[at]) for at in new]
     arrays = arrays if is_spilled(arrays) else [x.copy() for x in arrays]
     for at, x, read in zip(new, arrays, readers_of(arrays), strict=True):
         weight = as_weight(secrets.token_hex(), x.dtype, x.shape, read)._replace(is_lasting=False)
-        found[at] = _snapshots[tensors[at]] = _Snapshot(engine, stamps[at], weight)
-    return _Constants([x.weight for x in found], Lru(_REMEMBERED_SHAPES))
+        taken[at].setdefault(keys[at], _Snapshot(engine, weight))
+    weights = [own[key].weight for own, key in zip(taken, keys, strict=True)]
+    return _Constants(weights, Lru(_REMEMBERED_SHAPES))

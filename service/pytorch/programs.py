@@ -44,16 +44,21 @@ class Output(NamedTuple):
 class PartProgram(NamedTuple):
     text: str
     device: torch.device
-    # The last `parameters` of them are a module's parameters and buffers.
     inputs: tuple[Input, ...]
-    parameters: int
+    # From the first of these positions the inputs are a module's own, which seldom change. From
+    # the second they are constants.
+    first_static: int
+    first_frozen: int
     outputs: tuple[Output, ...]
 
 
-def program_of(part: Part, parameters: Container[Node]) -> tuple[PartProgram, list[Node]]:
+def program_of(
+    part: Part, static: Container[Node], frozen: Container[Node]
+) -> tuple[PartProgram, list[Node]]:
     """With the nodes that are its arguments, in order."""
-    held = {x: None for x in part.inputs if x in parameters and _is_fixed(value_of(x))}
-    arguments = [*(x for x in part.inputs if x not in held), *held]
+    ranks = {x: (x in static) + (x in frozen) if _is_fixed(value_of(x)) else 0 for x in part.inputs}
+    arguments = sorted(part.inputs, key=ranks.__getitem__)
+    firsts = [sum(rank < least for rank in ranks.values()) for least in (1, 2)]
     text = Text()
     inputs = tuple(_input(text, node, f"x{at}") for at, node in enumerate(arguments))
     for node in part.nodes:
@@ -66,7 +71,9 @@ def program_of(part: Part, parameters: Container[Node]) -> tuple[PartProgram, li
         outputs.append(Output(order and inverse(order), _restride(value)))
     # A part that only checks its inputs still needs an output.
     text.line(f"{', '.join(names)}," if names else "0")
-    return PartProgram(str(text), part.device, inputs, len(held), tuple(outputs)), arguments
+    return PartProgram(
+        str(text), part.device, inputs, firsts[0], firsts[1], tuple(outputs)
+    ), arguments
 
 
 def _input(text: Text, node: Node, name: str) -> Input:

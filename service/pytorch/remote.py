@@ -1,7 +1,7 @@
 """Running a part on a service, as a model that is named by its content.
 
-Parameters are kept tensors there, or else the model's weights if they are frozen. A part changes
-nothing, so whatever the service has lost is sent again, and the call is repeated.
+Parameters and buffers are kept tensors there, or the model's weights if they are frozen. A part
+changes nothing, so whatever the service has lost is sent again and the call is repeated.
 """
 
 import functools
@@ -79,17 +79,16 @@ def _in_uploads(arrays: dict[bytes, Array]) -> list[list[bytes]]:
 _service = functools.cache(_Service)
 
 
-def runner_for(program: PartProgram, options: Options, freeze: bool) -> "_Runner":
+def runner_for(program: PartProgram, options: Options) -> "_Runner":
     api_key = options.api_key and options.api_key.get_secret_value()
-    return _Runner(program, _service(options.url, api_key, options.device), freeze)
+    return _Runner(program, _service(options.url, api_key, options.device))
 
 
 class _Runner:
-    def __init__(self, program: PartProgram, service: _Service, freeze: bool) -> None:
+    def __init__(self, program: PartProgram, service: _Service) -> None:
         self._program, self._service = program, service
-        self._others = len(program.inputs) - program.parameters
-        self._sent = self._others if freeze else len(program.inputs)
-        self._models = Frozen(program.inputs[self._sent :], self._model)
+        self._sent = program.first_frozen
+        self._models = Frozen(self._model)
 
     def __call__(self, arguments: Sequence[Any], precision: Precision) -> list[torch.Tensor]:
         service, losses = self._service, itertools.count(1)
@@ -112,7 +111,7 @@ class _Runner:
     def _run(self, arguments: Sequence[Any], precision: Precision) -> list[Array]:
         service, model = self._service, self._models(arguments[self._sent :])
         arrays = list(map(host_array, arguments[: self._sent], self._program.inputs))
-        inputs = service.inputs(arrays, arguments[self._others : self._sent])
+        inputs = service.inputs(arrays, arguments[self._program.first_static : self._sent])
         options: dict[str, Any] = {"device": service.device, "precision": precision}
         return service.client.execute(model, inputs, **options).outputs
 

@@ -43,10 +43,10 @@ def _at_address(dense: torch.Tensor, spec: Input, owner: object) -> Array:
     return array.view(dtype) if dtype is _BFLOAT16 else array
 
 
-class ParameterArrays:
-    """Arrays over parameters' own memory, which so are never stale.
+class StaticArrays:
+    """Arrays over the memory of a module's parameters and buffers, which are thus never stale.
 
-    Dynamo guards a parameter's type and strides, so an array serves for as long as the address is
+    Dynamo guards such a tensor's type and strides, so an array serves for as long as the address is
     the same. It does not own that memory, and must be used only during the call that it is for.
     """
 

@@ -1,18 +1,12 @@
-"""A small write to a large input, as to a decoder's static cache, is made in place.
-
-AOTAutograd writes `cache[places] = keys` as a new tensor that is copied back at the end:
-
-    updated = index_put(cache, places, keys)        index_put_(cache, places, keys)
-    result = attention(updated)                ->   result = attention(cache)
-    copy_(cache, updated)
-
-That would cost two passes over the whole cache in every step.
-"""
+"""A graph's writes to its inputs, which AOTAutograd turns into a `copy_` at its end."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from kernelmill.pytorch.calls import arguments_of
 from kernelmill.pytorch.expression import is_view
@@ -28,7 +22,42 @@ _LEAST_BYTES = 2**17
 _LEAST_RATIO = 4
 
 
+def forward_and_backward(joint: GraphModule, inputs: Any, **options: Any) -> Any:
+    """Splits a training graph, choosing what to save and what to compute again.
+
+    PyTorch's own choice may save a buffer that the forward pass then overwrites, as a spectral
+    norm's is. So the graph reads each such input through a copy, which is never computed again.
+    """
+    placeholders = joint.graph.find_nodes(op="placeholder")
+    # Some writes are left out of the graph, and AOTAutograd makes them from its outputs.
+    written = [getattr(x, "mutated_input", None) for x in joint.graph.output_node().meta["desc"]]
+    for node in placeholders:
+        if node.meta["desc"] in written or any(_writes_to(x, node) for x in node.users):
+            readers = [x for x in node.users if x.op != "output" and not _writes_to(x, node)]
+            with joint.graph.inserting_after(placeholders[-1]):
+                copy = joint.graph.call_function(_aten.clone.default, (node,))
+            with node.meta["val"].fake_mode:
+                copy.meta |= {
+                    "val": node.meta["val"].clone(),
+                    "recompute": CheckpointPolicy.MUST_SAVE,
+                }
+            for reader in readers:
+                reader.replace_input_with(node, copy)
+    return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def _writes_to(node: Node, target: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable and node.args[0] is target
+
+
 def write_in_place(graph: Graph) -> None:
+    """A small write to a large input, as to a decoder's static cache, then copies nothing else.
+
+    updated = index_put(cache, places, keys)        index_put_(cache, places, keys)
+    result = attention(updated)                ->   result = attention(cache)
+    copy_(cache, updated)
+    """
     places = {node: at for at, node in enumerate(graph.nodes)}
     for copy_back in graph.find_nodes(op="call_function", target=_aten.copy_.default):
         target, update = copy_back.args[:2]

@@ -29,6 +29,13 @@ RESULTS = [
 ]
 
 
+def test_an_empty_value_fits_only_a_mask_that_picks_nothing(cpu_engine):
+    inputs = {"x": np.arange(5.0), "v": np.ones(0)}
+    assert_agrees(cpu_engine.evaluate("x[x > 9] += v\nx", inputs), inputs["x"])
+    with pytest.raises(ProgramError, match="does not fit"):
+        cpu_engine.evaluate("x[x > 2] = v\nx", inputs)
+
+
 def test_the_places_of_complex_numbers_are_wider_than_their_parts(cpu_engine):
     z = np.where(np.arange(100) % 3, 1j, 0).astype(np.complex64)
     assert_agrees(cpu_engine.evaluate("np.argwhere(z)", {"z": z}), np.argwhere(z))

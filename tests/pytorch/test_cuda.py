@@ -49,7 +49,7 @@ def test_tensors_come_and_go_by_dlpack(monkeypatch):
     monkeypatch.setattr(local, "engine_for", lambda threads, gpu: library.engine)
     monkeypatch.setattr(torch, "from_dlpack", library.take)
     (part,) = steps_of(lambda x, scale: (x * scale).sum(1), ([3, 4], "cuda"), ([], "cpu"))
-    runner = local.runner_for(program_of(part, ())[0], Options(), freeze=False)
+    runner = local.runner_for(program_of(part, (), ())[0], Options())
     (y,) = runner([StandInTensor(library.array(x)), torch.tensor(2.0)], "highest")
     assert library.host(y).tolist() == (x * 2).sum(1).tolist()
 

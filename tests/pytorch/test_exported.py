@@ -114,6 +114,29 @@ def test_a_size_that_is_derived_from_another():
             model(np.ones(size, np.float32))
 
 
+def test_a_squeeze_that_would_change_the_rank_is_an_error():
+    module = Function(lambda x: x.squeeze() + 1)
+    model = Engine().load(export(module, (torch.ones(2, 1, 3),), dynamic_shapes=[{0: Dim("N")}]))
+    assert_runs_as(model, module, torch.ones(4, 1, 3))
+    with pytest.raises(ValueError, match="squeeze"):
+        model(np.ones((1, 1, 3), np.float32))
+
+
+def test_starred_arguments_keep_their_names_and_their_guards():
+    class Joined(nn.Module):
+        def forward(self, *xs):
+            return (
+                torch.cat(xs[:2] if xs[0].shape[0] > xs[1].shape[0] else xs[1::-1]).sum(1)
+                * xs[2].shape[0]
+            )
+
+    xs, auto = (torch.ones(9, 2), torch.ones(4, 2), torch.ones(3)), {0: Dim.AUTO}
+    model = Engine().load(export(Joined(), xs, dynamic_shapes=((auto, auto, {0: Dim("N")}),)))
+    assert model.inputs["xs_2"].shape == ("N",)
+    with pytest.raises(ValueError, match="exported for sizes with"):
+        model(xs[1], xs[0], xs[2])
+
+
 def test_branches_and_sizes_from_data():
     def function(x):
         y = torch.cond(x.sum() > 0, torch.exp, torch.neg, (x,))

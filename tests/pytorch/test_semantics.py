@@ -161,6 +161,15 @@ def test_numbers_that_vary_compile_nothing_more():
             assert_alike(fast(x := torch.randn(size), count, scale), function(x, count, scale))
 
 
+def test_an_integer_that_varies_wraps_to_the_tensors_dtype():
+    def function(x, n):
+        return x + n, x > n, x.int() * n
+
+    fast, x = compiled(function, dynamic=True), torch.tensor([0, 7, 255], dtype=torch.uint8)
+    for n in (5, -1, 256, 2654435761):
+        assert_alike(fast(x, n), function(x, n))
+
+
 def test_sizes_and_numbers_from_data():
     def function(x):
         picked = x[x > 0]
@@ -297,7 +306,8 @@ def test_frozen_parameters_are_constants_and_buffers_are_not():
     for parameter in module.parameters():
         parameter.data.zero_()
     for one in (module, twin):
-        one[1].running_mean += 1
+        one[1].train()(torch.ones(2, 16, 3, 3))
+        one.eval()
     assert_alike(fast(x), twin(x))
 
 

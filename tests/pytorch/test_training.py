@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 from tests.pytorch import modules
@@ -115,11 +116,42 @@ def test_an_output_may_be_written_to_before_the_backward_pass():
     assert_alike(got, gradients_of(module, lambda: module(x).relu_().sum()))
 
 
-def test_an_optimisers_step_compiles():
+@pytest.mark.parametrize(
+    "wrap", [nn.utils.spectral_norm, parametrizations.spectral_norm, parametrizations.weight_norm]
+)
+def test_a_reparametrised_layer_that_is_called_twice(wrap):
+    module, x = wrap(nn.Linear(6, 5)), torch.randn(4, 6)
+    twin = wrap(nn.Linear(6, 5))
+    twin.load_state_dict(module.state_dict())
+    fast = compiled(module, fullgraph=False)
+    got = gradients_of(module, lambda: (fast(x) * fast(x + 1)).sum())
+    want = gradients_of(twin, lambda: (twin(x) * twin(x + 1)).sum())
+    assert_alike((got, module.state_dict()), (want, twin.state_dict()))
+
+
+def test_a_gradient_sees_an_input_as_it_was_before_the_write():
+    def function(w, doubled, counted):
+        before = counted.clone()
+        counted.add_(1)
+        return (w * doubled.mul_(2) * before).sum()
+
+    w = torch.ones(3, requires_grad=True)
+    compiled(function)(w, torch.tensor([1.0, 2, 3]), torch.ones(3)).backward()
+    assert w.grad.tolist() == [2, 4, 6]
+
+
+def test_the_gradient_of_a_mask_that_picks_nothing():
+    x = torch.ones(5, requires_grad=True)
+    compiled(lambda x: x[x > 2].sum())(x).backward()
+    assert x.grad.tolist() == [0] * 5
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimisers_step_compiles(foreach):
     module = nn.Linear(4, 3)
     twin, x = copy.deepcopy(module), torch.randn(5, 4)
     for one in (module, twin):
-        optimiser = torch.optim.AdamW(one.parameters(), 0.1)
+        optimiser = torch.optim.AdamW(one.parameters(), 0.1, amsgrad=True, foreach=foreach)
         step = compiled(optimiser.step, fullgraph=False) if one is module else optimiser.step
         for _ in range(3):
             gradients_of(one, lambda one=one: one(x).square().sum())

@@ -37,6 +37,9 @@ def with_masked(x: Value, axis: int, mask: Value, part: Value) -> Value:
         return x
     shape = with_size(flat.shape, axis, kept)
     part = reshaped(part, padded(part.shape, len(shape))) if part.shape else part
+    if part.shape and not is_bounded(part) and part.shape[axis] == 0:
+        is_wrong = op("Any", kept.mask)
+        return builder.checked_whole(x, is_wrong, "an empty value does not fit what the mask picks")
     if part.shape and part.shape[axis] != 1 and part.shape[axis] is not kept:
         # The part's elements go to the mask's true places in turn.
         part = broadcast_to(part, with_size(shape, axis, builder.dense(kept)))

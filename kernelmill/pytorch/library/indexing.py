@@ -41,17 +41,38 @@ def indexed(x: Tensor, indices: list[Tensor]) -> Tensor:
     return x[as_key(indices)]
 
 
-@implements("_unsafe_index.Tensor")
-def indexed_unchecked(x: Tensor, indices: list[Tensor]) -> Tensor:
-    """A resize indexes each of the last axes apart, and that keeps an image's layout."""
+@helper
+def are_apart(x: Tensor, indices: list[Tensor]) -> bool:
+    """Whether each of the last axes has a vector of places of its own, as in a resize."""
     given = [index for index in indices if index is not None]
     first = x.ndim - len(given)
-    are_apart = len(indices) == x.ndim and not [1 for index in indices[first:] if index is None]
+    found = len(indices) == x.ndim and not [1 for index in indices[first:] if index is None]
     for at, index in list(enumerate(given)):
         alone = [index.size] + [1] * (len(given) - at - 1)
-        are_apart = are_apart and list(index.shape) == alone and index.dtype != np.bool_
-    if not are_apart:
+        found = found and list(index.shape) == alone and index.dtype in (np.int32, np.int64)
+    return found
+
+
+@helper
+def summed_apart(x: Tensor, given: list[Tensor], values: Tensor) -> Tensor:
+    """An axis at a time, so that each update is a whole slab and not one element."""
+    first = x.ndim - len(given)
+    shape = [*x.shape[:first], *[index.size for index in given]]
+    values = np.broadcast_to(values.astype(x.dtype), shape)
+    for axis, index in list(enumerate(given, first)):
+        rows = np.moveaxis(values, axis, 0)
+        empty = np.zeros([x.shape[axis], *rows.shape[1:]], x.dtype)
+        values = np.moveaxis(tf.TensorScatterAdd(empty, index.reshape(-1, 1), rows), 0, axis)
+    return x + values
+
+
+@implements("_unsafe_index.Tensor")
+def indexed_unchecked(x: Tensor, indices: list[Tensor]) -> Tensor:
+    """Gathers along one axis at a time keep an image's layout."""
+    if not are_apart(x, indices):
         return indexed(x, indices)
+    given = [index for index in indices if index is not None]
+    first = x.ndim - len(given)
     for at, index in list(enumerate(given)):
         wrapped = np.where(index < 0, index + x.shape[first + at], index).ravel()
         x = tf.GatherV2(x, wrapped, axis=first + at, mode="clip")
@@ -60,6 +81,8 @@ def indexed_unchecked(x: Tensor, indices: list[Tensor]) -> Tensor:
 
 @implements("index_put _unsafe_index_put")
 def with_indexed(x: Tensor, indices: list[Tensor], values: Tensor, accumulate: bool) -> Tensor:
+    if accumulate and indices[0] is None and are_apart(x, indices):
+        return summed_apart(x, [index for index in indices if index is not None], values)
     place = x.at[as_key(indices)]
     return place.add(values.astype(x.dtype)) if accumulate else place.set(values.astype(x.dtype))
 
@@ -140,6 +163,14 @@ def filled_in_order(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return np.where(mask, tf.GatherV2(source.ravel(), places, mode="clip"), x)
 
 
+@implements("masked_scatter_backward", ignores="sizes")
+def picked_in_order(x: Tensor, mask: Tensor, shape: Sizes) -> Tensor:
+    flat = np.broadcast_to(mask, x.shape).ravel()
+    empty = np.zeros(shape, x.dtype).ravel()
+    places = np.where(flat, np.cumsum(flat) - 1, -1)[:, None]
+    return tf.TensorScatterUpdate(empty, places, x.ravel(), mode="drop").reshape(shape)
+
+
 @implements(
     "_embedding_bag _embedding_bag_forward_only",
     ignores="scale_grad_by_freq sparse include_last_offset",
@@ -154,14 +185,21 @@ def bags(
     shape: Sizes,
 ) -> Tensor:
     """The modes are the sum, the mean and the maximum. Only a gradient needs the other results."""
-    rows = tf.GatherV2(x, from_start(indices, x.shape[0]))
-    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
-    starts = offsets[: shape[0]].astype(np.int64)
-    bag = np.searchsorted(starts, positions_along(indices, 0), "right") - 1
-    places = np.where(indices == padding_idx, shape[0], bag)[:, None]
-    empty = np.zeros((shape[0] + 1, shape[1]), x.dtype)
-    total = reduced_into(empty, places, rows, ("sum", "mean", "amax")[mode], False)
-    return total[: shape[0]], None, None, None
+    ends = np.concatenate([offsets[1:], np.full(1, indices.size, offsets.dtype)])
+    totals, counts = np.zeros(shape, x.dtype), np.zeros(shape[0], np.int32)
+    places = from_start(indices, x.shape[0])
+    for bag in range(shape[0] if indices.size else 0):
+        for at in range(offsets[bag], ends[bag]):
+            if indices[at] != padding_idx or padding_idx < 0:
+                row = x[places[at]]
+                row = row if per_sample_weights is None else row * per_sample_weights[at]
+                if mode == 2:
+                    totals[bag] = row if counts[bag] == 0 else np.maximum(totals[bag], row)
+                else:
+                    totals[bag] += row
+                counts[bag] += 1
+    divisors = np.maximum(counts, 1).astype(x.dtype)[:, None]
+    return totals / divisors if mode == 1 else totals, None, None, None
 
 
 @helper

@@ -44,3 +44,14 @@ def batch_normalised(
     offset = scaled_and_shifted(-running_mean, factor, bias)
     y = x * on_axis(factor, 1, x.ndim) + on_axis(offset, 1, x.ndim)
     return y, np.zeros(0, x.dtype), np.zeros(0, x.dtype)
+
+
+@implements("_weight_norm_interface_backward")
+def weight_norm_gradients(
+    x: Tensor, saved_v: Tensor, saved_g: Tensor, saved_norms: Tensor, dim: int
+) -> Tensor:
+    """Of `g * v / norm(v)`, where the norm is over all axes but one."""
+    others = [axis for axis in range(x.ndim) if axis != dim % x.ndim]
+    g, norms = on_axis(saved_g, dim, x.ndim), on_axis(saved_norms, dim, x.ndim)
+    of_g = tf.Sum(x * saved_v, axis=others, keepdims=True) / norms
+    return g / norms * (x - saved_v * (of_g / norms)), of_g.reshape(saved_g.shape)
