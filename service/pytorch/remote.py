@@ -30,6 +30,7 @@ from service.pytorch.tensors import digest_of, host_array, host_tensor
 # For this long a service that has answered before may be without a worker, or be restarting.
 _PATIENCE_SECONDS = 60
 _MOST_LOSSES = 8
+_SMALL_BYTES = 1024
 _BYTES_PER_UPLOAD, _TENSORS_PER_UPLOAD = 64 * 2**20, 1024
 
 
@@ -57,7 +58,11 @@ class _Service:
                 self._by_digest.update(zip(some, kept, strict=True))
             for parameter, digest in zip(parameters, digests[first:], strict=True):
                 self._holders[parameter] = known[digest]
-        return [known.get(digest, array) for digest, array in zip(digests, arrays, strict=True)]
+        # A small input may decide a shape, which a kept tensor cannot.
+        return [
+            known.get(digest, array) if at >= first or array.nbytes > _SMALL_BYTES else array
+            for at, (digest, array) in enumerate(zip(digests, arrays, strict=True))
+        ]
 
     def forget(self) -> None:
         with self._lock:
