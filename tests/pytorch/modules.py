@@ -1,6 +1,5 @@
 """Small modules from timm and transformers, with seeded weights."""
 
-import timm
 import torch
 import transformers
 
@@ -19,6 +18,8 @@ def llama():
 
 def vision(name, **options):
     """Its batch norms and layer scales are not the identities that they start as."""
+    import timm  # It needs torchvision, which not every build of PyTorch has.
+
     module = timm.create_model(name, num_classes=10, **options)
     for key, tensor in module.state_dict().items():
         if tensor.is_floating_point() and tensor.ndim == 1:

@@ -181,7 +181,7 @@ def test_sizes_and_numbers_from_data():
 
 
 def branches(x):
-    return torch.cond(x.sum() > 0, lambda x: x.sin() @ x.T, lambda x: x @ x.T + 1, (x,))
+    return torch.cond(x.sum() > 0, lambda x: x.sin() @ x.t(), lambda x: x @ x.t() + 1, (x,))
 
 
 def halves_until_small(x):
