@@ -35,6 +35,7 @@ const BIAS = { shape: "4x8", "bias.shape": "8" };
 const CONVOLUTION = { shape: "1x4x4x1", "filter.shape": "3x3x1x1", "attr.padding": "SAME" };
 const PADDING = { "attr.paddings": "1, 1, 2, 2" };
 const RANDOM = { shape: "2", "attr.shape": "4, 8" };
+const SQUARE = { shape: "2x2", "input.values": "4, 1, 1, 3" };
 const SLICE = { "attr.begin": "1, 0", "attr.end": "3, 4" };
 
 const indices = (name, shape) => ({ [`${name}.dtype`]: "int32", [`${name}.shape`]: shape, [`${name}.values`]: "0..3" });
@@ -50,6 +51,10 @@ const OP_FIELDS = {
   BiasAddV1: BIAS,
   MatMul: { shape: "8x8" },
   BatchMatMulV2: { shape: "2x8x8" },
+  Cholesky: SQUARE,
+  LogMatrixDeterminant: SQUARE,
+  MatrixDeterminant: SQUARE,
+  MatrixTriangularSolve: { shape: "2x2", "matrix.values": "4, 0, 1, 3" },
   Einsum: { "attr.equation": "ij,kj->ik" },
   SearchSorted: { shape: "8" },
   MaskedAttention: { "bias.shape": "4x4" },
