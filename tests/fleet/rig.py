@@ -78,6 +78,7 @@ class Rig(contextlib.ExitStack):
         return self._keep(Server(self._new_folder(), *arguments, **self._settings | settings))
 
     def worker(self, device="cpu", command=KERNELMILL, env=None, **settings):
+        settings = {"cache_dir": self._folder / "worker-cache"} | settings
         env = environment(**self._settings | settings) | (env or {})
         log_path = self._new_folder() / "worker.log"
         return self._keep(WorkerCommand(log_path, ["worker", "--device", device], env, command))
