@@ -6,6 +6,8 @@ Sizes may be `Symbolic`, and the plan's numbers are then formulas in them.
 import contextlib
 import dataclasses
 import gc
+import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,6 +33,8 @@ from compiler.planning.scheduler import Scheduler
 from compiler.request import HOST, Limits, Request
 from compiler.steps import Steps, launch_count
 
+_pausing_threads: set[int] = set()
+
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
@@ -38,11 +42,23 @@ def _collector_paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
+    _pausing_threads.add(threading.get_ident())
     gc.disable()
     try:
         yield
     finally:
         gc.enable()
+        _pausing_threads.discard(threading.get_ident())
+
+
+def _after_fork() -> None:
+    """A thread that was planning does not exist in the child, and so would never end its pause."""
+    if _pausing_threads:
+        gc.enable()
+        _pausing_threads.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @_collector_paused()

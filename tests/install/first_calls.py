@@ -3,6 +3,8 @@
 Run as `python -m tests.install.first_calls SCENARIO [ARGUMENT]`. It fails on a wrong answer.
 """
 
+import gc
+import itertools
 import os
 import signal
 import sys
@@ -145,6 +147,23 @@ def fork_while_compiling():
         compile_exp(new_engine())
 
     fork_while(lambda: (rounds.append(len(rounds)), work()), work, times=8)
+
+
+def fork_while_planning():
+    """Planning pauses the garbage collector, which must be running in the child."""
+    from compiler.planning.planner import make_plan
+    from compiler.request import HOST, Limits, Operand, Program, Request
+
+    numbers = itertools.count()
+
+    def plan():
+        text = " + ".join(f"exp(x * {next(numbers)})" for _ in range(20))
+        make_plan(Request(Program(expr=text), (Operand("x", "float32", (8,)),)), HOST, Limits())
+
+    def check():
+        assert gc.isenabled()
+
+    fork_while(plan, check, times=20)
 
 
 def fork_a_client(url):

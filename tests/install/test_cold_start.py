@@ -88,5 +88,9 @@ def test_a_child_forked_during_a_compile_works():
     in_a_new_process("fork_while_compiling")
 
 
+def test_a_child_forked_during_planning_collects_garbage():
+    in_a_new_process("fork_while_planning")
+
+
 def test_a_forked_child_gets_its_own_answers_from_its_parents_client(server):
     in_a_new_process("fork_a_client", server.url)
