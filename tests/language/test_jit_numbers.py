@@ -176,3 +176,17 @@ def test_type_gives_what_it_gives_in_python(engine):
 
     assert engine.jit(types)(X, 1.0) == [True] * 6
     assert engine.jit(types)(X, 1) == types(X, 1)
+
+
+@pytest.mark.filterwarnings("ignore:Bitwise inversion:DeprecationWarning")
+def test_inverting_a_python_bool_that_comes_from_data_gives_an_int(engine):
+    def inverted(x):
+        found = False
+        for value in x:
+            if value > 0:
+                found = True
+        return x + ~found, x + ~bool(x[0] > 0), x + ~(float(x[1]) > 0), x + ~(x[0] > 0)
+
+    jitted = engine.jit(inverted)
+    for x in (X, -X, -abs(X)):
+        assert_agrees(jitted(x), inverted(x))

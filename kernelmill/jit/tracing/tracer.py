@@ -445,8 +445,10 @@ def _add_unary(name: str, form: str) -> None:
         compute = getattr(operator, name)
         if _are_python_numbers(self):
             return self.owner.inputs.computed(compute, self)
+        # In a text, ~ gives the opposite of any bool. Python takes its own for 0 or 1.
+        written = "~int({})" if name == "invert" and self.__class__ is bool else form
         return self.owner.record(
-            lambda text: form.format(text(self)), lambda of: compute(of(self)), gives="alike"
+            lambda text: written.format(text(self)), lambda of: compute(of(self)), gives="alike"
         )
 
     setattr(Tracer, f"__{name}__", apply)
