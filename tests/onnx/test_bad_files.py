@@ -65,6 +65,13 @@ BAD = {
     "missing input": (unary('y = Add(x, "")'), "Add: it needs its input B"),
     "wrong rank": (unary("y = DepthToSpace<blocksize = 2>(x)"), r"inputs \(float32 \[2, 3\]\)"),
     "wrong type": (unary("a = Cast<to = 6>(x) y = LeakyRelu(a)"), "0.01 is not a whole number"),
+    "indices wider than the data": (
+        unary(
+            "a = ReduceMax<axes = [0]>(x) i = Cast<to = 7>(x) y = GatherElements<axis = 1>(a, i)",
+            13,
+        ),
+        "GatherElements.*longer than the data",
+    ),
     "huge": (
         unary("s = Constant<value = int64[2] {9999999, 9999999}>() y = ConstantOfShape(s)"),
         r"over the limit of 2\^38",

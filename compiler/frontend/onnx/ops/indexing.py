@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from compiler.dtypes import BOOLEAN, FLOAT64, INT64, UINT8
+from compiler.errors import ProgramError
 from compiler.frontend.arrays.arguments import choice
 from compiler.frontend.arrays.distinct import Distinct
 from compiler.frontend.arrays.indexing import get_item
@@ -53,6 +54,10 @@ def gather(x: Value, indices: Value, *, axis: int) -> Value:
 def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
     others = other_axes(len(x.shape), [resolve_axis(axis, len(x.shape))])
     ends = [size_or_length(indices.shape[at]) for at in others]
+    # TakeAlongAxis would repeat an axis of size 1, which ONNX does not allow.
+    sizes = [(x.shape[at], indices.shape[at]) for at in others]
+    if any(type(own) is type(asked) is int and own < asked for own, asked in sizes):
+        raise ProgramError("the indices may be longer than the data only on the axis")
     x = onnx_slice(x, [0] * len(others), ends, others)
     return op("TakeAlongAxis", x, indices, axis=axis)
 
