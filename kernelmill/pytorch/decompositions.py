@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
+from compiler.ir.hlo.movement import inverse_order
 from kernelmill.pytorch.calls import rule_for
-from kernelmill.pytorch.values import inverse, memory_order
+from kernelmill.pytorch.values import memory_order
 
 _aten = torch.ops.aten
 
@@ -34,7 +35,7 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
         return x * 0, torch.zeros_like(x, dtype=torch.bool)
     order = memory_order(x)
     blank = x.new_empty([x.shape[axis] for axis in order], dtype=torch.bool)
-    mask = _aten.bernoulli.p(blank, 1 - p).permute(inverse(order))
+    mask = _aten.bernoulli.p(blank, 1 - p).permute(inverse_order(order))
     return x * mask * (1 / (1 - p)), mask
 
 

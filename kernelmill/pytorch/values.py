@@ -124,7 +124,3 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return False
         expected *= size
     return True
-
-
-def inverse(order: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(order.index, range(len(order))))

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import gc
-import secrets
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -29,11 +28,11 @@ from service.models.declared_inputs import example_sizes, parse_declared
 from service.models.examples import check_examples, parse_examples, run_examples
 from service.models.formats import importer_for, may_crash
 from service.models.isolated_import import import_in_child
-from service.models.model import Model, as_weight
+from service.models.model import Model
 from service.models.names import Reference, checked_name
 from service.models.output_types import checked_outputs
 from service.models.signature import Signature
-from service.models.spilled_weights import is_spilled, readers_of
+from service.models.spilled_weights import is_spilled, private_weights
 from service.models.weight_files import ArrayStream, NamedFile, SentWeights
 from service.numbers import dtype_name
 from service.system.deadline import NO_DEADLINE
@@ -90,11 +89,7 @@ class LoadedModels:
             )
             warm = parse_examples(files.warm or "[]", definition.inputs)
             signature = Signature(definition.inputs, outputs, precision, warm, files.batching)
-        weights = tuple(
-            as_weight(secrets.token_hex(), x.dtype, x.shape, read)._replace(is_lasting=False)
-            for x, read in zip(arrays.values(), readers_of([*arrays.values()]), strict=True)
-        )
-        return definition.program, signature, operands, weights
+        return definition.program, signature, operands, private_weights([*arrays.values()])
 
     def model(self, reference: str) -> kernelmill.models.Model:
         return self._handle(self.find(reference))

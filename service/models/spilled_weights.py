@@ -7,6 +7,7 @@ file's size in memory, and not twice that.
 import functools
 import math
 import os
+import secrets
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from kernelmill.arrays import Array
 from kernelmill.wire import raw_bytes
 from service.devices.buffers import allocate_transient
 from service.executor.weights import Weight
+from service.models.model import as_weight
 
 # A smaller model stays in memory, which saves a moment when it is loaded.
 _LEAST_MODEL_BYTES = 16 * 2**20
@@ -51,7 +53,15 @@ def is_spilled(weights: Sequence[Array | Weight]) -> bool:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in weights) >= _LEAST_MODEL_BYTES
 
 
-def readers_of(arrays: Sequence[Array]) -> list[Callable[[], Array]]:
+def private_weights(arrays: Sequence[Array]) -> tuple[Weight, ...]:
+    """Weights that only this process knows. Random identities save hashing their bytes."""
+    return tuple(
+        as_weight(secrets.token_hex(), x.dtype, x.shape, read)._replace(is_lasting=False)
+        for x, read in zip(arrays, _readers_of(arrays), strict=True)
+    )
+
+
+def _readers_of(arrays: Sequence[Array]) -> list[Callable[[], Array]]:
     """A function that reads each dense array. If the disk is full, the arrays stay in memory.
 
     Small ones are copied, since a view of a model's file would keep all of that in memory.

@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import secrets
 import sys
 import weakref
 from collections.abc import Hashable, Sequence
@@ -19,8 +18,7 @@ from service.devices.cpu import CpuDevice
 from service.engine import Engine, Weight
 from service.errors import UnavailableError
 from service.executor.rerun import Rerun
-from service.models.model import as_weight
-from service.models.spilled_weights import is_spilled, readers_of
+from service.models.spilled_weights import is_spilled, private_weights
 from service.pytorch.frozen import Frozen
 from service.pytorch.options import Options
 from service.pytorch.programs import Input, PartProgram
@@ -174,8 +172,7 @@ def _constants(
     new = [at for at, key in enumerate(keys) if key not in taken[at]]
     arrays = [host_array(tensors[at], specs[at]) for at in new]
     arrays = arrays if is_spilled(arrays) else [x.copy() for x in arrays]
-    for at, x, read in zip(new, arrays, readers_of(arrays), strict=True):
-        weight = as_weight(secrets.token_hex(), x.dtype, x.shape, read)._replace(is_lasting=False)
+    for at, weight in zip(new, private_weights(arrays), strict=True):
         taken[at].setdefault(keys[at], _Snapshot(engine, weight))
     weights = [own[key].weight for own, key in zip(taken, keys, strict=True)]
     return _Constants(weights, Lru(_REMEMBERED_SHAPES))

@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.fx import Node
 
+from compiler.ir.hlo.movement import inverse_order
 from kernelmill.pytorch.expression import Text
 from kernelmill.pytorch.values import (
     dtype_name,
     example_of,
     formula_of,
-    inverse,
     is_never_negative,
     memory_order,
     symbol_of,
@@ -68,7 +68,7 @@ def program_of(
         value, name = value_of(node), text.names[node]
         order = _unusual(memory_order(value))
         names.append(f"tf.Transpose({name}, {list(order)})" if order else name)
-        outputs.append(Output(order and inverse(order), _restride(value)))
+        outputs.append(Output(order and inverse_order(order), _restride(value)))
     # A part that only checks its inputs still needs an output.
     text.line(f"{', '.join(names)}," if names else "0")
     return PartProgram(
@@ -87,7 +87,8 @@ def _input(text: Text, node: Node, name: str) -> Input:
             name, "number", "float64" if type(value) is torch.SymFloat else "int64", (), ()
         )
     order = _unusual(memory_order(value))
-    text.give(node, text.let(f"tf.Transpose({name}, {list(inverse(order))})") if order else name)
+    restored = text.let(f"tf.Transpose({name}, {list(inverse_order(order))})") if order else name
+    text.give(node, restored)
     sizes = [value.shape[axis] for axis in order or range(value.ndim)]
     shapes = tuple(map(_size, sizes)), tuple(map(example_of, sizes))
     return Input(name, "tensor", dtype_name(value.dtype), *shapes, order)
