@@ -15,7 +15,8 @@ def python_with(requirement):
     python, installed = folder / "bin/python", folder / "installed"
     if not installed.exists():
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-        install = ["--python", python, "install", "--quiet", "--no-compile", requirement]
-        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+        # pip's resolver finds no versions that suit MLServer's requirements, and uv's does.
+        install = ["pip", "install", "--quiet", "--python", python, requirement]
+        subprocess.run([sys.executable, "-m", "uv", *install], check=True)
         installed.touch()
     return python
