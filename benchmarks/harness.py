@@ -111,18 +111,20 @@ def report(
     tables: Mapping[str, Sequence[Row]],
     summary: Row,
     folder: Path = RESULTS,
-) -> Path:
-    """Print the titled tables and the summary, and write them to `<folder>/<name>.json`."""
+    *,
+    is_whole: bool = True,
+) -> None:
+    """Print the titled tables and the summary. Only a whole run replaces `<folder>/<name>.json`."""
     machine = hardware()
     for title, rows in tables.items():
         print(f"\n{title}\n\n{table(rows)}")
     print(f"\nOn {machine['cores']} cores of {machine['cpu']}:")
     for key, value in summary.items():
         print(f"  {key}: {_cell(value)}")
-    path = folder / f"{name}.json"
-    save(path, {"hardware": machine, "summary": summary, "tables": tables})
-    print(f"Written to {path}")
-    return path
+    if is_whole:
+        path = folder / f"{name}.json"
+        save(path, {"hardware": machine, "summary": summary, "tables": tables})
+        print(f"Written to {path}")
 
 
 def save(path: Path, results: Row) -> None:

@@ -148,7 +148,7 @@ def main():
     nbytes = sum(file.stat().st_size for file in path.parent.glob("*.onnx*"))
     for stage, peak in through_a_service(path, inputs, 1, watches_memory=True).items():
         summary[f"{first}: peak {stage}, over the model's bytes"] = peak / nbytes
-    report("model_start", {"Seconds": rows}, summary)
+    report("model_start", {"Seconds": rows}, summary, is_whole=not options.models)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,6 @@ from benchmarks.harness import (
     against_fastest,
     interleaved,
     report,
-    table,
     wall_clock,
 )
 from service.engine import Engine
@@ -155,11 +154,8 @@ def main() -> None:
             copy = copy_bandwidth()
             for row in rows:
                 row["of a copy"] = row["GB/s"] / copy
-    if options.only or len(named) > 1 or named[0] not in GROUPS:
-        # Only a whole group replaces the published figures.
-        print(*map(table, tables.values()), table([summarise(tables)]), sep="\n\n")
-    else:
-        report(f"cpu_{named[0]}", tables, summarise(tables))
+    is_whole = not options.only and len(named) == 1 and named[0] in GROUPS
+    report(f"cpu_{named[0]}", tables, summarise(tables), is_whole=is_whole)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from benchmarks.comparison import comparison, speedup_summary
-from benchmarks.harness import Call, interleaved, report, table
+from benchmarks.harness import Call, interleaved, report
 from compiler.request import Shape
 from service.engine import Engine
 
@@ -128,10 +128,7 @@ def main() -> None:
         if rows := [measure(engine, case, options.rounds) for case in chosen]:
             tables[section] = rows
             summary |= speedup_summary(rows, f"{section}: ")
-    if options.only:  # Only the whole set replaces the published figures.
-        print(*map(table, tables.values()), table([summary]), sep="\n\n")
-    else:
-        report("products", tables, summary)
+    report("products", tables, summary, is_whole=not options.only)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Call, Row, geometric_mean, interleaved, report, table, wall_clock
+from benchmarks.harness import Call, Row, geometric_mean, interleaved, report, wall_clock
 from service.engine import Engine
 from tests.language import npbench
 
@@ -56,16 +56,14 @@ def main() -> None:
         return
     folders = [x for x in npbench.KERNELS if x.name in options.names or not options.names]
     rows: list[Any] = [measure(x, options.preset, options.rounds) for x in folders]
-    if options.names:
-        print(table(rows))
-        return
     speedups = [row["speedup"] for row in rows]
     summary = {
         f"speedup over Numba, geometric mean of {len(rows)}": geometric_mean(speedups),
         "the least speedup": min(speedups),
         "the longest first call, ms": max(row["first call, ms"] for row in rows),
     }
-    report("npbench", {f"Preset {options.preset}": rows}, summary)
+    is_whole = not options.names and options.preset == parser.get_default("preset")
+    report("npbench", {f"Preset {options.preset}": rows}, summary, is_whole=is_whole)
 
 
 if __name__ == "__main__":

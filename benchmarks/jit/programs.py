@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from benchmarks.comparison import comparison, speedup_summary
-from benchmarks.harness import Call, interleaved, report, table
+from benchmarks.harness import Call, interleaved, report
 from benchmarks.jit.numpy_programs import PROGRAMS, Function, NumpyProgram
 from service.engine import Engine
 
@@ -70,10 +70,7 @@ def main() -> None:
     ]
     slow = sum(row["speedup"] < 0.8 for row in rows)
     summary = speedup_summary(rows) | {"under 0.8x": f"{slow} of {len(rows)}"}
-    if options.only:  # Only the whole set replaces the published figures.
-        print(table(rows), table([summary]), sep="\n\n")
-    else:
-        report("programs", {"NumPy programs": rows}, summary)
+    report("programs", {"NumPy programs": rows}, summary, is_whole=not options.only)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@
 All are given the same file, the same NumPy arrays and as many threads.
 """
 
-from benchmarks.harness import geometric_mean
+from benchmarks.harness import geometric_mean, report
 from benchmarks.models.cases import CASES
-from benchmarks.models.command import mean_by_model, parse_options, report_if_whole
+from benchmarks.models.command import mean_by_model, parse_options
 from benchmarks.models.measuring import measure
 
 
@@ -20,7 +20,7 @@ def main() -> None:
         "lowest speedup of a model": min(speedups.values()),
         **{f"{name}: speedup": speedup for name, speedup in speedups.items()},
     }
-    report_if_whole("models", rows, summary, options)
+    report("models", {"Models": rows}, summary, is_whole=options.is_whole)
 
 
 if __name__ == "__main__":

@@ -121,7 +121,9 @@ def main() -> None:
     ]:
         if found := [row[column] for row in rows if ("q4" in str(row["form"])) == is_packed]:
             summary[title] = worst(found)
-    report("decoding", {"SmolLM2-135M, one token after 32 unless stated": rows}, summary)
+    tables = {"SmolLM2-135M, one token after 32 unless stated": rows}
+    is_whole = not options.forms and options.threads == usable_cores()
+    report("decoding", tables, summary, is_whole=is_whole)
 
 
 if __name__ == "__main__":

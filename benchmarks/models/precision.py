@@ -6,9 +6,9 @@ A speedup here may compare unlike arithmetic, so every figure names the precisio
 import functools
 from collections.abc import Iterator
 
-from benchmarks.harness import Row, geometric_mean, interleaved
+from benchmarks.harness import Row, geometric_mean, interleaved, report
 from benchmarks.models.cases import CASES
-from benchmarks.models.command import mean_by_model, parse_options, report_if_whole
+from benchmarks.models.command import mean_by_model, parse_options
 from benchmarks.models.contenders import in_kernelmill, in_onnxruntime, in_openvino
 from benchmarks.models.measuring import clock_from_rest
 from tools.real_models import model_path
@@ -63,7 +63,7 @@ def main() -> None:
         speedups = mean_by_model(rows, figure)
         summary[f"{figure}: mean of {len(names)} models"] = geometric_mean(speedups.values())
         summary |= {f"{figure}: {name}": speedup for name, speedup in speedups.items()}
-    report_if_whole("precision", rows, summary, options)
+    report("precision", {"Models": rows}, summary, is_whole=options.is_whole)
 
 
 if __name__ == "__main__":

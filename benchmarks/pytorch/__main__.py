@@ -144,7 +144,7 @@ def main() -> None:
         summary[f"training speedup, {row['model']}"] = row["training speedup"]
     for row in tables["The first call"]:
         summary[f"cold first call, times as soon as Inductor's, {row['model']}"] = row["sooner"]
-    report("pytorch", tables, summary)
+    report("pytorch", tables, summary, is_whole=not arguments.pattern)
 
 
 if __name__ == "__main__":
