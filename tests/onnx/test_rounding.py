@@ -92,6 +92,14 @@ def test_nearest_to_a_size_is_exact(engine, transform, rounding):
         np.testing.assert_array_equal(model(np.arange(size, dtype="f4"), [resized]), expected)
 
 
+@pytest.mark.parametrize("sizes", [[7, 60], [60, 7]])
+def test_a_scale_that_leaves_a_named_size_as_it_is_copies(engine, sizes):
+    model = engine.load(proto := nearest("asymmetric", "floor"))
+    for size in sizes:
+        inputs = {"x": np.arange(size, dtype="f4"), "s": np.float32([1.1])}
+        np.testing.assert_array_equal(model(inputs), *reference(proto, inputs))
+
+
 def test_a_kept_aspect_ratio_is_exact(engine):
     model = engine.load(
         model_of(

@@ -8,7 +8,8 @@ file holds a number just above a third.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from compiler.dtypes import FLOAT32, FLOAT64, INT32, DType
@@ -77,9 +78,8 @@ class _Axis(NamedTuple):
             return self.scale[0] == times * self.scale[1]
         return self.scale == times
 
-    @property
-    def is_surely_unscaled(self) -> bool:
-        return surely_equal(*self.scale) if isinstance(self.scale, tuple) else self.scale == 1
+    def is_unscaled(self, are_equal: Callable[[int, int], bool]) -> bool:
+        return are_equal(*self.scale) if isinstance(self.scale, tuple) else self.scale == 1
 
 
 def cubic_weight(distance: Value, a: float) -> Value:
@@ -272,7 +272,11 @@ def _resize(
         regions = before_and_after(known_numbers(roi, "the region"))
         resized = [a._replace(region=b) for a, b in zip(resized, regions, strict=True)]
     is_nearest = choice(mode, "its mode", "nearest", "linear", "cubic") == "nearest"
-    if not is_crop and all(surely_equal(axis.resized, axis.size) for axis in resized):
+    # Stretching an axis to its own size moves nothing, so one plan can serve that size and others.
+    is_stretched = _is_given(sizes) and keep_aspect_ratio_policy == "stretch"
+    needs_guards = not is_stretched or transform == "tf_half_pixel_for_nn"
+    are_equal = operator.eq if needs_guards else surely_equal
+    if not is_crop and all(are_equal(axis.resized, axis.size) for axis in resized):
         return x  # As in ONNX Runtime and PyTorch, even if the scales are not quite 1.
     y, inside = x if is_nearest else as_float(x), []
     # ONNX Runtime antialiases integers from the last axis, and rounds them after each.
@@ -280,7 +284,7 @@ def _resize(
     for axis in (
         sorted(resized, key=lambda axis: -axis.at) if rounds_each_axis else _ordered(resized)
     ):
-        if axis.is_surely_unscaled and axis.region == (0, 1):
+        if axis.is_unscaled(are_equal) and axis.region == (0, 1):
             continue
         if 0 in (axis.size, axis.resized):
             y = op("GatherV2", y, iota(axis.resized), axis=axis.at)
