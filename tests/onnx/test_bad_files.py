@@ -56,6 +56,10 @@ BAD = {
         unary("a = ImageDecoder(x) b = local.Mine(a) c = RegexFullMatch(b) y = Cast<to = 17>(c)"),
         "not supported: ImageDecoder, RegexFullMatch, local.Mine; Cast: the element type float8",
     ),
+    "an op's name that is not UTF-8": (
+        unary("y = Neg(x)").SerializeToString().replace(b"Neg", b"\x9deg"),
+        r"not supported: b'.x9deg'",
+    ),
     "old opset": (unary("y = Add(x, x)", 6), "Add of opset 6"),
     "future opset": (unary("y = Add(x, x)", 99), "Add of opset 99"),
     "a cycle": (unary("a = Neg(y) y = Neg(a)"), "depends on itself"),

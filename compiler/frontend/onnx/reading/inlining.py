@@ -40,7 +40,8 @@ def is_mapped(node: onnx.NodeProto) -> bool:
 
 
 def has_body(name: str, domain: str) -> bool:
-    if not onnx.defs.has(name, domain):
+    # Protobuf gives bytes for a name that is not UTF-8, and ONNX would raise TypeError for them.
+    if not onnx.defs.has(str(name), str(domain)):
         return False
     schema: Any = onnx.defs.get_schema(name, domain)
     return bool(schema.has_function or schema.has_context_dependent_function)
