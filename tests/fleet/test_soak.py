@@ -34,8 +34,8 @@ def compile_kernel(http, kernel):
 
 
 def one_request(api, http, number):
-    if number < 2 * KERNELS:  # First each kernel once for the GPU, and once on a worker.
-        kernel, chance = number // 2, 0.0 if number % 2 else 0.5
+    if number < 3 * KERNELS:  # First each kernel for the GPU, on a worker, and in the service.
+        kernel, chance = number // 3, (0.0, 0.5, 0.8)[number % 3]
     else:
         kernel, chance = random.Random(number).randrange(KERNELS), random.Random(-number).random()
     size = 100 + number % 4000

@@ -74,7 +74,7 @@ def test_weights_cross_to_each_worker_once_however_small_redis_is(tmp_path):
 
             with pytest.raises(ProgramError, match="was deleted"):
                 await run(first, "cpu", small, weights.of("gone", 5, None))
-            second.free(["small"])
+            second.placement.free_weights(["small"])
             async with asyncio.timeout(60):
                 while weights.reads["small"] == 2:
                     assert await run(first, "cpu", small, large) == 21
