@@ -1,4 +1,8 @@
-"""ATen's ops, written in the expression language. `rules.py` says how they are used."""
+"""ATen's ops, written in the expression language. `rules.py` says how they are used.
+
+A loop over axes runs over `list(range(...))` or `list(enumerate(...))`. A loop over a list is
+always unrolled, so its variable is a plain number and its tensors may change shape.
+"""
 
 from kernelmill.pytorch.library import (  # noqa: F401 (each fills the table)
     attention,
