@@ -14,7 +14,12 @@ PASSED, FAILED, LEFT_OUT = "passed", "failed", "left out"
 _GOALS = [
     ("memory-bound kernels, of a copy's bandwidth", ("memory",), "of copy", 0.95),
     ("softmax and norms, of a copy's bandwidth", ("rows",), "of copy", 0.95),
-    ("against the fastest peer", ("memory", "function", "fused", "reduction"), "vs fastest", 0.95),
+    (
+        "elementwise kernels and reductions, against the fastest peer",
+        ("memory", "function", "fused", "reduction"),
+        "vs fastest",
+        0.95,
+    ),
     ("fused expressions, against eager CuPy and PyTorch", ("fused",), "vs eager", 2.0),
     ("float32 MatMul, against cuBLAS", ("matmul",), "vs eager", 0.5),
     ("large MatMul of halves, against cuBLAS", ("tensor",), "vs eager", 0.7),
