@@ -170,3 +170,23 @@ def test_random_control_flow_agrees_with_numpy(engine, seeds):
                 raise
     print(f"refused: {dict(refusals)}")
     assert refusals.total() <= 1 + len(seeds) // 25
+
+
+@pytest.mark.parametrize("number", ["10**9", "0.1"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "t = 0\nfor k in range(90): t = t + np.where(y > k / 30, {0}, 0)",
+        "t = np.where(y > 1, {0}, 0)\nwhile y[0] < 5:\n t = t * 2 + 1\n y = y + 1",
+        "t = np.where(y > 1, {0} * 7, 0) if y[0] > 0 else np.where(y > 2, {0}, 1)",
+        "t = np.where(y > 1, 3, 0)\nif y[0] > 0: t = t * {0}",
+        "t = np.where(y > 1, {0} * 7, 0)\nif y[0] < 0: t = y.astype(np.float64)",
+        "u = []\nfor k in range(90): u.append(np.where(y > k / 30, {0} * 7, 0))\nt = np.array(u)",
+        "t = np.where(y > 2, {0}, 0)\nwhile y[0] < 5:\n y = y + 3\n"
+        " t = np.where(y[y > 5] > 6, {0} * 7, 1)",
+    ],
+)
+def test_an_array_with_no_dtype_keeps_its_width_through_loops_and_branches(engine, text, number):
+    text = text.format(number) + "\nt + np.float64(0)"
+    inputs = {"y": np.float32([1, 2, 3, 4, 5])}
+    np.testing.assert_allclose(engine.evaluate(text, inputs), by_numpy(text, inputs), rtol=1e-14)

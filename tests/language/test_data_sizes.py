@@ -146,9 +146,9 @@ NOT_FOR_EMPTY = (
 )
 # In a loop a slice of length 1 does not broadcast. These others need two edges, or two points.
 NOT_FOR_ONE = r"\bzip\(|histogram|hfft"
-# A count that never meets a dtype.
-UNTYPED = "count = 0"
-EXPRESSIONS = [x for line in LINES for x in expressions_of(line) if UNTYPED not in x]
+# Strides in bytes hold only for the array that they were written for.
+FOR_ONE_LAYOUT = "as_strided"
+EXPRESSIONS = [x for line in LINES for x in expressions_of(line) if FOR_ONE_LAYOUT not in x]
 
 
 @pytest.mark.parametrize("form", FORMS)

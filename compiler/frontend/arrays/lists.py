@@ -26,6 +26,7 @@ from compiler.frontend.arrays.untyped import (
     kind_of,
     shape_of,
     typed,
+    widest,
 )
 from compiler.frontend.extents import Extent, extents_in
 from compiler.frontend.tensors import broadcast_to
@@ -67,7 +68,7 @@ class ItemType(NamedTuple):
             raise ProgramError(f"a list that grows holds arrays or numbers, not {describe(x)}")
         if not isinstance(x, Value) and not shape_of(x):
             return cls(WIDEST[kind_of(x)], (), True)
-        if extents_in((tensor := as_tensor(x)).shape):
+        if extents_in((tensor := widest(x)).shape):
             raise ProgramError("a list that grows cannot hold arrays whose size data decides")
         return cls(tensor.dtype, tensor.shape, tensor in current().python_bools)
 
@@ -230,7 +231,7 @@ class GrowingList(TracedList):
         at = op("Minimum", op("Maximum", length, 0), last) if isinstance(length, Value) else length
         x = out_of_cell(item)
         assert is_operand(x)
-        value = as_tensor(x) if kind.shape else typed(x, wider.dtype)
+        value = typed(x, wider.dtype)
         buffer = as_tensor(self._buffer.get())
         self._buffer.set(set_item(buffer, at if isinstance(at, Value) else min(at, last), value))
         self._count.set(_moved(integers.as_scalar(length), count(1)))

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from compiler.dtypes import BOOLEAN, COMPLEX128, FLOAT64, INT64, DType
-from compiler.frontend.arrays.conversion import as_tensor
 from compiler.frontend.arrays.python_numbers import Bounds, interval_of
 from compiler.frontend.arrays.untyped import (
     KINDS,
+    WIDEST,
     Operand,
     Untyped,
     kind_of,
-    shape_of,
     typed,
     unchecked_integer,
 )
@@ -47,6 +46,9 @@ class ArrayForm(NamedTuple):
     shape: tuple[Any, ...]
     # Whether it is one of Python's bools, which counts as a number with no dtype.
     is_python: bool = False
+    # An array with no dtype, such as `where(c, 1, 0)`, is carried in the widest of its kind.
+    is_untyped: bool = False
+    default: DType | None = None
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if isinstance(x, Varying) else repr(x) for x in self.shape)
@@ -72,9 +74,10 @@ Form = ArrayForm | NumberForm
 def form_of(x: Operand) -> Form:
     if isinstance(x, bool):
         return ArrayForm(BOOLEAN, (), is_python=True)
-    if isinstance(x, Value) or shape_of(x):
-        tensor = as_tensor(x)
-        return ArrayForm(tensor.dtype, tensor.shape, tensor in current().python_bools)
+    if isinstance(x, Value):
+        return ArrayForm(x.dtype, x.shape, x in current().python_bools)
+    if isinstance(x, Untyped) and x.shape:
+        return ArrayForm(WIDEST[x.kind], x.shape, is_untyped=True, default=x.default)
     default, whole = getattr(x, "default", None), None
     if kind_of(x) == "int" and (whole := unchecked_integer(x)) is not None:
         interval = interval_of(whole)
@@ -88,9 +91,9 @@ def joined(a: Form, b: Form) -> Form:
     if isinstance(a, ArrayForm) and isinstance(b, ArrayForm):
         if a.is_python != b.is_python and a.dtype is not b.dtype:
             a, b = (NumberForm("bool") if x.is_python else x for x in (a, b))
-        elif a.dtype is b.dtype and len(a.shape) == len(b.shape):
+        elif len(a.shape) == len(b.shape) and (wider := _holding_both(a, b)):
             sizes = tuple(map(_joined_size, a.shape, b.shape))
-            return ArrayForm(a.dtype, sizes, a.is_python and b.is_python)
+            return wider._replace(shape=sizes, is_python=a.is_python and b.is_python)
     if isinstance(a, ArrayForm) != isinstance(b, ArrayForm):
         tensor, number = (a, b) if isinstance(a, ArrayForm) else (b, a)
         assert isinstance(tensor, ArrayForm) and isinstance(number, NumberForm)
@@ -105,6 +108,14 @@ def joined(a: Form, b: Form) -> Form:
         limits = smallest(a.limits[0], b.limits[0]), largest(a.limits[1], b.limits[1])
     kind = max(a.kind, b.kind, key=KINDS.index)
     return NumberForm(kind, a.default or b.default, limits, a.has_integer and b.has_integer)
+
+
+def _holding_both(a: ArrayForm, b: ArrayForm) -> ArrayForm | None:
+    """The one whose dtype serves both. An array with no dtype is promoted, as a number is."""
+    if not (a.is_untyped or b.is_untyped):
+        return a if a.dtype is b.dtype else None
+    lower, higher = sorted((a, b), key=lambda x: (KINDS.index(kind_of(x.dtype)), not x.is_untyped))
+    return higher if lower.is_untyped else None
 
 
 def _joined_size(a: Any, b: Any) -> Any:
@@ -124,7 +135,7 @@ def is_exact(form: Form, own: Form) -> bool:
         return getattr(form, "kind", None) == getattr(own, "kind", None)
     pairs = zip(form.shape, own.shape, strict=True)
     stays_known = all(isinstance(b, Extent | Varying) for a, b in pairs if isinstance(a, Varying))
-    return form.dtype is own.dtype and stays_known
+    return form.dtype is own.dtype and form.is_untyped == own.is_untyped and stays_known
 
 
 def with_assumed_limits(form: Form) -> Form:
@@ -148,7 +159,7 @@ def holds(form: Form, following: Form) -> bool:
     if isinstance(form, NumberForm) or isinstance(both, NumberForm):
         return False
     return (
-        both.is_python == form.is_python
+        (both.is_python, both.is_untyped) == (form.is_python, form.is_untyped)
         and both.dtype is form.dtype
         and all(
             a is b or (isinstance(a, Varying) and surely_at_most(b.bound, a.bound))
@@ -186,8 +197,7 @@ def flattened(x: Operand | None, form: Form) -> list[Value]:
     bounds = tuple(map(_bound, form.shape))
     if x is None:
         return [broadcast_to(typed(0, form.dtype), bounds), *(typed(0, INT64) for _ in varying)]
-    tensor = builder.packed(as_tensor(x) if shape_of(x) else typed(x, form.dtype), varying)
-    tensor = implicit_cast(tensor, form.dtype)
+    tensor = builder.packed(typed(x, form.dtype), varying)
     stored = storage(tensor)
     paddings = [(0, bound - size) for bound, size in zip(bounds, stored.shape, strict=True)]
     if any(after != 0 for _, after in paddings):
@@ -204,7 +214,12 @@ def rebuilt(form: Form, values: Iterator[Value]) -> Value | Untyped:
         shape = tuple(
             extent(next(values), x.bound) if isinstance(x, Varying) else x for x in form.shape
         )
-        return tracing.builder.shaped(first, shape)
+        tensor = tracing.builder.shaped(first, shape)
+        if not form.is_untyped:
+            return tensor
+        if form.dtype is INT64:
+            return Untyped("int", implicit_cast(tensor, FLOAT64), tensor, form.default)
+        return Untyped(kind_of(tensor), tensor, None, form.default)
     if form.limits:
         tracing.builder.ranges[first] = form.limits
         return Untyped("int", implicit_cast(first, FLOAT64), first, form.default)
