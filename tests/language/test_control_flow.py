@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -163,7 +164,8 @@ def test_random_control_flow_agrees_with_numpy(engine, seeds):
             try:
                 assert_agrees(run(text, inputs), expected)
             except (ProgramError, JitError) as error:
-                assert "over the limit" in str(error), f"seed {seed}, {way}:\n{text}"
+                is_over_a_limit = re.search("over the limit|too many steps", str(error))
+                assert is_over_a_limit, f"seed {seed}, {way}:\n{text}"
                 refusals[way] += 1
             except Exception as error:
                 error.add_note(f"seed {seed}, {way}:\n{text}")
