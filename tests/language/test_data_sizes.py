@@ -143,6 +143,7 @@ def test_a_bound_serves_common_functions_in_a_loop(engine, text):
 # NumPy's answers to these depend on whether there are any elements, in their dtype or by raising.
 NOT_FOR_EMPTY = (
     r"softmax|logsumexp|average|norm\(|bincount|\bacc\b|nanpercentile|histogram|fft|flat\[|> 0\]"
+    r"|reshape\(\*?T\.shape.*-1"
 )
 # In a loop a slice of length 1 does not broadcast. These others need two edges, or two points.
 NOT_FOR_ONE = r"\bzip\(|histogram|hfft"
