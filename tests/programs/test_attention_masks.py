@@ -113,6 +113,7 @@ GROUPED = (
             for dtype in ("float32", "float64", "bfloat16")
             for sizes in [(1, 2, 16), (1, 97, 256), (2, 1000, 40), (7, 333, 128), (40, 600, 32)]
         ),
+        pytest.param("float32", 1, 9, 16, marks=pytest.mark.sweep),
     ],
 )
 def test_grouped_heads_with_few_queries(devices, dtype, queries, keys, size):
@@ -123,7 +124,7 @@ def test_grouped_heads_with_few_queries(devices, dtype, queries, keys, size):
     for (got,) in devices.evaluate_each(GROUPED, inputs):
         assert_matches(got, reference(q, k.repeat(3, 1), v.repeat(3, 1), bias))
     plan = host_plan(GROUPED, inputs)
-    assert any(x.startswith("attention") for x in plan.entries)
+    assert any(x.startswith("attention") for x in plan.entries) == (keys > 8)
     assert keys < 100 or max(plan.scratch_bytes, default=0) <= 4 * k.size
 
 
