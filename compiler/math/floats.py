@@ -62,9 +62,24 @@ def scale(x: Value, twice_biased: Value) -> Value:
 
     Two factors reach the subnormals and infinity; for x near 1 only the second one rounds.
     """
-    first = twice_biased >> 1 << x.dtype.fraction_bits
-    second = (twice_biased << x.dtype.fraction_bits) - first
-    return x * bitcast(first, x.dtype) * bitcast(second, x.dtype)
+    first, second = _two_factors(twice_biased, x.dtype)
+    return x * first * second
+
+
+def scale_tiny(x: Value, twice_biased: Value) -> Value:
+    """As `scale`, for an x that may be so small that both products round.
+
+    The other order of the factors hides it from `scaled_by`. One instruction would round only
+    once, and so give other bits than the devices that lack it.
+    """
+    first, second = _two_factors(twice_biased, x.dtype)
+    return x * second * first
+
+
+def _two_factors(twice_biased: Value, dtype: DType) -> tuple[Value, Value]:
+    first = twice_biased >> 1 << dtype.fraction_bits
+    second = (twice_biased << dtype.fraction_bits) - first
+    return bitcast(first, dtype), bitcast(second, dtype)
 
 
 def scaled_by(product: Value) -> tuple[Value, Value] | None:

@@ -7,7 +7,7 @@ from compiler.ir.primitive import complex_rule
 from compiler.ir.value import Value, const
 from compiler.math.complex.parts import parts
 from compiler.math.exp import exp, exp_unscaled, expm1, saturation
-from compiler.math.floats import scale
+from compiler.math.floats import scale, scale_tiny
 from compiler.math.trig import cos, sin
 from compiler.math.wide import Wide
 
@@ -26,7 +26,7 @@ def polar(
     growth = select(x.hi > saturation(y.dtype), inf, const(1, y.dtype))
     exponent = n.bits - 1 if halved else n.bits
     re = scale(fma(cosine, power.hi, re_lo), exponent) * growth
-    im = scale(fma(sine, power.hi, im_lo), exponent) * growth
+    im = scale_tiny(fma(sine, power.hi, im_lo), exponent) * growth
     return re, select(eq(y, 0), y, im)
 
 

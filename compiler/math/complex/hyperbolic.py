@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from compiler.ir.control import cond_each
-from compiler.ir.machine import copysign, eq, is_finite, is_inf, make_complex, select
+from compiler.ir.machine import copysign, eq, fma, is_finite, is_inf, make_complex, select
 from compiler.ir.primitive import complex_rule
 from compiler.ir.value import Value
 from compiler.math.activations import sigmoid
 from compiler.math.complex.exponential import exactly, polar
 from compiler.math.complex.parts import parts, with_sign_of
-from compiler.math.exp import exp_wide, expm1
+from compiler.math.exp import exp_unscaled, expm1
+from compiler.math.floats import scale_tiny
 from compiler.math.hyperbolic import cosh, sinh, tanh
 from compiler.math.trig import cos, sin, tan
 from compiler.math.wide import Wide, fast_two_sum, over, plus, times, times_wide, two_product
@@ -75,7 +76,9 @@ class _Fraction(NamedTuple):
 
 
 def _decayed(value: Value, d: Value) -> Value:
-    return exp_wide(exactly(-d), value)
+    """value * e^-d"""
+    power, n = exp_unscaled(exactly(-d))
+    return scale_tiny(fma(value, power.hi, value * power.lo), n.bits)
 
 
 @complex_rule(tanh)
