@@ -73,11 +73,15 @@ def test_the_packed_redis_server_runs(tmp_path, monkeypatch):
 
 
 @pytest.mark.sweep
-def test_the_trial_collects_every_test_for_a_gpu():
+def test_the_trial_collects_every_test_for_a_gpu_that_the_pack_can_run():
     command = [sys.executable, "-m", "pytest", "--co", "-q", "-m", "gpu and not sweep"]
     listed = subprocess.check_output(command, cwd=ROOT, text=True)
     files = set(re.findall(r"^(\S+)::", listed, re.MULTILINE))
-    assert files and not [name for name in files if not name.startswith(trial.TEST_PATHS)]
+    assert files
+    for name in [x for x in files if not x.startswith(trial.TEST_PATHS)]:
+        module = name.removesuffix(".py").replace("/", ".")
+        script = f"import sys, {module}; assert 'onnx' in sys.modules, {name!r}"
+        subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 @pytest.mark.sweep

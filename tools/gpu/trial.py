@@ -21,10 +21,10 @@ from benchmarks.processes import descendants, kill_all
 from service.system.deadline import Deadline
 from tests.servers import ROOT
 
-# Collecting the other folders would need packages that are not packed.
+# Collecting the other tests would need ONNX, which is not packed.
 TEST_PATHS = (
-    *("tests/gpu", "tests/export/test_gpu.py", "tests/language/test_jit.py"),
-    *("tests/programs", "tests/ops"),
+    *("tests/gpu", "tests/export/test_gpu.py", "tests/programs", "tests/ops"),
+    *(f"tests/language/test_{x}.py" for x in "jit kernels data_sizes dynamic_flow lists".split()),
     *(["tests/stablehlo"] if importlib.util.find_spec("jax") else []),
 )
 # A step is interrupted this long before it is killed, so that it can say how far it came.
