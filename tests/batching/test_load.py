@@ -18,7 +18,7 @@ import pytest
 from tests.batching.crowds import ENCODER, MIXER, WORDS, call, reference, texts, upload
 from tests.fleet.load import client_of
 from tests.fleet.rig import Rig, wait_for_workers
-from tests.fleet.test_soak import resident_mib
+from tests.processes import resident_mib
 from tests.service.calls import unframed
 
 pytestmark = pytest.mark.sweep
@@ -106,7 +106,7 @@ def test_no_answer_is_wrong_and_memory_is_flat(tmp_path):
             end = time.monotonic() + SECONDS
             try:
                 while not done.wait(FAULT_SECONDS):
-                    history.append({name: resident_mib(pid)[0] for name, pid in pids.items()})
+                    history.append({name: resident_mib(pid) for name, pid in pids.items()})
                     history[-1]["redis"] = rig.redis.client.info("memory")["used_memory"] / 2**20
                     print({name: round(mib) for name, mib in history[-1].items()}, flush=True)
                     if time.monotonic() > end:

@@ -1,13 +1,10 @@
-"""Memory over tens of thousands of requests. It is read from /proc, so this needs Linux."""
+"""Memory over tens of thousands of requests."""
 
 import functools
 import json
-import os
 import random
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,12 +12,13 @@ import pytest
 from kernelmill import Client
 from tests.fleet.load import add, client_of
 from tests.fleet.rig import Rig, wait_for_workers
+from tests.processes import children_of, resident_mib
 from tests.service.calls import answer, framed, problem, raw_post
 
 KERNELS = 2000
-ROUNDS, ROUND_REQUESTS = 10, 5000
-# By then every cache and pool has been filled.
-SETTLED_ROUND = 3
+ROUNDS, ROUND_REQUESTS = 13, 5000
+# By then every cache has been filled, and each of malloc's arenas has served a large request.
+SETTLED_ROUND = 6
 MIB = 2**20
 
 
@@ -62,16 +60,6 @@ def one_request(api, http, number):
             pass
 
 
-def resident_mib(pid):
-    """A process's own memory, and that of the compile processes it has started."""
-    own = int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-    tasks = Path(f"/proc/{pid}/task")
-    children = [
-        x for task in os.listdir(tasks) for x in (tasks / task / "children").read_text().split()
-    ]
-    return own, sum(resident_mib(child)[0] for child in children)
-
-
 @pytest.mark.sweep
 def test_memory_is_flat_and_no_tensor_is_left(tmp_path):
     with Rig(tmp_path, "--maxmemory", "512mb", lease_seconds=20) as rig:
@@ -86,7 +74,8 @@ def test_memory_is_flat_and_no_tensor_is_left(tmp_path):
                 list(threads.map(lambda number: one_request(api, http, number), numbers))
                 memory = {"redis": rig.redis.client.info("memory")["used_memory"] / MIB}
                 for name, pid in pids.items():
-                    memory[name], memory[f"{name}'s compiler"] = resident_mib(pid)
+                    memory[name] = resident_mib(pid)
+                    memory[f"{name}'s compiler"] = sum(map(resident_mib, children_of(pid)))
                 history.append(memory)
                 print(
                     numbers.stop, {name: round(mib, 1) for name, mib in memory.items()}, flush=True
@@ -134,7 +123,7 @@ def test_kept_abandoned_and_replaced_tensors_leave_memory_and_redis_flat(tmp_pat
                 list(threads.map(visit, range(first, first + visits)))
                 time.sleep(7)  # For what was abandoned to expire.
                 redis_mib = rig.redis.client.info("memory")["used_memory"] / MIB
-                history.append([redis_mib, *(resident_mib(pid)[0] for pid in pids)])
+                history.append([redis_mib, *(resident_mib(pid) for pid in pids)])
                 print(first + visits, np.round(history[-1], 1), flush=True)
         rig.wait_until_clean()
         assert [len(worker.started) for worker in workers] == [1, 1]

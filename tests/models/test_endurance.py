@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -22,9 +21,9 @@ import safetensors.numpy
 
 from kernelmill import Client
 from tests.fleet.rig import Rig, wait_for_workers
-from tests.fleet.test_soak import resident_mib
 from tests.models.buckets import URL
 from tests.models.dense import X, check_runs, expected, files_in, form, upload
+from tests.processes import children_of, peak_mib, resident_mib, status_mib
 from tests.servers import wait_until
 from tests.service.calls import answer, raw_post
 
@@ -146,15 +145,6 @@ def test_kills_during_uploads_and_deletes_lose_and_tear_nothing(start_server, tm
     assert outcomes["delete", "done"]
 
 
-def peak_mib(pid):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-
-
-def children_of(pid):
-    tasks = Path(f"/proc/{pid}/task").iterdir()
-    return {child for task in tasks for child in (task / "children").read_text().split()}
-
-
 @pytest.mark.parametrize("place", ["folder", "s3"])
 def test_a_2_gib_upload_adds_under_256_mib(start_server, tmp_path, request, place):
     count = 2**29
@@ -169,7 +159,7 @@ def test_a_2_gib_upload_adds_under_256_mib(start_server, tmp_path, request, plac
     server = start_server(**options)
     pid = server.process.pid
     with Client(server.url) as mill, ThreadPoolExecutor(1) as threads:
-        idle, compilers, child_peak = resident_mib(pid)[0], children_of(pid), 0
+        idle, compilers, child_peak = status_mib(pid, "VmRSS"), children_of(pid), 0
         started = time.monotonic()
         loading = threads.submit(
             mill.load, tmp_path / "ends.py", weights=tmp_path / "w.safetensors"
@@ -213,7 +203,7 @@ def test_replacing_models_leaves_memory_disk_and_redis_flat(tmp_path):
                     wait_until(lambda: not api.metric("bytes_in_flight"))
                     disk = files_in(tmp_path / "store")
                     redis_mib = rig.redis.client.info("memory")["used_memory"] / MIB
-                    memory = [resident_mib(pid)[0] for pid in pids]
+                    memory = [resident_mib(pid) for pid in pids]
                     descriptors = len(os.listdir(f"/proc/{pids[0]}/fd"))
                     history.append(
                         [sum(disk.values()) / MIB, len(disk), descriptors, redis_mib, *memory]

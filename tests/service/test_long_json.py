@@ -5,7 +5,6 @@ import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from compiler.errors import ProgramError
 from service.api.reading import json_text
 from service.api.reading.json_input import read_array
 from service.system.deadline import Deadline
+from tests.processes import peak_mib
 from tests.service.calls import BINARY, framed, problem, unframed, wait_until_idle
 
 
@@ -97,11 +97,6 @@ SLOW_REQUESTS = {
 }
 
 
-def peak_bytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     "kind",
@@ -114,7 +109,7 @@ def test_probes_and_the_budget_hold_beside_a_slow_request(start_server, kind):
     server = start_server()
     request = SLOW_REQUESTS[kind]()
     unframed(server.http.post("/v1/execute", **identity("[1]")))
-    idle_bytes = peak_bytes(server)
+    idle_mib = peak_mib(server.process.pid)
     # The server's CPU time between probes, which a busy machine does not stretch.
     readings = [server.metric("process_cpu_seconds_total")]
     with ThreadPoolExecutor() as threads:
@@ -124,7 +119,7 @@ def test_probes_and_the_budget_hold_beside_a_slow_request(start_server, kind):
             readings.append(server.metric("process_cpu_seconds_total"))
     assert slow.result().status_code == 200, slow.result().text
     assert np.diff(readings).max() < 0.5
-    assert peak_bytes(server) - idle_bytes < 16 * 20_000_000
+    assert (peak_mib(server.process.pid) - idle_mib) * 2**20 < 16 * 20_000_000
 
 
 def test_parsing_and_printing_stop_at_the_deadline(start_server):

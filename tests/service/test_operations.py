@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.processes import children_of
 from tests.ptx import StandInGpus
 from tests.servers import wait_until
 from tests.service.calls import answer, framed, problem, raw_post, status_of
@@ -66,11 +67,6 @@ def test_a_local_gpu_takes_the_work_and_sets_the_default_target(start_server, tm
     gpus.inject("oom")
     assert "memory" in problem(http.post("/v1/execute", json=NEG), 503)
     assert answer(http.post("/v1/execute", json=NEG))["cached"]
-
-
-def children_of(pid):
-    threads = Path(f"/proc/{pid}/task").iterdir()
-    return [int(child) for thread in threads for child in (thread / "children").read_text().split()]
 
 
 def started_at(pid):
