@@ -12,17 +12,17 @@ GPU_PYTHON := $(if $(PACKED),$(PYTHON) $(PACKED),$(BIN)/python)
 run: $(VENV)/.run
 	$(BIN)/kernelmill serve $(ARGS)
 
-test: $(VENV)/.test system-redis-server system-chromium
+test: $(VENV)/.test bytecode system-redis-server system-chromium
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
-test-pytorch: $(VENV)/.test $(VENV)/.models system-redis-server
+test-pytorch: $(VENV)/.test $(VENV)/.models bytecode system-redis-server
 	$(BIN)/pytest -q -n auto --dist worksteal -m 'pytorch and not sweep' $(ARGS)
 
-sweep: $(VENV)/.test $(VENV)/.models system-redis-server system-rsync seaweedfs
+sweep: $(VENV)/.test $(VENV)/.models bytecode system-redis-server system-rsync seaweedfs
 	$(BIN)/pytest -q -n auto --dist worksteal -m 'sweep or pytorch' --resume $(PARTS:%=tests/%) $(ARGS)
 
 accuracy: $(VENV)/.test $(VENV)/.bench
@@ -31,8 +31,7 @@ accuracy: $(VENV)/.test $(VENV)/.bench
 bench: $(if $(filter models precision decoding model_start pytorch serving all,$(ARGS)),$(VENV)/.models)
 bench: $(if $(filter models precision all,$(ARGS)),$(VENV)/.openvino)
 bench: $(if $(filter serving all,$(ARGS)),$(VENV)/.kserve)
-bench: $(VENV)/.bench system-redis-server
-	$(BIN)/python -m compileall -q compiler kernel_cache kernelmill service
+bench: $(VENV)/.bench bytecode system-redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(if $(PACKED),,$(VENV)/.bench-gpu system-redis-server)
@@ -43,6 +42,11 @@ trial-gpu: $(if $(PACKED),,$(VENV)/.test $(VENV)/.bench-gpu system-redis-server)
 
 pack-gpu: $(VENV)/.run system-redis-server
 	$(BIN)/python -m tools.gpu.pack $(ARGS)
+
+# Where PYTHONDONTWRITEBYTECODE is set, each of hundreds of processes would compile the source again.
+.PHONY: bytecode
+bytecode: | $(BIN)/pip
+	$(BIN)/python -m compileall -q compiler kernel_cache kernelmill service
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: name one with PYTHON=...")'

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -22,6 +23,17 @@ _PYTORCH = Path(__file__).with_name("pytorch")
 def pytest_xdist_auto_num_workers():
     """One more than there are cores, since many tests only wait for a server or a deadline."""
     return usable_cores() + 1
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Tens of thousands of cases last the whole run, so the garbage collector need not see them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_ignore_collect(collection_path, config):

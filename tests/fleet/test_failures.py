@@ -25,6 +25,7 @@ def taker_of(request_id, workers):
     return wait_until(lambda: next((x for x in workers if f"[{request_id}]" in x.log), None))
 
 
+@pytest.mark.sweep
 def test_no_request_is_lost_to_a_redis_restart_or_a_killed_worker(tmp_path):
     """With the default lease, which is what the documented delays rest on."""
     with Rig(tmp_path) as rig:
@@ -245,6 +246,7 @@ def test_a_job_queued_behind_the_last_worker_runs_in_the_service(rig):
     assert last.process.wait(30) == 0
 
 
+@pytest.mark.sweep
 def test_the_service_tells_of_workers_that_crash_as_they_start(tmp_path):
     with Rig(tmp_path) as rig:
         api = rig.serve()

@@ -70,6 +70,7 @@ def test_a_sticky_error_replaces_the_process_and_the_job_is_sent_again(rig, http
     assert rig.api.metric("retries_total") == retries + 1
 
 
+@pytest.mark.sweep
 def test_an_overrun_is_a_504_and_replaces_the_process(rig, http):
     retries = rig.api.metric("retries_total")
     rig.gpus.inject("hang")

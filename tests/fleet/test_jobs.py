@@ -162,6 +162,7 @@ def run_worker(*arguments):
     )
 
 
+@pytest.mark.sweep
 def test_mistakes_in_the_command_get_one_line_and_show_no_password(rig):
     wrong = rig.redis.url.replace(PASSWORD, "not-the-secret")
     for arguments, words in [

@@ -47,6 +47,7 @@ def test_the_documented_user_is_enough_and_a_worker_that_is_refused_says_why(tmp
         assert "Redis forbids INFO" in api.log
 
 
+@pytest.mark.sweep
 def test_the_service_warns_of_a_redis_that_saves_and_the_documented_one_does_not(tmp_path):
     lines = [line.split() for line in documented("maxmemory").splitlines()]
     options = [word for name, value in lines for word in (f"--{name}", value.strip('"'))]
@@ -56,6 +57,7 @@ def test_the_service_warns_of_a_redis_that_saves_and_the_documented_one_does_not
         assert rig.serve().http and "Redis saves to its disk" in rig.processes[-1].log
 
 
+@pytest.mark.sweep
 def test_a_failover_is_followed(tmp_path, start_redis):
     """A link to a socket stands for the DNS name that a managed Redis moves to its new primary."""
     with tempfile.TemporaryDirectory() as folder, Rig(tmp_path, lease_seconds=2) as rig:

@@ -62,7 +62,7 @@ def test_on_the_cpu(monkeypatch, seeds, lowering):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(4), pytest.param(range(4, 300), marks=pytest.mark.sweep)], ids=str
+    "seeds", [range(2), pytest.param(range(2, 300), marks=pytest.mark.sweep)], ids=str
 )
 def test_on_a_gpu(gpu_engine, seeds):
     assert sum(is_refused(gpu_engine, seed, "gpu") for seed in seeds) <= len(seeds) // 10

@@ -69,6 +69,7 @@ def small_disk(folder):
     return [*command, *KERNELMILL]
 
 
+@pytest.mark.sweep
 def test_a_full_disk_is_a_clear_error_that_loses_nothing(start_server, tmp_path):
     server = start_server(store=tmp_path, command=small_disk(tmp_path))
     http, disk = server.http, Path(f"/proc/{server.process.pid}/root{tmp_path}")

@@ -28,6 +28,7 @@ def test_settings_survive_edits_other_ops_and_the_other_kind(visit):
     assert mill.run() == ["[3, 4]"]
 
 
+@pytest.mark.sweep
 def test_back_and_reload_restore_what_was_just_typed(visit):
     mill = visit(fields={"expr": "x", "x.values": "2"})
     mill.named("expr").fill("x * 21")
@@ -152,6 +153,7 @@ def proxy_url(server):
         proxy.shutdown()
 
 
+@pytest.mark.sweep
 def test_it_works_under_a_path_prefix(proxy_url, visit):
     mill = visit(proxy_url, fields={"expr": "-x", "x.values": "2"})
     assert mill.run() == ["[-2]"]

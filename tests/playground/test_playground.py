@@ -166,6 +166,7 @@ def test_an_api_key_is_asked_for_and_never_shared(visit, start_server):
     assert shell(command, api_key="open-sesame")["cached"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("width", [320, 390, 900, 1440])
 def test_nothing_overflows_sideways(visit, width):
     mill = visit(viewport={"width": width, "height": 800}, color_scheme="dark")
@@ -188,6 +189,7 @@ def test_every_choice_compiles_and_runs(visit, menu):
     assert errors == {}
 
 
+@pytest.mark.sweep
 def test_the_api_reference_works_offline(visit):
     page = visit(path="/docs").page
     page.get_by_text("/v1/execute", exact=True).click()

@@ -40,6 +40,7 @@ def test_serve_refuses_an_empty_variable_for_keys(name):
     assert f"KERNELMILL_{name.upper()} is empty" in failure("serve", port=0, **{name: ""})
 
 
+@pytest.mark.sweep
 def test_serve_says_when_its_port_is_taken(server):
     assert "already in use" in failure("serve", "--port", server.http.base_url.port)
 
