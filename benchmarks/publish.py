@@ -1,6 +1,7 @@
 """Write the figures in docs/performance.md, and its chart, from the results files."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,17 @@ _SECTIONS = {
         "stencils",
         "jit",
         "products",
+        "linear_algebra",
+        "fourier",
         "export",
     ],
     "Single kernels": ["compile", "cpu_headline", "cpu_sweep"],
     "The service": ["serving", "model_start", "wire", "fleet", "tensors", "interfaces"],
     "GPU instructions, counted and not timed": ["sass"],
+    "Models at lower precisions": ["precision"],
 }
 _WHOLE_PROGRAMS = ("models", "pytorch", "programs", "npbench", "stencils", "products")
-_WITH_PEERS = (*_WHOLE_PROGRAMS, "cpu_headline", "cpu_sweep")
+_WITH_PEERS = (*_WHOLE_PROGRAMS, "linear_algebra", "fourier", "cpu_headline", "cpu_sweep")
 _LOSSES_SHOWN, _LONGEST_VALUE = 12, 60
 
 
@@ -39,13 +43,21 @@ def load(name: str) -> Results:
     return json.loads((RESULTS / f"{name}.json").read_text())
 
 
-def _hardware(results: Results) -> str:
-    machine = results["hardware"]
-    packages = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
-    return (
-        f"On {machine['cores']} cores of an {machine['cpu']} ({machine['architecture']}), "
-        f"{machine['system']}, Python {machine['python']}; {packages}."
-    )
+def _machines(names: Sequence[str]) -> Iterator[str]:
+    """Benchmarks can be run one at a time, so their figures need not come from one machine."""
+    measured_on: dict[str, list[str]] = defaultdict(list)
+    packages: dict[str, None] = {}
+    for name in names:
+        machine = load(name)["hardware"]
+        measured_on[
+            f"{machine['cores']} cores of an {machine['cpu']} ({machine['architecture']}), "
+            f"{machine['system']}, Python {machine['python']}"
+        ].append(name)
+        packages |= dict.fromkeys(map(" ".join, machine["packages"].items()))
+    for machine, results in measured_on.items():
+        which = f": {', '.join(results)}" if len(measured_on) > 1 else ""
+        yield f"On {machine}{which}."
+    yield f"With {', '.join(packages)}."
 
 
 def _summaries(names: Sequence[str]) -> str:
@@ -83,11 +95,9 @@ def _losses() -> Iterator[str]:
 
 def figures() -> str:
     parts = [f"![Speedup over the fastest peer, for every case]({CHART})"]
-    parts += [_hardware(load("models"))]
+    parts += _machines([name for names in _SECTIONS.values() for name in names])
     for title, names in _SECTIONS.items():
         parts += [f"### {title}", _summaries(names)]
-    if (RESULTS / "precision.json").exists():
-        parts += ["### Models at lower precisions", _summaries(["precision"])]
     if (RESULTS / "gpu.json").exists():
         parts += ["### On a GPU", _summaries(["gpu"]), table(load("gpu")["tables"]["Targets"])]
     return "\n" + "\n\n".join([*parts, "### Where we lose", *_losses()]) + "\n"
