@@ -35,15 +35,17 @@ class Seaweed(Bucket):
         super().__init__(ports["s3.port"])
 
     def wait_until_ready(self):
-        def takes_an_object():
+        def takes_objects():
             assert self.process.poll() is None, "SeaweedFS exited"
             with contextlib.suppress(httpx.TransportError, BaseError, FileNotFoundError):
                 httpx.post(f"{self._filer}/buckets/models/", trust_env=False)
-                self.client.put("probe", b"1")
+                # A new server takes one write, and holds the next for 15 s while it adds volumes.
+                for _ in range(2):
+                    self.client.put("probe", b"1")
                 self.client.delete("probe")
                 return True
 
-        wait_until(takes_an_object, seconds=120)
+        wait_until(takes_objects, seconds=120)
 
     def stop(self):
         self.process.kill()
