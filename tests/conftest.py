@@ -17,6 +17,8 @@ from tests.servers import RedisServer, Server
 
 # JAX is only a reference here. On a GPU, each of its processes would take most of the memory.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# In each new process, OpenBLAS's idle threads would spin for a tenth of a second.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 _PYTORCH = Path(__file__).with_name("pytorch")
 
 
@@ -33,6 +35,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)  # Compiles make many objects and few cycles.
         gc.enable()
 
 
@@ -48,10 +51,10 @@ def pytest_collection_modifyitems(config, items):
         if item.path.parent == _PYTORCH:
             item.add_marker("pytorch")
         is_plain = not any(map(item.get_closest_marker, ("sweep", "gpu")))
-        if is_plain and item.get_closest_marker("sampled"):
-            cases[item.function] += 1
-            if cases[item.function] % 3 != 1:
+        if is_plain and (sampled := item.get_closest_marker("sampled")):
+            if cases[item.function] % sampled.kwargs.get("every", 3):
                 item.add_marker("sweep")
+            cases[item.function] += 1
     # Thousands of skips would hide the few that matter. `-m gpu` still selects these tests.
     if not (has_gpu() or "gpu" in config.option.markexpr):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])

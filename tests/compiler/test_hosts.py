@@ -49,6 +49,7 @@ def use_processor(monkeypatch, *description):
     use_backend(monkeypatch, backend)
 
 
+@pytest.mark.sampled
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 code")
 @pytest.mark.parametrize("columns", [3, 37])
 @pytest.mark.parametrize(("expr", "dtype"), PROGRAMS)

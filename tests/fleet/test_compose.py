@@ -73,7 +73,9 @@ def copied_into_the_image():
 
 
 def outside_this_checkout():
-    return {name: x for name, x in environment().items() if name != "PYTHONPATH"}
+    """Processes keep their bytecode, or each would compile the installed packages again."""
+    left_out = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    return {name: x for name, x in environment().items() if name not in left_out}
 
 
 def lowest_versions():

@@ -179,7 +179,8 @@ def test_mistakes_in_the_command_get_one_line_and_show_no_password(rig):
         assert PASSWORD not in result.stderr
 
 
-@pytest.mark.parametrize("count", [0, 5, MIB // 4])
+@pytest.mark.sampled
+@pytest.mark.parametrize("count", [MIB // 4, 0, 5])
 def test_an_output_travels_at_the_size_that_data_gives_it(rig, count):
     """Its bound is more than could pass through this Redis."""
     inputs = {"x": np.arange(3000, dtype=np.int32), "k": np.array([count])}

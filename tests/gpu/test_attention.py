@@ -20,6 +20,7 @@ __all__ = ["devices", "gpu_engine"]
 SIZES = [(70, 150, 64, 64), (9, 70, 136, 200), (33, 97, 24, 40), (20, 40, 128, 128), (5, 7, 256, 8)]
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
     [("float16", SIZES[0]), ("bfloat16", SIZES[1]), ("float32", SIZES[1]), ("float32", SIZES[2])],

@@ -222,6 +222,7 @@ def test_each_target_is_judged_by_its_worst_case():
     ]
 
 
+@pytest.mark.sweep
 def test_every_request_is_valid_and_every_op_is_checked_on_every_dtype():
     engine = interpreted_engine()
     for case in [*cases(OPERAND_BYTES), *CHECKS, *huge_checks()]:

@@ -7,6 +7,7 @@ from tests.gpu.main_job import run_main_job
 from tests.ptx import StandInGpus
 
 
+@pytest.mark.sweep
 def test_on_the_stand_in(tmp_path):
     gpus = StandInGpus(tmp_path / "gpus")
     run_main_job(tmp_path, worker_env=gpus.environment)

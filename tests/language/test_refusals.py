@@ -107,6 +107,7 @@ def _nested(depth):
     return f"{heads}{' ' * depth}i = i / 2\ni"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "text",
     [

@@ -170,6 +170,7 @@ def tamper(folder, seed, events, names, size):
     return trial.statuses
 
 
+@pytest.mark.sweep
 def test_a_sample_of_tampering_gives_no_wrong_answer(tmp_path):
     events = [(flip_a_bit, "blobs"), ("cp", "-r"), (cut_short, "models")]
     assert tamper(tmp_path, 0, events, ["arrays"], size=1)["UNAVAILABLE"]

@@ -189,7 +189,7 @@ def test_our_parser_agrees_with_protobufs():
             assert ours.SerializeToString() == onnx.load_from_string(data).SerializeToString()
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(20_000, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("count", [20, pytest.param(20_000, marks=pytest.mark.sweep)])
 def test_a_damaged_model_plans_or_is_refused(count):
     seeded = random.Random(count)
     models = [transformer(1), cnn(), *(case.model for case in node_cases().values())]

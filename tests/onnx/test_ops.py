@@ -163,6 +163,7 @@ def test_agrees_with_onnx_runtime_at_several_sizes(engine, name):
         assert_close(model(inputs), reference(proto, inputs))
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("op", "gates", "more"),
     [

@@ -90,9 +90,9 @@ NETWORKS = [grouped_network, residual_network, mobile_network, u_network, encode
 CASES = {f"{build.__name__}-{style}": (build, style) for style in STYLES for build in NETWORKS}
 
 
-def sampled(cases, *chosen):
-    """Only the chosen run by default."""
-    return [pytest.param(x, marks=[pytest.mark.sweep] * (x not in chosen)) for x in cases]
+def with_quick(cases, *quick):
+    """Only the quick cases run by default."""
+    return [pytest.param(x, marks=[pytest.mark.sweep] * (x not in quick)) for x in cases]
 
 
 def check_network(engine, case, device="cpu"):
@@ -106,7 +106,7 @@ def check_network(engine, case, device="cpu"):
 
 @pytest.mark.parametrize(
     "case",
-    sampled(
+    with_quick(
         CASES, "grouped_network-u8s8", "mobile_network-s8s8", "u_network-trained", "encoder-u8u8"
     ),
 )
@@ -114,13 +114,13 @@ def test_with_scales_that_round_nothing_a_network_is_exact(engine, case):
     check_network(engine, case)
 
 
-@pytest.mark.parametrize("case", sampled(CASES, "grouped_network-u8s8"))
+@pytest.mark.parametrize("case", with_quick(CASES, "grouped_network-u8s8"))
 def test_a_network_is_exact_on_the_gpu(gpu_engine, case):
     check_network(gpu_engine, case, "gpu")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 code")
-@pytest.mark.parametrize("case", sampled(CASES, "grouped_network-s8s8"))
+@pytest.mark.parametrize("case", with_quick(CASES, "grouped_network-s8s8"))
 def test_a_network_is_exact_with_avx2(monkeypatch, case):
     use_backend(monkeypatch, CpuBackend(Processor.of(detect().triple, "x86-64-v3", AVX2)))
     check_network(Engine(), case)
@@ -171,7 +171,7 @@ def random_layer(net):
     return net.node("Relu", y) if rng.random() < 0.3 else y
 
 
-@pytest.mark.parametrize("seed", sampled(range(200), 3))
+@pytest.mark.parametrize("seed", with_quick(range(200), 3))
 def test_a_random_layer_differs_only_near_ties(engine, seed):
     net = Network(seed, exact=False, **[*STYLES.values()][seed % len(STYLES)])
     real = random_layer(net)
@@ -188,7 +188,7 @@ def plan_of(net, output):
     return pipeline.plan(Request(model.program, operands), HOST, LIMITS)
 
 
-@pytest.mark.parametrize("style", sampled(["s8s8", "trained"], "trained"))
+@pytest.mark.parametrize("style", with_quick(["s8s8", "trained"], "trained"))
 def test_equal_layers_share_a_kernel_and_pass_no_floats(style):
     net = Network(1, exact=False, **STYLES[style])
     x = net.requantised(net.conv(net.input(1, 32, 10, 10), 32, (1, 1)))
@@ -203,7 +203,7 @@ def test_equal_layers_share_a_kernel_and_pass_no_floats(style):
     assert max(plan.scratch_bytes) < 2 * itemsize * 32 * 10 * 10
 
 
-@pytest.mark.parametrize("pads", sampled([0, 1], 0))
+@pytest.mark.parametrize("pads", with_quick([0, 1], 0))
 def test_a_first_convolution_copies_no_windows(pads):
     net = Network(1)
     y = net.conv(net.input(1, 3, 40, 40), 8, (5, 5), pads=[pads] * 4)
@@ -220,7 +220,7 @@ def test_a_sum_that_would_overflow_int32_is_right(engine):
     np.testing.assert_allclose(found, np.full((2, 3), depth * 255 * -128 / 1024), 1e-5)
 
 
-@pytest.mark.parametrize("scale", sampled([-0.25, 2.0**-70, 2.0**70], -0.25))
+@pytest.mark.parametrize("scale", with_quick([-0.25, 2.0**-70, 2.0**70], -0.25))
 def test_an_unusual_scale_keeps_its_meaning(engine, scale):
     net = Network(2)
     x = net.node("Mul", net.input(1, 8, 6, 6), np.float32(40 * abs(scale)))
@@ -230,7 +230,7 @@ def test_an_unusual_scale_keeps_its_meaning(engine, scale):
     np.testing.assert_array_equal(engine.load(model)(net.inputs), *reference(model, net.inputs))
 
 
-@pytest.mark.parametrize("seed", sampled(range(60), 1))
+@pytest.mark.parametrize("seed", with_quick(range(60), 1))
 def test_a_depthwise_convolution_is_exact(monkeypatch, seed):
     """On odd seeds, as on a processor that cannot permute bytes. No access may pass a buffer."""
     processor = detect()
@@ -266,7 +266,7 @@ def test_an_encoder_is_exact_at_any_length(engine):
         np.testing.assert_array_equal(model(inputs), *reference(proto, inputs))
 
 
-@pytest.mark.parametrize("columns", sampled([300, 21], 300))
+@pytest.mark.parametrize("columns", with_quick([300, 21], 300))
 def test_a_softmax_between_products_differs_only_near_ties(engine, columns):
     net = Network(3, exact=False)
     real = net.node("Softmax", net.input(2, 5, columns))
@@ -280,7 +280,7 @@ def test_a_softmax_between_products_differs_only_near_ties(engine, columns):
     np.testing.assert_allclose(product, (steps - np.float64(zero)) * scale @ right, 1e-5, 1e-6)
 
 
-@pytest.mark.parametrize("op", sampled(["Add", "HardSwish", "Mul", "Elu"], "Add"))
+@pytest.mark.parametrize("op", with_quick(["Add", "HardSwish", "Mul", "Elu"], "Add"))
 def test_a_function_of_one_byte_keeps_its_ties(engine, op):
     """Adding 1 in steps of 2/255 puts every result half way between two steps."""
     net = Network(4, "int8", exact=False)
@@ -310,7 +310,7 @@ MOVES = {
 }
 
 
-@pytest.mark.parametrize("move", sampled(MOVES, "slice"))
+@pytest.mark.parametrize("move", with_quick(MOVES, "slice"))
 def test_bytes_are_followed_through_a_move(engine, move):
     net = Network(5, "int8")
     x = net.requantised(net.conv(net.input(1, 4, 8, 9), 16, (1, 1)))
@@ -323,7 +323,7 @@ def test_bytes_are_followed_through_a_move(engine, move):
         np.testing.assert_array_equal(found, expected)
 
 
-@pytest.mark.parametrize("heads", sampled([(2, 3), ()]))
+@pytest.mark.parametrize("heads", with_quick([(2, 3), ()]))
 def test_attention_whose_weights_stay_floats(engine, heads):
     net = Network(6)
     q, k, v = net.input(*heads, 40, 16), net.input(*heads, 16, 40), net.input(*heads, 40, 16)

@@ -83,7 +83,7 @@ def edge_sizes(http, op, dtype, attrs):
     return sorted({0, 1, 2 * edges[-1] + 3, *(edge + k for edge in edges for k in (-1, 0, 1))})
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(every=7)
 @pytest.mark.parametrize(("op", "dtype"), _PAIRS)
 def test_sizes_around_the_vector_and_block_edges(http, gpu, op, dtype):
     reference = REFERENCES[op][dtype]

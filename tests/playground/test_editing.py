@@ -69,6 +69,7 @@ def test_an_export_is_the_zip_that_the_client_gets(visit, client):
     assert mill.downloaded_by("Download zip").path().read_bytes() == archive
 
 
+@pytest.mark.sweep
 def test_the_service_says_which_names_are_inputs(visit, http):
     mill = visit(fields={"expr": "t = cast(x, to=int32)\nsum(t, keepdims=true) * k  # not_this"})
     assert mill.inputs() == ["x", "k"]
@@ -83,6 +84,7 @@ def test_the_service_says_which_names_are_inputs(visit, http):
     assert (refusal.status_code, refusal.json()["line"]) == (422, 2)
 
 
+@pytest.mark.sweep
 def test_enter_and_tab_indent_and_never_trap(visit):
     mill = visit(fields={"expr": ""})
     editor, keys = mill.named("expr"), mill.page.keyboard

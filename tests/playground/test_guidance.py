@@ -10,6 +10,7 @@ def marked(mill):
     return mill.page.locator("[aria-invalid]").evaluate_all("all => all.map(one => one.name)")
 
 
+@pytest.mark.sweep
 def test_only_the_devices_own_fault_marks_its_menu(visit):
     fields = {"op": "GatherV2", "indices.values": "99", "device": "cpu"}
     mill = visit(fields=fields)
@@ -26,6 +27,7 @@ def test_only_the_devices_own_fault_marks_its_menu(visit):
         mill.faults.remove(next(fault for fault in mill.faults if "503" in fault))
 
 
+@pytest.mark.sweep
 def test_bad_values_are_blamed_for_the_shape_that_they_leave_unknown(visit):
     mill = visit(fields={"expr": "sum(x, axis=1)"})
     for values, words in {"[[1,2],[3]]": "one shape", "randm": "not a number"}.items():
@@ -125,6 +127,7 @@ def test_an_export_names_only_sizes_that_can_vary(visit, fields, shapes):
     assert [one.input_value() for one in mill.page.locator("#export-shapes input").all()] == shapes
 
 
+@pytest.mark.sweep
 def test_closing_the_export_dialog_stops_the_download(visit):
     mill = visit(fields={"expr": "-x"})
     mill.page.route("**/v1/export", lambda route: None)  # It is never answered.

@@ -175,7 +175,8 @@ def test_nothing_overflows_sideways(visit, width):
     assert [mill.page.locator(one).evaluate(overflow) for one in ("html", "#form")] == [0, 0]
 
 
-@pytest.mark.parametrize("menu", ["example", pytest.param("op", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("menu", ["example", "op"])
 def test_every_choice_compiles_and_runs(visit, menu):
     mill = visit(fields={"op": "Exp"})
     choices = mill.page.locator(f"select:is(#{menu}, [name={menu}]) option:enabled")

@@ -185,6 +185,7 @@ def test_a_bert_layer_needs_two_sets_of_kernels_for_all_lengths(target, name):
     assert target != "host" or len(plans[-1].launches) <= (10 if name else 9)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     "scores", ["np.where(s >= 1, s, -np.inf)", "np.floor(s) * 9", "np.where(s == 1, 5, s)"]

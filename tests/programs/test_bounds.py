@@ -36,6 +36,7 @@ def check(monkeypatch):
     return check
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "complex128"])
 @pytest.mark.parametrize(
     ("text", "shapes"),

@@ -51,6 +51,7 @@ def test_sixteen_axes_that_cannot_be_collapsed(devices):
     check(devices, "Sub", "int32", (2, 1) * 8, (1, 2) * 8)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(30))
 def test_three_operands_of_random_shapes(devices, seed):
     rng = np.random.default_rng(seed)

@@ -76,6 +76,7 @@ class RandomExpression:
         return self._run("Cast", self.values[name], to=self.dtypes[name])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "seed", [*range(38), *(pytest.param(s, marks=pytest.mark.sweep) for s in range(38, 1200))]
 )

@@ -97,6 +97,7 @@ def test_sums_down_wide_columns(evaluate, dtype):
         assert_same_bits(evaluate("Sum(x * y, axis=1)", x=x, y=y), expected)
 
 
+@pytest.mark.sampled(every=2)
 def test_products_around_a_tile(evaluate, dtype):
     for columns in (3, 15, 17, 64, 65, 131, 517):
         a, b = whole_numbers((13, 101), dtype), whole_numbers((101, columns), dtype)

@@ -41,6 +41,7 @@ def test_shapes(devices, left, right, dtype):
     check(devices, "MatMul", tensor(left, dtype), tensor(right, dtype, 1))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", STRUCTURED["MatMul"].dtypes)
 def test_every_dtype(devices, dtype):
     check(devices, "MatMul", tensor((35, 37), dtype), tensor((37, 67), dtype, 1))

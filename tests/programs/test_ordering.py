@@ -21,6 +21,7 @@ def seeds(quick, total):
     return [*range(quick), *(pytest.param(seed, marks=sweep) for seed in range(quick, total))]
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("seed", seeds(2, 45))
 @pytest.mark.parametrize("op", MAKERS)
 def test_an_op_matches_its_reference(devices, op, seed):

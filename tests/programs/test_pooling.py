@@ -44,6 +44,7 @@ def test_windows_over_ties(devices, ksize, strides, padding, data_format):
     check_both(devices, x, ksize=ksize, strides=strides, padding=padding, data_format=data_format)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("data_format", ["NHWC", "NCHW"])
 @pytest.mark.parametrize(
     "shape",
@@ -56,6 +57,7 @@ def test_sizes(devices, shape, data_format):
     check_both(devices, x, ksize=window, strides=2, padding="SAME", data_format=data_format)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", STRUCTURED["MaxPool"].dtypes)
 def test_every_dtype(devices, dtype):
     check_both(devices, tensor((2, 7, 6, 5), dtype), ksize=3, strides=2, padding="SAME")

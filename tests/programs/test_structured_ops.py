@@ -10,6 +10,7 @@ from tests.programs.tensors import check, tensor
 from tests.reference.movement import philox
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(s, marks=pytest.mark.sweep) for s in range(4, 45))]
 )

@@ -54,6 +54,7 @@ def _op_cases():
             yield pytest.param(op, dtype, marks=() if dtype == quick else pytest.mark.sweep)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("op", "dtype"), list(_op_cases()))
 def test_an_elementwise_op(agree, op, dtype):
     reference = REFERENCES[op][dtype]
@@ -100,6 +101,7 @@ PROGRAMS = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize(("text", "shapes"), PROGRAMS, ids=range(len(PROGRAMS)))
 def test_a_program(agree, text, shapes, dtype):
@@ -112,6 +114,7 @@ def test_the_gradient_of_a_tie_goes_to_the_same_place(agree):
     agree(Program.of(expr=f"max_pool_grad(x, g, g, {_POOL})"), {"x": x, "g": g})
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("op", ordering_cases.MAKERS)
 def test_an_ordering_op(agree, op):
     """On integers, since XLA leaves the order of a scatter's updates open."""
@@ -120,6 +123,7 @@ def test_an_ordering_op(agree, op):
     agree(Program.of(op, attrs=attrs), operands)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(15))
 def test_a_random_program(agree, seed):
     text, inputs, _ = random_program(seed)

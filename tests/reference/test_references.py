@@ -19,6 +19,7 @@ APPROXIMATE = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("op", "dtype"), APPROXIMATE)
 def test_the_wide_reference_agrees_with_mpmath(op, dtype):
     reference = REFERENCES[op][dtype]

@@ -97,14 +97,9 @@ SLOW_REQUESTS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param(kind, marks=() if kind == "short rows" else pytest.mark.sweep)
-        for kind in SLOW_REQUESTS
-    ],
-)
+@pytest.mark.parametrize("kind", SLOW_REQUESTS)
 def test_probes_and_the_budget_hold_beside_a_slow_request(start_server, kind):
     server = start_server()
     request = SLOW_REQUESTS[kind]()

@@ -71,8 +71,15 @@ def test_a_generated_client_can_call_every_operation(server, tmp_path):
 
 
 @SPEC.parametrize()
-@seeded(25)
+@seeded(5)
 def test_generated_requests_get_answers_within_the_spec(case, server):
+    check(case, server)
+
+
+@pytest.mark.sweep
+@SPEC.parametrize()
+@seeded(50)
+def test_many_generated_requests_get_answers_within_the_spec(case, server):
     check(case, server)
 
 

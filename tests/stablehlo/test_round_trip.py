@@ -65,13 +65,9 @@ def check(program, inputs, epsilons=16):
     assert_close(run(text, *arrays), cpu_engine().execute(request, arrays, "cpu").outputs, epsilons)
 
 
-def sampled(cases, every):
-    marks = [pytest.mark.sweep if at % every else () for at in range(len(cases))]
-    return [pytest.param(*case, marks=mark) for case, mark in zip(cases, marks, strict=True)]
-
-
+@pytest.mark.sampled(every=173)
 @pytest.mark.parametrize(
-    ("op", "dtype"), sampled([(op, dtype) for op in REFERENCES for dtype in REFERENCES[op]], 173)
+    ("op", "dtype"), [(op, dtype) for op in REFERENCES for dtype in REFERENCES[op]]
 )
 def test_an_elementwise_op(op, dtype):
     reference = REFERENCES[op][dtype]
@@ -87,22 +83,25 @@ def test_an_elementwise_op(op, dtype):
         check(Program.of(op, attrs=attrs), operands)
 
 
+@pytest.mark.sampled(every=47)
 @pytest.mark.parametrize(
-    ("op", "seed"), sampled([(op, seed) for op in structured_cases.OPS for seed in range(6)], 47)
+    ("op", "seed"), [(op, seed) for op in structured_cases.OPS for seed in range(6)]
 )
 def test_a_structured_op(op, seed):
     operands, attrs = structured_cases.case(op, seed)
     check(Program.of(op, attrs=attrs), [np.asarray(x, order="C") for x in operands])
 
 
+@pytest.mark.sampled(every=10)
 @pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.sweep), "float32"])
-@pytest.mark.parametrize(("text", "shapes"), sampled([*_MORE_PROGRAMS, *PROGRAMS], 10))
+@pytest.mark.parametrize(("text", "shapes"), [*_MORE_PROGRAMS, *PROGRAMS])
 def test_a_program(text, shapes, dtype):
     inputs = {name: tensor(shapes[name], dtype, seed) for seed, name in enumerate(shapes)}
     check(Program.of(expr=text), inputs)
 
 
-@pytest.mark.parametrize("seed", sampled([(seed,) for seed in range(120)], 60))
+@pytest.mark.sampled(every=60)
+@pytest.mark.parametrize("seed", range(120))
 def test_a_random_program(seed):
     text, inputs, _ = random_program(seed)
     check(Program.of(expr=text), inputs, 256)
