@@ -113,7 +113,9 @@ def test_a_message_that_a_dying_worker_took_is_queued_again(rig):
     work = endless_work()
     with raw_post(rig.api, work["content"], work["headers"] | {"X-Request-ID": "blocker"}):
         wait_until(lambda: "[blocker]" in rig.cpu.log)
-        waiting = in_background(add, rig.api.http)
+        # The loop puts it in the blocker's lane. A busy worker would take another lane's job.
+        looping = "while x[0] < 0:\n    x = -x\nx + 1"
+        waiting = in_background(add, rig.api.http, expr=looping)
         wait_until(lambda: rig.redis.client.rpop("kernelmill:queue:cpu"))
     assert waiting.result()[:2] == (200, rig.cpu.name)
     assert rig.api.metric("retries_total") == 0
