@@ -184,8 +184,9 @@ def test_cupy_is_given_the_same_work_in_halves(monkeypatch, peer, name):
 
 
 @pytest.mark.sweep
-def test_pytorch_is_given_the_same_work(monkeypatch):
-    pytest.importorskip("torch")
+def test_pytorch_is_given_the_same_work(monkeypatch, request):
+    torch = pytest.importorskip("torch")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     monkeypatch.setattr(gpu_peers, "TORCH_DEVICE", "cpu")
     for case in (case for case in cases(2**16) if case.kind not in ELEMENTWISE):
         arrays = case.arrays()

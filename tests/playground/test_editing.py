@@ -87,6 +87,9 @@ def test_the_service_says_which_names_are_inputs(visit, http):
 @pytest.mark.sweep
 def test_enter_and_tab_indent_and_never_trap(visit):
     mill = visit(fields={"expr": ""})
+    # Nothing is compiled: an error's mark would split the colours, and its button take the focus.
+    mill.page.clock.install()
+    mill.page.clock.pause_at("2100-01-01")
     editor, keys = mill.named("expr"), mill.page.keyboard
     editor.click()
     keys.type("def f(x):\nfor i in range(2):  # twice\nx = np.exp(x[1:]).sum()\n")
@@ -101,8 +104,6 @@ def test_enter_and_tab_indent_and_never_trap(visit):
 
     keys.press("Tab")
     assert editor.input_value() == text + "    "
-    mill.page.clock.install()
-    mill.page.clock.pause_at("2100-01-01")  # An error's mark would split the colours.
     keys.press("Shift+Tab")
     assert coloured("keyword") == ["def", "for", "in", "return"]
     assert coloured("call") == ["f", "range", "exp", "sum"]

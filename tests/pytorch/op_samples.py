@@ -8,10 +8,13 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 from service.pytorch import backend
+
+# This import would otherwise freeze PyTorch's flags for every other test in the process.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal.common_methods_invocations import op_db
 
 # Their results hold whatever was in memory.
 _UNDEFINED = re.compile(r"(new_)?empty.*|resize_|resize_as_")
