@@ -17,7 +17,7 @@ from tests.servers import RedisServer, Server
 
 # JAX is only a reference here. On a GPU, each of its processes would take most of the memory.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# In each new process, OpenBLAS's idle threads would spin for a tenth of a second.
+# In each new process, OpenBLAS's idle threads would spin, and take time from other tests.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 _PYTORCH = Path(__file__).with_name("pytorch")
 

@@ -19,6 +19,11 @@ class Playground:
     def settle(self):
         self.page.wait_for_selector("body[aria-busy=false]")
 
+    def stop_the_clock(self):
+        """The pause after typing then never ends. A timer that is already set still fires."""
+        self.page.clock.install()
+        self.page.clock.pause_at("2100-01-01")
+
     def field(self, label):
         return self.page.get_by_label(label, exact=True)
 

@@ -39,8 +39,7 @@ def test_back_and_reload_restore_what_was_just_typed(visit):
     mill.page.go_forward()
     expect(mill.named("expr")).to_have_value("x * sigmoid(x)")
 
-    mill.page.clock.install()
-    mill.page.clock.pause_at("2100-01-01")  # So the pause after typing never ends.
+    mill.stop_the_clock()
     mill.named("expr").fill("x + 1  # unsaved")
     mill.page.reload()
     expect(mill.named("expr")).to_have_value("x + 1  # unsaved")
@@ -88,8 +87,7 @@ def test_the_service_says_which_names_are_inputs(visit, http):
 def test_enter_and_tab_indent_and_never_trap(visit):
     mill = visit(fields={"expr": ""})
     # Nothing is compiled: an error's mark would split the colours, and its button take the focus.
-    mill.page.clock.install()
-    mill.page.clock.pause_at("2100-01-01")
+    mill.stop_the_clock()
     editor, keys = mill.named("expr"), mill.page.keyboard
     editor.click()
     keys.type("def f(x):\nfor i in range(2):  # twice\nx = np.exp(x[1:]).sum()\n")
